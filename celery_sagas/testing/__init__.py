@@ -1,0 +1,1 @@
+"""Tools for testing sagas. Import lazily here: pytest loads this package in every suite."""

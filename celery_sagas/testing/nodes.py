@@ -1,0 +1,94 @@
+"""pytest-celery nodes around local processes, for suites that run without Docker."""
+
+from __future__ import annotations
+
+import socket
+from typing import Any
+
+from kombu import Connection
+from pytest_celery import CeleryTestBroker, CeleryTestWorker
+
+from celery_sagas.testing.waiting import WaitTimeout
+from celery_sagas.testing.workers import LocalWorker, WorkerExited
+
+__all__ = ["BrokerNode", "WorkerNode"]
+
+
+class WorkerNode(CeleryTestWorker):
+    """A ``LocalWorker`` in place of a container: return it from ``celery_worker``."""
+
+    def __init__(self, process: LocalWorker, app: Any = None) -> None:
+        super().__init__(_NO_CONTAINER, app)
+        self.process = process
+
+    def __repr__(self) -> str:
+        return repr(self.process)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def worker_name(self) -> str:
+        return self.process.name
+
+    def name(self) -> str:
+        return self.process.name
+
+    def hostname(self) -> str:
+        return f"{self.process.name}@{socket.gethostname()}"
+
+    def ready(self) -> bool:
+        self.process.wait_ready()
+        return self.process.running
+
+    def logs(self) -> str:
+        return self.process.logs()
+
+    def kill(self, signal: str | int = "SIGKILL", reload_container: bool = True) -> None:
+        self.process.kill(signal)
+
+    def restart(self, reload_container: bool = True, force: bool = False) -> None:
+        self.process.restart()
+
+    def teardown(self) -> None:
+        self.process.close()
+
+    def wait_for_log(self, log: str, message: str = "", timeout: int = 60) -> None:
+        self.process.wait_for_log(log, timeout)
+
+    def assert_log_does_not_exist(self, log: str, message: str = "", timeout: int = 1) -> None:
+        # pytest-celery's own version recognises only the time-out error of its Docker library.
+        try:
+            self.process.wait_for_log(log, timeout)
+        except (WaitTimeout, WorkerExited):
+            return
+        raise AssertionError(f"{self.name()} logged {log!r}. {message}")
+
+
+class BrokerNode(CeleryTestBroker):
+    """A broker that is already running at ``url``: return it from ``celery_broker``."""
+
+    def __init__(self, url: str, app: Any = None) -> None:
+        super().__init__(_NO_CONTAINER, app)
+        self.url = url
+
+    def config(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"url": self.url, "host_url": self.url}
+
+    def ready(self) -> bool:
+        with Connection(self.url) as connection:
+            return bool(connection.ensure_connection(max_retries=0).connected)
+
+    def teardown(self) -> None:
+        """The broker is not ours to stop."""
+
+
+class _NoContainer:
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This node is not in Docker, so it has no container.{name}.")
+
+
+_NO_CONTAINER: Any = _NoContainer()

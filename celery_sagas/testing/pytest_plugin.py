@@ -1,0 +1,74 @@
+"""pytest fixtures. Every suite in the environment loads this file, so it imports only pytest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from celery_sagas.testing import Harness
+    from celery_sagas.testing.waiting import HasLogs
+    from celery_sagas.testing.workers import LocalWorker
+
+_STARTED = pytest.StashKey["list[LocalWorker]"]()
+
+
+@pytest.fixture
+def saga_harness() -> Iterator[Callable[..., Harness]]:
+    """Open a ``Harness`` that closes with the test: ``harness = saga_harness(OverdueInvoice)``."""
+    from celery_sagas.testing import Harness
+
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Harness(*args, **options))
+
+
+@pytest.fixture
+def saga_worker(request: pytest.FixtureRequest) -> Iterator[Callable[..., LocalWorker]]:
+    """Start real workers that end with the test: ``saga_worker("proj", settings={...})``.
+
+    Takes the arguments of ``LocalWorker``, and ``wait=False`` to return before it is ready.
+    """
+    from celery_sagas.testing.workers import LocalWorker
+
+    def start(app: str, *, wait: bool = True, **options: Any) -> LocalWorker:
+        worker = LocalWorker(app, **options)
+        stack.callback(worker.close)
+        request.node.stash.setdefault(_STARTED, []).append(worker)
+        worker.start(wait=wait)
+        return worker
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def saga_wait(request: pytest.FixtureRequest) -> Callable[..., Any]:
+    """``wait_until``, whose time-out shows the logs of this test's workers, in Docker or not."""
+    from celery_sagas.testing.waiting import wait_until
+
+    def wait(condition: Callable[[], Any], what: str = "", **options: Any) -> Any:
+        __tracebackhide__ = True
+        return wait_until(condition, what, **{"workers": _workers_of(request.node), **options})
+
+    return wait
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        for worker in item.stash.get(_STARTED, []):
+            report.sections.append((f"Log of {worker!r}", worker.logs()))
+    return report
+
+
+def _workers_of(item: pytest.Item) -> list[HasLogs]:
+    started = item.stash.get(_STARTED, [])
+    # pytest-celery's celery_setup is built on this fixture, which holds all of its workers.
+    cluster = getattr(item, "funcargs", {}).get("celery_worker_cluster") or ()
+    return [*started, *(node for node in cluster if getattr(node, "process", None) not in started)]

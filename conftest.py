@@ -1,0 +1,2 @@
+# Here rather than in tests/, because the examples' tests use the same fixtures.
+pytest_plugins = ["tests.support.fixtures", "pytester"]

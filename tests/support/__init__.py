@@ -1,0 +1,3 @@
+from celery_sagas.testing.waiting import wait_until
+
+__all__ = ["wait_until"]

@@ -1,0 +1,10 @@
+"""The `-A` target of a Site's workers and commands."""
+
+import json
+import os
+
+from tests.support.site import SITE_VARIABLE, build
+
+app, sagas = build(**json.loads(os.environ[SITE_VARIABLE]))
+app.set_current()
+app.set_default()

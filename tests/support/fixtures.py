@@ -1,0 +1,101 @@
+"""Fixtures for tests/ and examples/, loaded by the top conftest.py."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.brokers import fresh_endpoint
+from tests.support.servers import (
+    BROKERS,
+    DATABASES,
+    fresh_database,
+    missing_servers,
+    server_url,
+    variable,
+)
+from tests.support.site import deployed, open_sites
+
+
+@pytest.fixture
+def new_database(tmp_path):
+    """`new_database("postgresql")` is the URL of an empty database that ends with the test."""
+    with ExitStack() as stack:
+        yield lambda kind: stack.enter_context(fresh_database(kind, tmp_path))
+
+
+@pytest.fixture(params=DATABASES)
+def database_url(request, new_database):
+    return new_database(request.param)
+
+
+@pytest.fixture
+def sqlite_url(new_database):
+    return new_database("sqlite")
+
+
+@pytest.fixture
+def postgresql_url(new_database):
+    return new_database("postgresql")
+
+
+@pytest.fixture
+def mysql_url(new_database):
+    return new_database("mysql")
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    return server_url("redis")
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_url():
+    return server_url("rabbitmq")
+
+
+@pytest.fixture(params=BROKERS)
+def broker_url(request):
+    return server_url(request.param)
+
+
+@pytest.fixture
+def any_broker_url(tmp_path):
+    """For tests that are not about the broker: Redis, or with no server a slow one in a file."""
+    if "redis" in missing_servers():
+        return f"sqla+sqlite:///{tmp_path / 'broker.sqlite3'}"
+    return server_url("redis")
+
+
+@pytest.fixture
+def new_endpoint():
+    """`new_endpoint(broker_url)` is a unique name whose queues are deleted after the test."""
+    with ExitStack() as stack:
+        yield lambda broker_url: stack.enter_context(fresh_endpoint(broker_url))
+
+
+@pytest.fixture
+def deploy(new_database, new_endpoint):
+    """`deploy(module, database_url, broker_url, **settings)` is a migrated Site.
+
+    It asks for the two fixtures so that its workers end before their databases and queues do.
+    """
+    with ExitStack() as stack:
+        yield lambda *args, **settings: stack.enter_context(deployed(*args, **settings))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        for worker in (worker for site in open_sites for worker in site.workers):
+            report.sections.append((f"Log of {worker!r}", worker.logs()[-20_000:]))
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    if missing := missing_servers():
+        verb = "failed" if os.environ.get("CI") == "true" else "were left out"
+        terminalreporter.section("missing servers", yellow=True)
+        for server in missing:
+            terminalreporter.line(f"Tests that need {server} {verb}: set {variable(server)}.")

@@ -1,0 +1,122 @@
+"""One endpoint under test: a client in this process, and real workers and commands beside it."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+from celery import Celery
+
+from celery_sagas.testing.waiting import wait_until
+from celery_sagas.testing.workers import LocalWorker
+from tests.support.brokers import fresh_endpoint, isolated_settings
+
+ROOT = Path(__file__).parents[2]
+APP = "tests.support.app:app"
+SITE_VARIABLE = "SAGAS_TEST_SITE"
+
+#: Sites that are open now, whatever their fixture's scope: a failed test shows their logs.
+open_sites = []
+
+
+def build(module, settings):
+    """The app that the test and its workers each build for themselves.
+
+    A module with `register(sagas)` or `register(sagas, app)` adds its own sagas, handlers and
+    tasks. Any other goes into `sagas_modules`.
+    """
+    from celery_sagas import Sagas
+
+    register = getattr(importlib.import_module(module), "register", None)
+    app = Celery(settings["sagas_endpoint"], set_as_current=False)
+    app.conf.update(settings if register else {"sagas_modules": [module], **settings})
+    sagas = Sagas(app)
+    if register:
+        register(*(sagas, app)[: register.__code__.co_argcount])
+    return app, sagas
+
+
+class Site:
+    def __init__(self, module, settings):
+        self.module, self.settings = module, settings
+        self.endpoint = settings["sagas_endpoint"]
+        self.satellite = f"{self.endpoint}.SagaTimeouts"
+        self.broker_url = settings["broker_url"]
+        self.database_url = settings["sagas_database_url"]
+        self.app, self.sagas = build(module, settings)
+        self.engine = sa.create_engine(self.database_url, poolclass=sa.NullPool)
+        self.workers = []
+
+    def env(self, **settings):
+        """What a subprocess needs for `-A tests.support.app:app` to be this site."""
+        site = {"module": self.module, "settings": {**self.settings, **settings}}
+        return {SITE_VARIABLE: json.dumps(site)}
+
+    def worker(self, *, app=None, wait=True, env=None, settings=None, **options):
+        """Start a worker, as a pytest-celery node. `app` names another app to give our settings."""
+        from celery_sagas.testing.nodes import WorkerNode
+
+        settings = settings or {}
+        process = LocalWorker(
+            app or APP,
+            settings={**self.settings, **settings} if app else None,
+            env={**self.env(**settings), **(env or {})},
+            cwd=ROOT,
+            **options,
+        )
+        node = WorkerNode(process, self.app)
+        self.workers.append(node)
+        process.start(wait=wait)
+        return node
+
+    def command(self, *args):
+        return [sys.executable, "-m", "celery", "-A", APP, "sagas", *args]
+
+    def cli(self, *args, **settings):
+        """Run `celery -A ... sagas ARGS` to its end."""
+        return subprocess.run(
+            self.command(*args),
+            env={**os.environ, **self.env(**settings)},
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    def sql(self, statement, **parameters):
+        with self.engine.begin() as connection:
+            result = connection.execute(sa.text(statement), parameters)
+            return result.all() if result.returns_rows else None
+
+    def wait_until(self, condition, what="", **options):
+        __tracebackhide__ = True
+        return wait_until(condition, what, sagas=self.sagas, workers=self.workers, **options)
+
+    def close(self):
+        for worker in self.workers:
+            worker.teardown()
+        if close := getattr(self.sagas, "close", None):
+            close()
+        self.app.close()
+
+
+@contextmanager
+def deployed(module, database_url, broker_url, *, migrate=True, **settings):
+    """A Site with an endpoint name of its own. In a setting, "{endpoint}" stands for that name."""
+    with ExitStack() as stack:
+        name = settings.get("sagas_endpoint") or stack.enter_context(fresh_endpoint(broker_url))
+        base = {**isolated_settings(broker_url, name), "sagas_database_url": database_url}
+        given = json.loads(json.dumps(settings).replace("{endpoint}", name))
+        options = "broker_transport_options"
+        given[options] = {**base.get(options, {}), **given.get(options, {})}
+        site = Site(module, {**base, **given})
+        stack.callback(site.close)
+        open_sites.append(site)
+        stack.callback(open_sites.remove, site)
+        if migrate:
+            site.sagas.migrate()
+        yield site
