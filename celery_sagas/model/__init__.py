@@ -1,0 +1,1 @@
+"""Messages, sagas and the rules for declaring them. No SQL and no Celery."""

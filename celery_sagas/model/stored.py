@@ -1,0 +1,54 @@
+"""What messages and sagas share: a name that outlives the class's place in the code."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, get_args
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+from celery_sagas.model.codec import STORED_CONFIG
+from celery_sagas.model.errors import DeclarationError
+from celery_sagas.model.limits import MAX_NAME
+
+
+class Stored(BaseModel):
+    model_config = STORED_CONFIG
+
+    # The name that is written, then the aliases that are also read. A dunder name leaves every
+    # ordinary one free for the user's fields.
+    __stored_names__: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(
+        cls, *, name: str | None = None, aliases: Sequence[str] = (), **kwargs: Any
+    ) -> None:
+        super().__init_subclass__(**kwargs)
+        former = [aliases] if isinstance(aliases, str) else aliases
+        names = (cls.__name__ if name is None else name, *former)
+        for each in names:
+            if not (isinstance(each, str) and each.isprintable() and 0 < len(each) <= MAX_NAME):
+                raise DeclarationError(
+                    f"{cls.__name__} cannot be stored as {each!r}. name= and aliases= take "
+                    f"strings of 1 to {MAX_NAME} printable characters."
+                )
+        cls.__stored_names__ = tuple(dict.fromkeys(names))
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        decorators = cls.__pydantic_decorators__
+        if decorators.field_serializers or decorators.model_serializers:
+            return
+        for name, field in cls.model_fields.items():
+            if field.exclude or (not field.metadata and any(_secrets(field.annotation))):
+                raise DeclarationError(
+                    f"{cls.__name__}.{name} is masked or left out when written as JSON, so its "
+                    "value would be lost. Use a plain field, or keep a reference to the secret."
+                )
+
+
+def stored_name(cls: type[Stored]) -> str:
+    return cls.__stored_names__[0]
+
+
+def _secrets(annotation: Any) -> Iterator[bool]:
+    yield getattr(annotation, "__origin__", annotation) in (Secret, SecretStr, SecretBytes)
+    for argument in get_args(annotation):
+        yield from _secrets(argument)

@@ -1,0 +1,1 @@
+"""The tables and every SQL statement. Differences between databases end here."""

@@ -1,0 +1,123 @@
+"""Column types that behave alike on PostgreSQL, MySQL, MariaDB and SQLite."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql
+from sqlalchemy.engine import Dialect
+from sqlalchemy.types import TypeDecorator, TypeEngine, UserDefinedType
+
+from celery_sagas.model.limits import escape, unescape
+from celery_sagas.model.times import UTC
+
+MYSQL = ("mysql", "mariadb")
+
+# SQLite generates values only for a column of exactly INTEGER.
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+Bytes = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *MYSQL)
+
+
+class Token(TypeDecorator[str]):
+    """Short text of our own making, such as an id or a status, compared byte for byte."""
+
+    impl = sa.String
+    cache_ok = True
+
+    def __init__(self, length: int = 36) -> None:
+        super().__init__(length)
+        self.length = length
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        if dialect.name in MYSQL:
+            # The usual "_bin" collations ignore trailing spaces.
+            maria = getattr(dialect, "is_mariadb", False)
+            collation = "utf8mb4_nopad_bin" if maria else "utf8mb4_0900_bin"
+            return mysql.VARCHAR(self.length, charset="utf8mb4", collation=collation)
+        if dialect.name == "postgresql":
+            return _CollatedInDdl(self.length)
+        return sa.String(self.length)
+
+
+class Name(Token):
+    """A user's key, id or name: any Python string, compared byte for byte."""
+
+    cache_ok = True
+
+    def __init__(self, length: int = 255) -> None:
+        super().__init__(length)
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and escape(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and unescape(value)
+
+
+class LongText(TypeDecorator[str]):
+    """Any Python string, of any length."""
+
+    impl = sa.Text().with_variant(mysql.LONGTEXT(charset="utf8mb4"), *MYSQL)
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and escape(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and unescape(value)
+
+
+class JsonObject(TypeDecorator[dict[str, Any]]):
+    """A dict kept as text, since JSON columns refuse NUL and reorder keys."""
+
+    impl = sa.Text().with_variant(mysql.LONGTEXT(charset="utf8mb4"), *MYSQL)
+    cache_ok = True
+
+    def process_bind_param(self, value: dict[str, Any] | None, dialect: Dialect) -> str:
+        return escape(json.dumps(value, ensure_ascii=False)) if value else "{}"
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> dict[str, Any]:
+        return {} if value is None or value == "{}" else dict(json.loads(unescape(value)))
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """An instant, stored as UTC with no zone, so that no connection setting can shift it."""
+
+    impl = sa.DateTime
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        if dialect.name in MYSQL:
+            return mysql.DATETIME(fsp=6)
+        return _SqliteTime() if dialect.name == "sqlite" else postgresql.TIMESTAMP()
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> Any:
+        if value is None:
+            return None
+        naive = value.astimezone(UTC).replace(tzinfo=None)
+        return naive.isoformat(" ", "microseconds") if dialect.name == "sqlite" else naive
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> datetime | None:
+        # SQLite gives text, unless Django's converters have already parsed it.
+        naive = datetime.fromisoformat(value) if isinstance(value, str) else value
+        return None if naive is None else naive.replace(tzinfo=UTC)
+
+
+class _SqliteTime(UserDefinedType[Any]):
+    cache_ok = True
+
+    def get_col_spec(self, **kwargs: Any) -> str:
+        return "DATETIME"
+
+
+class _CollatedInDdl(UserDefinedType[str]):
+    """PostgreSQL text that sorts bytewise, with no cast added to its parameters."""
+
+    cache_ok = True
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def get_col_spec(self, **kwargs: Any) -> str:
+        return f'VARCHAR({self.length}) COLLATE "C"'
