@@ -1,0 +1,83 @@
+"""The application's own record of what happened. celery-sagas knows nothing of this table."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+# The moment of the insert itself, not the start of its transaction.
+_CLOCKS = {
+    "postgresql": "(extract(epoch from clock_timestamp()))",
+    "mysql": "(unix_timestamp(sysdate(6)))",
+}
+
+TABLE = sa.Table(
+    "ledger",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("event", sa.String(20), nullable=False),
+    sa.Column("item", sa.String(80), nullable=False),
+    sa.Column("saga", sa.String(80)),
+    sa.Column("step", sa.Integer),
+    sa.Column("due", sa.Double),
+    sa.Column("note", sa.String(80)),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("process_group", sa.Integer, nullable=False),
+    implicit_returning=False,
+)
+
+
+class Entry(NamedTuple):
+    event: str
+    item: str
+    saga: str | None = None
+    step: int | None = None  # How many handlers the saga has run, by its own state.
+    due: float | None = None
+    note: str | None = None
+    at: float = 0  # Seconds since 1970 by the database's clock, which fills it in.
+    process_group: int = 0  # Tells the workers apart.
+
+
+class Ledger:
+    def __init__(self, url: str) -> None:
+        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
+        self._clock = sa.literal_column(_CLOCKS[self.engine.dialect.name], sa.Double)
+        self._insert = TABLE.insert().values(at=self._clock)
+
+    def create(self) -> None:
+        TABLE.create(self.engine)
+
+    def write(self, transaction, *entries: Entry) -> None:
+        """Add entries through a session or connection: they last only if it commits."""
+        rows = [entry._asdict() | {"process_group": os.getpgrp()} for entry in entries]
+        for row in rows:
+            del row["at"]
+        transaction.execute(self._insert, rows)
+
+    def commit(self, *entries: Entry) -> None:
+        with self.engine.begin() as connection:
+            self.write(connection, *entries)
+
+    def read(self, event: str | None = None) -> list[Entry]:
+        query = sa.select(*TABLE.c[Entry._fields]).order_by(TABLE.c.id)
+        if event:
+            query = query.where(TABLE.c.event == event)
+        return [Entry(*row) for row in self._rows(query)]
+
+    def now(self) -> float:
+        return self._rows(sa.select(self._clock))[0][0]
+
+    def position(self) -> int:
+        return self._rows(sa.select(sa.func.max(TABLE.c.id)))[0][0] or 0
+
+    def workers_since(self, position: int) -> set[int]:
+        """The process groups that committed a saga's handler after this position."""
+        recent = (TABLE.c.id > position, TABLE.c.step.is_not(None))
+        query = sa.select(TABLE.c.process_group).where(*recent).distinct()
+        return {group for (group,) in self._rows(query)}
+
+    def _rows(self, query: sa.Select) -> list[sa.Row]:
+        with self.engine.connect() as connection:
+            return connection.execute(query).all()
