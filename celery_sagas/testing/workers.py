@@ -52,6 +52,9 @@ class LocalWorker:
         if settings:
             self.env |= {APP_VARIABLE: app, SETTINGS_VARIABLE: dumps(_in_seconds(settings))}
             app = "celery_sagas.testing._overridden:app"
+            # Celery lets these variables outrank any setting, and the shell's may be production's.
+            for key in {"broker_url", "result_backend"} & settings.keys():
+                self.env[f"CELERY_{key.upper()}"] = settings[key] or ""
         selected = queues if isinstance(queues, str) else ",".join(queues)
         self.command = [
             *(sys.executable, "-m", "celery", "-A", app, "worker", "--loglevel=INFO"),

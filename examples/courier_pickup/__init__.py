@@ -1,0 +1,1 @@
+"""An escalation when a courier does not collect a parcel."""

@@ -1,0 +1,1 @@
+"""An alert for each invoice that is not paid in time."""
