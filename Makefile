@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test lint
+.PHONY: demo test lint chaos
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m chaos $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
