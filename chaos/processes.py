@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from chaos.waiting import wait_until
+from celery_sagas.testing.waiting import wait_until
 
 # Hundreds of workers are started, and importing is most of the cost of starting one.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -49,8 +49,8 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
-    def wait(self, limit: float = 90) -> int:
-        wait_until(lambda: self.exit_code is not None, f"{self.log.stem} to exit", limit)
+    def wait(self, timeout: float = 90) -> int:
+        wait_until(lambda: self.exit_code is not None, f"{self.log.stem} to exit", timeout=timeout)
         return self.exit_code
 
     def kill(self) -> None:

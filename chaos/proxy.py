@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 
-from chaos.servers import HOST, Server, free_port
+from chaos.server import HOST, Server, free_port
 
 
 class Proxy:

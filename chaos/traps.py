@@ -7,7 +7,7 @@ import os
 import signal
 from pathlib import Path
 
-from chaos.waiting import wait_until
+from celery_sagas.testing.waiting import wait_until
 
 
 class Traps:
