@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test lint chaos
+.PHONY: demo test lint chaos bench
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
@@ -14,6 +14,14 @@ test: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m chaos $(ARGS)
+
+bench: $(VENV)/.dev .venv-dbos/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv-dbos/.installed: benchmarks/requirements-dbos.txt
+	$(PYTHON) -m venv .venv-dbos
+	.venv-dbos/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,98 @@
+"""python -m benchmarks: measure, save the figures, and redraw the performance page."""
+
+import argparse
+import os
+import platform
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from benchmarks import page, servers
+from benchmarks.plan import RUN_ONCE, SUITES
+from benchmarks.results import Results
+from benchmarks.runner import DBOS_PYTHON, ROOT, Case, TrialFailed, run_case
+
+PUBLISHED = ROOT / "benchmarks" / "results.json"
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"suites ({', '.join(SUITES)}) or single cases; default: all"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="0 only redraws the page")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies counts and durations")
+    parser.add_argument("--results", type=Path, help="save here, and leave the page alone")
+    parser.add_argument("--keep", action="store_true", help="keep the filled databases for reuse")
+    options = parser.parse_args(arguments)
+    known = [*SUITES, *(case.name for cases in SUITES.values() for case in cases)]
+    if unknown := set(options.names) - set(known):
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}.")
+    if options.scale != 1 and not options.results:
+        parser.error("The page describes full-size runs, so --scale needs --results FILE.")
+    return options
+
+
+def describe_machine() -> dict[str, str]:
+    if not (servers.url_of("postgresql") and servers.url_of("redis")):
+        sys.exit("Set SAGAS_TEST_POSTGRESQL and SAGAS_TEST_REDIS to the URLs of local servers.")
+    settings = servers.postgresql_settings()
+    cpu = next(x for x in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in x)
+    memory = psutil.virtual_memory().total / 2**30
+    return {
+        "Machine": f"{os.cpu_count()} cores ({cpu.split(': ')[1]}), {memory:.0f} GiB",
+        "PostgreSQL": ", ".join(f"{name} {value.split()[0]}" for name, value in settings.items()),
+        "Python": platform.python_version(),
+        "Libraries": ", ".join(
+            f"{name} {version(name)}" for name in ("Celery", "SQLAlchemy", "psycopg", "Django")
+        ),
+    }
+
+
+def can_run(case: Case) -> bool:
+    needs = [f"SAGAS_TEST_{server.upper()}" for server in case.missing_servers()]
+    if case.contender == "dbos_workflows" and not DBOS_PYTHON.exists():
+        needs.append("the environment that `make bench` creates")
+    if needs:
+        print(f"{case.name}: left out, as it needs {' and '.join(needs)}")
+    return not needs
+
+
+def measure(case: Case, scale: float, results: Results) -> bool:
+    began = time.time()
+    try:
+        figures = run_case(case, scale)
+    except TrialFailed as error:
+        print(error, flush=True)
+        return False
+    results.record(case.name, figures)
+    shown = {k: round(v, 1) if isinstance(v, float) else v for k, v in figures.items()}
+    print(f"{case.name} ({time.time() - began:.0f} s): {shown}", flush=True)
+    return True
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    results = Results(options.results or PUBLISHED)
+    passed = True
+    if options.repeats:
+        results.machine = describe_machine()
+    for suite, cases in SUITES.items():
+        named = [c for c in cases if not options.names or {suite, c.name} & set(options.names)]
+        chosen = [case for case in named if options.repeats and can_run(case)]
+        for _ in range(1 if suite in RUN_ONCE else options.repeats):
+            for case in chosen:
+                passed &= measure(case, options.scale, results)
+        for case in chosen:
+            if case.kept and not options.keep:
+                servers.drop_database(case.database, case.kept)
+    if not options.results:
+        page.redraw(results, ROOT / "docs")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""DBOS workflows. Runs in an environment of its own: see requirements-dbos.txt.
+
+Workflows are coroutines, so that a waiting one holds no thread, and the queue is polled ten times
+as often as by default.
+"""
+
+import asyncio
+import sys
+import time
+from datetime import datetime
+from functools import cache
+
+from dbos import DBOS, DBOSClient, run_dbos_database_migrations
+
+from benchmarks.contenders import Stored, tables
+from benchmarks.marks import mark
+from benchmarks.trial import current
+
+MONTH = 30 * 24 * 3600
+trial = current()
+
+
+@DBOS.step()
+def write_alert(number: str) -> None:
+    with tables.engine.begin() as connection:
+        connection.execute(tables.ledger.insert(), {"number": number})
+        mark("alert", number)
+
+
+@DBOS.workflow(name="invoice")
+async def invoice(number: str, due: float, alert: bool) -> None:
+    mark("issued", number)
+    if await DBOS.recv_async(timeout_seconds=max(0, due - time.time())):
+        mark("paid", number)
+        return
+    mark("overdue", number)
+    if alert:
+        await asyncio.to_thread(write_alert, number)
+
+
+@DBOS.workflow(name="expiry")
+async def expiry(name: str, number: str) -> None:
+    await DBOS.sleep_async(MONTH)
+    await DBOS.send_async(name, number, topic="expired")
+
+
+@DBOS.workflow(name="account")
+async def account(name: str) -> None:
+    while number := await DBOS.recv_async(timeout_seconds=MONTH):
+        mark("ordered", number)
+        await DBOS.start_workflow_async(expiry, name, number)
+
+
+@cache
+def client() -> DBOSClient:
+    return DBOSClient(system_database_url=trial.database_url)
+
+
+def start(workflow: str, workflow_id: str, *arguments: object) -> None:
+    options = {"queue_name": "work", "workflow_name": workflow, "workflow_id": workflow_id}
+    client().enqueue(options, *arguments)
+
+
+def prepare() -> None:
+    run_dbos_database_migrations(trial.database_url)
+    start("account", "hot", "hot")
+
+
+def worker_command(index: int) -> list[str]:
+    return [sys.executable, "-m", __name__, str(index)]
+
+
+def issue(number: str, due: datetime, alert: bool = False) -> None:
+    start("invoice", number, number, due.timestamp(), alert)
+
+
+def pay(number: str) -> None:
+    client().send(number, "paid")
+
+
+def order(account: str, number: str) -> None:
+    client().send(account, number)
+
+
+def stored() -> Stored:
+    workflows = "dbos.workflow_status WHERE name <> 'account' AND status ="
+    waiting = tables.count(f"{workflows} 'PENDING'")
+    return Stored(waiting, tables.count(f"{workflows} 'SUCCESS'"), tables.written())
+
+
+async def serve(index: str) -> None:
+    config = {
+        "name": "bench",
+        "system_database_url": trial.database_url,
+        "executor_id": index,
+        "log_level": "WARNING",
+        "max_executor_threads": trial.options.get("threads", 4),
+    }
+    DBOS(config=config)
+    DBOS.launch()
+    await DBOS.register_queue_async("work", polling_interval_sec=0.1)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(sys.argv[1]))

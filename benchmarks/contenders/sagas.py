@@ -1,0 +1,53 @@
+"""celery-sagas, on default settings unless the trial's "settings" option says otherwise."""
+
+import zlib
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from benchmarks.contenders import processes, tables
+from benchmarks.contenders.celery_app import app, trial, worker_command
+from benchmarks.contenders.orm import LedgerEntry
+from benchmarks.contenders.processes import InvoiceIssued, InvoicePaid, OrderPlaced, stored
+from benchmarks.marks import mark
+from celery_sagas import Context, Sagas
+
+__all__ = ["app", "stored", "worker_command"]
+
+app.conf.sagas_database_url = trial.database_url
+app.conf.sagas_report_queue = f"{trial.name}.reports"
+app.conf.update(trial.options.get("settings", {}))
+sagas = Sagas(app)
+processes.register(sagas)
+
+if trial.options.get("count_queries"):
+    sa.event.listen(sa.Engine, "before_cursor_execute", lambda *_: mark("query", "0"))
+
+
+def add_row(ctx: Context, number: str) -> None:
+    ctx.session.add(LedgerEntry(number=number))
+
+
+def add_to_counter(ctx: Context, number: str) -> None:
+    counters = tables.counters
+    row = counters.c.id == zlib.crc32(ctx.message_id.encode()) % tables.COUNTERS
+    ctx.session.execute(counters.update().where(row).values(total=counters.c.total + 1))
+
+
+processes.effects.update(row=add_row, counter=add_to_counter)
+
+
+def prepare() -> None:
+    sagas.migrate()
+
+
+def issue(number: str, due: datetime, alert: bool = False) -> None:
+    sagas.send(InvoiceIssued(number=number, due=due, alert=alert))
+
+
+def pay(number: str) -> None:
+    sagas.send(InvoicePaid(number=number))
+
+
+def order(account: str, number: str) -> None:
+    sagas.send(OrderPlaced(account=account, number=number))
