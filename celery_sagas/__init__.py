@@ -1,0 +1,84 @@
+"""Sagas with durable, manageable timeouts for an existing Celery app."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from celery_sagas.endpoint import Sagas
+    from celery_sagas.model.context import Context
+    from celery_sagas.model.decorators import handles, on_not_found, on_timeout, starts
+    from celery_sagas.model.errors import (
+        ChangeRejected,
+        ConfigurationError,
+        DeclarationError,
+        InvalidArgument,
+        NotFound,
+        SagasError,
+        SchemaError,
+        Unrecoverable,
+    )
+    from celery_sagas.model.failures import FailedMessage
+    from celery_sagas.model.history import Change
+    from celery_sagas.model.message import Message, TaskFailed, TaskSucceeded
+    from celery_sagas.model.saga import Saga
+    from celery_sagas.model.timeouts import Timeout
+    from celery_sagas.model.times import local_time
+
+__all__ = [
+    "Change",
+    "ChangeRejected",
+    "ConfigurationError",
+    "Context",
+    "DeclarationError",
+    "FailedMessage",
+    "InvalidArgument",
+    "Message",
+    "NotFound",
+    "Saga",
+    "Sagas",
+    "SagasError",
+    "SchemaError",
+    "TaskFailed",
+    "TaskSucceeded",
+    "Timeout",
+    "Unrecoverable",
+    "handles",
+    "local_time",
+    "on_not_found",
+    "on_timeout",
+    "starts",
+]
+
+# Imported on first use, since every pytest run and `celery` command loads this package.
+_MODULES = {
+    "endpoint": ("Sagas",),
+    "model.context": ("Context",),
+    "model.decorators": ("handles", "on_not_found", "on_timeout", "starts"),
+    "model.errors": (
+        "ChangeRejected",
+        "ConfigurationError",
+        "DeclarationError",
+        "InvalidArgument",
+        "NotFound",
+        "SagasError",
+        "SchemaError",
+        "Unrecoverable",
+    ),
+    "model.failures": ("FailedMessage",),
+    "model.history": ("Change",),
+    "model.message": ("Message", "TaskFailed", "TaskSucceeded"),
+    "model.saga": ("Saga",),
+    "model.timeouts": ("Timeout",),
+    "model.times": ("local_time",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -22,7 +22,7 @@ Signature = Mapping[str, Any]
 
 
 class Context:
-    """Given to each handler. All that is done through it commits with the message, or not at all."""
+    """Given to each handler. What is done through it commits with the message, or not at all."""
 
     __slots__ = ("_handling",)
 
@@ -107,7 +107,7 @@ class Context:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         """Answer whoever sent the message that started this saga."""
-        address = self._handling.saga("reply_to_originator").row.meta.get("originator")
+        address = self._handling.saga("reply_to_originator").row.meta.get("originator", {})
         return self._handling.sender().reply(message, address, times.when(at, delay), headers)
 
     def request_timeout(

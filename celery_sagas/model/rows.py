@@ -76,6 +76,7 @@ class SagaRow:
     state_version: int = 0
     timeout_count: int = 0
     # "originator": where reply_to_originator goes. "then": what an abort publishes at its end.
+    # "calls": it has called a task.
     meta: dict[str, Any] = field(default_factory=dict)
     started_at: datetime | None = None
     updated_at: datetime | None = None
@@ -130,7 +131,7 @@ class CallRow:
 
     id: str
     saga_id: str
-    # "parked": its failure is in the failed list. "silent": it timed out, but may yet succeed.
+    # "parked": its failure is in the failed list. "silent": given up, but may yet succeed.
     status: Literal["running", "parked", "silent", "succeeded", "undoing", "undo_parked"]
     # Counts publications of the task and its undo, so that an older one's outcome is ignored.
     attempt: int
@@ -142,5 +143,5 @@ class CallRow:
     result: bytes | None = None
     # The order in which the saga's calls succeeded.
     position: int = 0
-    # Set on a silent call when its aborted saga ends, since a late success is still undone.
+    # Set if its saga ended while an outcome could still matter.
     abandoned_at: datetime | None = None

@@ -18,7 +18,12 @@ def _table(name: str, *items: Any) -> sa.Table:
     # Without AUTOINCREMENT, SQLite gives a deleted row's number to the next row.
     serial = any(item.name == "seq" for item in items)
     return sa.Table(
-        PREFIX + name, metadata, endpoint, *items, mysql_engine="InnoDB", sqlite_autoincrement=serial
+        PREFIX + name,
+        metadata,
+        endpoint,
+        *items,
+        mysql_engine="InnoDB",
+        sqlite_autoincrement=serial,
     )
 
 

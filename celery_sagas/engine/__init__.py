@@ -1,0 +1,1 @@
+"""Handling messages, changing timeouts, recovering and dispatching. No Celery, Kombu or web."""

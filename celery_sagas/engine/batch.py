@@ -1,0 +1,89 @@
+"""One transaction that handles some claimed messages."""
+
+import time
+from collections.abc import Sequence
+
+from celery_sagas.engine import crash, precedence, recovery
+from celery_sagas.engine.delivery import deliver
+from celery_sagas.engine.mail import Mail
+from celery_sagas.engine.plan import Plan
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.engine.unit import Unit
+
+# Sagas are locked in one order and cannot deadlock, so this only needs to outlast another batch.
+_SAGA_LOCK_WAIT = 0.25
+# Batches do deadlock on users' rows, and PostgreSQL takes a second to notice.
+_BATCH_LOCK_WAIT = 0.05
+_SINGLE_LOCK_WAIT = 1.5
+# Twice the time that claims are sized for. What is left then goes to other processes.
+_LONG_BATCH = 0.16
+
+
+class Batch:
+    """After ``run`` raises, the attributes say how far it got."""
+
+    def __init__(self, runtime: Runtime, token: str, plans: Sequence[Plan]) -> None:
+        self._runtime = runtime
+        self._token = token
+        self.plans = plans
+        self.locked_sagas = False
+        # The message whose handling raised, and whether the connection had gone by then.
+        self.culprit: Plan | None = None
+        self.lost_connection = False
+        self.last_seconds = 0.0
+        # How many messages were given to handlers, and the time that those took.
+        self.handled = 0
+        self.seconds = 0.0
+        self.handed_back = False
+
+    def run(self) -> Mail:
+        runtime = self._runtime
+        with (
+            runtime.transaction() as store,
+            store.bounded(_SAGA_LOCK_WAIT, runtime.settings.idle_timeout),
+        ):
+            mine = store.messages.lock_mine(self._token, [plan.row.seq for plan in self.plans])
+            plans = [plan for plan in self.plans if plan.row.seq in mine]
+            unit = Unit(runtime, store)
+            unit.lock(ref for plan in plans for ref in plan.refs)
+            self.locked_sagas = True
+            unit.read_timeouts(
+                [plan.row.meta["timeout_id"] for plan in plans if plan.row.kind == "timeout"]
+            )
+            blocked = precedence.blocked(unit, plans)
+            recovery.step_back(unit, [plan for plan in plans if plan.row.seq in blocked])
+            store.change_lock_wait(_BATCH_LOCK_WAIT if len(self.plans) > 1 else _SINGLE_LOCK_WAIT)
+            self._handle(unit, [plan for plan in plans if plan.row.seq not in blocked])
+            unit.write()
+            crash.reach("before_commit", [plan.row for plan in plans])
+        crash.reach("committed", [plan.row for plan in plans])
+        return unit.mail
+
+    def _handle(self, unit: Unit, plans: list[Plan]) -> None:
+        # Read now, so that no handler's ctx.now depends on when it first asks.
+        unit.moment  # noqa: B018
+        finished = []
+        for position, plan in enumerate(plans):
+            if self.seconds > _LONG_BATCH:
+                unit.store.messages.hand_back([each.row.seq for each in plans[position:]])
+                self.handed_back = True
+                break
+            if (problem := self._deliver(unit, plan)) is None:
+                finished.append(plan.row)
+            else:
+                plan.row.attempts += 1
+                recovery.park(unit, plan.row, problem)
+        unit.store.messages.delete(finished)
+
+    def _deliver(self, unit: Unit, plan: Plan) -> str | None:
+        began = time.monotonic()
+        try:
+            return deliver(unit, plan)
+        except Exception:
+            self.culprit = plan
+            self.lost_connection = unit.store.is_lost()
+            raise
+        finally:
+            self.last_seconds = time.monotonic() - began
+            self.seconds += self.last_seconds
+            self.handled += 1

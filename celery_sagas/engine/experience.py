@@ -1,0 +1,58 @@
+"""What a worker process remembers from one claim to the next."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.model.rows import SagaRef
+
+# Long enough to spread a transaction's cost, short enough to share slow handlers over the pool.
+_TARGET_SECONDS = 0.08
+_BUSY_SECONDS = 1.0
+_LOCK_WAIT = 1.0
+
+
+class Experience:
+    def __init__(self) -> None:
+        self._seconds_each: float | None = None
+        self._busy: dict[SagaRef, float] = {}
+        self.running_alone = threading.Lock()
+        # Rows that were charged a death in advance, by a run that this process survived.
+        self.survived: deque[int] = deque()
+
+    def claim_size(self, most: int) -> int:
+        if self._seconds_each is None:
+            return 1
+        return max(1, min(most, int(_TARGET_SECONDS / max(self._seconds_each, 1e-6))))
+
+    def learn(self, handled: int, seconds: float) -> None:
+        """Believe slow handlers at once, and fast ones by degrees."""
+        if handled:
+            each = seconds / handled
+            self._seconds_each = max(each, (each + (self._seconds_each or each)) / 2)
+
+    def found_busy(self, refs: Iterable[SagaRef]) -> None:
+        """Remember a saga that is locked, so that its other messages do not each wait for it."""
+        now = time.monotonic()
+        still = {ref: until for ref, until in self._busy.items() if until > now}
+        self._busy = still | dict.fromkeys(refs, now + _BUSY_SECONDS)
+
+    def is_busy(self, refs: Iterable[SagaRef]) -> bool:
+        busy = self._busy
+        return bool(busy) and any(busy.get(ref, 0) > time.monotonic() for ref in refs)
+
+    def take_back_deaths(self, runtime: Runtime) -> None:
+        """If the database is down, they are kept for the next call."""
+        while self.survived:
+            seq = self.survived.popleft()
+            try:
+                with (
+                    runtime.transaction() as store,
+                    store.bounded(_LOCK_WAIT, runtime.settings.idle_timeout),
+                ):
+                    store.messages.count_death(seq, -1)
+            except Exception:
+                self.survived.append(seq)
+                return

@@ -1,0 +1,120 @@
+"""``sagas.failed``: seeing, retrying and discarding failed messages."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from dataclasses import replace
+
+from celery_sagas.engine import callers, relay, timeout_list
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.engine.unit import Unit
+from celery_sagas.model.errors import InvalidArgument, NotFound
+from celery_sagas.model.failures import FailedMessage, failed_message
+from celery_sagas.model.ids import new_id
+from celery_sagas.model.limits import check_name, check_size
+from celery_sagas.model.rows import SagaRef, StoredMessage
+from celery_sagas.model.timeouts import ChangeRequest
+from celery_sagas.store.store import Store
+
+
+class FailedList:
+    """An id is the message's own. If two sagas' shares of one message failed, it means both."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def list(
+        self, *, limit: int | None = None, after: FailedMessage | None = None
+    ) -> builtins.list[FailedMessage]:
+        """Failed messages, in the order in which they were stored."""
+        timeout_list.check_limit(limit)
+        with self._runtime.brief() as store:
+            return [
+                failed_message(row) for row in store.failed.page(after.seq if after else 0, limit)
+            ]
+
+    def get(self, id: FailedMessage | str) -> FailedMessage | None:
+        with self._runtime.brief() as store:
+            return next(map(failed_message, _find(store, id)), None)
+
+    def retry(
+        self, id: FailedMessage | str, *, body: bytes | None = None, actor: str | None = None
+    ) -> None:
+        """Handle the message again with all its retries, after replacing its body if asked."""
+        if body is not None:
+            check_size("The body", len(body), self._runtime.settings.max_bytes)
+        self._each(id, lambda unit, row: _retry(unit, row, body, actor))
+
+    def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
+        """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
+        self._each(id, lambda unit, row: _discard(unit, row, actor))
+
+    def _each(self, id: FailedMessage | str, action: Callable[[Unit, StoredMessage], None]) -> None:
+        def work(unit: Unit) -> None:
+            rows = _find(unit.store, id)
+            # A timeout's saga is locked before its entry, as a handler that cancels it does.
+            unit.lock(SagaRef(str(r.saga_type), str(r.key)) for r in rows if r.kind == "timeout")
+            seqs = {row.seq for row in rows}
+            locked = unit.store.failed.with_ids({row.message_id for row in rows}, lock=True)
+            rows = [row for row in locked if row.seq in seqs]
+            if not rows:
+                raise NotFound(
+                    f"The failed list has no message {getattr(id, 'id', id)!r}. It may have been "
+                    "retried or discarded already."
+                )
+            for row in rows:
+                action(unit, row)
+
+        callers.in_unit(self._runtime, None, work)
+
+
+def _find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
+    if isinstance(entry, FailedMessage):
+        return [row for row in store.failed.with_ids([entry.id]) if row.seq == entry.seq]
+    exact = check_name("A message id", str(entry))
+    # Ids that we generate may be typed in any letter case; a caller's own id is exact.
+    return store.failed.with_ids([exact]) or store.failed.with_ids([exact.strip().lower()])
+
+
+def _retry(unit: Unit, row: StoredMessage, body: bytes | None, actor: str | None) -> None:
+    edited = body is not None and body != row.body
+    if edited and row.kind in ("unreadable", "outgoing"):
+        raise InvalidArgument(
+            f"Entry {row.message_id} is {row.kind}, so its body cannot be edited. Send a "
+            "corrected one, and discard this."
+        )
+    if row.kind == "outgoing":
+        unit.store.messages.delete([row])
+        unit.mail.add_outgoing(relay.outbox_row(row))
+    elif row.kind == "timeout" and edited:
+        _change_timeout(unit, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
+    else:
+        if row.kind == "timeout":
+            unit.store.timeouts.set_status(row.meta["timeout_id"], row.message_id, "staged")
+        row.body = row.body if body is None else body
+        _revive(unit, row, "retry")
+
+
+def _discard(unit: Unit, row: StoredMessage, actor: str | None) -> None:
+    if row.kind == "timeout":
+        _change_timeout(unit, row, ChangeRequest("Cancel", None, actor=actor))
+    elif row.kind == "outcome" and row.meta.get("decision") != "discard":
+        # Its call has still to be closed, or an abort would wait for it for ever.
+        _revive(unit, row, "discard")
+    else:
+        unit.store.messages.delete([row])
+
+
+def _revive(unit: Unit, row: StoredMessage, decision: str) -> None:
+    if row.kind == "outcome":
+        row.meta["decision"] = decision
+    unit.store.failed.revive(row)
+    unit.mail.made_ready = True
+
+
+def _change_timeout(unit: Unit, row: StoredMessage, request: ChangeRequest) -> None:
+    unit.store.messages.delete([row])
+    for timeout in unit.store.timeouts.get([row.meta["timeout_id"]]):
+        signed = replace(request, timeout_id=timeout.id, operation_id=new_id())
+        timeout_list.apply(unit, timeout, signed)

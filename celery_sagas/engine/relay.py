@@ -1,0 +1,97 @@
+"""Publishing what the outbox holds."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from celery_sagas.engine import crash, recovery
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.engine.unit import Unit
+from celery_sagas.model.errors import BrokerUnavailable
+from celery_sagas.model.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow
+from celery_sagas.store.store import Store
+
+_BATCH = 200
+# No transaction is open while we wait for the broker, so rows are leased rather than locked.
+# The lease outlasts a turn plus one publish that times out.
+_LEASE = timedelta(seconds=6)
+_TURN_SECONDS = 1.0
+_PAUSE = timedelta(seconds=1)
+
+
+def publish_due(runtime: Runtime) -> bool:
+    """Publish one batch of due rows. Returns whether more can be published at once."""
+    try:
+        runtime.publisher.connect()
+    except BrokerUnavailable:
+        return False
+    rows = runtime.transact(_claim)
+    if not rows:
+        return False
+    crash.reach("outbox_claimed", rows)
+    turn = _Turn(runtime, rows)
+    turn.publish()
+    crash.reach("published", rows)
+    runtime.transact(turn.record).mail.committed()
+    return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
+
+
+def outbox_row(parked: StoredMessage) -> OutboxRow:
+    """The outbox row that an "outgoing" entry of the failed list stands for."""
+    kind, destination, meta = (parked.meta[name] for name in ("kind", "destination", "meta"))
+    return OutboxRow(
+        parked.message_id, kind, parked.type, destination, parked.body, parked.headers, meta
+    )
+
+
+def _claim(store: Store) -> list[StoredOutboxRow]:
+    now = store.now()
+    return store.outbox.claim(_BATCH, now, now + _LEASE)
+
+
+class _Turn:
+    def __init__(self, runtime: Runtime, rows: list[StoredOutboxRow]) -> None:
+        self._runtime = runtime
+        self.untried = deque(rows)
+        self.unconfirmed: StoredOutboxRow | None = None
+        self._confirmed: list[int] = []
+        self._refused: list[tuple[StoredOutboxRow, Exception]] = []
+
+    def publish(self) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while self.untried and time.monotonic() < deadline:
+            row = self.untried.popleft()
+            try:
+                self._runtime.publisher.publish(row)
+            except BrokerUnavailable:
+                self.unconfirmed = row
+                return
+            except Exception as error:
+                self._refused.append((row, error))
+            else:
+                self._confirmed.append(row.seq)
+
+    def record(self, store: Store) -> Unit:
+        unit = Unit(self._runtime, store)
+        store.outbox.delete(self._confirmed)
+        if self.untried:
+            seqs = [row.seq for row in self.untried]
+            store.outbox.update(seqs, available_at=self.untried[0].available_at)
+        if self.unconfirmed:
+            # Behind the others, in case it is only this row's queue that is full.
+            store.outbox.update([self.unconfirmed.seq], available_at=unit.now + _PAUSE)
+        for row, error in self._refused:
+            self._charge(unit, row, error)
+        unit.write()
+        return unit
+
+    def _charge(self, unit: Unit, row: StoredOutboxRow, error: Exception) -> None:
+        delays = (0, *self._runtime.settings.retry_delays)
+        attempts = row.attempts + 1
+        if row.attempts < len(delays):
+            at = unit.now + timedelta(seconds=delays[row.attempts])
+            unit.store.outbox.update([row.seq], available_at=at, attempts=attempts)
+        elif unit.store.outbox.delete([row.seq]):
+            meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
+            parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
+            recovery.park_new(unit, parked, recovery.describe(error), attempts)

@@ -1,0 +1,236 @@
+"""``sagas.timeouts``: seeing and changing pending timeouts from outside their sagas."""
+
+from __future__ import annotations
+
+import builtins
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from celery_sagas.engine import callers
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.engine.timeouts import check_reschedule
+from celery_sagas.engine.unit import Unit
+from celery_sagas.model import codec, keys, times
+from celery_sagas.model.errors import ChangeRejected, InvalidArgument
+from celery_sagas.model.history import Change
+from celery_sagas.model.ids import new_id
+from celery_sagas.model.limits import check_name
+from celery_sagas.model.message import Message, check_message
+from celery_sagas.model.rows import SagaRef, TimeoutRow
+from celery_sagas.model.saga import Saga
+from celery_sagas.model.stored import stored_name
+from celery_sagas.model.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id, view
+from celery_sagas.store.store import Store
+from celery_sagas.store.timeouts import STATUSES, TimeoutQuery
+
+_TICK = timedelta(microseconds=1)
+_LONGEST_REASON = 4096
+
+
+class TimeoutList:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def list(
+        self,
+        *,
+        saga: type[Saga] | str | None = None,
+        key: object = None,
+        overdue: bool | None = None,
+        failed: bool | None = None,
+        due_before: datetime | None = None,
+        due_after: datetime | None = None,
+        limit: int | None = None,
+        after: Timeout | str | None = None,
+    ) -> builtins.list[Timeout]:
+        """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
+        check_limit(limit)
+        starts = [] if due_after is None else [times.instant(due_after, "due_after") + _TICK]
+        ends = [] if due_before is None else [times.instant(due_before, "due_before")]
+        with self._runtime.brief() as store:
+            now = store.now()
+            if overdue is not None:
+                (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
+            query = TimeoutQuery(
+                [each for each in STATUSES if failed in (None, each == "failed")],
+                self._saga_names(saga),
+                () if key is None else self.key_texts(saga, key),
+                max(starts, default=None),
+                min(ends, default=None),
+                self._position(store, after),
+            )
+            return [self._view(row, now) for row in store.timeouts.page(query, limit)]
+
+    def get(self, id: Timeout | str) -> Timeout | None:
+        with self._runtime.brief() as store:
+            rows = store.timeouts.get([timeout_id(id)])
+            return self._view(rows[0], store.now()) if rows else None
+
+    def history(self, id: Timeout | str) -> builtins.list[Change]:
+        """What happened to a timeout within the retention, oldest first."""
+        with self._runtime.brief() as store:
+            return store.history.of_timeout(timeout_id(id))
+
+    def reschedule(
+        self,
+        id: Timeout | str,
+        *,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        message: Message | None = None,
+        expected_version: int | None = None,
+        session: Any = None,
+        actor: str | None = None,
+        reason: str | None = None,
+        operation_id: str | None = None,
+    ) -> Timeout:
+        """Move a timeout, replace its payload, or both. ``delay`` counts from now."""
+        due = times.when(at, delay)
+        check_reschedule(due, message)
+        request = ChangeRequest("Reschedule", timeout_id(id), due)
+        request = _signed(request, expected_version, actor, reason, operation_id)
+        moved = self._change(request, message, session)
+        assert moved is not None
+        return moved
+
+    def trigger(
+        self,
+        id: Timeout | str,
+        *,
+        message: Message | None = None,
+        expected_version: int | None = None,
+        session: Any = None,
+        actor: str | None = None,
+        reason: str | None = None,
+        operation_id: str | None = None,
+    ) -> Timeout:
+        """Reschedule a timeout to the present."""
+        return self.reschedule(
+            id,
+            delay=0,
+            message=message,
+            expected_version=expected_version,
+            session=session,
+            actor=actor,
+            reason=reason,
+            operation_id=operation_id,
+        )
+
+    def cancel(
+        self,
+        id: Timeout | str,
+        *,
+        expected_version: int | None = None,
+        session: Any = None,
+        actor: str | None = None,
+        reason: str | None = None,
+        operation_id: str | None = None,
+    ) -> None:
+        request = ChangeRequest("Cancel", timeout_id(id))
+        self._change(_signed(request, expected_version, actor, reason, operation_id), None, session)
+
+    def key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
+        """How the key may be stored: as given, or as the type that a saga declares for it."""
+        if isinstance(saga, type):
+            classes = [saga]
+        else:
+            known = self._runtime.registry.sagas
+            classes = [each.cls for each in known if saga is None or saga in each.names]
+        parts = [keys.key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+        texts = {parts[0] if len(parts) == 1 else keys.join_key(parts)}
+        for cls in classes:
+            with suppress(InvalidArgument):
+                texts.add(callers.key_text(cls, key))
+        return sorted(texts)
+
+    def _change(
+        self, request: ChangeRequest, message: Message | None, session: object
+    ) -> Timeout | None:
+        def work(unit: Unit) -> tuple[str | None, Timeout | None]:
+            found = unit.store.timeouts.get([str(request.timeout_id)])
+            if not found:
+                return "TimeoutNotFound", None
+            change, row = apply(unit, found[0], self._with_payload(request, found[0], message))
+            return change.rejection, row and self._view(row, unit.now)
+
+        reason, timeout = callers.in_unit(self._runtime, session, work)
+        if reason is None:
+            return timeout
+        if timeout is None:
+            detail = "is not pending. It has fired or been cancelled, or its saga has ended"
+        else:
+            detail = f"is at version {timeout.version}, not {request.expected_version}"
+        raise ChangeRejected(reason, f"timeout {request.timeout_id} {detail}.")
+
+    def _with_payload(
+        self, request: ChangeRequest, row: TimeoutRow, message: Message | None
+    ) -> ChangeRequest:
+        if message is None:
+            return request
+        check_message(message)
+        if definition := self._runtime.registry.saga(row.saga_type):
+            definition.check_timeout(message)
+        elif row.type not in message.__stored_names__:
+            raise InvalidArgument(
+                f"The timeout holds a {row.type}. To change that to {type(message).__name__}, "
+                f"register {row.saga_type} in this process, so that the type can be checked."
+            )
+        payload, _ = codec.capture(message, self._runtime.settings.max_bytes)
+        return replace(request, payload=payload, type=stored_name(type(message)))
+
+    def _saga_names(self, saga: type[Saga] | str | None) -> tuple[str, ...]:
+        if isinstance(saga, str):
+            return self._runtime.registry.saga_names(saga)
+        return () if saga is None else saga.__stored_names__
+
+    def _position(self, store: Store, after: Timeout | str | None) -> tuple[datetime, str] | None:
+        if after is None or isinstance(after, Timeout):
+            return after and (after.due_at, after.id)
+        last = timeout_id(after)
+        # It may have fired since it ended a page; its history still says where it stood.
+        due = [row.due_at for row in store.timeouts.get([last])] or [
+            each.due_at for each in store.history.of_timeout(last) if each.version and each.due_at
+        ]
+        if not due:
+            raise InvalidArgument(f"after={after!r} is not the id of a known timeout.")
+        return due[-1], last
+
+    def _view(self, row: TimeoutRow, now: datetime) -> Timeout:
+        return view(row, now, self._runtime.registry.saga(row.saga_type))
+
+
+def apply(unit: Unit, seen: TimeoutRow, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
+    """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
+    ref = SagaRef(seen.saga_type, seen.key)
+    unit.lock([ref])
+    timeouts = unit.instances[ref].timeouts
+    outcome = timeouts.apply(request)
+    timeouts.keep_changes()
+    return outcome
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise InvalidArgument(f"limit={limit!r} is not a whole number from 0.")
+
+
+def _signed(
+    request: ChangeRequest,
+    expected_version: int | None,
+    actor: str | None,
+    reason: str | None,
+    operation_id: str | None,
+) -> ChangeRequest:
+    if expected_version is not None and type(expected_version) is not int:
+        raise InvalidArgument(f"expected_version={expected_version!r} is not a whole number.")
+    if len(reason or "") > _LONGEST_REASON:
+        raise InvalidArgument(f"The reason is over the limit of {_LONGEST_REASON} characters.")
+    return replace(
+        request,
+        expected_version=expected_version,
+        operation_id=check_name("operation_id", operation_id or new_id()),
+        actor=actor and check_name("actor", actor),
+        reason=reason,
+    )

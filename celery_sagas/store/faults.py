@@ -1,0 +1,73 @@
+"""Telling outages and lock conflicts, which spend no retries, from a message's own failure."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import sqlalchemy as sa
+
+Fault = Literal["conflict", "outage"]
+
+# Deadlock, lock time-out, serialization failure.
+_POSTGRESQL_CONFLICTS = ("40P01", "55P03", "40001")
+# Connection errors, a full disk, no free connection, shutdown, a standby, idle time-out.
+_POSTGRESQL_OUTAGES = ("08", "53100", "53300", "57P0", "25006", "25P03")
+# Lock time-out, deadlock, NOWAIT, a row that changed since it was read.
+_MYSQL_CONFLICTS = {1205, 1213, 3572, 1020}
+# A full disk, no free connection, shutdown, read-only, a killed or lost connection.
+_MYSQL_OUTAGES = {1021, 1040, 1047, 1053, 1290, 1836, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
+_SQLITE_CONFLICTS = ("database is locked", "database table is locked")
+_SQLITE_OUTAGES = ("database or disk is full", "disk I/O error", "unable to open database")
+
+
+def fault_of(error: BaseException, *, follow_context: bool = True) -> Fault | None:
+    """Looks through wrappers, such as Django's and SQLAlchemy's, to the driver's own error."""
+    for cause in _causes(error, follow_context):
+        if isinstance(cause, sa.exc.TimeoutError) or getattr(cause, "connection_invalidated", 0):
+            return "outage"
+        driver = type(cause).__module__.partition(".")[0]
+        fault = _BY_DRIVER[driver](cause) if driver in _BY_DRIVER else None
+        if fault is not None:
+            return fault
+    return None
+
+
+def _causes(error: BaseException | None, follow_context: bool) -> Iterator[BaseException]:
+    for _ in range(20):
+        if error is None:
+            return
+        yield error
+        handled = follow_context and not error.__suppress_context__
+        error = error.__cause__ or (error.__context__ if handled else None)
+
+
+def _postgresql(error: BaseException) -> Fault | None:
+    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    if code is None:
+        closed = type(error).__name__ == "InterfaceError" and "connection" in str(error)
+        lost = any(cls.__name__ == "OperationalError" for cls in type(error).__mro__)
+        return "outage" if closed or lost else None
+    if code in _POSTGRESQL_CONFLICTS:
+        return "conflict"
+    return "outage" if code.startswith(_POSTGRESQL_OUTAGES) else None
+
+
+def _mysql(error: BaseException) -> Fault | None:
+    code = error.args[0] if error.args else None
+    if code in _MYSQL_CONFLICTS:
+        return "conflict"
+    return "outage" if code in _MYSQL_OUTAGES or code == 0 else None
+
+
+def _sqlite(error: BaseException) -> Fault | None:
+    if str(error).startswith(_SQLITE_CONFLICTS):
+        return "conflict"
+    return "outage" if str(error).startswith(_SQLITE_OUTAGES) else None
+
+
+_BY_DRIVER = {
+    "psycopg": _postgresql,
+    "psycopg2": _postgresql,
+    "pymysql": _mysql,
+    "MySQLdb": _mysql,
+    "sqlite3": _sqlite,
+}

@@ -1,0 +1,133 @@
+"""Pieces of SQL that compile differently for each database."""
+
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.engine import Dialect
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.visitors import InternalTraversal
+from sqlalchemy.types import NullType, TypeDecorator
+
+from celery_sagas.model.limits import escape
+from celery_sagas.store.columns import MYSQL, UtcTime
+from celery_sagas.store.tables import PREFIX
+
+_S = TypeVar("_S", bound="sa.Select[Any]")
+
+# ``Store.execute`` gives every statement these two parameters.
+ENDPOINT: sa.BindParameter[str] = sa.bindparam("p_endpoint")
+_CLOCK = sa.bindparam("p_clock", type_=UtcTime())
+
+
+class _DatabaseNow(sa.ColumnElement[Any]):
+    inherit_cache = True
+    _traverse_internals = []
+    type = UtcTime()
+
+
+@compiles(_DatabaseNow)
+def _no_server_clock(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
+    return "NULL"
+
+
+@compiles(_DatabaseNow, "postgresql")
+def _postgresql_now(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
+    return "timezone('UTC', statement_timestamp())"
+
+
+@compiles(_DatabaseNow, *MYSQL)
+def _mysql_now(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
+    return "UTC_TIMESTAMP(6)"
+
+
+# The database's clock, unless the store was given another.
+NOW = sa.func.coalesce(_CLOCK, _DatabaseNow(), type_=UtcTime())
+
+
+class among(sa.ColumnElement[bool]):
+    """``column IN`` the list that is passed as the parameter ``name``.
+
+    PostgreSQL gets one array, so the statement's text does not change with the list's length.
+    """
+
+    inherit_cache = True
+    _traverse_internals = [
+        ("column", InternalTraversal.dp_clauseelement),
+        ("parameter", InternalTraversal.dp_string),
+    ]
+    _is_implicitly_boolean = True
+    type = sa.Boolean()
+
+    def __init__(self, column: sa.ColumnElement[Any], name: str) -> None:
+        self.column = column
+        self.parameter = name
+
+    def self_group(self, against: Any = None) -> "among":
+        # SQLAlchemy would add "= 1" on MySQL and SQLite, which hides the index from them.
+        return self
+
+
+class _Array(TypeDecorator[list[Any]]):
+    impl = NullType
+    cache_ok = True
+
+    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> list[Any]:
+        return [escape(each) if isinstance(each, str) else each for each in value or ()]
+
+
+@compiles(among)
+def _in_list(element: among, compiler: SQLCompiler, **kw: Any) -> str:
+    values: Any = sa.bindparam(element.parameter, expanding=True, type_=element.column.type)
+    return compiler.process(element.column.in_(values), **kw)
+
+
+@compiles(among, "postgresql")
+def _any_of_array(element: among, compiler: SQLCompiler, **kw: Any) -> str:
+    item = "bigint" if isinstance(element.column.type, sa.Integer) else "text"
+    values = compiler.process(sa.bindparam(element.parameter, type_=_Array()), **kw)
+    return f"{compiler.process(element.column, **kw)} = ANY(CAST({values} AS {item}[]))"
+
+
+def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
+    """The endpoint check for a look-up by id.
+
+    The concatenation keeps SQLite from preferring an index that begins with the endpoint.
+    """
+    return sa.type_coerce(table.c.endpoint, sa.String) + "" == ENDPOINT
+
+
+def _force(index: str) -> str:
+    return f"FORCE INDEX ({index if index == 'PRIMARY' else PREFIX + index})"
+
+
+def using(select: _S, table: sa.Table, index: str = "PRIMARY") -> _S:
+    """Hold MySQL to an index. It scans a small table, and then locks or waits for every row."""
+    for name in MYSQL:
+        select = select.with_hint(table, _force(index), name)
+    return select
+
+
+def update_using(table: sa.Table, index: str = "PRIMARY") -> sa.Update:
+    update = sa.update(table)
+    for name in MYSQL:
+        update = update.with_hint(_force(index), dialect_name=name)
+    return update
+
+
+class delete_using(sa.Delete):
+    """A DELETE that holds MySQL to an index, which only its many-table form can do."""
+
+    inherit_cache = True
+    _traverse_internals = [*sa.Delete._traverse_internals, ("hint", InternalTraversal.dp_string)]
+
+    def __init__(self, table: sa.Table, index: str = "PRIMARY") -> None:
+        super().__init__(table)
+        self.hint = _force(index)
+
+
+@compiles(delete_using, *MYSQL)
+def _hinted_delete(element: Any, compiler: Any, **kw: Any) -> str:
+    name = element.table.name
+    plain: str = compiler.visit_delete(element, **kw)
+    return plain.replace(f"FROM {name}", f"{name} FROM {name} {element.hint}", 1)

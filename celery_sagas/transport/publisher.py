@@ -1,0 +1,67 @@
+"""The engine's publisher, on the Celery app's broker."""
+
+import os
+import threading
+from typing import Any
+
+from celery_sagas.model.rows import OutboxRow
+from celery_sagas.transport import envelope, signatures
+from celery_sagas.transport.link import Link
+from celery_sagas.transport.waker import Waker
+
+_PERSISTENT = 2
+
+
+class BrokerPublisher:
+    def __init__(self, app: Any, queue: str) -> None:
+        self._app = app
+        self._waker = Waker(app, queue)
+        self._link = Link(app, confirmed=True)
+        self._locks: dict[int, threading.RLock] = {}
+
+    def wake(self, outbox: bool = False) -> None:
+        self._waker.wake(outbox)
+
+    def wake_at(self, deadline: float) -> None:
+        self._waker.wake_at(deadline)
+
+    def connect(self) -> None:
+        with self._lock():
+            self._link.open()
+
+    def publish(self, row: OutboxRow) -> None:
+        link, queue = self._link, str(row.destination)
+        with self._lock(), link.using():
+            if row.kind == "task":
+                signatures.load(self._app, row.body).apply_async(
+                    producer=link.producer, add_to_parent=False
+                )
+            elif row.kind == "envelope":
+                link.send_task(
+                    queue,
+                    envelope.RECEIVE_TASK,
+                    row.message_id,
+                    (envelope.wrap(row),),
+                    serializer="json",
+                    delivery_mode=_PERSISTENT,
+                )
+            else:
+                link.send(
+                    queue,
+                    row.body,
+                    # Kombu writes into the headers that it is given.
+                    headers=dict(row.headers),
+                    message_id=row.message_id,
+                    content_type=row.meta.get("content_type") or "application/octet-stream",
+                    content_encoding=row.meta.get("content_encoding", "binary"),
+                    delivery_mode=_PERSISTENT,
+                )
+
+    def close(self) -> None:
+        self._waker.close()
+        with self._lock():
+            self._link.close()
+
+    def _lock(self) -> threading.RLock:
+        # One for each process, in case a thread held the parent's during a fork.
+        return self._locks.setdefault(os.getpid(), threading.RLock())

@@ -1,0 +1,125 @@
+"""The Celery tasks on ``<endpoint>``: the wake-up, and those that store what arrives."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from celery.exceptions import Reject
+from kombu.utils import json
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from celery_sagas.engine import inbox
+from celery_sagas.engine.pump import Pump, summary
+from celery_sagas.engine.runtime import Runtime, logger
+from celery_sagas.model.codec import JSON
+from celery_sagas.model.errors import InvalidArgument, problems
+from celery_sagas.model.settings import Settings
+from celery_sagas.transport import envelope, unreadable
+from celery_sagas.transport.signatures import FAILED_TASK, SUCCEEDED_TASK, callback_options
+from celery_sagas.transport.waker import WAKE_TASK
+
+_PAUSE_BEFORE_REQUEUE = 1.0
+_LONGEST_ERROR = 8000
+_NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
+
+
+class Host(Protocol):
+    """An endpoint, whose settings are read only when it is first used."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def pump(self) -> Pump: ...
+
+    def close(self) -> None: ...
+
+
+class _CallAddress(envelope.SagaAddress):
+    call: envelope.SagaId
+    attempt: int
+    task: str
+    task_id: envelope.Name
+    keep_result: bool
+
+
+def register_tasks(app: Any, host: Host) -> None:
+    # The app's base class still applies, as it may set up a context that handlers need.
+    common = {"shared": False, "ignore_result": True, "typing": False, "autoretry_for": ()}
+    common |= {"send_events": False, "track_started": False, "store_errors_even_if_ignored": False}
+    durable = common | {"acks_late": True, "reject_on_worker_lost": True}
+
+    def wake(outbox: bool = False) -> None:
+        host.pump.work(outbox)
+
+    def receive(*arguments: Any, **named: Any) -> None:
+        data = arguments[0] if len(arguments) == 1 and not named else [arguments, named]
+
+        def accept(runtime: Runtime) -> None:
+            inbox.accept_message(runtime, envelope.unwrap(data, runtime.settings.max_bytes))
+
+        _store(host, "Envelope", data, accept)
+
+    def succeeded(result: Any = None, *, address: Any = None) -> None:
+        def accept(runtime: Runtime) -> None:
+            found = _checked(address)
+            plain = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
+            inbox.accept_success(runtime, found, found["task_id"], plain, _dumps(result))
+
+        _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
+
+    def failed(
+        request: Any, error: Any = None, traceback: Any = None, *, address: Any = None
+    ) -> None:
+        if isinstance(error, BaseException):
+            # Celery runs an error callback that takes the exception on the task's own worker,
+            # which may have no database. Pass it on, in the form of a callback that does not.
+            text = f"{type(error).__name__}: {error}\n\n{traceback or ''}"[:_LONGEST_ERROR]
+            signature = app.signature(FAILED_TASK, (request.id, text.strip()), {"address": address})
+            signature.apply_async(**callback_options(address["endpoint"]))
+            return
+
+        def accept(runtime: Runtime) -> None:
+            found = _checked(address)
+            inbox.accept_failure(runtime, found, found["task_id"], str(error or _NO_DETAIL))
+
+        _store(host, "TaskFailed", {"error": error, "address": address}, accept)
+
+    app.task(name=WAKE_TASK, acks_late=False, **common)(wake)
+    app.task(name=envelope.RECEIVE_TASK, **durable)(receive)
+    app.task(name=SUCCEEDED_TASK, **durable)(succeeded)
+    app.task(name=FAILED_TASK, **durable)(failed)
+
+
+def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
+    """Any other exception would make Celery acknowledge, and so lose, the message."""
+    try:
+        try:
+            accept(host.runtime)
+        except InvalidArgument as problem:
+            message_id = data.get("id") if isinstance(data, dict) else None
+            body = _dumps(data).encode()
+            unreadable.keep(host.runtime, type_name, str(problem), body, {}, message_id, JSON)
+    except Exception as error:
+        logger.warning("A message goes back to the broker, unstored. %s", summary(error))
+        time.sleep(_PAUSE_BEFORE_REQUEUE)
+        raise Reject(summary(error), requeue=True) from None
+
+
+def _checked(address: object) -> dict[str, Any]:
+    try:
+        return dict(_CallAddress.model_validate(address))
+    except ValidationError as error:
+        raise InvalidArgument(f"The call's address is not valid: {problems(error)}.") from None
+
+
+def _dumps(value: Any) -> str:
+    try:
+        return str(json.dumps(value))
+    except (TypeError, ValueError):
+        # Only a sender that chose pickle can get such a value here.
+        return str(json.dumps(repr(value)))

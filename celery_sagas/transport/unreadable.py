@@ -1,0 +1,45 @@
+"""Keeping broker input that cannot be parsed."""
+
+import hashlib
+from typing import Any
+
+from celery_sagas.engine import inbox
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.model import codec
+from celery_sagas.model.ids import new_id
+from celery_sagas.model.limits import MAX_NAME, escape
+from celery_sagas.model.rows import MessageRow
+
+
+def text_headers(message: Any) -> dict[str, str]:
+    return {_text(name): _text(value) for name, value in (message.headers or {}).items()}
+
+
+def raw_body(message: Any) -> bytes:
+    body = message.body or b""
+    # The AMQP client decodes a body whose content encoding names a character set.
+    return body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)
+
+
+def keep(
+    runtime: Runtime,
+    type_name: str,
+    problem: str,
+    body: bytes,
+    headers: dict[str, str],
+    message_id: object = None,
+    content_type: str | None = None,
+) -> None:
+    usable = isinstance(message_id, str) and 0 < len(escape(message_id)) <= MAX_NAME
+    row_id = str(message_id) if usable else new_id()
+    meta = {"problem": problem, "content_type": content_type}
+    row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
+    # Not its id: a corrected request may be sent under the same one.
+    digest = hashlib.sha256(codec.plain_json([row_id, sorted(headers.items())]) + body)
+    inbox.accept_unreadable(runtime, row, f"unreadable:{digest.hexdigest()}")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    return "" if value is None else str(value)
