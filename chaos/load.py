@@ -1,0 +1,132 @@
+"""The web process: sends a seeded, steady mix of messages until it is told to stop."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta, timezone
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from chaos.app import Deposit, Extended, Forgery, Issued, Item, Paid
+from chaos.ledger import Entry
+from chaos.rig import Rig
+
+GROUP_SIZE = 40
+ACCOUNTS = 2000
+HOT_ACCOUNTS = 3  # These take one deposit in twenty, so that workers meet at their locks.
+
+
+def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) -> None:
+    """Send at least `deposits` deposits, and go on until the trap "stop-load" is set."""
+    load = Load(rig, random.Random(seed), longest_term)
+    while load.deposits < deposits or not rig.traps.is_set("stop-load"):
+        started = time.monotonic()
+        load.send_group()
+        time.sleep(max(0, started + GROUP_SIZE / rate - time.monotonic()))
+
+
+class Load:
+    def __init__(self, rig: Rig, dice: random.Random, longest_term: float) -> None:
+        self.deposits = 0
+        self._sagas, self._ledger, self._dice = rig.build(), rig.ledger, dice
+        self._engine = sa.create_engine(rig.database_url)
+        self._longest_term = longest_term
+        self._numbers = itertools.count()
+        self._later: list[tuple[float, str, Item]] = []
+
+    def send_group(self) -> None:
+        group = f"group-{next(self._numbers)}"
+        messages = [*self._follow_ups(), *(self._new_message() for _ in range(GROUP_SIZE))]
+        try:
+            self._send_in_transaction(group, messages)
+        except sa.exc.DBAPIError:
+            # Even if the commit went through unheard, the ledger went with it and is right.
+            return
+        self._until_done(lambda: self._ledger.commit(Entry("stored", group)))
+        self.deposits += sum(isinstance(message, Deposit) for message in messages)
+        for message in messages:
+            self._plan_follow_ups(message)
+        self._send_alone(self._deposit())
+
+    def _send_in_transaction(self, group: str, messages: list[Item]) -> None:
+        with Session(self._engine) as session:
+            if self._dice.random() < 0.1:
+                self._sagas.send(self._deposit(), session=session)
+                session.rollback()
+            self._sagas.send_many(messages, session=session)
+            self._ledger.write(session, *(_accepted(message, group) for message in messages))
+            session.commit()
+
+    def _send_alone(self, message: Item) -> None:
+        """Outside a transaction, under an id, and again later as a webhook's sender would."""
+        self._repeat(message)
+        self._until_done(lambda: self._ledger.commit(Entry("sent", message.item)))
+        self._plan(message)
+
+    def _repeat(self, message: Item) -> None:
+        self._until_done(lambda: self._sagas.send(message, message_id=message.item))
+
+    def _until_done(self, action: Callable[[], object]) -> None:
+        for _ in range(600):
+            try:
+                action()
+                return
+            except sa.exc.DBAPIError:
+                time.sleep(0.2)
+        raise TimeoutError("The database has been out of reach for two minutes.")
+
+    def _new_message(self) -> Item:
+        roll = self._dice.random()
+        if roll < 0.002:
+            return Forgery(item=f"forgery-{next(self._numbers)}", saga=self._account())
+        if roll < 0.1:
+            number = f"invoice-{next(self._numbers)}"
+            return Issued(item=number, saga=number, due=_from_now(self._term()))
+        return self._deposit()
+
+    def _deposit(self) -> Deposit:
+        item = f"deposit-{next(self._numbers)}"
+        return Deposit(item=item, saga=self._account(), term=self._term())
+
+    def _account(self) -> str:
+        is_hot = self._dice.random() < 0.05
+        return f"account-{self._dice.randrange(HOT_ACCOUNTS if is_hot else ACCOUNTS)}"
+
+    def _term(self) -> float:
+        return self._dice.uniform(0, self._longest_term)
+
+    def _plan_follow_ups(self, message: Item) -> None:
+        if not isinstance(message, Issued):
+            return
+        number = message.saga
+        if self._dice.random() < 0.7:
+            in_full = self._dice.random() < 0.5
+            self._plan(Paid(item=f"{number}-paid", saga=number, in_full=in_full))
+        if self._dice.random() < 0.3:
+            due = message.due + timedelta(seconds=self._term() / 2)
+            self._plan(Extended(item=f"{number}-extended", saga=number, due=due))
+
+    def _plan(self, message: Item) -> None:
+        heapq.heappush(self._later, (time.monotonic() + self._term(), message.item, message))
+
+    def _follow_ups(self) -> Iterator[Item]:
+        while self._later and self._later[0][0] < time.monotonic():
+            _, _, message = heapq.heappop(self._later)
+            if isinstance(message, Deposit):
+                self._repeat(message)
+            else:
+                yield message
+
+
+def _accepted(message: Item, group: str) -> Entry:
+    event = "forged" if isinstance(message, Forgery) else "sent"
+    return Entry(event, message.item, message.saga, note=group)
+
+
+def _from_now(seconds: float) -> datetime:
+    return datetime.now(timezone.utc) + timedelta(seconds=seconds)
