@@ -84,7 +84,8 @@ class Sagas:
 
     def register(self, saga: type[_S], /, *more: type[Saga]) -> type[_S]:
         """Register saga classes. It also works as a class decorator."""
-        for each in (saga, *more):
+        self._registry.add_saga(saga)
+        for each in more:
             self._registry.add_saga(each)
         return saga
 

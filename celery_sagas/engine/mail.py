@@ -124,11 +124,11 @@ class Mail:
         for row, due in self._messages:
             if id(row) not in repeats:
                 at = row.available_at or self._time(row.type, due, moment.now)
-                times = {"available_at": at, "ordered_at": row.ordered_at or at}
                 # A copy, because a transaction that is run again must read the clock again.
-                rows.append(
-                    MessageRow(**vars(row) | times | {"announced": self.expect(at, moment)})
-                )
+                copy = MessageRow(**vars(row))
+                copy.available_at, copy.ordered_at = at, row.ordered_at or at
+                copy.announced = self.expect(at, moment)
+                rows.append(copy)
         store.messages.add(rows)
 
     def _write_outbox(self, store: Store, now: datetime) -> None:

@@ -1,5 +1,6 @@
 """Timeout changes that arrived through the satellite."""
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -31,7 +32,7 @@ def request_row(
 def apply_stored(unit: Unit, row: MessageRow) -> None:
     assert row.saga_type is not None
     due = row.meta["due"] and datetime.fromisoformat(row.meta["due"])
-    request = ChangeRequest(**row.meta | {"due": due, "payload": row.body or None})
+    request = replace(ChangeRequest(**row.meta), due=due, payload=row.body or None)
     instance = None if row.key is None else unit.instances[SagaRef(row.saga_type, row.key)]
     if instance and instance.is_live(row.saga_id):
         instance.timeouts.apply(request)

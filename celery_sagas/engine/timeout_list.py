@@ -153,7 +153,7 @@ class TimeoutList:
             if not found:
                 return "TimeoutNotFound", None
             change, row = apply(unit, found[0], self._with_payload(request, found[0], message))
-            return change.rejection, row and self._view(row, unit.now)
+            return change.rejection, self._view(row, unit.now) if row else None
 
         reason, timeout = callers.in_unit(self._runtime, session, work)
         if reason is None:
@@ -187,7 +187,7 @@ class TimeoutList:
 
     def _position(self, store: Store, after: Timeout | str | None) -> tuple[datetime, str] | None:
         if after is None or isinstance(after, Timeout):
-            return after and (after.due_at, after.id)
+            return (after.due_at, after.id) if after else None
         last = timeout_id(after)
         # It may have fired since it ended a page; its history still says where it stood.
         due = [row.due_at for row in store.timeouts.get([last])] or [

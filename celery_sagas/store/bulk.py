@@ -26,7 +26,7 @@ def insert(
     """Insert dataclass objects, in order. Their fields are the columns to fill."""
     if not rows:
         return
-    columns = _columns(type(rows[0]))
+    columns = tuple(field.name for field in dataclasses.fields(rows[0]))
     dialect = connection.dialect.name
     document = _document(rows) if dialect == "postgresql" else None
     if document is not None:
@@ -35,11 +35,6 @@ def insert(
     else:
         values = [{**vars(row), "endpoint": endpoint} for row in rows]
         connection.execute(_portable(dialect, table, columns, on_conflict, unique), values)
-
-
-@cache
-def _columns(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def _document(rows: Sequence[Any]) -> str | None:

@@ -22,7 +22,9 @@ _SQLITE_OUTAGES = ("database or disk is full", "disk I/O error", "unable to open
 def fault_of(error: BaseException, *, follow_context: bool = True) -> Fault | None:
     """Looks through wrappers, such as Django's and SQLAlchemy's, to the driver's own error."""
     for cause in _causes(error, follow_context):
-        if isinstance(cause, sa.exc.TimeoutError) or getattr(cause, "connection_invalidated", 0):
+        if isinstance(cause, sa.exc.TimeoutError) or getattr(
+            cause, "connection_invalidated", False
+        ):
             return "outage"
         driver = type(cause).__module__.partition(".")[0]
         fault = _BY_DRIVER[driver](cause) if driver in _BY_DRIVER else None

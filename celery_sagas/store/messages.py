@@ -96,7 +96,7 @@ class Messages(Part):
     def first_sight(self, message_id: str, moment: datetime) -> bool:
         """Record the id, and say whether it is new. A repeat does not harm the transaction."""
         statement = _REMEMBER[self._store.backend]
-        return self._store.execute(statement, id=message_id, moment=moment).rowcount == 1
+        return bool(self._store.execute(statement, id=message_id, moment=moment).rowcount)
 
     def claim(self, token: str, most: int, now: datetime, until: datetime) -> list[StoredMessage]:
         """Lease the oldest ready rows that nobody has leased or locked."""

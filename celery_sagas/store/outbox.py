@@ -48,7 +48,7 @@ class Outbox(Part):
             self._store.execute(_UPDATE, seqs=list(seqs), **values)
 
     def delete(self, seqs: Collection[int]) -> int:
-        return self._store.execute(_DELETE, seqs=list(seqs)).rowcount if seqs else 0
+        return int(self._store.execute(_DELETE, seqs=list(seqs)).rowcount) if seqs else 0
 
     def unschedule(self, key: str) -> bool:
-        return self._store.execute(_UNSCHEDULE, named=key).rowcount > 0
+        return bool(self._store.execute(_UNSCHEDULE, named=key).rowcount)

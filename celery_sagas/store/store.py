@@ -72,7 +72,8 @@ class Store:
         return Upkeep(self)
 
     def now(self) -> datetime:
-        return self._clock() if self._clock else self.execute(_NOW).scalar_one()
+        now: datetime = self._clock() if self._clock else self.execute(_NOW).scalar_one()
+        return now
 
     def bounded(self, lock_wait: float, idle: float) -> AbstractContextManager[None]:
         return bounds.bounded(self.connection, lock_wait, idle)
@@ -89,7 +90,7 @@ class Store:
     def handler_session(self) -> HandlerSession:
         return HandlerSession(self.connection)
 
-    def execute(self, statement: sa.Executable, /, **parameters: Any) -> sa.CursorResult[Any]:
+    def execute(self, statement: sa.Executable, /, **parameters: Any) -> Any:
         """Run a statement, giving it the parameters behind ``sql.ENDPOINT`` and ``sql.NOW``."""
         parameters["p_endpoint"] = self.endpoint
         parameters["p_clock"] = self._clock() if self._clock else None

@@ -14,7 +14,7 @@ metadata = sa.MetaData()
 
 
 def _table(name: str, *items: Any) -> sa.Table:
-    endpoint = sa.Column("endpoint", Token(MAX_ENDPOINT), nullable=False)
+    endpoint = _required("endpoint", Token(MAX_ENDPOINT))
     # Without AUTOINCREMENT, SQLite gives a deleted row's number to the next row.
     serial = any(item.name == "seq" for item in items)
     return sa.Table(

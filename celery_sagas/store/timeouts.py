@@ -117,7 +117,7 @@ class Timeouts(Part):
         result = self._store.execute(
             _SET_STATUS, ids=[timeout_id], trigger=trigger_id, status=status
         )
-        return result.rowcount == 1
+        return bool(result.rowcount)
 
     def _rows(self, statement: sa.Executable, **parameters: Any) -> list[TimeoutRow]:
         return rows_as(TimeoutRow, self._store.execute(statement, **parameters))

@@ -60,7 +60,7 @@ def request_headers(
         ACTOR: actor,
         REASON: reason,
     }
-    return {name: value for name, value in headers.items() if value}
+    return {name: str(value) for name, value in headers.items() if value}
 
 
 def request_id(headers: Mapping[str, str], broker_id: object) -> str:

@@ -27,6 +27,10 @@ _TRANSIENT = 1
 
 
 class Waker:
+    _pid: int
+    _wanted: bool
+    _outbox: bool
+
     def __init__(self, app: Any, queue: str) -> None:
         self._app = app
         self._queue = queue
