@@ -1,0 +1,1 @@
+"""``python -m celery_sagas.demo``: a real worker, with no server and no project."""

@@ -1,0 +1,41 @@
+"""The demo's Celery app. The narrator and the worker each point it at the same folder."""
+
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from celery import Celery
+from kombu.transport.sqlalchemy import Transport
+
+from celery_sagas import Context, Sagas
+from celery_sagas.demo.sagas import CourierPickup, Outcome, OverdueInvoice, PremiumCustomer
+
+PICKUP_SECONDS = 2
+
+# The default is a second, and this transport crashes when given the option of the same name.
+Transport.polling_interval = 0.05
+
+outcomes = sa.Table(
+    "outcomes", sa.MetaData(), sa.Column("subject", sa.Text), sa.Column("text", sa.Text)
+)
+
+app = Celery("demo", set_as_current=False)
+sagas = Sagas(app)
+for saga in (OverdueInvoice, PremiumCustomer, CourierPickup):
+    sagas.register(saga)
+
+
+@sagas.handler
+def record(message: Outcome, ctx: Context) -> None:
+    ctx.session.execute(outcomes.insert().values(subject=message.subject, text=message.text))
+
+
+def settings_for(folder: Path) -> dict[str, Any]:
+    return {
+        "broker_url": f"sqla+sqlite:///{folder / 'broker.sqlite3'}",
+        "broker_connection_retry_on_startup": True,
+        "sagas_database_url": f"sqlite:///{folder / 'sagas.sqlite3'}",
+        "sagas_report_timeouts": True,
+        "sagas_report_queue": "reports",
+        "sagas_shorten": {"PickupDeadline": PICKUP_SECONDS},
+    }
