@@ -26,7 +26,7 @@ from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.transport.bootsteps import WorkerSetup
 from celery_sagas.transport.config import settings_of
-from celery_sagas.transport.listener import SignalListener
+from celery_sagas.transport.eager import EagerAwareListener, EagerAwarePublisher
 from celery_sagas.transport.publisher import BrokerPublisher
 from celery_sagas.transport.reports import Reporter
 from celery_sagas.transport.signatures import CeleryTasks
@@ -59,6 +59,7 @@ class Sagas:
         self._modules_loaded = False
         self._runtime: Runtime | None = None
         self._pump: Pump | None = None
+        self._stand_in: Runtime | None = None
         if app is not None:
             self.init_app(app)
 
@@ -208,6 +209,15 @@ class Sagas:
 
     # The parts, for the command line, the test kit and framework integrations
 
+    def stand_in(self, runtime: Runtime | None) -> Runtime | None:
+        """Use a test's runtime, or with None our own again. Returns the previous stand-in."""
+        previous, self._stand_in = self._stand_in, runtime
+        return previous
+
+    @property
+    def has_app(self) -> bool:
+        return self._app is not None
+
     @property
     def app(self) -> Any:
         if self._app is None:
@@ -216,6 +226,8 @@ class Sagas:
 
     @property
     def settings(self) -> Settings:
+        if self._stand_in is not None:
+            return self._stand_in.settings
         if self._settings is None:
             self._settings = settings_of(self.app)
         return self._settings
@@ -224,7 +236,7 @@ class Sagas:
     def registry(self) -> Registry:
         with self._lock:
             if self._app is not None and not self._modules_loaded:
-                for module in self.settings.modules:
+                for module in settings_of(self._app).modules:
                     for saga in sagas_in(module):
                         self._registry.add_saga(saga)
                 self._modules_loaded = True
@@ -232,6 +244,8 @@ class Sagas:
 
     @property
     def runtime(self) -> Runtime:
+        if self._stand_in is not None:
+            return self._stand_in
         if self._runtime is None:
             with self._lock:
                 self._runtime = self._runtime or self._build_runtime()
@@ -249,15 +263,20 @@ class Sagas:
         app, settings = self.app, self.settings
         self._reporter = Reporter(settings) if settings.report_timeouts else None
         if self._reporter:
-            signals.timeout_changing.connect(self._reporter.report, sender=self)
+            signals.timeout_changing.connect(self._report, sender=self)
         return Runtime(
             settings,
             self.registry,
             self._open_database(),
-            BrokerPublisher(app, settings.endpoint),
+            EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),
             CeleryTasks(app),
-            SignalListener(self),
+            EagerAwareListener(self),
         )
+
+    def _report(self, **arguments: Any) -> None:
+        # A stand-in has its own settings, and so its own reporter.
+        if self._reporter and self._stand_in is None:
+            self._reporter.report(**arguments)
 
     def _open_database(self) -> Database:
         return Database(self._engine or self.settings.database_url)

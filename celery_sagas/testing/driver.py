@@ -1,0 +1,141 @@
+"""Doing what workers would, on a virtual clock: each piece of work at its due time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from celery_sagas.engine.claim import Claim
+from celery_sagas.engine.dispatcher import Dispatcher
+from celery_sagas.engine.pump import Pump
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.model.errors import SagasError
+from celery_sagas.model.rows import StoredMessage
+from celery_sagas.testing.recorder import Recorder
+from celery_sagas.testing.stubs import Stubs
+
+# A chain of messages that takes no time is called a loop at this fraction of max_steps.
+_CHAIN_SHARE = 10
+
+
+class EndlessLoop(SagasError):
+    """A harness's sagas keep making work for themselves."""
+
+
+@dataclass
+class VirtualClock:
+    now: datetime
+
+    def __call__(self) -> datetime:
+        return self.now
+
+
+class Driver(Pump):
+    def __init__(self, runtime: Runtime, recorder: Recorder, clock: VirtualClock) -> None:
+        super().__init__(runtime)
+        self.recorder = recorder
+        self.clock = clock
+        self.stubs = Stubs(runtime, recorder)
+        self.dispatcher = Dispatcher(runtime)
+        self.raise_errors = True
+        self.max_steps = 10_000
+        # Whether what handlers send needs no receiver, as when one saga is tested alone.
+        self.partial = False
+        self.down_until: datetime | None = None
+        self._busy = False
+        self._keeps_all_until = clock.now + timedelta(seconds=runtime.settings.retention)
+        self._from_handlers: set[str] = set()
+        # How many messages led to each one since the clock last moved.
+        self._depths: dict[str, int] = {}
+
+    def woken(self) -> None:
+        __tracebackhide__ = True
+        if not self._busy:
+            self.run_until(self.clock.now)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Ignore wake-ups, because the caller is doing the work."""
+        before, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    def run_until(self, end: datetime) -> None:
+        __tracebackhide__ = True
+        if self.runtime.handling():
+            raise SagasError("A handler cannot run the harness or move its clock. Only a test can.")
+        if self.down_until is not None:
+            self.move_to(min(end, self.down_until))
+            if end < self.down_until:
+                return
+            self.down_until = None
+            self.recorder.note("the workers are back")
+        with self.paused():
+            steps = 0
+            while (did := self._next(end)) is not None:
+                steps += did
+                self.raise_first_error()
+                if steps > self.max_steps:
+                    raise self._loop(f"More than {self.max_steps:,} steps were taken in one call")
+            self.move_to(end)
+
+    def move_to(self, moment: datetime) -> None:
+        if moment > self.clock.now:
+            self.clock.now = moment
+            self._depths.clear()
+            while moment > self._keeps_all_until and self.dispatcher.prune():
+                pass
+
+    def raise_first_error(self) -> None:
+        __tracebackhide__ = True
+        errors, self.recorder.errors = self.recorder.errors, []
+        if errors and self.raise_errors:
+            raise errors[0]
+
+    def handle(self, token: str, rows: list[StoredMessage]) -> Claim:
+        depth = 1 + max(self._depths.get(row.message_id, 0) for row in rows)
+        if strays := [row for row in rows if self._is_stray(row)]:
+            self.runtime.transact(lambda store: store.messages.delete(strays))
+        self.recorder.new_ids.clear()
+        claim = super().handle(token, [row for row in rows if row not in strays])
+        self._depths.update(dict.fromkeys(self.recorder.new_ids, depth))
+        self._from_handlers.update(self.recorder.new_ids)
+        if depth > max(self.max_steps // _CHAIN_SHARE, 1):
+            raise self._loop(f"{depth:,} messages each caused the next, with no time passing")
+        return claim
+
+    def _next(self, end: datetime) -> bool | None:
+        """Do the next thing that is due by ``end``, if any. Returns whether it was a step."""
+        answers = self.stubs.answers()
+        with self.runtime.brief() as store:
+            survey = store.upkeep.survey()
+        dispatch = [at for at in (survey.waiting_timeout, survey.outbox) if at]
+        due = [at for at in (*dispatch, survey.message, *(a.at for a in answers[:1])) if at]
+        if not due or min(due) > end:
+            return None
+        self.move_to(min(due))
+        now = self.clock.now
+        if answers and answers[0].at <= now:
+            self.stubs.give(answers[0])
+            return False
+        if dispatch and min(dispatch) <= now:
+            self.dispatcher.tick()
+            return False
+        self.step()
+        return True
+
+    def _is_stray(self, row: StoredMessage) -> bool:
+        if not (self.partial and row.kind == "message" and row.message_id in self._from_handlers):
+            return False
+        registry = self.runtime.registry
+        cls = registry.message_class(row.type)
+        return not (cls and registry.receivers(cls))
+
+    def _loop(self, symptom: str) -> EndlessLoop:
+        return EndlessLoop(
+            f"{symptom}, so a saga seems to loop for ever. If it does end, raise "
+            f"Harness(max_steps={self.max_steps}). It last did this:\n"
+            + self.recorder.timeline.text(10)
+        )

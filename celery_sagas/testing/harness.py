@@ -1,0 +1,193 @@
+"""``Harness``: the production engine on a virtual clock, with no broker or worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import datetime
+from typing import Any, TypeVar, cast
+
+import sqlalchemy as sa
+
+from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.model import codec, times
+from celery_sagas.model.errors import InvalidArgument
+from celery_sagas.model.message import Message
+from celery_sagas.model.saga import Saga
+from celery_sagas.store.database import Database
+from celery_sagas.testing import parts, views
+from celery_sagas.testing.databases import open_database
+from celery_sagas.testing.driver import Driver, VirtualClock
+from celery_sagas.testing.given import GivenTimeout, start_from
+from celery_sagas.testing.recorder import PublishedTask, Recorder, Report
+from celery_sagas.transport.signatures import CeleryTasks
+
+_M = TypeVar("_M", bound=Message)
+_S = TypeVar("_S", bound=Saga)
+
+LINES_ON_FAILURE = 60
+
+
+class Harness:
+    """Runs saga classes, handler functions, or everything that a ``Sagas`` object has.
+
+    Inside ``with``, that object's own methods go to the harness. The database is in memory,
+    unless the test gives its SQLAlchemy ``session``, or a ``database`` URL or engine. Other
+    keywords are settings, such as ``sagas_retry_delays``.
+    """
+
+    def __init__(
+        self,
+        *sagas_and_handlers: parts.Part,
+        now: datetime | None = None,
+        raise_errors: bool = True,
+        max_steps: int = 10_000,
+        session: Any = None,
+        database: Database | sa.Engine | sa.URL | str | None = None,
+        **settings: Any,
+    ) -> None:
+        self._endpoint = endpoint = parts.endpoint_in(sagas_and_handlers)
+        start = times.utc_now().replace(microsecond=0) if now is None else now
+        self._clock = clock = VirtualClock(times.instant(start, "now"))
+        checked = parts.settings_for(endpoint, settings)
+        self._recorder = recorder = Recorder(endpoint or self, checked, clock)
+        self._runtime = runtime = Runtime(
+            checked,
+            parts.registry_for(endpoint, sagas_and_handlers),
+            open_database(database, session),
+            recorder,
+            CeleryTasks(parts.app_of(endpoint)),
+            recorder,
+            clock,
+        )
+        self._driver = driver = Driver(runtime, recorder, clock)
+        driver.raise_errors, driver.max_steps = raise_errors, max_steps
+        driver.partial = endpoint is None
+        recorder.on_wake = driver.woken
+        self._exits = ExitStack()
+        if runtime.database is not database:
+            self._exits.callback(runtime.database.close)
+        # The rest of the API of Sagas, such as send_many and schedule, on this harness.
+        self.sagas = Sagas()
+        self.sagas.stand_in(runtime)
+        self.send, self.publish = self.sagas.send, self.sagas.publish
+        self.timeouts, self.failed = views.Timeouts(runtime), views.Failures(runtime)
+
+    def __enter__(self) -> Harness:
+        if self._endpoint is not None:
+            self._exits.callback(self._endpoint.stand_in, self._endpoint.stand_in(self._runtime))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and (text := self.timeline(LINES_ON_FAILURE)):
+            # What add_note does from Python 3.11. pytest shows notes on 3.10 too.
+            vars(error).setdefault("__notes__", []).append(f"\nSaga timeline (UTC):\n{text}")
+        self.close()
+
+    def close(self) -> None:
+        self._exits.close()
+
+    # Time
+
+    @property
+    def now(self) -> datetime:
+        return self._clock.now
+
+    def advance(self, duration: times.Delay) -> None:
+        """Let time pass. What falls due is handled in order, each at its own time."""
+        __tracebackhide__ = True
+        self.advance_to(self.now + times.duration(duration, "duration"))
+
+    def advance_to(self, moment: datetime) -> None:
+        __tracebackhide__ = True
+        moment = times.instant(moment, "moment")
+        if moment < self.now:
+            raise InvalidArgument(
+                f"The clock is at {self.now.isoformat()} and cannot go back to "
+                f"{moment.isoformat()}. Start it earlier with Harness(now=...)."
+            )
+        self._driver.run_until(moment)
+
+    def run(self) -> None:
+        """Handle what is ready. That is needed only if the test's transaction never commits."""
+        __tracebackhide__ = True
+        self._driver.run_until(self.now)
+
+    def outage(self, duration: times.Delay) -> AbstractContextManager[None]:
+        """Stop the workers for that long from now. Messages are stored, and nothing is handled.
+
+        Used in a ``with`` statement, it advances to the end of the outage after the block.
+        """
+        end = self.now + times.duration(duration, "duration")
+        if end < self.now:
+            raise InvalidArgument(f"An outage cannot last {duration}. Give a positive length.")
+        self._driver.down_until = max(end, self._driver.down_until or end)
+        self._recorder.note("the workers are down")
+        return self._then_advance_to(end)
+
+    # Arranging
+
+    def given(self, saga: Saga, *timeouts: GivenTimeout) -> None:
+        """Start from this state. A timeout is ``(message, time or delay)``, then maybe a name."""
+        start_from(self._runtime, saga, timeouts)
+
+    def stub(
+        self,
+        task: Any,
+        *,
+        returns: Any = None,
+        raises: BaseException | type[BaseException] | None = None,
+        after: times.Delay = 0,
+    ) -> None:
+        """Answer waiting and future calls of a task, each that long ``after`` it was made.
+
+        A function given as ``returns`` is called with the task's arguments, and may raise.
+        """
+        __tracebackhide__ = True
+        self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))
+        self._driver.woken()
+
+    # Looking
+
+    def messages(self, cls: type[_M]) -> list[_M]:
+        """Every message of that class or a subclass that was sent or published, oldest first."""
+        return self._decoded([(sent.type, sent.body) for sent in self._recorder.sent], cls)
+
+    def state(self, cls: type[_S], key: object) -> _S | None:
+        return self.sagas.state(cls, key)
+
+    @property
+    def tasks(self) -> list[PublishedTask]:
+        return list(self._recorder.tasks)
+
+    @property
+    def held(self) -> list[Message]:
+        """Messages that wait for their saga to start."""
+        rows = views.unfinished(self._runtime)
+        return self._decoded([(row.type, row.body) for row in rows if row.held], Message)
+
+    @property
+    def reports(self) -> list[Report]:
+        return list(self._recorder.reports)
+
+    @property
+    def engine(self) -> sa.Engine:
+        """For creating and reading the tables that handlers reach through ``ctx.session``."""
+        return self._runtime.database.engine
+
+    def timeline(self, last: int | None = None) -> str:
+        """What has happened, a line for each event."""
+        return self._recorder.timeline.text(last)
+
+    def _decoded(self, stored: list[tuple[str, bytes]], base: type[_M]) -> list[_M]:
+        if not (isinstance(base, type) and issubclass(base, Message)):
+            raise InvalidArgument(f"messages takes a message class, not {base!r:.100}.")
+        classes = {name: views.class_named(self._runtime, name, base) for name in dict(stored)}
+        found = [codec.load(cls, body) for name, body in stored if (cls := classes[name])]
+        return cast("list[_M]", found)
+
+    @contextmanager
+    def _then_advance_to(self, end: datetime) -> Iterator[None]:
+        yield
+        self.advance_to(max(end, self.now))

@@ -1,0 +1,124 @@
+"""A harness's publisher and listener, which keep what a broker and a log would have been given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from kombu.utils import json
+
+from celery_sagas.engine.mail import Mail, Sent
+from celery_sagas.model.history import Change
+from celery_sagas.model.rows import OutboxRow, StoredMessage
+from celery_sagas.model.settings import Settings
+from celery_sagas.testing.timeline import Timeline, brief_body
+from celery_sagas.transport.listener import SignalListener
+from celery_sagas.transport.reports import Reporter
+
+
+@dataclass(frozen=True)
+class PublishedTask:
+    """A Celery task that was enqueued, scheduled or called. A harness does not run it."""
+
+    # For a chain or chord, the name of its last task.
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    id: str
+    at: datetime
+    headers: dict[str, str]
+    options: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Report:
+    """A report for a monitor, such as ``SagaTimeoutRequested``, with its JSON fields."""
+
+    type: str
+    body: dict[str, Any]
+
+
+class Recorder(SignalListener):
+    def __init__(self, sender: object, settings: Settings, clock: Callable[[], datetime]) -> None:
+        super().__init__(sender)
+        self._settings = settings
+        self._clock = clock
+        self._reporter = Reporter(settings) if settings.report_timeouts else None
+        self.on_wake: Callable[[], None] = lambda: None
+        self.timeline = Timeline()
+        self.sent: list[Sent] = []
+        self.tasks: list[PublishedTask] = []
+        self.reports: list[Report] = []
+        # Called tasks that have had no answer, with the address for it.
+        self.calls: list[tuple[PublishedTask, dict[str, Any]]] = []
+        # For the driver to take: handlers' errors, and the ids of new messages and timeouts.
+        self.errors: list[Exception] = []
+        self.new_ids: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.timeline.add(self._clock(), text)
+
+    # The listener
+
+    def changing(self, change: Change, mail: Mail) -> None:
+        if self._reporter:
+            self._reporter.report(change, mail)
+        super().changing(change, mail)
+
+    def committed(self, mail: Mail) -> None:
+        for change in mail.changes:
+            self.timeline.add_change(change)
+            if change.trigger_id:
+                self.new_ids.append(change.trigger_id)
+        for sent in mail.sent:
+            self.sent.append(sent)
+            self.new_ids.append(sent.message_id)
+            self.note(f"sent {sent.type} {brief_body(sent.body)}")
+        for entry in mail.failed:
+            self.note(f"{entry.type} is in the failed list: {_first_line(entry.error)}")
+        super().committed(mail)
+
+    def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
+        self.errors.append(error)
+        self.note(f"{row.type} failed: {type(error).__name__}: {_first_line(str(error))}")
+
+    # The publisher
+
+    def wake(self, outbox: bool = False) -> None:
+        self.on_wake()
+
+    def wake_at(self, deadline: float) -> None:
+        """The deadline is on the real clock. The driver asks the database what is due next."""
+
+    def connect(self) -> None:
+        """There is no broker to reach."""
+
+    def publish(self, row: OutboxRow) -> None:
+        if row.kind == "task":
+            self._keep_task(row)
+        elif row.kind == "raw" and row.destination == self._settings.report_queue:
+            self.reports.append(Report(row.type, json.loads(row.body)))
+
+    def close(self) -> None:
+        """There is no connection to close."""
+
+    def _keep_task(self, row: OutboxRow) -> None:
+        signature = json.loads(row.body)
+        task = PublishedTask(
+            row.type,
+            tuple(signature["args"]),
+            signature["kwargs"],
+            row.message_id,
+            self._clock(),
+            row.headers,
+            signature["options"],
+        )
+        self.tasks.append(task)
+        self.new_ids.append(task.id)
+        if address := row.meta.get("report_to"):
+            self.calls.append((task, address))
+        self.note(f"{'called' if address else 'enqueued'} {task.name}{task.args!r:.160}")
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:300]

@@ -1,0 +1,90 @@
+"""Answers for the tasks that sagas call."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from kombu.utils import json
+from pydantic_core import to_jsonable_python
+
+from celery_sagas.engine import inbox
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.model.errors import InvalidArgument
+from celery_sagas.testing.recorder import PublishedTask, Recorder
+
+
+@dataclass(frozen=True)
+class Stub:
+    returns: Any
+    raises: BaseException | None
+    after: timedelta
+
+
+class Answer(NamedTuple):
+    at: datetime
+    task: PublishedTask
+    address: dict[str, Any]
+
+
+class Stubs:
+    def __init__(self, runtime: Runtime, recorder: Recorder) -> None:
+        self._runtime = runtime
+        self._recorder = recorder
+        self._by_name: dict[str, Stub] = {}
+
+    def add(self, task: Any, returns: Any, raises: Any, after: timedelta) -> None:
+        name = task if isinstance(task, str) else getattr(task, "name", None)
+        if not isinstance(name, str):
+            raise InvalidArgument(f"stub takes a Celery task or its name, not {task!r:.100}.")
+        if returns is not None and raises is not None:
+            raise InvalidArgument("Both returns= and raises= were given. Give only one of them.")
+        error = raises() if isinstance(raises, type) else raises
+        if not isinstance(error, BaseException | None):
+            raise InvalidArgument(f"raises= takes an exception, not {type(error).__name__}.")
+        if not callable(returns):
+            _dumps(name, returns)
+        self._by_name[name] = Stub(returns, error, after)
+
+    def answers(self) -> list[Answer]:
+        """The answers that are still to be given, soonest first."""
+        waiting = (
+            Answer(task.at + self._by_name[task.name].after, task, address)
+            for task, address in self._recorder.calls
+            if task.name in self._by_name
+        )
+        return sorted(waiting, key=lambda answer: answer.at)
+
+    def give(self, answer: Answer) -> None:
+        _, task, address = answer
+        self._recorder.calls.remove((task, address))
+        result, error = self._outcome(task)
+        if error is not None:
+            text = f"{type(error).__name__}: {error}"
+            self._recorder.note(f"{task.name} raised {text}")
+            inbox.accept_failure(self._runtime, address, task.id, text)
+            return
+        exact = _dumps(task.name, result)
+        plain = to_jsonable_python(json.loads(exact), bytes_mode="base64", fallback=repr)
+        self._recorder.note(f"{task.name} returned {result!r:.160}")
+        inbox.accept_success(self._runtime, address, task.id, plain, exact)
+
+    def _outcome(self, task: PublishedTask) -> tuple[Any, BaseException | None]:
+        stub = self._by_name[task.name]
+        if not callable(stub.returns):
+            return stub.returns, stub.raises
+        try:
+            return stub.returns(*task.args, **task.kwargs), None
+        except AssertionError:
+            # That is the test speaking, not the task.
+            raise
+        except Exception as error:
+            return None, error
+
+
+def _dumps(name: str, result: Any) -> str:
+    try:
+        return str(json.dumps(result))
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f"The stub for {name} returns what Celery cannot send as JSON: {error}."
+        ) from None

@@ -1,0 +1,72 @@
+"""What a harness shows of its database."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import sqlalchemy as sa
+
+from celery_sagas.engine.failed_list import FailedList
+from celery_sagas.engine.runtime import Runtime
+from celery_sagas.engine.timeout_list import TimeoutList
+from celery_sagas.model.failures import FailedMessage
+from celery_sagas.model.message import Message, family
+from celery_sagas.model.rows import StoredMessage
+from celery_sagas.model.timeouts import Timeout
+from celery_sagas.store.part import columns_of, rows_as
+from celery_sagas.store.sql import ENDPOINT
+from celery_sagas.store.tables import messages
+
+_T = TypeVar("_T")
+
+_UNFINISHED = (
+    sa.select(*columns_of(messages, StoredMessage))
+    .where(messages.c.endpoint == ENDPOINT, messages.c.available_at.is_not(None))
+    .order_by(messages.c.available_at, messages.c.seq)
+)
+
+
+class _AsList(Generic[_T]):
+    """Reads as its own ``list()``, so that ``assert harness.failed == []`` means what it says."""
+
+    if TYPE_CHECKING:
+        list: Any
+
+    def __iter__(self) -> Iterator[_T]:
+        return iter(self.list())
+
+    def __len__(self) -> int:
+        return len(self.list())
+
+    def __getitem__(self, index: int) -> _T:
+        item: _T = self.list()[index]
+        return item
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.list() == other)
+
+    def __repr__(self) -> str:
+        return repr(self.list())
+
+
+class Timeouts(TimeoutList, _AsList[Timeout]):
+    pass
+
+
+class Failures(FailedList, _AsList[FailedMessage]):
+    pass
+
+
+def unfinished(runtime: Runtime) -> list[StoredMessage]:
+    """Rows that are ready, delayed or held, soonest first."""
+    with runtime.brief() as store:
+        return rows_as(StoredMessage, store.execute(_UNFINISHED))
+
+
+def class_named(runtime: Runtime, name: str, base: type[Message]) -> type[Message] | None:
+    """The class stored under that name, if it derives from ``base``."""
+    if name in getattr(base, "__stored_names__", ()):
+        return base
+    if known := runtime.registry.message_class(name):
+        return known if issubclass(known, base) else None
+    # Test modules reuse names, and the class that was defined last is the likeliest.
+    return next((cls for cls in [*family(base)][::-1] if name in cls.__stored_names__), None)
