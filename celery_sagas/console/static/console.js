@@ -1,0 +1,56 @@
+// Every page works without this file. It adds the viewer's time zone, prompts and shortcuts.
+"use strict";
+
+const page = document.documentElement.dataset;
+const localZone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+const hasZone = () => document.cookie.split("; ").some((item) => item.startsWith("sagas_zone="));
+
+function showZone(zone) {
+  document.cookie = `sagas_zone=${zone}; path=${page.root || "/"}; samesite=lax`;
+  if (hasZone() && zone !== page.zone) location.replace(location.href.split("#")[0]);
+}
+
+if (!hasZone() && page.method === "GET") showZone(localZone);
+
+document.addEventListener("DOMContentLoaded", () => {
+  const toggle = document.querySelector("#zone");
+  if (toggle && localZone !== "UTC" && page.method === "GET") {
+    const other = page.zone === "UTC" ? localZone : "UTC";
+    toggle.disabled = false;
+    toggle.title = `Show times in ${other}`;
+    toggle.addEventListener("click", () => showZone(other));
+  }
+
+  for (const part of document.querySelectorAll("[data-load]")) {
+    fetch(part.dataset.load).then(async (answer) => {
+      if (answer.ok && !answer.redirected) part.innerHTML = await answer.text();
+    });
+  }
+
+  // A page that waits for a worker or an endpoint reloads once there is news.
+  const watched = document.querySelector("[data-watch]");
+  if (watched) {
+    const timer = setInterval(async () => {
+      const fresh = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
+      if (fresh.querySelector("[data-watch]")?.dataset.watch === watched.dataset.watch) return;
+      clearInterval(timer);
+      location.reload();
+    }, 1000);
+  }
+
+  const continued = document.querySelector("form[data-continue]");
+  if (continued) continued.submit();
+});
+
+document.addEventListener("submit", (event) => {
+  const question = event.submitter?.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+
+document.addEventListener("keydown", (event) => {
+  const search = document.querySelector("input[type=search]");
+  if (event.key === "/" && search && !event.target.matches("input, textarea, select")) {
+    event.preventDefault();
+    search.select();
+  }
+});

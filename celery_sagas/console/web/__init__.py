@@ -1,0 +1,1 @@
+"""What the console and the monitor share: guards, page furniture, the API router, the server."""

@@ -1,0 +1,140 @@
+"""Who may reach the pages, and which requests may change something."""
+
+import hmac
+import ipaddress
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, g, request
+from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.exceptions import (
+    BadRequest,
+    Forbidden,
+    RequestEntityTooLarge,
+    Unauthorized,
+    UnsupportedMediaType,
+)
+
+# Set by a site that mounts the pages. No header can set it: those keys all start with HTTP_.
+OPERATOR = "celery_sagas.operator"
+# A form spells a byte in up to three, so this fits the default limit on a payload, 1 MiB.
+MAX_BODY_BYTES = 4 * 1024 * 1024
+
+_CSRF_COOKIE = "sagas_csrf"
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    """The rules for a request that no surrounding site has vouched for."""
+
+    password: str | None = field(default=None, repr=False)
+    allowed_hosts: Collection[str] = ()
+    read_only: bool = False
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def guard(app: Flask, access: Access) -> None:
+    app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=MAX_BODY_BYTES)
+    app.after_request(_finish)
+
+    @app.before_request
+    def admit() -> None:
+        g.actor = request.environ.get(OPERATOR) or _authenticate(access)
+        g.read_only = access.read_only
+        g.csrf_token = request.cookies.get(_CSRF_COOKIE) or secrets.token_urlsafe()
+        if request.method not in ("GET", "HEAD", "OPTIONS"):
+            _check_change()
+
+
+def _authenticate(access: Access) -> str:
+    """The name that history will record."""
+    _check_host(access.allowed_hosts)
+    if access.password is None:
+        _check_local()
+        return "console"
+    login = request.authorization
+    if login is None or login.type != "basic" or not _same(login.password, access.password):
+        raise Unauthorized(
+            "Sign in with your own name, which history records, and the console's password.",
+            www_authenticate=WWWAuthenticate("basic", {"realm": "sagas", "charset": "UTF-8"}),
+        )
+    return "".join(filter(str.isprintable, login.username or ""))[:100] or "console"
+
+
+def _check_local() -> None:
+    # The command refuses to listen elsewhere, but another WSGI server would not know to.
+    if not is_loopback(request.remote_addr or ""):
+        raise Forbidden("Without a password, only this machine may connect. Set one.")
+
+
+def _check_host(allowed: Collection[str]) -> None:
+    """Refuse a name that someone else's DNS points here. A bare address cannot be pointed."""
+    name = urlsplit(f"//{request.host}").hostname or ""
+    names = {urlsplit(f"//{host}").hostname for host in allowed}
+    if name != "localhost" and name not in names and not _ip_address(name):
+        raise BadRequest(
+            f"The host name {name!r} is not allowed. If it is yours, add it with --allowed-host."
+        )
+
+
+def _check_change() -> None:
+    if g.read_only:
+        raise Forbidden("This console is read-only, so nothing was changed.")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise RequestEntityTooLarge(f"A request may have at most {MAX_BODY_BYTES:,} bytes.")
+    if not _same_origin():
+        raise Forbidden("This request came from another site, so nothing was changed.")
+    if request.path.startswith("/api/"):
+        # A browser sends this type across sites only after asking, and we never say yes.
+        if not request.is_json:
+            raise UnsupportedMediaType("Send the header Content-Type: application/json.")
+    elif not _same(request.form.get("csrf_token"), g.csrf_token):
+        raise Forbidden("The form has expired, so nothing was changed. Reload its page.")
+
+
+def _same_origin() -> bool:
+    # Cookies ignore ports, so a token alone would trust every other server on localhost.
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site in ("same-origin", "none")
+    return request.origin is None or request.origin.partition("://")[2] == request.host
+
+
+def _finish(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    if request.endpoint != "static":
+        response.headers["Cache-Control"] = "no-store"
+    if "csrf_token" in g and response.mimetype == "text/html":
+        response.set_cookie(
+            _CSRF_COOKIE,
+            g.csrf_token,
+            path=request.script_root or "/",
+            httponly=True,
+            samesite="Lax",
+            secure=request.is_secure,
+        )
+    return response
+
+
+def _same(given: str | None, expected: str) -> bool:
+    return hmac.compare_digest((given or "").encode(), expected.encode())
+
+
+def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None

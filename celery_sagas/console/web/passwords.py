@@ -1,0 +1,33 @@
+"""Keep the passwords in connection strings off pages and out of logs."""
+
+import logging
+import re
+import traceback
+
+_PASSWORD = re.compile(
+    r"(?P<url>://[^\s:/@]{0,255}:)\S{1,255}(?=@)"
+    r"""|(?P<option>(?:password|passwd|pwd)=)(?:'[^'\n]*'|"[^"\n]*"|[^\s&;'"]+)""",
+    re.IGNORECASE,
+)
+_SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token", re.IGNORECASE)
+
+
+def masked(text: str) -> str:
+    return _PASSWORD.sub(lambda match: f"{match['url'] or match['option']}***", text)
+
+
+def masked_headers(headers: dict[str, str]) -> dict[str, str]:
+    return {
+        name: "***" if _SECRET_HEADER.search(name) else masked(str(value))
+        for name, value in headers.items()
+    }
+
+
+def cause(error: BaseException) -> str:
+    """One line. A database error's later ones repeat the statement and its values."""
+    first_line = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
+    return masked(first_line or type(error).__name__)
+
+
+def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
+    logger.error("%s\n%s", masked(what), masked("".join(traceback.format_exception(error))))

@@ -1,0 +1,114 @@
+"""Create the tables. This copy of their declarations stays as it is when they change."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+from celery_sagas.store.columns import Bytes, JsonObject, LongText, Name, Token, UtcTime
+
+revision = "0001"
+down_revision = None
+
+PREFIX = "sagas_monitor_"
+metadata = sa.MetaData()
+
+
+def _table(name: str, *items: Any, indexes: dict[str, str]) -> sa.Table:
+    made = [sa.Index(f"{PREFIX}{name}_{key}", *names.split()) for key, names in indexes.items()]
+    return sa.Table(PREFIX + name, metadata, *items, *made, mysql_engine="InnoDB")
+
+
+reports = _table(
+    "reports",
+    sa.Column("id", Token(64), primary_key=True),
+    sa.Column("kind", Token(16), nullable=False),
+    sa.Column("endpoint", Name(), nullable=False),
+    sa.Column("saga_type", Name(), nullable=False),
+    sa.Column("saga_id", Name(), nullable=False),
+    sa.Column("changed_at", UtcTime, nullable=False),
+    sa.Column("address", Name(), nullable=False),
+    sa.Column("key", Name()),
+    sa.Column("host", Name()),
+    sa.Column("timeout_id", Name()),
+    sa.Column("type", Name()),
+    sa.Column("version", sa.Integer),
+    sa.Column("due_at", UtcTime),
+    sa.Column("content_type", Name()),
+    sa.Column("payload", Bytes),
+    sa.Column("operation_id", Name()),
+    sa.Column("requested_change", Name()),
+    sa.Column("reason", Name()),
+    sa.Column("received_at", UtcTime, nullable=False),
+    indexes={
+        "changed": "changed_at id",
+        "received": "received_at",
+        "saga": "saga_id kind",
+        "timeout": "timeout_id",
+        "key": "key",
+    },
+)
+
+timeouts = _table(
+    "timeouts",
+    sa.Column("id", Name(), primary_key=True),
+    sa.Column("status", Token(16), nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("endpoint", Name(), nullable=False),
+    sa.Column("address", Name(), nullable=False),
+    sa.Column("saga_type", Name(), nullable=False),
+    sa.Column("saga_id", Name(), nullable=False),
+    sa.Column("key", Name()),
+    sa.Column("type", Name()),
+    sa.Column("due_at", UtcTime),
+    sa.Column("latest_report", Token(64), nullable=False),
+    sa.Column("schedule_report", Token(64)),
+    sa.Column("received_at", UtcTime, nullable=False),
+    indexes={
+        "due": "status due_at id",
+        "endpoint": "status endpoint due_at",
+        "saga": "saga_id",
+        "key": "key",
+    },
+)
+
+operations = _table(
+    "operations",
+    sa.Column("id", Token(), primary_key=True),
+    sa.Column("timeout_id", Name(), nullable=False),
+    sa.Column("action", Token(16), nullable=False),
+    sa.Column("expected_version", sa.Integer, nullable=False),
+    sa.Column("endpoint", Name(), nullable=False),
+    sa.Column("address", Name(), nullable=False),
+    sa.Column("saga_type", Name(), nullable=False),
+    sa.Column("saga_id", Name(), nullable=False),
+    sa.Column("key", Name()),
+    sa.Column("due_at", UtcTime),
+    sa.Column("payload", Bytes),
+    sa.Column("content_type", Name()),
+    sa.Column("actor", Name(), nullable=False),
+    sa.Column("reason", LongText),
+    sa.Column("requested_at", UtcTime, nullable=False),
+    sa.Column("send_after", UtcTime),
+    sa.Column("sent_at", UtcTime),
+    sa.Column("send_error", LongText),
+    sa.Column("outcome", Token(16)),
+    sa.Column("rejection", Name()),
+    indexes={"requested": "requested_at id", "timeout": "timeout_id", "outbox": "send_after"},
+)
+
+parked = _table(
+    "parked",
+    sa.Column("id", Token(64), primary_key=True),
+    sa.Column("received_at", UtcTime, nullable=False),
+    sa.Column("error", LongText, nullable=False),
+    sa.Column("headers", JsonObject, nullable=False),
+    sa.Column("body", Bytes, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    indexes={"received": "received_at id"},
+)
+
+
+def upgrade() -> None:
+    # MySQL commits each table, so a run that was cut short has left some behind.
+    metadata.create_all(op.get_bind(), checkfirst=True)

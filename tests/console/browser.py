@@ -1,0 +1,41 @@
+"""Drive the Chromium on PATH."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import expect, sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs chromium on PATH")
+    expect.set_options(timeout=60_000)
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path) as browser,
+    ):
+        yield browser
+
+
+@contextmanager
+def new_page(browser, url, **options):
+    """A page that says yes to every prompt, and fails on a script error or a request elsewhere."""
+    complaints = []
+    with browser.new_context(base_url=url, timezone_id="Europe/Berlin", **options) as context:
+        context.set_default_timeout(60_000)
+        context.on("dialog", lambda dialog: dialog.accept())
+        context.on("weberror", lambda error: complaints.append(error.error))
+        context.on("request", lambda sent: sent.url.startswith(url) or complaints.append(sent.url))
+        context.on("console", lambda line: "Security" in line.text and complaints.append(line.text))
+        page = context.new_page()
+        # The first visit reloads, once the script has told the server the zone.
+        page.goto("/api/", wait_until="commit")
+        page.get_by_role("button", name="Time zone: Europe/Berlin").wait_for()
+        yield page
+    assert complaints == []

@@ -1,0 +1,63 @@
+"""Serve the pages from a thread, or from a command of their own."""
+
+import re
+import socket
+import subprocess
+import tempfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from werkzeug.serving import make_server
+
+from tests.support import wait_until
+from tests.support.site import ROOT
+
+
+@contextmanager
+def serving(app):
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    thread = threading.Thread(target=server.serve_forever, args=[0.02])
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{server.port}"
+    finally:
+        server.shutdown()
+        thread.join()
+
+
+@contextmanager
+def dead_address():
+    """A port of our own at which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+class Served:
+    """A command that prints the address at which it serves."""
+
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    def output(self):
+        return self._log.read_text()
+
+    def address(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"The command ended:\n{self.output()}")
+        found = re.search(r"is at (http://\S+?)/\s", self.output())
+        return found and found[1]
+
+
+@contextmanager
+def running(command, env):
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        process = subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log)
+        try:
+            served = Served(process, Path(log.name))
+            served.url = wait_until(served.address, "the server's address", timeout=120)
+            yield served
+        finally:
+            process.terminate()
+            process.wait(60)

@@ -1,0 +1,38 @@
+import pytest
+from celery import Celery
+
+from celery_sagas.monitor import Monitor, create_monitor_console
+from tests.monitor.reporting import NOW, wipe
+from tests.support.servers import DATABASES, fresh_database
+
+
+@pytest.fixture(scope="module", params=DATABASES)
+def migrated(request, tmp_path_factory):
+    with fresh_database(request.param, tmp_path_factory.mktemp("monitor")) as url:
+        monitor = Monitor(Celery(broker="memory://", set_as_current=False), url)
+        monitor.store.migrate()
+        yield monitor
+        monitor.stop()
+
+
+@pytest.fixture
+def monitor(migrated):
+    """An empty monitor that is not running, with its clock stopped at NOW."""
+    migrated.store.now = lambda: NOW
+    wipe(migrated.store)
+    return migrated
+
+
+@pytest.fixture
+def store(monitor):
+    return monitor.store
+
+
+@pytest.fixture(scope="module")
+def pages(migrated):
+    return create_monitor_console(migrated)
+
+
+@pytest.fixture
+def client(monitor, pages):
+    return pages.test_client()
