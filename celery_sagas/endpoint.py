@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from celery_sagas import signals
+from celery_sagas import integrations, signals
 from celery_sagas.engine import callers
 from celery_sagas.engine.failed_list import FailedList
+from celery_sagas.engine.logs import tag_records
 from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.timeout_list import TimeoutList
@@ -50,7 +51,14 @@ def sagas_of(app: Any) -> Sagas | None:
 class Sagas:
     """Gives a Celery app sagas. Settings are read, and the database is reached, on first use."""
 
+    # Whether it may become one endpoint with another Sagas object on the same app.
+    _shares_app = False
+
     def __init__(self, app: Any = None, *, engine: Engine | None = None) -> None:
+        # Set by an integration: the database to use when there is neither an engine nor a URL.
+        self.framework_database: Callable[[], Database | None] = lambda: None
+        self._integrations = integrations.Integrations()
+        self._find_app: Callable[[], Any] | None = None
         self._app: Any = None
         self._engine = engine
         self._registry = Registry()
@@ -64,22 +72,45 @@ class Sagas:
             self.init_app(app)
 
     def init_app(self, app: Any, *, engine: Engine | None = None) -> None:
-        """Attach to a Celery app. An app factory may do so again, with a new app."""
+        """Attach to a Celery or Flask app. An app factory may do so again, with a new app."""
+        self._engine = engine or self._engine
+        if integrations.adopt(self, app):
+            return
         if not hasattr(app, "steps"):
-            raise ConfigurationError(f"Sagas needs a Celery app, not {type(app).__name__}.")
-        if sagas_of(app) not in (None, self):
             raise ConfigurationError(
-                f"{app!r} already has a Sagas object. An app is one endpoint: import that object."
+                f"Sagas needs a Celery or Flask app, not {type(app).__name__}."
             )
+        if (other := sagas_of(app)) is not None and vars(other) is not vars(self):
+            self._become(other)
         with self._lock:
-            self.close()
-            self._engine = engine or self._engine
-            self._settings = self._runtime = self._pump = None
-            self._app, self._modules_loaded = app, False
+            self._reset(app)
             if sagas_of(app) is None:
                 setattr(app, _ATTRIBUTE, self)
                 register_tasks(app, self)
                 self._worker_setup = WorkerSetup(app, self)
+
+    def init_later(self, find_app: Callable[[], Any]) -> None:
+        """Attach on first use, to the Celery app that the function then returns."""
+        with self._lock:
+            self._reset(None)
+            self._find_app = find_app
+
+    def _reset(self, app: Any) -> None:
+        self.close()
+        self._settings = self._runtime = self._pump = None
+        self._app, self._modules_loaded = app, False
+        self._integrations = integrations.Integrations()
+
+    def _become(self, other: Sagas) -> None:
+        if not (self._shares_app or other._shares_app):
+            raise ConfigurationError(
+                f"{other.app!r} already has a Sagas object. An app is one endpoint: import that "
+                "object."
+            )
+        other._registry.absorb(self._registry)
+        other._engine = self._engine or other._engine
+        # Modules may have imported either object, so both must stay, with one state.
+        self.__dict__ = vars(other)
 
     # Declaring
 
@@ -220,6 +251,10 @@ class Sagas:
 
     @property
     def app(self) -> Any:
+        if self._app is None and self._find_app is not None:
+            with self._lock:
+                if self._app is None:
+                    self.init_app(self._find_app())
         if self._app is None:
             raise ConfigurationError("This Sagas has no Celery app yet. Call init_app(app) first.")
         return self._app
@@ -230,10 +265,15 @@ class Sagas:
             return self._stand_in.settings
         if self._settings is None:
             self._settings = settings_of(self.app)
+        if self._integrations.any_ready():
+            with self._lock:
+                self._integrations.attach_ready(self)
         return self._settings
 
     @property
     def registry(self) -> Registry:
+        if self._find_app is not None:
+            self.app  # noqa: B018
         with self._lock:
             if self._app is not None and not self._modules_loaded:
                 for module in settings_of(self._app).modules:
@@ -244,6 +284,8 @@ class Sagas:
 
     @property
     def runtime(self) -> Runtime:
+        # Reading them attaches to the app, and to libraries that were imported since.
+        self.settings  # noqa: B018
         if self._stand_in is not None:
             return self._stand_in
         if self._runtime is None:
@@ -261,6 +303,7 @@ class Sagas:
 
     def _build_runtime(self) -> Runtime:
         app, settings = self.app, self.settings
+        tag_records()
         self._reporter = Reporter(settings) if settings.report_timeouts else None
         if self._reporter:
             signals.timeout_changing.connect(self._report, sender=self)
@@ -279,4 +322,5 @@ class Sagas:
             self._reporter.report(**arguments)
 
     def _open_database(self) -> Database:
-        return Database(self._engine or self.settings.database_url)
+        source = self._engine or self.settings.database_url
+        return (None if source else self.framework_database()) or Database(source)

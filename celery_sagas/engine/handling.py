@@ -104,6 +104,10 @@ class Handling:
             self._session = self.unit.store.handler_session()
         return self._session
 
+    def use_session(self, session: Session) -> None:
+        """Make a framework's session, on this transaction's connection, the context's own."""
+        self._session = session
+
     def reply_address(self) -> Address | None:
         if self.row.kind in ("timeout", "outcome"):
             raise InvalidArgument(

@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
+from contextlib import ExitStack
 from datetime import timedelta
 
 from celery_sagas.engine import crash, recovery
+from celery_sagas.engine.calls import outcome_row
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
 from celery_sagas.model.errors import BrokerUnavailable
@@ -62,7 +64,7 @@ class _Turn:
         while self.untried and time.monotonic() < deadline:
             row = self.untried.popleft()
             try:
-                self._runtime.publisher.publish(row)
+                self._publish(row)
             except BrokerUnavailable:
                 self.unconfirmed = row
                 return
@@ -85,6 +87,12 @@ class _Turn:
         unit.write()
         return unit
 
+    def _publish(self, row: StoredOutboxRow) -> None:
+        with ExitStack() as stack:
+            for scope in self._runtime.registry.publish_scopes:
+                stack.enter_context(scope(row.headers))
+            self._runtime.publisher.publish(row)
+
     def _charge(self, unit: Unit, row: StoredOutboxRow, error: Exception) -> None:
         delays = (0, *self._runtime.settings.retry_delays)
         attempts = row.attempts + 1
@@ -92,6 +100,16 @@ class _Turn:
             at = unit.now + timedelta(seconds=delays[row.attempts])
             unit.store.outbox.update([row.seq], available_at=at, attempts=attempts)
         elif unit.store.outbox.delete([row.seq]):
-            meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
-            parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
-            recovery.park_new(unit, parked, recovery.describe(error), attempts)
+            _give_up(unit, row, recovery.describe(error), attempts)
+
+
+def _give_up(unit: Unit, row: StoredOutboxRow, error: str, attempts: int) -> None:
+    if address := row.meta.get("report_to"):
+        # Its saga is waiting for an outcome, and would otherwise never get one.
+        error = f"The task could not be published. {error}"
+        body = {"task": row.type, "task_id": row.message_id, "error": error}
+        unit.mail.add(outcome_row(address, "TaskFailed", body))
+    else:
+        meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
+        parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
+        recovery.park_new(unit, parked, error, attempts)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,8 @@ class Registry:
         self.middleware: list[Middleware] = []
         # Called with the headers of everything that is sent or requested, to add to them.
         self.header_stamps: list[Callable[[dict[str, str]], None]] = []
+        # Entered with the headers of each outbox row, around its publishing.
+        self.publish_scopes: list[Callable[[Mapping[str, str]], AbstractContextManager[None]]] = []
         self._sagas_by_name: dict[str, SagaDefinition] = {}
         self._declared: dict[str, type[Message]] = {}
         self._derived: dict[str, type[Message]] = {}
@@ -67,6 +70,14 @@ class Registry:
         check_synchronous(getattr(function, "__name__", repr(function)), function)
         if function not in self.middleware:
             self.middleware.append(function)
+
+    def absorb(self, other: Registry) -> None:
+        for saga in other.sagas:
+            self.add_saga(saga.cls)
+        for function in other.handlers:
+            self.add_handler(function)
+        for middleware in other.middleware:
+            self.add_middleware(middleware)
 
     def saga(self, name: str) -> SagaDefinition | None:
         return self._sagas_by_name.get(name)

@@ -73,6 +73,9 @@ class Database:
     def check_usable(self) -> None:
         """Raise if the handler that just returned has left its transaction unable to commit."""
 
+    def release(self) -> None:
+        """Close what the calling thread holds, as it is about to end."""
+
     def close(self) -> None:
         if self.owned:
             self.engine.dispose()

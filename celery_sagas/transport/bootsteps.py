@@ -48,9 +48,8 @@ class WorkerSetup:
         if not self._serving or self._threads:
             return
         runtime = self._host.runtime
-        self._threads = [
-            Supervised("dispatcher", _dispatching(Dispatcher(runtime), runtime.settings))
-        ]
+        dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
+        self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
         if self._has_satellite:
             satellite = Satellite(self._app, runtime, self._host.pump)
             self._threads.append(Supervised("satellite", satellite.turn, satellite.close))

@@ -11,7 +11,7 @@ from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.requests import REQUEST_TYPE, request_row
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.transport import unreadable
+from celery_sagas.transport import compression, unreadable
 from celery_sagas.transport.link import Link, queue_named
 from celery_sagas.transport.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.transport.threads import fork_gate
@@ -48,6 +48,7 @@ class Satellite:
 
     def close(self) -> None:
         self._link.close()
+        self._runtime.database.release()
 
     def _receive(self) -> None:
         if self._link.connection is None:
@@ -61,8 +62,10 @@ class Satellite:
     def _subscribe(self) -> None:
         name = self._runtime.settings.satellite_queue
         self._link.declare(name)
+        channel = self._link.connection.default_channel
+        compression.limit_channel(channel, self._runtime.settings.max_bytes)
         self._consumer = kombu.Consumer(
-            self._link.connection.default_channel,
+            channel,
             [queue_named(self._app, name)],
             auto_declare=False,
             on_message=lambda message: self._received.append((message, None)),
@@ -78,7 +81,7 @@ class Satellite:
         broker_id = message.properties.get("message_id")
         try:
             if error is not None:
-                raise InvalidArgument(f"The request cannot be decompressed: {error!r}.")
+                raise InvalidArgument(f"The request cannot be decompressed. {error}.")
             request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
         except InvalidArgument as problem:
             message_id = request_id(headers, broker_id)

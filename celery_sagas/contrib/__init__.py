@@ -1,0 +1,1 @@
+"""Integrations with Django, Flask, Alembic and OpenTelemetry."""

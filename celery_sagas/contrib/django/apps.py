@@ -1,0 +1,39 @@
+"""What happens as Django starts and migrates."""
+
+from typing import Any
+
+from django.apps import AppConfig, apps
+from django.core import checks
+from django.db.models.signals import post_migrate
+from django.utils.module_loading import module_has_submodule
+
+from celery_sagas.contrib.django import sagas
+from celery_sagas.contrib.django.checks import check_settings
+from celery_sagas.contrib.django.database import DjangoDatabase
+from celery_sagas.model.discovery import sagas_in
+
+
+class SagasConfig(AppConfig):  # type: ignore[misc]
+    name = "celery_sagas.contrib.django"
+    label = "celery_sagas"
+    verbose_name = "Sagas"
+
+    def ready(self) -> None:
+        checks.register(check_settings, "celery_sagas")
+        post_migrate.connect(_migrate, sender=self)
+        sagas.bind_if_possible()
+        for app in apps.get_app_configs():
+            if module_has_submodule(app.module, "sagas"):
+                for saga in sagas_in(f"{app.name}.sagas"):
+                    sagas.register(saga)
+
+
+def _migrate(using: str, **options: Any) -> None:
+    # The signal also follows a flush, and then it has no plan.
+    if "plan" not in options or using != sagas.settings.database_alias:
+        return
+    # A URL of their own is not the database that Django is migrating, least of all in a test run.
+    if isinstance(database := sagas.runtime.database, DjangoDatabase):
+        # With foreign keys on, SQLite deletes child rows when a table is rebuilt.
+        with database.django.constraint_checks_disabled():
+            sagas.migrate()

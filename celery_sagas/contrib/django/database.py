@@ -1,0 +1,166 @@
+"""The store's transactions as ``atomic()`` blocks on one of Django's connections."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+from django import db
+from django.db import transaction
+
+from celery_sagas.contrib.django import forks
+from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
+from celery_sagas.engine.runtime import logger
+from celery_sagas.model.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
+from celery_sagas.store.database import Database
+from celery_sagas.store.faults import fault_of
+
+
+class DjangoDatabase(Database):
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        super().__init__(BorrowingEngine(alias, _checked_driver(alias)))
+        forks.guard()
+
+    @property
+    def django(self) -> Any:
+        """This thread's connection."""
+        return db.connections[self.alias]
+
+    @contextmanager
+    def begin(self) -> Iterator[sa.Connection]:
+        django = self.django
+        with self._borrowed() as connection, _immediate(django), transaction.atomic(self.alias):
+            first = len(django.run_on_commit)
+            yield connection
+            # Or the block would roll back without a word, and the work would seem done.
+            self.check_usable()
+            django.run_on_commit[first:] = [
+                (savepoints, partial(_run_hook, hook), False)
+                for savepoints, hook, _ in django.run_on_commit[first:]
+            ]
+
+    @contextmanager
+    def brief(self) -> Iterator[sa.Connection]:
+        # MySQL claims rows in two statements, and its locks must last from one to the other.
+        several = self.backend == "mysql" and not self.django.in_atomic_block
+        block: AbstractContextManager[Any] = (
+            transaction.atomic(self.alias) if several else nullcontext()
+        )
+        with self._borrowed() as connection, block:
+            yield connection
+
+    def has_caller(self, session: object) -> bool:
+        if session is not None or _in_transaction(self.django):
+            return True
+        for other in db.connections.all(initialized_only=True):
+            if any(not block._from_testcase for block in other.atomic_blocks):
+                raise InvalidArgument(
+                    f'This code is inside atomic(using="{other.alias}"), but the sagas are in the '
+                    f'database "{self.alias}", so the two cannot commit together. Call it from '
+                    f'transaction.on_commit(..., using="{other.alias}"), or set '
+                    "sagas_database_alias."
+                )
+        return False
+
+    @contextmanager
+    def join(self, session: object) -> Iterator[sa.Connection]:
+        if session is not None:
+            with super().join(session) as connection:
+                yield connection
+            return
+        django = self.django
+        django.validate_no_broken_transaction()
+        try:
+            with self._borrowed() as connection:
+                yield connection
+        except sa.exc.DBAPIError as error:
+            # Fail as the ORM would: with Django's exception, and a block that cannot commit.
+            with transaction.mark_for_rollback_on_error(self.alias), django.wrap_database_errors:
+                raise error.orig or error from None
+
+    def after_commit(self, session: object, callback: Callable[[], None]) -> None:
+        if session is not None:
+            super().after_commit(session, callback)
+        # With autocommit switched off by hand there is no hook, and the dispatcher finds the row.
+        elif self.django.in_atomic_block:
+            self.django.on_commit(callback)
+
+    def check_usable(self) -> None:
+        django = self.django
+        if django.needs_rollback:
+            raise SagasError(
+                "The handler left its transaction marked for rollback, most often by catching a "
+                "database error. Put a statement that may fail in an atomic() block of its own."
+            ) from django.rollback_exc
+
+    def release(self) -> None:
+        if not self.django.in_atomic_block:
+            with suppress(db.Error):
+                self.django.close()
+
+    close = release
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[sa.Connection]:
+        django = self.django
+        # A child process must not inherit an open SQLite file from one of our threads.
+        close = self.backend == "sqlite" and django.connection is None
+        if not django.needs_rollback:
+            django.rollback_exc = None
+        try:
+            with self.engine.begin() as connection:
+                yield connection
+        except Exception as error:
+            # Django drops dead connections between requests, and our threads see no requests.
+            close |= fault_of(error) == "outage"
+            raise
+        finally:
+            if close:
+                self.release()
+
+
+def _checked_driver(alias: str) -> str:
+    if alias not in db.connections:
+        raise ConfigurationError(
+            f'sagas_database_alias is "{alias}", which is not in DATABASES.'
+            f"{suggestion(alias, list(db.connections))}"
+        )
+    options = db.connections[alias].settings_dict
+    if (driver := driver_of(db.connections[alias])) is None:
+        raise ConfigurationError(
+            f'The database "{alias}" uses {options["ENGINE"]}, but only PostgreSQL, MySQL, '
+            "MariaDB and SQLite are supported. Choose another with sagas_database_alias."
+        )
+    if not options["AUTOCOMMIT"]:
+        raise ConfigurationError(
+            f'The database "{alias}" has AUTOCOMMIT off, so atomic() would never commit a '
+            "message. Switch it on, or choose another with sagas_database_alias."
+        )
+    return driver
+
+
+def _in_transaction(django: Any) -> bool:
+    return bool(django.in_atomic_block or (django.connection is not None and not django.autocommit))
+
+
+@contextmanager
+def _immediate(django: Any) -> Iterator[None]:
+    """SQLite cannot wait to turn a read lock into a write lock, so take that one first."""
+    if django.vendor != "sqlite":
+        yield
+        return
+    mode, django.transaction_mode = django.transaction_mode, "IMMEDIATE"
+    try:
+        yield
+    finally:
+        django.transaction_mode = mode
+
+
+def _run_hook(hook: Callable[[], object]) -> None:
+    """The batch has committed, so one message's hook must not stop those of the others."""
+    try:
+        hook()
+    except Exception:
+        logger.exception("A handler's on_commit hook failed. Its message is handled all the same.")

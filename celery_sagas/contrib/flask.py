@@ -1,0 +1,135 @@
+"""Flask: an app context for each message, and ``db.session`` in the message's transaction.
+
+``Sagas`` finds this module by itself. There is nothing to import from it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from typing import Any
+
+import flask
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from celery_sagas.contrib._automatic import existing_app, when_worker_starts
+from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.handling import Handling
+from celery_sagas.model.context import Context
+from celery_sagas.model.errors import ConfigurationError
+from celery_sagas.model.message import Message
+from celery_sagas.store import sessions
+from celery_sagas.store.database import Database
+
+__all__: list[str] = []
+
+
+def adopt(sagas: Sagas, web: flask.Flask) -> None:
+    """``sagas.init_app(web)``. The factory may create the Celery app before or after."""
+    earlier = sagas._app
+
+    def celery_app() -> Any:
+        if (app := web.extensions.get("celery") or earlier or existing_app()) is None:
+            raise ConfigurationError(
+                f'{web!r} has no Celery app. Keep it in app.extensions["celery"], or call '
+                "sagas.init_app(celery_app) as well."
+            )
+        return app
+
+    _scope(sagas, web)
+    if "celery" in web.extensions:
+        sagas.init_app(celery_app())
+    else:
+        sagas.init_later(celery_app)
+        when_worker_starts(lambda _: sagas.app)
+
+
+def attach(sagas: Sagas) -> None:
+    """After ``sagas.init_app(celery_app)``, look for the Flask app that made it."""
+    if (web := _flask_app_of(sagas.app)) is not None:
+        _scope(sagas, web)
+
+
+def _flask_app_of(app: Any) -> flask.Flask | None:
+    """The usual task base class pushes an app context, and so refers to the Flask app."""
+    near = [*vars(app).values(), *(v for cls in app.Task.__mro__ for v in vars(cls).values())]
+    with suppress(TypeError, ValueError):
+        names = inspect.getclosurevars(inspect.unwrap(app.Task.__call__))
+        near += [*names.nonlocals.values(), *names.globals.values()]
+    if flask.has_app_context() and flask.current_app.extensions.get("celery") is app:
+        near.append(flask.globals.app_ctx.app)
+    return next((each for each in near if issubclass(type(each), flask.Flask)), None)
+
+
+def _scope(sagas: Sagas, web: flask.Flask) -> None:
+    scope, middleware = _MessageScope(web), sagas._registry.middleware
+    middleware[:] = [scope, *(each for each in middleware if not isinstance(each, _MessageScope))]
+    sagas.framework_database = scope.database
+
+
+class _MessageScope:
+    """Middleware. Each message has a context of its own, though a task handles many."""
+
+    def __init__(self, web: flask.Flask) -> None:
+        self._web = web
+        self._shares_database: bool | None = None
+
+    def database(self) -> Database | None:
+        if (db := self._web.extensions.get("sqlalchemy")) is None:
+            return None
+        with self._web.app_context():
+            return Database(db.engine)
+
+    def __call__(self, message: Message, ctx: Context, call_next: Callable[[], None]) -> None:
+        db, handling = self._web.extensions.get("sqlalchemy"), ctx._handling
+        with self._web.app_context():
+            joined = db is not None and self._is_ours(db, handling.unit.store.connection)
+            with _joined_session(db, handling) if joined else nullcontext():
+                call_next()
+
+    def _is_ours(self, db: Any, ours: sa.Connection) -> bool:
+        if self._shares_database is None:
+            engine = db.engines.get(None)
+            if engine is None or engine.pool is ours.engine.pool:
+                return engine is not None
+            with engine.connect() as theirs:
+                self._shares_database = sessions.identity(theirs) == sessions.identity(ours)
+        return self._shares_database
+
+
+@contextmanager
+def _joined_session(db: Any, handling: Handling) -> Iterator[None]:
+    factory = db.session.session_factory
+    session = _joined_class(factory.class_)(handling.unit.store.connection, db.engine, factory.kw)
+    handling.use_session(session)
+    db.session.registry.set(session)
+    try:
+        yield
+        session.flush()
+        if session.used_other_bind:
+            # This commits the other databases only: the session does not own our transaction.
+            Session.commit(session)
+    finally:
+        # The app's teardown functions may commit db.session, so they get an ordinary one.
+        db.session.registry.clear()
+
+
+@cache
+def _joined_class(base: Any) -> Any:
+    """The app's own session class, with its options and listeners, on a handler's connection."""
+
+    class JoinedSession(sessions.HandlerSession, base):  # type: ignore[misc]
+        def __init__(self, connection: sa.Connection, engine: sa.Engine, options: Any) -> None:
+            base.__init__(self, **options | {"join_transaction_mode": "rollback_only"})
+            self._ours, self._replaced = connection, engine
+            self.used_other_bind = False
+
+        def get_bind(self, *args: Any, **kwargs: Any) -> Any:
+            bind = base.get_bind(self, *args, **kwargs)
+            if bind is self._replaced or bind is self._ours:
+                return self._ours
+            self.used_other_bind = True
+            return bind
+
+    return JoinedSession

@@ -1,0 +1,128 @@
+"""OpenTelemetry: one trace from ``send`` through handlers, timeouts and tasks.
+
+``Sagas`` finds this module once the program imports OpenTelemetry, and it does nothing until a
+tracer provider is set. Spans carry names and ids, but no payloads and no error texts.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from celery import signals
+from opentelemetry import context, propagate, trace
+
+from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.handling import Handling
+from celery_sagas.model.context import Context
+from celery_sagas.model.message import Message
+
+__all__: list[str] = []
+
+_tracer = trace.get_tracer("celery_sagas")
+_NO_PROVIDER = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+_OPEN_SPAN = "_celery_sagas_span"
+
+
+def attach(sagas: Sagas) -> None:
+    registry = sagas._registry
+    registry.middleware[:] = [_traced, *(m for m in registry.middleware if m is not _traced)]
+    if _stamp not in registry.header_stamps:
+        registry.header_stamps.append(_stamp)
+        registry.publish_scopes.append(_continuing)
+    signals.task_prerun.connect(_task_began)
+    signals.task_postrun.connect(_task_ended)
+
+
+def _is_on() -> bool:
+    # Asked each time, since a prefork worker sets its provider in each child, after start-up.
+    return not isinstance(trace.get_tracer_provider(), _NO_PROVIDER)
+
+
+def _stamp(headers: dict[str, str]) -> None:
+    if _is_on():
+        propagate.inject(headers)
+
+
+@contextmanager
+def _continuing(headers: Mapping[str, str]) -> Iterator[None]:
+    """Be in the headers' trace, and not in that of the wake-up, which serves many messages."""
+    token = context.attach(propagate.extract(headers, context.Context()))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+@contextmanager
+def _span(name: str, message_id: str, links: list[trace.Link]) -> Iterator[trace.Span]:
+    with _tracer.start_as_current_span(
+        name,
+        kind=trace.SpanKind.CONSUMER,
+        attributes={"messaging.system": "celery", "messaging.message.id": message_id},
+        links=links,
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield span
+        except Exception as error:
+            _mark_failed(span, error)
+            raise
+
+
+def _mark_failed(span: trace.Span, error: object) -> None:
+    span.set_attribute("error.type", type(error).__name__)
+    span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+
+
+def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> None:
+    if not _is_on():
+        call_next()
+        return
+    handling, name = ctx._handling, message.__stored_names__[0]
+    earlier = len(handling.unit.mail.changes)
+    with _continuing(ctx.headers):
+        request = trace.get_current_span().get_span_context()
+        links = [trace.Link(request)] if ctx.timeout and request.is_valid else []
+        with _span(f"{'timeout' if ctx.timeout else 'handle'} {name}", ctx.message_id, links) as s:
+            try:
+                call_next()
+            finally:
+                s.set_attributes(_saga_of(handling, earlier))
+
+
+def _saga_of(handling: Handling, earlier: int) -> dict[str, str]:
+    """The saga whose handler failed, or else the first one that the message reached."""
+    failed = [handling.instance.row] if handling.instance else []
+    saga: Any = [*failed, *handling.unit.mail.changes[earlier:], handling.row][0]
+    found = {
+        "messaging.destination.name": handling.unit.runtime.settings.endpoint,
+        "saga.type": saga.saga_type,
+        "saga.key": saga.key,
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _task_began(task: Any, task_id: str, **_: Any) -> None:
+    headers = task.request.headers or {}
+    fields = propagate.get_global_textmap().fields
+    if _is_on() and not fields.isdisjoint(headers) and not _celery_is_instrumented():
+        stack = ExitStack()
+        stack.enter_context(_continuing(headers))
+        span = stack.enter_context(_span(f"run {task.name}", task_id, []))
+        setattr(task.request, _OPEN_SPAN, (stack, span))
+
+
+def _task_ended(task: Any, state: str | None = None, retval: object = None, **_: Any) -> None:
+    if opened := vars(task.request).pop(_OPEN_SPAN, None):
+        stack, span = opened
+        if state == "FAILURE":
+            _mark_failed(span, retval)
+        stack.close()
+
+
+def _celery_is_instrumented() -> bool:
+    """OpenTelemetry's own Celery instrumentation makes task spans from the same headers."""
+    module = sys.modules.get("opentelemetry.instrumentation.celery")
+    return module is not None and bool(module.CeleryInstrumentor().is_instrumented_by_opentelemetry)
