@@ -1,0 +1,34 @@
+"""Tests share a database of each kind, and each has an endpoint of its own in it."""
+
+import pytest
+
+from tests.support.driven import Driven, migrated_database
+from tests.support.servers import DATABASES, unique_name
+
+
+@pytest.fixture(scope="package", params=DATABASES)
+def url(request, tmp_path_factory):
+    with migrated_database(request.param, tmp_path_factory.mktemp("engine")) as url:
+        yield url
+
+
+@pytest.fixture
+def endpoint(url):
+    """`endpoint(*sagas_and_handlers, **settings)`"""
+    made = []
+
+    def make(*code, **settings):
+        made.append(Driven(url, *code, **settings))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.sagas.close()
+
+
+@pytest.fixture
+def ledger(endpoint):
+    """The name of an application table with one unique column, `entry`."""
+    name = unique_name()
+    endpoint().sql(f"CREATE TABLE {name} (entry VARCHAR(50) PRIMARY KEY)")
+    return name

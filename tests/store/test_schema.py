@@ -1,0 +1,70 @@
+import pytest
+import sqlalchemy as sa
+from alembic.config import Config
+from alembic.script import ScriptDirectory
+
+from celery_sagas import SchemaError
+from celery_sagas.store import schema
+from celery_sagas.store.database import Database
+from celery_sagas.store.tables import VERSION_TABLE, metadata
+from tests.support.servers import DATABASES
+
+
+def described(engine):
+    """Everything that the database itself says about our tables."""
+    inspector = sa.inspect(engine)
+
+    def plain(items):
+        return sorted(repr({k: _text(v) for k, v in item.items()}) for item in items)
+
+    return {
+        name: (
+            plain(inspector.get_columns(name)),
+            plain(inspector.get_indexes(name)),
+            inspector.get_pk_constraint(name)["constrained_columns"],
+        )
+        for name in inspector.get_table_names()
+        if name != VERSION_TABLE
+    }
+
+
+def _text(value):
+    if isinstance(value, dict):
+        return {name: str(each) for name, each in value.items()}
+    return repr(value)
+
+
+@pytest.fixture
+def database(database_url):
+    database = Database(database_url)
+    yield database
+    database.close()
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+def test_a_migrated_schema_equals_the_declared_tables(kind, new_database):
+    migrated, declared = Database(new_database(kind)), Database(new_database(kind))
+    schema.migrate(migrated)
+    metadata.create_all(declared.engine)
+    assert set(described(migrated.engine)) == set(metadata.tables)
+    assert described(migrated.engine) == described(declared.engine)
+    migrated.close()
+    declared.close()
+
+
+def test_the_needed_revision_is_the_newest_migration():
+    config = Config()
+    config.set_main_option("script_location", str(schema._scripts()))
+    assert ScriptDirectory.from_config(config).get_current_head() == schema.REVISION
+
+
+def test_an_interrupted_migration_is_finished_and_newer_tables_are_accepted(database):
+    metadata.tables["celery_sagas_messages"].create(database.engine)
+    with pytest.raises(SchemaError, match="sagas migrate"):
+        schema.check(database)
+    schema.migrate(database)
+    with database.begin() as connection:
+        connection.exec_driver_sql(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
+    schema.migrate(database)
+    schema.check(database)
+    assert set(described(database.engine)) == set(metadata.tables)
