@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
     from celery_sagas.model.context import Context
     from celery_sagas.model.decorators import handles, on_not_found, on_timeout, starts
     from celery_sagas.model.errors import (
+        BrokerUnavailable,
         ChangeRejected,
         ConfigurationError,
         DeclarationError,
@@ -25,8 +27,10 @@ if TYPE_CHECKING:
     from celery_sagas.model.times import local_time
 
 __all__ = [
+    "BrokerUnavailable",
     "Change",
     "ChangeRejected",
+    "Client",
     "ConfigurationError",
     "Context",
     "DeclarationError",
@@ -51,10 +55,12 @@ __all__ = [
 
 # Imported on first use, since every pytest run and `celery` command loads this package.
 _MODULES = {
+    "client": ("Client",),
     "endpoint": ("Sagas",),
     "model.context": ("Context",),
     "model.decorators": ("handles", "on_not_found", "on_timeout", "starts"),
     "model.errors": (
+        "BrokerUnavailable",
         "ChangeRejected",
         "ConfigurationError",
         "DeclarationError",

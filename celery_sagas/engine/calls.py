@@ -10,6 +10,7 @@ from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.sender import Address, Sender
 from celery_sagas.model import codec
 from celery_sagas.model.context import Signature
+from celery_sagas.model.errors import InvalidArgument
 from celery_sagas.model.ids import new_id
 from celery_sagas.model.message import Message
 from celery_sagas.model.rows import CallRow, MessageRow
@@ -33,6 +34,8 @@ class SagaCalls:
         undo: Signature | None,
         timeout: timedelta | None,
     ) -> str:
+        if timeout is not None and timeout <= timedelta(0):
+            raise InvalidArgument("timeout= must be more than zero. For no limit, leave it out.")
         meta: dict[str, Any] = {"timeout": None if timeout is None else timeout.total_seconds()}
         for option, method in (("on_success", on_success), ("on_failure", on_failure)):
             if method is not None:
@@ -50,18 +53,7 @@ class SagaCalls:
 
     def run(self, call: CallRow) -> str:
         call.status = "running"
-        task_id, address = self._post(call, call.signature, None)
-        if call.meta["timeout"] is not None:
-            seconds = call.meta["timeout"]
-            error = f"The task gave no outcome within {seconds:g} s."
-            body = {"task": address["task"], "task_id": task_id, "error": error, "timed_out": True}
-            row = outcome_row(address, "TaskFailed", body)
-            row.message_id, row.meta["deadline"] = deadline_id(call), True
-            wait = self._unit.runtime.settings.due(
-                address["task"], timedelta(seconds=seconds), self._unit.now
-            )
-            self._unit.mail.add(row, wait)
-        return task_id
+        return self._post(call, call.signature, None)
 
     def undo(self, call: CallRow) -> None:
         assert call.undo is not None
@@ -107,7 +99,7 @@ class SagaCalls:
         self._instance.note("completed", self._handling.row, report=report)
         self._instance.complete()
 
-    def _post(self, call: CallRow, captured: bytes, argument: bytes | None) -> tuple[str, Address]:
+    def _post(self, call: CallRow, captured: bytes, argument: bytes | None) -> str:
         call.attempt += 1
         call.abandoned_at = None
         saga = self._instance.row
@@ -125,7 +117,18 @@ class SagaCalls:
             captured, call.headers, report_to=address, argument=argument
         )
         self._rows.save(call)
-        return task_id, address
+        if call.meta["timeout"] is not None:
+            self._set_deadline(call, address, task_id)
+        return task_id
+
+    def _set_deadline(self, call: CallRow, address: Address, task_id: str) -> None:
+        """An undo has one too, or its loss would leave the abort waiting, unseen, for ever."""
+        seconds = call.meta["timeout"]
+        error = f"The task gave no outcome within {seconds:g} s."
+        body = {"task": address["task"], "task_id": task_id, "error": error, "timed_out": True}
+        row = outcome_row(address, "TaskFailed", body)
+        row.message_id, row.meta["deadline"] = deadline_id(call), True
+        self._unit.mail.add(row, timedelta(seconds=seconds))
 
 
 def deadline_id(call: CallRow) -> str:

@@ -22,6 +22,7 @@ def deliver(handling: Handling, instance: Instance) -> str | None:
         return None
     handling.headers = MappingProxyType(call.headers)
     outcome = _Outcome(handling, instance, call)
+    outcome.end_deadline()
     problem = outcome.of_undo() if call.status.startswith("undo") else outcome.of_task()
     if instance.row.status == "aborting" and instance.row.id == call.saga_id:
         SagaCalls(handling, instance).continue_abort()
@@ -42,6 +43,16 @@ class _Outcome:
         self._live = instance.is_live(call.saga_id)
         self._ended = instance.row.id != call.saga_id or instance.row.status == "completed"
 
+    def end_deadline(self) -> None:
+        call, unit = self._call, self._handling.unit
+        if call.meta["timeout"] is None:
+            return
+        messages = unit.store.messages
+        messages.withdraw(self._instance.row.key, deadline_id(call), unit.now)
+        if self._succeeded and call.status != "running":
+            # It was only slow, so its silence no longer needs an operator.
+            messages.delete(unit.store.failed.with_ids([deadline_id(call)]))
+
     def of_undo(self) -> str | None:
         call = self._call
         if self._succeeded or self._decision == "discard":
@@ -55,9 +66,7 @@ class _Outcome:
         return None
 
     def of_task(self) -> str | None:
-        call, unit = self._call, self._handling.unit
-        if call.meta["timeout"] is not None:
-            unit.store.messages.withdraw(self._instance.row.key, deadline_id(call), unit.now)
+        call = self._call
         if self._succeeded:
             self._success()
         elif call.status == "running":

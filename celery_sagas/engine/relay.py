@@ -27,14 +27,14 @@ def publish_due(runtime: Runtime) -> bool:
         runtime.publisher.connect()
     except BrokerUnavailable:
         return False
-    rows = runtime.transact(_claim)
+    rows = runtime.transact_in_worker(_claim)
     if not rows:
         return False
     crash.reach("outbox_claimed", rows)
     turn = _Turn(runtime, rows)
     turn.publish()
     crash.reach("published", rows)
-    runtime.transact(turn.record).mail.committed()
+    runtime.transact_in_worker(turn.record).mail.committed()
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
 

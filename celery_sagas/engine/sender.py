@@ -88,7 +88,7 @@ class Sender:
         headers: Headers = None,
         message_id: str | None = None,
     ) -> str:
-        endpoints = self._routes(names)
+        endpoints = self._settings.endpoints_for(names)
         wanted_here = wanted_here or self._here in endpoints
         # A web process may not have imported the receivers, so only a worker can rule them out.
         if wanted_here or self._cause is None:
@@ -148,17 +148,11 @@ class Sender:
     def _here(self) -> str:
         return self._settings.endpoint
 
-    def _routes(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        routes = self._settings.routes
-        if not routes:
-            return ()
-        return tuple(dict.fromkeys(each for name in names for each in routes.get(name, ())))
-
     def _addressed(
         self, message: Message, to: str | None, headers: Headers, message_id: str | None
     ) -> Sent:
         names, body = self.encode(message)
-        endpoints = self._routes(names) if to is None else (check_endpoint(to),)
+        endpoints = self._settings.endpoints_for(names) if to is None else (check_endpoint(to),)
         if len(endpoints) > 1:
             raise InvalidArgument(
                 f"sagas_routes lists {len(endpoints)} endpoints for {names[0]}, but send has one "

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from celery_sagas.model.errors import InvalidArgument, problems
-from celery_sagas.model.limits import check_size
+from celery_sagas.model.limits import MAX_DEPTH, check_size
 
 JSON = "application/json"
 
@@ -31,6 +31,8 @@ def capture(model: _M, max_bytes: int) -> tuple[bytes, _M]:
     try:
         body = _dump(model)
     except (ValueError, TypeError) as error:
+        if "depth exceeded" in str(error):
+            raise _too_deep(name) from None
         raise InvalidArgument(f"{name} cannot be stored as JSON: {error}") from None
     check_size(name, len(body), max_bytes)
     return body, load(type(model), body)
@@ -41,8 +43,10 @@ def load(cls: type[_M], body: bytes) -> _M:
         try:
             return cls.model_validate_json(body, by_name=True)
         except ValidationError as error:
-            if error.errors()[0]["type"] != "json_invalid":
+            if error.error_count() > 1 or error.errors()[0]["type"] != "json_invalid":
                 raise
+            if "recursion limit" in error.errors()[0]["msg"]:
+                raise _too_deep(cls.__name__) from None
         return cls.model_validate(parse(cls.__name__, body), by_name=True, strict=False)
     except ValidationError as error:
         raise InvalidArgument(f"{cls.__name__} is not valid: {problems(error)}.") from None
@@ -52,7 +56,7 @@ def parse(what: str, body: bytes) -> Any:
     try:
         return json.loads(body)
     except RecursionError:
-        raise InvalidArgument(f"{what} is nested too deeply to read.") from None
+        raise _too_deep(what) from None
     except ValueError as error:
         raise InvalidArgument(f"{what} is not valid JSON: {error}.") from None
 
@@ -61,6 +65,10 @@ def plain_json(value: Any) -> bytes:
     """JSON that ``parse`` reads back exactly, whatever its strings hold."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text.encode("utf-8", "surrogatepass")
+
+
+def _too_deep(what: str) -> InvalidArgument:
+    return InvalidArgument(f"{what} is nested too deeply: the limit is {MAX_DEPTH} levels.")
 
 
 def _dump(model: BaseModel) -> bytes:

@@ -1,5 +1,6 @@
 """Every exception that celery-sagas raises or gives a meaning to."""
 
+import json
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -69,8 +70,13 @@ def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 def problems(error: ValidationError) -> str:
     """What is wrong with each field. Values are left out, since errors are logged."""
-    found = error.errors(include_url=False, include_input=False)[:10]
+    if error.error_count() <= 1000:
+        found = error.errors(include_url=False, include_input=False)[:10]
+    else:
+        # A dict for each item of a long, wrong list would take hundreds of megabytes.
+        text = error.json(include_url=False, include_input=False, include_context=False)
+        found = [json.JSONDecoder().raw_decode(text, 1)[0]]
     return "; ".join(
-        f"{'.'.join(map(str, each['loc']))}: {each['msg']}" if each["loc"] else each["msg"]
+        f"{'.'.join(map(str, each['loc'])):.200}: {each['msg']}" if each["loc"] else each["msg"]
         for each in found
     )

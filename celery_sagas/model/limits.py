@@ -8,7 +8,10 @@ from celery_sagas.model.errors import InvalidArgument
 MAX_NAME = 255
 MAX_ENDPOINT = 100
 MAX_HEADERS = 100
+# In UTF-8. RabbitMQ needs all of a message's headers to fit in one frame of 128 KiB.
 MAX_HEADER_TEXT = 32_768
+# pydantic's JSON parser goes no deeper.
+MAX_DEPTH = 200
 
 # Databases cannot hold NUL or half a surrogate pair. U+FFFF, a non-character, escapes them.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff\uffff]")
@@ -60,13 +63,18 @@ def check_headers(headers: object) -> dict[str, str]:
                 f"Header {name!r:.80} is a {type(value).__name__}. Header names and values "
                 "must be strings: convert it with str()."
             )
-    size = sum(len(name) + len(value) for name, value in headers.items())
+    size = sum(len(text.encode("utf-8", "replace")) for pair in headers.items() for text in pair)
     if size > MAX_HEADER_TEXT:
         raise InvalidArgument(
-            f"The headers hold {size} characters; the limit is {MAX_HEADER_TEXT}. "
+            f"The headers hold {size} bytes; the limit is {MAX_HEADER_TEXT}. "
             "Put large values in the message."
         )
     return dict(headers)
+
+
+def largest_kept(max_bytes: int) -> int:
+    """The most that is stored of input over the limit, which a database might refuse for ever."""
+    return max_bytes + 4 * 1024 * 1024
 
 
 def check_size(what: str, size: int, max_bytes: int) -> None:

@@ -69,6 +69,12 @@ class Settings(BaseModel):
     def satellite_queue(self) -> str:
         return f"{self.endpoint}.SagaTimeouts"
 
+    def endpoints_for(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """What ``sagas_routes`` lists for a message's stored name and its aliases."""
+        if not self.routes:
+            return ()
+        return tuple(dict.fromkeys(each for name in names for each in self.routes.get(name, ())))
+
     def due(self, type_name: str, requested: When, now: datetime) -> datetime:
         """When a timeout or delayed message is due, after any rule in ``sagas_shorten``."""
         due = resolve(requested, now)

@@ -9,13 +9,15 @@ Fault = Literal["conflict", "outage"]
 
 # Deadlock, lock time-out, serialization failure.
 _POSTGRESQL_CONFLICTS = ("40P01", "55P03", "40001")
-# Connection errors, a full disk, no free connection, shutdown, a standby, idle time-out.
-_POSTGRESQL_OUTAGES = ("08", "53100", "53300", "57P0", "25006", "25P03")
+# Connection errors, a full or failing disk, no free connection, shutdown, a standby, idle time-out.
+_POSTGRESQL_OUTAGES = ("08", "53100", "53300", "58030", "57P0", "25006", "25P03")
 # Lock time-out, deadlock, NOWAIT, a row that changed since it was read.
 _MYSQL_CONFLICTS = {1205, 1213, 3572, 1020}
 # A full disk, no free connection, shutdown, read-only, a killed or lost connection.
 _MYSQL_OUTAGES = {1021, 1040, 1047, 1053, 1290, 1836, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
-_SQLITE_CONFLICTS = ("database is locked", "database table is locked")
+# A full tablespace, a network error or time-out, no free connection for this user.
+_MYSQL_OUTAGES |= {1114, 1158, 1159, 1160, 1161, 1203, 1226}
+_SQLITE_CONFLICTS = ("database is locked", "database table is locked", "database schema is locked")
 _SQLITE_OUTAGES = ("database or disk is full", "disk I/O error", "unable to open database")
 
 
@@ -47,7 +49,8 @@ def _postgresql(error: BaseException) -> Fault | None:
     if code is None:
         closed = type(error).__name__ == "InterfaceError" and "connection" in str(error)
         lost = any(cls.__name__ == "OperationalError" for cls in type(error).__mro__)
-        return "outage" if closed or lost else None
+        # psycopg 3 uses the same class, with no code, for a query with over 65,535 parameters.
+        return "outage" if closed or (lost and "number of parameters" not in str(error)) else None
     if code in _POSTGRESQL_CONFLICTS:
         return "conflict"
     return "outage" if code.startswith(_POSTGRESQL_OUTAGES) else None

@@ -6,6 +6,10 @@ from celery_sagas.model.settings import PREFIX, Settings, read_settings
 
 
 def settings_of(app: Any) -> Settings:
+    return read_settings(values_of(app), app.main)
+
+
+def values_of(app: Any) -> dict[str, Any]:
     conf = app.conf
     conf.get("broker_url")  # Reading a key loads the configuration, and with it the namespace.
     namespace = (app.namespace or "").lower().rstrip("_") + "_"
@@ -15,4 +19,4 @@ def settings_of(app: Any) -> Settings:
             name = str(key).lower().removeprefix(namespace)
             if name.startswith(PREFIX):
                 values.setdefault(name, source[key])
-    return read_settings(values, app.main)
+    return values

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from celery_sagas.model import codec
 from celery_sagas.model.errors import InvalidArgument, problems
@@ -34,10 +34,13 @@ class _Origin(_Strict):
 
 class _Envelope(_Strict):
     version: Literal[1]
-    id: Name
+    # A blank id would make every message that has it a repeat of the first.
+    id: Annotated[Name, Field(min_length=1)]
     type: Name
     body: str | dict[str, Any]
-    headers: Annotated[dict[str, str], AfterValidator(check_headers)] = {}
+    headers: Annotated[
+        dict[str, str], BeforeValidator(lambda given: check_headers(given or {}))
+    ] = {}
     reply_to: _Origin | None = None
     saga: SagaAddress | None = None
 

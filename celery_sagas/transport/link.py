@@ -1,5 +1,6 @@
 """One broker connection of our own, on which nothing waits for long."""
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from celery_sagas.store.faults import fault_of
 
 TIMEOUT = 3.0
 _PAUSE_AFTER_FAILURE = 0.5
+_NO_ROUTE = 312
+_LONGEST_AMQP_ID = 255
 _OPTIONS: dict[str, dict[str, Any]] = {
     "amqp": {"max_retries": 0, "read_timeout": TIMEOUT, "write_timeout": TIMEOUT},
     "redis": {"max_retries": 0, "socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT},
@@ -27,6 +30,12 @@ def queue_named(app: Any, name: str) -> Any:
     return queues[name] if name in queues else queues.new_missing(name)
 
 
+def _needs_a_queue(options: dict[str, Any]) -> bool:
+    """Nobody need be listening to a monitoring event, or to a broadcast, which declares nothing."""
+    is_task = "task" in (options.get("headers") or {})
+    return options.get("exchange") == "" or bool(is_task and options.get("declare"))
+
+
 class _Producer(kombu.Producer):  # type: ignore[misc]
     """Holds every publish, Celery's own included, to our time limits."""
 
@@ -35,7 +44,11 @@ class _Producer(kombu.Producer):  # type: ignore[misc]
     def publish(self, body: Any, **options: Any) -> Any:
         options.update(retry=False, timeout=TIMEOUT, confirm_timeout=TIMEOUT)
         # Without this, RabbitMQ confirms a message that no queue took.
-        options["mandatory"] = self.mandatory
+        options["mandatory"] = self.mandatory and _needs_a_queue(options)
+        for name in ("message_id", "correlation_id"):
+            given = str(options.get(name)).encode("utf-8", "surrogatepass")
+            if len(given) > _LONGEST_AMQP_ID:
+                options[name] = hashlib.sha256(given).hexdigest()
         return super().publish(body, **options)
 
 
@@ -66,7 +79,7 @@ class Link:
             return
         if time.monotonic() < self._retry_at:
             raise BrokerUnavailable("The broker could not be reached a moment ago.")
-        options = dict(_OPTIONS.get(self._make().transport.driver_type, {}))
+        options = dict(_OPTIONS.get(self._driver_type(), {}))
         if self._confirmed and "read_timeout" in options:
             options["confirm_publish"] = True
         self.connection = self._make(
@@ -143,6 +156,16 @@ class Link:
                 self.connection.release()
             self.drop()
 
+    def _driver_type(self) -> str:
+        try:
+            return str(self._make().transport.driver_type)
+        except (ValueError, KeyError):
+            # The parser's own error quotes a part of the URL, which may be the password.
+            raise BrokerUnavailable(
+                "The broker's URL cannot be read. Check its scheme and port, and percent-encode "
+                'any "/", "#", "?" or "@" in its password.'
+            ) from None
+
     def _exists(self, name: str) -> bool:
         channel = self.connection.channel()
         try:
@@ -154,7 +177,9 @@ class Link:
         return True
 
     def _is_outage(self, error: BaseException) -> bool:
-        if isinstance(error, amqp.exceptions.IrrecoverableChannelError):
+        # The broker answered, and refused this message: too large, or bound for no queue.
+        refusals = (amqp.exceptions.IrrecoverableChannelError, amqp.exceptions.FrameError)
+        if isinstance(error, refusals) or getattr(error, "reply_code", None) == _NO_ROUTE:
             return False
         known = (OSError, kombu.exceptions.OperationalError, amqp.exceptions.MessageNacked)
         known += (*self.connection.connection_errors, *self.connection.channel_errors)  # type: ignore[assignment]

@@ -2,14 +2,20 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+from celery_sagas.model.errors import BrokerUnavailable
 from celery_sagas.model.rows import OutboxRow
 from celery_sagas.transport import envelope, signatures
 from celery_sagas.transport.link import Link
 from celery_sagas.transport.waker import Waker
 
 _PERSISTENT = 2
+
+_lent: ContextVar[tuple[Any, Any] | None] = ContextVar("lent_producer", default=None)
 
 
 class BrokerPublisher:
@@ -33,9 +39,8 @@ class BrokerPublisher:
         link, queue = self._link, str(row.destination)
         with self._lock(), link.using():
             if row.kind == "task":
-                signatures.load(self._app, row.body).apply_async(
-                    producer=link.producer, add_to_parent=False
-                )
+                with _lending(self._app, link.producer):
+                    signatures.load(self._app, row.body).apply_async(add_to_parent=False)
             elif row.kind == "envelope":
                 link.send_task(
                     queue,
@@ -57,6 +62,17 @@ class BrokerPublisher:
                     delivery_mode=_PERSISTENT,
                 )
 
+    def publish_now(self, row: OutboxRow) -> None:
+        """For a caller with no outbox to try again from, whose idle connection may have died."""
+        with self._lock():
+            was_open = self._link.connection is not None
+            try:
+                self.publish(row)
+            except BrokerUnavailable:
+                if not was_open:
+                    raise
+                self.publish(row)
+
     def close(self) -> None:
         self._waker.close()
         with self._lock():
@@ -65,3 +81,25 @@ class BrokerPublisher:
     def _lock(self) -> threading.RLock:
         # One for each process, in case a thread held the parent's during a fork.
         return self._locks.setdefault(os.getpid(), threading.RLock())
+
+
+@contextmanager
+def _lending(app: Any, producer: Any) -> Iterator[None]:
+    """Make the app publish with our producer, in this thread alone.
+
+    Chains and chords ignore ``producer=``, and would take an unconfirmed one from the app's pool.
+    """
+    acquire = app.producer_or_acquire
+    if not hasattr(acquire, "lends"):
+
+        def lent_or_acquired(producer: Any = None, *arguments: Any, **options: Any) -> Any:
+            owner, lent = _lent.get() or (None, None)
+            return acquire(producer or (lent if owner is app else None), *arguments, **options)
+
+        vars(lent_or_acquired)["lends"] = True
+        app.producer_or_acquire = lent_or_acquired
+    token = _lent.set((app, producer))
+    try:
+        yield
+    finally:
+        _lent.reset(token)

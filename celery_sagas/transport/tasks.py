@@ -1,5 +1,6 @@
 """The Celery tasks on ``<endpoint>``: the wake-up, and those that store what arrives."""
 
+import reprlib
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from celery_sagas.engine.pump import Pump, summary
 from celery_sagas.engine.runtime import Runtime, logger
 from celery_sagas.model.codec import JSON
 from celery_sagas.model.errors import InvalidArgument, problems
+from celery_sagas.model.limits import largest_kept
 from celery_sagas.model.settings import Settings
 from celery_sagas.transport import envelope, unreadable
 from celery_sagas.transport.signatures import FAILED_TASK, SUCCEEDED_TASK, callback_options
@@ -42,7 +44,7 @@ class Host(Protocol):
 class _CallAddress(envelope.SagaAddress):
     call: envelope.SagaId
     attempt: int
-    task: str
+    task: envelope.Name
     task_id: envelope.Name
     keep_result: bool
 
@@ -64,28 +66,31 @@ def register_tasks(app: Any, host: Host) -> None:
 
         _store(host, "Envelope", data, accept)
 
-    def succeeded(result: Any = None, *, address: Any = None) -> None:
+    def succeeded(result: Any = None, *_: Any, address: Any = None, **__: Any) -> None:
         def accept(runtime: Runtime) -> None:
-            found = _checked(address)
-            plain = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
-            inbox.accept_success(runtime, found, found["task_id"], plain, _dumps(result))
+            _accept_result(runtime, _checked(address), result)
 
         _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
 
     def failed(
-        request: Any, error: Any = None, traceback: Any = None, *, address: Any = None
+        request: Any = None,
+        error: Any = None,
+        trace: Any = None,
+        *_: Any,
+        address: Any = None,
+        **__: Any,
     ) -> None:
         if isinstance(error, BaseException):
             # Celery runs an error callback that takes the exception on the task's own worker,
             # which may have no database. Pass it on, in the form of a callback that does not.
-            text = f"{type(error).__name__}: {error}\n\n{traceback or ''}"[:_LONGEST_ERROR]
+            text = f"{type(error).__name__}: {error}\n\n{trace or ''}"[:_LONGEST_ERROR]
             signature = app.signature(FAILED_TASK, (request.id, text.strip()), {"address": address})
             signature.apply_async(**callback_options(address["endpoint"]))
             return
 
         def accept(runtime: Runtime) -> None:
-            found = _checked(address)
-            inbox.accept_failure(runtime, found, found["task_id"], str(error or _NO_DETAIL))
+            found, text = _checked(address), str(error or _NO_DETAIL)[:_LONGEST_ERROR]
+            inbox.accept_failure(runtime, found, found["task_id"], text)
 
         _store(host, "TaskFailed", {"error": error, "address": address}, accept)
 
@@ -93,6 +98,20 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=envelope.RECEIVE_TASK, **durable)(receive)
     app.task(name=SUCCEEDED_TASK, **durable)(succeeded)
     app.task(name=FAILED_TASK, **durable)(failed)
+
+
+def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> None:
+    """A result that cannot be stored is a failure, as it is for a result backend."""
+    exact, most = _dumps(result), largest_kept(runtime.settings.max_bytes)
+    try:
+        if len(exact) > most:
+            raise ValueError(f"it is {len(exact)} bytes, and the limit is {most}")
+        plain = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
+    except ValueError as error:
+        problem = f"The task succeeded, but its result cannot be stored: {error}."
+        inbox.accept_failure(runtime, address, address["task_id"], problem)
+    else:
+        inbox.accept_success(runtime, address, address["task_id"], plain, exact)
 
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
@@ -120,6 +139,6 @@ def _checked(address: object) -> dict[str, Any]:
 def _dumps(value: Any) -> str:
     try:
         return str(json.dumps(value))
-    except (TypeError, ValueError):
-        # Only a sender that chose pickle can get such a value here.
-        return str(json.dumps(repr(value)))
+    except (TypeError, ValueError, RecursionError):
+        # It came as a pickle, or is nested as deeply as the parser could go.
+        return str(json.dumps(reprlib.repr(value)))

@@ -7,8 +7,10 @@ from celery_sagas.engine import inbox
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.model import codec
 from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import MAX_NAME, escape
+from celery_sagas.model.limits import MAX_NAME, escape, largest_kept
 from celery_sagas.model.rows import MessageRow
+
+_LARGEST_HEADERS = 1024 * 1024
 
 
 def text_headers(message: Any) -> dict[str, str]:
@@ -32,6 +34,13 @@ def keep(
 ) -> None:
     usable = isinstance(message_id, str) and 0 < len(escape(message_id)) <= MAX_NAME
     row_id = str(message_id) if usable else new_id()
+    most = largest_kept(runtime.settings.max_bytes)
+    if len(body) > most:
+        problem += f" Only the first {most} of its {len(body)} bytes are kept."
+        body = body[:most]
+    if len(codec.plain_json(headers)) > _LARGEST_HEADERS:
+        problem += f" Its headers, over {_LARGEST_HEADERS} bytes, are not kept."
+        headers = {}
     meta = {"problem": problem, "content_type": content_type}
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.

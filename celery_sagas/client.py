@@ -1,0 +1,108 @@
+"""``Client``: sending to endpoints from a service that has a broker and no database."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from celery import Celery
+
+from celery_sagas.model import codec
+from celery_sagas.model.errors import ConfigurationError, InvalidArgument
+from celery_sagas.model.ids import new_id
+from celery_sagas.model.limits import check_endpoint, check_headers, check_name
+from celery_sagas.model.message import Message, check_message
+from celery_sagas.model.rows import OutboxRow
+from celery_sagas.model.settings import Settings, read_settings
+from celery_sagas.transport.config import values_of
+from celery_sagas.transport.publisher import BrokerPublisher
+
+
+class Client:
+    """Publishes straight to the broker, and waits for its confirmation.
+
+    ``broker`` is a URL, or a Celery app whose broker, ``sagas_routes`` and ``sagas_max_bytes``
+    are used. One client may be shared by threads, and made before a fork.
+    """
+
+    def __init__(
+        self, broker: object, *, routes: Mapping[str, str | Sequence[str]] | None = None
+    ) -> None:
+        if isinstance(broker, str) and broker.strip():
+            self._app = Celery(broker=broker.strip(), set_as_current=False, fixups=[])
+            # Unlike broker_url, this one is not outranked by the variable CELERY_BROKER_URL.
+            self._app.conf.broker_write_url = broker.strip()
+        elif isinstance(broker, Celery):
+            self._app = broker
+        else:
+            raise ConfigurationError(
+                'Client needs a Celery app or a broker URL, such as "redis://localhost".'
+            )
+        self._given = {"sagas_endpoint": "client", **({"sagas_routes": routes} if routes else {})}
+        self._settings: Settings | None = None
+        self._publisher = BrokerPublisher(self._app, "")
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def send(
+        self,
+        message: Message,
+        *,
+        to: str | None = None,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Send to ``to``, else to the message's one route. Returns the message id.
+
+        After ``BrokerUnavailable`` the message may have arrived or not. Sending it again with
+        the same ``message_id`` has it handled once.
+        """
+        check_message(message)
+        endpoints = self._routes(message) if to is None else (check_endpoint(to),)
+        if len(endpoints) != 1:
+            raise InvalidArgument(
+                f"The routes list {len(endpoints)} endpoints for {message.__stored_names__[0]}, "
+                "but send needs one destination. Name it with to=, or use publish."
+            )
+        return self._post(message, endpoints, message_id, headers)
+
+    def publish(
+        self,
+        message: Message,
+        *,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Send to every endpoint in the message's route, if any. Returns the message id."""
+        check_message(message)
+        return self._post(message, self._routes(message), message_id, headers)
+
+    def close(self) -> None:
+        """Close the connection. Later use opens it again."""
+        self._publisher.close()
+
+    def _read_settings(self) -> Settings:
+        if self._settings is None:
+            self._settings = read_settings(values_of(self._app) | self._given, None)
+        return self._settings
+
+    def _routes(self, message: Message) -> tuple[str, ...]:
+        return self._read_settings().endpoints_for(message.__stored_names__)
+
+    def _post(
+        self,
+        message: Message,
+        endpoints: Sequence[str],
+        message_id: str | None,
+        headers: Mapping[str, str] | None,
+    ) -> str:
+        message_id = new_id() if message_id is None else check_name("message_id", message_id)
+        name, checked = message.__stored_names__[0], check_headers(headers or {})
+        body, _ = codec.capture(message, self._read_settings().max_bytes)
+        for endpoint in endpoints:
+            row = OutboxRow(message_id, "envelope", name, endpoint, body, checked, {})
+            self._publisher.publish_now(row)
+        return message_id
