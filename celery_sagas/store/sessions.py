@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 from celery_sagas.model.errors import InvalidArgument, Unrecoverable
 
 _CALLBACKS = "celery_sagas.after_commit"
+_COMMITTED = "celery_sagas.committed"
 
 
 class HandlerSession(Session):
@@ -69,10 +70,16 @@ def after_commit(session: object, callback: Callable[[], None]) -> None:
         transaction = target.get_nested_transaction() or target.get_transaction()
         target.info.setdefault(_CALLBACKS, []).append((transaction, callback))
         return
-    # A bare connection has no event after its commit, only one as the commit begins.
     if _CALLBACKS not in vars(target):
         pending: list[Callable[[], None]] = vars(target).setdefault(_CALLBACKS, [])
-        sa.event.listen(target, "commit", lambda _: _run(pending))
+        commit = target._commit_impl
+
+        def commit_and_run() -> None:
+            commit()
+            _run(pending)
+
+        # A connection's only event comes before its commit, when nobody else can see the rows.
+        vars(target)["_commit_impl"] = commit_and_run
         sa.event.listen(target, "rollback", lambda _: pending.clear())
         sa.event.listen(target, "rollback_savepoint", lambda *_: pending.clear())
     vars(target)[_CALLBACKS].append(callback)
@@ -96,7 +103,8 @@ def _run(callbacks: list[Callable[[], None]]) -> None:
 @sa.event.listens_for(Session, "after_commit")
 def _committed(session: Session) -> None:
     if _CALLBACKS in session.info and not session.in_nested_transaction():
-        _run([callback for _, callback in session.info.pop(_CALLBACKS)])
+        # Run when the session has let go of its connection, since a callback may run handlers.
+        session.info[_COMMITTED] = [callback for _, callback in session.info.pop(_CALLBACKS)]
 
 
 @sa.event.listens_for(Session, "after_soft_rollback")
@@ -110,6 +118,7 @@ def _rolled_back(session: Session, ended: SessionTransaction) -> None:
 def _ended(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None:
         session.info.pop(_CALLBACKS, None)
+        _run(session.info.pop(_COMMITTED, []))
 
 
 def _within(transaction: SessionTransaction | None, outer: SessionTransaction) -> bool:
