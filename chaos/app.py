@@ -3,6 +3,7 @@
 import time
 import uuid
 from datetime import datetime, timedelta
+from typing import ClassVar
 
 from celery import Celery, Task, shared_task
 from celery.exceptions import Reject
@@ -51,21 +52,29 @@ class Due(Message):
 class Counting:
     """Numbers a saga's effects from its state: two handlers at once would take one number."""
 
+    has_much_traffic: ClassVar[bool] = False
+
     def record(self, ctx: Context, event: str, item: str, due: datetime | None = None) -> None:
         self.steps += 1
         entry = Entry(event, item, self.saga, self.steps, due and due.timestamp())
-        RIG.ledger.write(ctx.session, entry)
+        write = RIG.ledger.write_at_commit if self.has_much_traffic else RIG.ledger.write
+        write(ctx.session, entry)
         RIG.traps.kill_child_if("kill-child")
         RIG.traps.freeze_worker_if("freeze-worker")
 
 
 class Account(Counting, Saga, key="saga"):
+    has_much_traffic: ClassVar[bool] = True
+
     saga: str
     steps: int = 0
 
     @starts
     def deposit(self, message: Deposit, ctx: Context) -> None:
         due = ctx.now + timedelta(seconds=message.term)
+        if message.term:
+            # Deposits mature together, twice a second, so timeouts are handled in batches.
+            due += timedelta(microseconds=-due.microsecond % 500_000)
         ctx.request_timeout(Due(item=message.item), at=due)
         self.record(ctx, "handled", message.item, due)
 

@@ -64,6 +64,7 @@ def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
     site.ledger.create()
     with contextlib.ExitStack() as stack:
         stack.callback(sagas.close)
+        stack.callback(site.ledger.engine.dispose)
         stack.callback(lambda: [worker.kill() for worker in site.workers])
         site.workers.extend(map(site.start_worker, range(WORKERS)))
         pace = (plan.seed, plan.rate, plan.deposits, plan.longest_term)
@@ -80,7 +81,8 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
     started = time.monotonic()
     for number, fault in enumerate(faults.schedule(site.dice, plan.kinds, plan.faults), 1):
         _wait_for_work(site, workers=1)
-        say(f"{time.monotonic() - started:6.1f} s  fault {number}: {fault.__name__}")
+        elapsed, entries = time.monotonic() - started, site.ledger.position()
+        say(f"{elapsed:6.1f} s {entries:8,} entries  fault {number}: {fault.__name__}")
         faults.strike(site, fault)
         site.linger()
     _wait_for_work(site, workers=WORKERS)

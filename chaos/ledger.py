@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 # The moment of the insert itself, not the start of its transaction.
 _CLOCKS = {
@@ -42,9 +45,11 @@ class Entry(NamedTuple):
 
 class Ledger:
     def __init__(self, url: str) -> None:
-        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
+        self.engine = sa.create_engine(url, pool_pre_ping=True)
         self._clock = sa.literal_column(_CLOCKS[self.engine.dialect.name], sa.Double)
-        self._insert = TABLE.insert().values(at=self._clock)
+        self._insert = TABLE.insert().values(at=self._clock).inline()
+        # A worker has a new Connection object for each transaction.
+        self._unwritten: WeakKeyDictionary[sa.Connection, list[dict]] = WeakKeyDictionary()
 
     def create(self) -> None:
         TABLE.create(self.engine)
@@ -55,6 +60,18 @@ class Ledger:
         for row in rows:
             del row["at"]
         transaction.execute(self._insert, rows)
+
+    def write_at_commit(self, session: Session, entry: Entry) -> None:
+        """Like `write`, but a transaction's entries share one statement, which is its last.
+
+        A round trip for each handler would keep batches small. The entry's time is read now, from
+        this machine's clock, which is also the database's.
+        """
+        connection = session.connection()
+        if (rows := self._unwritten.get(connection)) is None:
+            rows = self._unwritten[connection] = []
+            sa.event.listen(connection, "commit", lambda ending: _insert_all(ending, rows))
+        rows.append(entry._replace(at=time.time(), process_group=os.getpgrp())._asdict())
 
     def commit(self, *entries: Entry) -> None:
         with self.engine.begin() as connection:
@@ -81,3 +98,8 @@ class Ledger:
     def _rows(self, query: sa.Select) -> list[sa.Row]:
         with self.engine.connect() as connection:
             return connection.execute(query).all()
+
+
+def _insert_all(connection: sa.Connection, rows: list[dict]) -> None:
+    # RETURNING makes it one statement. In a pipeline of many, a frozen client is not "idle".
+    connection.execute(TABLE.insert().returning(TABLE.c.id), rows)

@@ -16,9 +16,10 @@ from chaos.app import Deposit, Extended, Forgery, Issued, Item, Paid
 from chaos.ledger import Entry
 from chaos.rig import Rig
 
-GROUP_SIZE = 40
-ACCOUNTS = 2000
-HOT_ACCOUNTS = 3  # These take one deposit in twenty, so that workers meet at their locks.
+GROUP_SIZE = 100
+ACCOUNTS = 5000
+HOT_ACCOUNTS = 2  # These take one deposit in a hundred, so that workers meet at their locks.
+FORGERY_EVERY = 1000
 
 
 def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) -> None:
@@ -34,9 +35,8 @@ class Load:
     def __init__(self, rig: Rig, dice: random.Random, longest_term: float) -> None:
         self.deposits = 0
         self._sagas, self._ledger, self._dice = rig.build(), rig.ledger, dice
-        self._engine = sa.create_engine(rig.database_url)
         self._longest_term = longest_term
-        self._numbers = itertools.count()
+        self._numbers, self._made = itertools.count(), itertools.count()
         self._later: list[tuple[float, str, Item]] = []
 
     def send_group(self) -> None:
@@ -54,7 +54,7 @@ class Load:
         self._send_alone(self._deposit())
 
     def _send_in_transaction(self, group: str, messages: list[Item]) -> None:
-        with Session(self._engine) as session:
+        with Session(self._ledger.engine) as session:
             if self._dice.random() < 0.1:
                 self._sagas.send(self._deposit(), session=session)
                 session.rollback()
@@ -81,10 +81,9 @@ class Load:
         raise TimeoutError("The database has been out of reach for two minutes.")
 
     def _new_message(self) -> Item:
-        roll = self._dice.random()
-        if roll < 0.002:
+        if next(self._made) % FORGERY_EVERY == GROUP_SIZE:
             return Forgery(item=f"forgery-{next(self._numbers)}", saga=self._account())
-        if roll < 0.1:
+        if self._dice.random() < 0.04:
             number = f"invoice-{next(self._numbers)}"
             return Issued(item=number, saga=number, due=_from_now(self._term()))
         return self._deposit()
@@ -94,7 +93,7 @@ class Load:
         return Deposit(item=item, saga=self._account(), term=self._term())
 
     def _account(self) -> str:
-        is_hot = self._dice.random() < 0.05
+        is_hot = self._dice.random() < 0.01
         return f"account-{self._dice.randrange(HOT_ACCOUNTS if is_hot else ACCOUNTS)}"
 
     def _term(self) -> float:

@@ -54,6 +54,8 @@ class Claim:
         plans, again = self._plan(group)
         busy = {plan.row.seq: plan for plan in plans if self._experience.is_busy(plan.refs)}
         self._step_back(list(busy.values()))
+        # These cost no handler time, so claims grow until they are past a busy saga's backlog.
+        self._experience.learn(len(busy), 0)
         plans = [plan for plan in plans if plan.row.seq not in busy]
         if not plans:
             return again
@@ -83,13 +85,14 @@ class Claim:
             # An outage will show again at the first single row, and end the claim there.
             return [[row] for row in rows]
         fault = fault_of(error)
-        if culprit is None and fault == "outage":
+        if culprit is None and fault == "outage" and not batch.handled:
             self._hand_back(rows)
             raise error
         plan = culprit or batch.plans[0]
         position = rows.index(plan.row)
         before, after = rows[:position], rows[position + 1 :]
-        if batch.lost_connection:
+        # A handler that outlasts the idle limit may run no SQL, and so not be the one to notice.
+        if batch.lost_connection or (culprit is None and fault == "outage"):
             return [before, self._disconnected(plan, batch.last_seconds, error), after]
         if fault == "conflict" and len(rows) > 1:
             return [[row] for row in rows]
@@ -108,7 +111,8 @@ class Claim:
     def _disconnected(self, plan: Plan, seconds: float, error: Exception) -> Group:
         """An outage spends no attempt, unless it is the handler that keeps causing it."""
         row, idle = plan.row, self._runtime.settings.idle_timeout
-        if seconds >= idle or row.disconnects >= _MOST_DISCONNECTS:
+        # Once may be a frozen worker or a stalled network.
+        if row.disconnects >= (1 if seconds >= idle else _MOST_DISCONNECTS):
             blame = SagasError(
                 f"The handler lost its database connection after {seconds:.1f} s, and not by "
                 f"chance. It may idle for {idle:g} s (sagas_idle_timeout): move slow work to a "

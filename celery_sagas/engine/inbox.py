@@ -50,7 +50,7 @@ def accept_request(runtime: Runtime, pump: Pump, row: MessageRow) -> None:
         return store.messages.add_claimed(row, token, now + recovery.LEASE)
 
     crash.reach("received", [row])
-    stored = runtime.transact(store_claimed)
+    stored = runtime.transact_in_worker(store_claimed)
     crash.reach("stored", [row])
     if stored is None:
         relay.publish_due(runtime)
@@ -69,7 +69,7 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
             unit.write()
         return unit
 
-    runtime.transact(park).mail.committed()
+    runtime.transact_in_worker(park).mail.committed()
 
 
 def _accept_outcome(runtime: Runtime, row: MessageRow) -> None:
@@ -81,7 +81,7 @@ def _accept_outcome(runtime: Runtime, row: MessageRow) -> None:
 
 def _store(runtime: Runtime, mail: Mail, row: MessageRow) -> None:
     crash.reach("received", [row])
-    runtime.transact(mail.write)
+    runtime.transact_in_worker(mail.write)
     crash.reach("stored", [row])
     mail.committed()
     crash.reach("before_acknowledge", [row])

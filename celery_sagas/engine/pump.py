@@ -59,7 +59,8 @@ class Pump:
         return claim
 
     def _claim(self, token: str, size: int) -> list[StoredMessage]:
-        with self.runtime.brief() as store:
+        idle = self.runtime.settings.idle_timeout
+        with self.runtime.brief() as store, store.bounded_brief(idle):
             now = store.now()
             return store.messages.claim(token, size, now, now + recovery.LEASE)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _CONFLICT_TRIES = 5
+_LOCK_WAIT = 2.0
 
 logger = logging.getLogger("celery_sagas")
 
@@ -62,6 +63,15 @@ class Runtime:
         else:
             with self.database.brief() as connection:
                 yield self.store(connection)
+
+    def transact_in_worker(self, work: Callable[[Store], _T]) -> _T:
+        """Like ``transact``, but a worker that freezes in it lets go of its locks."""
+
+        def bounded(store: Store) -> _T:
+            with store.bounded(_LOCK_WAIT, self.settings.idle_timeout):
+                return work(store)
+
+        return self.transact(bounded)
 
     def transact(self, work: Callable[[Store], _T]) -> _T:
         """Do the work in a transaction of our own, again from its start after a deadlock."""

@@ -1,7 +1,7 @@
 """One endpoint's rows, seen through one connection."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from celery_sagas.model.times import utc_now
 from celery_sagas.store import bounds, bulk
 from celery_sagas.store.calls import Calls
+from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
 from celery_sagas.store.messages import Messages
@@ -77,6 +78,10 @@ class Store:
 
     def bounded(self, lock_wait: float, idle: float) -> AbstractContextManager[None]:
         return bounds.bounded(self.connection, lock_wait, idle)
+
+    def bounded_brief(self, idle: float) -> AbstractContextManager[None]:
+        """Only on MySQL does a brief connection keep locks from one statement to the next."""
+        return self.bounded(1, idle) if self.backend in MYSQL else nullcontext()
 
     def change_lock_wait(self, seconds: float) -> None:
         bounds.change_lock_wait(self.connection, seconds)

@@ -52,6 +52,10 @@ def wait_for_release(saga=None, ctx=None):
         time.sleep(0.02)
 
 
+def outlast_idle_limit(saga, ctx):
+    time.sleep(bank.RIG.settings["sagas_idle_timeout"] + 0.5)
+
+
 def send_mail(saga, ctx):
     bank.enqueue_mail(ctx)
 

@@ -43,6 +43,7 @@ class Lab:
     def __enter__(self):
         self.sagas.migrate()
         self.ledger.create()
+        self._stack.callback(self.ledger.engine.dispose)
         self._stack.callback(self.sagas.close)
         self._stack.enter_context(self.database_link)
         self._stack.enter_context(self.broker_link)
@@ -109,8 +110,10 @@ class Lab:
         """Wait until no work is left, then demand that every guarantee held."""
 
         def is_done():
-            assert check(self.ledger.read()).findings["lost"][:10] == []
-            assert (self.count("messages"), self.count("outbox")) == (parked, unsent)
+            lost = check(self.ledger.read()).findings["lost"]
+            assert not lost, lost[:10]
+            left = self.count("messages"), self.count("outbox")
+            assert left == (parked, unsent), left
             return True
 
         self.wait_until(is_done, "all work to be done")

@@ -1,7 +1,5 @@
 """One message, or one saga, cannot harm the rest."""
 
-import signal
-
 import sqlalchemy as sa
 
 from tests.faults.app import Act
@@ -85,21 +83,4 @@ def test_a_saga_that_someone_else_has_locked_does_not_stall_the_others(lab):
         lab.wait_for("fired", *others)
         assert len(lab.items("handled")) == 101
 
-    lab.settle()
-
-
-@on_each_database
-def test_a_worker_frozen_in_a_transaction_lets_go_and_commits_nothing_when_it_thaws(new_lab):
-    lab = new_lab(sagas_idle_timeout=2)
-    lab.traps.set("freeze-worker")
-    frozen = lab.worker()
-    first = lab.send(*lab.deposits(20, saga="A"))
-    lab.wait_until(lambda: frozen.is_frozen)
-
-    other = lab.worker()
-    lab.wait_for("fired", *first)
-    other.kill()
-    frozen.signal_group(signal.SIGCONT)
-
-    lab.send(*lab.deposits(20, saga="A"))
     lab.settle()

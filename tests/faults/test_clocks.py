@@ -8,8 +8,9 @@ import time_machine
 from celery.signals import task_received
 
 from chaos import app as bank
-from chaos.app import Deposit
+from chaos.app import Issued
 from chaos.ledger import Entry
+from tests.faults.app import Act
 
 TEN_MINUTES = 600
 
@@ -33,14 +34,16 @@ def slow():
 
 def send_with_delay(rig):
     sagas = rig.build()
-    rig.ledger.commit(Entry("sent", "delayed", due=rig.ledger.now() + 1.5, note=str(time.time())))
-    sagas.send(Deposit(item="delayed", saga="A", term=1.5), delay=1.5)
+    now = rig.ledger.now()
+    rig.ledger.commit(Entry("sent", "A", due=now + 1, note=str(time.time())))
+    due = datetime.fromtimestamp(now + 2.5, timezone.utc)
+    sagas.send(Issued(item="A", saga="A", due=due), delay=1)
 
 
 @pytest.mark.parametrize(("worker", "web"), [("fast", "slow"), ("slow", "fast")])
 def test_clocks_ten_minutes_out_make_nothing_early_or_late_and_no_busy_loop(lab, worker, web):
     lab.worker(patch=f"{__name__}:{worker}")
-    lab.wait_for("fired", *lab.send(*lab.deposits(1)))
+    lab.wait_for("handled", *lab.send(Act(item="ready", saga="B", does="nothing")))
 
     assert lab.process(f"{__name__}:send_with_delay", patch=f"{__name__}:{web}").wait() == 0
 
@@ -48,5 +51,5 @@ def test_clocks_ten_minutes_out_make_nothing_early_or_late_and_no_busy_loop(lab,
     sent, handled = lab.ledger.read("sent")[-1], lab.ledger.read("handled")[-1]
     assert abs(float(sent.note) - sent.at) > TEN_MINUTES / 2
     assert handled.at >= sent.due
-    # Four things were due. A worker that spins is woken hundreds of times a second.
+    # Three things were due. A worker that spins is woken hundreds of times a second.
     assert 0 < len(lab.items("woken")) < 40
