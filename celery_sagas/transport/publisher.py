@@ -3,11 +3,10 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from celery_sagas.model.errors import BrokerUnavailable
 from celery_sagas.model.rows import OutboxRow
 from celery_sagas.transport import envelope, signatures
 from celery_sagas.transport.link import Link
@@ -63,15 +62,15 @@ class BrokerPublisher:
                 )
 
     def publish_now(self, row: OutboxRow) -> None:
-        """For a caller with no outbox to try again from, whose idle connection may have died."""
+        """For a caller with no outbox to try again from.
+
+        Since its last message the connection may have died, or the queue been deleted.
+        """
         with self._lock():
-            was_open = self._link.connection is not None
-            try:
-                self.publish(row)
-            except BrokerUnavailable:
-                if not was_open:
-                    raise
-                self.publish(row)
+            if self._link.connection is not None:
+                with suppress(Exception):
+                    return self.publish(row)
+            return self.publish(row)
 
     def close(self) -> None:
         self._waker.close()
