@@ -145,7 +145,7 @@ _table(
     sa.Column("requested_change", Token(16)),
     sa.Column("rejection", Token(16)),
     _index("history_at", "endpoint", "at", "seq"),
-    _index("history_saga", "saga_id", "seq"),
+    _index("history_key", "key", "at"),
     _index("history_timeout", "timeout_id", having="timeout_id"),
 )
 

@@ -90,7 +90,7 @@ class TimeoutList:
         due = times.when(at, delay)
         check_reschedule(due, message)
         request = ChangeRequest("Reschedule", timeout_id(id), due)
-        request = _signed(request, expected_version, actor, reason, operation_id)
+        request = signed(request, expected_version, actor, reason, operation_id)
         moved = self._change(request, message, session)
         assert moved is not None
         return moved
@@ -129,7 +129,7 @@ class TimeoutList:
         operation_id: str | None = None,
     ) -> None:
         request = ChangeRequest("Cancel", timeout_id(id))
-        self._change(_signed(request, expected_version, actor, reason, operation_id), None, session)
+        self._change(signed(request, expected_version, actor, reason, operation_id), None, session)
 
     def key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
         """How the key may be stored: as given, or as the type that a saga declares for it."""
@@ -216,7 +216,7 @@ def check_limit(limit: int | None) -> None:
         raise InvalidArgument(f"limit={limit!r} is not a whole number from 0.")
 
 
-def _signed(
+def signed(
     request: ChangeRequest,
     expected_version: int | None,
     actor: str | None,

@@ -1,10 +1,7 @@
 """Timeout rows. Except for staging, they change only under their saga's lock."""
 
-import heapq
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,8 +9,10 @@ import sqlalchemy as sa
 from celery_sagas.model.rows import TimeoutRow
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.part import Part, columns_of, rows_as
+from celery_sagas.store.search.timeouts import TimeoutQuery as TimeoutQuery
+from celery_sagas.store.search.timeouts import TimeoutSearch
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here, delete_using, update_using, using
-from celery_sagas.store.tables import sagas, timeouts
+from celery_sagas.store.tables import timeouts
 
 STATUSES = ("waiting", "staged", "failed")
 
@@ -46,18 +45,6 @@ _STAGE = update_using(timeouts).where(_THESE).values(status="staged")
 _SET_STATUS = update_using(timeouts).where(_THESE, _t.trigger_id == sa.bindparam("trigger"))
 
 
-@dataclass(frozen=True)
-class TimeoutQuery:
-    """Which timeouts to list. An empty collection or None means any."""
-
-    statuses: Sequence[str] = STATUSES
-    saga_types: Sequence[str] = ()
-    keys: Sequence[str] = ()
-    due_from: datetime | None = None
-    due_before: datetime | None = None
-    after: tuple[datetime, str] | None = None
-
-
 class Timeouts(Part):
     def get(self, ids: Collection[str], *, latest: bool = False) -> list[TimeoutRow]:
         """With ``latest``, see past the snapshot of a caller's MySQL transaction."""
@@ -76,21 +63,7 @@ class Timeouts(Part):
 
     def page(self, query: TimeoutQuery, limit: int | None) -> list[TimeoutRow]:
         """Timeouts by due time, then id."""
-        statement = _SELECT.where(*_conditions(query)).order_by(_t.due_at, _t.id).limit(limit)
-        if query.keys:
-            owners = sa.select(sagas.c.id).where(
-                sagas.c.endpoint == ENDPOINT, sagas.c.key.in_(query.keys)
-            )
-            ids = list(self._store.execute(owners).scalars())
-            statement = statement.where(_OF_SAGAS, _t.status.in_(query.statuses))
-            return self._rows(statement, ids=ids) if ids else []
-        # The index begins with the status, so each status is one ordered range.
-        ranges = [
-            self._rows(statement.where(_t.endpoint == ENDPOINT, _t.status == status))
-            for status in query.statuses
-        ]
-        merged = heapq.merge(*ranges, key=lambda row: (row.due_at, row.id))
-        return list(islice({row.id: row for row in merged}.values(), limit))
+        return TimeoutSearch(self._store).page(query, limit)
 
     def add(self, rows: Sequence[TimeoutRow]) -> None:
         self._store.insert(timeouts, rows)
@@ -121,17 +94,3 @@ class Timeouts(Part):
 
     def _rows(self, statement: sa.Executable, **parameters: Any) -> list[TimeoutRow]:
         return rows_as(TimeoutRow, self._store.execute(statement, **parameters))
-
-
-def _conditions(query: TimeoutQuery) -> list[sa.ColumnElement[bool]]:
-    conditions: list[sa.ColumnElement[bool]] = []
-    if query.saga_types:
-        conditions.append(_t.saga_type.in_(query.saga_types))
-    if query.due_from is not None:
-        conditions.append(_t.due_at >= query.due_from)
-    if query.due_before is not None:
-        conditions.append(_t.due_at < query.due_before)
-    if query.after is not None:
-        due_at, last = query.after
-        conditions += [_t.due_at >= due_at, sa.or_(_t.due_at > due_at, _t.id > last)]
-    return conditions

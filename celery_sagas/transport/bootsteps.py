@@ -9,7 +9,7 @@ from celery.utils.text import str_to_list
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.model.errors import SagasError
 from celery_sagas.model.settings import Settings
-from celery_sagas.transport import startup, strays
+from celery_sagas.transport import clocks, startup, strays
 from celery_sagas.transport.link import queue_named
 from celery_sagas.transport.satellite import Satellite
 from celery_sagas.transport.tasks import Host
@@ -37,6 +37,7 @@ class WorkerSetup:
             self._serving = self._choose_queues(self._host.settings)
             if self._serving:
                 startup.check_worker(self._app, self._host.runtime)
+                clocks.answer_for_clock()
         except SagasError as error:
             raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
 

@@ -1,0 +1,39 @@
+"""Which timeouts, sagas or failed messages are meant. Fields left out match everything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class TimeoutFilter:
+    status: Literal["pending", "overdue", "failed"] | None = None
+    """Pending includes overdue."""
+    saga: str | None = None
+    key: str | None = None
+    """The whole key, as typed or as listed."""
+    saga_id: str | None = None
+    type: str | None = None
+    name: str | None = None
+    due_after: datetime | None = None
+    """Inclusive."""
+    due_before: datetime | None = None
+    """Exclusive."""
+
+
+@dataclass(frozen=True)
+class SagaFilter:
+    status: Literal["live", "completed", "waiting"] | None = None
+    saga: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class FailedFilter:
+    type: str | None = None
+    error: str | None = None
+    """Text that the error contains, in any letter case."""
+    failed_after: datetime | None = None
+    failed_before: datetime | None = None

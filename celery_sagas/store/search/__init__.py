@@ -1,0 +1,1 @@
+"""What operators ask: lists, counts and totals. Nothing here locks or writes."""

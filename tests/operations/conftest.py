@@ -1,0 +1,17 @@
+import pytest
+
+from tests.operations.desk import open_desk
+from tests.support.servers import DATABASES, fresh_database
+
+
+@pytest.fixture(scope="package", params=DATABASES)
+def shared_database(request, tmp_path_factory):
+    with fresh_database(request.param, tmp_path_factory.mktemp("operations")) as url:
+        yield url
+
+
+@pytest.fixture
+def desk(shared_database):
+    """An endpoint of its own among the other tests' rows, which it must never see."""
+    with open_desk(shared_database) as desk:
+        yield desk
