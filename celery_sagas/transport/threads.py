@@ -82,7 +82,8 @@ class Supervised:
         while not self._stopping.wait(pause):
             try:
                 pause, last_problem = self._turn(), None
-            except Exception as error:
+            # A receiver's sys.exit() would end only this thread, in silence.
+            except (Exception, SystemExit) as error:
                 problem = summary(error)
                 if problem != last_problem:
                     expected = fault_of(error) or isinstance(error, BrokerUnavailable)
