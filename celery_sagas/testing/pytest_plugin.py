@@ -26,6 +26,15 @@ def saga_harness() -> Iterator[Callable[..., Harness]]:
 
 
 @pytest.fixture
+def django_saga_harness(db: None) -> Iterator[Callable[..., Harness]]:
+    """With pytest-django: ``harness = django_saga_harness()`` runs on the test's transaction."""
+    from celery_sagas.contrib.django.testing import django_harness
+
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(django_harness(*args, **options))
+
+
+@pytest.fixture
 def saga_worker(request: pytest.FixtureRequest) -> Iterator[Callable[..., LocalWorker]]:
     """Start real workers that end with the test: ``saga_worker("proj", settings={...})``.
 

@@ -52,7 +52,7 @@ class DjangoDatabase(Database):
             yield connection
 
     def has_caller(self, session: object) -> bool:
-        if session is not None or _in_transaction(self.django):
+        if session is not None or self._in_transaction():
             return True
         for other in db.connections.all(initialized_only=True):
             if any(not block._from_testcase for block in other.atomic_blocks):
@@ -102,6 +102,10 @@ class DjangoDatabase(Database):
 
     close = release
 
+    def _in_transaction(self) -> bool:
+        django = self.django
+        return bool(django.in_atomic_block or (django.connection and not django.autocommit))
+
     @contextmanager
     def _borrowed(self) -> Iterator[sa.Connection]:
         django = self.django
@@ -139,10 +143,6 @@ def _checked_driver(alias: str) -> str:
             "message. Switch it on, or choose another with sagas_database_alias."
         )
     return driver
-
-
-def _in_transaction(django: Any) -> bool:
-    return bool(django.in_atomic_block or (django.connection is not None and not django.autocommit))
 
 
 @contextmanager

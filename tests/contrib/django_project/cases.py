@@ -1,0 +1,269 @@
+"""Run by Django's own test runner, once for each database driver."""
+
+import os
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+from unittest import mock, skipIf
+from zoneinfo import ZoneInfo
+
+from django import db
+from django.core.management import CommandError, call_command
+from django.db import connection, transaction
+from django.test import TestCase, TransactionTestCase
+
+from celery_sagas import ChangeRejected, InvalidArgument, signals
+from celery_sagas.contrib.django import sagas
+from celery_sagas.contrib.django.testing import SagaTestMixin
+from celery_sagas.engine.dispatcher import Dispatcher
+from celery_sagas.engine.experience import Experience
+from tests.contrib.django_project.depot.models import Entry
+from tests.contrib.django_project.depot.sagas import (
+    Opened,
+    Parcel,
+    Write,
+    attempts,
+    cut_connection,
+    fail,
+    hooks,
+)
+from tests.support.servers import unique_name
+
+LATER = datetime.now(timezone.utc) + timedelta(days=30)
+needs_a_server = skipIf(connection.vendor == "sqlite", "SQLite has no connection to lose")
+
+
+def entries():
+    return sorted(Entry.objects.values_list("text", flat=True))
+
+
+def waiting():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM celery_sagas_messages")
+        return cursor.fetchone()[0]
+
+
+def work():
+    """Handle all that is ready, in batches as large as they come."""
+    with mock.patch.object(Experience, "claim_size", return_value=100):
+        while sagas.pump.step():
+            pass
+
+
+def work_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, entries()
+        Dispatcher(sagas.runtime).tick()
+        sagas.pump.work()
+
+
+class Case(TransactionTestCase):
+    databases = {"default", "other"}
+
+    def setUp(self):
+        hooks.clear()
+        attempts.clear()
+        # Every case leaves rows behind, which the flush after it must have removed.
+        assert (waiting(), sagas.timeouts.list(), sagas.failed.list()) == (0, [], [])
+
+
+class Sending(Case):
+    def test_row_and_message_vanish_together(self):
+        with self.assertRaises(RuntimeError), transaction.atomic():
+            Entry.objects.create(text="order")
+            sagas.send(Write(text="a"), message_id="given")
+            fail()
+        assert (entries(), waiting()) == ([], 0)
+        sagas.send(Write(text="a"), message_id="given")
+        assert waiting() == 1
+
+    def test_an_inner_savepoint_takes_only_its_own_message(self):
+        with transaction.atomic():
+            sagas.send(Write(text="outer"))
+            with suppress(RuntimeError), transaction.atomic():
+                Entry.objects.create(text="order")
+                sagas.send(Write(text="inner"))
+                fail()
+        work()
+        assert entries() == ["outer"]
+
+    def test_workers_are_woken_only_after_the_commit(self):
+        with mock.patch.object(sagas.runtime.publisher, "wake") as wake, transaction.atomic():
+            sagas.send(Write(text="a"))
+            wake.assert_not_called()
+        wake.assert_called_once()
+
+    def test_a_transaction_on_another_alias_is_refused(self):
+        with self.assertRaisesRegex(InvalidArgument, '"other"'), transaction.atomic("other"):
+            Entry.objects.using("other").create(text="order")
+            sagas.send(Write(text="a"))
+        assert (Entry.objects.using("other").count(), waiting()) == (0, 0)
+
+    def test_a_repeated_id_or_a_rejected_change_leaves_the_block_usable(self):
+        with transaction.atomic():
+            sagas.send(Write(text="a"), message_id="same")
+            sagas.send(Write(text="b"), message_id="same")
+            with self.assertRaises(ChangeRejected):
+                sagas.timeouts.cancel("00000000-0000-0000-0000-000000000000")
+            Entry.objects.create(text="order")
+        work()
+        assert entries() == ["a", "order"]
+
+    def test_a_transaction_begun_by_hand_is_joined(self):
+        transaction.set_autocommit(False)
+        self.addCleanup(transaction.set_autocommit, True)
+        sagas.send(Write(text="a"))
+        transaction.rollback()
+        assert waiting() == 0
+        transaction.rollback()
+
+    @needs_a_server
+    def test_a_lost_connection_raises_djangos_own_error(self):
+        with self.assertRaises(db.OperationalError), transaction.atomic():
+            cut_connection()
+            sagas.send(Write(text="a"))
+        assert waiting() == 0
+
+
+class Handling(Case):
+    def batch(self, then):
+        sagas.send_many([Write(text="a"), Write(text="b", then=then), Write(text="c")])
+        work_until(lambda: work() or waiting() == len(sagas.failed.list()))
+        return sagas.failed.list()
+
+    def test_writes_hooks_and_messages_of_a_failed_handler_vanish(self):
+        (failed,) = self.batch("raise")
+        assert "on purpose" in failed.error
+        assert entries() == sorted(hooks) == ["a", "c"]
+
+    def test_a_swallowed_error_is_blamed_on_its_own_message(self):
+        (failed,) = self.batch("swallow")
+        assert b'"b"' in failed.body
+        assert "atomic()" in failed.error
+        assert entries() == sorted(hooks) == ["a", "c"]
+
+    def test_an_error_in_a_savepoint_is_harmless(self):
+        assert self.batch("savepoint") == []
+        assert entries() == attempts == ["a", "b", "c"]
+
+    def test_the_contexts_session_shares_the_transaction(self):
+        assert self.batch("session") == []
+        assert entries() == ["100% by session", "a", "b", "c"]
+
+    def test_a_failing_hook_skips_neither_other_hooks_nor_signals(self):
+        receiver = mock.Mock()
+        signals.saga_started.connect(started := lambda **named: receiver())
+        sagas.send_many([Write(text="a", then="bad hook"), Opened(number="P", due=LATER)])
+        with self.assertLogs("celery_sagas", "ERROR"):
+            work_until(lambda: work() or not waiting())
+        signals.saga_started.disconnect(started)
+        assert (hooks, attempts, receiver.call_count) == (["a", "P"], ["a"], 1)
+
+    def test_any_text_is_kept(self):
+        number = "50% ü 🚚 %s ?"
+        sagas.send(Opened(number=number, due=LATER))
+        work()
+        assert sagas.state(Parcel, number).number == number
+
+    def test_a_due_time_is_the_same_instant_whatever_the_connections_zone(self):
+        # New York's clocks show 01:30 twice that night.
+        due = datetime(2099, 11, 1, 1, 30, 0, 123456, ZoneInfo("America/New_York"), fold=1)
+        sagas.send(Opened(number="far", due=due))
+        sagas.send(Opened(number="hour", due=datetime.now(timezone.utc) + timedelta(hours=1)))
+        sagas.send(Opened(number="past", due=datetime.now(timezone.utc) - timedelta(minutes=1)))
+        work_until(lambda: "expired past" in entries())
+        hour, far = sagas.timeouts.list()
+        assert far.due_at == datetime(2099, 11, 1, 6, 30, 0, 123456, timezone.utc)
+        assert (hour.key, hour.overdue) == ("hour", False)
+
+    def test_a_naive_time_is_refused_with_advice(self):
+        with self.assertRaisesRegex(InvalidArgument, "zone"):
+            sagas.send(Write(text="a"), at=datetime.now())
+
+    @needs_a_server
+    def test_a_connection_lost_in_a_handler_spends_no_attempt(self):
+        assert self.batch("disconnect") == []
+        assert entries() == ["a", "b", "c"]
+
+    @needs_a_server
+    def test_the_dispatcher_reconnects_after_an_outage(self):
+        dispatcher = Dispatcher(sagas.runtime)
+        dispatcher.tick()
+        cut_connection()
+        with self.assertRaisesRegex(Exception, "(?i)connection|gone away"):
+            dispatcher.tick()
+        assert dispatcher.tick() is False
+
+    def test_a_forked_child_uses_a_connection_of_its_own(self):
+        sagas.send(Write(text="parent"))
+        inherited = connection.connection
+        if (pid := os.fork()) == 0:
+            try:
+                sagas.send(Write(text="child"))
+                shared = connection.connection is inherited
+                connection.close()
+                os._exit(shared)
+            finally:
+                os._exit(2)
+        assert os.waitpid(pid, 0)[1] == 0
+        work()
+        assert entries() == ["child", "parent"]
+
+
+class Commands(Case):
+    def test_call_command_changes_a_timeout_or_raises(self):
+        sagas.send(Opened(number="P", due=LATER))
+        work()
+        (timeout,) = sagas.timeouts.list()
+        call_command("sagas", "timeouts", "cancel", timeout.id)
+        assert sagas.timeouts.list() == []
+        with self.assertRaises(CommandError):
+            call_command("sagas", "timeouts", "cancel", unique_name())
+
+    def test_a_flush_that_is_declined_or_elsewhere_keeps_the_rows(self):
+        sagas.send(Write(text="a"))
+        with mock.patch("builtins.input", return_value="no"):
+            call_command("flush")
+        call_command("flush", database="other", interactive=False)
+        assert waiting() == 1
+
+
+class VirtualTime(SagaTestMixin, TestCase):
+    harness_options = {"now": datetime(2030, 1, 1, tzinfo=timezone.utc)}
+
+    def setUp(self):
+        hooks.clear()
+        assert (waiting(), self.harness.timeouts.list()) == (0, [])
+
+    def test_a_timeout_fires_when_the_clock_gets_there(self):
+        sagas.send(Opened(number="P", due=datetime(2030, 1, 31, tzinfo=timezone.utc)))
+        self.harness.advance(timedelta(days=30, seconds=-1))
+        assert (entries(), hooks) == (["opened P"], ["P"])
+        self.harness.advance(1)
+        assert entries() == ["expired P", "opened P"]
+
+    def test_messages_are_handled_as_the_outermost_block_ends(self):
+        with transaction.atomic():
+            with transaction.atomic():
+                sagas.send(Write(text="kept"))
+            with suppress(RuntimeError), transaction.atomic():
+                sagas.send(Write(text="undone"))
+                fail()
+            assert entries() == []
+        assert entries() == ["kept"]
+        assert self.harness.messages(Write) == [Write(text="kept")]
+
+    def test_a_handlers_error_reaches_the_test(self):
+        with self.assertRaisesRegex(RuntimeError, "on purpose"):
+            sagas.send(Write(text="a", then="raise"))
+        assert (entries(), hooks) == ([], [])
+
+
+class VirtualTimeWithRealCommits(SagaTestMixin, TransactionTestCase):
+    def test_a_message_is_handled_at_the_commit(self):
+        with transaction.atomic():
+            sagas.send(Opened(number="P", due=self.harness.now + timedelta(days=1)))
+            assert entries() == []
+        self.harness.advance(timedelta(days=1))
+        assert entries() == ["expired P", "opened P"]

@@ -1,0 +1,5 @@
+from django.db import models
+
+
+class Entry(models.Model):
+    text = models.CharField(max_length=100, unique=True)

@@ -1,0 +1,86 @@
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+
+import sqlalchemy as sa
+from django.db import IntegrityError, connection, connections, transaction
+
+from celery_sagas import Context, Message, Saga, on_timeout, starts
+from celery_sagas.contrib.django import sagas
+from tests.contrib.django_project.depot.models import Entry
+
+hooks = []
+attempts = []
+
+
+class Opened(Message):
+    number: str
+    due: datetime
+
+
+class Expired(Message):
+    pass
+
+
+class Parcel(Saga, key="number"):
+    number: str
+
+    @starts
+    def opened(self, message: Opened, ctx: Context) -> None:
+        Entry.objects.create(text=f"opened {self.number}")
+        transaction.on_commit(partial(hooks.append, self.number))
+        ctx.request_timeout(Expired(), at=message.due)
+
+    @on_timeout
+    def expired(self, timeout: Expired, ctx: Context) -> None:
+        Entry.objects.create(text=f"expired {self.number}")
+        ctx.complete()
+
+
+class Write(Message):
+    text: str
+    then: str = ""
+
+
+def fail():
+    raise RuntimeError("on purpose")
+
+
+def cut_connection():
+    """End this thread's session from the server's side."""
+    postgresql = connection.vendor == "postgresql"
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()" if postgresql else "SELECT connection_id()")
+        (session,) = cursor.fetchone()
+    second = connections.create_connection("default")
+    with second.cursor() as cursor:
+        cursor.execute(
+            f"SELECT pg_terminate_backend({session}, 20000)" if postgresql else f"KILL {session}"
+        )
+    second.close()
+
+
+@sagas.handler
+def write(message: Write, ctx: Context) -> None:
+    attempts.append(message.text)
+    Entry.objects.create(text=message.text)
+    if message.then == "bad hook":
+        transaction.on_commit(partial(fail))
+    transaction.on_commit(partial(hooks.append, message.text))
+    if message.then == "raise":
+        sagas.send(Write(text="sent by a failure"))
+        fail()
+    if message.then == "swallow":
+        with suppress(IntegrityError):
+            Entry.objects.create(text=message.text)
+    if message.then == "savepoint":
+        with suppress(IntegrityError), transaction.atomic():
+            Entry.objects.create(text=message.text)
+    if message.then == "session":
+        insert = sa.text("INSERT INTO depot_entry (text) VALUES (:text)")
+        with suppress(sa.exc.IntegrityError), ctx.session.begin_nested():
+            ctx.session.execute(insert, {"text": message.text})
+        ctx.session.execute(insert, {"text": "100% by session"})
+    if message.then == "disconnect" and attempts.count(message.text) == 1:
+        cut_connection()
+        Entry.objects.create(text="never")

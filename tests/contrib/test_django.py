@@ -1,0 +1,111 @@
+import json
+import textwrap
+
+import pytest
+
+from tests.contrib.processes import python
+
+PROJECT = "tests.contrib.django_project"
+DRIVERS = ["sqlite", "postgresql+psycopg", "postgresql+psycopg2", "mysql+pymysql"]
+
+
+def environment(url, **settings):
+    return {
+        "DJANGO_SETTINGS_MODULE": f"{PROJECT}.settings",
+        "DEPOT_DATABASE": url,
+        "DEPOT_SETTINGS": json.dumps(settings),
+    }
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
+    url = f"{driver}://{new_database(driver.partition('+')[0]).partition('://')[2]}"
+    output = python("-m", "django", "test", "--noinput", f"{PROJECT}.cases", env=environment(url))
+    assert "Ran 24 tests" in output
+
+
+def test_the_fixture_works_with_pytest_django(sqlite_url):
+    cases = "tests/contrib/django_project/pytest_cases.py"
+    options = ("-p", "no:celery", "-p", "no:cacheprovider", "--noconftest")
+    assert "2 passed" in python("-m", "pytest", *options, cases, env=environment(sqlite_url))
+
+
+def test_system_checks_name_each_bad_setting(sqlite_url):
+    script = """
+        import django
+        django.setup()
+        from django.core.checks import run_checks
+        from django.test import override_settings
+        from celery_sagas.contrib.django import sagas
+
+        for settings in (
+            {},
+            {"CELERY_SAGAS_RETENSION": 5},
+            {"CELERY_SAGAS_BATCH_SIZE": 0},
+            {"CELERY_SAGAS_DATABASE_ALIAS": "othr"},
+            {"CELERY_SAGAS_DATABASE_URL": "sqlite://"},
+            {"SAGAS_RETENTION": 5},
+        ):
+            with override_settings(**settings):
+                sagas.init_app(sagas.app)
+                print([f"{each.id} {each.msg}" for each in run_checks()])
+    """
+    output = python("-c", textwrap.dedent(script), env=environment(sqlite_url))
+    clean, misspelt, bad, alias, url, unread = output.splitlines()
+    assert clean == "[]"
+    assert "E001" in misspelt and "sagas_retention" in misspelt
+    assert "E001 sagas_batch_size cannot be 0" in bad
+    assert "E001" in alias and '"other"' in alias
+    assert "W001" in url
+    assert "E002 SAGAS_RETENTION" in unread
+
+
+@pytest.mark.parametrize("own_sagas_first", [True, False])
+def test_a_configured_project_shares_one_endpoint_on_the_chosen_alias(own_sagas_first, tmp_path):
+    script = f"""
+        import django
+        from celery import Celery
+        from django.conf import settings
+        from django.core.management import call_command
+        from django.db import connections, transaction
+        from celery_sagas import Context, Message, Sagas
+
+        def database(name):
+            return dict(ENGINE="django.db.backends.sqlite3", NAME=name)
+
+        def make():
+            app = Celery("shop", broker="memory://")
+            app.config_from_object("django.conf:settings", namespace="CELERY")
+            return app
+
+        settings.configure(
+            INSTALLED_APPS=["celery_sagas.contrib.django"],
+            DATABASES=dict(default=database("main"), orders=database("orders")),
+            CELERY_SAGAS_DATABASE_ALIAS="orders",
+        )
+        if {own_sagas_first}:
+            own = Sagas(make())
+        django.setup()
+        from celery_sagas.contrib.django import sagas
+
+        class Ping(Message):
+            text: str
+
+        @sagas.handler
+        def show(message: Ping, ctx: Context) -> None:
+            print(message.text)
+
+        if not {own_sagas_first}:
+            app = make()
+            assert sagas.app is app
+            own = Sagas(app)
+        call_command("migrate", verbosity=0)
+        assert connections["orders"].introspection.table_names() == []
+        call_command("migrate", database="orders", verbosity=0)
+        for keep in (False, True):
+            with transaction.atomic("orders"):
+                own.send(Ping(text=f"kept: {{keep}}"))
+                transaction.set_rollback(not keep, "orders")
+        own.pump.work()
+    """
+    assert python("-c", textwrap.dedent(script), cwd=tmp_path) == "kept: True\n"
