@@ -18,7 +18,7 @@ from benchmarks import marks, usage
 from benchmarks.contenders import Stored, tables
 from benchmarks.trial import Trial, current
 
-PATIENCE = 300
+PATIENCE = 120
 """Seconds to wait for any one thing before the trial fails."""
 
 
@@ -78,10 +78,12 @@ class Bench:
         for number in numbers:
             self.contender.pay(number)
 
-    def wait(self, condition: Callable[[], object], what: Callable[[], str]) -> float:
+    def wait(
+        self, condition: Callable[[], object], what: Callable[[], str], patience=PATIENCE
+    ) -> float:
         """Returns the time at which the check that succeeded began."""
         started = time.time()
-        deadline = started + self.trial.options.get("patience", PATIENCE)
+        deadline = started + patience
         while (began := time.time()) < deadline:
             if condition():
                 return began
@@ -112,6 +114,7 @@ class Bench:
             ended = self.wait(
                 lambda: self.contender.stored() == self.expected,
                 lambda: f"{self.expected}; the database has {self.contender.stored()}",
+                self.trial.options.get("commit_patience", PATIENCE),
             )
         if missing := set(numbers) - set(marks.times(kind)):
             raise WorkNotDone(f"The {kind!r} handler never ran for {len(missing)} messages.")
@@ -148,4 +151,6 @@ def perform(trial: Trial) -> dict:
 
 
 if __name__ == "__main__":
+    # Workers are in sessions of their own, so only `perform` can stop them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     Path(current().folder, "figures.json").write_text(json.dumps(perform(current())))

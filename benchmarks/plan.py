@@ -14,6 +14,7 @@ PARKED = ["comparison.parked"]
 DBOS = {"workers": 2}
 ROW = {"effect": "row"}
 # Per-message contenders reach their steady rate at once, so a short backlog measures them as well.
+HALF = {"invoices": 1000}
 SHORT = {"invoices": 500}
 LONG = {"invoices": 5000}
 UNBATCHED = {"settings": {"sagas_batch_size": 1}}
@@ -21,9 +22,9 @@ UNBATCHED = {"settings": {"sagas_batch_size": 1}}
 SUITES = {
     "comparison": [
         Case("sagas", "sagas", COMPARISON),
-        Case("noop", "noop", COMPARISON),
-        Case("by_hand", "by_hand", COMPARISON),
-        Case("dbos", "dbos_workflows", COMPARISON, DBOS),
+        Case("noop", "noop", COMPARISON, HALF),
+        Case("by_hand", "by_hand", COMPARISON, HALF),
+        Case("dbos", "dbos_workflows", COMPARISON, DBOS | HALF),
     ],
     "apps": [
         Case("session", "sagas", DRAIN + TRICKLE, ROW),

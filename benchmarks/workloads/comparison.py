@@ -114,7 +114,7 @@ def parked(bench: Bench) -> dict:
         numbers = bench.numbers(bench.sized(more))
         for number in numbers:
             bench.contender.issue(number, in_a_month())
-        bench.finish("issued", numbers, waiting=len(numbers))
+        bench.finish("issued", numbers, waiting=len(numbers), handled=len(numbers))
         figures[name] = bench.memory_mb()
     return figures
 
@@ -140,7 +140,7 @@ def slow_senders(bench: Bench) -> dict:
     cpu = bench.cpu()
     for sender in senders:
         sender.start()
-    bench.finish("issued", numbers, waiting=len(numbers))
+    bench.finish("issued", numbers, waiting=len(numbers), handled=len(numbers))
     used = bench.cpu_since(cpu, "trickle", len(numbers))
     for sender in senders:
         sender.join()
