@@ -74,6 +74,11 @@ class Batch:
                 plan.row.attempts += 1
                 recovery.park(unit, plan.row, problem)
         unit.store.messages.delete(finished)
+        # Stepping back shuffles a saga's timeouts, which fire only in order. Unless each one
+        # that gets through calls up the next, a long line of them moves one step per back-off.
+        contended = {row.key for row in finished if row.deferrals and row.key is not None}
+        most = self._runtime.settings.batch_size
+        unit.mail.made_ready |= unit.store.messages.hasten(contended, unit.now, most)
 
     def _deliver(self, unit: Unit, plan: Plan) -> str | None:
         began = time.monotonic()

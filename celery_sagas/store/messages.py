@@ -58,6 +58,16 @@ _HELD = using(
     "messages_key",
 )
 _RELEASE = _UPDATE.values(held=False, available_at=_m.ordered_at)
+_STEPPED_BACK = using(
+    sa.select(_m.seq)
+    .where(*_FOR_KEYS, _m.available_at > _MOMENT, _m.deferrals > 0, _m.attempts == 0)
+    .where(_m.held == sa.false())
+    .order_by(_m.ordered_at)
+    .limit(sa.bindparam("most", type_=sa.Integer))
+    .with_for_update(skip_locked=True),
+    messages,
+    "messages_key",
+)
 _DELAYED = using(
     sa.select(_m.seq).where(
         *_FOR_KEYS, _m.message_id == sa.bindparam("id"), _m.available_at > _MOMENT
@@ -154,6 +164,15 @@ class Messages(Part):
         held = self._store.execute(_HELD, keys=[ref.key for ref in refs])
         seqs = [seq for seq, saga_type, key in held if (saga_type, key) in refs]
         if seqs:
+            self._store.execute(_RELEASE, seqs=seqs)
+        return bool(seqs)
+
+    def hasten(self, keys: Collection[str], now: datetime, most: int) -> bool:
+        """Make the oldest rows that stepped back from these keys ready, at their original time."""
+        if not keys:
+            return False
+        found = self._store.execute(_STEPPED_BACK, keys=list(keys), moment=now, most=most)
+        if seqs := list(found.scalars()):
             self._store.execute(_RELEASE, seqs=seqs)
         return bool(seqs)
 

@@ -9,7 +9,7 @@ from celery.utils.text import str_to_list
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.model.errors import SagasError
 from celery_sagas.model.settings import Settings
-from celery_sagas.transport import clocks, startup, strays
+from celery_sagas.transport import clocks, reconnect, startup, strays
 from celery_sagas.transport.link import queue_named
 from celery_sagas.transport.satellite import Satellite
 from celery_sagas.transport.tasks import Host
@@ -44,6 +44,7 @@ class WorkerSetup:
     def guard(self, consumer: Any) -> None:
         if self._serving:
             strays.guard(consumer, self._host.runtime)
+            reconnect.guard(consumer)
 
     def start(self) -> None:
         if not self._serving or self._threads:

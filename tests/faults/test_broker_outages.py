@@ -78,3 +78,16 @@ def test_a_timeout_commits_once_past_redis_visibility_timeout_and_two_restarts(n
         worker = lab.worker()
 
     assert lab.settle().timeouts == 20
+
+
+def test_a_worker_that_holds_wake_ups_survives_losing_redis_again_and_again(new_lab):
+    lab = new_lab(sagas_eta_horizon=3600)
+    worker = lab.worker()
+
+    for losses in range(3):
+        lab.wait_for("handled", *lab.send(*lab.deposits(1, term=1800), *lab.deposits(1)))
+        lab.wait_until(lambda count=losses: len(lab.items("fired")) > count)
+        with lab.broker_link.down():
+            lab.wait_until(lambda count=losses: worker.log.read_text().count("broker lost") > count)
+
+    lab.wait_for("fired", *lab.send(*lab.deposits(1)))
