@@ -14,7 +14,7 @@ from celery_sagas.testing.workers import LocalWorker, WorkerExited
 __all__ = ["BrokerNode", "WorkerNode"]
 
 
-class WorkerNode(CeleryTestWorker):
+class WorkerNode(CeleryTestWorker):  # type: ignore[misc]
     """A ``LocalWorker`` in place of a container: return it from ``celery_worker``."""
 
     def __init__(self, process: LocalWorker, app: Any = None) -> None:
@@ -68,7 +68,7 @@ class WorkerNode(CeleryTestWorker):
         raise AssertionError(f"{self.name()} logged {log!r}. {message}")
 
 
-class BrokerNode(CeleryTestBroker):
+class BrokerNode(CeleryTestBroker):  # type: ignore[misc]
     """A broker that is already running at ``url``: return it from ``celery_broker``."""
 
     def __init__(self, url: str, app: Any = None) -> None:
