@@ -1,0 +1,6 @@
+from flask_sqlalchemy import SQLAlchemy
+
+from celery_sagas import Sagas
+
+db = SQLAlchemy()
+sagas = Sagas()

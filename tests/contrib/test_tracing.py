@@ -1,0 +1,93 @@
+import json
+import logging
+import textwrap
+
+from celery import Celery
+
+from celery_sagas import Context, Message, Saga, Sagas, starts
+from tests.contrib.processes import python
+from tests.support.brokers import isolated_settings
+
+SEND = """
+    from celery_sagas.plugin import sagas
+    from project import app
+    from tests.contrib.traced_app import Broken, Ordered, start_tracing
+
+    sagas.migrate()
+    sagas.send(Ordered(tenant="B", number=42, secret="hush", wait=3600), headers={"tenant": "B"})
+    import sys
+    assert "opentelemetry" not in sys.modules
+
+    start_tracing()
+    from opentelemetry import trace
+    with trace.get_tracer("web").start_as_current_span("request"):
+        sagas.send(Ordered(tenant="A", number=42, secret="hush", wait=1), headers={"tenant": "A"})
+        sagas.send(Broken(secret="hush"))
+"""
+
+
+def test_with_settings_alone_trace_and_tenant_reach_a_timeouts_task(
+    sqlite_url, any_broker_url, new_endpoint, saga_worker, saga_wait, tmp_path
+):
+    settings = isolated_settings(any_broker_url, new_endpoint(any_broker_url)) | {
+        "imports": ["celery_sagas.plugin"],
+        "sagas_modules": ["tests.contrib.traced_app"],
+        "sagas_database_url": sqlite_url,
+        "sagas_propagate_headers": ["tenant"],
+    }
+    project = f"from celery import Celery\napp = Celery()\napp.conf.update({settings!r})\n"
+    (tmp_path / "project.py").write_text(project)
+    file = tmp_path / "spans"
+    python("-c", textwrap.dedent(SEND), env={"SPANS": str(file), "PYTHONPATH": str(tmp_path)})
+    worker = saga_worker("project", cwd=tmp_path, env={"SPANS": str(file)}, concurrency=1)
+    saga_wait(lambda: '"run remind"' in file.read_text())
+
+    spans = [json.loads(line) for line in file.read_text().splitlines()]
+    trace_id = spans[0]["context"]["trace_id"]
+    ours = {span["name"]: span for span in spans if span["context"]["trace_id"] == trace_id}
+    path = [ours[name] for name in ("request", "handle Ordered", "timeout Remind", "run remind")]
+    _, handled, fired, _ = path
+    assert [span["parent_id"] for span in path[1:]] == [s["context"]["span_id"] for s in path[:-1]]
+    assert [link["context"]["span_id"] for link in fired["links"]] == [fired["parent_id"]]
+    assert handled["attributes"]["saga.type"] == "Reminder"
+    assert "A" in handled["attributes"]["saga.key"]
+    assert ours["handle Broken"]["attributes"]["error.type"] == "ValueError"
+    others = [span for span in spans if span["context"]["trace_id"] != trace_id]
+    assert {span["name"] for span in others} == {"handle Ordered"}
+    assert all("B" in span["attributes"]["saga.key"] for span in others)
+    assert "hush" not in file.read_text()
+    assert "reminded A" in worker.logs() and "reminded B" not in worker.logs()
+
+
+class Shipped(Message):
+    number: str
+    address: str
+
+
+class Shipment(Saga, key="number"):
+    number: str
+
+    @starts
+    def shipped(self, message: Shipped, ctx: Context) -> None:
+        logging.getLogger("shop").warning("inside")
+        logging.getLogger("shop").warning("own key", extra={"key": "mine"})
+
+
+def test_log_records_in_a_handler_name_the_saga_but_not_the_payload(sqlite_url, caplog):
+    app = Celery("shop", broker="memory://", set_as_current=False)
+    app.conf.sagas_database_url = sqlite_url
+    sagas = Sagas(app)
+    sagas.register(Shipment)
+    sagas.migrate()
+    message_id = sagas.send(Shipped(number="S-1", address="hush"))
+    sagas.pump.work()
+    sagas.close()
+    logging.getLogger("shop").warning("outside")
+
+    inside, own, outside = (record for record in caplog.records if record.name == "shop")
+    assert logging.Formatter("%(saga)s %(key)s %(message_id)s").format(inside) == (
+        f"Shipment S-1 {message_id}"
+    )
+    assert "hush" not in repr(vars(inside))
+    assert (own.saga, own.key) == ("Shipment", "mine")
+    assert not hasattr(outside, "saga")
