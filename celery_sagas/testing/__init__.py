@@ -5,16 +5,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from celery_sagas.testing.driver import EndlessLoop
+    from celery_sagas.testing.exploration import Exploration, InvariantBroken, explore
     from celery_sagas.testing.harness import Harness
     from celery_sagas.testing.recorder import PublishedTask, Report
 
-__all__ = ["EndlessLoop", "Harness", "PublishedTask", "Report"]
+__all__ = [
+    "EndlessLoop",
+    "Exploration",
+    "Harness",
+    "InvariantBroken",
+    "PublishedTask",
+    "Report",
+    "explore",
+]
 
 _MODULES = {
     "EndlessLoop": "driver",
+    "Exploration": "exploration",
     "Harness": "harness",
+    "InvariantBroken": "exploration",
     "PublishedTask": "recorder",
     "Report": "recorder",
+    "explore": "exploration",
 }
 
 if not TYPE_CHECKING:

@@ -96,7 +96,7 @@ class Driver(Pump):
 
     def handle(self, token: str, rows: list[StoredMessage]) -> Claim:
         depth = 1 + max(self._depths.get(row.message_id, 0) for row in rows)
-        if strays := [row for row in rows if self._is_stray(row)]:
+        if strays := [row for row in rows if self.is_stray(row)]:
             self.runtime.transact(lambda store: store.messages.delete(strays))
         self.recorder.new_ids.clear()
         claim = super().handle(token, [row for row in rows if row not in strays])
@@ -126,7 +126,8 @@ class Driver(Pump):
         self.step()
         return True
 
-    def _is_stray(self, row: StoredMessage) -> bool:
+    def is_stray(self, row: StoredMessage) -> bool:
+        """Whether a handler sent it for a receiver that the test has left out."""
         if not (self.partial and row.kind == "message" and row.message_id in self._from_handlers):
             return False
         registry = self.runtime.registry

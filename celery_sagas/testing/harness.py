@@ -26,7 +26,7 @@ from celery_sagas.transport.signatures import CeleryTasks
 _M = TypeVar("_M", bound=Message)
 _S = TypeVar("_S", bound=Saga)
 
-LINES_ON_FAILURE = 60
+_LINES_ON_FAILURE = 60
 
 
 class Harness:
@@ -80,7 +80,7 @@ class Harness:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and (text := self.timeline(LINES_ON_FAILURE)):
+        if isinstance(error, Exception) and (text := self.timeline(_LINES_ON_FAILURE)):
             # What add_note does from Python 3.11. pytest shows notes on 3.10 too.
             vars(error).setdefault("__notes__", []).append(f"\nSaga timeline (UTC):\n{text}")
         self.close()
@@ -150,7 +150,7 @@ class Harness:
 
     # Looking
 
-    def messages(self, cls: type[_M]) -> list[_M]:
+    def messages(self, cls: type[_M] = Message) -> list[_M]:  # type: ignore[assignment]
         """Every message of that class or a subclass that was sent or published, oldest first."""
         return self._decoded([(sent.type, sent.body) for sent in self._recorder.sent], cls)
 

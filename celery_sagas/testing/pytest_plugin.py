@@ -14,24 +14,26 @@ if TYPE_CHECKING:
     from celery_sagas.testing.workers import LocalWorker
 
 _STARTED = pytest.StashKey["list[LocalWorker]"]()
+_OPENED = pytest.StashKey["list[Harness]"]()
+_TIMELINE_LINES = 60
 
 
 @pytest.fixture
-def saga_harness() -> Iterator[Callable[..., Harness]]:
+def saga_harness(request: pytest.FixtureRequest) -> Iterator[Callable[..., Harness]]:
     """Open a ``Harness`` that closes with the test: ``harness = saga_harness(OverdueInvoice)``."""
     from celery_sagas.testing import Harness
 
-    with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(Harness(*args, **options))
+    yield from _opener(request, Harness)
 
 
 @pytest.fixture
-def django_saga_harness(db: None) -> Iterator[Callable[..., Harness]]:
+def django_saga_harness(
+    request: pytest.FixtureRequest, db: None
+) -> Iterator[Callable[..., Harness]]:
     """With pytest-django: ``harness = django_saga_harness()`` runs on the test's transaction."""
     from celery_sagas.contrib.django.testing import django_harness
 
-    with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(django_harness(*args, **options))
+    yield from _opener(request, django_harness)
 
 
 @pytest.fixture
@@ -73,7 +75,21 @@ def pytest_runtest_makereport(
     if report.failed:
         for worker in item.stash.get(_STARTED, []):
             report.sections.append((f"Log of {worker!r}", worker.logs()))
+        for harness in item.stash.get(_OPENED, []):
+            report.sections.append(("Saga timeline (UTC)", harness.timeline(_TIMELINE_LINES)))
     return report
+
+
+def _opener(
+    request: pytest.FixtureRequest, make: Callable[..., Any]
+) -> Iterator[Callable[..., Harness]]:
+    def open_harness(*args: Any, **options: Any) -> Harness:
+        harness: Harness = stack.enter_context(make(*args, **options))
+        request.node.stash.setdefault(_OPENED, []).append(harness)
+        return harness
+
+    with ExitStack() as stack:
+        yield open_harness
 
 
 def _workers_of(item: pytest.Item) -> list[HasLogs]:

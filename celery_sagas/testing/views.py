@@ -10,11 +10,12 @@ from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.timeout_list import TimeoutList
 from celery_sagas.model.failures import FailedMessage
 from celery_sagas.model.message import Message, family
-from celery_sagas.model.rows import StoredMessage
+from celery_sagas.model.rows import StoredMessage, TimeoutRow
 from celery_sagas.model.timeouts import Timeout
 from celery_sagas.store.part import columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages
+from celery_sagas.store.timeouts import TimeoutQuery
 
 _T = TypeVar("_T")
 
@@ -60,6 +61,12 @@ def unfinished(runtime: Runtime) -> list[StoredMessage]:
     """Rows that are ready, delayed or held, soonest first."""
     with runtime.brief() as store:
         return rows_as(StoredMessage, store.execute(_UNFINISHED))
+
+
+def pending_timeouts(runtime: Runtime) -> list[TimeoutRow]:
+    with runtime.brief() as store:
+        query = TimeoutQuery(["waiting", "staged"], (), (), None, None, None)
+        return store.timeouts.page(query, None)
 
 
 def class_named(runtime: Runtime, name: str, base: type[Message]) -> type[Message] | None:

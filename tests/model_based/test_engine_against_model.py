@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import Phase, given, settings
+
+from celery_sagas.engine import precedence
+from celery_sagas.store.messages import Messages
+from celery_sagas.store.upkeep import Upkeep
+from tests.model_based.scripts import SEEDED, Player, scripts
+from tests.model_based.systems import Worker
+
+
+def check_against_model(database, **options):
+    @settings(SEEDED, **options)
+    @given(scripts(lose_wake_ups=True))
+    def agrees_after_each_step(script):
+        worker = Worker(database)
+        player = Player(worker)
+
+        def compare():
+            assert worker.snapshot() == player.model.snapshot()
+
+        player.play(script, compare)
+
+    agrees_after_each_step()
+
+
+def test_the_engine_does_what_the_model_says(migrated):
+    check_against_model(migrated("sqlite://"), max_examples=30)
+
+
+def test_it_does_so_on_mariadb_too(mysql_url, migrated):
+    check_against_model(migrated(mysql_url), max_examples=4)
+
+
+def blind_to_ready_rows(self, survey=Upkeep.survey):
+    return survey(self)._replace(message=None)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        (Messages, "first_sight", lambda *_: True),
+        (precedence, "blocked", lambda *_: set()),
+        (Upkeep, "survey", blind_to_ready_rows),
+    ],
+    ids=["no deduplication", "timeouts overtake", "lost wake-ups stay lost"],
+)
+def test_the_model_catches_a_planted_bug(migrated, monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+
+    with pytest.raises(AssertionError):
+        check_against_model(
+            migrated("sqlite://"),
+            max_examples=30,
+            phases=[Phase.generate],
+            report_multiple_bugs=False,
+        )
