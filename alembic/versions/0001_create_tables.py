@@ -72,7 +72,7 @@ _table(
     sa.Column("failed_at", UtcTime),
     _index("messages_available", "endpoint", "available_at", "seq"),
     _index("messages_unrouted", "endpoint", "routed", "ordered_at"),
-    _index("messages_key", "endpoint", "key", "ordered_at", having="key"),
+    _index("messages_key", "key", "ordered_at", having="key"),
     _index("messages_failed", "message_id", having="failed_at"),
 )
 
@@ -82,7 +82,7 @@ _table(
     _required("saga_type", Name()),
     _required("key", Name()),
     sa.PrimaryKeyConstraint("message_seq", "saga_type", "key"),
-    _index("waits_key", "endpoint", "key"),
+    _index("waits_key", "key"),
 )
 
 _table(
@@ -98,7 +98,7 @@ _table(
     sa.Column("started_at", UtcTime),
     sa.Column("updated_at", UtcTime),
     sa.Column("completed_at", UtcTime),
-    sa.PrimaryKeyConstraint("endpoint", "key", "saga_type"),
+    sa.PrimaryKeyConstraint("key", "saga_type", "endpoint"),
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
 )
@@ -198,3 +198,7 @@ def upgrade() -> None:
         table.create(op.get_bind(), checkfirst=True)
         for index in table.indexes:
             index.create(op.get_bind(), checkfirst=True)
+    if op.get_bind().dialect.name == "postgresql":
+        # Each row is updated soon after it is written. With room on its page, no index changes.
+        op.execute("ALTER TABLE celery_sagas_messages SET (fillfactor = 40)")
+        op.execute("ALTER TABLE celery_sagas_sagas SET (fillfactor = 50)")

@@ -22,25 +22,31 @@ def insert(
     rows: Sequence[Any],
     on_conflict: OnConflict = "fail",
     unique: tuple[str, ...] = (),
-) -> None:
-    """Insert dataclass objects, in order. Their fields are the columns to fill."""
+) -> set[str]:
+    """Insert dataclass objects, in order. Their fields are the columns to fill.
+
+    With "lock", returns the ids of the rows that were added, where the database can say so.
+    """
     if not rows:
-        return
+        return set()
     columns = tuple(field.name for field in dataclasses.fields(rows[0]))
     dialect = connection.dialect.name
     document = _document(rows) if dialect == "postgresql" else None
-    if document is not None:
-        statement = _from_json(table, columns, on_conflict, unique)
-        connection.execute(statement, {"endpoint": endpoint, "rows": document})
-    else:
+    if document is None:
         values = [{**vars(row), "endpoint": endpoint} for row in rows]
         connection.execute(_portable(dialect, table, columns, on_conflict, unique), values)
+        return set()
+    statement = _from_json(table, columns, on_conflict, unique)
+    result = connection.execute(statement, {"endpoint": endpoint, "rows": document})
+    return set(result.scalars().all()) if on_conflict == "lock" else set()
 
 
 def _document(rows: Sequence[Any]) -> str | None:
     """The rows as one JSON array, or None if a string needs its column type's escaping."""
     try:
-        document = to_json([vars(row) for row in rows], bytes_mode="hex").decode()
+        # An absent field is NULL, and costs the server nothing to parse.
+        fields = [{k: v for k, v in vars(row).items() if v is not None} for row in rows]
+        document = to_json(fields, bytes_mode="hex").decode()
     except PydanticSerializationError:
         return None
     return None if "\\u0000" in document or "\uffff" in document else document
@@ -64,7 +70,7 @@ def _from_json(
     if on_conflict != "fail":
         changes = ", ".join(f'"{name}" = excluded."{name}"' for name in columns)
         sql += f" ON CONFLICT ({_quoted(unique)}) DO UPDATE SET {changes}"
-    return sa.text(sql + " WHERE false" if on_conflict == "lock" else sql)
+    return sa.text(sql + " WHERE false RETURNING id" if on_conflict == "lock" else sql)
 
 
 def _quoted(names: Sequence[str]) -> str:

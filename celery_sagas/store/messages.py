@@ -10,7 +10,15 @@ from sqlalchemy.dialects import postgresql, sqlite
 from celery_sagas.model.rows import MessageRow, SagaRef, StoredMessage
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.part import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, NOW, among, delete_using, update_using, using
+from celery_sagas.store.sql import (
+    ENDPOINT,
+    NOW,
+    among,
+    belongs_here,
+    delete_using,
+    update_using,
+    using,
+)
 from celery_sagas.store.tables import messages, seen
 
 _m = messages.c
@@ -51,7 +59,7 @@ _UPDATE = update_using(messages).where(_THESE)
 _HAND_BACK = _UPDATE.values(token=None, leased_until=None, claims=_m.claims - 1)
 _COUNT_DEATHS = _UPDATE.values(deaths=_m.deaths + sa.bindparam("step"))
 _DELETE = delete_using(messages).where(_THESE)
-_FOR_KEYS = (_m.endpoint == ENDPOINT, among(_m.key, "keys"))
+_FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))
 _HELD = using(
     sa.select(_m.seq, _m.saga_type, _m.key).where(*_FOR_KEYS, _m.held == sa.true()),
     messages,

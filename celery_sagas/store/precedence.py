@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.model.rows import SagaRef, StoredMessage
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part
-from celery_sagas.store.sql import ENDPOINT, among, delete_using, using
+from celery_sagas.store.sql import ENDPOINT, among, belongs_here, delete_using, using
 from celery_sagas.store.tables import messages, timeouts, waits
 
 _m, _w, _t = messages.c, waits.c, timeouts.c
@@ -26,7 +26,7 @@ _UNROUTED = using(
 )
 _ADDRESSED = using(
     sa.select(_m.saga_type, _m.key, sa.func.min(_m.ordered_at))
-    .where(_m.endpoint == ENDPOINT, among(_m.key, "keys"), _m.kind != "timeout", *_OLDER)
+    .where(belongs_here(messages), among(_m.key, "keys"), _m.kind != "timeout", *_OLDER)
     .group_by(_m.saga_type, _m.key),
     messages,
     "messages_key",

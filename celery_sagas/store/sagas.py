@@ -18,6 +18,7 @@ _SELECT = sa.select(*columns_of(sagas, SagaRow))
 _THESE = (_s.endpoint == ENDPOINT, among(_s.key, "keys"), _s.saga_type == sa.bindparam("name"))
 _READ = using(_SELECT.where(*_THESE), sagas)
 _READ_LATEST = _READ.with_for_update()
+_READ_FREE = _READ.with_for_update(skip_locked=True)
 _DELETE = delete_using(sagas).where(*_THESE)
 _BY_ID = using(
     sa.select(_s.endpoint, _s.saga_type, _s.key).where(_s.id == sa.bindparam("saga_id")),
@@ -31,12 +32,22 @@ class SagaRows(Part):
         """Lock and read each key's row. A key that had none gets one with the status "new"."""
         # One order everywhere, so that two batches cannot deadlock on their sagas.
         rows = [SagaRow(saga_type, key, new_id()) for saga_type, key in sorted(refs)]
-        self._store.insert(sagas, rows, "lock", _UNIQUE)
+        added = self._store.insert(sagas, rows, "lock", _UNIQUE)
+        others = [SagaRef(row.saga_type, row.key) for row in rows if row.id not in added]
         # A caller's transaction on MySQL may be REPEATABLE READ, where plain reads are stale.
-        return self._read(_READ_LATEST if self._store.backend in MYSQL else _READ, refs)
+        stored = self._read(_READ_LATEST if self._store.backend in MYSQL else _READ, others)
+        return [row for row in rows if row.id in added] + stored
 
     def read(self, refs: Collection[SagaRef]) -> list[SagaRow]:
         return self._read(_READ, refs)
+
+    def locked_by_others(self, refs: Collection[SagaRef]) -> set[SagaRef]:
+        """It cannot see a key whose first transaction is still open."""
+        stored, free = (
+            {SagaRef(row.saga_type, row.key) for row in self._read(statement, refs)}
+            for statement in (_READ, _READ_FREE)
+        )
+        return stored - free
 
     def locate(self, saga_id: str) -> SagaRef | None:
         for endpoint, saga_type, key in self._store.execute(_BY_ID, saga_id=saga_id):

@@ -72,8 +72,10 @@ class _Array(TypeDecorator[list[Any]]):
     impl = NullType
     cache_ok = True
 
-    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> list[Any]:
-        return [escape(each) if isinstance(each, str) else each for each in value or ()]
+    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> str:
+        # PostgreSQL's text form of an array, which psycopg is several times slower to produce.
+        items = (str(each).replace("\\", "\\\\").replace('"', '\\"') for each in value or ())
+        return escape('{"' + '","'.join(items) + '"}') if value else "{}"
 
 
 @compiles(among)
@@ -90,9 +92,10 @@ def _any_of_array(element: among, compiler: SQLCompiler, **kw: Any) -> str:
 
 
 def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
-    """The endpoint check for a look-up by id.
+    """The endpoint check for a look-up by id or key.
 
-    The concatenation keeps SQLite from preferring an index that begins with the endpoint.
+    The concatenation keeps SQLite, and PostgreSQL while its statistics say that the table is
+    empty, from preferring an index that begins with the endpoint.
     """
     return sa.type_coerce(table.c.endpoint, sa.String) + "" == ENDPOINT
 

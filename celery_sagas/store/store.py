@@ -107,5 +107,5 @@ class Store:
         rows: Sequence[Any],
         on_conflict: bulk.OnConflict = "fail",
         unique: tuple[str, ...] = (),
-    ) -> None:
-        bulk.insert(self.connection, table, self.endpoint, rows, on_conflict, unique)
+    ) -> set[str]:
+        return bulk.insert(self.connection, table, self.endpoint, rows, on_conflict, unique)

@@ -72,7 +72,7 @@ messages = _table(
     sa.Column("failed_at", UtcTime),
     _index("messages_available", "endpoint", "available_at", "seq"),
     _index("messages_unrouted", "endpoint", "routed", "ordered_at"),
-    _index("messages_key", "endpoint", "key", "ordered_at", having="key"),
+    _index("messages_key", "key", "ordered_at", having="key"),
     _index("messages_failed", "message_id", having="failed_at"),
 )
 
@@ -83,7 +83,7 @@ waits = _table(
     _required("saga_type", Name()),
     _required("key", Name()),
     sa.PrimaryKeyConstraint("message_seq", "saga_type", "key"),
-    _index("waits_key", "endpoint", "key"),
+    _index("waits_key", "key"),
 )
 
 sagas = _table(
@@ -99,7 +99,9 @@ sagas = _table(
     sa.Column("started_at", UtcTime),
     sa.Column("updated_at", UtcTime),
     sa.Column("completed_at", UtcTime),
-    sa.PrimaryKeyConstraint("endpoint", "key", "saga_type"),
+    # The key comes first. With stale statistics, PostgreSQL would look for a list of keys by
+    # reading the whole of the endpoint's range.
+    sa.PrimaryKeyConstraint("key", "saga_type", "endpoint"),
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
 )

@@ -32,6 +32,8 @@ _FAILED_OF_SAGAS = using(
     sa.select(_t.trigger_id).where(_OF_SAGAS, _t.status == "failed"), timeouts, "timeouts_saga"
 )
 _DELETE_OF_SAGAS = delete_using(timeouts, "timeouts_saga").where(_OF_SAGAS)
+_GONE = sa.delete(timeouts).where(_OF_SAGAS).returning(_t.trigger_id, _t.status).cte()
+_DELETE_RETURNING_FAILED = sa.select(_GONE.c.trigger_id).where(_GONE.c.status == "failed")
 _TO_STAGE = using(
     _SELECT.where(_t.endpoint == ENDPOINT, _t.status == "waiting")
     .where(_t.due_at <= sa.bindparam("until", type_=UtcTime()))
@@ -74,6 +76,8 @@ class Timeouts(Part):
 
     def delete_of_sagas(self, saga_ids: list[str]) -> list[str]:
         """Returns the trigger ids of those that had failed."""
+        if self._store.backend == "postgresql":
+            return list(self._store.execute(_DELETE_RETURNING_FAILED, ids=saga_ids).scalars())
         failed = list(self._store.execute(_FAILED_OF_SAGAS, ids=saga_ids).scalars())
         self._store.execute(_DELETE_OF_SAGAS, ids=saga_ids)
         return failed

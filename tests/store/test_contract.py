@@ -23,6 +23,8 @@ TEXTS = [
     "half\ud83d",
     "\uffff0041",
     "\\u0000",
+    '{"a",b}',
+    "NULL",
 ]
 on_servers = pytest.mark.parametrize("url", ["postgresql", "mysql", "psycopg2"], indirect=True)
 
