@@ -45,15 +45,15 @@ class Batch:
             mine = store.messages.lock_mine(self._token, [plan.row.seq for plan in self.plans])
             plans = [plan for plan in self.plans if plan.row.seq in mine]
             unit = Unit(runtime, store)
+            if any(plan.row.deferrals for plan in plans):
+                # A look without the lock, or waiting timeouts would keep it from the very
+                # messages that they wait for. What this unit reads may be stale, so it is dropped.
+                plans = _step_back_blocked(unit, plans, Unit(runtime, store))
             unit.lock(ref for plan in plans for ref in plan.refs)
             self.locked_sagas = True
-            unit.read_timeouts(
-                [plan.row.meta["timeout_id"] for plan in plans if plan.row.kind == "timeout"]
-            )
-            blocked = precedence.blocked(unit, plans)
-            recovery.step_back(unit, [plan for plan in plans if plan.row.seq in blocked])
+            unblocked = _step_back_blocked(unit, plans, unit)
             store.change_lock_wait(_BATCH_LOCK_WAIT if len(self.plans) > 1 else _SINGLE_LOCK_WAIT)
-            self._handle(unit, [plan for plan in plans if plan.row.seq not in blocked])
+            self._handle(unit, unblocked)
             unit.write()
             crash.reach("before_commit", [plan.row for plan in plans])
         crash.reach("committed", [plan.row for plan in plans])
@@ -92,3 +92,13 @@ class Batch:
             self.last_seconds = time.monotonic() - began
             self.seconds += self.last_seconds
             self.handled += 1
+
+
+def _step_back_blocked(unit: Unit, plans: list[Plan], reader: Unit) -> list[Plan]:
+    """Returns the plans that overtake nothing."""
+    reader.read_timeouts(
+        [plan.row.meta["timeout_id"] for plan in plans if plan.row.kind == "timeout"]
+    )
+    blocked = precedence.blocked(reader, plans)
+    recovery.step_back(unit, [plan for plan in plans if plan.row.seq in blocked])
+    return [plan for plan in plans if plan.row.seq not in blocked]

@@ -81,10 +81,12 @@ class Claim:
 
     def _recover(self, batch: Batch, error: Exception) -> list[Group]:
         rows, culprit = [plan.row for plan in batch.plans], batch.culprit
+        fault = fault_of(error)
+        if fault == "conflict" and not batch.locked_sagas:
+            return self._around_busy_sagas(batch.plans)
         if culprit is None and len(rows) > 1:
             # An outage will show again at the first single row, and end the claim there.
             return [[row] for row in rows]
-        fault = fault_of(error)
         if culprit is None and fault == "outage" and not batch.handled:
             self._hand_back(rows)
             raise error
@@ -97,13 +99,28 @@ class Claim:
         if fault == "conflict" and len(rows) > 1:
             return [[row] for row in rows]
         if fault == "conflict" or isinstance(error, NewerState):
-            self._put_off(plan, error, saga_is_busy=not batch.locked_sagas)
+            self._put_off(plan, error)
             return [before, after]
         return [before, self._charge(plan.row, plan.refs, error), after]
 
-    def _put_off(self, plan: Plan, error: Exception, *, saga_is_busy: bool) -> None:
-        if saga_is_busy:
-            self._experience.found_busy(plan.refs)
+    def _around_busy_sagas(self, plans: Sequence[Plan]) -> list[Group]:
+        """Step back from locked sagas. Going on one row at a time would starve the other rows."""
+        by_sagas: dict[tuple[SagaRef, ...], Group] = {}
+        for plan in plans:
+            by_sagas.setdefault(tuple(plan.refs), []).append(plan.row)
+        refs = {ref for plan in plans for ref in plan.refs}
+        if len(by_sagas) > 1:
+            refs = self._runtime.transact_in_worker(
+                lambda store: store.sagas.locked_by_others(refs)
+            )
+            if not refs:
+                return list(by_sagas.values())
+        self._experience.found_busy(refs)
+        free = {plan.row.seq: plan.row for plan in plans if refs and refs.isdisjoint(plan.refs)}
+        self._step_back([plan for plan in plans if plan.row.seq not in free])
+        return [list(free.values())]
+
+    def _put_off(self, plan: Plan, error: Exception) -> None:
         if isinstance(error, NewerState) and not plan.row.deferrals:
             logger.warning("%s", error, extra=recovery.log_fields(plan.row, plan.refs))
         self._step_back([plan])
