@@ -62,7 +62,7 @@ class Site:
 
         try:
             serve(app, self.host, self.port, lambda url: click.echo(f"The {name} is at {url}"))
-        except (OSError, ValueError) as error:
+        except (OSError, OverflowError, ValueError) as error:
             raise click.ClickException(
                 f"Cannot listen on {self.host}, port {self.port}: {error}. "
                 "Choose another --port or --host."

@@ -4,6 +4,9 @@ import argparse
 import signal
 import sys
 
+from click import ClickException
+
+from celery_sagas.demo.console import console_scene
 from celery_sagas.demo.stage import open_stage
 from celery_sagas.demo.story import SCENES
 from celery_sagas.testing.waiting import WaitTimeout
@@ -11,18 +14,22 @@ from celery_sagas.testing.workers import WorkerExited
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m celery_sagas.demo", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m celery_sagas.demo", description=__doc__)
+    parser.add_argument("--console", action="store_true", help="keep running, with a web console")
+    parser.add_argument("--port", type=int, default=8765, help="the console's; 0 picks a free one")
+    options = parser.parse_args()
     # Unwind on these as on Ctrl-C, so that the worker and its folder go too.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    print("Starting a Celery worker. Its database and its broker are SQLite files.", flush=True)
     try:
+        scenes = [console_scene(options.port)] if options.console else SCENES
+        print("Starting a Celery worker. Its database and its broker are SQLite files.", flush=True)
         with open_stage() as stage:
-            for scene in SCENES:
+            for scene in scenes:
                 scene(stage)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (WaitTimeout, WorkerExited) as error:
+    except (ClickException, WaitTimeout, WorkerExited) as error:
         sys.exit(f"The demo could not go on. {error}")
     print("\nThe worker is stopped and its files are deleted.")
 

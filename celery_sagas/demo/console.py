@@ -1,12 +1,13 @@
 """`--console`: fill the demo's endpoint with something for every page, and serve the console."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 
 from celery_sagas import Message
-from celery_sagas.cli.serving import Site
+from celery_sagas.cli.serving import Site, checked_site
 from celery_sagas.demo.sagas import InvoiceIssued, InvoicePaid, OrderPlaced, PickupRequested
 from celery_sagas.demo.stage import Stage
 from celery_sagas.operations import Operations
@@ -15,7 +16,12 @@ from celery_sagas.testing.waiting import wait_until
 _ACCOUNTS = ("acme", "globex", "initech", "umbrella")
 
 
-def show_console(stage: Stage, site: Site) -> None:
+def console_scene(port: int) -> Callable[[Stage], None]:
+    """Fails at once, before a worker is started, if the extra is not installed."""
+    return partial(_show_console, site=checked_site("127.0.0.1", port, None, allowed_hosts=()))
+
+
+def _show_console(stage: Stage, site: Site) -> None:
     from celery_sagas.console import create_console
 
     print("Issuing invoices and placing orders, so that there is something to look at.", flush=True)

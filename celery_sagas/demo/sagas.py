@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from celery_sagas import Context, Message, Saga, handles, on_timeout, starts
+from celery_sagas import Context, Message, Saga, Unrecoverable, handles, on_timeout, starts
 
 
 class Outcome(Message):
@@ -60,6 +60,10 @@ class PremiumCustomer(Saga, key="account"):
 
     @starts
     def ordered(self, message: OrderPlaced, ctx: Context) -> None:
+        if message.amount <= 0:
+            raise Unrecoverable(
+                f"Order {message.order} is for ${message.amount}, which is no sale."
+            )
         price = message.amount * (Decimal("0.9") if self.total > 300 else 1)
         text = f"Order {message.order} costs ${price:.2f}, after ${self.total} in 30 days."
         ctx.publish(Outcome(subject=message.order, text=text))

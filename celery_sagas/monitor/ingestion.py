@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -30,7 +30,7 @@ def ingest(connection: sa.Connection, now: datetime, deliveries: Iterable[Delive
     for id in connection.scalars(known).all():
         del reports[id]
     if reports:
-        rows = [{**asdict(report), "id": id, "received_at": now} for id, report in reports.items()]
+        rows = [{**vars(report), "id": id, "received_at": now} for id, report in reports.items()]
         connection.execute(tables.reports.insert(), rows)
         _advance_timeouts(connection, now, reports.values())
         _end_sagas(connection, now, reports.values())

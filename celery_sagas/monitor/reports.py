@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
@@ -60,7 +60,7 @@ class Report:
     @property
     def id(self) -> str:
         """A digest of the content, so a copy is known even if a relay gave it a new message id."""
-        return hashlib.sha256(json.dumps(astuple(self), default=str).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(vars(self), default=str).encode()).hexdigest()
 
 
 def normal_id(text: str) -> str:

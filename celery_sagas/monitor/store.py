@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.model.errors import ConfigurationError
 from celery_sagas.monitor.tables import VERSION_TABLE
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
@@ -17,7 +18,11 @@ _ONE_ROW: sa.Select[Any] = sa.select(sa.column("version_num")).select_from(sa.ta
 
 class MonitorStore:
     def __init__(self, url: str) -> None:
-        self.database = Database(url)
+        try:
+            self.database = Database(url)
+        except ConfigurationError as error:
+            advice = str(error).replace("sagas_database_url", "the monitor's database URL")
+            raise ConfigurationError(advice[0].upper() + advice[1:]) from None
         self.now: Callable[[], datetime] = lambda: datetime.now(timezone.utc)
 
     def migrate(self) -> None:

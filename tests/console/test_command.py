@@ -6,15 +6,20 @@ import requests
 from click.testing import CliRunner
 
 from celery_sagas.cli import sagas as group
+from celery_sagas.cli.serving import Site
 from tests.console.serving import running
 
 
 def invoke(site, *args, **env):
-    return CliRunner().invoke(group, ["console", *args], obj=site.sagas, env=env)
+    return CliRunner().invoke(
+        group, ["console", *args], obj=site.sagas, env=env, catch_exceptions=False
+    )
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "*", "", "ops.example"])
-def test_it_refuses_any_address_but_loopback_without_a_password(idle_site, host):
+def test_it_refuses_any_address_but_loopback_without_a_password(idle_site, host, monkeypatch):
+    monkeypatch.setattr(Site, "serve", lambda *args: pytest.fail("It went on to listen."))
+
     result = invoke(idle_site, "--host", host, SAGAS_CONSOLE_PASSWORD=None)
 
     assert (result.exit_code, "needs authentication" in result.output) == (2, True)

@@ -26,7 +26,7 @@ class Span(Input):
     def bars(self, edges: list[datetime], counts: list[int], zone: tzinfo) -> list["Bar"]:
         _, label, every = _SPANS[self.span]
         # One far-off crowd must not flatten the bars that the chart is about.
-        tallest = max(*counts[1:-1], 1) if any(counts[1:-1]) else max(*counts, 1)
+        tallest = max(counts[:-1]) or counts[-1]
         bars = [Bar("past", "Due", None, edges[1], counts[0], tallest)]
         for index, count in enumerate(counts[1:-1], 1):
             start, shown = edges[index], index % every == 2 % every

@@ -16,6 +16,7 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\
 _NEWLINE = re.compile(r"\r\n?|\n")
 # Past these, laying out or comparing a payload would hold up the page.
 _DEEPEST = 40
+_LONGEST = 100_000
 _MOST_LINES = 2000
 
 
@@ -50,7 +51,8 @@ def is_untouched(typed: str, stored: bytes | str) -> bool:
 
 
 def relative(moment: datetime) -> str:
-    return format_relative(moment, g.now)
+    near = abs(moment - g.now).total_seconds() < 1
+    return "just now" if near else format_relative(moment, g.now)
 
 
 def pretty(payload: str | bytes | None) -> str:
@@ -61,6 +63,12 @@ def pretty(payload: str | bytes | None) -> str:
     except (ValueError, RecursionError):
         return text
     return "".join(_indented(_JSON_TOKEN.findall(text)))
+
+
+def excerpt(payload: str | bytes) -> str:
+    if len(payload) <= _LONGEST:
+        return pretty(payload)
+    return f"{readable(payload[:_LONGEST])}\n\nThis is only its start. The JSON API gives it whole."
 
 
 def _indented(tokens: Iterable[str]) -> Iterator[str]:
@@ -111,6 +119,10 @@ def headline(cause: str) -> str:
     return text if len(text) <= 250 else f"{text[:250]}\N{HORIZONTAL ELLIPSIS}"
 
 
+def glimpse(payload: bytes) -> str:
+    return readable(payload[:120]) + ("\N{HORIZONTAL ELLIPSIS}" if len(payload) > 120 else "")
+
+
 def number(count: int, cap: int | None = None) -> str:
     return f"{count:,}+" if cap is not None and count >= cap else f"{count:,}"
 
@@ -124,5 +136,16 @@ def compact(count: int) -> str:
 
 FILTERS = {
     function.__name__: function
-    for function in (clock, compact, headline, number, pretty, relative, typable, with_differences)
+    for function in (
+        clock,
+        compact,
+        excerpt,
+        glimpse,
+        headline,
+        number,
+        pretty,
+        relative,
+        typable,
+        with_differences,
+    )
 }
