@@ -34,7 +34,8 @@ _FILL = (
        SELECT :endpoint, key, 'Invoice', saga_id, 'live',
               convert_to('{"number":"' || key || '"}', 'UTF8'), 1, 1, '{}', at, at""",
     """INSERT INTO celery_sagas_timeouts (endpoint, id, saga_type, key, saga_id, type, payload,
-                                          content_type, headers, version, trigger_id, due_at, status)
+                                          content_type, headers, version, trigger_id, due_at,
+                                          status)
        SELECT :endpoint, id, 'Invoice', key, saga_id, 'CheckPayment', '{}', 'application/json',
               '{}', 1, id, due_at, 'waiting'""",
     """INSERT INTO celery_sagas_history (endpoint, event, at, saga_type, key, saga_id, type,

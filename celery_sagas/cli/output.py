@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import click
 
-from celery_sagas.operations.plain import plain
+from celery_sagas.operations.plain import as_text, plain
 
 
 def printable(text: str) -> str:
@@ -61,7 +61,7 @@ def echo_section(title: str) -> None:
 
 def echo_body(body: bytes | str) -> None:
     """Indented if it is JSON, else as it is."""
-    text = body.decode(errors="backslashreplace") if isinstance(body, bytes) else body
+    text = as_text(body) if isinstance(body, bytes) else body
     with suppress(ValueError, RecursionError):
         text = json.dumps(json.loads(text), indent=2, ensure_ascii=False)
     echo(text)

@@ -98,7 +98,7 @@ def reschedule(at: str | None, by: timedelta | None, payload: str | None, **give
     if request.id is None:
         if payload is not None:
             raise click.UsageError("--payload changes one timeout. Give its ID.")
-        detail = f" by {format_duration(by)}" if by else f" to {request.views.time(due)}"
+        detail = f" to {request.views.time(due)}" if by is None else f" by {format_duration(by)}"
         request.change_all(
             BulkChange("reschedule", due, by, request.run), ("Move", "Moved"), detail
         )

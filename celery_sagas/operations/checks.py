@@ -87,7 +87,9 @@ def run_checks(sagas: Sagas) -> list[Finding]:
     )
     broker = passes("broker", _broker(sagas), "It takes connections.")
     if database:
-        passes("clocks", _clocks(sagas, ask_workers=broker), "They agree with the database's.")
+        skews = _skews(sagas, ask_workers=broker)
+        compared = f"Workers that answered: {len(skews) - 1}."
+        passes("clocks", _clocks(skews), f"None differs from the database's. {compared}")
         passes("stored types", _stored(sagas), "This code knows them all.")
     return findings
 
@@ -131,12 +133,16 @@ def _broker(sagas: Sagas) -> _Results:
         yield "error", str(error)
 
 
-def _clocks(sagas: Sagas, *, ask_workers: bool) -> _Results:
+def _skews(sagas: Sagas, *, ask_workers: bool) -> dict[str, timedelta]:
     with sagas.runtime.brief() as store:
         ours = utc_now() - store.now()
     skews = {"this machine": ours}
     if ask_workers:
         skews.update({name: ours + ahead for name, ahead in worker_clocks(sagas.app).items()})
+    return skews
+
+
+def _clocks(skews: dict[str, timedelta]) -> _Results:
     for name, skew in skews.items():
         if abs(skew) > _TOLERATED_SKEW:
             size = format_duration(timedelta(seconds=round(abs(skew.total_seconds()))))

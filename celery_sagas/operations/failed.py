@@ -11,7 +11,7 @@ from celery_sagas.model import codec, rows, times
 from celery_sagas.model.failures import failed_message
 from celery_sagas.operations import paging
 from celery_sagas.operations.base import SAMPLE, Group, bound, message_of
-from celery_sagas.operations.errors import NotFound
+from celery_sagas.operations.errors import BadInput, NotFound
 from celery_sagas.operations.filters import FailedFilter
 from celery_sagas.operations.payloads import typed_message, typed_object
 from celery_sagas.operations.results import Page, Preview, Progress, StoredMessage
@@ -84,6 +84,8 @@ class FailedOperations(Group):
             after = found[-1].seq
 
     def _query(self, where: FailedFilter, as_of: datetime | None = None) -> FailedQuery:
+        if where.error is not None and not where.error.strip():
+            raise BadInput("The error text to look for is empty, so it would match every message.")
         ends = [bound(where.failed_before, "failed_before")]
         ends.append(as_of and times.instant(as_of, "as_of") + timedelta.resolution)
         return FailedQuery(

@@ -18,5 +18,13 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
+        return as_text(value)
     return value.isoformat() if isinstance(value, datetime) else value
+
+
+def as_text(stored: bytes) -> str:
+    """Stored JSON stays JSON, with half a surrogate pair as its escape. Other bytes become \\xNN."""
+    try:
+        return stored.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
+    except UnicodeDecodeError:
+        return stored.decode(errors="backslashreplace")

@@ -93,11 +93,8 @@ class StoredMessage:
 
     @property
     def cause(self) -> str:
-        """The line of the error that names the exception."""
-        lines = (self.error or "").strip().splitlines()
-        frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
-        after_frames = lines[frames[-1] :] if frames else lines
-        return next((line for line in after_frames if line and not line.startswith(" ")), "")
+        """The first line of the error, which names the exception."""
+        return (self.error or "").strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)

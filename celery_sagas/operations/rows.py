@@ -111,8 +111,9 @@ def _find_header(text: str, names: Mapping[str, str]) -> tuple[str, int, list[st
     ]
     best = max(candidates, key=lambda c: (fields_named(c[2]), -c[1], len(c[2])), default=None)
     if best is None or not fields_named(best[2]):
+        fields = ", ".join(dict.fromkeys(names.values()))
         raise BadInput(
-            f"The file has no header row naming the fields: {', '.join(dict.fromkeys(names.values()))}. "
+            f"The file has no header row naming the fields: {fields}. "
             'Add one, or map your headings with --column "Heading=field".'
         )
     return best

@@ -13,6 +13,7 @@ from celery_sagas.operations import names, paging
 from celery_sagas.operations.base import Group, event_of, message_of
 from celery_sagas.operations.errors import NotFound
 from celery_sagas.operations.filters import SagaFilter, TimeoutFilter
+from celery_sagas.operations.plain import as_text
 from celery_sagas.operations.results import Page, SagaDetail, SagaSummary
 from celery_sagas.operations.timeouts import TimeoutOperations
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
@@ -81,7 +82,7 @@ class SagaOperations(Group):
         timeouts = TimeoutOperations(self._runtime, self._actor)
         return SagaDetail(
             saga=saga,
-            state=state.decode(errors="backslashreplace") if state else None,
+            state=as_text(state) if state else None,
             timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
             messages=[message_of(row, now) for row in messages],
             timeline=[event_of(change) for _, change in reversed(events)],

@@ -60,5 +60,5 @@ def _unreadable_payloads(
     query = TimeoutQuery(saga_types=[owner], types=[name])
     for row in TimeoutSearch(store).page(query, _SAMPLE):
         if view(row, row.due_at, saga).message is None:
-            yield f"The payload of timeout {row.id} no longer fits {name}. Give new fields defaults."
+            yield f"Timeout {row.id} no longer fits {name}. Give new fields defaults."
             return

@@ -105,7 +105,7 @@ class TimeoutOperations(Group):
         with self._runtime.brief() as store:
             row = next(iter(store.timeouts.get([id])), None)
             history = [event_of(change) for change in store.history.of_timeout(id)]
-            timeout = row and self._timeout(row, store.now())
+            timeout = self._timeout(row, store.now()) if row else None
         if row is None and not any(event.kind != "rejected" for event in history):
             raise NotFound(f'No timeout has the id "{id}", now or within the history that is kept.')
         return TimeoutDetail(

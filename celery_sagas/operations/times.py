@@ -134,7 +134,7 @@ def format_time(moment: datetime, zone: tzinfo = timezone.utc) -> str:
 def format_duration(duration: timedelta) -> str:
     """The two largest units, as in `3d 4h`."""
     left = int(abs(duration.total_seconds()))
-    parts = []
+    parts: list[str] = []
     for unit in "dhms":
         amount, left = divmod(left, _SECONDS[unit])
         if amount or parts:

@@ -10,9 +10,13 @@ import sqlalchemy as sa
 
 from benchmarks.console_pages import fill
 from celery_sagas.operations.times import format_time
+from chaos.servers import Redis
 from tests.operations.billing import Charge, Invoice
 from tests.operations.desk import BILLING, DUE, Desk
 from tests.support.site import ROOT
+
+BLOCKED = """SELECT 1 FROM pg_stat_activity
+             WHERE datname = current_database() AND wait_event_type = 'Lock'"""
 
 
 def test_other_celery_commands_do_not_pay_for_this_one():
@@ -23,8 +27,6 @@ def test_other_celery_commands_do_not_pay_for_this_one():
 
 
 def test_a_timeout_cancelled_while_all_is_down_never_fires(deploy, postgresql_url):
-    from chaos.servers import Redis
-
     with Redis() as broker:
         site = deploy(BILLING, postgresql_url, broker.url(), sagas_endpoint="billing")
         desk = Desk(site)
@@ -73,13 +75,11 @@ def test_a_bulk_move_killed_halfway_and_run_again_moves_each_once(deploy, postgr
 
     with site.engine.begin() as handler:
         # Holding one saga stops the command in mid-transaction, at a known place.
-        lock = "SELECT 1 FROM celery_sagas_sagas WHERE id = (SELECT saga_id FROM celery_sagas_timeouts WHERE id = :id) FOR UPDATE"
-        handler.execute(sa.text(lock), {"id": before[5050].id})
+        handler.execute(sa.text("SELECT 1 FROM celery_sagas_sagas WHERE key = 'A-5050' FOR UPDATE"))
         environment = {**os.environ, **site.env()}
         with subprocess.Popen(site.command(*move, "--yes"), env=environment, cwd=ROOT) as command:
             try:
-                blocked = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-                site.wait_until(lambda: site.sql(blocked), "the command got halfway", timeout=120)
+                site.wait_until(lambda: site.sql(BLOCKED), "the command got halfway", timeout=120)
             finally:
                 command.kill()
 

@@ -1,3 +1,5 @@
+import json
+
 from tests.operations.billing import Charge, InvoicePaid, SeatBooked
 
 
@@ -35,6 +37,7 @@ def test_a_failed_message_is_read_corrected_and_retried(desk):
 def test_failed_messages_are_retried_and_discarded_by_filter(desk):
     desk.handle(Charge(card="stolen"), Charge(card="expired"), Charge(card="expired"))
     desk.run("failed", "discard", "--yes", code=2)
+    desk.run("failed", "discard", "--error", "", "--yes", code=2)
     retried = desk.run("failed", "retry", "--error", "expired", "--failed-after", "-1h", "--yes")
     assert retried.stdout.endswith("Retrying 2 failed messages.\n")
     desk.run("failed", "discard", "--all", input="y\n")
@@ -67,3 +70,13 @@ def test_the_diagram_shows_what_a_saga_takes_and_sends(desk):
     ]
     assert '["charge"]' in desk.run("diagram").stdout
     desk.run("diagram", "Nothing", code=1)
+
+
+def test_any_python_string_is_shown_and_found(desk):
+    odd = "a\0\udc80\N{SNOWMAN}"
+    id = desk.issue(odd).id
+    desk.run("timeouts", "reschedule", id, "--payload", json.dumps({"note": odd}))
+    shown = desk.json("show", "Invoice", odd)
+    assert (shown["state"]["number"], shown["timeouts"][0]["message"]["note"]) == (odd, odd)
+    assert json.loads(shown["timeouts"][0]["payload"]) == {"note": odd}
+    assert "a\\x00\\udc80\N{SNOWMAN}" in desk.run("show", "Invoice", odd).stdout

@@ -49,7 +49,8 @@ SAVED = {
     "title and empty rows": "Open invoices,,\n,,\n" + CLEAN + ",,\n\n",
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "repeated header": CLEAN.replace("A-2", HEADER + "A-2"),
-    "german": "sep=;\nNumber;Amount;Due At\n007;1.250,5 €;04.03.2031 10:00\nA-2;99;25.03.2031 10:00",
+    "german": "sep=;\nNumber;Amount;Due At\n007;1.250,5 €;04.03.2031 10:00\n"
+    "A-2;99;25.03.2031 10:00",
     "american": 'Due at,Number,Amount,Urgent\n3/4/2031 10:00 AM,="007","$1,250.50",FALSE\n'
     "3/25/2031 10:00 AM,A-2,$99.00,\n",
     "other offset": CLEAN.replace("T10:00Z", " 11:00 +01:00"),

@@ -70,7 +70,7 @@ class Census(Part):
         known = sa.select(sa.func.count()).where(
             seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids")
         )
-        return self._store.execute(known, ids=list(message_ids)).scalar_one()
+        return int(self._store.execute(known, ids=list(message_ids)).scalar_one())
 
     def _tally(self, time: sa.Column[Any], *conditions: Condition) -> Tally:
         select = sa.select(sa.func.count(), sa.func.min(time))

@@ -43,4 +43,4 @@ class HistorySearch(Part):
         if query.timeouts_only:
             select = select.where(_h.timeout_id.is_not(None))
         rows = paging.page(self._store, select, (_h.at, _h.seq), after, limit, descending=True)
-        return [(seq, Change(*fields)) for seq, *fields in rows]
+        return [(row.seq, Change(*row[1:])) for row in rows]

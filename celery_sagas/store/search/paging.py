@@ -23,7 +23,7 @@ def page(
     limit: int | None,
     *,
     descending: bool = False,
-) -> sa.Result[Any]:
+) -> Any:
     """The rows that follow ``after`` in the order of two columns."""
     if after is not None:
         select = select.where(_beyond(store.backend, order, after, descending))
@@ -32,7 +32,9 @@ def page(
 
 
 def counting(select: sa.Select[Any], up_to: int | None) -> sa.Select[Any]:
-    rows = select.with_only_columns(sa.literal_column("1"), maintain_column_froms=True)
+    rows: sa.Select[Any] = select.with_only_columns(
+        sa.literal_column("1"), maintain_column_froms=True
+    )
     return sa.select(sa.func.count()).select_from(rows.limit(up_to).subquery())
 
 

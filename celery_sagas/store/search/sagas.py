@@ -48,4 +48,4 @@ class SagaSearch(Part):
             *paging.matching((_m.saga_type, query.saga_types), (_m.key, query.keys)),
         )
         rows = paging.page(self._store, select, (_m.key, _m.saga_type), after, limit)
-        return [SagaRef(*row) for row in rows]
+        return [SagaRef(row.saga_type, row.key) for row in rows]
