@@ -136,7 +136,7 @@ class Driver(Pump):
 
     def _loop(self, symptom: str) -> EndlessLoop:
         return EndlessLoop(
-            f"{symptom}, so a saga seems to loop for ever. If it does end, raise "
-            f"Harness(max_steps={self.max_steps}). It last did this:\n"
+            f"{symptom}, so a saga seems to loop for ever. If it does end, give the harness a "
+            f"max_steps above {self.max_steps:,}. It last did this:\n"
             + self.recorder.timeline.text(10)
         )

@@ -20,7 +20,7 @@ from celery_sagas.transport.reports import Reporter
 class PublishedTask:
     """A Celery task that was enqueued, scheduled or called. A harness does not run it."""
 
-    # For a chain or chord, the name of its last task.
+    # A chain or chord is shown as its last task.
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -103,7 +103,7 @@ class Recorder(SignalListener):
         """There is no connection to close."""
 
     def _keep_task(self, row: OutboxRow) -> None:
-        signature = json.loads(row.body)
+        signature = _last_task(json.loads(row.body))
         task = PublishedTask(
             row.type,
             tuple(signature["args"]),
@@ -118,6 +118,14 @@ class Recorder(SignalListener):
         if address := row.meta.get("report_to"):
             self.calls.append((task, address))
         self.note(f"{'called' if address else 'enqueued'} {task.name}{task.args!r:.160}")
+
+
+def _last_task(signature: dict[str, Any]) -> dict[str, Any]:
+    if signature.get("subtask_type") == "chord":
+        return _last_task(signature["kwargs"]["body"])
+    if signature.get("subtask_type") == "chain":
+        return _last_task(signature["kwargs"]["tasks"][-1])
+    return signature
 
 
 def _first_line(text: str) -> str:

@@ -33,7 +33,7 @@ class _AsList(Generic[_T]):
         list: Any
 
     def __iter__(self) -> Iterator[_T]:
-        return iter(self.list())
+        yield from self.list()
 
     def __len__(self) -> int:
         return len(self.list())

@@ -1,7 +1,7 @@
 from datetime import datetime, timedelta
 
 import pytest
-from celery import signature
+from celery import chain, chord, signature
 
 from celery_sagas import (
     ChangeRejected,
@@ -202,6 +202,13 @@ def test_a_call_waits_until_it_is_stubbed(harness):
     harness.stub("shop.charge", returns=7)
 
     assert harness.state(Purchase, "c").receipt == 7
+
+
+@pytest.mark.parametrize("canvas", [chain, lambda first, last: chord([first], last)])
+def test_a_canvas_is_shown_as_its_last_task(harness, canvas):
+    harness.sagas.enqueue(canvas(signature("shop.sum", (1,)), signature("shop.mail", (2,))))
+
+    assert [(task.name, task.args) for task in harness.tasks] == [("shop.mail", (2,))]
 
 
 def test_a_scheduled_task_is_published_when_due(harness):
