@@ -23,7 +23,7 @@ def plain(value: Any) -> Any:
 
 
 def as_text(stored: bytes) -> str:
-    """Stored JSON stays JSON, with half a surrogate pair as its escape. Other bytes become \\xNN."""
+    """Stored JSON stays JSON, with half a surrogate pair escaped. Other bytes become \\xNN."""
     try:
         return stored.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
     except UnicodeDecodeError:
