@@ -10,6 +10,7 @@ from celery_sagas.model.errors import InvalidArgument, problems
 from celery_sagas.model.limits import MAX_DEPTH, check_size
 
 JSON = "application/json"
+_REPLACEMENT = "\ufffd".encode()
 
 STORED_CONFIG = ConfigDict(
     hide_input_in_errors=True,
@@ -75,11 +76,14 @@ def _dump(model: BaseModel) -> bytes:
     serializer = model.__pydantic_serializer__
     options: dict[str, Any] = {"round_trip": True, "by_alias": False, "warnings": False}
     try:
-        return serializer.to_json(model, **options)
+        body = serializer.to_json(model, **options)
+        if body.isascii() or _REPLACEMENT not in body:
+            return body
     except PydanticSerializationError as error:
         if "surrogate" not in str(error):
             raise
-    # pydantic's JSON refuses lone surrogates, which file names and cut-off emoji produce.
+    # File names and cut-off emoji hold lone surrogates. pydantic's JSON refuses them in values,
+    # and replaces them in keys.
     data = serializer.to_python(model, mode="json", **options)
     return plain_json(_with_exact_keys(data, serializer.to_python(model, **options)))
 
