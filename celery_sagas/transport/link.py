@@ -181,6 +181,9 @@ class Link:
         refusals = (amqp.exceptions.IrrecoverableChannelError, amqp.exceptions.FrameError)
         if isinstance(error, refusals) or getattr(error, "reply_code", None) == _NO_ROUTE:
             return False
+        # Kombu counts these among Redis's outages: a bad option's name, a key that is no list.
+        if isinstance(error.__cause__ or error, KeyError) or "WRONGTYPE" in str(error):
+            return False
         known = (OSError, kombu.exceptions.OperationalError, amqp.exceptions.MessageNacked)
         known += (*self.connection.connection_errors, *self.connection.channel_errors)  # type: ignore[assignment]
         # A result backend on Redis is contacted at each publish, and wraps its errors.

@@ -11,7 +11,7 @@ from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.requests import REQUEST_TYPE, request_row
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.transport import compression, unreadable
+from celery_sagas.transport import compression, redis_frames, unreadable
 from celery_sagas.transport.link import Link, queue_named
 from celery_sagas.transport.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.transport.threads import fork_gate
@@ -64,6 +64,7 @@ class Satellite:
         self._link.declare(name)
         channel = self._link.connection.default_channel
         compression.limit_channel(channel, self._runtime.settings.max_bytes)
+        redis_frames.guard(channel, name)
         self._consumer = kombu.Consumer(
             channel,
             [queue_named(self._app, name)],

@@ -9,7 +9,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from celery_sagas.engine.pump import summary
 from celery_sagas.engine.runtime import Runtime, logger
 from celery_sagas.model.limits import largest_kept
-from celery_sagas.transport import compression, unreadable
+from celery_sagas.transport import compression, redis_frames, unreadable
 from celery_sagas.transport.envelope import RECEIVE_TASK
 from celery_sagas.transport.signatures import FAILED_TASK, SUCCEEDED_TASK
 
@@ -71,8 +71,9 @@ class _Strays:
     def create_task_handler(self, *arguments: Any, **options: Any) -> Callable[[Any], None]:
         """Called for each new connection, before its first message."""
         receive = self._create_task_handler(*arguments, **options)
-        limit = largest_kept(self._runtime.settings.max_bytes)
-        compression.limit_channel(self._consumer.task_consumer.channel, limit, self._is_limited)
+        channel, settings = self._consumer.task_consumer.channel, self._runtime.settings
+        compression.limit_channel(channel, largest_kept(settings.max_bytes), self._is_limited)
+        redis_frames.guard(channel, settings.endpoint)
 
         def guarded(message: Any) -> None:
             if not self._is_ours(message.delivery_info):

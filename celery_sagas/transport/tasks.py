@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from celery import current_task
 from celery.exceptions import Reject
 from kombu.utils import json
 from pydantic import ValidationError
@@ -22,6 +23,7 @@ from celery_sagas.transport.signatures import FAILED_TASK, SUCCEEDED_TASK, callb
 from celery_sagas.transport.waker import WAKE_TASK
 
 _PAUSE_BEFORE_REQUEUE = 1.0
+_MOST_TRIES = 300
 _LONGEST_ERROR = 8000
 _NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
 
@@ -54,6 +56,8 @@ def register_tasks(app: Any, host: Host) -> None:
     common = {"shared": False, "ignore_result": True, "typing": False, "autoretry_for": ()}
     common |= {"send_events": False, "track_started": False, "store_errors_even_if_ignored": False}
     durable = common | {"acks_late": True, "reject_on_worker_lost": True}
+    # Or the app's task_time_limit, reached while the database stalls, would lose the message.
+    durable |= {"acks_on_failure_or_timeout": False, "acks_on_timeout": False}
 
     def wake(outbox: bool = False) -> None:
         host.pump.work(outbox)
@@ -116,17 +120,33 @@ def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> No
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
     """Any other exception would make Celery acknowledge, and so lose, the message."""
-    try:
+    for _ in range(_tries()):
         try:
-            accept(host.runtime)
-        except InvalidArgument as problem:
-            message_id = data.get("id") if isinstance(data, dict) else None
-            body = _dumps(data).encode()
-            unreadable.keep(host.runtime, type_name, str(problem), body, {}, message_id, JSON)
-    except Exception as error:
-        logger.warning("A message goes back to the broker, unstored. %s", summary(error))
+            return _accept_or_keep(host.runtime, type_name, data, accept)
+        except Exception as error:
+            problem = summary(error)
         time.sleep(_PAUSE_BEFORE_REQUEUE)
-        raise Reject(summary(error), requeue=True) from None
+    logger.warning("A message goes back to the broker, unstored. %s", problem)
+    raise Reject(problem, requeue=True)
+
+
+def _tries() -> int:
+    """RabbitMQ 4's quorum queues drop a message after 20 returns, so each is held for longer."""
+    returns = current_task.request.get("x-delivery-count") if current_task else 0
+    return (
+        min(1 << min(returns, 20), _MOST_TRIES) if isinstance(returns, int) and returns > 0 else 1
+    )
+
+
+def _accept_or_keep(
+    runtime: Runtime, type_name: str, data: Any, accept: Callable[[Runtime], None]
+) -> None:
+    try:
+        accept(runtime)
+    except InvalidArgument as problem:
+        message_id = data.get("id") if isinstance(data, dict) else None
+        body = _dumps(data).encode()
+        unreadable.keep(runtime, type_name, str(problem), body, {}, message_id, JSON)
 
 
 def _checked(address: object) -> dict[str, Any]:

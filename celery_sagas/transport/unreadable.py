@@ -10,7 +10,11 @@ from celery_sagas.model.ids import new_id
 from celery_sagas.model.limits import MAX_NAME, escape, largest_kept
 from celery_sagas.model.rows import MessageRow
 
+# Says what is wrong with input that had to be wrapped before a consumer could be given it.
+PROBLEM_HEADER = "celery_sagas.problem"
+
 _LARGEST_HEADERS = 1024 * 1024
+_LONGEST_PROBLEM = 8000
 
 
 def text_headers(message: Any) -> dict[str, str]:
@@ -34,6 +38,7 @@ def keep(
 ) -> None:
     usable = isinstance(message_id, str) and 0 < len(escape(message_id)) <= MAX_NAME
     row_id = str(message_id) if usable else new_id()
+    problem = headers.get(PROBLEM_HEADER, problem)[:_LONGEST_PROBLEM]
     most = largest_kept(runtime.settings.max_bytes)
     if len(body) > most:
         problem += f" Only the first {most} of its {len(body)} bytes are kept."
@@ -41,7 +46,7 @@ def keep(
     if len(codec.plain_json(headers)) > _LARGEST_HEADERS:
         problem += f" Its headers, over {_LARGEST_HEADERS} bytes, are not kept."
         headers = {}
-    meta = {"problem": problem, "content_type": content_type}
+    meta = {"problem": problem, "content_type": content_type and str(content_type)[:MAX_NAME]}
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.
     digest = hashlib.sha256(codec.plain_json([row_id, sorted(headers.items())]) + body)

@@ -1,5 +1,7 @@
 """A shop and a warehouse. `role` says which of them an endpoint is."""
 
+from kombu import Exchange, Queue
+
 from celery_sagas import Message, Saga, handles, on_timeout, starts
 from tests.tasks.work import Journal
 
@@ -105,6 +107,9 @@ ROLE = []
 
 def register(sagas, app):
     ROLE[:] = [app.conf.role]
+    if arguments := app.conf.get("endpoint_arguments"):
+        name = app.conf.sagas_endpoint
+        app.conf.task_queues = [Queue(name, Exchange(name), name, queue_arguments=arguments)]
     sagas.register(Clock, *((Order, Audit) if app.conf.role == "shop" else (Stock,)))
 
     @sagas.handler

@@ -236,3 +236,18 @@ def test_a_session_on_another_database_is_refused(start, new_database):
     with Session(other.engine) as session, pytest.raises(ValueError, match="database"):
         site.sagas.enqueue(site.add.s(1, 2), session=session)
     assert waits(site) == waits(other) == []
+
+
+@pytest.mark.parametrize("fault", ["an unknown compression", "a key that is no list"])
+def test_what_redis_can_never_take_is_parked(start, redis_url, fault):
+    site = start(redis_url)
+    options = {"compression": "typo"}
+    if fault == "a key that is no list":
+        options = {"queue": f"{site.endpoint}.cache"}
+        with Connection(redis_url) as connection:
+            connection.default_channel.client.set(options["queue"], "taken")
+    task_id = site.sagas.enqueue(site.add.s(1, 2).set(**options))
+
+    assert published(site) == published(site) == []
+    error = site.sagas.failed.get(task_id).error
+    assert "typo" in error or "WRONGTYPE" in error
