@@ -61,8 +61,7 @@ class Pump:
     def _claim(self, token: str, size: int) -> list[StoredMessage]:
         idle = self.runtime.settings.idle_timeout
         with self.runtime.brief() as store, store.bounded_brief(idle):
-            now = store.now()
-            return store.messages.claim(token, size, now, now + recovery.LEASE)
+            return store.messages.claim_now(token, size, recovery.LEASE)
 
     def _relay(self) -> None:
         if relay.publish_due(self.runtime):

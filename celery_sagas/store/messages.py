@@ -1,7 +1,7 @@
 """Unfinished messages: storing, claiming and finishing them."""
 
 from collections.abc import Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -32,10 +32,11 @@ _ADD_NOW = (
     .values(routed=sa.false(), held=sa.false(), announced=sa.true())
     .inline()
 )
+_CLAIMED_AT = sa.func.coalesce(_MOMENT, NOW, type_=UtcTime())
 _READY = using(
     sa.select(_m.seq)
-    .where(_m.endpoint == ENDPOINT, _m.available_at <= _MOMENT)
-    .where(sa.or_(_m.leased_until.is_(None), _m.leased_until <= _MOMENT))
+    .where(_m.endpoint == ENDPOINT, _m.available_at <= _CLAIMED_AT)
+    .where(sa.or_(_m.leased_until.is_(None), _m.leased_until <= _CLAIMED_AT))
     .order_by(_m.available_at, _m.seq)
     .limit(sa.bindparam("most", type_=sa.Integer))
     .with_for_update(skip_locked=True),
@@ -51,6 +52,9 @@ _CLAIM = {
     "sqlite": _LEASE.where(_m.seq.in_(_READY)),
 }
 _CLAIM_RETURNING = {name: each.returning(*_COLUMNS) for name, each in _CLAIM.items()}
+_CLAIM_NOW = _CLAIM_RETURNING["postgresql"].values(
+    leased_until=NOW + sa.bindparam("lease", type_=sa.Interval)
+)
 _LEASE_THESE = _LEASE.where(_THESE)
 _GET = using(sa.select(*_COLUMNS).where(_THESE), messages)
 _MINE = using(sa.select(_m.seq).where(_THESE, _m.token == sa.bindparam("claim")), messages)
@@ -127,6 +131,14 @@ class Messages(Part):
             return self.get(seqs)
         statement = _CLAIM_RETURNING[self._store.backend]
         result = execute(statement, moment=now, most=most, claim=token, until=until)
+        return rows_as(StoredMessage, result)
+
+    def claim_now(self, token: str, most: int, lease: timedelta) -> list[StoredMessage]:
+        """Claim by the database's clock, which on PostgreSQL needs no query of its own."""
+        if self._store.backend != "postgresql":
+            now = self._store.now()
+            return self.claim(token, most, now, now + lease)
+        result = self._store.execute(_CLAIM_NOW, moment=None, most=most, claim=token, lease=lease)
         return rows_as(StoredMessage, result)
 
     def add_claimed(self, row: MessageRow, token: str, until: datetime) -> StoredMessage:

@@ -37,6 +37,7 @@ _WAITING = (
     .where(_w.endpoint == ENDPOINT, among(_w.key, "keys"), *_OLDER)
     .group_by(_w.saga_type, _w.key)
 )
+_ROUTED = sa.union_all(_ADDRESSED, _WAITING)
 _EARLIER_TIMEOUTS = using(
     sa.select(_t.saga_type, _t.key, sa.func.min(_t.due_at))
     .where(among(_t.saga_id, "ids"), _t.due_at < _BEFORE, _t.status != "failed")
@@ -67,13 +68,8 @@ class Precedence(Part):
         self, keys: list[str], before: datetime, own: list[int]
     ) -> list[tuple[SagaRef, datetime]]:
         """For each saga with one of these keys, the time of its oldest recorded message."""
-        return [
-            (SagaRef(saga_type, key), at)
-            for statement in (_ADDRESSED, _WAITING)
-            for saga_type, key, at in self._store.execute(
-                statement, keys=keys, before=before, own=own
-            )
-        ]
+        found = self._store.execute(_ROUTED, keys=keys, before=before, own=own)
+        return [(SagaRef(saga_type, key), at) for saga_type, key, at in found]
 
     def earlier_timeouts(
         self, saga_ids: list[str], before: datetime, firing: list[str]

@@ -232,3 +232,17 @@ def test_pruning_is_bounded_and_takes_only_what_has_expired(runtime):
         assert store.history.of_timeout(timeout_id) == changes[2:]
         assert not store.upkeep.prune(at(3), 2)
         assert store.history.of_timeout(timeout_id) == changes[3:]
+
+
+def test_a_claim_by_the_databases_clock_takes_what_is_ready_and_leases_it(runtime):
+    lease = timedelta(minutes=5)
+    with runtime.transaction() as store:
+        before = store.now()
+        later = before + lease / 2
+        store.messages.add(
+            [message("ready", available_at=before), message("later", available_at=later)]
+        )
+        assert [row.message_id for row in store.messages.claim_now("a", 10, lease)] == ["ready"]
+        assert [row.message_id for row in store.messages.claim("b", 10, later, T0)] == ["later"]
+        ended = store.now() + lease
+        assert [row.message_id for row in store.messages.claim("c", 10, ended, T0)] == ["ready"]
