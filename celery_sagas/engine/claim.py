@@ -97,6 +97,7 @@ class Claim:
         if batch.lost_connection or (culprit is None and fault == "outage"):
             return [before, self._disconnected(plan, batch.last_seconds, error), after]
         if fault == "conflict" and len(rows) > 1:
+            self._experience.collided(len(rows))
             return [[row] for row in rows]
         if fault == "conflict" or isinstance(error, NewerState):
             self._put_off(plan, error)

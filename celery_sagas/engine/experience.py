@@ -1,5 +1,6 @@
 """What a worker process remembers from one claim to the next."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -10,6 +11,8 @@ from celery_sagas.model.rows import SagaRef
 
 # Long enough to spread a transaction's cost, short enough to share slow handlers over the pool.
 _TARGET_SECONDS = 0.08
+# Messages added to a claim for each batch since the last collision.
+_REGROWTH = 0.1
 _BUSY_SECONDS = 1.0
 _LOCK_WAIT = 1.0
 
@@ -17,6 +20,7 @@ _LOCK_WAIT = 1.0
 class Experience:
     def __init__(self) -> None:
         self._seconds_each: float | None = None
+        self._ceiling = math.inf
         self._busy: dict[SagaRef, float] = {}
         self.running_alone = threading.Lock()
         # Rows that were charged a death in advance, by a run that this process survived.
@@ -25,11 +29,18 @@ class Experience:
     def claim_size(self, most: int) -> int:
         if self._seconds_each is None:
             return 1
-        return max(1, min(most, int(_TARGET_SECONDS / max(self._seconds_each, 1e-6))))
+        return max(
+            1, int(min(most, self._ceiling, _TARGET_SECONDS / max(self._seconds_each, 1e-6)))
+        )
+
+    def collided(self, size: int) -> None:
+        """A batch conflicted on users' rows. Smaller ones lock fewer, and so conflict far less."""
+        self._ceiling = min(self._ceiling, size / 3)
 
     def learn(self, handled: int, seconds: float) -> None:
         """Believe slow handlers at once, and fast ones by degrees."""
         if handled:
+            self._ceiling += _REGROWTH
             each = seconds / handled
             self._seconds_each = max(each, (each + (self._seconds_each or each)) / 2)
 
