@@ -17,7 +17,9 @@ from celery_sagas.transport.threads import PATIENCE, fork_gate
 
 WAKE_TASK = "celery_sagas.wake"
 
-_LEAST_GAP = 0.005
+# The pause after a wake-up doubles while more keep being asked for. A lone message is announced
+# at once, and a stream of them is handled in fewer, fuller batches.
+_LEAST_GAP, _LONGEST_GAP = 0.005, 0.02
 # With this many in the queue, a worker will look anyway...
 _ENOUGH_QUEUED = 2
 # ...unless they are other tasks that share the queue, so one goes out this often regardless.
@@ -86,13 +88,15 @@ class Waker:
         self._changed.notify()
 
     def _run(self) -> None:
+        gap = _LEAST_GAP
         while work := self._next():
             try:
                 with fork_gate.working(), self._link.using():
                     self._publish(*work)
             except Exception as error:
                 logger.debug("A wake-up was not sent, so a dispatcher will send one: %s", error)
-            time.sleep(_LEAST_GAP)
+            time.sleep(gap)
+            gap = min(2 * gap, _LONGEST_GAP) if self._wanted else _LEAST_GAP
 
     def _next(self) -> tuple[bool, bool, list[float]] | None:
         """Wait for something to publish. None ends the thread."""
