@@ -20,7 +20,9 @@ def environment(url, **settings):
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
     url = f"{driver}://{new_database(driver.partition('+')[0]).partition('://')[2]}"
-    output = python("-m", "django", "test", "--noinput", f"{PROJECT}.cases", env=environment(url))
+    # With DEBUG on, Django formats each of our statements for its log, which can fail too.
+    command = ("test", "--noinput", "--debug-mode", f"{PROJECT}.cases")
+    output = python("-m", "django", *command, env=environment(url))
     assert "Ran 24 tests" in output
 
 

@@ -14,16 +14,24 @@ def shop_environment(folder, url, celery):
     url = sa.make_url(url)
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.database, "HOST": url.host}
     database |= {"PORT": url.port, "USER": url.username, "PASSWORD": url.password}
-    lines = ["from shop.settings import *", f"DATABASES = {dict(default=database)!r}"]
+    lines = ["from shop.settings import *", f"DATABASES['default'] = {database!r}"]
     lines += [f"CELERY_{name.upper()} = {value!r}" for name, value in celery.items()]
     (folder / "shop_settings.py").write_text("\n".join(lines))
     return {"DJANGO_SETTINGS_MODULE": "shop_settings", "PYTHONPATH": str(folder)}
+
+
+def end_sessions(url):
+    query = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE datname = current_database() AND pid <> pg_backend_pid()"""
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        return connection.exec_driver_sql(query).scalar()
 
 
 def test_the_shop_keeps_paid_orders_and_restocks_unpaid_ones(
     postgresql_url, any_broker_url, new_endpoint, saga_worker, saga_wait, tmp_path
 ):
     celery = isolated_settings(any_broker_url, new_endpoint(any_broker_url))
+    celery["sagas_eta_horizon"] = 0.1
     here = {"env": shop_environment(tmp_path, postgresql_url, celery), "cwd": SHOP}
     python("manage.py", "migrate", **here)
     worker = saga_worker("shop", wait=False, **here)
@@ -37,11 +45,16 @@ def test_the_shop_keeps_paid_orders_and_restocks_unpaid_ones(
         worker.wait_for_log("Order 1 is on its way", timeout=120)
         assert request("/orders/1/") == (200, {"status": "paid", "stock": 0})
 
+        # The worker's threads must get over losing their connections.
+        assert end_sessions(postgresql_url) > 0
+
         # Neither the paid order nor the refused one has a timeout.
         listing = ("manage.py", "sagas", "timeouts", "list", "--json")
         (hold,) = json.loads(python(*listing, **here))
         assert str(hold["key"]) == "2"
-        python("-m", "celery", "-A", "shop", "sagas", "timeouts", "trigger", hold["id"], **here)
+        # Beyond the horizon, so only the dispatcher can make it fire.
+        move = ("timeouts", "reschedule", hold["id"], "--at", "+1s")
+        python("-m", "celery", "-A", "shop", "sagas", *move, **here)
         worker.wait_for_log("Order 2 was not paid in time")
         assert request("/orders/2/") == (200, {"status": "expired", "stock": 1})
 

@@ -72,8 +72,12 @@ class _Cursor:
     def __init__(self, cursor: Any) -> None:
         self._cursor = cursor
 
-    def execute(self, *arguments: Any) -> None:
-        _as_driver(self._cursor.execute, *arguments)
+    def execute(self, sql: str, parameters: Any = None) -> None:
+        cursor = self._cursor
+        if parameters and "%" not in sql:
+            # SQLAlchemy reads SQLite's schema with "?" marks, which Django's query log cannot fill.
+            cursor = getattr(cursor, "cursor", cursor)
+        _as_driver(cursor.execute, sql, parameters)
 
     def executemany(self, *arguments: Any) -> None:
         _as_driver(self._cursor.executemany, *arguments)

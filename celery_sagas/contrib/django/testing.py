@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from unittest import TestCase, mock
 
 import sqlalchemy as sa
@@ -42,7 +43,8 @@ class SagaTestMixin(TestCase):
         super()._callSetUp()  # type: ignore[misc]
 
 
-class _Announcement(NamedTuple):
+@dataclass
+class _Announcement:
     """Our own on_commit hook, told apart from the app's."""
 
     callback: Callable[[], None]
