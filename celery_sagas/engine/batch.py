@@ -17,6 +17,9 @@ _BATCH_LOCK_WAIT = 0.05
 _SINGLE_LOCK_WAIT = 1.5
 # Twice the time that claims are sized for. What is left then goes to other processes.
 _LONG_BATCH = 0.16
+# Opening takes about a fifth of a transaction's round trips, and waits for no saga's lock.
+_OPENINGS = 5
+_MOST_OVERHEAD = 1.0
 
 
 class Batch:
@@ -35,14 +38,17 @@ class Batch:
         self.handled = 0
         self.seconds = 0.0
         self.handed_back = False
+        # An estimate of the time that the transaction takes apart from its handlers.
+        self.overhead = 0.0
 
     def run(self) -> Mail:
-        runtime = self._runtime
+        runtime, began = self._runtime, time.monotonic()
         with (
             runtime.transaction() as store,
             store.bounded(_SAGA_LOCK_WAIT, runtime.settings.idle_timeout),
         ):
             mine = store.messages.lock_mine(self._token, [plan.row.seq for plan in self.plans])
+            self.overhead = min((time.monotonic() - began) * _OPENINGS, _MOST_OVERHEAD)
             plans = [plan for plan in self.plans if plan.row.seq in mine]
             unit = Unit(runtime, store)
             if any(plan.row.deferrals for plan in plans):
@@ -64,7 +70,7 @@ class Batch:
         unit.moment  # noqa: B018
         finished = []
         for position, plan in enumerate(plans):
-            if self.seconds > _LONG_BATCH:
+            if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
                 unit.store.messages.hand_back([each.row.seq for each in plans[position:]])
                 self.handed_back = True
                 break

@@ -66,6 +66,7 @@ class Claim:
             return self._recover(batch, error) + again
         finally:
             self._experience.learn(batch.handled, batch.seconds)
+            self._experience.learn_overhead(batch.overhead)
         self.handed_back |= batch.handed_back
         self._committed(mail)
         return again

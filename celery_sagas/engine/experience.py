@@ -20,6 +20,7 @@ _LOCK_WAIT = 1.0
 class Experience:
     def __init__(self) -> None:
         self._seconds_each: float | None = None
+        self._target = _TARGET_SECONDS
         self._ceiling = math.inf
         self._busy: dict[SagaRef, float] = {}
         self.running_alone = threading.Lock()
@@ -29,9 +30,7 @@ class Experience:
     def claim_size(self, most: int) -> int:
         if self._seconds_each is None:
             return 1
-        return max(
-            1, int(min(most, self._ceiling, _TARGET_SECONDS / max(self._seconds_each, 1e-6)))
-        )
+        return max(1, int(min(most, self._ceiling, self._target / max(self._seconds_each, 1e-6))))
 
     def collided(self, size: int) -> None:
         """A batch conflicted on users' rows. Smaller ones lock fewer, and so conflict far less."""
@@ -43,6 +42,10 @@ class Experience:
             self._ceiling += _REGROWTH
             each = seconds / handled
             self._seconds_each = max(each, (each + (self._seconds_each or each)) / 2)
+
+    def learn_overhead(self, seconds: float) -> None:
+        """With a far or busy database, handlers get as long as the transaction itself takes."""
+        self._target = max(_TARGET_SECONDS, seconds)
 
     def found_busy(self, refs: Iterable[SagaRef]) -> None:
         """Remember a saga that is locked, so that its other messages do not each wait for it."""
