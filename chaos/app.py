@@ -25,6 +25,10 @@ class Deposit(Item):
     term: float
 
 
+class Enquiry(Item):
+    """Takes its turn at an account, and requests no timeout."""
+
+
 class Forgery(Item):
     """Does all that a handler can do, then fails. It rolls its batch back."""
 
@@ -77,6 +81,10 @@ class Account(Counting, Saga, key="saga"):
             due += timedelta(microseconds=-due.microsecond % 500_000)
         ctx.request_timeout(Due(item=message.item), at=due)
         self.record(ctx, "handled", message.item, due)
+
+    @starts
+    def enquiry(self, message: Enquiry, ctx: Context) -> None:
+        self.record(ctx, "handled", message.item)
 
     @starts
     def forgery(self, message: Forgery, ctx: Context) -> None:

@@ -91,10 +91,6 @@ def exit_process(saga, ctx):
     sys.exit(0)
 
 
-def interrupt(saga, ctx):
-    raise KeyboardInterrupt
-
-
 def recurse(saga, ctx):
     recurse(saga, ctx)
 

@@ -48,7 +48,7 @@ def test_clocks_ten_minutes_out_make_nothing_early_or_late_and_no_busy_loop(lab,
     assert lab.process(f"{__name__}:send_with_delay", patch=f"{__name__}:{web}").wait() == 0
 
     lab.settle()
-    sent, handled = lab.ledger.read("sent")[-1], lab.ledger.read("handled")[-1]
+    sent, handled = (lab.ledger.read(event)[1] for event in ("sent", "handled"))
     assert abs(float(sent.note) - sent.at) > TEN_MINUTES / 2
     assert handled.at >= sent.due
     # Three things were due. A worker that spins is woken hundreds of times a second.

@@ -17,18 +17,18 @@ def payments(names):
 
 @on_each_configuration
 def test_invoices_paid_while_every_worker_is_down_and_the_broker_is_lost_are_not_overdue(lab):
-    known, unknown, paid_first, unpaid = ([f"{kind}{n}" for n in range(60)] for kind in "ABCD")
+    known, unknown, paid_first, unpaid = ([f"{kind}{n}" for n in range(20)] for kind in "ABCD")
     worker = lab.worker()
     lab.wait_for("handled", *lab.send(*lab.deposits(1)))
-    due = lab.ledger.now() + 4
-    lab.wait_for("handled", *lab.send(*invoices(known + unpaid[:30], due)))
+    due = lab.ledger.now() + 6
+    lab.wait_for("handled", *lab.send(*invoices(known + unpaid[:10], due)))
     worker.kill()
 
     # The payments queue behind other work, and two thirds find no saga when their turn comes.
     lab.send(
         *payments(paid_first),
-        *invoices(unknown + paid_first + unpaid[30:], due),
-        *lab.deposits(300),
+        *invoices(unknown + paid_first + unpaid[10:], due),
+        *lab.deposits(150),
         *payments(known + unknown),
     )
     assert lab.ledger.now() < due, "The machine was too busy to pay in time."

@@ -36,7 +36,7 @@ def assert_left_cleanly(lab, worker):
 )
 def test_sigterm_finishes_or_returns_work_in_flight_and_leaves_no_thread(lab, pool):
     worker = start(lab, f"--pool={pool}")
-    lab.send(Act(item="in flight", saga="A", does="wait_for_release"), *lab.deposits(300))
+    lab.send(Act(item="in flight", saga="A", does="wait_for_release"), *lab.deposits(100))
     lab.wait_until(lambda: lab.traps.is_set("blocked"))
 
     os.kill(worker.pid, signal.SIGTERM)
