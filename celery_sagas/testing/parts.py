@@ -61,4 +61,5 @@ def registry_for(sagas: Sagas | None, parts: Sequence[Part]) -> Registry:
 
 @cache
 def _plain_app() -> Any:
-    return Celery("harness", set_as_current=False, fixups=[])
+    # Without a result backend, a chord would be refused.
+    return Celery("harness", backend="cache+memory://", set_as_current=False, fixups=[])
