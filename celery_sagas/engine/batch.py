@@ -63,6 +63,7 @@ class Batch:
             unit.write()
             crash.reach("before_commit", [plan.row for plan in plans])
         crash.reach("committed", [plan.row for plan in plans])
+        unit.forget()
         return unit.mail
 
     def _handle(self, unit: Unit, plans: list[Plan]) -> None:

@@ -81,6 +81,12 @@ class Unit:
         # After the mail, which may hold a message for a saga that started later in this batch.
         self.mail.made_ready |= store.messages.release(self._opened)
 
+    def forget(self) -> None:
+        """Break the reference cycles, whose collection would take a tenth of a worker's time."""
+        for instance in self.instances.values():
+            vars(instance).pop("timeouts", None)
+        self.instances.clear()
+
     def _write_timeouts(self) -> None:
         store = self.store
         replaced = [row for each in self._final if (row := self._stored.get(each))]
