@@ -48,9 +48,10 @@ def fill(bench: Bench) -> dict:
 
 
 def _copy_waiting_sagas(copies: int) -> None:
+    # A copy's id is a version 8 UUID that ends in the copy's number, so it can equal no other.
     changed = dict.fromkeys(
         ("id", "saga_id", "timeout_id", "trigger_id"),
-        "overlay(t.{0} placing lpad(to_hex(n), 4, '0') from 33)",
+        "overlay(overlay(t.{0} placing '8' from 15) placing lpad(to_hex(n), 4, '0') from 33)",
     ) | {"key": "t.{0} || '-' || n", "due_at": "t.{0} + n * interval '1 minute'"}
     live = "(SELECT id FROM celery_sagas_sagas WHERE status = 'live')"
     with tables.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
