@@ -27,9 +27,9 @@ class Plan:
     deposits: int = 34_000  # Each is a message and a timeout.
     faults: int = 39
     kinds: tuple[Fault, ...] = ALL
-    rate: float = 250  # New messages a second.
+    rate: float = 400  # New messages a second, while the workers keep up.
     longest_term: float = 8  # Seconds until a timeout: some within the ETA horizon, some beyond.
-    longest_fault: float = 3
+    longest_fault: float = 2.5
     patience: float = 60  # Seconds without a new effect before what is missing counts as lost.
     patch: str | None = None
 
@@ -81,11 +81,22 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
     started = time.monotonic()
     for number, fault in enumerate(faults.schedule(site.dice, plan.kinds, plan.faults), 1):
         _wait_for_work(site, workers=1)
-        elapsed, entries = time.monotonic() - started, site.ledger.position()
-        say(f"{elapsed:6.1f} s {entries:8,} entries  fault {number}: {fault.__name__}")
+        handled = _wait_for_count(site, plan.deposits * (number - 1) // plan.faults)
+        elapsed = time.monotonic() - started
+        say(f"{elapsed:6.1f} s {handled:8,} handled  fault {number}: {fault.__name__}")
         faults.strike(site, fault)
-        site.linger()
     _wait_for_work(site, workers=WORKERS)
+
+
+def _wait_for_count(site: Site, least: int) -> int:
+    """Faults are spread over the messages, however fast the machine is."""
+    wait_until(
+        lambda: site.ledger.count("handled") >= least,
+        f"{least} messages to be handled",
+        timeout=300,
+        interval=0.3,
+    )
+    return site.ledger.count("handled")
 
 
 def _wait_for_work(site: Site, workers: int) -> None:
@@ -94,6 +105,7 @@ def _wait_for_work(site: Site, workers: int) -> None:
     wait_until(
         lambda: len(site.ledger.workers_since(position)) >= workers,
         f"{workers} of the workers to handle something",
+        interval=0.2,
         timeout=120,
     )
 

@@ -20,7 +20,7 @@ TABLE = sa.Table(
     "ledger",
     sa.MetaData(),
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("event", sa.String(20), nullable=False),
+    sa.Column("event", sa.String(20), nullable=False, index=True),
     sa.Column("item", sa.String(80), nullable=False),
     sa.Column("saga", sa.String(80)),
     sa.Column("step", sa.Integer),
@@ -85,6 +85,9 @@ class Ledger:
 
     def now(self) -> float:
         return self._rows(sa.select(self._clock))[0][0]
+
+    def count(self, event: str) -> int:
+        return self._rows(sa.select(sa.func.count()).where(TABLE.c.event == event))[0][0]
 
     def position(self) -> int:
         return self._rows(sa.select(sa.func.max(TABLE.c.id)))[0][0] or 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import random
@@ -20,6 +21,8 @@ GROUP_SIZE = 100
 ACCOUNTS = 5000
 HOT_ACCOUNTS = 2  # These take one deposit in a hundred, so that workers meet at their locks.
 FORGERY_EVERY = 1000
+# A slow machine would otherwise handle most messages only after the last fault.
+LONGEST_BACKLOG = 2000
 
 
 def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) -> None:
@@ -27,17 +30,24 @@ def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) ->
     load = Load(rig, random.Random(seed), longest_term)
     while load.deposits < deposits or not rig.traps.is_set("stop-load"):
         started = time.monotonic()
-        load.send_group()
+        if load.workers_keep_up():
+            load.send_group()
         time.sleep(max(0, started + GROUP_SIZE / rate - time.monotonic()))
 
 
 class Load:
     def __init__(self, rig: Rig, dice: random.Random, longest_term: float) -> None:
-        self.deposits = 0
+        self.deposits = self._handled = 0
         self._sagas, self._ledger, self._dice = rig.build(), rig.ledger, dice
         self._longest_term = longest_term
         self._numbers, self._made = itertools.count(), itertools.count()
         self._later: list[tuple[float, str, Item]] = []
+
+    def workers_keep_up(self) -> bool:
+        if self.deposits - self._handled > LONGEST_BACKLOG:
+            with contextlib.suppress(sa.exc.DBAPIError):
+                self._handled = self._ledger.count("handled")
+        return self.deposits - self._handled <= LONGEST_BACKLOG
 
     def send_group(self) -> None:
         group = f"group-{next(self._numbers)}"
