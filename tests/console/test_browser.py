@@ -141,7 +141,7 @@ def test_a_bar_of_the_chart_leads_to_its_timeouts_which_move_in_bulk(site, page,
     page.get_by_role("link", name="3 due from").first.click()
     expect(page.locator("tbody tr")).to_have_count(3)
     page.get_by_role("link", name="all that match").click()
-    page.get_by_label("Move each by").fill("1h")
+    page.get_by_label("Or move each by").fill("1h")
     press(page, "Preview")
 
     press(page, "Reschedule 3 timeouts")

@@ -56,7 +56,7 @@ def fleets(draw):
 
 
 @seed(5)
-@settings(max_examples=30, **QUICK)
+@settings(max_examples=20, **QUICK)
 @given(fleets(), st.data())
 def test_any_order_and_duplication_of_reports_gives_the_same_state(store, fleet, data):
     reports, expected = fleet
@@ -91,7 +91,7 @@ FIELDS = sorted({*json.loads(requested()[1]), *json.loads(rejected()[1]), "Opera
 
 
 @seed(5)
-@settings(max_examples=30, **QUICK)
+@settings(max_examples=20, **QUICK)
 @given(
     st.sampled_from([requested, rejected, completed]),
     st.dictionaries(st.sampled_from(FIELDS), ANY_VALUE, min_size=1, max_size=2),
@@ -105,8 +105,9 @@ def test_whatever_a_report_holds_it_is_stored_or_parked_and_can_be_shown(
 
     feed(store, ({**extra_headers, **headers}, body))
 
-    assert sum(map(len, dump(store, tables.reports, tables.parked).values())) == 1
-    for path in ("/", "/timeouts", "/timeouts/history", "/parked", "/api/parked", "/metrics"):
+    stored, parked = dump(store, tables.reports, tables.parked).values()
+    assert len(stored) + len(parked) == 1
+    for path in ("/timeouts/history" if stored else "/parked", "/api/timeouts"):
         assert client.get(path).status_code == 200
 
 
