@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test lint docs versions chaos bench
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
@@ -23,11 +23,22 @@ bench: $(VENV)/.dev .venv-dbos/.installed
 	.venv-dbos/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-lint: $(VENV)/.dev
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict celery_sagas
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
+
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
+
+versions:
+	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) .venv-oldest/.dev VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON)
+	$(MAKE) test VENV=.venv-oldest
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

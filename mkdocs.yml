@@ -1,0 +1,36 @@
+site_name: celery-sagas
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Set up:
+      - Django: django.md
+      - Flask: flask.md
+      - Plain Celery: plain-celery.md
+      - Moving in: moving.md
+  - Build:
+      - Sagas: sagas.md
+      - Timeouts: timeouts.md
+      - Tasks: tasks.md
+      - Calls and undo: calls.md
+      - Several services: services.md
+      - Failures: failures.md
+      - Testing: testing.md
+  - Operate:
+      - Deploying: deploying.md
+      - Runbook: runbook.md
+      - Command line: command-line.md
+      - Console: console.md
+      - Monitor: monitor.md
+      - Tracing and logs: tracing.md
+  - Look up:
+      - Reference: reference.md
+      - Limits: limits.md
+      - Protocol: protocol.md
+      - Guarantees: guarantees.md
+      - Architecture: architecture.md
+      - Performance: performance.md

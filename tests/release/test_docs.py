@@ -1,0 +1,64 @@
+"""The manual's `python` blocks run, a page at a time, and pass `mypy --strict`."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from celery_sagas.model.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = {
+    page.stem.replace("-", "_").lower(): "\n\n".join(blocks)
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
+}
+WRONG = """
+from celery_sagas import Context, Message
+
+def handle(message: Message, ctx: Context) -> None:
+    ctx.request_timeout(message, at="tomorrow")
+"""
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_code_runs(page, tmp_path):
+    (tmp_path / f"page_{page}.py").write_text(PAGES[page], encoding="utf-8")
+    # Through pytest, so that the tests which a page shows are run too.
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:celery", f"page_{page}.py"]
+    if "def test_" not in PAGES[page]:
+        command = [sys.executable, f"page_{page}.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_pages_pass_mypy_strict_and_a_wrong_argument_does_not(tmp_path):
+    for page, code in {**PAGES, "wrong": WRONG}.items():
+        excused = re.sub(r"(?m)^@app\.task.*", r"\g<0>  # type: ignore[untyped-decorator]", code)
+        (tmp_path / f"page_{page}.py").write_text(excused, encoding="utf-8")
+    # Celery has no annotations, so any strict project excuses its decorator, imports and calls.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nstrict = True\nfollow_imports = silent\nuntyped_calls_exclude = celery, kombu\n"
+        "[mypy-celery.*,kombu.*,django.*]\nignore_missing_imports = True\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", "--cache-dir", ROOT / ".mypy_cache" / "docs", "."],
+        cwd=tmp_path,
+        env={**os.environ, "MYPYPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    errors = [line for line in done.stdout.splitlines() if ": error:" in line]
+    assert len(errors) == 1, done.stdout + done.stderr
+    assert errors[0].startswith('page_wrong.py:5: error: Argument "at"')
+
+
+def test_the_reference_lists_exactly_the_settings_that_exist():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `sagas_(\w+)`", reference, re.MULTILINE)) == set(
+        Settings.model_fields
+    )
