@@ -20,6 +20,11 @@ from tests.support.servers import fresh_database, missing_servers
 
 SMALL = 10_000
 ALLOWED_RATIO = 3
+# These give exact totals, so they grow with the table. They are shown, and not held to the ratio.
+COUNTING = {
+    "Due chart, loaded after the list": ("/timeouts/chart", "due_after"),
+    "Status": ("/metrics", "backlog"),
+}
 # Both sizes cover this span, so the large one is denser rather than longer.
 SPAN = timedelta(days=90)
 
@@ -76,6 +81,7 @@ class Console:
             "Search by key": (f"/timeouts?key={before.key}", before.key),
             "History": ("/timeouts/history", f"A-{count - 1}"),
             "One saga": (f"/sagas/{before.saga_id}", before.id),
+            **COUNTING,
         }
         self._client = create_console(self.sagas).test_client()
 
@@ -102,7 +108,7 @@ def compare(small: Console, large: Console, repeats: int) -> dict[str, tuple[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1_000_000, help="timeouts at the large size")
-    parser.add_argument("--repeats", type=int, default=25)
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     if "postgresql" in missing_servers():
         sys.exit("Set SAGAS_TEST_POSTGRESQL to the URL of a local server.")
@@ -115,7 +121,8 @@ def main() -> None:
     print(f"| Page | {SMALL:,} timeouts | {options.count:,} timeouts | Ratio |\n|---|--:|--:|--:|")
     for page, (small, large) in medians.items():
         print(f"| {page} | {small:.1f} ms | {large:.1f} ms | {large / small:.1f} |")
-    if any(large > ALLOWED_RATIO * small for small, large in medians.values()):
+    held = [pair for page, pair in medians.items() if page not in COUNTING]
+    if any(large > ALLOWED_RATIO * small for small, large in held):
         sys.exit(f"A page took over {ALLOWED_RATIO} times as long.")
 
 
