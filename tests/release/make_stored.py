@@ -1,4 +1,4 @@
-"""Write stored/<revision>.json: rows of every kind and queued messages, as this version has them."""
+"""Write stored/<revision>.json: this version's rows of every kind, and queued messages."""
 
 import json
 import tempfile

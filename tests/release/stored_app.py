@@ -95,5 +95,11 @@ def answer(message: Ask, ctx):
 def register(sagas, app):
     sagas.register(Case)
     sagas.handler(answer)
-    app.task(name="echo", shared=False)(lambda value: value)
-    app.task(name="note", shared=False)(lambda text: sagas.send(Note(name="notes", text=text)))
+
+    @app.task(name="echo", shared=False)
+    def echo(value):
+        return value
+
+    @app.task(name="note", shared=False)
+    def note(text):
+        sagas.send(Note(name="notes", text=text))

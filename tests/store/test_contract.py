@@ -143,9 +143,12 @@ def test_a_second_locker_of_a_key_meets_a_conflict_and_other_keys_stay_free(runt
         holder.sagas.lock([ref])
         with runtime.transaction() as other, other.bounded(0.05, 60):
             assert len(other.sagas.lock([SagaRef("S", "j"), SagaRef("S", "l")])) == 2
-        with pytest.raises(sa.exc.DBAPIError) as raised:
-            with runtime.transaction() as other, other.bounded(0.05, 60):
-                other.sagas.lock([ref])
+        with (
+            pytest.raises(sa.exc.DBAPIError) as raised,
+            runtime.transaction() as other,
+            other.bounded(0.05, 60),
+        ):
+            other.sagas.lock([ref])
     assert fault_of(raised.value) == "conflict"
 
 
