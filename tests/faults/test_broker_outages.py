@@ -1,8 +1,11 @@
 """A broker that is down, silent or forgetful."""
 
 import signal
+import threading
 
 import pytest
+from kombu.transport.redis import Channel
+from redis import exceptions
 from sqlalchemy.orm import Session
 
 from celery_sagas.engine import crash
@@ -80,14 +83,26 @@ def test_a_timeout_commits_once_past_redis_visibility_timeout_and_two_restarts(n
     assert lab.settle().timeouts == 20
 
 
-def test_a_worker_that_holds_wake_ups_survives_losing_redis_again_and_again(new_lab):
-    lab = new_lab(sagas_eta_horizon=3600)
-    worker = lab.worker()
+def fail_to_close_once():
+    """Redis is out of reach for Celery's first try at closing, and back for its second."""
+    close = Channel.close
 
-    for losses in range(3):
-        lab.wait_for("handled", *lab.send(*lab.deposits(1, term=1800), *lab.deposits(1)))
-        lab.wait_until(lambda count=losses: len(lab.items("fired")) > count)
-        with lab.broker_link.down():
-            lab.wait_until(lambda count=losses: worker.log.read_text().count("broker lost") > count)
+    def close_or_fail(channel):
+        is_celerys = threading.current_thread() is threading.main_thread()
+        if is_celerys and bank.RIG.traps.springs("closing"):
+            raise exceptions.ConnectionError("Not back yet.")
+        close(channel)
+
+    Channel.close = close_or_fail
+
+
+def test_a_worker_that_holds_wake_ups_survives_losing_redis(new_lab):
+    lab = new_lab(sagas_eta_horizon=3600)
+    lab.worker(patch=f"{__name__}:fail_to_close_once")
+    lab.wait_for("fired", lab.send(*lab.deposits(1, term=1800), *lab.deposits(1, term=0.5))[1])
+
+    lab.traps.set("closing")
+    lab.broker_link.cut()
+    lab.traps.wait("closing")
 
     lab.wait_for("fired", *lab.send(*lab.deposits(1)))
