@@ -247,7 +247,7 @@ class Sagas:
 
     @property
     def has_app(self) -> bool:
-        return self._app is not None
+        return self._app is not None or self._find_app is not None
 
     @property
     def app(self) -> Any:
@@ -265,21 +265,18 @@ class Sagas:
             return self._stand_in.settings
         if self._settings is None:
             self._settings = settings_of(self.app)
-        if self._integrations.any_ready():
-            with self._lock:
-                self._integrations.attach_ready(self)
+        self._integrate()
         return self._settings
 
     @property
     def registry(self) -> Registry:
-        if self._find_app is not None:
-            self.app  # noqa: B018
         with self._lock:
-            if self._app is not None and not self._modules_loaded:
-                for module in settings_of(self._app).modules:
+            if self.has_app and not self._modules_loaded:
+                for module in settings_of(self.app).modules:
                     for saga in sagas_in(module):
                         self._registry.add_saga(saga)
                 self._modules_loaded = True
+                self._integrate()
         return self._registry
 
     @property
@@ -300,6 +297,11 @@ class Sagas:
             if self._pump is None or self._pump.runtime is not runtime:
                 self._pump = Pump(runtime)
             return self._pump
+
+    def _integrate(self) -> None:
+        if self._integrations.any_ready():
+            with self._lock:
+                self._integrations.attach_ready(self)
 
     def _build_runtime(self) -> Runtime:
         app, settings = self.app, self.settings

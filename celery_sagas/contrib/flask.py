@@ -73,7 +73,8 @@ class _MessageScope:
 
     def __init__(self, web: flask.Flask) -> None:
         self._web = web
-        self._shares_database: bool | None = None
+        # By the engine that handles messages, which a test harness replaces.
+        self._shares_database: dict[sa.Pool, bool] = {}
 
     def database(self) -> Database | None:
         if (db := self._web.extensions.get("sqlalchemy")) is None:
@@ -89,13 +90,14 @@ class _MessageScope:
                 call_next()
 
     def _is_ours(self, db: Any, ours: sa.Connection) -> bool:
-        if self._shares_database is None:
+        pool = ours.engine.pool
+        if pool not in self._shares_database:
             engine = db.engines.get(None)
-            if engine is None or engine.pool is ours.engine.pool:
+            if engine is None or engine.pool is pool:
                 return engine is not None
             with engine.connect() as theirs:
-                self._shares_database = sessions.identity(theirs) == sessions.identity(ours)
-        return self._shares_database
+                self._shares_database[pool] = sessions.identity(theirs) == sessions.identity(ours)
+        return self._shares_database[pool]
 
 
 @contextmanager

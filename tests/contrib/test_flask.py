@@ -158,3 +158,18 @@ def test_a_harness_runs_handlers_on_the_tests_session(factory, sqlite_url):
         harness.send(Jot(text="a"))
         assert db.session.get(Note, "a") is not None
     assert site.stored() == []
+
+
+@pytest.mark.parametrize("init", [flask_first, celery_alone])
+def test_a_harness_that_is_the_first_use_has_the_apps_context_and_settings(init):
+    sagas, web, seen = Sagas(), flask.Flask("notes"), []
+    web.config["CELERY"] = {"sagas_endpoint": "jotter"}
+    init(sagas, web)
+
+    @sagas.handler
+    def jot(message: Jot, ctx: Context) -> None:
+        seen.append((flask.current_app.name, sagas.settings.endpoint))
+
+    with Harness(sagas) as harness:
+        harness.send(Jot(text="a"))
+    assert seen == [("notes", "jotter")]
