@@ -56,6 +56,8 @@ def django_urls(console: Flask, *, operator: Callable[[Any], str | None] | None 
         environ = {
             **visit.META,
             "HTTP_HOST": visit.get_host(),
+            # Under ASGI, META holds it decoded.
+            "QUERY_STRING": visit.GET.urlencode(),
             "wsgi.url_scheme": visit.scheme,
         }
         answer = _forward(console, environ, visit.path, rest, name, visit.read(MAX_BODY_BYTES + 1))
