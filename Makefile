@@ -10,6 +10,8 @@ demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
 test: $(VENV)/.dev
+	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
+	@$(BIN)/python -m compileall -q celery_sagas chaos examples tests/support
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 chaos: $(VENV)/.dev

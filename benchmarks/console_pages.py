@@ -70,7 +70,7 @@ class Console:
         self.sagas = Sagas(app)
         self.sagas.migrate()
         first_due = datetime.now(timezone.utc) + timedelta(hours=1)
-        fill(self.sagas.runtime.database.engine, "pages", count, first_due, SPAN / count)
+        fill(self.sagas._parts.runtime.database.engine, "pages", count, first_due, SPAN / count)
         deep = TimeoutFilter(due_after=first_due + 0.9 * SPAN)
         before, found = Operations(self.sagas).timeouts.list(deep, limit=2).items
         after = Operations(self.sagas).timeouts.list(deep, limit=1).next

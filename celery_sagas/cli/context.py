@@ -30,13 +30,13 @@ def current_sagas() -> Sagas:
 
 def current_operations(actor: str | None = None) -> Operations:
     sagas = current_sagas()
-    schema.check(sagas.runtime.database)
+    schema.check(sagas._parts.runtime.database)
     return Operations(sagas, actor=actor or f"{_login()}@{socket.gethostname()}")
 
 
 def note_unknown_saga(name: str | None) -> None:
     """It is no error, as rows outlive their class, but it is more often a typing mistake."""
-    registry = current_sagas().registry
+    registry = current_sagas()._parts.registry
     if (names := Names(registry).sagas(name)) and registry.saga(names[0]) is None:
         known = [saga.name for saga in registry.sagas]
         remark(f'No saga is registered as "{name}".{suggestion(names[0], known)}')

@@ -72,7 +72,7 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
 @click.argument("saga", required=False)
 def diagram(saga: str | None) -> None:
     """Draw the registered sagas, or one, as a Mermaid flowchart."""
-    registry = current_sagas().registry
+    registry = current_sagas()._parts.registry
     only = Names(registry).sagas(saga)
     if only and registry.saga(only[0]) is None:
         known = [each.name for each in registry.sagas]

@@ -61,7 +61,7 @@ def send(
         raise click.UsageError("Fields, --message-id and --at are for one message, not a --file.")
     now = current_operations().now()
     sagas = current_sagas()
-    cls = Names(sagas.registry).message_class(type_name)
+    cls = Names(sagas._parts.registry).message_class(type_name)
     sending = Sending(sagas, to=to, headers=_pairs(headers, "--header"))
     sending.check_destination(cls)
     reader = MessageReader(cls, Conventions(zone, date_order, decimal), sending.check)

@@ -30,7 +30,7 @@ def create_console(
 ) -> Flask:
     """The console as a WSGI app. Unless mounted or given a password, it serves only loopback."""
     # Only a check that passes is remembered, so a console that was started too early recovers.
-    check_tables = cache(lambda: schema.check(sagas.runtime.database))
+    check_tables = cache(lambda: schema.check(sagas._parts.runtime.database))
 
     def operations_for_request() -> Operations:
         check_tables()

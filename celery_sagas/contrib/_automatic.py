@@ -32,11 +32,11 @@ class AutomaticSagas(Sagas):
     def __init__(self, find: Callable[[], Any] = existing_app) -> None:
         super().__init__()
         self._find = find
-        self.init_later(self._required_app)
+        self._init_later(self._required_app)
         when_worker_starts(self._follow)
 
     def bind_if_possible(self) -> None:
-        if self._app is None and (app := self._find()) is not None:
+        if self._own_parts.bound_app is None and (app := self._find()) is not None:
             self.init_app(app)
 
     def _required_app(self) -> Any:
@@ -49,7 +49,9 @@ class AutomaticSagas(Sagas):
 
     def _follow(self, app: Any) -> None:
         # Of several apps in one program, the current one need not be the one that was meant.
-        if self._app is None or (app is not self._app and _has_saga_settings(app)):
+        if self._own_parts.bound_app is None or (
+            app is not self._own_parts.bound_app and _has_saga_settings(app)
+        ):
             self.init_app(app)
 
 

@@ -27,7 +27,7 @@ __all__: list[str] = []
 
 def adopt(sagas: Sagas, web: flask.Flask) -> None:
     """``sagas.init_app(web)``. The factory may create the Celery app before or after."""
-    earlier = sagas._app
+    earlier = sagas._own_parts.bound_app
 
     def celery_app() -> Any:
         if (app := web.extensions.get("celery") or earlier or existing_app()) is None:
@@ -41,7 +41,7 @@ def adopt(sagas: Sagas, web: flask.Flask) -> None:
     if "celery" in web.extensions:
         sagas.init_app(celery_app())
     else:
-        sagas.init_later(celery_app)
+        sagas._init_later(celery_app)
         when_worker_starts(lambda _: sagas.app)
 
 
@@ -63,9 +63,9 @@ def _flask_app_of(app: Any) -> flask.Flask | None:
 
 
 def _scope(sagas: Sagas, web: flask.Flask) -> None:
-    scope, middleware = _MessageScope(web), sagas._registry.middleware
+    scope, middleware = _MessageScope(web), sagas._own_parts.declared.middleware
     middleware[:] = [scope, *(each for each in middleware if not isinstance(each, _MessageScope))]
-    sagas.framework_database = scope.database
+    sagas._own_parts.framework_database = scope.database
 
 
 class _MessageScope:

@@ -25,7 +25,7 @@ _OPEN_SPAN = "_celery_sagas_span"
 
 
 def attach(sagas: Sagas) -> None:
-    registry = sagas._registry
+    registry = sagas._own_parts.declared
     registry.middleware[:] = [_traced, *(m for m in registry.middleware if m is not _traced)]
     if _stamp not in registry.header_stamps:
         registry.header_stamps.append(_stamp)

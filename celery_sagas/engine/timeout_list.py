@@ -56,7 +56,7 @@ class TimeoutList:
             query = TimeoutQuery(
                 [each for each in STATUSES if failed in (None, each == "failed")],
                 self._saga_names(saga),
-                () if key is None else self.key_texts(saga, key),
+                () if key is None else self._key_texts(saga, key),
                 max(starts, default=None),
                 min(ends, default=None),
                 self._position(store, after),
@@ -131,7 +131,7 @@ class TimeoutList:
         request = ChangeRequest("Cancel", timeout_id(id))
         self._change(signed(request, expected_version, actor, reason, operation_id), None, session)
 
-    def key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
+    def _key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
         """How the key may be stored: as given, or as the type that a saga declares for it."""
         if isinstance(saga, type):
             classes = [saga]

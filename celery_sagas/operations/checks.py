@@ -110,13 +110,13 @@ def _settings(sagas: Sagas) -> _Results:
         )
     if settings.shorten:
         yield "warning", f"sagas_shorten makes these due early: {', '.join(settings.shorten)}."
-    if not (sagas.registry.sagas or sagas.registry.handlers):
+    if not (sagas._parts.registry.sagas or sagas._parts.registry.handlers):
         yield "warning", "No saga or handler is registered. List their modules in sagas_modules."
 
 
 def _database(sagas: Sagas) -> _Results:
     try:
-        schema.check(sagas.runtime.database)
+        schema.check(sagas._parts.runtime.database)
     except SchemaError as error:
         yield "error", str(error)
     except Exception as error:  # Each driver and framework has its own classes.
@@ -128,13 +128,13 @@ def _broker(sagas: Sagas) -> _Results:
         if connection.transport_cls == "memory":
             yield "warning", "memory:// does not reach other processes."
     try:
-        sagas.runtime.publisher.connect()
+        sagas._parts.runtime.publisher.connect()
     except BrokerUnavailable as error:
         yield "error", str(error)
 
 
 def _skews(sagas: Sagas, *, ask_workers: bool) -> dict[str, timedelta]:
-    with sagas.runtime.brief() as store:
+    with sagas._parts.runtime.brief() as store:
         ours = utc_now() - store.now()
     skews = {"this machine": ours}
     if ask_workers:
@@ -157,6 +157,6 @@ def _clocks(skews: dict[str, timedelta]) -> _Results:
 
 
 def _stored(sagas: Sagas) -> _Results:
-    with sagas.runtime.brief() as store:
-        problems = list(stranded(store, sagas.registry))
+    with sagas._parts.runtime.brief() as store:
+        problems = list(stranded(store, sagas._parts.registry))
     return (("error", problem) for problem in problems)

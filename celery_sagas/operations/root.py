@@ -24,7 +24,7 @@ class Operations:
     """
 
     def __init__(self, sagas: Sagas, *, actor: str | None = None) -> None:
-        self._runtime = runtime = sagas.runtime
+        self._runtime = runtime = sagas._parts.runtime
         self.endpoint = runtime.settings.endpoint
         self.timeouts = TimeoutOperations(runtime, actor)
         self.bulk = BulkOperations(runtime, actor)

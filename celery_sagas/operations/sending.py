@@ -30,7 +30,7 @@ class Sending:
     def check(self, message: Message) -> None:
         """Refuse now what would otherwise stop a load halfway, or end in the failed list."""
         codec.capture(message, self._sagas.settings.max_bytes)
-        for saga, handler in self._sagas.registry.receivers(type(message)).sagas:
+        for saga, handler in self._sagas._parts.registry.receivers(type(message)).sagas:
             try:
                 saga.correlate(handler, message, self._headers)
             except Unrecoverable as error:
@@ -40,7 +40,7 @@ class Sending:
         settings = self._sagas.settings
         routed = any(name in settings.routes for name in cls.__stored_names__)
         here = self._to == settings.endpoint or (self._to is None and not routed)
-        if here and not self._sagas.registry.receivers(cls):
+        if here and not self._sagas._parts.registry.receivers(cls):
             raise BadInput(
                 f"Nothing in {settings.endpoint} handles {stored_name(cls)}. "
                 "Name the endpoint that does with --to."
@@ -57,7 +57,7 @@ class Sending:
         done = Progress()
         for start in range(0, len(load.ids), _BATCH):
             ids = [each + suffix for each in load.ids[start : start + _BATCH]]
-            with self._sagas.runtime.brief() as store:
+            with self._sagas._parts.runtime.brief() as store:
                 seen = Census(store).count_seen(ids)
             messages = load.messages[start : start + _BATCH]
             self._sagas.send_many(messages, message_ids=ids, to=self._to, headers=self._headers)

@@ -70,13 +70,15 @@ class Harness:
             self._exits.callback(runtime.database.close)
         # The rest of the API of Sagas, such as send_many and schedule, on this harness.
         self.sagas = Sagas()
-        self.sagas.stand_in(runtime)
+        self.sagas._parts.stand_in(runtime)
         self.send, self.publish = self.sagas.send, self.sagas.publish
         self.timeouts, self.failed = views.Timeouts(runtime), views.Failures(runtime)
 
     def __enter__(self) -> Harness:
         if self._endpoint is not None:
-            self._exits.callback(self._endpoint.stand_in, self._endpoint.stand_in(self._runtime))
+            self._exits.callback(
+                self._endpoint._parts.stand_in, self._endpoint._parts.stand_in(self._runtime)
+            )
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -143,6 +145,7 @@ class Harness:
         """Answer waiting and future calls of a task, each that long ``after`` it was made.
 
         A function given as ``returns`` is called with the task's arguments, and may raise.
+        A Celery task given there runs with the call's id, and its own retries happen at once.
         """
         __tracebackhide__ = True
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))

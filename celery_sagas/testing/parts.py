@@ -28,21 +28,21 @@ def endpoint_in(parts: Sequence[Part]) -> Sagas | None:
 
 
 def app_of(sagas: Sagas | None) -> Any:
-    return sagas.app if sagas and sagas.has_app else _plain_app()
+    return sagas.app if sagas and sagas._parts.has_app else _plain_app()
 
 
 def settings_for(sagas: Sagas | None, given: Mapping[str, Any]) -> Settings:
     values: dict[str, Any] = {"sagas_report_timeouts": sagas is None}
-    if sagas and sagas.has_app:
+    if sagas and sagas._parts.has_app:
         values = {PREFIX + name: value for name, value in settings_of(sagas.app)}
     return read_settings({**values, **_ALWAYS, **given}, "harness")
 
 
 def registry_for(sagas: Sagas | None, parts: Sequence[Part]) -> Registry:
     if sagas and len(parts) == 1:
-        return sagas.registry
+        return sagas._parts.registry
     # A new one, so that what the test adds is gone from the app afterwards.
-    registry, theirs = Registry(), sagas.registry if sagas else Registry()
+    registry, theirs = Registry(), sagas._parts.registry if sagas else Registry()
     registry.middleware, registry.header_stamps = theirs.middleware, theirs.header_stamps
     for part in (*(saga.cls for saga in theirs.sagas), *theirs.handlers, *parts):
         if isinstance(part, Sagas):

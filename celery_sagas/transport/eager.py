@@ -23,9 +23,13 @@ def _errors_of(host: object) -> list[Exception] | None:
 
 
 class EagerAwareListener(SignalListener):
+    def __init__(self, sender: object, host: Host) -> None:
+        super().__init__(sender)
+        self._host = host
+
     def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
         super().attempt_failed(row, error)
-        if (errors := _errors_of(self._sender)) is not None:
+        if (errors := _errors_of(self._host)) is not None:
             errors.append(error)
 
 

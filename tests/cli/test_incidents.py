@@ -36,7 +36,7 @@ def test_a_timeout_cancelled_while_all_is_down_never_fires(deploy, postgresql_ur
             desk.issue("cancelled", soon),
             desk.issue("kept", soon + timedelta(seconds=1)),
         )
-        site.sagas.runtime.clock = None
+        site.sagas._parts.runtime.clock = None
         broker.kill()
 
         before = desk.ops.now()

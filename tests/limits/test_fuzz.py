@@ -101,7 +101,7 @@ def test_an_envelope_is_stored_or_refused(sagas, data):
         assert str(error).startswith(("The envelope", "The message"))
         return
     assert (row.message_id, row.type) == (data["id"], data["type"])
-    with sagas.runtime.transaction() as store:
+    with sagas._parts.runtime.transaction() as store:
         store.failed.add(row, "", store.now(), 0)
         (found,) = store.failed.with_ids([row.message_id])
         store.messages.delete([found])
@@ -123,7 +123,7 @@ def test_a_request_is_stored_or_refused(sagas, headers, body, broker_id):
     assert request.change.payload == (body or None)
     row = request_row(*request, headers)
     row.message_id = str(uuid4())
-    inbox.accept_request(sagas.runtime, sagas.pump, row)
+    inbox.accept_request(sagas._parts.runtime, sagas._parts.pump, row)
     assert sagas.failed.list() == []
 
 
@@ -163,8 +163,8 @@ def test_no_name_from_the_wire_is_imported(deploy, sqlite_url, tmp_path, monkeyp
     tasks["celery_sagas.succeeded"]({"py/object": name, "__class__": name}, address=address)
     tasks["celery_sagas.failed"]("t", {"exc_module": name, "exc_type": "Data"}, address=address)
     request = requests.parse_request(headers, b"{}", None, MAX_BYTES)
-    inbox.accept_request(sagas.runtime, sagas.pump, request_row(*request, headers))
-    while sagas.pump.step():
+    inbox.accept_request(sagas._parts.runtime, sagas._parts.pump, request_row(*request, headers))
+    while sagas._parts.pump.step():
         pass
 
     assert [name in entry.error for entry in sagas.failed.list()] == [True, True]

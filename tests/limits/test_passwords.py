@@ -102,7 +102,7 @@ def test_a_failed_entry_has_no_password(deploy, sqlite_url):
     )
     task_id = site.sagas.enqueue(site.app.signature("anything"))
     for _ in range(2):
-        relay.publish_due(site.sagas.runtime)
+        relay.publish_due(site.sagas._parts.runtime)
 
     error = site.sagas.failed.get(task_id).error
     assert "no-such-backend" in error

@@ -44,7 +44,7 @@ class Worker(System):
         runtime = Runtime(settings, registry, database, self, None, self, lambda: instant(self.now))
         self.pump, self.dispatcher = Pump(runtime), Dispatcher(runtime)
         self.sagas = Sagas()
-        self.sagas.stand_in(runtime)
+        self.sagas._parts.stand_in(runtime)
 
     def outage(self, until):
         self.down_until = until

@@ -25,7 +25,7 @@ class Desk:
         self.ops = Operations(site.sagas, actor="ana")
 
     def work(self):
-        dispatcher, pump = Dispatcher(self.sagas.runtime), Pump(self.sagas.runtime)
+        dispatcher, pump = Dispatcher(self.sagas._parts.runtime), Pump(self.sagas._parts.runtime)
         while dispatcher.stage() | pump.step() or self.ops.status().backlog:
             pass
 
@@ -39,7 +39,7 @@ class Desk:
         return self.sagas.timeouts.list(key=number)[0]
 
     def set_clock(self, moment):
-        self.sagas.runtime.clock = lambda: moment
+        self.sagas._parts.runtime.clock = lambda: moment
 
     def run(self, *args, code=0, input=None):
         """Run a command in this process."""

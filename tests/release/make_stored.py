@@ -53,22 +53,22 @@ def start_sagas(app, sagas):
         sagas.send(Begin(name=name), message_id=f"begin-{name}")
     for name, text in [("notes", "retrying"), ("notes", "failed"), ("early", "held")]:
         sagas.send(Note(name=name, text=text), headers={"tenant": "north"})
-    while sagas.pump.step():
+    while sagas._parts.pump.step():
         pass
     tasks = {message.payload[0][0]: message for message in take(app, f"{ENDPOINT}.tasks")}
     callback = {name: message.payload[2]["callbacks"][0] for name, message in tasks.items()}
     address = {name: each["kwargs"]["address"] for name, each in callback.items()}
     app.signature(callback["answered"]).apply_async(("answered",))
     app.signature(tasks["refused"].payload[2]["errbacks"][0]).apply_async((new_id(),))
-    inbox.accept_failure(sagas.runtime, address["parked"], new_id(), "Not yet.")
-    inbox.accept_success(sagas.runtime, address["aborts"], new_id(), "aborts", '"aborts"')
-    while sagas.pump.step():
+    inbox.accept_failure(sagas._parts.runtime, address["parked"], new_id(), "Not yet.")
+    inbox.accept_success(sagas._parts.runtime, address["aborts"], new_id(), "aborts", '"aborts"')
+    while sagas._parts.pump.step():
         pass
     return [(f"{ENDPOINT}.tasks", tasks["calls"])]
 
 
 def leave_unfinished(app, sagas):
-    runtime = sagas.runtime
+    runtime = sagas._parts.runtime
     sagas.enqueue(signature("note", ["outgoing"]))
     publish, runtime.publisher.publish = runtime.publisher.publish, lambda row: 1 / 0
     for seconds in (0, 1, 12):
@@ -117,12 +117,12 @@ def main(folder):
     stored_app.register(sagas, app)
     stored_app.broken = True
     sagas.migrate()
-    sagas.runtime.clock = lambda: NOW
+    sagas._parts.runtime.clock = lambda: NOW
     queued = start_sagas(app, sagas)
     leave_unfinished(app, sagas)
     sagas.close()
     queued += [(queue, message) for queue in QUEUES for message in take(app, queue)]
-    with sagas.runtime.database.engine.connect() as connection:
+    with sagas._parts.runtime.database.engine.connect() as connection:
         rows = {
             name: [dict(row) for row in connection.execute(sa.select(table)).mappings()]
             for name, table in metadata.tables.items()

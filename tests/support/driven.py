@@ -44,7 +44,7 @@ class Driven:
         for each in code:
             (self.sagas.register if isinstance(each, type) else self.sagas.handler)(each)
         self.now = utc_now()
-        self.runtime = self.sagas.runtime
+        self.runtime = self.sagas._parts.runtime
         self.runtime.clock = lambda: self.now
         self.publisher = self.runtime.publisher = RecordingPublisher()
         self.dispatcher = Dispatcher(self.runtime)
@@ -66,7 +66,7 @@ class Driven:
         message_id = self.send(*messages, **options) if messages else None
         for _ in range(1000):
             wakes = self.publisher.wakes
-            more = self.sagas.pump.step() | self.dispatcher.tick()
+            more = self.sagas._parts.pump.step() | self.dispatcher.tick()
             if not more and self.publisher.wakes == wakes:
                 return message_id
         raise AssertionError("The endpoint never came to rest.")
@@ -77,9 +77,9 @@ class Driven:
 
     def batch(self, *messages):
         """Handle the messages in one claim."""
-        self.sagas.pump._experience._seconds_each = 0.0
+        self.sagas._parts.pump._experience._seconds_each = 0.0
         self.send(*messages)
-        self.sagas.pump.step()
+        self.sagas._parts.pump.step()
 
     def rows(self, name):
         table = metadata.tables[f"celery_sagas_{name}"]

@@ -32,7 +32,7 @@ def start(deploy, sqlite_url, any_broker_url):
 
 def published(site, queue=None):
     """Publish what is due, and take what then is in the queue."""
-    relay.publish_due(site.sagas.runtime)
+    relay.publish_due(site.sagas._parts.runtime)
     with Connection(site.broker_url) as connection:
         inbox = site.app.amqp.queues[queue or f"{site.endpoint}.tasks"](connection.default_channel)
         inbox.declare()
@@ -42,7 +42,7 @@ def published(site, queue=None):
 def waits(site):
     """Whole hours until each outbox row is due."""
     now = datetime.now(timezone.utc)
-    with site.sagas.runtime.transaction() as store:
+    with site.sagas._parts.runtime.transaction() as store:
         rows = store.outbox.claim(100, now + timedelta(days=999), now + timedelta(days=999))
     return [round((row.available_at - now) / timedelta(hours=1)) for row in rows]
 
@@ -95,7 +95,7 @@ def test_a_repeated_publish_has_the_same_ids(start, redis_url, monkeypatch, shap
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(relay, "_LEASE", timedelta(0))
         patch.setattr(crash, "hook", die)
-        relay.publish_due(site.sagas.runtime)
+        relay.publish_due(site.sagas._parts.runtime)
 
     seen = [ids_in(message) for message in published(site)]
     half = len(seen) // 2
@@ -147,7 +147,7 @@ def test_a_broadcast_needs_no_listener(start, rabbitmq_url):
         connection.default_channel.exchange_declare(f"{site.endpoint}.errors", "fanout")
     site.sagas.enqueue(site.add.s(1, 2).set(queue=f"{site.endpoint}.errors"))
 
-    relay.publish_due(site.sagas.runtime)
+    relay.publish_due(site.sagas._parts.runtime)
 
     assert waits(site) == []
 
@@ -196,7 +196,9 @@ def test_tasks_follow_the_callers_transaction(start, database_url):
 
 def test_a_passed_header_cannot_replace_one_of_celerys(start):
     site = start()
-    site.sagas.registry.header_stamps.append(lambda headers: headers.update(id="7", tenant="a"))
+    site.sagas._parts.registry.header_stamps.append(
+        lambda headers: headers.update(id="7", tenant="a")
+    )
     task_id = site.sagas.enqueue(site.add.s(1, 2))
     (message,) = published(site)
     assert (message.headers["id"], message.headers["tenant"]) == (task_id, "a")

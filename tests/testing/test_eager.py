@@ -18,7 +18,7 @@ def eager(app, sagas, sqlite_url):
 
 @pytest.mark.parametrize("begin", [Session, lambda engine: engine.connect()])
 def test_a_message_is_handled_after_commit_and_never_after_rollback(eager, begin):
-    with begin(eager.runtime.database.engine) as session:
+    with begin(eager._parts.runtime.database.engine) as session:
         eager.send(Subscribed(user="undone"), session=session)
         session.rollback()
         eager.send(Subscribed(user="u"), session=session)

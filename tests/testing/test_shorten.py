@@ -42,7 +42,7 @@ def test_delayed_messages_and_call_deadlines_are_shortened(saga_harness):
 def test_a_worker_says_at_start_up_what_it_shortens(app, sagas, saga_harness, caplog, rules, said):
     saga_harness(sagas, sagas_shorten=rules)
 
-    check_worker(app, sagas.runtime)
+    check_worker(app, sagas._parts.runtime)
 
     assert ("sagas_shorten" in caplog.text, "TrialEnds to 2 s" in caplog.text) == (said, said)
 
@@ -51,4 +51,4 @@ def test_a_misspelt_type_stops_the_worker(app, sagas, saga_harness):
     saga_harness(sagas, sagas_shorten={"TrialEnd": 2})
 
     with pytest.raises(ConfigurationError, match='Did you mean "TrialEnds"'):
-        check_worker(app, sagas.runtime)
+        check_worker(app, sagas._parts.runtime)

@@ -29,7 +29,7 @@ def test_a_send_inside_a_handler_joins_its_transaction(sagas):
 
         assert harness.messages(Checkout) == [Checkout(cart="good")]
         assert harness.state(Purchase, "good")
-    assert buy not in sagas.registry.handlers
+    assert buy not in sagas._parts.registry.handlers
 
 
 def test_its_middleware_settings_and_signals_apply(app, sagas, saga_harness):
@@ -56,7 +56,7 @@ def test_its_middleware_settings_and_signals_apply(app, sagas, saga_harness):
 
 def test_a_change_is_reported_once_though_the_real_runtime_was_in_use(app, sagas, saga_harness):
     app.conf.update(sagas_database_url="sqlite://", sagas_report_timeouts=True)
-    assert sagas.runtime
+    assert sagas._parts.runtime
 
     harness = saga_harness(sagas)
     sagas.send(Subscribed(user="u"))

@@ -17,7 +17,9 @@ __all__ = ["sagas"]
 def attach(endpoint: Sagas) -> None:
     """Any ``Sagas`` in a Django project uses Django's database, unless it is given another."""
     if settings.configured or os.environ.get(ENVIRONMENT_VARIABLE):
-        endpoint.framework_database = lambda: DjangoDatabase(endpoint.settings.database_alias)
+        endpoint._own_parts.framework_database = lambda: DjangoDatabase(
+            endpoint.settings.database_alias
+        )
 
 
 def _project_app() -> Any:

@@ -33,7 +33,7 @@ def _migrate(using: str, **options: Any) -> None:
     if "plan" not in options or using != sagas.settings.database_alias:
         return
     # A URL of their own is not the database that Django is migrating, least of all in a test run.
-    if isinstance(database := sagas.runtime.database, DjangoDatabase):
+    if isinstance(database := sagas._parts.runtime.database, DjangoDatabase):
         # With foreign keys on, SQLite deletes child rows when a table is rebuilt.
         with database.django.constraint_checks_disabled():
             sagas.migrate()

@@ -12,7 +12,7 @@ from celery_sagas.model.errors import SagasError
 
 def check_settings(**_: Any) -> list[Any]:
     try:
-        return [*_unread_settings(), *_database(sagas.runtime.database)]
+        return [*_unread_settings(), *_database(sagas._parts.runtime.database)]
     except SagasError as error:
         return [checks.Error(str(error), id="celery_sagas.E001")]
 

@@ -46,7 +46,7 @@ def waiting():
 def work():
     """Handle all that is ready, in batches as large as they come."""
     with mock.patch.object(Experience, "claim_size", return_value=100):
-        while sagas.pump.step():
+        while sagas._parts.pump.step():
             pass
 
 
@@ -54,8 +54,8 @@ def work_until(condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline, entries()
-        Dispatcher(sagas.runtime).tick()
-        sagas.pump.work()
+        Dispatcher(sagas._parts.runtime).tick()
+        sagas._parts.pump.work()
 
 
 class Case(TransactionTestCase):
@@ -89,7 +89,10 @@ class Sending(Case):
         assert entries() == ["outer"]
 
     def test_workers_are_woken_only_after_the_commit(self):
-        with mock.patch.object(sagas.runtime.publisher, "wake") as wake, transaction.atomic():
+        with (
+            mock.patch.object(sagas._parts.runtime.publisher, "wake") as wake,
+            transaction.atomic(),
+        ):
             sagas.send(Write(text="a"))
             wake.assert_not_called()
         wake.assert_called_once()
@@ -188,7 +191,7 @@ class Handling(Case):
 
     @needs_a_server
     def test_the_dispatcher_reconnects_after_an_outage(self):
-        dispatcher = Dispatcher(sagas.runtime)
+        dispatcher = Dispatcher(sagas._parts.runtime)
         dispatcher.tick()
         cut_connection()
         with self.assertRaisesRegex(Exception, "(?i)connection|gone away"):

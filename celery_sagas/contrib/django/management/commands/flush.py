@@ -28,7 +28,7 @@ class Command(flush.Command):  # type: ignore[misc]
 
 
 def _empty(alias: str) -> None:
-    database = sagas.runtime.database
+    database = sagas._parts.runtime.database
     if not isinstance(database, DjangoDatabase) or database.alias != alias:
         return
     with database.begin() as connection:
