@@ -5,7 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from datetime import timedelta
 
+from celery_sagas.engine.recovery import LEASE
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.model.rows import SagaRef
 
@@ -13,6 +15,7 @@ from celery_sagas.model.rows import SagaRef
 _TARGET_SECONDS = 0.08
 # Messages added to a claim for each batch since the last collision.
 _REGROWTH = 0.1
+_TRANSACTIONS_PER_LEASE = 8
 _BUSY_SECONDS = 1.0
 _LOCK_WAIT = 1.0
 
@@ -31,6 +34,10 @@ class Experience:
         if self._seconds_each is None:
             return 1
         return max(1, int(min(most, self._ceiling, self._target / max(self._seconds_each, 1e-6))))
+
+    def lease(self) -> timedelta:
+        """It grows with slow transactions, or starved workers keep taking each other's rows."""
+        return max(LEASE, timedelta(seconds=_TRANSACTIONS_PER_LEASE * self._target))
 
     def collided(self, size: int) -> None:
         """A batch conflicted on users' rows. Smaller ones lock fewer, and so conflict far less."""

@@ -60,8 +60,10 @@ class Pump:
 
     def _claim(self, token: str, size: int) -> list[StoredMessage]:
         idle = self.runtime.settings.idle_timeout
+        # A test's clock does not run on while the machine is slow.
+        lease = recovery.LEASE if self.runtime.clock else self._experience.lease()
         with self.runtime.brief() as store, store.bounded_brief(idle):
-            return store.messages.claim_now(token, size, recovery.LEASE)
+            return store.messages.claim_now(token, size, lease)
 
     def _relay(self) -> None:
         if relay.publish_due(self.runtime):
