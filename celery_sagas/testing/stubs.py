@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from celery import Task
+from celery.exceptions import Retry
 from kombu.utils import json
 from pydantic_core import to_jsonable_python
 
@@ -73,12 +75,27 @@ class Stubs:
         if not callable(stub.returns):
             return stub.returns, stub.raises
         try:
-            return stub.returns(*task.args, **task.kwargs), None
+            return _run(stub.returns, task), None
         except AssertionError:
             # That is the test speaking, not the task.
             raise
         except Exception as error:
             return None, error
+
+
+def _run(function: Any, task: PublishedTask) -> Any:
+    if not isinstance(function, Task):
+        return function(*task.args, **task.kwargs)
+    # Called directly, a task has no id to use as its idempotency key, and never retries.
+    return _apply(function.signature(task.args, task.kwargs, task_id=task.id))
+
+
+def _apply(signature: Any) -> Any:
+    try:
+        return signature.apply(throw=True).get(disable_sync_subtasks=False)
+    except Retry as retry:
+        # Celery follows retries itself only while task_eager_propagates is off.
+        return _apply(retry.sig)
 
 
 def _dumps(name: str, result: Any) -> str:

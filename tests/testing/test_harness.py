@@ -1,7 +1,7 @@
 from datetime import datetime, timedelta
 
 import pytest
-from celery import chain, chord, signature
+from celery import Celery, chain, chord, signature
 
 from celery_sagas import (
     ChangeRejected,
@@ -191,6 +191,32 @@ def test_a_stub_answers_a_call(harness, stub, receipt, error, answered):
     purchase = harness.state(Purchase, "c")
     assert (purchase.receipt, purchase.answered) == (receipt, answered)
     assert error in purchase.error
+
+
+@pytest.mark.parametrize("propagates", [False, True])
+@pytest.mark.parametrize(
+    ("failures", "receipt", "error"), [(2, 500, ""), (3, 0, "ConnectionError: no bank")]
+)
+def test_a_real_task_as_a_stub_has_the_calls_id_and_its_own_retries(
+    harness, propagates, failures, receipt, error
+):
+    app = Celery(set_as_current=False)
+    app.conf.task_eager_propagates = propagates
+    ids = []
+
+    @app.task(bind=True, shared=False, autoretry_for=[ConnectionError], max_retries=2)
+    def charge(self, cart, cents):
+        ids.append(self.request.id)
+        if len(ids) <= failures:
+            raise ConnectionError("no bank")
+        return cents
+
+    harness.stub("shop.charge", returns=charge)
+    harness.send(Checkout(cart="c"))
+
+    purchase = harness.state(Purchase, "c")
+    assert (purchase.receipt, purchase.error) == (receipt, error)
+    assert ids == [harness.tasks[0].id] * 3
 
 
 def test_a_call_waits_until_it_is_stubbed(harness):
