@@ -23,7 +23,7 @@ SUITES = {
     "comparison": [
         Case("sagas", "sagas", COMPARISON),
         Case("noop", "noop", COMPARISON, HALF),
-        Case("by_hand", "by_hand", COMPARISON, HALF),
+        Case("by_hand", "by_hand", COMPARISON, SHORT),
         Case("dbos", "dbos_workflows", COMPARISON, DBOS | HALF),
     ],
     "apps": [
@@ -67,7 +67,6 @@ SUITES = {
     "footprint": [
         Case("parked_sagas", "sagas", PARKED),
         Case("parked_noop", "noop", PARKED, {"hold_etas": True}),
-        Case("parked_by_hand", "by_hand", PARKED),
         Case("parked_dbos", "dbos_workflows", PARKED, DBOS),
         Case("idle", "sagas", ["scale.idle"], {"count_queries": True}),
         Case(
