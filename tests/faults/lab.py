@@ -62,7 +62,7 @@ class Lab:
         return process
 
     def worker(self, *options, **changes):
-        name = f"worker{next(self._numbers)}"
+        name = f"{self.endpoint}-{next(self._numbers)}"
         return self.process("chaos.rig:run_worker", name, *options, **changes)
 
     def deposits(self, count, saga=None, term=0):

@@ -21,7 +21,7 @@ def test_long_waits_are_kept_in_the_database_on_classic_and_quorum_queues(new_la
     for kind in "classic", "quorum":
         database.use_new_database()
         lab = labs[kind] = new_lab(
-            task_default_queue_type=kind, sagas_retry_delays=[LONGER], sagas_eta_horizon=1
+            task_create_missing_queue_type=kind, sagas_retry_delays=[LONGER], sagas_eta_horizon=1
         )
         lab.traps.set("fail-retried")
         lab.send(

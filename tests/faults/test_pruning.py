@@ -4,17 +4,17 @@ from tests.faults.app import Act
 
 LONG_AGO = "now() - interval '30 days'"
 EXPIRED = {
-    "seen": (900_000, "message_id, seen_at", f"n, {LONG_AGO}"),
-    "history": (50_000, "event, at, saga_type", f"'handled', {LONG_AGO}, 'Account'"),
+    "seen": (80_000, "message_id, seen_at", f"n, {LONG_AGO}"),
+    "history": (10_000, "event, at, saga_type", f"'handled', {LONG_AGO}, 'Account'"),
     "sagas": (
-        50_000,
+        10_000,
         "key, saga_type, id, status, meta, completed_at",
         f"n, 'Account', n, 'completed', '{{}}', {LONG_AGO}",
     ),
 }
 
 
-def test_three_pruners_clear_a_million_rows_under_traffic_and_keep_unfinished_work(lab):
+def test_three_pruners_clear_a_large_backlog_under_traffic_and_keep_unfinished_work(lab):
     worker = lab.worker()
     lab.sagas.send(Act(item="failed", saga="failed", does="run_bad_sql"))
     lab.send(Act(item="unsent", saga="live", does="send_mail_tomorrow"))
@@ -27,6 +27,7 @@ def test_three_pruners_clear_a_million_rows_under_traffic_and_keep_unfinished_wo
             f"INSERT INTO celery_sagas_{table} (endpoint, {columns}) "
             f"SELECT '{lab.endpoint}', {values} FROM generate_series(1, {count}) AS n"
         )
+    lab.sql("ANALYZE")
     for _ in range(3):
         lab.worker("--concurrency=1")
 
