@@ -1,5 +1,9 @@
 site_name: celery-sagas
 strict: true
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
 validation:
   omitted_files: warn
   unrecognized_links: warn
