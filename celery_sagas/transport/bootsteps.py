@@ -12,7 +12,7 @@ from celery_sagas.model.settings import Settings
 from celery_sagas.transport import clocks, reconnect, startup, strays
 from celery_sagas.transport.link import queue_named
 from celery_sagas.transport.satellite import Satellite
-from celery_sagas.transport.tasks import Host
+from celery_sagas.transport.tasks import Host, quieten_wake_ups
 from celery_sagas.transport.threads import Supervised, fork_gate
 
 
@@ -38,6 +38,7 @@ class WorkerSetup:
             if self._serving:
                 startup.check_worker(self._app, self._host.runtime)
                 clocks.answer_for_clock()
+                quieten_wake_ups()
         except SagasError as error:
             raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
 

@@ -35,3 +35,4 @@ def test_a_plain_worker_serves_tasks_sagas_and_the_satellite(billing, pool, brok
     worker.wait_for_log("AN ORDINARY TASK")
     assert worker.process.stop() == 0
     assert "Traceback" not in worker.logs()
+    assert "Task shout" in worker.logs() and "Task celery_sagas.wake" not in worker.logs()
