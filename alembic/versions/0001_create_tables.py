@@ -161,6 +161,7 @@ _table(
     _required("meta", JsonObject),
     sa.Column("key", Name()),
     _required("available_at", UtcTime),
+    _required("due_at", UtcTime),
     _count("attempts"),
     _index("outbox_available", "endpoint", "available_at", "seq"),
     _index("outbox_key", "endpoint", "key", unique=True),

@@ -134,7 +134,7 @@ class Mail:
     def _write_outbox(self, store: Store, now: datetime) -> None:
         entries = [*self._outbox, *self._scheduled.values()]
         for row, due in entries:
-            row.available_at = self._time(row.type, due, now)
+            row.available_at = row.due_at = self._time(row.type, due, now)
             self.filled_outbox |= row.available_at <= now
         store.outbox.add([row for row, _ in entries])
 

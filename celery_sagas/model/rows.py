@@ -116,7 +116,9 @@ class OutboxRow:
     meta: dict[str, Any]
     # The key given to ``schedule``.
     key: str | None = None
+    # When it may next be claimed, which each try moves; and when it was first to be published.
     available_at: datetime | None = None
+    due_at: datetime | None = None
     attempts: int = 0
 
 

@@ -164,6 +164,7 @@ outbox = _table(
     _required("meta", JsonObject),
     sa.Column("key", Name()),
     _required("available_at", UtcTime),
+    _required("due_at", UtcTime),
     _count("attempts"),
     _index("outbox_available", "endpoint", "available_at", "seq"),
     _index("outbox_key", "endpoint", "key", unique=True),

@@ -3,9 +3,11 @@ from uuid import UUID
 
 import pytest
 import sqlalchemy as sa
+from celery import signature
 from sqlalchemy.orm import Session
 
-from celery_sagas import InvalidArgument, Message
+from celery_sagas import BrokerUnavailable, InvalidArgument, Message
+from celery_sagas.operations import Operations
 from tests.engine.parts import Close, Note, Open, Rang, collector, diary, fails
 
 
@@ -147,3 +149,14 @@ def test_pruning_takes_what_has_expired_and_leaves_what_is_unfinished(endpoint):
     e.dispatcher.prune()
     assert ([row.key for row in e.rows("sagas")], e.rows("history")) == (["k"], [])
     assert (len(e.timeouts.list()), len(e.failed.list())) == (1, 1)
+
+
+def test_status_keeps_the_age_of_a_task_that_the_broker_never_confirms(endpoint):
+    e = endpoint()
+    e.publisher.publish = fails(error=BrokerUnavailable)
+    e.enqueue(signature("mail"))
+    enqueued = e.now
+    for _ in range(3):
+        e.advance(minutes=10)
+    status = Operations(e.sagas).status()
+    assert (e.publisher.publish.calls, status.unsent, status.oldest_unsent) == (3, 1, enqueued)

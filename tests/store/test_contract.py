@@ -199,7 +199,7 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
 
 def test_the_outbox_replaces_a_pending_key_and_leases_what_is_due(runtime):
     def row(name, key, seconds):
-        return OutboxRow(name, "task", "t", None, b"", {}, {}, key, at(seconds))
+        return OutboxRow(name, "task", "t", None, b"", {}, {}, key, at(seconds), at(seconds))
 
     with runtime.transaction() as store:
         store.outbox.add(

@@ -49,7 +49,7 @@ class Census(Part):
                 _t.due_at, _t.status.in_(PENDING), _t.due_at <= now - OVERDUE_AFTER
             ),
             failed_timeouts=self._tally(_t.due_at, _t.status.in_(FAILED)),
-            unsent=self._tally(_o.available_at, _o.available_at <= now),
+            unsent=self._tally(_o.due_at, _o.due_at <= now),
         )
 
     def saga_types(self) -> list[tuple[str, int, int]]:
