@@ -1,7 +1,9 @@
 """What messages and sagas share: a name that outlives the class's place in the code."""
 
+import sys
+from abc import ABCMeta
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
@@ -9,8 +11,25 @@ from celery_sagas.model.codec import STORED_CONFIG
 from celery_sagas.model.errors import DeclarationError
 from celery_sagas.model.limits import MAX_NAME
 
+if TYPE_CHECKING or sys.version_info >= (3, 11):
+    _Model = BaseModel
+else:
 
-class Stored(BaseModel):
+    class _NameInNamespace(ABCMeta):
+        """Python 3.10's ABCMeta would take the class keyword ``name`` for its own argument."""
+
+        def __new__(cls, title: str, bases: Any, namespace: Any, /, **keywords: Any) -> Any:
+            namespace["__given_name__"] = keywords.pop("name", None)
+            return super().__new__(cls, title, bases, namespace, **keywords)
+
+    class _ModelType(type(BaseModel), _NameInNamespace):
+        """Pydantic comes first, as it looks for forward references in its caller's frame."""
+
+    class _Model(BaseModel, metaclass=_ModelType):
+        pass
+
+
+class Stored(_Model):
     model_config = STORED_CONFIG
 
     # The name that is written, then the aliases that are also read. A dunder name leaves every
@@ -21,6 +40,7 @@ class Stored(BaseModel):
         cls, *, name: str | None = None, aliases: Sequence[str] = (), **kwargs: Any
     ) -> None:
         super().__init_subclass__(**kwargs)
+        name = vars(cls).get("__given_name__", name)
         former = [aliases] if isinstance(aliases, str) else aliases
         names = (cls.__name__ if name is None else name, *former)
         for each in names:

@@ -9,11 +9,21 @@ def test_the_public_api_is_the_frozen_one():
     assert public_api() == SNAPSHOT.read_text(encoding="utf-8").splitlines()
 
 
-def test_using_the_package_loads_no_web_framework_and_no_alembic():
-    code = (
-        "import sys, celery; from celery_sagas import *; Sagas(celery.Celery('a')).settings;"
-        "print(*{name.partition('.')[0] for name in sys.modules})"
+def heavy_modules(code):
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True
     )
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "celery_sagas" in loaded
-    assert not loaded & {"alembic", "django", "flask", "jinja2", "werkzeug", "waitress"}
+    heavy = {"alembic", "django", "flask", "jinja2", "werkzeug", "waitress"}
+    return {name for name in printed.split() if name.partition(".")[0] in heavy}
+
+
+def test_importing_the_package_loads_no_web_framework_and_no_alembic():
+    assert heavy_modules("import celery_sagas") == set()
+    assert "flask" in heavy_modules("import celery_sagas.contrib.flask")
+
+
+def test_using_the_package_loads_no_more_of_them_than_celery_does():
+    # Kombu imports Django's lazy strings, where Django is installed.
+    app = "import celery; app = celery.Celery('a')"
+    ours = heavy_modules(f"{app}; from celery_sagas import *; Sagas(app).settings")
+    assert ours == heavy_modules(app)
