@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
@@ -99,7 +100,8 @@ def test_status_fails_while_no_worker_works_and_a_second_takes_over(
     timeout = desk.issue()
     probe = ("status", "--max-age", "1s")
     frozen = site.worker()
-    frozen.kill("SIGSTOP")
+    # The pool too, or a child that is still on its start-up wake-up would handle the charge.
+    os.killpg(frozen.process.pid, signal.SIGSTOP)
     site.sagas.send(Charge(card="good"))
     due = desk.ops.timeouts.trigger(timeout.id).due_at
 
