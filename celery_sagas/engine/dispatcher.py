@@ -8,12 +8,15 @@ from celery_sagas.engine import crash, relay
 from celery_sagas.engine.mail import Mail, Moment
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import message_row
+from celery_sagas.store import statistics
 from celery_sagas.store.store import Store
 
 # Rows to a transaction: enough to outpace handlers, few enough to hold locks only briefly.
 _BATCH = 1000
 _PRUNE_SECONDS = 30.0
 _LOCK_WAIT = 2.0
+# Work that has waited this long is a backlog.
+_BEHIND = timedelta(seconds=1)
 
 
 class Dispatcher:
@@ -39,6 +42,9 @@ class Dispatcher:
             more |= relay.publish_due(runtime)
         if time.monotonic() >= self._next_prune:
             more |= self.prune()
+        due = (survey.message, survey.waiting_timeout, survey.outbox)
+        if any(at and at < survey.now - _BEHIND for at in due):
+            statistics.refresh(runtime.database, runtime.settings.idle_timeout)
         return more
 
     def stage(self) -> bool:
