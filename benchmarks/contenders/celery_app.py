@@ -1,15 +1,26 @@
 """The Celery settings and worker command that every Celery contender shares."""
 
+import gc
 import sys
 from datetime import datetime, timedelta, timezone
 
 from celery import Celery
+from celery.signals import worker_process_init
 
 from benchmarks.trial import current
 
 trial = current()
 app = Celery(trial.name, broker=trial.broker_url)
 app.conf.task_default_queue = f"{trial.name}.tasks"
+
+
+@worker_process_init.connect
+def collect_once(**_: object) -> None:
+    """A child's first full collection copies pages that it shared with its parent.
+
+    Every worker reaches that state sooner or later, so all are measured in it.
+    """
+    gc.collect()
 
 
 def worker_command(index: int) -> list[str]:

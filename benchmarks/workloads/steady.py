@@ -62,6 +62,8 @@ def _scalar(query: str) -> float:
 
 
 def load(bench: Bench) -> dict:
+    if not _scalar("SELECT current_setting('autovacuum')::boolean::integer"):
+        raise WorkNotDone("This workload needs a PostgreSQL that has autovacuum on.")
     bench.warm_up()
     work = Load(bench)
     figures: dict = {"rates": [], "memory_mb": [], "database_mb": []}
