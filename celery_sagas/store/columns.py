@@ -68,6 +68,10 @@ class LongText(TypeDecorator[str]):
         return value and unescape(value)
 
 
+def json_text(value: dict[str, Any] | None) -> str:
+    return escape(json.dumps(value, ensure_ascii=False)) if value else "{}"
+
+
 class JsonObject(TypeDecorator[dict[str, Any]]):
     """A dict kept as text, since JSON columns refuse NUL and reorder keys."""
 
@@ -75,7 +79,7 @@ class JsonObject(TypeDecorator[dict[str, Any]]):
     cache_ok = True
 
     def process_bind_param(self, value: dict[str, Any] | None, dialect: Dialect) -> str:
-        return escape(json.dumps(value, ensure_ascii=False)) if value else "{}"
+        return json_text(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> dict[str, Any]:
         return {} if value is None or value == "{}" else dict(json.loads(unescape(value)))

@@ -29,11 +29,11 @@ class Database:
         check_backend(self.backend)
         if self.engine.dialect.is_async:
             raise ConfigurationError("The engine is async. Give Sagas a synchronous one.")
-        self._transactional = self._autocommit = self.engine
+        self._transactional = self._brief = self.engine
         if self.backend != "sqlite" and not self.owned:
             self._transactional = self.engine.execution_options(isolation_level="READ COMMITTED")
-        if self.backend == "postgresql":
-            self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+            level = "AUTOCOMMIT" if self.backend == "postgresql" else "READ COMMITTED"
+            self._brief = self.engine.execution_options(isolation_level=level)
         self._accepted: weakref.WeakSet[Any] = weakref.WeakSet([self.engine.pool])
         _databases.add(self)
 
@@ -50,8 +50,11 @@ class Database:
     @contextmanager
     def brief(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
-        engine = self._autocommit if self.backend == "postgresql" else self._transactional
-        with engine.begin() as connection:
+        with self._brief.begin() as connection:
+            if self.backend == "postgresql" and self.owned:
+                # SQLAlchemy's option for this would add a quarter to a send's CPU time.
+                driver: Any = connection.connection.dbapi_connection
+                driver.autocommit = True
             yield connection
 
     def has_caller(self, session: object) -> bool:

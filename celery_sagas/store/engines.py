@@ -38,6 +38,8 @@ def create_engine(source: object) -> sa.Engine:
     if backend != "sqlite":
         sa.event.listen(engine, "checkin", _note_idle)
         sa.event.listen(engine, "checkout", _ping_if_idle(engine.dialect))
+    if backend == "postgresql":
+        sa.event.listen(engine, "checkout", _leave_autocommit)
     return engine
 
 
@@ -86,6 +88,12 @@ def _connect_arguments(url: sa.URL) -> dict[str, Any]:
         # Prepared statements do not survive PgBouncer's transaction pooling.
         arguments["prepare_threshold"] = None
     return arguments
+
+
+def _leave_autocommit(connection: Any, record: Any, proxy: Any) -> None:
+    """Undo ``Database.brief``. Done here, no interruption can leave a transaction without BEGIN."""
+    if connection.autocommit:
+        connection.autocommit = False
 
 
 def _note_idle(connection: Any, record: Any) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from celery_sagas.model.limits import escape
 from celery_sagas.model.rows import MessageRow, SagaRef, StoredMessage
-from celery_sagas.store.columns import MYSQL, UtcTime
+from celery_sagas.store.columns import MYSQL, UtcTime, json_text
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import (
     ENDPOINT,
     NOW,
+    POSTGRESQL_NOW,
     among,
     belongs_here,
     delete_using,
@@ -32,6 +34,11 @@ _ADD_NOW = (
     .values(routed=sa.false(), held=sa.false(), announced=sa.true())
     .inline()
 )
+# The same in the driver's own terms, which saves a tenth of a send's CPU time.
+_ADD_NOW_POSTGRESQL = f"""
+    INSERT INTO {messages.name} (endpoint, message_id, kind, type, body, headers, meta,
+                                 ordered_at, available_at, routed, held, announced)
+    VALUES (%s, %s, %s, %s, %s, %s, %s, {POSTGRESQL_NOW}, {POSTGRESQL_NOW}, false, false, true)"""
 _CLAIMED_AT = sa.func.coalesce(_MOMENT, NOW, type_=UtcTime())
 _READY = using(
     sa.select(_m.seq)
@@ -105,7 +112,13 @@ class Messages(Part):
 
     def add_now(self, row: MessageRow) -> None:
         """Store one unaddressed message as ready, without first asking the time."""
-        self._store.execute(
+        store = self._store
+        if store.backend == "postgresql" and store.clock is None:
+            names = store.endpoint, escape(row.message_id), row.kind, escape(row.type)
+            content = row.body, json_text(row.headers), json_text(row.meta)
+            store.connection.exec_driver_sql(_ADD_NOW_POSTGRESQL, names + content)
+            return
+        store.execute(
             _ADD_NOW,
             message_id=row.message_id,
             kind=row.kind,

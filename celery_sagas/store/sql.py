@@ -19,6 +19,8 @@ _S = TypeVar("_S", bound="sa.Select[Any]")
 ENDPOINT: sa.BindParameter[str] = sa.bindparam("p_endpoint")
 _CLOCK = sa.bindparam("p_clock", type_=UtcTime())
 
+POSTGRESQL_NOW = "timezone('UTC', statement_timestamp())"
+
 
 class _DatabaseNow(sa.ColumnElement[Any]):
     inherit_cache = True
@@ -33,7 +35,7 @@ def _no_server_clock(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) ->
 
 @compiles(_DatabaseNow, "postgresql")
 def _postgresql_now(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
-    return "timezone('UTC', statement_timestamp())"
+    return POSTGRESQL_NOW
 
 
 @compiles(_DatabaseNow, *MYSQL)

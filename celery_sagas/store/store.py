@@ -33,7 +33,7 @@ class Store:
         self.connection = connection
         self.endpoint = endpoint
         self.backend = connection.dialect.name
-        self._clock = clock or (utc_now if self.backend == "sqlite" else None)
+        self.clock = clock or (utc_now if self.backend == "sqlite" else None)
         self._transaction = connection.get_transaction()
 
     @property
@@ -73,7 +73,7 @@ class Store:
         return Upkeep(self)
 
     def now(self) -> datetime:
-        now: datetime = self._clock() if self._clock else self.execute(_NOW).scalar_one()
+        now: datetime = self.clock() if self.clock else self.execute(_NOW).scalar_one()
         return now
 
     def bounded(self, lock_wait: float, idle: float) -> AbstractContextManager[None]:
@@ -98,7 +98,7 @@ class Store:
     def execute(self, statement: sa.Executable, /, **parameters: Any) -> Any:
         """Run a statement, giving it the parameters behind ``sql.ENDPOINT`` and ``sql.NOW``."""
         parameters["p_endpoint"] = self.endpoint
-        parameters["p_clock"] = self._clock() if self._clock else None
+        parameters["p_clock"] = self.clock() if self.clock else None
         return self.connection.execute(statement, parameters)
 
     def insert(

@@ -76,6 +76,31 @@ def test_text_bytes_and_microseconds_come_back_exactly(runtime, text):
     assert (failed.message_id, failed.error, failed.ordered_at) == (text, text * 20_000, T0)
 
 
+@pytest.mark.parametrize("text", TEXTS, ids=ascii)
+def test_a_message_added_alone_is_ready_now_and_comes_back_exactly(runtime, text):
+    row = message(text, type=text, headers={text: text}, meta={"a": [text]}, body=bytes(range(256)))
+    with runtime.brief() as store:
+        before = store.now()
+        store.messages.add_now(row)
+    with runtime.transaction() as store:
+        [stored] = store.messages.claim_now("t", 10, timedelta(minutes=1))
+        assert before <= stored.ordered_at <= store.now()
+    for name in ("message_id", "kind", "type", "body", "headers", "meta", "routed", "held"):
+        assert getattr(stored, name) == getattr(row, name)
+
+
+def test_a_transaction_rolls_back_on_a_connection_that_was_last_used_briefly(runtime):
+    with pytest.raises(KeyError), runtime.brief() as store:
+        driver = store.connection.connection.dbapi_connection
+        raise KeyError
+    with pytest.raises(KeyError), runtime.transaction() as store:
+        assert store.connection.connection.dbapi_connection is driver
+        store.messages.add([message("undone")])
+        raise KeyError
+    with runtime.transaction() as store:
+        assert claim(store) == []
+
+
 def test_a_claim_takes_the_oldest_ready_rows_until_its_lease_ends(runtime):
     with runtime.transaction() as store:
         store.messages.add([message("c", 3), message("a", 1), message("b", 2), message("z", 999)])
