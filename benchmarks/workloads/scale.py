@@ -1,6 +1,7 @@
 """Workloads for celery-sagas alone. Their workers are warm and their backlogs sent in bulk."""
 
 import random
+import statistics
 import time
 from datetime import datetime, timezone
 
@@ -104,22 +105,27 @@ def table_scans(bench: Bench) -> dict:
 def big_saga(bench: Bench) -> dict:
     """Messages that each move one named timeout of a saga that holds many others."""
     bench.warm_up()
-    figures = {}
+    rates: dict[str, list[float]] = {"small_saga": [], "big_saga": []}
     for name, orders, each in (("small_saga", 1, 9), ("big_saga", bench.sized(100), 999)):
-        numbers = bench.numbers(orders)
-        bench.contender.sagas.send_many(
-            [OrderPlaced(account=name, number=number, timeouts=each) for number in numbers]
-        )
-        bench.finish("ordered", numbers, waiting=orders * each)
-        marks.clear()
-        numbers = bench.numbers(bench.sized(2000))
-        bench.contender.sagas.send_many(
-            [OrderPlaced(account=name, number=number, name="latest") for number in numbers]
-        )
-        ended = bench.finish("ordered", numbers, waiting=1)
-        figures[name] = len(numbers) / (ended - min(marks.times("ordered").values()))
-        marks.clear()
-    return figures
+        _order(bench, name, orders, added=orders * each, timeouts=each)
+        _order(bench, name, 1, added=1, name="latest")
+    # In turns, because a round is too short for the machine's own swings to even out.
+    for _ in range(5):
+        for name, measured in rates.items():
+            measured.append(_order(bench, name, bench.sized(2000), added=0, name="latest"))
+    return {name: statistics.median(measured) for name, measured in rates.items()}
+
+
+def _order(bench: Bench, account: str, count: int, *, added: int, **fields: object) -> float:
+    """Send orders that leave `added` more timeouts waiting, and return their rate."""
+    numbers = bench.numbers(count)
+    bench.contender.sagas.send_many(
+        [OrderPlaced(account=account, number=number, **fields) for number in numbers]
+    )
+    ended = bench.finish("ordered", numbers, waiting=added)
+    rate = count / (ended - min(marks.times("ordered").values()))
+    marks.clear()
+    return rate
 
 
 def slow_handlers(bench: Bench) -> dict:
