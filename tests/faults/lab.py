@@ -31,7 +31,7 @@ class Lab:
     def __init__(self, folder, database, broker, settings):
         self.database, self.broker = database, broker
         self.database_link, self.broker_link = Proxy(database), Proxy(broker)
-        self.endpoint = f"bank{uuid.uuid4().hex[:8]}"
+        self.endpoint = settings.get("sagas_endpoint", f"bank{uuid.uuid4().hex[:8]}")
         names = {"sagas_endpoint": self.endpoint, "task_default_queue": f"{self.endpoint}.tasks"}
         urls = (self.database_link.url, self.broker_link.url)
         self.rig = Rig("tests.faults.app:build", folder, *urls, names | settings)

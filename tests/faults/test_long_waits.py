@@ -1,6 +1,8 @@
 """RabbitMQ closes the channel of a consumer that holds a message too long, and Celery exits."""
 
+import celery
 import pytest
+from kombu import Exchange, Queue
 
 from chaos.servers import RabbitMQ
 from tests.faults.app import Act
@@ -16,12 +18,22 @@ def broker(start_server):
     server.kill()
 
 
+def queues_of_kind(kind):
+    if celery.VERSION >= (5, 6):
+        return {"task_create_missing_queue_type": kind}
+    queues = [
+        Queue(name, Exchange(name), name, queue_arguments={"x-queue-type": kind})
+        for name in (kind, f"{kind}.SagaTimeouts", f"{kind}.tasks")
+    ]
+    return {"sagas_endpoint": kind, "task_queues": queues}
+
+
 def test_long_waits_are_kept_in_the_database_on_classic_and_quorum_queues(new_lab, database):
     labs = {}
     for kind in "classic", "quorum":
         database.use_new_database()
         lab = labs[kind] = new_lab(
-            task_create_missing_queue_type=kind, sagas_retry_delays=[LONGER], sagas_eta_horizon=1
+            **queues_of_kind(kind), sagas_retry_delays=[LONGER], sagas_eta_horizon=1
         )
         lab.traps.set("fail-retried")
         lab.send(
