@@ -114,10 +114,10 @@ class Lab:
             assert not lost, lost[:10]
             left = self.count("messages"), self.count("outbox")
             assert left == (parked, unsent), left
+            assert len(self.sagas.failed.list()) == parked
             return True
 
         self.wait_until(is_done, "all work to be done")
         verdict = check(self.ledger.read())
         assert verdict.is_clean, verdict.findings
-        assert len(self.sagas.failed.list()) == parked
         return verdict
