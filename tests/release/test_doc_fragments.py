@@ -1,0 +1,233 @@
+"""The manual's `py` blocks cannot run alone, so each runs in a project of the kind that it assumes.
+
+In a project's files, a line `<page N>` stands for that page's Nth fragment, and `<page>` for
+all its `python` blocks.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.release.test_docs import PAGES, ROOT
+
+FRAGMENT = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FRAGMENTS = {
+    f"{page.stem} {number}": code
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for number, code in enumerate(FRAGMENT.findall(page.read_text(encoding="utf-8")), 1)
+}
+PLACE = re.compile(r"^( *)<(.+)>$", re.MULTILINE)
+# What the reader has, and what the test puts in its place so that it needs no server.
+STAND_INS = {
+    "redis://localhost": "sqla+sqlite:///broker.sqlite3",
+    "postgresql+psycopg://localhost/billing": "sqlite:///billing.sqlite3",
+    "timedelta(seconds=10)": "timedelta(seconds=1)",
+    "INSTALLED_APPS = [...,": "INSTALLED_APPS = [*OWN_APPS,",
+    "add_span_processor(...)": "add_span_processor(processor)",
+}
+
+DJANGO = {
+    "pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = shop.settings",
+    "shop/__init__.py": """
+        from celery import Celery
+        app = Celery("project", broker="memory://")
+        app.config_from_object("django.conf:settings", namespace="CELERY")""",
+    "shop/settings.py": """
+        SECRET_KEY, ROOT_URLCONF = "test", "shop.urls"
+        DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db.sqlite3"}}
+        MIDDLEWARE = [
+            "django.contrib.sessions.middleware.SessionMiddleware",
+            "django.contrib.auth.middleware.AuthenticationMiddleware",
+        ]
+        OWN_APPS = [f"django.contrib.{x}" for x in ("auth", "contenttypes", "sessions")]
+        OWN_APPS.append("orders")
+        <django 1>""",
+    "shop/urls.py": """
+        from django.urls import path
+        from orders.views import place
+        <console 1>
+        urlpatterns.append(path("orders/", place))""",
+    "orders/__init__.py": "",
+    "orders/models.py": """
+        from django.db import models
+        class Order(models.Model):
+            product = models.TextField()
+            status = models.TextField(default="placed")""",
+    "orders/sagas.py": "<django 2>",
+    "orders/views.py": """
+        from django.db import transaction
+        from django.http import HttpResponse
+        from .models import Order
+        from .sagas import OrderPlaced
+        def place(request, product="teapot"):
+            <django 3>
+            return HttpResponse()""",
+    "test_it.py": """
+        from datetime import timedelta
+        import pytest
+        from django.test import TestCase
+        from orders.models import Order
+        <django 4>
+        <django 5>
+            client.post("/orders/")
+            assert len(harness.timeouts) == 1
+        def test_the_console(client, admin_user):
+            assert client.get("/sagas/timeouts").status_code == 302
+            client.force_login(admin_user)
+            assert client.get("/sagas/timeouts").status_code == 200""",
+}
+
+TUTORIAL = {
+    "billing.py": "<tutorial>",
+    "test_it.py": """
+        from billing import *
+        def test_it(saga_worker, saga_wait):
+            sagas.migrate()
+            <tutorial 1>
+            <tutorial 2>
+            worker = saga_worker("billing")
+            worker.wait_for_log("Invoice A-2 is overdue")
+            saga_wait(lambda: sagas.state(OverdueInvoice, "A-3"))
+            <tutorial 3>
+            worker.wait_for_log("Invoice A-3 is overdue")
+            assert "A-1" not in worker.logs()""",
+}
+
+REAL_WORKERS = {
+    "shop/__init__.py": "",
+    "shop/celery.py": """
+        <testing>
+        from celery import Celery
+        from celery_sagas import Sagas
+        app = Celery("shop", broker="redis://localhost")
+        app.conf.sagas_database_url = "sqlite:///shop.sqlite3"
+        sagas = Sagas(app)
+        sagas.register(Order)""",
+    "test_it.py": """
+        import pytest
+        from shop.celery import Order, Placed, sagas
+        sagas.migrate()
+        <testing 1>
+        <testing 2>
+        @pytest.fixture
+        def celery_app():
+            return sagas.app
+        def test_the_nodes(celery_broker, celery_worker, saga_wait):
+            sagas.send(Placed(order="O-2"))
+            saga_wait(lambda: sagas.state(Order, "O-2"), sagas=sagas)""",
+}
+
+PLAIN_CELERY = {
+    "celeryconfig.py": "<plain-celery 1>",
+    "billing/__init__.py": """
+        from celery import Celery
+        app = Celery(broker="memory://")
+        app.config_from_object("celeryconfig")""",
+    "billing/sagas.py": "from examples.overdue_invoices.saga import *",
+    "migrations/versions/README": "",
+    "migrations/env.py": """
+        import sqlalchemy as sa
+        from alembic import context
+        metadata = sa.MetaData()
+        with sa.create_engine("sqlite:///billing.sqlite3").connect() as connection:
+            <plain-celery 2>
+            context.run_migrations()""",
+    "test_it.py": """
+        import subprocess, sys
+        from alembic import command, config
+        def test_the_settings_migrate_and_alembic_would_drop_nothing():
+            subprocess.check_call([sys.executable, *"-m celery -A billing sagas migrate".split()])
+            assert b"celery_sagas_timeouts" in open("billing.sqlite3", "rb").read()
+            settings = config.Config()
+            settings.set_main_option("script_location", "migrations")
+            command.check(settings)""",
+}
+
+CALLS = {
+    "billing.py": "<tutorial>",
+    "shop.py": "<sagas>",
+    "test_it.py": """
+        from datetime import timedelta
+        from types import SimpleNamespace
+        import pytest, sqlalchemy as sa
+        from celery import Celery
+        from celery_sagas import Message, Sagas
+        from celery_sagas.testing import Harness
+        import billing
+        from billing import InvoiceIssued
+        from shop import OrderPlaced, PaymentReceived
+        class SendSurvey(Message): order_id: int
+        class PriceChanged(Message): sku: str
+
+        def test_moving():
+            sagas, send_reminder = billing.sagas, billing.alert_accounts
+            invoice = SimpleNamespace(id=1)
+            with Harness(sagas) as harness:
+                open_invoices = [SimpleNamespace(number="A-1", due=harness.now + timedelta(90))]
+                <moving 1>
+                <moving 2>
+                <moving 2>
+                harness.advance(timedelta(days=31))
+                assert (len(harness.timeouts), harness.tasks) == (1, [])
+
+        def test_sending_and_reports():
+            app, engine = Celery("shop", broker="memory://"), sa.create_engine("sqlite:///s.db")
+            <monitor 1>
+            sagas, total, webhook_id = Sagas(app, engine=engine), 30, "hook-1"
+            assert sagas.settings.report_timeouts
+            sagas.migrate()
+            with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db_session:
+                <sagas 1>
+                assert db_session.scalar(sa.text("SELECT count(*) FROM celery_sagas_messages")) == 4
+
+        def test_tracing():
+            from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+            from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+            spans = InMemorySpanExporter()
+            processor = SimpleSpanProcessor(spans)
+            <tracing 1>
+            start_tracing()
+            with Harness(billing.sagas) as harness:
+                harness.send(InvoiceIssued(number="A-1", due=harness.now))
+            assert spans.get_finished_spans()""",
+}
+
+PROJECTS = {
+    "django": DJANGO,
+    "tutorial": TUTORIAL,
+    "real-workers": REAL_WORKERS,
+    "plain-celery": PLAIN_CELERY,
+    "calls": CALLS,
+}
+
+
+def filled(template):
+    blocks = PAGES | FRAGMENTS
+    code = PLACE.sub(lambda m: textwrap.indent(blocks[m[2]], m[1]), textwrap.dedent(template))
+    for theirs, ours in STAND_INS.items():
+        code = code.replace(theirs, ours)
+    return code
+
+
+@pytest.mark.parametrize("project", PROJECTS)
+def test_a_project_made_of_fragments_works(project, tmp_path):
+    for name, template in PROJECTS[project].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(filled(template), encoding="utf-8")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "test_it.py"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_fragment_has_a_project():
+    files = "\n".join(text for project in PROJECTS.values() for text in project.values())
+    assert set(FRAGMENTS) <= {name for _, name in PLACE.findall(files)}
