@@ -106,7 +106,8 @@ class Assembly:
                     for saga in sagas_in(module):
                         self.declared.add_saga(saga)
                 self._modules_loaded = True
-                self._integrate()
+        if self._modules_loaded:
+            self._integrate()
         return self.declared
 
     @property
