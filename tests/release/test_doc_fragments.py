@@ -12,12 +12,12 @@ import textwrap
 
 import pytest
 
-from tests.release.test_docs import PAGES, ROOT
+from tests.release.test_docs import MANUAL, PAGES, ROOT
 
 FRAGMENT = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FRAGMENTS = {
     f"{page.stem} {number}": code
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in MANUAL
     for number, code in enumerate(FRAGMENT.findall(page.read_text(encoding="utf-8")), 1)
 }
 PLACE = re.compile(r"^( *)<(.+)>$", re.MULTILINE)

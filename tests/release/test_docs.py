@@ -11,10 +11,11 @@ import pytest
 from celery_sagas.model.settings import Settings
 
 ROOT = Path(__file__).parents[2]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = {
     page.stem.replace("-", "_").lower(): "\n\n".join(blocks)
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in MANUAL
     if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
 }
 WRONG = """
