@@ -14,8 +14,8 @@ import sqlalchemy as sa
 from celery import Celery
 
 from celery_sagas import Sagas
+from celery_sagas.admin.operations import Operations, TimeoutFilter
 from celery_sagas.console import create_console
-from celery_sagas.operations import Operations, TimeoutFilter
 from tests.support.servers import fresh_database, missing_servers
 
 SMALL = 10_000

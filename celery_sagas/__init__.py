@@ -4,11 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from celery_sagas.client import Client
-    from celery_sagas.endpoint import Sagas
-    from celery_sagas.model.context import Context
-    from celery_sagas.model.decorators import handles, on_not_found, on_timeout, starts
-    from celery_sagas.model.errors import (
+    from celery_sagas.api.context import Context
+    from celery_sagas.api.decorators import handles, on_not_found, on_timeout, starts
+    from celery_sagas.api.errors import (
         BrokerUnavailable,
         ChangeRejected,
         ConfigurationError,
@@ -19,12 +17,14 @@ if TYPE_CHECKING:
         SchemaError,
         Unrecoverable,
     )
-    from celery_sagas.model.failures import FailedMessage
-    from celery_sagas.model.history import Change
-    from celery_sagas.model.message import Message, TaskFailed, TaskSucceeded
-    from celery_sagas.model.saga import Saga
-    from celery_sagas.model.timeouts import Timeout
-    from celery_sagas.model.times import local_time
+    from celery_sagas.api.failures import FailedMessage
+    from celery_sagas.api.history import Change
+    from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
+    from celery_sagas.api.saga import Saga
+    from celery_sagas.api.timeouts import Timeout
+    from celery_sagas.api.times import local_time
+    from celery_sagas.client import Client
+    from celery_sagas.endpoint import Sagas
 
 __all__ = [
     "BrokerUnavailable",
@@ -57,9 +57,9 @@ __all__ = [
 _MODULES = {
     "client": ("Client",),
     "endpoint": ("Sagas",),
-    "model.context": ("Context",),
-    "model.decorators": ("handles", "on_not_found", "on_timeout", "starts"),
-    "model.errors": (
+    "api.context": ("Context",),
+    "api.decorators": ("handles", "on_not_found", "on_timeout", "starts"),
+    "api.errors": (
         "BrokerUnavailable",
         "ChangeRejected",
         "ConfigurationError",
@@ -70,12 +70,12 @@ _MODULES = {
         "SchemaError",
         "Unrecoverable",
     ),
-    "model.failures": ("FailedMessage",),
-    "model.history": ("Change",),
-    "model.message": ("Message", "TaskFailed", "TaskSucceeded"),
-    "model.saga": ("Saga",),
-    "model.timeouts": ("Timeout",),
-    "model.times": ("local_time",),
+    "api.failures": ("FailedMessage",),
+    "api.history": ("Change",),
+    "api.message": ("Message", "TaskFailed", "TaskSucceeded"),
+    "api.saga": ("Saga",),
+    "api.timeouts": ("Timeout",),
+    "api.times": ("local_time",),
 }
 
 if not TYPE_CHECKING:

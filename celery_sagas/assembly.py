@@ -8,22 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 from celery_sagas import signals
+from celery_sagas.api.discovery import sagas_in
+from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.settings import Settings
+from celery_sagas.broker.config import settings_of
+from celery_sagas.broker.publisher import BrokerPublisher
+from celery_sagas.broker.reports import Reporter
+from celery_sagas.broker.signatures import CeleryTasks
 from celery_sagas.engine.logs import tag_records
 from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.integrations import Integrations
-from celery_sagas.model.discovery import sagas_in
-from celery_sagas.model.errors import ConfigurationError
-from celery_sagas.model.registry import Registry
-from celery_sagas.model.settings import Settings
 from celery_sagas.store.database import Database
-from celery_sagas.transport.bootsteps import WorkerSetup
-from celery_sagas.transport.config import settings_of
-from celery_sagas.transport.eager import EagerAwareListener, EagerAwarePublisher
-from celery_sagas.transport.publisher import BrokerPublisher
-from celery_sagas.transport.reports import Reporter
-from celery_sagas.transport.signatures import CeleryTasks
-from celery_sagas.transport.tasks import register_tasks
+from celery_sagas.worker.bootsteps import WorkerSetup
+from celery_sagas.worker.eager import EagerAwareListener, EagerAwarePublisher
+from celery_sagas.worker.tasks import register_tasks
 
 
 class Assembly:

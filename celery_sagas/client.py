@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from celery import Celery
 
-from celery_sagas.model import codec
-from celery_sagas.model.errors import ConfigurationError, InvalidArgument
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import check_endpoint, check_headers, check_name
-from celery_sagas.model.message import Message, check_message
-from celery_sagas.model.rows import OutboxRow
-from celery_sagas.model.settings import Settings, read_settings
-from celery_sagas.transport.config import values_of
-from celery_sagas.transport.publisher import BrokerPublisher
+from celery_sagas.api import codec
+from celery_sagas.api.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_endpoint, check_headers, check_name
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.settings import Settings, read_settings
+from celery_sagas.broker.config import values_of
+from celery_sagas.broker.publisher import BrokerPublisher
+from celery_sagas.core.rows import OutboxRow
 
 
 class Client:

@@ -7,18 +7,18 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from celery_sagas import integrations
+from celery_sagas.api import times
+from celery_sagas.api.context import Context, Signature
+from celery_sagas.api.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import Middleware
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.settings import Settings
 from celery_sagas.assembly import Assembly
 from celery_sagas.engine import callers
 from celery_sagas.engine.failed_list import FailedList
 from celery_sagas.engine.timeout_list import TimeoutList
-from celery_sagas.model import times
-from celery_sagas.model.context import Context, Signature
-from celery_sagas.model.errors import ConfigurationError, InvalidArgument
-from celery_sagas.model.limits import check_name
-from celery_sagas.model.message import Message
-from celery_sagas.model.registry import Middleware
-from celery_sagas.model.saga import Saga
-from celery_sagas.model.settings import Settings
 from celery_sagas.store import schema
 
 if TYPE_CHECKING:

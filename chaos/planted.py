@@ -1,8 +1,8 @@
 """Three bugs, patched into a run's own processes to show that the checker catches them."""
 
+from celery_sagas.api.ids import new_id
+from celery_sagas.core.rows import SagaRow
 from celery_sagas.engine.mail import Mail
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import SagaRow
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
 from chaos import faults

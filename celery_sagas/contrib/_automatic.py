@@ -5,9 +5,9 @@ from typing import Any
 
 from celery import _state, signals
 
+from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.api.settings import PREFIX
 from celery_sagas.endpoint import Sagas
-from celery_sagas.model.errors import ConfigurationError
-from celery_sagas.model.settings import PREFIX
 
 
 def existing_app() -> Any:

@@ -13,12 +13,12 @@ import flask
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.api.message import Message
 from celery_sagas.contrib._automatic import existing_app, when_worker_starts
 from celery_sagas.endpoint import Sagas
 from celery_sagas.engine.handling import Handling
-from celery_sagas.model.context import Context
-from celery_sagas.model.errors import ConfigurationError
-from celery_sagas.model.message import Message
 from celery_sagas.store import sessions
 from celery_sagas.store.database import Database
 

@@ -12,10 +12,10 @@ from typing import Any
 from celery import signals
 from opentelemetry import context, propagate, trace
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.message import Message
 from celery_sagas.endpoint import Sagas
 from celery_sagas.engine.handling import Handling
-from celery_sagas.model.context import Context
-from celery_sagas.model.message import Message
 
 __all__: list[str] = []
 

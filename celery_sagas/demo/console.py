@@ -7,10 +7,10 @@ from decimal import Decimal
 from functools import partial
 
 from celery_sagas import Message
-from celery_sagas.cli.serving import Site, checked_site
+from celery_sagas.admin.cli.serving import Site, checked_site
+from celery_sagas.admin.operations import Operations
 from celery_sagas.demo.sagas import InvoiceIssued, InvoicePaid, OrderPlaced, PickupRequested
 from celery_sagas.demo.stage import Stage
-from celery_sagas.operations import Operations
 from celery_sagas.testing.waiting import wait_until
 
 _ACCOUNTS = ("acme", "globex", "initech", "umbrella")

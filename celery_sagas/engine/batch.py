@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from celery_sagas.engine import crash, precedence, recovery
+from celery_sagas.core import crash
+from celery_sagas.engine import precedence, recovery
 from celery_sagas.engine.delivery import deliver
 from celery_sagas.engine.mail import Mail
 from celery_sagas.engine.plan import Plan

@@ -6,15 +6,15 @@ That is the running handler's, else the caller's, else one of our own.
 from collections.abc import Callable
 from typing import TypeVar
 
+from celery_sagas.api import keys
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.saga import Saga
+from celery_sagas.core.rows import SagaRef
 from celery_sagas.engine.mail import Mail
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.sender import Sender
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model import keys
-from celery_sagas.model.definition import SagaDefinition
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.rows import SagaRef
-from celery_sagas.model.saga import Saga
 from celery_sagas.store.store import Store
 
 _T = TypeVar("_T")

@@ -6,14 +6,14 @@ from base64 import b64decode, b64encode
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from celery_sagas.api import codec
+from celery_sagas.api.context import Signature
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.message import Message
+from celery_sagas.core.rows import CallRow, MessageRow
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.sender import Address, Sender
-from celery_sagas.model import codec
-from celery_sagas.model.context import Signature
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.message import Message
-from celery_sagas.model.rows import CallRow, MessageRow
 
 if TYPE_CHECKING:
     from celery_sagas.engine.handling import Handling

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from celery_sagas.api.errors import NewerState, SagasError
+from celery_sagas.core.rows import SagaRef, StoredMessage
 from celery_sagas.engine import recovery
 from celery_sagas.engine.batch import Batch
 from celery_sagas.engine.experience import Experience
@@ -12,8 +14,6 @@ from celery_sagas.engine.mail import Mail
 from celery_sagas.engine.plan import Plan, make_plan
 from celery_sagas.engine.runtime import Runtime, logger
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.errors import NewerState, SagasError
-from celery_sagas.model.rows import SagaRef, StoredMessage
 from celery_sagas.store.faults import fault_of
 
 _T = TypeVar("_T")

@@ -3,17 +3,17 @@
 from datetime import timedelta
 from functools import partial
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.errors import UnknownType
+from celery_sagas.api.message import Message
+from celery_sagas.api.timeouts import view
+from celery_sagas.core.rows import MessageRow
 from celery_sagas.engine import outcomes, requests
 from celery_sagas.engine.handling import Handling
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.plan import Plan, Target, decode
 from celery_sagas.engine.runtime import logger
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.context import Context
-from celery_sagas.model.errors import UnknownType
-from celery_sagas.model.message import Message
-from celery_sagas.model.rows import MessageRow
-from celery_sagas.model.timeouts import view
 
 
 def deliver(unit: Unit, plan: Plan) -> str | None:

@@ -4,7 +4,8 @@ import time
 from contextlib import AbstractContextManager
 from datetime import timedelta
 
-from celery_sagas.engine import crash, relay
+from celery_sagas.core import crash
+from celery_sagas.engine import relay
 from celery_sagas.engine.mail import Mail, Moment
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import message_row

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
 
+from celery_sagas.core.rows import SagaRef
 from celery_sagas.engine.recovery import LEASE
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.rows import SagaRef
 
 # Long enough to spread a transaction's cost, short enough to share slow handlers over the pool.
 _TARGET_SECONDS = 0.08

@@ -6,15 +6,15 @@ import builtins
 from collections.abc import Callable
 from dataclasses import replace
 
+from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.api.failures import FailedMessage, failed_message
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_name, check_size
+from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core.rows import SagaRef, StoredMessage
 from celery_sagas.engine import callers, relay, timeout_list
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.errors import InvalidArgument, NotFound
-from celery_sagas.model.failures import FailedMessage, failed_message
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import check_name, check_size
-from celery_sagas.model.rows import SagaRef, StoredMessage
-from celery_sagas.model.timeouts import ChangeRequest
 from celery_sagas.store.store import Store
 
 

@@ -7,17 +7,17 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.definition import Handler
+from celery_sagas.api.errors import InvalidArgument, SagasError
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.timeouts import Timeout
+from celery_sagas.core.rows import StoredMessage
 from celery_sagas.engine.calls import SagaCalls
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.runtime import current_handling
 from celery_sagas.engine.sender import Address, Sender
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.context import Context
-from celery_sagas.model.definition import Handler
-from celery_sagas.model.errors import InvalidArgument, SagasError
-from celery_sagas.model.message import Message, check_message
-from celery_sagas.model.rows import StoredMessage
-from celery_sagas.model.timeouts import Timeout
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from celery_sagas.engine import crash, recovery, relay
+from celery_sagas.api.ids import new_id
+from celery_sagas.core import crash
+from celery_sagas.core.rows import MessageRow, StoredMessage
+from celery_sagas.engine import recovery, relay
 from celery_sagas.engine.calls import outcome_row
 from celery_sagas.engine.mail import Mail
 from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.sender import Address
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import MessageRow, StoredMessage
 from celery_sagas.store.store import Store
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from celery_sagas.api import codec, keys
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
+from celery_sagas.api.history import Change, Event
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.saga import Saga
+from celery_sagas.core.rows import MessageRow, SagaRef, SagaRow
 from celery_sagas.engine.timeouts import SagaTimeouts
-from celery_sagas.model import codec, keys
-from celery_sagas.model.definition import SagaDefinition
-from celery_sagas.model.errors import InvalidArgument, UnknownType, Unrecoverable
-from celery_sagas.model.history import Change, Event
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import MessageRow, SagaRef, SagaRow
-from celery_sagas.model.saga import Saga
 
 if TYPE_CHECKING:
     from celery_sagas.engine.unit import Unit

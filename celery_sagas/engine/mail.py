@@ -6,11 +6,11 @@ import time
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from celery_sagas.api.failures import FailedMessage
+from celery_sagas.api.history import Change
+from celery_sagas.api.times import When
+from celery_sagas.core.rows import MessageRow, OutboxRow
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.failures import FailedMessage
-from celery_sagas.model.history import Change
-from celery_sagas.model.rows import MessageRow, OutboxRow
-from celery_sagas.model.times import When
 from celery_sagas.store.store import Store
 
 # Delayed rows that fall due within one such step share a wake-up.

@@ -3,15 +3,15 @@
 from functools import partial
 from types import MappingProxyType
 
+from celery_sagas.api import codec
+from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
+from celery_sagas.api.limits import check_size
+from celery_sagas.api.message import TaskFailed
+from celery_sagas.core.rows import CallRow
 from celery_sagas.engine.calls import SagaCalls, deadline_id
 from celery_sagas.engine.handling import Handling
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.plan import decode
-from celery_sagas.model import codec
-from celery_sagas.model.errors import InvalidArgument, UnknownType, Unrecoverable
-from celery_sagas.model.limits import check_size
-from celery_sagas.model.message import TaskFailed
-from celery_sagas.model.rows import CallRow
 
 
 def deliver(handling: Handling, instance: Instance) -> str | None:

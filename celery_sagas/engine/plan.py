@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from celery_sagas.api import codec, keys
+from celery_sagas.api.definition import Handler, SagaDefinition
+from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import PlainHandler, Registry
+from celery_sagas.api.saga import Saga
+from celery_sagas.core.rows import SagaRef, StoredMessage
 from celery_sagas.engine.instance import unknown_saga
-from celery_sagas.model import codec, keys
-from celery_sagas.model.definition import Handler, SagaDefinition
-from celery_sagas.model.errors import InvalidArgument, UnknownType, Unrecoverable
-from celery_sagas.model.message import Message
-from celery_sagas.model.registry import PlainHandler, Registry
-from celery_sagas.model.rows import SagaRef, StoredMessage
-from celery_sagas.model.saga import Saga
 
 
 class Target(NamedTuple):

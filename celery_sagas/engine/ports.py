@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from celery_sagas.model.context import Signature
-from celery_sagas.model.history import Change
-from celery_sagas.model.rows import OutboxRow, StoredMessage
-from celery_sagas.model.times import When
+from celery_sagas.api.context import Signature
+from celery_sagas.api.history import Change
+from celery_sagas.api.times import When
+from celery_sagas.core.rows import OutboxRow, StoredMessage
 
 if TYPE_CHECKING:
     from celery_sagas.engine.mail import Mail

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.message import family
+from celery_sagas.core.rows import SagaRef, StoredMessage
 from celery_sagas.engine.plan import Plan, decode, target
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.definition import SagaDefinition
-from celery_sagas.model.message import family
-from celery_sagas.model.rows import SagaRef, StoredMessage
 
 # Claims take the oldest rows first, so older ones are mostly other workers' batches. Past this
 # many, a timeout waits for the backlog to shrink rather than decode all of it.

@@ -2,12 +2,13 @@
 
 import time
 
-from celery_sagas.engine import crash, recovery, relay
+from celery_sagas.api.ids import new_id
+from celery_sagas.core import crash
+from celery_sagas.core.rows import StoredMessage
+from celery_sagas.engine import recovery, relay
 from celery_sagas.engine.claim import Claim
 from celery_sagas.engine.experience import Experience
 from celery_sagas.engine.runtime import Runtime, logger
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import StoredMessage
 from celery_sagas.store.faults import fault_of
 
 # Then the pool slot goes back to the app's own tasks.

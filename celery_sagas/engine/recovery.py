@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 from itertools import groupby
 
+from celery_sagas.api.errors import UnknownType, Unrecoverable
+from celery_sagas.api.failures import failed_message
+from celery_sagas.core.rows import MessageRow, OutboxRow, SagaRef, StoredMessage
 from celery_sagas.engine.plan import Plan
 from celery_sagas.engine.runtime import logger
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.errors import UnknownType, Unrecoverable
-from celery_sagas.model.failures import failed_message
-from celery_sagas.model.rows import MessageRow, OutboxRow, SagaRef, StoredMessage
 
 LEASE = timedelta(seconds=1)
 

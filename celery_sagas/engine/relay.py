@@ -5,12 +5,13 @@ from collections import deque
 from contextlib import ExitStack
 from datetime import timedelta
 
-from celery_sagas.engine import crash, recovery
+from celery_sagas.api.errors import BrokerUnavailable
+from celery_sagas.core import crash
+from celery_sagas.core.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow
+from celery_sagas.engine import recovery
 from celery_sagas.engine.calls import outcome_row
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.errors import BrokerUnavailable
-from celery_sagas.model.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow
 from celery_sagas.store.store import Store
 
 _BATCH = 200

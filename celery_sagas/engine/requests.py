@@ -4,11 +4,11 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from celery_sagas.api.history import Change
+from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core.rows import MessageRow, SagaRef
 from celery_sagas.engine.timeouts import rejection
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model.history import Change
-from celery_sagas.model.rows import MessageRow, SagaRef
-from celery_sagas.model.timeouts import ChangeRequest
 
 REQUEST_TYPE = "SagaTimeoutManagement"
 

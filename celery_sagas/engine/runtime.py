@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.settings import Settings
 from celery_sagas.engine.ports import Listener, Publisher, TaskCodec
-from celery_sagas.model.registry import Registry
-from celery_sagas.model.settings import Settings
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Clock, Store

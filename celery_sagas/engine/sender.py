@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from celery_sagas.api import codec
+from celery_sagas.api.context import Signature
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.times import When
+from celery_sagas.core.rows import Kind, MessageRow, OutboxRow, SagaRow
 from celery_sagas.engine.mail import Mail, Sent
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model import codec
-from celery_sagas.model.context import Signature
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import check_endpoint, check_headers, check_name, check_size
-from celery_sagas.model.message import Message, check_message
-from celery_sagas.model.rows import Kind, MessageRow, OutboxRow, SagaRow
-from celery_sagas.model.times import When
 
 Headers = Mapping[str, str] | None
 # Where a reply goes: "endpoint" (absent for this one), and "saga_type", "key" and "saga_id".

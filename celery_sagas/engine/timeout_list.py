@@ -8,20 +8,20 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from celery_sagas.api import codec, keys, times
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument
+from celery_sagas.api.history import Change
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.stored import stored_name
+from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id, view
+from celery_sagas.core.rows import SagaRef, TimeoutRow
 from celery_sagas.engine import callers
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.timeouts import check_reschedule
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model import codec, keys, times
-from celery_sagas.model.errors import ChangeRejected, InvalidArgument
-from celery_sagas.model.history import Change
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import check_name
-from celery_sagas.model.message import Message, check_message
-from celery_sagas.model.rows import SagaRef, TimeoutRow
-from celery_sagas.model.saga import Saga
-from celery_sagas.model.stored import stored_name
-from celery_sagas.model.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id, view
 from celery_sagas.store.store import Store
 from celery_sagas.store.timeouts import STATUSES, TimeoutQuery
 

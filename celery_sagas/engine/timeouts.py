@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from celery_sagas.model import codec
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.history import Change, Event
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.limits import check_name
-from celery_sagas.model.message import Message, check_message, family
-from celery_sagas.model.rows import TimeoutRow
-from celery_sagas.model.stored import stored_name
-from celery_sagas.model.timeouts import ChangeRequest, Timeout, timeout_id, view
-from celery_sagas.model.times import When, resolve
+from celery_sagas.api import codec
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.history import Change, Event
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message, check_message, family
+from celery_sagas.api.stored import stored_name
+from celery_sagas.api.timeouts import ChangeRequest, Timeout, timeout_id, view
+from celery_sagas.api.times import When, resolve
+from celery_sagas.core.rows import TimeoutRow
 
 if TYPE_CHECKING:
     from celery_sagas.engine.instance import Instance

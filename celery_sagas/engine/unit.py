@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 
+from celery_sagas.api.history import Change
+from celery_sagas.core.rows import MessageRow, SagaRef, TimeoutRow
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.mail import Mail, Moment
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.history import Change
-from celery_sagas.model.rows import MessageRow, SagaRef, TimeoutRow
 from celery_sagas.store.store import Store
 
 

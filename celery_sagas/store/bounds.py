@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.errors import SagasError
+from celery_sagas.api.errors import SagasError
 from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.faults import fault_of
 

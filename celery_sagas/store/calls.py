@@ -4,7 +4,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import CallRow
+from celery_sagas.core.rows import CallRow
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import among, delete_using, update_using, using
 from celery_sagas.store.tables import calls

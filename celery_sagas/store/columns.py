@@ -9,8 +9,8 @@ from sqlalchemy.dialects import mysql, postgresql
 from sqlalchemy.engine import Dialect
 from sqlalchemy.types import TypeDecorator, TypeEngine, UserDefinedType
 
-from celery_sagas.model.limits import escape, unescape
-from celery_sagas.model.times import UTC
+from celery_sagas.api.limits import escape, unescape
+from celery_sagas.api.times import UTC
 
 MYSQL = ("mysql", "mariadb")
 

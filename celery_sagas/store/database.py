@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.errors import ConfigurationError, InvalidArgument
 from celery_sagas.store import sessions
 from celery_sagas.store.engines import check_backend, create_engine
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.errors import ConfigurationError
+from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.store.columns import MYSQL
 
 _EXAMPLE = '"postgresql+psycopg://user:password@localhost/billing"'

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import MessageRow, StoredMessage
+from celery_sagas.core.rows import MessageRow, StoredMessage
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here, using
 from celery_sagas.store.tables import messages

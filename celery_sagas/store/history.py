@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.model.history import Change
+from celery_sagas.api.history import Change
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import among, belongs_here, using

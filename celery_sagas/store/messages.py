@@ -7,8 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from celery_sagas.model.limits import escape
-from celery_sagas.model.rows import MessageRow, SagaRef, StoredMessage
+from celery_sagas.api.limits import escape
+from celery_sagas.core.rows import MessageRow, SagaRef, StoredMessage
 from celery_sagas.store.columns import MYSQL, UtcTime, json_text
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import (

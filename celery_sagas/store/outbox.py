@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import OutboxRow, StoredOutboxRow
+from celery_sagas.core.rows import OutboxRow, StoredOutboxRow
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, delete_using, update_using, using

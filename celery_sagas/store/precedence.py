@@ -6,7 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import SagaRef, StoredMessage
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here, delete_using, using

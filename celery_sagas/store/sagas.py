@@ -5,8 +5,8 @@ from itertools import groupby
 
 import sqlalchemy as sa
 
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import SagaRef, SagaRow
+from celery_sagas.api.ids import new_id
+from celery_sagas.core.rows import SagaRef, SagaRow
 from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, delete_using, using

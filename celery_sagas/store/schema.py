@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from celery_sagas.model.errors import SchemaError
+from celery_sagas.api.errors import SchemaError
 from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.database import Database
 from celery_sagas.store.tables import VERSION_TABLE

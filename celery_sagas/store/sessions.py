@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
-from celery_sagas.model.errors import InvalidArgument, Unrecoverable
+from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 
 _CALLBACKS = "celery_sagas.after_commit"
 _COMMITTED = "celery_sagas.committed"

@@ -9,7 +9,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.visitors import InternalTraversal
 from sqlalchemy.types import NullType, TypeDecorator
 
-from celery_sagas.model.limits import escape
+from celery_sagas.api.limits import escape
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.tables import PREFIX
 

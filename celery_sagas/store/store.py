@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.times import utc_now
+from celery_sagas.api.times import utc_now
 from celery_sagas.store import bounds, bulk
 from celery_sagas.store.calls import Calls
 from celery_sagas.store.columns import MYSQL

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.limits import MAX_ENDPOINT
+from celery_sagas.api.limits import MAX_ENDPOINT
 from celery_sagas.store.columns import Bytes, JsonObject, LongText, Name, Serial, Token, UtcTime
 
 PREFIX = "celery_sagas_"

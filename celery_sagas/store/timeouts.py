@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import TimeoutRow
+from celery_sagas.core.rows import TimeoutRow
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.search.timeouts import TimeoutQuery as TimeoutQuery

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import SagaRef
+from celery_sagas.core.rows import SagaRef
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part
 from celery_sagas.store.sql import ENDPOINT, NOW, among, delete_using, using

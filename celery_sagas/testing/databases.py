@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
-from celery_sagas.model.errors import InvalidArgument, SagasError, SchemaError
+from celery_sagas.api.errors import InvalidArgument, SagasError, SchemaError
 from celery_sagas.store import schema, sessions, tables
 from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.database import Database

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from celery_sagas.api.errors import SagasError
+from celery_sagas.core.rows import StoredMessage
 from celery_sagas.engine.claim import Claim
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.errors import SagasError
-from celery_sagas.model.rows import StoredMessage
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from celery_sagas.model import times
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.message import Message, check_message
+from celery_sagas.api import times
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.message import Message, check_message
 from celery_sagas.testing.driver import EndlessLoop
 from celery_sagas.testing.harness import Harness
 from celery_sagas.testing.moves import RETRIED, Moves, Overtaking

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from celery_sagas.api import keys, times
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.message import Message
+from celery_sagas.api.saga import Saga
+from celery_sagas.core.rows import MessageRow, SagaRef
 from celery_sagas.engine import callers
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
-from celery_sagas.model import keys, times
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.message import Message
-from celery_sagas.model.rows import MessageRow, SagaRef
-from celery_sagas.model.saga import Saga
 
 _Due = datetime | times.Delay
 GivenTimeout = tuple[Message, _Due] | tuple[Message, _Due, str]

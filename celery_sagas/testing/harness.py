@@ -9,19 +9,19 @@ from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
+from celery_sagas.api import codec, times
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.message import Message
+from celery_sagas.api.saga import Saga
+from celery_sagas.broker.signatures import CeleryTasks
 from celery_sagas.endpoint import Sagas
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model import codec, times
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.message import Message
-from celery_sagas.model.saga import Saga
 from celery_sagas.store.database import Database
 from celery_sagas.testing import parts, views
 from celery_sagas.testing.databases import open_database
 from celery_sagas.testing.driver import Driver, VirtualClock
 from celery_sagas.testing.given import GivenTimeout, start_from
 from celery_sagas.testing.recorder import PublishedTask, Recorder, Report
-from celery_sagas.transport.signatures import CeleryTasks
 
 _M = TypeVar("_M", bound=Message)
 _S = TypeVar("_S", bound=Saga)

@@ -7,11 +7,11 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.message import Message
+from celery_sagas.api.stored import stored_name
 from celery_sagas.engine.recovery import LEASE
-from celery_sagas.model.context import Context
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.message import Message
-from celery_sagas.model.stored import stored_name
 from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer

@@ -6,13 +6,13 @@ from typing import Any
 
 from celery import Celery
 
+from celery_sagas.api.context import Context
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.settings import PREFIX, Settings, read_settings
+from celery_sagas.broker.config import settings_of
 from celery_sagas.endpoint import Sagas
-from celery_sagas.model.context import Context
-from celery_sagas.model.errors import InvalidArgument
-from celery_sagas.model.registry import Registry
-from celery_sagas.model.saga import Saga
-from celery_sagas.model.settings import PREFIX, Settings, read_settings
-from celery_sagas.transport.config import settings_of
 
 Part = Sagas | type[Saga] | Callable[[Any, Context], None]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from kombu.utils import json
 
+from celery_sagas.api.history import Change
+from celery_sagas.api.settings import Settings
+from celery_sagas.broker.reports import Reporter
+from celery_sagas.core.rows import OutboxRow, StoredMessage
 from celery_sagas.engine.mail import Mail, Sent
-from celery_sagas.model.history import Change
-from celery_sagas.model.rows import OutboxRow, StoredMessage
-from celery_sagas.model.settings import Settings
 from celery_sagas.testing.timeline import Timeline, brief_body
-from celery_sagas.transport.listener import SignalListener
-from celery_sagas.transport.reports import Reporter
+from celery_sagas.worker.listener import SignalListener
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from celery.exceptions import Retry
 from kombu.utils import json
 from pydantic_core import to_jsonable_python
 
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.engine import inbox
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.errors import InvalidArgument
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 
 

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from celery_sagas.model.history import Change
+from celery_sagas.api.history import Change
 
 _LONGEST_BODY = 160
 _SAGA_EVENTS = {

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
+from celery_sagas.api.failures import FailedMessage
+from celery_sagas.api.message import Message, family
+from celery_sagas.api.timeouts import Timeout
+from celery_sagas.core.rows import StoredMessage, TimeoutRow
 from celery_sagas.engine.failed_list import FailedList
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.timeout_list import TimeoutList
-from celery_sagas.model.failures import FailedMessage
-from celery_sagas.model.message import Message, family
-from celery_sagas.model.rows import StoredMessage, TimeoutRow
-from celery_sagas.model.timeouts import Timeout
 from celery_sagas.store.part import columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages

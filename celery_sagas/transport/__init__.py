@@ -1,1 +1,1 @@
-"""Everything that touches Celery or the broker: tasks, bootsteps, publishing and wire formats."""
+"""An import path that programs may use. The code is in ``celery_sagas.broker``."""

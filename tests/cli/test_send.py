@@ -1,6 +1,6 @@
 import pytest
 
-from celery_sagas.cli import files
+from celery_sagas.admin.cli import files
 from tests.operations.desk import DUE
 
 CLEAN = "number,due\nZoë-1,2131-03-04T10:00Z\n007,2131-03-04T10:00Z\n"

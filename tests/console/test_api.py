@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.console import create_console, queries
+from celery_sagas.admin.console import queries
+from celery_sagas.console import create_console
 from tests.console.billing import Invoice, Issued, Paid
 from tests.console.helpers import DUE, check_of, fail, issue
 

@@ -3,7 +3,8 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
-from celery_sagas.console import create_console, queries
+from celery_sagas.admin.console import queries
+from celery_sagas.console import create_console
 from tests.console.billing import Extended, Invoice, Issued
 from tests.console.browser import chromium, new_page
 from tests.console.helpers import DUE, check_of, fail, issue

@@ -5,8 +5,8 @@ import pytest
 import requests
 from click.testing import CliRunner
 
+from celery_sagas.admin.cli.serving import Site
 from celery_sagas.cli import sagas as group
-from celery_sagas.cli.serving import Site
 from tests.console.serving import running
 
 

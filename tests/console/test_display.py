@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from celery_sagas.console.web.chart import Span
-from celery_sagas.console.web.display import difference, is_untouched, pretty
+from celery_sagas.admin.console.web.chart import Span
+from celery_sagas.admin.console.web.display import difference, is_untouched, pretty
 
 DOCUMENTS = st.recursive(
     st.none() | st.integers() | st.text(),

@@ -7,7 +7,7 @@ from celery import signature
 from sqlalchemy.orm import Session
 
 from celery_sagas import BrokerUnavailable, InvalidArgument, Message
-from celery_sagas.operations import Operations
+from celery_sagas.admin.operations import Operations
 from tests.engine.parts import Close, Note, Open, Rang, collector, diary, fails
 
 

@@ -11,7 +11,8 @@ from datetime import datetime, timedelta, timezone
 import kombu
 import pytest
 
-from celery_sagas.engine import crash, relay
+from celery_sagas.core import crash
+from celery_sagas.engine import relay
 from chaos import app as bank
 from chaos.ledger import Entry
 from tests.faults.app import Book, CallOff, Trip

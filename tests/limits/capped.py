@@ -13,8 +13,8 @@ import psutil
 from kombu import Connection
 
 from celery_sagas import InvalidArgument
-from celery_sagas.model import codec
-from celery_sagas.transport import compression, envelope, requests
+from celery_sagas.api import codec
+from celery_sagas.broker import compression, envelope, requests
 from tests.limits.app import Data, nested
 
 MIB = 1024 * 1024

@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from celery_sagas import InvalidArgument
+from celery_sagas.api import codec
+from celery_sagas.broker import compression, envelope, requests
+from celery_sagas.core.rows import OutboxRow
 from celery_sagas.engine import inbox
 from celery_sagas.engine.requests import request_row
-from celery_sagas.model import codec
-from celery_sagas.model.rows import OutboxRow
-from celery_sagas.transport import compression, envelope, requests
 from tests.limits.app import Data
 from tests.support.servers import fresh_database
 from tests.support.site import deployed

@@ -8,7 +8,7 @@ import pytest
 from kombu import Connection, Producer, Queue
 
 from celery_sagas import InvalidArgument
-from celery_sagas.transport.requests import request_headers
+from celery_sagas.broker.requests import request_headers
 from tests.limits.app import Data, Grow, Hoard, nested
 from tests.support.site import ROOT
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from celery_sagas import InvalidArgument, Message, local_time
-from celery_sagas.model import codec, keys, limits
+from celery_sagas.api import codec, keys, limits
 
 NEW_YORK = ZoneInfo("America/New_York")
 any_text = st.text(st.characters() | st.sampled_from("\x00\ud83d\ude00\uffff0a"))

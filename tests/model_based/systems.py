@@ -3,12 +3,12 @@
 import json
 
 from celery_sagas import Sagas
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.settings import read_settings
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.engine.pump import Pump
 from celery_sagas.engine.runtime import Runtime
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.registry import Registry
-from celery_sagas.model.settings import read_settings
 from celery_sagas.testing import Harness
 from tests.model_based.account import SETTINGS, Account, Statement, instant, milliseconds_of
 

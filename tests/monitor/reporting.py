@@ -7,8 +7,8 @@ from datetime import datetime, timedelta, timezone
 
 import sqlalchemy as sa
 
-from celery_sagas.monitor import tables
-from celery_sagas.monitor.ingestion import ingest
+from celery_sagas.admin.monitor import tables
+from celery_sagas.admin.monitor.ingestion import ingest
 
 NOW = datetime(2031, 3, 4, 10, 0, tzinfo=timezone.utc)
 SAGA = "5a9a0000-0000-4000-8000-00000000000a"

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from celery import Celery
 from kombu import Connection, Producer, Queue
 
-from celery_sagas.monitor import Monitor, create_monitor_console, tables
+from celery_sagas.admin.monitor import tables
+from celery_sagas.monitor import Monitor, create_monitor_console
 from tests.console.serving import dead_address
 from tests.monitor.reporting import SAGA, TIMEOUT, feed, requested
 from tests.support import wait_until

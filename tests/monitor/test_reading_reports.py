@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from celery_sagas.monitor.reports import MAX_REPORT_BYTES, UnreadableReport, read_report
+from celery_sagas.admin.monitor.reports import MAX_REPORT_BYTES, UnreadableReport, read_report
 from tests.monitor.reporting import SAGA, TIMEOUT, rejected, requested
 
 HEADERS, BODY = requested()

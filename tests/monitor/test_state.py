@@ -9,8 +9,8 @@ from alembic.migration import MigrationContext
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from celery_sagas.monitor import tables
-from celery_sagas.monitor.pruning import prune
+from celery_sagas.admin.monitor import tables
+from celery_sagas.admin.monitor.pruning import prune
 from tests.monitor.reporting import (
     NOW,
     TIMEOUT,

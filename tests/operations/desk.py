@@ -7,9 +7,9 @@ from datetime import datetime, timedelta, timezone
 from click.testing import CliRunner
 
 from celery_sagas import cli
+from celery_sagas.admin.operations import Operations, TimeoutFilter
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.engine.pump import Pump
-from celery_sagas.operations import Operations, TimeoutFilter
 from tests.operations.billing import InvoiceIssued
 from tests.support.site import deployed
 

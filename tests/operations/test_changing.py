@@ -3,8 +3,14 @@ from collections import deque
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.operations import BadInput, BulkChange, FailedFilter, Progress, TimeoutFilter
-from celery_sagas.operations import bulk as bulk_module
+from celery_sagas.admin.operations import (
+    BadInput,
+    BulkChange,
+    FailedFilter,
+    Progress,
+    TimeoutFilter,
+)
+from celery_sagas.admin.operations import bulk as bulk_module
 from tests.operations.billing import Charge, CheckPayment, Invoice, InvoicePaid
 from tests.operations.desk import ALL, DAY, DUE
 

@@ -2,7 +2,13 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.operations import BadInput, FailedFilter, NotFound, SagaFilter, TimeoutFilter
+from celery_sagas.admin.operations import (
+    BadInput,
+    FailedFilter,
+    NotFound,
+    SagaFilter,
+    TimeoutFilter,
+)
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
 from tests.operations.desk import ALL, DAY, DUE
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from celery_sagas import Message
-from celery_sagas.operations import BadInput
-from celery_sagas.operations.cells import Conventions
-from celery_sagas.operations.loading import MessageReader
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.admin.operations.cells import Conventions
+from celery_sagas.admin.operations.loading import MessageReader
 
 
 class Invoice(Message):

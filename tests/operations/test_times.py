@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_sagas.operations import BadInput
-from celery_sagas.operations.times import (
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.admin.operations.times import (
     format_duration,
     format_relative,
     format_time,

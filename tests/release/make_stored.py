@@ -11,14 +11,14 @@ import sqlalchemy as sa
 from celery import Celery, signature
 
 from celery_sagas import Client, Sagas
+from celery_sagas.api.ids import new_id
+from celery_sagas.broker import unreadable
+from celery_sagas.broker.requests import parse_request, request_headers
+from celery_sagas.core.rows import Kind
 from celery_sagas.engine import inbox, relay
 from celery_sagas.engine.requests import request_row
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import Kind
 from celery_sagas.store.schema import REVISION
 from celery_sagas.store.tables import metadata
-from celery_sagas.transport import unreadable
-from celery_sagas.transport.requests import parse_request, request_headers
 from tests.release import stored_app
 from tests.release.stored_app import WAITS, Begin, Note
 

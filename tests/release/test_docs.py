@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from celery_sagas.model.settings import Settings
+from celery_sagas.api.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

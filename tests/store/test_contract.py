@@ -6,10 +6,10 @@ from datetime import datetime, timedelta, timezone
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.model.history import Change
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import CallRow, MessageRow, OutboxRow, SagaRef, TimeoutRow
-from celery_sagas.model.times import utc_now
+from celery_sagas.api.history import Change
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.times import utc_now
+from celery_sagas.core.rows import CallRow, MessageRow, OutboxRow, SagaRef, TimeoutRow
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.timeouts import TimeoutQuery
 

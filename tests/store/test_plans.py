@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.model.history import Change
-from celery_sagas.model.ids import new_id
-from celery_sagas.model.rows import OutboxRow, SagaRef, SagaRow
+from celery_sagas.api.history import Change
+from celery_sagas.api.ids import new_id
+from celery_sagas.core.rows import OutboxRow, SagaRef, SagaRow
 from celery_sagas.store.tables import metadata
 from celery_sagas.testing.waiting import wait_until
 from tests.store.test_contract import at, message, timeout

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from celery import Celery
 
 from celery_sagas import Sagas
+from celery_sagas.api.times import utc_now
 from celery_sagas.engine.dispatcher import Dispatcher
-from celery_sagas.model.times import utc_now
 from celery_sagas.store.tables import metadata
 from tests.support.servers import DATABASES, fresh_database, unique_name
 

@@ -12,7 +12,8 @@ from kombu.common import Broadcast
 from sqlalchemy.orm import Session
 
 from celery_sagas import InvalidArgument
-from celery_sagas.engine import crash, relay
+from celery_sagas.core import crash
+from celery_sagas.engine import relay
 from tests.support.servers import server_url
 
 DAY = 86_400

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy.orm import Session
 
-from celery_sagas.model.times import utc_now
+from celery_sagas.api.times import utc_now
 from tests.support import wait_until
 from tests.testing.shop import DAY, Checkout, Purchase, Renewed, Subscribed, Trial
 

@@ -1,7 +1,7 @@
 import pytest
 
 from celery_sagas import ConfigurationError
-from celery_sagas.transport.startup import check_worker
+from celery_sagas.worker.startup import check_worker
 from tests.testing.shop import DAY, START, Checkout, Purchase, Renewed, Subscribed, Trial, TrialEnds
 
 

@@ -7,10 +7,10 @@ from django.core import checks
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import module_has_submodule
 
+from celery_sagas.api.discovery import sagas_in
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.checks import check_settings
 from celery_sagas.contrib.django.database import DjangoDatabase
-from celery_sagas.model.discovery import sagas_in
 
 
 class SagasConfig(AppConfig):  # type: ignore[misc]

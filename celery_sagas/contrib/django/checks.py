@@ -5,9 +5,9 @@ from typing import Any
 from django.conf import settings
 from django.core import checks
 
+from celery_sagas.api.errors import SagasError
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.database import DjangoDatabase
-from celery_sagas.model.errors import SagasError
 
 
 def check_settings(**_: Any) -> list[Any]:

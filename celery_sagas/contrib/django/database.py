@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from django import db
 from django.db import transaction
 
+from celery_sagas.api.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
 from celery_sagas.contrib.django import forks
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
 from celery_sagas.engine.runtime import logger
-from celery_sagas.model.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of
 

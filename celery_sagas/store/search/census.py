@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from celery_sagas.model.timeouts import OVERDUE_AFTER
+from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.store.part import Part
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.search.timeouts import FAILED, PENDING

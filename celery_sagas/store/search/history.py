@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.history import Change
+from celery_sagas.api.history import Change
 from celery_sagas.store.part import Part, columns_of
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.model.rows import SagaRef, SagaRow
+from celery_sagas.core.rows import SagaRef, SagaRow
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT

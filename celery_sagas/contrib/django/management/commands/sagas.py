@@ -5,7 +5,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
-from celery_sagas.cli import sagas as commands
+from celery_sagas.admin.cli import sagas as commands
 from celery_sagas.contrib.django import sagas
 
 # Django has acted on these before a command runs.

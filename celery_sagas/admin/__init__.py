@@ -1,0 +1,1 @@
+"""What operators use: the command line, the console and the monitor."""

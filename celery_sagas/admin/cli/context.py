@@ -1,0 +1,61 @@
+"""Finding the endpoint that a command is about."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+from typing import Any
+
+import click
+
+from celery_sagas.admin.cli.output import remark
+from celery_sagas.admin.operations import Operations
+from celery_sagas.admin.operations.names import Names
+from celery_sagas.api.errors import ConfigurationError, suggestion
+from celery_sagas.endpoint import Sagas, sagas_of
+from celery_sagas.store import schema
+
+_FOUND = "celery_sagas.sagas"
+
+
+def current_sagas() -> Sagas:
+    """The `Sagas` given as the context's object, or else that of Celery's `-A` app."""
+    context = click.get_current_context()
+    if _FOUND not in context.meta:
+        context.meta[_FOUND] = _find(context.obj)
+    sagas: Sagas = context.meta[_FOUND]
+    return sagas
+
+
+def current_operations(actor: str | None = None) -> Operations:
+    sagas = current_sagas()
+    schema.check(sagas._parts.runtime.database)
+    return Operations(sagas, actor=actor or f"{_login()}@{socket.gethostname()}")
+
+
+def note_unknown_saga(name: str | None) -> None:
+    """It is no error, as rows outlive their class, but it is more often a typing mistake."""
+    registry = current_sagas()._parts.registry
+    if (names := Names(registry).sagas(name)) and registry.saga(names[0]) is None:
+        known = [saga.name for saga in registry.sagas]
+        remark(f'No saga is registered as "{name}".{suggestion(names[0], known)}')
+
+
+def _find(given: Any) -> Sagas:
+    # As a worker does: these modules may create the Sagas object, or register with it.
+    given.app.loader.import_default_modules()
+    sagas = given if isinstance(given, Sagas) else sagas_of(given.app)
+    if sagas is None:
+        raise ConfigurationError(
+            "This Celery app has no sagas. Name the app that has, as in celery -A proj sagas ..., "
+            'and give it Sagas(app) or imports = ["celery_sagas.plugin"].'
+        )
+    return sagas
+
+
+def _login() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has a number and no name.
+        return f"uid {os.getuid()}"

@@ -1,0 +1,105 @@
+"""Long lists and bulk changes."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Protocol, TypeVar
+
+import click
+
+from celery_sagas.admin.cli.output import counted, echo, remark
+from celery_sagas.admin.operations import Page, Preview, Progress
+from celery_sagas.admin.operations.plain import plain
+
+T = TypeVar("T")
+
+_TABLE_ROWS = 50
+_PAGE = 500
+
+
+class Pages(Protocol[T]):
+    def __call__(self, *, limit: int, after: str | None) -> Page[T]: ...
+
+
+def echo_list(
+    pages: Pages[T],
+    table: Callable[[list[T]], None],
+    noun: str,
+    *,
+    limit: int | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    if limit is None and not (everything or as_json):
+        limit = _TABLE_ROWS
+    items = _items(pages, min(limit + 1, _PAGE) if limit else _PAGE)
+    if as_json:
+        _echo_array(islice(items, limit))
+    elif shown := list(islice(items, limit)):
+        table(shown)
+    else:
+        echo(f"No {noun}s.")
+    if next(items, None) is not None:
+        remark("There are more. Narrow the list, or pass --limit or --all.")
+
+
+def run_bulk(
+    preview: Preview[T],
+    table: Callable[[list[T]], None],
+    steps: Iterator[Progress],
+    *,
+    noun: str,
+    verb: tuple[str, str],
+    detail: str = "",
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """Show, ask, then run `steps`. `verb` is the imperative and the past: Move, Moved."""
+    if not preview.count:
+        echo(f"No {noun}s to {verb[0].lower()}.")
+        return
+    table(preview.sample)
+    if rest := preview.count - len(preview.sample):
+        echo(f"... and {rest:,} more")
+    proposal = f"{verb[0]} {counted(preview.count, noun)}{detail}"
+    if dry_run:
+        echo(f"Would {proposal[0].lower()}{proposal[1:]}.")
+        return
+    if not yes:
+        click.confirm(f"{proposal}?", abort=True, err=True)
+    done = follow(steps, preview.count, proposal)
+    echo(f"{verb[1]} {counted(done.changed, noun)}{detail}.")
+    if (left := preview.count - done.changed) > 0:
+        echo(f"Left alone: {left:,} that something else changed after the preview.")
+
+
+def follow(steps: Iterator[Progress], total: int, label: str) -> Progress:
+    done = Progress()
+    with click.progressbar(length=total, label=label, show_pos=True, file=sys.stderr) as bar:
+        try:
+            for done in steps:
+                bar.update(done.changed + done.skipped - bar.pos)
+        except BaseException:
+            remark(f"\nStopped after {done.changed:,}. Run the same command again to do the rest.")
+            raise
+    return done
+
+
+def _items(pages: Pages[T], size: int) -> Iterator[T]:
+    page = pages(limit=size, after=None)
+    yield from page.items
+    while page.next is not None:
+        page = pages(limit=size, after=page.next)
+        yield from page.items
+
+
+def _echo_array(items: Iterator[object]) -> None:
+    # An item at a time, so that a million timeouts need no more memory than a page.
+    opening = "["
+    for item in items:
+        click.echo(f"{opening}\n  {json.dumps(plain(item))}", nl=False)
+        opening = ","
+    click.echo("[]" if opening == "[" else "\n]")

@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import datetime, tzinfo
+from typing import Any, TypeVar
+
+import click
+
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.admin.operations.times import parse_duration, parse_time, parse_zone
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Typed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = _Typed("duration", parse_duration)
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def typed_time(text: str | None, zone: tzinfo | None, now: datetime) -> datetime | None:
+    if text is None:
+        return None
+    return parse_time(text, zone=zone, now=now, zone_advice="pass --tz Europe/Berlin")
+
+
+def id_or_filter(id: str | None, *, filtered: bool, everything: bool, dry_run: bool) -> None:
+    """A shell variable that came up empty must not turn one change into a change to all."""
+    if id is None and not (filtered or everything):
+        raise click.UsageError("Give an ID, a filter, or --all.")
+    if id is not None and (filtered or everything or dry_run):
+        raise click.UsageError("Filters, --all and --dry-run are for many at once. Drop the ID.")
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+zone = click.option(
+    "--tz",
+    "zone",
+    type=_Typed("zone", parse_zone),
+    help="Read and show times in this zone, such as Europe/Berlin.",
+)
+listing = together(
+    click.option(
+        "--limit",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="The most to list. Default: 50 in a table, all as JSON.",
+    ),
+    click.option("--all", "everything", is_flag=True, help="List all."),
+    as_json,
+)
+bulk = together(
+    click.option("--all", "everything", is_flag=True, help="Apply to all, with no filter."),
+    click.option("--dry-run", is_flag=True, help="Show what matches, and stop."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask before changing many."),
+)

@@ -1,0 +1,238 @@
+"""`sagas timeouts`: find, move, fire and cancel timeouts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import timedelta, tzinfo
+from functools import partial
+from typing import Any
+
+import click
+
+from celery_sagas import Timeout
+from celery_sagas.admin.cli import options
+from celery_sagas.admin.cli.context import current_operations, note_unknown_saga
+from celery_sagas.admin.cli.files import inline_or_file
+from celery_sagas.admin.cli.many import echo_list, run_bulk
+from celery_sagas.admin.cli.output import (
+    counted,
+    echo,
+    echo_body,
+    echo_fields,
+    echo_json,
+    echo_section,
+)
+from celery_sagas.admin.cli.views import Views, flag
+from celery_sagas.admin.operations import BulkChange, Operations, TimeoutFilter
+from celery_sagas.admin.operations.plain import plain
+from celery_sagas.admin.operations.times import format_duration
+
+_filters = options.together(
+    click.option("--saga", metavar="NAME", help="Only of this saga type."),
+    click.option("--key", help="Only of sagas with this key."),
+    click.option("--type", metavar="NAME", help="Only of this timeout type."),
+    click.option("--name", help="Only those requested under this name."),
+    click.option("--overdue", is_flag=True, help="Only those over five minutes late."),
+    click.option("--failed", is_flag=True, help="Only those whose handler failed."),
+    click.option("--due-after", metavar="TIME", help="Only those due at or after this time."),
+    click.option("--due-before", metavar="TIME", help="Only those due before this time."),
+    options.zone,
+)
+_change = options.together(
+    click.argument("id", required=False),
+    click.option(
+        "--expected-version",
+        type=click.IntRange(0, 2**31 - 1),
+        metavar="N",
+        help="Change nothing unless the timeout is at this version.",
+    ),
+    click.option("--reason", help="Why, for the history."),
+    click.option("--actor", help="Who, for the history. Default: your login and host."),
+    _filters,
+    options.bulk,
+    click.option("--run", default="", metavar="NAME", help="Repeat a bulk change on purpose."),
+)
+
+
+@click.group()
+def timeouts() -> None:
+    """Find, move, fire and cancel timeouts."""
+
+
+@timeouts.command("list")
+@_filters
+@options.listing
+def list_timeouts(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
+    """List timeouts, soonest first."""
+    operations = current_operations()
+    pages = partial(operations.timeouts.list, _filter(operations, **filters))
+    table = Views(operations.now(), filters["zone"]).timeouts
+    echo_list(pages, table, "timeout", limit=limit, everything=everything, as_json=as_json)
+
+
+@timeouts.command()
+@click.argument("id")
+@options.zone
+@options.as_json
+def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
+    """Show a timeout and its history, even after it has ended."""
+    operations = current_operations()
+    detail = operations.timeouts.get(id)
+    if as_json:
+        rest = {"history": detail.history, "failure_id": detail.failure_id}
+        echo_json({"id": detail.id, **(plain(detail.timeout) or {}), **rest})
+        return
+    views = Views(operations.now(), zone)
+    if detail.timeout:
+        _echo_timeout(detail.timeout, detail.failure_id, views)
+    else:
+        last = detail.history[-1]
+        echo_fields({"Id": detail.id, "Saga": last.saga_type, "Key": last.key, "Status": "ended"})
+    if detail.history:
+        echo_section("History")
+        views.events(detail.history)
+
+
+@timeouts.command()
+@click.option("--at", metavar="TIME", help="The new due time: 2031-03-04T10:00Z, or +2h from now.")
+@click.option("--by", type=options.DURATION, help="Move the due time: 3d later, -2h earlier.")
+@click.option("--payload", metavar="JSON", help="A new payload, or @FILE that holds one.")
+@_change
+def reschedule(at: str | None, by: timedelta | None, payload: str | None, **given: Any) -> None:
+    """Move one timeout, or all that match the filters."""
+    request = _Request.of(**given)
+    due = options.typed_time(at, given["zone"], request.operations.now())
+    if request.id is None:
+        if payload is not None:
+            raise click.UsageError("--payload changes one timeout. Give its ID.")
+        detail = f" to {request.views.time(due)}" if by is None else f" by {format_duration(by)}"
+        request.change_all(
+            BulkChange("reschedule", due, by, request.run), ("Move", "Moved"), detail
+        )
+        return
+    moved = request.operations.timeouts.reschedule(
+        request.id, at=due, by=by, payload=inline_or_file(payload), **request.conditions
+    )
+    echo(f"Timeout {moved.id} is due {request.views.when(moved.due_at)}, version {moved.version}.")
+
+
+@timeouts.command()
+@_change
+def trigger(**given: Any) -> None:
+    """Make one timeout due now, or all that match the filters."""
+    request = _Request.of(**given)
+    if request.id is None:
+        request.change_all(BulkChange("trigger", run=request.run), ("Trigger", "Triggered"))
+        return
+    due = request.operations.timeouts.trigger(request.id, **request.conditions)
+    echo(f"Timeout {due.id} is due now. The next free worker fires it.")
+
+
+@timeouts.command()
+@_change
+def cancel(**given: Any) -> None:
+    """Cancel one timeout, or all that match the filters."""
+    request = _Request.of(**given)
+    if request.id is None:
+        request.change_all(BulkChange("cancel", run=request.run), ("Cancel", "Cancelled"))
+        return
+    request.operations.timeouts.cancel(request.id, **request.conditions)
+    echo(f"Timeout {request.id.lower()} is cancelled.")
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What the three changes have in common."""
+
+    operations: Operations
+    views: Views
+    id: str | None
+    where: TimeoutFilter
+    conditions: dict[str, Any]
+    run: str
+    dry_run: bool
+    yes: bool
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        id: str | None,
+        expected_version: int | None,
+        reason: str | None,
+        actor: str | None,
+        everything: bool,
+        dry_run: bool,
+        yes: bool,
+        run: str,
+        **filters: Any,
+    ) -> _Request:
+        operations = current_operations(actor)
+        where = _filter(operations, **filters)
+        filtered = where != TimeoutFilter()
+        options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
+        if id is None and expected_version is not None:
+            raise click.UsageError("--expected-version is about one timeout. Give its ID.")
+        conditions = {"expected_version": expected_version, "reason": reason}
+        views = Views(operations.now(), filters["zone"])
+        return cls(operations, views, id, where, conditions, run, dry_run, yes)
+
+    def change_all(self, change: BulkChange, verb: tuple[str, str], detail: str = "") -> None:
+        bulk = self.operations.bulk
+        preview = bulk.preview(self.where, change)
+        if preview.already_done:
+            echo(
+                f"Leaving out {counted(preview.already_done, 'timeout')} that already had this "
+                "change. To repeat it on purpose, add --run with a new name."
+            )
+        reason = self.conditions["reason"]
+        run_bulk(
+            preview,
+            self.views.timeouts,
+            bulk.apply(self.where, change, as_of=preview.as_of, reason=reason),
+            noun="timeout",
+            verb=verb,
+            detail=detail,
+            dry_run=self.dry_run,
+            yes=self.yes,
+        )
+
+
+def _filter(
+    operations: Operations,
+    *,
+    overdue: bool,
+    failed: bool,
+    due_after: str | None,
+    due_before: str | None,
+    zone: tzinfo | None,
+    **names: str | None,
+) -> TimeoutFilter:
+    if overdue and failed:
+        raise click.UsageError("A failed timeout is not counted as overdue. Give one of the two.")
+    note_unknown_saga(names["saga"])
+    now = operations.now()
+    return TimeoutFilter(
+        status="failed" if failed else "overdue" if overdue else None,
+        due_after=options.typed_time(due_after, zone, now),
+        due_before=options.typed_time(due_before, zone, now),
+        **names,
+    )
+
+
+def _echo_timeout(timeout: Timeout, failure_id: str | None, views: Views) -> None:
+    echo_fields(
+        {
+            "Id": timeout.id,
+            "Saga": timeout.saga_type,
+            "Key": timeout.key,
+            "Type": timeout.type,
+            "Name": timeout.name,
+            "Due": views.when(timeout.due_at),
+            "Version": timeout.version,
+            "Status": flag(timeout) or "pending",
+            "Error": failure_id and f"see: sagas failed show {failure_id}",
+        }
+    )
+    echo_section("Payload")
+    echo_body(timeout.payload)

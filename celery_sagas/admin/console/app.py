@@ -1,0 +1,62 @@
+"""Put the console together."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import TYPE_CHECKING
+
+from flask import Flask, g
+
+from celery_sagas.admin.console import pages
+from celery_sagas.admin.console.api import api
+from celery_sagas.admin.console.bulk_pages import bulk
+from celery_sagas.admin.console.queries import operations
+from celery_sagas.admin.console.web.guards import Access
+from celery_sagas.admin.console.web.inputs import TimeoutQuery
+from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
+from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
+from celery_sagas.admin.operations import FailedFilter, Operations, TimeoutFilter
+from celery_sagas.store import schema
+
+if TYPE_CHECKING:
+    from celery_sagas import Sagas
+
+
+def create_console(
+    sagas: "Sagas",
+    *,
+    read_only: bool = False,
+    password: str | None = None,
+    allowed_hosts: Collection[str] = (),
+) -> Flask:
+    """The console as a WSGI app. Unless mounted or given a password, it serves only loopback."""
+    # Only a check that passes is remembered, so a console that was started too early recovers.
+    check_tables = cache(lambda: schema.check(sagas._parts.runtime.database))
+
+    def operations_for_request() -> Operations:
+        check_tables()
+        return Operations(sagas, actor=g.actor)
+
+    app = create_shell(
+        "celery_sagas.admin.console",
+        lambda: sagas.settings.endpoint,
+        Access(password, allowed_hosts, read_only),
+        operations_for_request,
+        {
+            "Overview": ("/", None),
+            "Timeouts": ("/timeouts", _overdue),
+            "Sagas": ("/sagas", None),
+            "Failed": ("/failed", _failed),
+        },
+    )
+    timeouts = TimeoutPages(TimeoutQuery, ("pending", "overdue", "failed")).blueprint
+    for blueprint in (pages.overview, timeouts, pages.sagas, pages.failed, bulk, api.blueprint):
+        app.register_blueprint(blueprint)
+    return app
+
+
+def _overdue() -> int:
+    return operations().timeouts.count(TimeoutFilter("overdue"), up_to=COUNT_CAP)
+
+
+def _failed() -> int:
+    return operations().failed.count(FailedFilter(), up_to=COUNT_CAP)

@@ -1,0 +1,84 @@
+"""The shapes of the console's JSON."""
+
+from datetime import datetime
+from typing import Generic
+
+from pydantic import Field
+
+from celery_sagas.admin.console.web import outputs
+from celery_sagas.admin.console.web.outputs import Event, Headers, Item, Masked, Output, Page, Text
+
+
+class Status(Output):
+    endpoint: str
+    now: datetime
+    ok: bool
+    problems: list[Text]
+    backlog: int
+    oldest_unhandled: datetime | None
+    delayed: int
+    held: int
+    failed: int
+    pending_timeouts: int
+    due_timeouts: int
+    overdue_timeouts: int
+    failed_timeouts: int
+    oldest_due: datetime | None
+    unsent: int
+    oldest_unsent: datetime | None
+
+
+class Timeout(outputs.Timeout):
+    name: Text | None
+    failed: bool
+
+
+class TimeoutDetail(Output):
+    id: str
+    timeout: Timeout | None = Field(description="Null once it has fired or was cancelled.")
+    history: list[Event]
+    failure_id: Text | None
+
+
+class StoredMessage(Output):
+    id: Text
+    saga_type: Text | None
+    key: Text | None
+    type: Text
+    status: str
+    stored_at: datetime
+    failed_at: datetime | None
+    attempts: int
+    error: Masked | None
+    headers: Headers
+    body: Text
+
+
+class Saga(Output):
+    id: str | None
+    type: str
+    key: Text
+    status: str
+    started_at: datetime | None
+    updated_at: datetime | None
+
+
+class SagaDetail(Output):
+    saga: Saga
+    state: Text | None = Field(description="JSON text, as stored.")
+    timeouts: Page[Timeout]
+    messages: list[StoredMessage]
+    timeline: list[Event]
+
+
+class Preview(Output, Generic[Item]):
+    count: int
+    sample: list[Item]
+    as_of: datetime
+    already_done: int
+
+
+class Progress(Output):
+    changed: int = Field(description="By this request.")
+    skipped: int
+    done: bool

@@ -1,0 +1,151 @@
+"""Times, payloads and errors as a page shows them. All of it is text: templates escape it."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+from flask import g
+
+from celery_sagas.admin.console.web.passwords import masked
+from celery_sagas.admin.operations.times import format_relative
+
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
+_NEWLINE = re.compile(r"\r\n?|\n")
+# Past these, laying out or comparing a payload would hold up the page.
+_DEEPEST = 40
+_LONGEST = 100_000
+_MOST_LINES = 2000
+
+
+def readable(value: str | bytes) -> str:
+    """Spell out whatever is not Unicode text."""
+    data = value if isinstance(value, bytes) else value.encode(errors="backslashreplace")
+    return data.decode(errors="backslashreplace")
+
+
+def local(moment: datetime) -> datetime:
+    try:
+        return moment.astimezone(g.zone)
+    except OverflowError:  # The last day of year 9999 is a common way to say "never".
+        return moment
+
+
+def clock(moment: datetime) -> str:
+    return local(moment).replace(tzinfo=None).isoformat(" ", "seconds")
+
+
+def typable(moment: datetime) -> str:
+    """As short as it can be and still be read back as the same instant."""
+    shown = local(moment)
+    repeated = shown.replace(fold=0).utcoffset() != shown.replace(fold=1).utcoffset()
+    text = shown.isoformat(" ", "seconds") if repeated else clock(moment)
+    return text.removesuffix(" 00:00:00")
+
+
+def is_untouched(typed: str, stored: bytes | str) -> bool:
+    """A text box is filled with the stored JSON, laid out afresh: sending that back is no edit."""
+    return _NEWLINE.split(typed.strip()) == _NEWLINE.split(pretty(stored).strip())
+
+
+def relative(moment: datetime) -> str:
+    near = abs(moment - g.now).total_seconds() < 1
+    return "just now" if near else format_relative(moment, g.now)
+
+
+def pretty(payload: str | bytes | None) -> str:
+    """Indent JSON without reading its values, so that an edit cannot round a number."""
+    text = readable(payload or "")
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return "".join(_indented(_JSON_TOKEN.findall(text)))
+
+
+def excerpt(payload: str | bytes) -> str:
+    if len(payload) <= _LONGEST:
+        return pretty(payload)
+    return f"{readable(payload[:_LONGEST])}\n\nThis is only its start. The JSON API gives it whole."
+
+
+def _indented(tokens: Iterable[str]) -> Iterator[str]:
+    depth = 0
+    for token in tokens:
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        line = "\n" + "  " * min(depth, _DEEPEST)
+        if token in ("{", "[", ","):
+            yield token + line
+        elif token in ("}", "]"):
+            yield line + token
+        else:
+            yield ": " if token == ":" else token
+
+
+def is_text(payload: bytes | str | None) -> bool:
+    """Whether it would come back from a text box unharmed."""
+    data = payload.encode() if isinstance(payload, str) else payload or b""
+    return b"\0" not in data and readable(data).encode() == data
+
+
+def difference(before: bytes | str, after: bytes | str) -> list[str]:
+    """The changed lines and their neighbours, each starting with `-`, `+` or a space."""
+    old, new = pretty(before).split("\n"), pretty(after).split("\n")
+    if old != new and max(len(old), len(new)) > _MOST_LINES:
+        return [f" Too long to compare: {len(before):,} bytes before, {len(after):,} after."]
+    lines = list(difflib.unified_diff(old, new, lineterm=""))[3:]
+    return [" ..." if line.startswith("@@") else line for line in lines]
+
+
+def with_differences(events: Iterable[Any]) -> list[tuple[Any, list[str]]]:
+    """Pair each event, oldest first, with what it did to its timeout's payload."""
+    payloads: dict[str, bytes] = {}
+    paired = []
+    for event in events:
+        lines = []
+        if event.kind in ("requested", "rescheduled") and event.payload is not None:
+            before = payloads.get(event.timeout_id, event.payload)
+            lines = difference(before, event.payload) if before != event.payload else []
+            payloads[event.timeout_id] = event.payload
+        paired.append((event, lines))
+    return paired
+
+
+def headline(cause: str) -> str:
+    """An exception's line, without the module that it is from."""
+    text = masked(re.sub(r"^(\w+\.)+(?=\w+(:|$))", "", cause))
+    return text if len(text) <= 250 else f"{text[:250]}\N{HORIZONTAL ELLIPSIS}"
+
+
+def glimpse(payload: bytes) -> str:
+    return readable(payload[:120]) + ("\N{HORIZONTAL ELLIPSIS}" if len(payload) > 120 else "")
+
+
+def number(count: int, cap: int | None = None) -> str:
+    return f"{count:,}+" if cap is not None and count >= cap else f"{count:,}"
+
+
+def compact(count: int) -> str:
+    for size, unit in ((1_000_000, "M"), (1000, "k")):
+        if count >= size:
+            return f"{count / size:.{int(count < 10 * size)}f}{unit}"
+    return str(count)
+
+
+FILTERS = {
+    function.__name__: function
+    for function in (
+        clock,
+        compact,
+        excerpt,
+        glimpse,
+        headline,
+        number,
+        pretty,
+        relative,
+        typable,
+        with_differences,
+    )
+}

@@ -1,0 +1,107 @@
+"""What a query string, form or JSON body may hold. Pages and the API read the same models."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypeVar
+
+from flask import g
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from celery_sagas.admin.operations import BadInput, TimeoutFilter
+from celery_sagas.admin.operations.times import parse_duration, parse_time
+
+_TIME = "A time such as 2031-03-04T10:00Z, or a distance from now such as +2h."
+
+
+class Input(BaseModel):
+    # A misspelt filter must not widen a bulk change to everything.
+    model_config = ConfigDict(extra="forbid")
+
+
+class Paging(Input):
+    limit: int = Field(50, ge=1, le=1000)
+    after: str | None = Field(None, description="The `next` of the previous page.")
+
+
+class TimeoutSearch(Input):
+    saga: str | None = None
+    key: str | None = Field(None, description="The saga's whole key.")
+    saga_id: str | None = None
+    type: str | None = None
+
+
+class TimeoutQuery(TimeoutSearch):
+    status: Literal["pending", "overdue", "failed"] | None = None
+    due_after: str | None = Field(None, description=f"Inclusive. {_TIME}")
+    due_before: str | None = Field(None, description=f"Exclusive. {_TIME}")
+
+    def where(self) -> TimeoutFilter:
+        return TimeoutFilter(
+            **self.model_dump(include={*TimeoutSearch.model_fields, "status"}),
+            due_after=typed_time(self.due_after),
+            due_before=typed_time(self.due_before),
+        )
+
+
+class Reasoned(Input):
+    reason: str | None = Field(None, max_length=255, description="Why, for the history.")
+
+
+class Change(Reasoned):
+    expected_version: int | None = Field(
+        None, ge=0, lt=2**31, description="The version you saw. Any other gives 409."
+    )
+
+
+class Move(Input):
+    at: str | None = Field(None, description=_TIME)
+    by: str | None = Field(None, description="A distance from the due time: 3d, -90m.")
+
+    def times(self) -> dict[str, Any]:
+        if self.at and self.by:
+            raise BadInput("Give a new due time or a distance to move by, not both.")
+        by: timedelta | None = parse_duration(self.by) if self.by else None
+        return {"at": typed_time(self.at), "by": by}
+
+
+class Reschedule(Change, Move):
+    payload: str | dict[str, Any] | None = Field(
+        None, description="A JSON object, or its text. Left out, the payload stays."
+    )
+
+    def arguments(self) -> dict[str, Any]:
+        if not (self.at or self.by) and self.payload is None:
+            raise BadInput("Give a new due time, a distance to move by, or a changed payload.")
+        change = self.model_dump(include=set(Change.model_fields))
+        return {**self.times(), **change, "payload": as_text(self.payload)}
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read(model: type[Model], data: object) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise BadInput(" ".join(_complaint(item) for item in error.errors()[:5])) from None
+
+
+def read_form(model: type[Model], fields: Mapping[str, str]) -> Model:
+    """Browsers send blank fields and buttons too, and links gather stray parameters."""
+    typed = {name: fields.get(name, "").strip() for name in model.model_fields}
+    return read(model, {name: value for name, value in typed.items() if value})
+
+
+def typed_time(text: str | None) -> datetime | None:
+    now = g.get("typed_at", g.now)
+    return parse_time(text, zone=g.zone, now=now, zone_advice="write +2h") if text else None
+
+
+def as_text(value: str | dict[str, Any] | None) -> str | None:
+    return json.dumps(value) if isinstance(value, dict) else value
+
+
+def _complaint(item: Mapping[str, Any]) -> str:
+    name = ".".join(map(str, item["loc"])) or "The body"
+    return f"{name}: {'no such field' if item['type'] == 'extra_forbidden' else item['msg']}."

@@ -1,0 +1,143 @@
+"""A Flask app with the guards, the look and the error pages, waiting for its routes."""
+
+import logging
+from collections.abc import Callable, Mapping
+from datetime import timezone, tzinfo
+from typing import Any
+from urllib.parse import urlencode
+
+from flask import Flask, Response, g, render_template, request, url_for
+from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
+from sqlalchemy.exc import DBAPIError
+from werkzeug.exceptions import HTTPException
+
+from celery_sagas.admin.console.web import display, passwords
+from celery_sagas.admin.console.web.guards import Access, guard
+from celery_sagas.admin.console.web.outputs import Problem
+from celery_sagas.admin.operations import BadInput, NotFound
+from celery_sagas.admin.operations.times import parse_zone
+from celery_sagas.api.errors import ChangeRejected, SchemaError
+from celery_sagas.store.faults import fault_of
+
+logger = logging.getLogger("celery_sagas.console")
+_PACKAGE = "celery_sagas.admin.console"
+
+# Tabs and badges stop counting here, so that a page costs the same however much is stored.
+COUNT_CAP = 1000
+_NEEDS_NO_DATABASE = ("static", "api.openapi", None)
+
+
+def create_shell(
+    package: str,
+    title: Callable[[], str],
+    access: Access,
+    operations: Callable[[], Any],
+    sections: Mapping[str, tuple[str, Callable[[], int] | None]],
+) -> Flask:
+    """`operations` makes each request's `g.operations`. Templates in `package` come first.
+
+    `sections` is the menu: a label, its path, and what counts the things there that need someone.
+    """
+    app = Flask(_PACKAGE)
+    app.jinja_options = {
+        "loader": ChoiceLoader([PackageLoader(package), PackageLoader(_PACKAGE)]),
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+    }
+    app.jinja_env.filters.update(display.FILTERS, masked=passwords.masked)
+    app.jinja_env.filters["masked_headers"] = passwords.masked_headers
+    app.jinja_env.tests["text"] = display.is_text
+    app.jinja_env.tests["untouched"] = display.is_untouched
+    app.jinja_env.globals.update(
+        COUNT_CAP=COUNT_CAP,
+        blueprints=app.blueprints,
+        has_filters=_has_filters,
+        link=link,
+        navigation=lambda: _navigation(sections),
+        title=title,
+    )
+    app.register_error_handler(Exception, _explain)
+    guard(app, access)
+
+    @app.before_request
+    def prepare() -> None:
+        if request.endpoint in _NEEDS_NO_DATABASE:
+            return
+        g.zone = None if _wants_json() else _viewer_zone()
+        g.operations = operations()
+        g.now = g.operations.now()
+
+    return app
+
+
+def page(template: str, status: int = 200, /, **context: Any) -> Response:
+    html = display.readable(render_template(template, **context))
+    return Response(html, status, mimetype="text/html")
+
+
+def link(endpoint: str | None = None, /, **changes: object) -> str:
+    """A list's address with the filters that are set now, from its first page."""
+    kept = {name: text for name, text in request.args.items() if name not in ("after", "done")}
+    query: dict[str, Any] = {**kept, **changes}
+    # url_for gives names such as _scheme a meaning, and these come from the visitor.
+    return url_for(endpoint or str(request.endpoint)) + query_string(query)
+
+
+def query_string(values: dict[str, Any]) -> str:
+    text = urlencode({name: value for name, value in values.items() if value}, errors="replace")
+    return f"?{text}" if text else ""
+
+
+def _has_filters() -> bool:
+    views = ("status", "span", "limit", "after", "done", "zone")
+    return any(text.strip() for name, text in request.args.items() if name not in views)
+
+
+def _navigation(sections: Mapping[str, tuple[str, Any]]) -> list[tuple[str, str, int]]:
+    counting = "now" in g
+    return [
+        (label, path, count() if count and counting else 0)
+        for label, (path, count) in sections.items()
+    ]
+
+
+def _viewer_zone() -> tzinfo:
+    # A form names the zone that its page was shown in, which another tab may since have changed.
+    name = request.values.get("zone") or request.cookies.get("sagas_zone", "UTC")
+    try:
+        return parse_zone(name)
+    except BadInput:
+        return timezone.utc
+
+
+def _wants_json() -> bool:
+    return request.path.startswith("/api/") and request.endpoint != "api.index"
+
+
+def _explain(error: Exception) -> Response:
+    status, text = _diagnose(error)
+    if status >= 500:
+        g.pop("now", None)  # The page must not ask the database again.
+    if _wants_json():
+        problem = Problem(error=text, reason=getattr(error, "reason", None))
+        response = Response(problem.model_dump_json(), status, mimetype="application/json")
+    else:
+        response = page("error.html", status, status=status, text=text)
+    if isinstance(error, HTTPException):
+        response.headers.extend(item for item in error.get_headers() if item[0] != "Content-Type")
+    return response
+
+
+def _diagnose(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.code or 500, error.description or error.name
+    for kind, status in ((BadInput, 422), (NotFound, 404), (ChangeRejected, 409)):
+        if isinstance(error, kind):
+            return status, str(error)
+    if isinstance(error, SchemaError):
+        return 503, str(error)
+    passwords.log_failure(logger, f"{request.method} {request.path!r} failed", error)
+    if isinstance(error, DBAPIError) or fault_of(error):
+        return 503, f"The database failed: {passwords.cause(error)}"
+    return 500, "Something went wrong. The server's log has the traceback."

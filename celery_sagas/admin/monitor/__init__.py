@@ -1,0 +1,1 @@
+"""The monitor: its database, its consumer of reports and its pages."""

@@ -1,0 +1,42 @@
+"""Put the monitor's pages together."""
+
+from collections.abc import Collection
+
+from flask import Flask, g
+
+from celery_sagas.admin.console.web.guards import Access
+from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
+from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
+from celery_sagas.admin.monitor.service import Monitor
+from celery_sagas.admin.monitor.timeouts import FleetFilter
+from celery_sagas.admin.monitor.views import FleetQuery, api, fleet, pages
+
+
+def create_monitor_console(
+    monitor: Monitor,
+    *,
+    read_only: bool = False,
+    password: str | None = None,
+    allowed_hosts: Collection[str] = (),
+) -> Flask:
+    """The monitor's pages as a WSGI app. Some process must also run the monitor itself."""
+    app = create_shell(
+        "celery_sagas.admin.monitor",
+        lambda: "Saga monitor",
+        Access(password, allowed_hosts, read_only),
+        lambda: monitor.fleet(g.actor),
+        {
+            "Overview": ("/", lambda: len(monitor.problems())),
+            "Timeouts": ("/timeouts", _overdue),
+            "Operations": ("/operations", lambda: fleet().count_unanswered()),
+            "Parked": ("/parked", lambda: fleet().count_parked(COUNT_CAP)),
+        },
+    )
+    timeouts = TimeoutPages(FleetQuery, ("pending", "overdue")).blueprint
+    for blueprint in (pages, timeouts, api.blueprint):
+        app.register_blueprint(blueprint)
+    return app
+
+
+def _overdue() -> int:
+    return fleet().timeouts.count(FleetFilter("overdue"), up_to=COUNT_CAP)

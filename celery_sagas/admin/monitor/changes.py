@@ -1,0 +1,149 @@
+"""Operators' changes: stored in the outbox, sent to the endpoint, and answered by a report."""
+
+import json
+import uuid
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_sagas.admin.monitor.paging import fetch_page
+from celery_sagas.admin.monitor.reports import normal_id, storable
+from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
+from celery_sagas.admin.monitor.store import MonitorStore
+from celery_sagas.admin.monitor.tables import operations, reports, timeouts
+from celery_sagas.admin.operations import BadInput, NotFound, Page
+from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.times import instant
+
+# The endpoints' own default. Theirs has the last word, but a refusal there sends no report.
+MAX_PAYLOAD_BYTES = 1024 * 1024
+WITH_PAYLOAD = sa.select(timeouts, reports.c.payload, reports.c.content_type).outerjoin(
+    reports, reports.c.id == timeouts.c.schedule_report
+)
+
+
+def with_status(status: str, now: datetime) -> sa.ColumnElement[bool]:
+    if status in ("applied", "rejected"):
+        return operations.c.outcome == status
+    recent = operations.c.requested_at > now - UNANSWERED_AFTER
+    return operations.c.outcome.is_(None) & (recent if status == "requested" else ~recent)
+
+
+class TimeoutChanges:
+    def __init__(self, store: MonitorStore, actor: str, wake_sender: Callable[[], None]) -> None:
+        self.store, self.now = store, store.now()
+        self._actor, self._wake_sender = actor, wake_sender
+
+    def reschedule(
+        self,
+        id: str,
+        *,
+        at: datetime | None = None,
+        by: timedelta | None = None,
+        payload: str | None = None,
+        **change: Any,
+    ) -> Operation:
+        def details(timeout: sa.RowMapping) -> dict[str, Any]:
+            return {"due_at": _due(at or timeout["due_at"], by), **_payload(timeout, payload)}
+
+        return self._request(id, "reschedule", details, **change)
+
+    def trigger(self, id: str, **change: Any) -> Operation:
+        return self._request(id, "trigger", lambda timeout: {"due_at": self.now}, **change)
+
+    def cancel(self, id: str, **change: Any) -> Operation:
+        return self._request(id, "cancel", lambda timeout: {}, **change)
+
+    def operation(self, id: str) -> Operation:
+        id = normal_id(storable(id))
+        for row in self.store.rows(sa.select(operations).where(operations.c.id == id)):
+            return self._operation(row)
+        raise NotFound(f'There is no operation with the id "{id[:100]}".')
+
+    def operations(
+        self,
+        *,
+        status: str | None = None,
+        timeout_id: str | None = None,
+        limit: int = 50,
+        after: str | None = None,
+    ) -> Page[Operation]:
+        query, time = sa.select(operations), operations.c.requested_at
+        if status:
+            query = query.where(with_status(status, self.now))
+        if timeout_id:
+            query = query.where(operations.c.timeout_id == normal_id(timeout_id))
+        return fetch_page(self.store, query, time, self._operation, limit=limit, after=after)
+
+    def _request(
+        self,
+        id: str,
+        action: str,
+        details: Callable[[sa.RowMapping], dict[str, Any]],
+        expected_version: int | None = None,
+        reason: str | None = None,
+    ) -> Operation:
+        with self.store.writing() as connection:
+            timeout = self._changeable(connection, normal_id(id), expected_version)
+            copied = ("endpoint", "address", "saga_type", "saga_id", "key")
+            row = {
+                **{name: timeout[name] for name in copied},
+                **details(timeout),
+                "id": str(uuid.uuid4()),
+                "timeout_id": timeout["id"],
+                "action": action,
+                "expected_version": timeout["version"],
+                "actor": self._actor,
+                "reason": reason,
+                "requested_at": self.now,
+                "send_after": self.now,
+            }
+            connection.execute(operations.insert().values(row))
+        self._wake_sender()
+        return self._operation({**dict.fromkeys(operations.c.keys()), **row})
+
+    def _changeable(self, connection: sa.Connection, id: str, version: int | None) -> sa.RowMapping:
+        timeout = connection.execute(WITH_PAYLOAD.where(timeouts.c.id == id)).mappings().first()
+        if timeout is None:
+            raise NotFound(f'No report has told of a timeout with the id "{id[:100]}".')
+        if timeout["status"] != "pending":
+            raise ChangeRejected("TimeoutNotFound", f"The timeout is {timeout['status']}.")
+        if version not in (None, timeout["version"]):
+            detail = f"The timeout is at version {timeout['version']}, not {version}."
+            raise ChangeRejected("VersionMismatch", detail)
+        open_one = (operations.c.timeout_id == id, with_status("requested", self.now))
+        if other := connection.execute(sa.select(operations).where(*open_one)).first():
+            detail = f"A request by {other.actor} to {other.action} it still awaits an answer."
+            raise ChangeRejected("ChangeUnderWay", detail)
+        return timeout
+
+    def _operation(self, row: dict[str, Any]) -> Operation:
+        recent = row["requested_at"] > self.now - UNANSWERED_AFTER
+        return Operation(**row, status=row["outcome"] or ("requested" if recent else "unanswered"))
+
+
+def _due(due_at: datetime, by: timedelta | None) -> datetime:
+    try:
+        return instant(due_at + (by or timedelta()))
+    except (OverflowError, BadInput):
+        raise BadInput("The due time must be within the years 1000 to 9000.") from None
+
+
+def _payload(timeout: sa.RowMapping, text: str | None) -> dict[str, Any]:
+    """The monitor lacks the endpoint's classes, so it can check only the form."""
+    if text is None:
+        return {}
+    content_type = timeout["content_type"] or "application/json"
+    data = text.encode(errors="backslashreplace")
+    if not 0 < len(data) <= MAX_PAYLOAD_BYTES:
+        raise BadInput(f"The payload has {len(data):,} bytes. Give 1 to {MAX_PAYLOAD_BYTES:,}.")
+    if "json" in content_type.lower():
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"The payload is not JSON: {error}.") from None
+        if not isinstance(document, dict):
+            raise BadInput('The payload must be a JSON object, such as {"field": 1}.')
+    return {"payload": data, "content_type": content_type}

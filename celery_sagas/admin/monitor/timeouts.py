@@ -1,0 +1,109 @@
+"""The fleet's timeouts, behind the same methods as one endpoint's, so that they share pages."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_sagas.admin.monitor import changes, state
+from celery_sagas.admin.monitor.paging import fetch_page
+from celery_sagas.admin.monitor.reports import normal_id
+from celery_sagas.admin.monitor.results import Event, Timeout, TimeoutDetail
+from celery_sagas.admin.monitor.tables import operations, reports, timeouts
+from celery_sagas.admin.operations import DueBucket, NotFound, Page, TimeoutFilter
+from celery_sagas.api.timeouts import OVERDUE_AFTER
+
+# A timeout that its saga moves at every heartbeat has a history with no end.
+_MOST_EVENTS = 200
+
+_EVENTS = sa.select(reports, operations.c.actor, operations.c.reason.label("why")).outerjoin(
+    operations, operations.c.id == reports.c.operation_id
+)
+
+
+@dataclass(frozen=True)
+class FleetFilter(TimeoutFilter):
+    endpoint: str | None = None
+
+
+class FleetTimeouts(changes.TimeoutChanges):
+    def list(
+        self, where: FleetFilter, *, limit: int = 50, after: str | None = None
+    ) -> Page[Timeout]:
+        query = changes.WITH_PAYLOAD.where(*self._pending(where))
+        due, make = timeouts.c.due_at, self._timeout
+        return fetch_page(
+            self.store, query, due, make, limit=limit, after=after, newest_first=False
+        )
+
+    def count(self, where: FleetFilter, *, up_to: int | None = None) -> int:
+        return self.store.count(sa.select(timeouts).where(*self._pending(where)), up_to)
+
+    def due_chart(self, where: FleetFilter, edges: Sequence[datetime]) -> Sequence[DueBucket]:
+        query, due = sa.select(timeouts).where(*self._pending(where)), timeouts.c.due_at
+        return [
+            DueBucket(start, end, self.store.count(query.where(due >= start, due < end)))
+            for start, end in pairwise(edges)
+        ]
+
+    def history(
+        self, where: FleetFilter, *, limit: int = 50, after: str | None = None
+    ) -> Page[Event]:
+        query = _EVENTS.where(*_matching(reports, where))
+        return fetch_page(self.store, query, reports.c.changed_at, _event, limit=limit, after=after)
+
+    def get(self, id: str) -> TimeoutDetail:
+        id = normal_id(id)
+        found = self.store.rows(changes.WITH_PAYLOAD.where(timeouts.c.id == id))
+        history = self._history_of(id, found[0] if found else None)
+        if not history:
+            raise NotFound(f'No report has told of a timeout with the id "{id[:100]}".')
+        status: Any = found[0]["status"] if found else "unknown"
+        return TimeoutDetail(
+            id=id,
+            timeout=self._timeout(found[0]) if status == "pending" else None,
+            status=status,
+            endpoint=found[0]["endpoint"] if found else history[-1].endpoint,
+            history=history,
+            operations=self.operations(timeout_id=id, limit=10).items,
+        )
+
+    def _history_of(self, id: str, row: dict[str, Any] | None) -> Sequence[Event]:
+        its_own = _EVENTS.where(reports.c.timeout_id == id)
+        latest = its_own.order_by(reports.c.changed_at.desc(), reports.c.id).limit(_MOST_EVENTS)
+        rows = self.store.rows(latest)
+        if row and row["status"] == "ended":
+            completion = (reports.c.saga_id == row["saga_id"], reports.c.kind == "completed")
+            rows += self.store.rows(_EVENTS.where(*completion).order_by(reports.c.id).limit(1))
+        rows.sort(key=lambda r: (r["changed_at"], r["version"] or 2**31, r["kind"] in state.ENDING))
+        return [_event(row) for row in rows]
+
+    def _pending(self, where: FleetFilter) -> Sequence[sa.ColumnElement[bool]]:
+        due = timeouts.c.due_at
+        conditions = [timeouts.c.status == "pending", *_matching(timeouts, where)]
+        if where.status == "overdue":
+            conditions.append(due <= self.now - OVERDUE_AFTER)
+        if where.due_after:
+            conditions.append(due >= where.due_after)
+        if where.due_before:
+            conditions.append(due < where.due_before)
+        return conditions
+
+    def _timeout(self, row: dict[str, Any]) -> Timeout:
+        return Timeout(**row, overdue=row["due_at"] <= self.now - OVERDUE_AFTER)
+
+
+def _matching(table: sa.Table, where: FleetFilter) -> list[sa.ColumnElement[bool]]:
+    values = {**asdict(where), "saga_type": where.saga}
+    values["saga_id"] = where.saga_id and normal_id(where.saga_id)
+    names = ("endpoint", "saga_type", "key", "saga_id", "type")
+    return [table.c[name] == values[name] for name in names if values[name] is not None]
+
+
+def _event(row: dict[str, Any]) -> Event:
+    return Event(
+        **{**row, "at": row["changed_at"], "rejection": row["reason"], "reason": row["why"]}
+    )

@@ -1,0 +1,180 @@
+"""The monitor's own pages, and its JSON API. The timeout pages are the console's."""
+
+from datetime import datetime, timezone
+from typing import Literal
+
+from flask import Blueprint, g, redirect, request, url_for
+from pydantic import AwareDatetime
+from werkzeug import Response
+
+from celery_sagas.admin.console.web import inputs
+from celery_sagas.admin.console.web.api import Api
+from celery_sagas.admin.console.web.chart import Span
+from celery_sagas.admin.console.web.inputs import Change, Input, Paging, Reschedule, read_form
+from celery_sagas.admin.console.web.metrics import gauges
+from celery_sagas.admin.console.web.outputs import DueBucket, Page
+from celery_sagas.admin.console.web.shell import page
+from celery_sagas.admin.monitor.fleet import Fleet
+from celery_sagas.admin.monitor.results import (
+    Event,
+    Operation,
+    Parked,
+    Status,
+    Timeout,
+    TimeoutDetail,
+)
+from celery_sagas.admin.monitor.timeouts import FleetFilter
+
+pages = Blueprint("fleet", __name__)
+api = Api("celery-sagas monitor")
+_REFUSALS = (404, 409)
+
+
+class FleetSearch(inputs.TimeoutSearch):
+    endpoint: str | None = None
+
+
+class FleetQuery(FleetSearch, inputs.TimeoutQuery):
+    status: Literal["pending", "overdue"] | None = None
+
+    def where(self) -> FleetFilter:
+        return FleetFilter(**vars(super().where()), endpoint=self.endpoint)
+
+
+class OperationQuery(Paging):
+    status: Literal["requested", "applied", "rejected", "unanswered"] | None = None
+    timeout_id: str | None = None
+
+
+class Shown(Input):
+    as_of: AwareDatetime
+
+
+def fleet() -> Fleet:
+    current: Fleet = g.operations
+    return current
+
+
+@pages.get("/")
+def overview() -> Response:
+    return page("overview.html", status=fleet().status())
+
+
+@pages.get("/operations")
+def operations() -> Response:
+    found = fleet().timeouts.operations(**read_form(OperationQuery, request.args).model_dump())
+    return page("operations.html", found=found)
+
+
+@pages.get("/parked")
+def parked() -> Response:
+    return page("parked.html", found=fleet().parked(**read_form(Paging, request.args).model_dump()))
+
+
+@pages.post("/parked")
+def discard() -> Response:
+    if "id" in request.form:
+        fleet().discard_parked(request.form["id"])
+    else:
+        fleet().discard_all_parked(read_form(Shown, request.form).as_of)
+    return redirect(url_for(".parked", done="discard"), 303)
+
+
+@pages.get("/metrics")
+def metrics() -> Response:
+    status = fleet().status()
+
+    def age(moment: datetime | None) -> float:
+        return max((status.now - moment).total_seconds(), 0) if moment else 0
+
+    meanings = {
+        "monitor_pending_timeouts": "Timeouts that have yet to fire.",
+        "monitor_overdue_timeouts": "Timeouts five minutes late or more.",
+        "monitor_timeout_lateness_seconds": "How late the latest pending timeout is.",
+        "monitor_unsent_operations": "Operations that the broker has not taken.",
+        "monitor_unanswered_operations": "The last day's operations with no answer in 10 minutes.",
+        "monitor_parked_messages": "Messages that could not be read as reports.",
+        "monitor_problems": "Parts of the monitor that cannot reach the broker or the database.",
+    }
+    names = list(meanings)
+    own = (status.unsent, status.unanswered, status.parked, len(status.problems))
+    values = {
+        each.name: dict(
+            zip(names[:3], (each.pending, each.overdue, age(each.next_due)), strict=True)
+        )
+        for each in status.endpoints
+    }
+    return gauges(meanings, {**values, "": dict(zip(names[3:], own, strict=True))})
+
+
+@api.route("GET", "/status", Status)
+def get_status() -> object:
+    """Each endpoint's pending and overdue timeouts, and the monitor's own health."""
+    return fleet().status()
+
+
+@api.route("GET", "/timeouts", Page[Timeout])
+def list_timeouts(query: FleetQuery, paging: Paging) -> object:
+    """Pending timeouts, soonest first."""
+    return fleet().timeouts.list(query.where(), **paging.model_dump())
+
+
+@api.route("GET", "/timeouts/history", Page[Event])
+def timeout_history(query: FleetSearch, paging: Paging) -> object:
+    """The reports, newest first."""
+    return fleet().timeouts.history(FleetFilter(**query.model_dump()), **paging.model_dump())
+
+
+@api.route("GET", "/timeouts/chart", Page[DueBucket])
+def due_chart(query: FleetQuery, span: Span) -> object:
+    """How many timeouts fall due in each hour, day or month of UTC."""
+    edges = span.edges(g.now, timezone.utc)
+    return {"items": fleet().timeouts.due_chart(query.where(), edges), "next": None}
+
+
+@api.route("GET", "/timeouts/<path:id>", TimeoutDetail, errors=(404,))
+def get_timeout(id: str) -> object:
+    """A timeout, its history and its latest operations."""
+    return fleet().timeouts.get(id)
+
+
+@api.route("POST", "/timeouts/<path:id>/reschedule", Operation, status=202, errors=_REFUSALS)
+def reschedule(id: str, body: Reschedule) -> object:
+    """Ask the endpoint to move a timeout, replace its payload, or both."""
+    return fleet().timeouts.reschedule(id, **body.arguments())
+
+
+@api.route("POST", "/timeouts/<path:id>/trigger", Operation, status=202, errors=_REFUSALS)
+def trigger(id: str, body: Change) -> object:
+    """Ask the endpoint to make a timeout due now."""
+    return fleet().timeouts.trigger(id, **body.model_dump())
+
+
+@api.route("POST", "/timeouts/<path:id>/cancel", Operation, status=202, errors=_REFUSALS)
+def cancel(id: str, body: Change) -> object:
+    """Ask the endpoint to cancel a timeout."""
+    return fleet().timeouts.cancel(id, **body.model_dump())
+
+
+@api.route("GET", "/operations", Page[Operation])
+def list_operations(query: OperationQuery) -> object:
+    """The changes that were asked for here, newest first."""
+    return fleet().timeouts.operations(**query.model_dump())
+
+
+@api.route("GET", "/operations/<id>", Operation, errors=(404,))
+def get_operation(id: str) -> object:
+    """Whether a change is requested, applied, rejected or unanswered."""
+    return fleet().timeouts.operation(id)
+
+
+@api.route("GET", "/parked", Page[Parked])
+def list_parked(paging: Paging) -> object:
+    """Messages that could not be read as reports, newest first."""
+    return fleet().parked(**paging.model_dump())
+
+
+@api.route("POST", "/parked/<id>/discard", errors=(404,))
+def discard_parked(id: str) -> None:
+    """Drop a parked message for good."""
+    fleet().discard_parked(id)

@@ -1,0 +1,38 @@
+"""The queries and changes that the command line, the console and its JSON API share."""
+
+from celery_sagas.admin.operations.bulk import BulkChange
+from celery_sagas.admin.operations.errors import BadInput, NotFound
+from celery_sagas.admin.operations.filters import FailedFilter, SagaFilter, TimeoutFilter
+from celery_sagas.admin.operations.results import (
+    DueBucket,
+    Event,
+    Page,
+    Preview,
+    Progress,
+    SagaDetail,
+    SagaSummary,
+    Status,
+    StoredMessage,
+    TimeoutDetail,
+)
+from celery_sagas.admin.operations.root import Operations
+
+__all__ = [
+    "BadInput",
+    "BulkChange",
+    "DueBucket",
+    "Event",
+    "FailedFilter",
+    "NotFound",
+    "Operations",
+    "Page",
+    "Preview",
+    "Progress",
+    "SagaDetail",
+    "SagaFilter",
+    "SagaSummary",
+    "Status",
+    "StoredMessage",
+    "TimeoutDetail",
+    "TimeoutFilter",
+]

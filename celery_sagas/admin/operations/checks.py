@@ -1,0 +1,162 @@
+"""Whether this code, its database and its broker are fit to run together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from celery_sagas.admin.operations.stranded import stranded
+from celery_sagas.admin.operations.times import format_duration
+from celery_sagas.api.errors import BrokerUnavailable, SchemaError
+from celery_sagas.api.times import utc_now
+from celery_sagas.broker.clocks import worker_clocks
+from celery_sagas.engine.pump import summary
+from celery_sagas.store import schema
+
+if TYPE_CHECKING:
+    from celery_sagas.endpoint import Sagas
+
+Level = Literal["ok", "warning", "error"]
+_Results = Iterator[tuple[Level, str]]
+
+# Well above what a slow round trip adds to the measurement.
+_TOLERATED_SKEW = timedelta(seconds=5)
+
+# A Celery setting, when its value is a risk, and what then happens.
+_RISKS: tuple[tuple[str, Callable[[Any], object], Level, str], ...] = (
+    (
+        "accept_content",
+        lambda types: not {"json", "application/json"} & set(types),
+        "warning",
+        'Messages from other endpoints and the outcomes of ctx.call would fail. Add "json".',
+    ),
+    (
+        "task_always_eager",
+        bool,
+        "warning",
+        "It is for tests: the app's tasks run in the caller, but sagas still need a worker.",
+    ),
+    (
+        "task_default_delivery_mode",
+        lambda mode: mode in (1, "transient"),
+        "warning",
+        "A broker restart loses the tasks that sagas enqueue.",
+    ),
+    (
+        "task_default_rate_limit",
+        bool,
+        "warning",
+        "It may hold back saga work too. Put the limit on the tasks that need it.",
+    ),
+    (
+        "worker_eta_task_limit",
+        bool,
+        "warning",
+        "A worker that holds this many ETA tasks takes no more work, so timeouts fire late.",
+    ),
+    (
+        "broker_connection_retry",
+        lambda retry: retry is False,
+        "warning",
+        "Workers exit when the broker restarts, and no timeout fires until they are back.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    message: str
+
+
+def run_checks(sagas: Sagas) -> list[Finding]:
+    """A check that needs the database or the broker is left out when that one has failed."""
+    findings: list[Finding] = []
+
+    def passes(check: str, results: _Results, fine: str) -> bool:
+        found = [Finding(check, *result) for result in results]
+        findings.extend(found or [Finding(check, "ok", fine)])
+        return not any(finding.level == "error" for finding in found)
+
+    passes("settings", _settings(sagas), "Nothing risky is set.")
+    database = passes(
+        "database", _database(sagas), f"The tables are at revision {schema.REVISION}."
+    )
+    broker = passes("broker", _broker(sagas), "It takes connections.")
+    if database:
+        skews = _skews(sagas, ask_workers=broker)
+        compared = f"Workers that answered: {len(skews) - 1}."
+        passes("clocks", _clocks(skews), f"None differs from the database's. {compared}")
+        passes("stored types", _stored(sagas), "This code knows them all.")
+    return findings
+
+
+def _settings(sagas: Sagas) -> _Results:
+    conf, settings = sagas.app.conf, sagas.settings
+    for name, is_risky, level, consequence in _RISKS:
+        if is_risky(value := conf.get(name)):
+            yield level, f"{name} is {value!r}. {consequence}"
+    visibility = (conf.broker_transport_options or {}).get("visibility_timeout")
+    if visibility is not None and float(visibility) <= settings.eta_horizon:
+        yield (
+            "warning",
+            (
+                f"visibility_timeout ({visibility}) is within sagas_eta_horizon, so wake-ups are "
+                "delivered again and again. Raise it."
+            ),
+        )
+    if settings.shorten:
+        yield "warning", f"sagas_shorten makes these due early: {', '.join(settings.shorten)}."
+    if not (sagas._parts.registry.sagas or sagas._parts.registry.handlers):
+        yield "warning", "No saga or handler is registered. List their modules in sagas_modules."
+
+
+def _database(sagas: Sagas) -> _Results:
+    try:
+        schema.check(sagas._parts.runtime.database)
+    except SchemaError as error:
+        yield "error", str(error)
+    except Exception as error:  # Each driver and framework has its own classes.
+        yield "error", f"It cannot be used: {summary(error)}"
+
+
+def _broker(sagas: Sagas) -> _Results:
+    with sagas.app.connection_for_write() as connection:
+        if connection.transport_cls == "memory":
+            yield "warning", "memory:// does not reach other processes."
+    try:
+        sagas._parts.runtime.publisher.connect()
+    except BrokerUnavailable as error:
+        yield "error", str(error)
+
+
+def _skews(sagas: Sagas, *, ask_workers: bool) -> dict[str, timedelta]:
+    with sagas._parts.runtime.brief() as store:
+        ours = utc_now() - store.now()
+    skews = {"this machine": ours}
+    if ask_workers:
+        skews.update({name: ours + ahead for name, ahead in worker_clocks(sagas.app).items()})
+    return skews
+
+
+def _clocks(skews: dict[str, timedelta]) -> _Results:
+    for name, skew in skews.items():
+        if abs(skew) > _TOLERATED_SKEW:
+            size = format_duration(timedelta(seconds=round(abs(skew.total_seconds()))))
+            side = "ahead of" if skew > timedelta(0) else "behind"
+            yield (
+                "warning",
+                (
+                    f"The clock of {name} is {size} {side} the database's. Timeouts follow the "
+                    "database, but datetime.now() there does not: check its time service."
+                ),
+            )
+
+
+def _stored(sagas: Sagas) -> _Results:
+    with sagas._parts.runtime.brief() as store:
+        problems = list(stranded(store, sagas._parts.registry))
+    return (("error", problem) for problem in problems)

@@ -1,0 +1,85 @@
+"""From the names and keys that people type to those that are stored."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.admin.operations.rows import simplified
+from celery_sagas.api.errors import suggestion
+from celery_sagas.api.limits import check_name, escape
+from celery_sagas.api.message import Message, family
+from celery_sagas.api.registry import Registry
+from celery_sagas.engine.callers import key_text
+
+
+class Names:
+    """Each method gives None, meaning any, for None. A name unknown to the code stands as typed."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def sagas(self, typed: str | None) -> Sequence[str] | None:
+        return _spellings(typed, [saga.names for saga in self._registry.sagas])
+
+    def types(self, typed: str | None) -> Sequence[str] | None:
+        return _spellings(typed, [cls.__stored_names__ for cls in self.message_classes()])
+
+    def keys(self, saga: str | None, typed: str | None) -> Sequence[str] | None:
+        """As typed, and as each saga's key type writes it: 007 finds 7, and a,b finds a pair."""
+        if typed is None:
+            return None
+        names = self.sagas(saga)
+        texts = {check_name("A key", typed), typed.strip()}
+        for definition in self._registry.sagas:
+            if names is None or definition.name in names:
+                for reading in _readings(typed.strip(), len(definition.cls.__key_fields__)):
+                    with suppress(BadInput):
+                        texts.add(key_text(definition.cls, reading))
+        return sorted(texts)
+
+    def message_classes(self) -> list[type[Message]]:
+        """Those that this endpoint receives."""
+        declared = [cls for types in self._registry.handlers.values() for cls in types]
+        for saga in self._registry.sagas:
+            declared += [*saga.handlers, *saga.timeout_handlers]
+        return list(dict.fromkeys(cls for base in declared for cls in family(base)))
+
+    def message_class(self, typed: str) -> type[Message]:
+        """The class of that name: one that is received here, or else any that is imported."""
+        for classes in (self.message_classes(), list(family(Message))):
+            names = _spellings(typed, [cls.__stored_names__ for cls in classes]) or ()
+            if found := [cls for cls in classes if cls.__stored_names__ == names]:
+                return found[-1]
+        known = sorted(cls.__stored_names__[0] for cls in self.message_classes())
+        raise BadInput(
+            f'No message type is named "{typed}".{suggestion(typed, known)} '
+            f"This endpoint knows: {', '.join(known) or 'none'}."
+        )
+
+
+def exact(what: str, typed: str | None) -> Sequence[str] | None:
+    return None if typed is None else [check_name(what, typed)]
+
+
+def ids(typed: str | None) -> Sequence[str] | None:
+    # No id has a NUL, which PostgreSQL would refuse rather than not find.
+    return None if typed is None else [escape(check_name("An id", typed.strip().lower()))]
+
+
+def _spellings(typed: str | None, known: list[tuple[str, ...]]) -> Sequence[str] | None:
+    if typed is None:
+        return None
+    check_name("A type name", typed)
+    same = [names for names in known if typed in names]
+    alike = {names for names in known if simplified(typed) in map(simplified, names)}
+    return same[0] if same else alike.pop() if len(alike) == 1 else (typed,)
+
+
+def _readings(typed: str, parts: int) -> Iterator[object]:
+    if parts == 1:
+        yield typed
+        return
+    yield [part.strip() for part in typed.split(",")]
+    with suppress(ValueError):
+        yield json.loads(typed)

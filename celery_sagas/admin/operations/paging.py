@@ -1,0 +1,49 @@
+"""Pages, and the opaque text that says where the next one starts."""
+
+import base64
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, AwareDatetime, Field, TypeAdapter
+
+from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.admin.operations.plain import plain
+from celery_sagas.admin.operations.results import Page
+from celery_sagas.api import codec, times
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+LARGEST_PAGE = 1000
+
+_Time = Annotated[AwareDatetime, AfterValidator(times.instant)]
+TIME_AND_ID = TypeAdapter(tuple[_Time, Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]])
+TIME_AND_SERIAL = TypeAdapter(tuple[_Time, Annotated[int, Field(ge=0, lt=2**63)]])
+TWO_NAMES = TypeAdapter(tuple[str, str])
+
+
+def position(after: str | None, shape: TypeAdapter[Any]) -> Sequence[Any] | None:
+    if after is None:
+        return None
+    try:
+        values = codec.parse("after", base64.urlsafe_b64decode(after))
+        return tuple(shape.validate_python(values))
+    except ValueError:
+        raise BadInput("That is not a place in this list. Start from its first page.") from None
+
+
+def with_one_more(limit: int) -> int:
+    """How many rows to read: the extra one shows whether another page follows."""
+    if not 1 <= limit <= LARGEST_PAGE:
+        raise BadInput(f"A page holds from 1 to {LARGEST_PAGE} entries, not {limit}.")
+    return limit + 1
+
+
+def page_of(
+    rows: list[R], limit: int, view: Callable[[R], T], place: Callable[[R], tuple[Any, Any]]
+) -> Page[T]:
+    items = [view(row) for row in rows[:limit]]
+    if len(rows) <= limit:
+        return Page(items)
+    last = codec.plain_json(plain(place(rows[limit - 1])))
+    return Page(items, base64.urlsafe_b64encode(last).decode())

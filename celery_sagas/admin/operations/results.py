@@ -1,0 +1,164 @@
+"""What the queries return. Times are aware and in UTC."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from celery_sagas.api.timeouts import Timeout
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None = None
+    """Pass as `after=` for the following page. None on the last one."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of a timeout's history or a saga's timeline."""
+
+    at: datetime
+    kind: str
+    """One of `model.history.Event`."""
+    saga_type: str
+    saga_id: str | None
+    key: str | None
+    type: str | None = None
+    """The timeout's or the message's type."""
+    message_id: str | None = None
+    timeout_id: str | None = None
+    version: int | None = None
+    due_at: datetime | None = None
+    payload: bytes | None = None
+    actor: str | None = None
+    """Who asked. None when the saga itself did."""
+    reason: str | None = None
+    operation_id: str | None = None
+    rejection: str | None = None
+
+
+@dataclass(frozen=True)
+class TimeoutDetail:
+    id: str
+    timeout: Timeout | None
+    """None once it has fired or was cancelled: only the history is left."""
+    history: list[Event]
+    """Oldest first."""
+    failure_id: str | None = None
+    """Its entry in the failed list."""
+
+
+@dataclass(frozen=True)
+class DueBucket:
+    start: datetime
+    end: datetime
+    count: int
+
+
+@dataclass(frozen=True)
+class SagaSummary:
+    id: str | None
+    """None until it starts."""
+    type: str
+    key: str
+    status: str
+    """live, aborting, completed, or waiting (messages are held for it, and it has not started)."""
+    started_at: datetime | None
+    updated_at: datetime | None
+
+
+@dataclass(frozen=True)
+class StoredMessage:
+    """An unfinished message."""
+
+    id: str
+    type: str
+    status: str
+    """ready, delayed, held or failed."""
+    stored_at: datetime
+    failed_at: datetime | None
+    attempts: int
+    error: str | None
+    """With its traceback."""
+    headers: dict[str, str]
+    body: bytes
+    saga_type: str | None = None
+    """With `key`, set when it is for one particular saga."""
+    key: str | None = None
+
+    @property
+    def cause(self) -> str:
+        """The first line of the error, which names the exception."""
+        return (self.error or "").strip().partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class SagaDetail:
+    saga: SagaSummary
+    state: str | None
+    """JSON text, as stored. None unless it is live."""
+    timeouts: Page[Timeout]
+    """The first page. `timeouts.list` with `saga_id` continues it."""
+    messages: list[StoredMessage]
+    """Those held for it, waiting for a retry or failed."""
+    timeline: list[Event]
+    """The latest events of its key, oldest first."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """The figures behind a probe and the metrics."""
+
+    endpoint: str
+    now: datetime
+    backlog: int
+    """Messages that a worker could handle now."""
+    oldest_unhandled: datetime | None
+    delayed: int
+    held: int
+    failed: int
+    pending_timeouts: int
+    due_timeouts: int
+    """Pending, with the due time passed."""
+    overdue_timeouts: int
+    failed_timeouts: int
+    oldest_due: datetime | None
+    unsent: int
+    """Outbox rows that the broker should have by now."""
+    oldest_unsent: datetime | None
+    problems: list[str] = field(default_factory=list)
+    """A sentence for each kind of work that is overdue. Empty when all is well."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def age(self, moment: datetime | None) -> float:
+        """Seconds from `moment` to now, or 0 without one: `age(oldest_due)` is the lateness."""
+        return max((self.now - moment).total_seconds(), 0.0) if moment else 0.0
+
+
+@dataclass(frozen=True)
+class Preview(Generic[T]):
+    """What a bulk change would do."""
+
+    count: int
+    sample: list[T]
+    as_of: datetime
+    """Give this to the change, which then leaves alone whatever was added or changed since."""
+    already_done: int = 0
+    """Matches that an earlier run of the same change dealt with. They are not in `count`."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The running totals of a bulk change."""
+
+    changed: int = 0
+    skipped: int = 0
+    """Changed by something else in the meantime."""

@@ -1,0 +1,1 @@
+"""What users write against: messages, sagas, the context, errors and settings."""

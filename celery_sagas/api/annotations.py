@@ -1,0 +1,63 @@
+"""Reading from a handler's signature which messages it takes."""
+
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from celery_sagas.api.errors import DeclarationError
+from celery_sagas.api.message import Message
+
+
+def message_types(
+    label: str,
+    function: Callable[..., object],
+    *,
+    method: bool,
+    default: type[Message] | None = None,
+) -> tuple[type[Message], ...]:
+    """The classes in the annotation of the message parameter, or ``default`` if it has none."""
+    check_synchronous(label, function)
+    signature = inspect.signature(function)
+    expected = ("self", "message", "ctx") if method else ("message", "ctx")
+    try:
+        signature.bind(*expected)
+        parameter = list(signature.parameters.values())[len(expected) - 2]
+    except (TypeError, IndexError):
+        raise DeclarationError(
+            f"{label} takes ({', '.join(signature.parameters)}), but a handler is called with "
+            f"a message and a context. Give it the parameters ({', '.join(expected)})."
+        ) from None
+    annotation = _evaluate(label, function, parameter.annotation)
+    if annotation in (parameter.empty, Any, object) and default is not None:
+        return (default,)
+    union = get_origin(annotation) in (Union, UnionType)
+    members = get_args(annotation) if union else (annotation,)
+    if not all(isinstance(each, type) and issubclass(each, Message) for each in members):
+        raise DeclarationError(
+            f'{label} does not say which message it takes. Annotate "{parameter.name}" with a '
+            "class derived from celery_sagas.Message, or with a union of such classes."
+        )
+    return members
+
+
+def check_synchronous(label: str, function: Callable[..., object]) -> None:
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in lazy):
+        raise DeclarationError(
+            f"{label} is async or a generator, so calling it would run nothing. Make it a plain "
+            "function, and move slow work to a task with ctx.call or ctx.enqueue."
+        )
+
+
+def _evaluate(label: str, function: Callable[..., object], annotation: Any) -> Any:
+    # Only this annotation is evaluated: the others may be imported for type checking alone.
+    holder = SimpleNamespace(__annotations__={"message": annotation})
+    try:
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        return get_type_hints(holder, namespace)["message"]
+    except (NameError, TypeError, AttributeError, SyntaxError) as error:
+        raise DeclarationError(
+            f"{label} is annotated with {annotation!r}, which cannot be resolved ({error}). "
+            "Define or import the message class at the top level of the handler's module."
+        ) from None

@@ -1,0 +1,40 @@
+"""Finding the sagas in the modules that ``sagas_modules`` names."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+
+from celery_sagas.api.decorators import marks
+from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.api.saga import Saga
+
+
+def sagas_in(module_name: str) -> Iterator[type[Saga]]:
+    """The saga classes that a module or package defines, without those that are only bases."""
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigurationError(
+            f'sagas_modules names "{module_name}", which cannot be imported: {error}.'
+        ) from None
+    for cls in list(vars(module).values()):
+        if (
+            isinstance(cls, type)
+            and Saga in cls.__mro__[1:]
+            and f"{cls.__module__}.".startswith(f"{module_name}.")
+            and not _is_only_a_base(cls)
+        ):
+            yield cls
+
+
+def _is_only_a_base(cls: type[Saga]) -> bool:
+    starts = any(
+        mark.role == "starts"
+        for base in cls.__mro__
+        for member in vars(base).values()
+        if inspect.isfunction(member)
+        for mark in marks(member)
+    )
+    return bool(cls.__subclasses__()) and not (cls.__key_fields__ and starts)

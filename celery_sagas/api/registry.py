@@ -1,0 +1,130 @@
+"""An endpoint's sagas, handlers and middleware, looked up by stored name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from celery_sagas.api.annotations import check_synchronous, message_types
+from celery_sagas.api.definition import Handler, SagaDefinition
+from celery_sagas.api.errors import DeclarationError
+from celery_sagas.api.message import Message, family
+from celery_sagas.api.saga import Saga
+
+if TYPE_CHECKING:
+    from celery_sagas.api.context import Context
+
+PlainHandler = Callable[[Any, "Context"], None]
+Middleware = Callable[[Message, "Context", Callable[[], None]], None]
+
+
+@dataclass(frozen=True)
+class Receivers:
+    """Everything that takes one class of message, in the order of registration."""
+
+    sagas: tuple[tuple[SagaDefinition, Handler], ...]
+    plain: tuple[PlainHandler, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.sagas or self.plain)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.sagas: list[SagaDefinition] = []
+        self.handlers: dict[PlainHandler, tuple[type[Message], ...]] = {}
+        self.middleware: list[Middleware] = []
+        # Called with the headers of everything that is sent or requested, to add to them.
+        self.header_stamps: list[Callable[[dict[str, str]], None]] = []
+        # Entered with the headers of each outbox row, around its publishing.
+        self.publish_scopes: list[Callable[[Mapping[str, str]], AbstractContextManager[None]]] = []
+        self._sagas_by_name: dict[str, SagaDefinition] = {}
+        self._declared: dict[str, type[Message]] = {}
+        self._derived: dict[str, type[Message]] = {}
+        self._receivers: dict[type[Message], Receivers] = {}
+
+    def add_saga(self, cls: type[Saga]) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, Saga)):
+            raise DeclarationError(
+                f"{cls!r} is not a saga class. Derive it from celery_sagas.Saga, or register "
+                "a plain function with @sagas.handler."
+            )
+        if any(known.cls is cls for known in self.sagas):
+            return
+        definition = SagaDefinition(cls)
+        for name in definition.names:
+            if name in self._sagas_by_name:
+                raise _clash(name, self._sagas_by_name[name].cls, cls)
+        self._declare([*definition.handlers, *definition.timeout_handlers])
+        self.sagas.append(definition)
+        self._sagas_by_name.update(dict.fromkeys(definition.names, definition))
+
+    def add_handler(self, function: PlainHandler) -> None:
+        types = message_types(getattr(function, "__name__", repr(function)), function, method=False)
+        self._declare(types)
+        self.handlers[function] = types
+
+    def add_middleware(self, function: Middleware) -> None:
+        check_synchronous(getattr(function, "__name__", repr(function)), function)
+        if function not in self.middleware:
+            self.middleware.append(function)
+
+    def absorb(self, other: Registry) -> None:
+        for saga in other.sagas:
+            self.add_saga(saga.cls)
+        for function in other.handlers:
+            self.add_handler(function)
+        for middleware in other.middleware:
+            self.add_middleware(middleware)
+
+    def saga(self, name: str) -> SagaDefinition | None:
+        return self._sagas_by_name.get(name)
+
+    def saga_names(self, name: str) -> tuple[str, ...]:
+        """Every name under which instances of that saga may be stored."""
+        definition = self.saga(name)
+        return definition.names if definition else (name,)
+
+    def message_class(self, name: str) -> type[Message] | None:
+        """The class stored under a name. Only classes that are already imported are searched."""
+        known = self._declared.get(name) or self._derived.get(name)
+        if known is not None:
+            return known
+        found = {
+            (cls.__module__, cls.__qualname__): cls
+            for base in self._declared.values()
+            for cls in family(base)
+            if name in cls.__stored_names__
+        }
+        if len(found) > 1:
+            raise _clash(name, *list(found.values())[:2])
+        self._derived.update((name, cls) for cls in found.values())
+        return self._derived.get(name)
+
+    def receivers(self, cls: type[Message]) -> Receivers:
+        found = self._receivers.get(cls)
+        if found is None:
+            pairs = ((saga, saga.handler_for(cls)) for saga in self.sagas)
+            found = self._receivers[cls] = Receivers(
+                tuple((saga, each) for saga, each in pairs if each and not each.mark.reply),
+                tuple(each for each, types in self.handlers.items() if issubclass(cls, types)),
+            )
+        return found
+
+    def _declare(self, classes: Iterable[type[Message]]) -> None:
+        declared = dict(self._declared)
+        for cls in classes:
+            for name in cls.__stored_names__:
+                if declared.setdefault(name, cls) is not cls:
+                    raise _clash(name, declared[name], cls)
+        self._declared = declared
+        self._receivers.clear()
+
+
+def _clash(name: str, first: type, second: type) -> DeclarationError:
+    return DeclarationError(
+        f"{first.__module__}.{first.__qualname__} and {second.__module__}.{second.__qualname__} "
+        f'would both be stored as "{name}". Give one of them the class keyword name="...".'
+    )

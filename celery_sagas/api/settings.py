@@ -1,0 +1,113 @@
+"""The ``sagas_*`` settings and their checks."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from celery_sagas.api.errors import ConfigurationError, suggestion
+from celery_sagas.api.limits import check_endpoint
+from celery_sagas.api.times import When, resolve
+
+PREFIX = "sagas_"
+
+
+def _seconds(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give seconds or a timedelta")
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _several(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int | float | timedelta) else value or ()
+
+
+def _by_name(value: Any) -> Any:
+    """Let a message class stand for its stored name."""
+    if not isinstance(value, Mapping):
+        return value or {}
+    return {getattr(key, "__stored_names__", (key,))[0]: item for key, item in value.items()}
+
+
+_Seconds = Annotated[float, Field(ge=0, le=100 * 365 * 86_400), BeforeValidator(_seconds)]
+_Positive = Annotated[_Seconds, Field(gt=0)]
+_Endpoint = Annotated[str, AfterValidator(check_endpoint)]
+_Name = Annotated[str, Field(min_length=1, max_length=255)]
+_Names = Annotated[tuple[_Name, ...], BeforeValidator(_several)]
+_Endpoints = Annotated[tuple[_Endpoint, ...], BeforeValidator(_several)]
+
+
+class Settings(BaseModel):
+    """Each field is the setting ``sagas_<field>``. Durations are in seconds."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    endpoint: _Endpoint
+    # Text or a SQLAlchemy URL. It holds a password, so it is never shown.
+    database_url: Any = Field(default=None, repr=False)
+    database_alias: _Name = "default"
+    modules: _Names = ()
+    routes: Annotated[dict[_Name, _Endpoints], BeforeValidator(_by_name)] = {}
+    propagate_headers: _Names = ()
+    report_timeouts: bool = False
+    report_queue: _Name = "Particular.ServiceControl"
+    error_queue: _Name | None = None
+    satellite_only: bool = False
+    immediate_retries: int = Field(default=2, ge=0, le=1000)
+    retry_delays: Annotated[tuple[_Seconds, ...], BeforeValidator(_several)] = (10, 20, 30)
+    eta_horizon: _Seconds = 5
+    poll_interval: _Positive = 0.25
+    batch_size: int = Field(default=100, ge=1, le=1000)
+    early_wait: _Seconds = 3600
+    retention: _Positive = 7 * 86_400
+    idle_timeout: Annotated[_Seconds, Field(ge=1, le=86_400)] = 60
+    max_bytes: int = Field(default=1024 * 1024, ge=1)
+    shorten: Annotated[dict[_Name, _Seconds], BeforeValidator(_by_name)] = {}
+
+    @property
+    def satellite_queue(self) -> str:
+        return f"{self.endpoint}.SagaTimeouts"
+
+    def endpoints_for(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """What ``sagas_routes`` lists for a message's stored name and its aliases."""
+        if not self.routes:
+            return ()
+        return tuple(dict.fromkeys(each for name in names for each in self.routes.get(name, ())))
+
+    def due(self, type_name: str, requested: When, now: datetime) -> datetime:
+        """When a timeout or delayed message is due, after any rule in ``sagas_shorten``."""
+        due = resolve(requested, now)
+        longest = self.shorten.get(type_name)
+        return due if longest is None else min(due, now + timedelta(seconds=longest))
+
+
+def read_settings(values: Mapping[str, Any], app_name: str | None) -> Settings:
+    """Check settings that are given by their full lower-case names."""
+    known = [PREFIX + field for field in Settings.model_fields]
+    for name in values:
+        if name not in known:
+            raise ConfigurationError(f"{name} is not a setting.{suggestion(name, known, 0)}")
+    given = {name.removeprefix(PREFIX): value for name, value in values.items()}
+    given["endpoint"] = given.get("endpoint") or app_name
+    if given["endpoint"] in (None, "__main__"):
+        raise ConfigurationError(
+            "The endpoint has no name, because the Celery app has none. Set sagas_endpoint, or "
+            'name the app, as in Celery("billing").'
+        )
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0])
+        raise ConfigurationError(
+            f"{PREFIX}{field} cannot be {given[field]!r:.200}: "
+            f"{first['msg'].removeprefix('Value error, ').rstrip('.')}."
+        ) from None
+    for field in ("error_queue", "report_queue"):
+        if getattr(settings, field) in (settings.endpoint, settings.satellite_queue):
+            raise ConfigurationError(
+                f"{PREFIX}{field} names a queue that this endpoint reads, so its own output "
+                "would come back to it. Give it another name."
+            )
+    return settings

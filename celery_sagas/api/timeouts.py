@@ -1,0 +1,97 @@
+"""Timeouts as users see them, and requests to change one."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from celery_sagas.api import codec
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message
+from celery_sagas.api.times import When
+from celery_sagas.core.rows import TimeoutRow
+
+OVERDUE_AFTER = timedelta(minutes=5)
+
+
+@dataclass(frozen=True)
+class Timeout:
+    """A pending timeout, as it stood when it was read."""
+
+    id: str
+    version: int
+    due_at: datetime
+    name: str | None
+    type: str
+    # None if this process lacks the class or the payload does not fit it.
+    message: Message | None
+    payload: bytes
+    content_type: str
+    saga_type: str
+    saga_id: str
+    key: str
+    # It is five minutes or more past its due time.
+    overdue: bool
+    # Its handler failed for good, and it is in the failed list.
+    failed: bool
+
+
+@dataclass(frozen=True)
+class ChangeRequest:
+    """A change to one timeout, from a handler, ``sagas.timeouts`` or the satellite."""
+
+    change: Literal["Reschedule", "Cancel"]
+    timeout_id: str | None
+    # None keeps what the timeout has.
+    due: When | None = None
+    payload: bytes | None = None
+    content_type: str = codec.JSON
+    type: str | None = None
+    expected_version: int | None = None
+    operation_id: str | None = None
+    actor: str | None = None
+    reason: str | None = None
+
+
+def view(
+    row: TimeoutRow,
+    now: datetime,
+    definition: SagaDefinition | None,
+    message: Message | None = None,
+) -> Timeout:
+    return Timeout(
+        row.id,
+        row.version,
+        row.due_at,
+        row.name,
+        row.type,
+        _decoded(row, definition) if message is None else message,
+        row.payload,
+        row.content_type,
+        row.saga_type,
+        row.saga_id,
+        row.key,
+        now - row.due_at >= OVERDUE_AFTER,
+        row.status == "failed",
+    )
+
+
+def timeout_id(timeout: object) -> str:
+    """The id that a ``Timeout``, a UUID or text in any letter case stands for."""
+    if isinstance(timeout, Timeout):
+        return timeout.id
+    if isinstance(timeout, Message | type):
+        raise InvalidArgument(
+            "A timeout is identified by the Timeout that request_timeout or find_timeouts "
+            "returned, by its id, or by name=; not by its message."
+        )
+    return check_name("A timeout id", str(timeout).strip().lower())
+
+
+def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | None:
+    cls = definition.timeout_class(row.type) if definition else None
+    try:
+        return codec.load(cls, row.payload) if cls else None
+    except InvalidArgument:
+        return None

@@ -1,0 +1,81 @@
+"""When something is due: the ``at=`` and ``delay=`` arguments, and wall-clock arithmetic."""
+
+import math
+from datetime import datetime, time, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from celery_sagas.api.errors import InvalidArgument
+
+UTC = timezone.utc
+
+Delay = timedelta | float
+# An instant, or a wait that starts at the database's present time.
+When = datetime | timedelta
+
+# Every supported database holds these years, with room to add a retention.
+_EARLIEST = datetime(1000, 1, 2, tzinfo=UTC)
+_LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+_LONGEST_SECONDS = 1000 * 365 * 86_400
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+def instant(value: object, what: str = "at") -> datetime:
+    """An aware datetime in UTC."""
+    if not isinstance(value, datetime):
+        raise InvalidArgument(
+            f"{what}= takes an aware datetime, not {type(value).__name__}. "
+            "For a length of time, use delay=."
+        )
+    if value.utcoffset() is None:
+        raise InvalidArgument(
+            f"{what}={value.isoformat()} is a naive datetime: with no time zone it could be any "
+            "of several instants. Give it one, as in datetime.now(timezone.utc) or "
+            "value.replace(tzinfo=ZoneInfo(...))."
+        )
+    if not _EARLIEST <= value <= _LATEST:
+        raise InvalidArgument(f"{what}={value.isoformat()} is outside the years 1000 to 9000.")
+    return value.astimezone(UTC)
+
+
+def duration(value: object, what: str = "delay") -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise InvalidArgument(
+            f"{what}= takes a timedelta or a number of seconds, not {type(value).__name__}."
+        )
+    if abs(seconds) > _LONGEST_SECONDS or math.isnan(seconds):
+        raise InvalidArgument(f"{what}={value!r} is not a length of time under 1,000 years.")
+    return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
+
+
+def when(at: datetime | None, delay: Delay | None) -> When | None:
+    """Check a pair of ``at=`` and ``delay=`` arguments. None means that neither was given."""
+    if at is None:
+        return None if delay is None else duration(delay)
+    if delay is not None:
+        raise InvalidArgument("Both at= and delay= were given. Give only one of them.")
+    return instant(at)
+
+
+def resolve(due: When, now: datetime) -> datetime:
+    return now + due if isinstance(due, timedelta) else due
+
+
+def local_time(start: datetime, *, zone: str | tzinfo, days: int, at: time) -> datetime:
+    """The instant when clocks in ``zone`` show ``at``, ``days`` calendar days after ``start``.
+
+    A stored datetime keeps its offset but not its zone, so adding days to it drifts by an hour
+    across a clock change. A time that the change repeats means its first occurrence; one that
+    it skips moves forward by the length of the gap.
+    """
+    try:
+        place = ZoneInfo(zone) if isinstance(zone, str) else zone
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InvalidArgument(
+            f'{zone!r} is not a time zone. Use a name such as "America/New_York".'
+        ) from None
+    day = instant(start, "start").astimezone(place).date() + timedelta(days=days)
+    return datetime.combine(day, at, place).astimezone(UTC).astimezone(place)

@@ -1,0 +1,1 @@
+"""Everything that talks to the broker: publishing, the satellite and wire formats."""

@@ -1,0 +1,104 @@
+"""The engine's publisher, on the Celery app's broker."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from celery_sagas.broker import envelope, signatures
+from celery_sagas.broker.link import Link
+from celery_sagas.broker.waker import Waker
+from celery_sagas.core.rows import OutboxRow
+
+_PERSISTENT = 2
+
+_lent: ContextVar[tuple[Any, Any] | None] = ContextVar("lent_producer", default=None)
+
+
+class BrokerPublisher:
+    def __init__(self, app: Any, queue: str) -> None:
+        self._app = app
+        self._waker = Waker(app, queue)
+        self._link = Link(app, confirmed=True)
+        self._locks: dict[int, threading.RLock] = {}
+
+    def wake(self, outbox: bool = False) -> None:
+        self._waker.wake(outbox)
+
+    def wake_at(self, deadline: float) -> None:
+        self._waker.wake_at(deadline)
+
+    def connect(self) -> None:
+        with self._lock():
+            self._link.open()
+
+    def publish(self, row: OutboxRow) -> None:
+        link, queue = self._link, str(row.destination)
+        with self._lock(), link.using():
+            if row.kind == "task":
+                with _lending(self._app, link.producer):
+                    signatures.load(self._app, row.body).apply_async(add_to_parent=False)
+            elif row.kind == "envelope":
+                link.send_task(
+                    queue,
+                    envelope.RECEIVE_TASK,
+                    row.message_id,
+                    (envelope.wrap(row),),
+                    serializer="json",
+                    delivery_mode=_PERSISTENT,
+                )
+            else:
+                link.send(
+                    queue,
+                    row.body,
+                    # Kombu writes into the headers that it is given.
+                    headers=dict(row.headers),
+                    message_id=row.message_id,
+                    content_type=row.meta.get("content_type") or "application/octet-stream",
+                    content_encoding=row.meta.get("content_encoding", "binary"),
+                    delivery_mode=_PERSISTENT,
+                )
+
+    def publish_now(self, row: OutboxRow) -> None:
+        """For a caller with no outbox to try again from.
+
+        Since its last message the connection may have died, or the queue been deleted.
+        """
+        with self._lock():
+            if self._link.connection is not None:
+                with suppress(Exception):
+                    return self.publish(row)
+            return self.publish(row)
+
+    def close(self) -> None:
+        self._waker.close()
+        with self._lock():
+            self._link.close()
+
+    def _lock(self) -> threading.RLock:
+        # One for each process, in case a thread held the parent's during a fork.
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+
+@contextmanager
+def _lending(app: Any, producer: Any) -> Iterator[None]:
+    """Make the app publish with our producer, in this thread alone.
+
+    Chains and chords ignore ``producer=``, and would take an unconfirmed one from the app's pool.
+    """
+    acquire = app.producer_or_acquire
+    if not hasattr(acquire, "lends"):
+
+        def lent_or_acquired(producer: Any = None, *arguments: Any, **options: Any) -> Any:
+            owner, lent = _lent.get() or (None, None)
+            return acquire(producer or (lent if owner is app else None), *arguments, **options)
+
+        vars(lent_or_acquired)["lends"] = True
+        app.producer_or_acquire = lent_or_acquired
+    token = _lent.set((app, producer))
+    try:
+        yield
+    finally:
+        _lent.reset(token)

@@ -1,0 +1,94 @@
+"""The consumer of ``<endpoint>.SagaTimeouts``, on a thread and a connection of its own."""
+
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import kombu
+
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.broker import compression, redis_frames, unreadable
+from celery_sagas.broker.link import Link, queue_named
+from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
+from celery_sagas.broker.threads import fork_gate
+from celery_sagas.engine import inbox
+from celery_sagas.engine.pump import Pump
+from celery_sagas.engine.requests import REQUEST_TYPE, request_row
+from celery_sagas.engine.runtime import Runtime
+
+# Also the longest that stopping the thread takes.
+_WAIT_SECONDS = 0.5
+_HEARTBEAT = 60
+# Redis gives a dead consumer's messages back only after an hour, so it holds just one.
+_PREFETCH = 1
+
+
+class Satellite:
+    def __init__(self, app: Any, runtime: Runtime, pump: Pump) -> None:
+        self._app = app
+        self._runtime = runtime
+        self._pump = pump
+        self._link = Link(app, reading=True)
+        self._consumer: Any = None
+        self._received: deque[tuple[Any, Exception | None]] = deque()
+
+    def turn(self) -> float:
+        """Take in what has arrived. While the database is down, a request stays in hand."""
+        if not self._received:
+            self._receive()
+        while self._received:
+            message, error = self._received[0]
+            with fork_gate.working():
+                self._accept(message, error)
+            self._received.popleft()
+            if self._link.connection is not None:
+                with self._link.using():
+                    message.ack()
+        return 0
+
+    def close(self) -> None:
+        self._link.close()
+        self._runtime.database.release()
+
+    def _receive(self) -> None:
+        if self._link.connection is None:
+            with fork_gate.working(), self._link.using(_HEARTBEAT):
+                self._subscribe()
+        with self._link.using():
+            self._link.connection.heartbeat_check()
+            with suppress(TimeoutError):
+                self._link.connection.drain_events(timeout=_WAIT_SECONDS)
+
+    def _subscribe(self) -> None:
+        name = self._runtime.settings.satellite_queue
+        self._link.declare(name)
+        channel = self._link.connection.default_channel
+        compression.limit_channel(channel, self._runtime.settings.max_bytes)
+        redis_frames.guard(channel, name)
+        self._consumer = kombu.Consumer(
+            channel,
+            [queue_named(self._app, name)],
+            auto_declare=False,
+            on_message=lambda message: self._received.append((message, None)),
+            # Kombu decompresses before on_message if there is a "compression" header.
+            on_decode_error=lambda message, error: self._received.append((message, error)),
+            prefetch_count=_PREFETCH,
+        )
+        self._consumer.consume()
+
+    def _accept(self, message: Any, error: Exception | None) -> None:
+        runtime = self._runtime
+        headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
+        broker_id = message.properties.get("message_id")
+        try:
+            if error is not None:
+                raise InvalidArgument(f"The request cannot be decompressed. {error}.")
+            request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
+        except InvalidArgument as problem:
+            message_id = request_id(headers, broker_id)
+            content_type = headers.get(CONTENT_TYPE, "")[:200] or message.content_type
+            unreadable.keep(
+                runtime, REQUEST_TYPE, str(problem), body, headers, message_id, content_type
+            )
+        else:
+            inbox.accept_request(runtime, self._pump, request_row(*request, headers))

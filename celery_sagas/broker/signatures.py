@@ -1,0 +1,211 @@
+"""Celery signatures to and from the JSON that the outbox holds."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from celery import canvas
+from celery.exceptions import QueueNotFound
+from kombu.utils import json
+
+from celery_sagas.api import times
+from celery_sagas.api.context import Signature
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
+from celery_sagas.engine.ports import PreparedTask
+
+SUCCEEDED_TASK = "celery_sagas.succeeded"
+FAILED_TASK = "celery_sagas.failed"
+
+_CONTAINERS = ("chain", "group", "chord")
+# Celery reads these from a task's headers, so one of ours with such a name must not replace them.
+_CELERY_HEADERS = {
+    *("id", "task", "group", "group_index", "root_id", "parent_id", "eta", "expires", "retries"),
+    *("timelimit", "shadow", "ignore_result", "stamps", "stamped_headers", "compression"),
+}
+
+
+def load(app: Any, body: bytes) -> Any:
+    return app.signature(json.loads(body))
+
+
+def callback_options(endpoint: str) -> dict[str, Any]:
+    """How a call's outcome is published, whatever the routes of the worker that ran the task."""
+    return {
+        # Not queue=: that worker may not know the queue, or would declare it as another type.
+        "exchange": "",
+        "routing_key": endpoint,
+        "declare": [],
+        # For a direct exchange, Celery would put its own default queue in place of the key.
+        "exchange_type": "topic",
+        "delivery_mode": 2,
+        "serializer": "json",
+        "ignore_result": True,
+        "argsrepr": "(...)",
+    }
+
+
+class CeleryTasks:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def capture(self, signature: Signature, *, called: bool = False) -> bytes:
+        if not (isinstance(signature, dict) and "task" in signature):
+            raise InvalidArgument(
+                f"A Celery signature is needed, not {type(signature).__name__}. "
+                "Make one with task.s(...) or app.signature(name)."
+            )
+        try:
+            captured: bytes = json.dumps(signature).encode()
+            copy = load(self._app, captured)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidArgument(
+                f"The signature of {signature['task']} cannot be stored as JSON: {error}. Pass ids "
+                'and plain values, such as message.model_dump(mode="json").'
+            ) from None
+        steps = list(_tasks(copy))
+        if not steps:
+            raise InvalidArgument(f"The {signature['task']} signature holds no task.")
+        if called and isinstance(_last(copy), canvas.group):
+            raise InvalidArgument(
+                "A group has no single outcome to bring back. Call each of its tasks, or a chord."
+            )
+        if any(part.subtask_type == "chord" for part in _walk(copy)):
+            self._check_backend()
+        for step in steps:
+            self._check_route(step)
+        return captured
+
+    def name(self, captured: bytes) -> str:
+        return _name(load(self._app, captured))
+
+    def prepare(
+        self,
+        captured: bytes,
+        headers: dict[str, str],
+        report_to: dict[str, Any] | None = None,
+        argument: bytes | None = None,
+    ) -> PreparedTask:
+        signature = load(self._app, captured)
+        first = _first(signature)
+        due = _take_due(signature) or _take_due(first)
+        if argument is not None and not first.immutable:
+            first.args = (json.loads(argument), *first.args)
+        elif argument is None:
+            self._check_arguments(signature, first)
+        task_id = _fix_ids(signature)
+        if passed := {name: headers[name] for name in headers.keys() - _CELERY_HEADERS}:
+            for step in _tasks(signature):
+                step.options["headers"] = passed | (step.options.get("headers") or {})
+        if report_to is not None:
+            self._report(signature, report_to | {"task_id": task_id})
+        return PreparedTask(task_id, _name(signature), json.dumps(signature).encode(), due)
+
+    def _report(self, signature: Any, address: dict[str, Any]) -> None:
+        """Plain Celery callbacks, so the task's worker needs neither our code nor our database."""
+
+        def callback(name: str) -> Any:
+            return self._app.signature(
+                name, kwargs={"address": address}, options=callback_options(address["endpoint"])
+            )
+
+        _last(signature).link(callback(SUCCEEDED_TASK))
+        for step in _tasks(signature):
+            step.link_error(callback(FAILED_TASK))
+
+    def _check_backend(self) -> None:
+        try:
+            self._app.backend.ensure_chords_allowed()
+        except NotImplementedError:
+            raise InvalidArgument(
+                "A chord needs a result backend to count its tasks. Set result_backend to one "
+                "that supports chords, or call each task from a saga."
+            ) from None
+
+    def _check_arguments(self, signature: Any, first: Any) -> None:
+        """What ``task.delay`` would refuse at once is not left to fail in a worker."""
+        task = None if first.subtask_type else self._app.tasks.get(first.task)
+        if task is None or not task.typing or (first is not signature and signature.args):
+            return
+        try:
+            task.__header__(*first.args, **first.kwargs)
+        except TypeError as error:
+            raise InvalidArgument(f"{first.task} cannot take these arguments: {error}.") from None
+
+    def _check_route(self, step: Any) -> None:
+        task = self._app.tasks.get(step.task)
+        queue = {"queue": task.queue} if getattr(task, "queue", None) else {}
+        try:
+            self._app.amqp.router.route(
+                queue | step.options, step.task, step.args, step.kwargs, task
+            )
+        except QueueNotFound as error:
+            raise InvalidArgument(f"{step.task} has an unknown route: {error.args[0]}.") from None
+
+
+def _parts(signature: Any) -> list[Any]:
+    """The signatures directly inside a chain, group or chord, as objects that can be changed."""
+    if signature.subtask_type not in _CONTAINERS:
+        return []
+    kwargs, app = signature.kwargs, signature._app
+    field = "header" if "header" in kwargs else "tasks"
+    inner = kwargs[field]
+    if isinstance(inner, dict):
+        kwargs[field] = canvas.maybe_signature(inner, app=app)
+        parts = [kwargs[field]]
+    else:
+        kwargs[field] = [canvas.maybe_signature(each, app=app) for each in inner]
+        parts = list(kwargs[field])
+    if kwargs.get("body"):
+        kwargs["body"] = canvas.maybe_signature(kwargs["body"], app=app)
+        parts.append(kwargs["body"])
+    return parts
+
+
+def _walk(signature: Any) -> Iterator[Any]:
+    yield signature
+    for part in _parts(signature):
+        yield from _walk(part)
+
+
+def _tasks(signature: Any) -> Iterator[Any]:
+    return (part for part in _walk(signature) if part.subtask_type not in _CONTAINERS)
+
+
+def _fix_ids(signature: Any) -> str:
+    """Give each task the id that every publish of it will have. Returns the last one's.
+
+    Not ``freeze``, which contacts the result backend for a group. It would also fix a chord's
+    group id, under which a repeated publish would be counted towards the first.
+    """
+    last = _last(signature)
+    if signature.subtask_type == "chain" and "task_id" in signature.options:
+        last.options["task_id"] = signature.options.pop("task_id")
+    for step in (*_tasks(signature), last):
+        step.options.setdefault("task_id", new_id())
+    return str(last.options["task_id"])
+
+
+def _first(signature: Any) -> Any:
+    return _first(_parts(signature)[0]) if signature.subtask_type == "chain" else signature
+
+
+def _last(signature: Any) -> Any:
+    nested = signature.subtask_type in ("chain", "chord")
+    return _last(_parts(signature)[-1]) if nested else signature
+
+
+def _name(signature: Any) -> str:
+    return str(_last(signature).task)
+
+
+def _take_due(signature: Any) -> times.When | None:
+    countdown, eta = signature.options.pop("countdown", None), signature.options.pop("eta", None)
+    if countdown:
+        return times.duration(countdown, "countdown")
+    if isinstance(eta, str):
+        try:
+            eta = datetime.fromisoformat(eta.replace("Z", "+00:00"))
+        except ValueError:
+            raise InvalidArgument(f"eta={eta!r:.80} is not a time in ISO 8601.") from None
+    return None if eta is None else times.instant(eta, "eta")

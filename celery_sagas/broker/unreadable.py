@@ -1,0 +1,59 @@
+"""Keeping broker input that cannot be parsed."""
+
+import hashlib
+from typing import Any
+
+from celery_sagas.api import codec
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import MAX_NAME, escape, largest_kept
+from celery_sagas.core.rows import MessageRow
+from celery_sagas.engine import inbox
+from celery_sagas.engine.runtime import Runtime
+
+# Says what is wrong with input that had to be wrapped before a consumer could be given it.
+PROBLEM_HEADER = "celery_sagas.problem"
+
+_LARGEST_HEADERS = 1024 * 1024
+_LONGEST_PROBLEM = 8000
+
+
+def text_headers(message: Any) -> dict[str, str]:
+    return {_text(name): _text(value) for name, value in (message.headers or {}).items()}
+
+
+def raw_body(message: Any) -> bytes:
+    body = message.body or b""
+    # The AMQP client decodes a body whose content encoding names a character set.
+    return body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)
+
+
+def keep(
+    runtime: Runtime,
+    type_name: str,
+    problem: str,
+    body: bytes,
+    headers: dict[str, str],
+    message_id: object = None,
+    content_type: str | None = None,
+) -> None:
+    usable = isinstance(message_id, str) and 0 < len(escape(message_id)) <= MAX_NAME
+    row_id = str(message_id) if usable else new_id()
+    problem = headers.get(PROBLEM_HEADER, problem)[:_LONGEST_PROBLEM]
+    most = largest_kept(runtime.settings.max_bytes)
+    if len(body) > most:
+        problem += f" Only the first {most} of its {len(body)} bytes are kept."
+        body = body[:most]
+    if len(codec.plain_json(headers)) > _LARGEST_HEADERS:
+        problem += f" Its headers, over {_LARGEST_HEADERS} bytes, are not kept."
+        headers = {}
+    meta = {"problem": problem, "content_type": content_type and str(content_type)[:MAX_NAME]}
+    row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
+    # Not its id: a corrected request may be sent under the same one.
+    digest = hashlib.sha256(codec.plain_json([row_id, sorted(headers.items())]) + body)
+    inbox.accept_unreadable(runtime, row, f"unreadable:{digest.hexdigest()}")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    return "" if value is None else str(value)

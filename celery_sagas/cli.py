@@ -1,0 +1,5 @@
+"""The ``celery sagas`` command."""
+
+from celery_sagas.admin.cli import sagas
+
+__all__ = ["sagas"]

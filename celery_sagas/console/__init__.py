@@ -1,6 +1,0 @@
-"""The web console for one endpoint. It needs the extra `console`."""
-
-from celery_sagas.console.app import create_console
-from celery_sagas.console.mounting import django_urls, mount_in_flask
-
-__all__ = ["create_console", "django_urls", "mount_in_flask"]

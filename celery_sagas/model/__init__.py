@@ -1,1 +1,0 @@
-"""Messages, sagas and the rules for declaring them. No SQL and no Celery."""

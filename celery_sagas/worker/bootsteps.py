@@ -1,0 +1,138 @@
+"""Fitting into a Celery worker: its queues, the dispatcher and the satellite."""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.utils.text import str_to_list
+
+from celery_sagas.api.errors import SagasError
+from celery_sagas.api.settings import Settings
+from celery_sagas.broker import clocks, reconnect, strays
+from celery_sagas.broker.link import queue_named
+from celery_sagas.broker.satellite import Satellite
+from celery_sagas.broker.threads import Supervised, fork_gate
+from celery_sagas.engine.dispatcher import Dispatcher
+from celery_sagas.worker import startup
+from celery_sagas.worker.tasks import Host, quieten_wake_ups
+
+
+class WorkerSetup:
+    """Held by the endpoint, since Celery's signals keep only weak references."""
+
+    def __init__(self, app: Any, host: Host) -> None:
+        self._app = app
+        self._host = host
+        self._options: dict[str, Any] | None = None
+        self._serving = False
+        self._has_satellite = False
+        self._threads: list[Supervised] = []
+        app.steps["worker"].add(_worker_step(self))
+        app.steps["consumer"].add(_consumer_step(self))
+        signals.celeryd_init.connect(self._before_queues)
+        signals.worker_process_init.connect(self._in_child)
+        signals.worker_shutdown.connect(self._after_pool)
+
+    def prepare(self) -> None:
+        try:
+            self._serving = self._choose_queues(self._host.settings)
+            if self._serving:
+                startup.check_worker(self._app, self._host.runtime)
+                clocks.answer_for_clock()
+                quieten_wake_ups()
+        except SagasError as error:
+            raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
+
+    def guard(self, consumer: Any) -> None:
+        if self._serving:
+            strays.guard(consumer, self._host.runtime)
+            reconnect.guard(consumer)
+
+    def start(self) -> None:
+        if not self._serving or self._threads:
+            return
+        runtime = self._host.runtime
+        dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
+        self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
+        if self._has_satellite:
+            satellite = Satellite(self._app, runtime, self._host.pump)
+            self._threads.append(Supervised("satellite", satellite.turn, satellite.close))
+        for thread in self._threads:
+            thread.start()
+        # This also connects, so that the first timeout does not pay for that.
+        runtime.publisher.wake()
+
+    def stop(self) -> None:
+        while self._threads:
+            self._threads.pop().stop()
+
+    def _choose_queues(self, settings: Settings) -> bool:
+        """Take the satellite's queue from Celery, which would drop its raw messages."""
+        queues, endpoint, satellite = (
+            self._app.amqp.queues,
+            settings.endpoint,
+            settings.satellite_queue,
+        )
+        options = self._options or {"queues": queues._consume_from}
+        excluded = str_to_list(options.get("exclude_queues")) or ()
+        wanted = [] if options.get("queues") else [endpoint, satellite]
+        if satellite in queues.consume_from and not settings.satellite_only:
+            wanted.append(endpoint)
+        for name in set(wanted) - set(excluded):
+            queues.select_add(queue_named(self._app, name))
+        self._has_satellite = satellite in queues.consume_from
+        queues.deselect([satellite])
+        return self._has_satellite or endpoint in queues.consume_from
+
+    def _before_queues(self, instance: Any, options: dict[str, Any], **_: Any) -> None:
+        if instance.app is not self._app:
+            return
+        self._options = {name: options.get(name) for name in ("queues", "exclude_queues")}
+        if not self._app.conf.task_create_missing_queues:
+            # Otherwise -Q would refuse these names before any bootstep runs.
+            settings = self._host.settings
+            for name in (settings.endpoint, settings.satellite_queue):
+                self._app.amqp.queues.add(queue_named(self._app, name))
+
+    def _in_child(self, **_: Any) -> None:
+        if self._serving:
+            self._host.runtime.publisher.wake()
+
+    def _after_pool(self, sender: Any, **_: Any) -> None:
+        if self._serving and sender.app is self._app:
+            self.stop()
+            self._host.close()
+
+
+def _dispatching(dispatcher: Dispatcher, settings: Settings) -> Callable[[], float]:
+    def turn() -> float:
+        with fork_gate.working():
+            return 0 if dispatcher.tick() else settings.poll_interval
+
+    return turn
+
+
+def _worker_step(setup: WorkerSetup) -> type:
+    class SagaWorker(bootsteps.StartStopStep):  # type: ignore[misc]
+        requires = ("celery.worker.components:Pool",)
+
+        def __init__(self, worker: Any, **options: Any) -> None:
+            setup.prepare()
+
+        def start(self, worker: Any) -> None:
+            setup.start()
+
+        def stop(self, worker: Any) -> None:
+            setup.stop()
+
+        terminate = stop
+
+    return SagaWorker
+
+
+def _consumer_step(setup: WorkerSetup) -> type:
+    class SagaConsumer(bootsteps.Step):  # type: ignore[misc]
+        def __init__(self, consumer: Any, **options: Any) -> None:
+            setup.guard(consumer)
+
+    return SagaConsumer

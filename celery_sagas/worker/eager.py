@@ -1,0 +1,103 @@
+"""``task_always_eager``: the process that commits a message also handles it, with no broker."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from celery.exceptions import NotRegistered
+from celery.result import allow_join_result
+
+from celery_sagas.broker import signatures
+from celery_sagas.core.rows import OutboxRow, StoredMessage
+from celery_sagas.engine.dispatcher import Dispatcher
+from celery_sagas.engine.ports import Publisher
+from celery_sagas.engine.runtime import logger
+from celery_sagas.worker.listener import SignalListener
+from celery_sagas.worker.tasks import Host
+
+# The endpoints that this thread is working for, each with the errors that it has met.
+_turns: ContextVar[dict[object, list[Exception]] | None] = ContextVar("eager", default=None)
+
+
+def _errors_of(host: object) -> list[Exception] | None:
+    return (_turns.get() or {}).get(host)
+
+
+class EagerAwareListener(SignalListener):
+    def __init__(self, sender: object, host: Host) -> None:
+        super().__init__(sender)
+        self._host = host
+
+    def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
+        super().attempt_failed(row, error)
+        if (errors := _errors_of(self._host)) is not None:
+            errors.append(error)
+
+
+class EagerAwarePublisher:
+    """Reads the setting at each call, as Celery does, since tests turn it on and off."""
+
+    def __init__(self, app: Any, host: Host, broker: Publisher) -> None:
+        self._app = app
+        self._host = host
+        self._broker = broker
+
+    def wake(self, outbox: bool = False) -> None:
+        if not self._app.conf.task_always_eager:
+            self._broker.wake(outbox)
+        elif _errors_of(self._host) is None:
+            errors: list[Exception] = []
+            token = _turns.set({**(_turns.get() or {}), self._host: errors})
+            try:
+                self._work()
+            finally:
+                _turns.reset(token)
+            if errors and self._app.conf.task_eager_propagates:
+                raise errors[0]
+
+    def wake_at(self, deadline: float) -> None:
+        # An eager task would run at once, whatever its ETA.
+        if not self._app.conf.task_always_eager:
+            self._broker.wake_at(deadline)
+
+    def connect(self) -> None:
+        if not self._app.conf.task_always_eager:
+            self._broker.connect()
+
+    def publish(self, row: OutboxRow) -> None:
+        if not self._app.conf.task_always_eager:
+            self._broker.publish(row)
+        elif row.kind == "task":
+            self._run_task(row)
+        else:
+            logger.warning(
+                "%s is not sent to %s: task_always_eager uses no broker.", row.type, row.destination
+            )
+
+    def close(self) -> None:
+        self._broker.close()
+
+    def _work(self) -> None:
+        """Do all that is due by the database's clock. The rest stays stored."""
+        runtime = self._host.runtime
+        dispatcher, stuck = Dispatcher(runtime), None
+        while True:
+            with runtime.brief() as store:
+                now, message, _, timeout, outbox = store.upkeep.survey()
+            due = [at if at and at <= now else None for at in (message, timeout, outbox)]
+            # What stays due after a turn is locked by another process.
+            if not any(due) or due == stuck:
+                return
+            more = any(due[1:]) and dispatcher.tick()
+            stuck = None if self._host.pump.step() or more else due
+
+    def _run_task(self, row: OutboxRow) -> None:
+        try:
+            with allow_join_result():
+                # Not thrown at first, because Celery would then skip the error callbacks.
+                signatures.load(self._app, row.body).apply(throw=False).maybe_throw()
+        except NotRegistered:
+            raise
+        except Exception as error:
+            errors = _errors_of(self._host)
+            if errors is not None and "report_to" not in row.meta:
+                errors.append(error)

@@ -1,0 +1,51 @@
+"""What a worker checks before it serves an endpoint."""
+
+from typing import Any
+
+from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
+from celery_sagas.api.message import Message, family
+from celery_sagas.engine.pump import summary
+from celery_sagas.engine.runtime import Runtime, logger
+from celery_sagas.store import schema
+from celery_sagas.store.faults import fault_of
+
+# Failures to connect that waiting will not cure.
+_MISCONFIGURED = ("authentication failed", "does not exist", "no password", "unable to open")
+
+
+def check_worker(app: Any, runtime: Runtime) -> None:
+    _check_routes(runtime)
+    if not {"json", "application/json"} & set(app.conf.accept_content):
+        logger.warning(
+            'accept_content lacks "json", so messages from other endpoints and the outcomes of '
+            "ctx.call will go to the failed list."
+        )
+    if shorten := runtime.settings.shorten:
+        rules = ", ".join(f"{name} to {seconds:g} s" for name, seconds in shorten.items())
+        logger.warning("sagas_shorten is set, which is only for tests. It shortens %s.", rules)
+    _check_database(runtime)
+
+
+def _check_routes(runtime: Runtime) -> None:
+    known = {name for cls in family(Message) for name in cls.__stored_names__}
+    for setting in ("routes", "shorten"):
+        for name in set(getattr(runtime.settings, setting)) - known:
+            # It may be a class that only web processes import, so only a near miss is an error.
+            if guess := suggestion(name, known, cutoff=0.85):
+                raise ConfigurationError(
+                    f'sagas_{setting} names no known message: "{name}".{guess}'
+                )
+            if setting == "routes":
+                logger.warning('sagas_routes names "%s", a message that this worker lacks.', name)
+
+
+def _check_database(runtime: Runtime) -> None:
+    try:
+        schema.check(runtime.database)
+    except SagasError:
+        raise
+    except Exception as error:
+        problem = summary(error)
+        if fault_of(error) is None or any(words in problem for words in _MISCONFIGURED):
+            raise ConfigurationError(f"The sagas' database cannot be used. {problem}") from None
+        logger.warning("The sagas' database is down, and the worker will wait for it. %s", problem)

@@ -1,0 +1,178 @@
+"""The Celery tasks on ``<endpoint>``: the wake-up, and those that store what arrives."""
+
+import logging
+import reprlib
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from celery import current_task
+from celery.exceptions import Reject
+from kombu.utils import json
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from celery_sagas.api.codec import JSON
+from celery_sagas.api.errors import InvalidArgument, problems
+from celery_sagas.api.limits import largest_kept
+from celery_sagas.api.settings import Settings
+from celery_sagas.broker import envelope, unreadable
+from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK, callback_options
+from celery_sagas.broker.waker import WAKE_TASK
+from celery_sagas.engine import inbox
+from celery_sagas.engine.pump import Pump, summary
+from celery_sagas.engine.runtime import Runtime, logger
+
+_PAUSE_BEFORE_REQUEUE = 1.0
+_MOST_TRIES = 300
+_LONGEST_ERROR = 8000
+_NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
+
+
+class Host(Protocol):
+    """An endpoint, whose settings are read only when it is first used."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def pump(self) -> Pump: ...
+
+    def close(self) -> None: ...
+
+
+class _CallAddress(envelope.SagaAddress):
+    call: envelope.SagaId
+    attempt: int
+    task: envelope.Name
+    task_id: envelope.Name
+    keep_result: bool
+
+
+def quieten_wake_ups() -> None:
+    """Leave Celery's two INFO lines for each wake-up out of the log, unless it is at DEBUG."""
+    for name in ("celery.worker.strategy", "celery.app.trace"):
+        logging.getLogger(name).addFilter(_is_worth_logging)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    routine = (
+        record.levelno == logging.INFO and getattr(record, "data", {}).get("name") == WAKE_TASK
+    )
+    return not routine or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
+
+
+def register_tasks(app: Any, host: Host) -> None:
+    # The app's base class still applies, as it may set up a context that handlers need.
+    common = {"shared": False, "ignore_result": True, "typing": False, "autoretry_for": ()}
+    common |= {"send_events": False, "track_started": False, "store_errors_even_if_ignored": False}
+    durable = common | {"acks_late": True, "reject_on_worker_lost": True}
+    # Or the app's task_time_limit, reached while the database stalls, would lose the message.
+    durable |= {"acks_on_failure_or_timeout": False, "acks_on_timeout": False}
+
+    def wake(outbox: bool = False) -> None:
+        host.pump.work(outbox)
+
+    def receive(*arguments: Any, **named: Any) -> None:
+        data = arguments[0] if len(arguments) == 1 and not named else [arguments, named]
+
+        def accept(runtime: Runtime) -> None:
+            inbox.accept_message(runtime, envelope.unwrap(data, runtime.settings.max_bytes))
+
+        _store(host, "Envelope", data, accept)
+
+    def succeeded(result: Any = None, *_: Any, address: Any = None, **__: Any) -> None:
+        def accept(runtime: Runtime) -> None:
+            _accept_result(runtime, _checked(address), result)
+
+        _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
+
+    def failed(
+        request: Any = None,
+        error: Any = None,
+        trace: Any = None,
+        *_: Any,
+        address: Any = None,
+        **__: Any,
+    ) -> None:
+        if isinstance(error, BaseException):
+            # Celery runs an error callback that takes the exception on the task's own worker,
+            # which may have no database. Pass it on, in the form of a callback that does not.
+            text = f"{type(error).__name__}: {error}\n\n{trace or ''}"[:_LONGEST_ERROR]
+            signature = app.signature(FAILED_TASK, (request.id, text.strip()), {"address": address})
+            signature.apply_async(**callback_options(address["endpoint"]))
+            return
+
+        def accept(runtime: Runtime) -> None:
+            found, text = _checked(address), str(error or _NO_DETAIL)[:_LONGEST_ERROR]
+            inbox.accept_failure(runtime, found, found["task_id"], text)
+
+        _store(host, "TaskFailed", {"error": error, "address": address}, accept)
+
+    app.task(name=WAKE_TASK, acks_late=False, **common)(wake)
+    app.task(name=envelope.RECEIVE_TASK, **durable)(receive)
+    app.task(name=SUCCEEDED_TASK, **durable)(succeeded)
+    app.task(name=FAILED_TASK, **durable)(failed)
+
+
+def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> None:
+    """A result that cannot be stored is a failure, as it is for a result backend."""
+    exact, most = _dumps(result), largest_kept(runtime.settings.max_bytes)
+    try:
+        if len(exact) > most:
+            raise ValueError(f"it is {len(exact)} bytes, and the limit is {most}")
+        plain = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
+    except ValueError as error:
+        problem = f"The task succeeded, but its result cannot be stored: {error}."
+        inbox.accept_failure(runtime, address, address["task_id"], problem)
+    else:
+        inbox.accept_success(runtime, address, address["task_id"], plain, exact)
+
+
+def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
+    """Any other exception would make Celery acknowledge, and so lose, the message."""
+    for _ in range(_tries()):
+        try:
+            return _accept_or_keep(host.runtime, type_name, data, accept)
+        except Exception as error:
+            problem = summary(error)
+        time.sleep(_PAUSE_BEFORE_REQUEUE)
+    logger.warning("A message goes back to the broker, unstored. %s", problem)
+    raise Reject(problem, requeue=True)
+
+
+def _tries() -> int:
+    """RabbitMQ 4's quorum queues drop a message after 20 returns, so each is held for longer."""
+    returns = current_task.request.get("x-delivery-count") if current_task else 0
+    return (
+        min(1 << min(returns, 20), _MOST_TRIES) if isinstance(returns, int) and returns > 0 else 1
+    )
+
+
+def _accept_or_keep(
+    runtime: Runtime, type_name: str, data: Any, accept: Callable[[Runtime], None]
+) -> None:
+    try:
+        accept(runtime)
+    except InvalidArgument as problem:
+        message_id = data.get("id") if isinstance(data, dict) else None
+        body = _dumps(data).encode()
+        unreadable.keep(runtime, type_name, str(problem), body, {}, message_id, JSON)
+
+
+def _checked(address: object) -> dict[str, Any]:
+    try:
+        return dict(_CallAddress.model_validate(address))
+    except ValidationError as error:
+        raise InvalidArgument(f"The call's address is not valid: {problems(error)}.") from None
+
+
+def _dumps(value: Any) -> str:
+    try:
+        return str(json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        # It came as a pickle, or is nested as deeply as the parser could go.
+        return str(json.dumps(reprlib.repr(value)))
