@@ -4,64 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
+from celery_sagas.api.scopes import Scope
+from celery_sagas.api.scopes import Signature as Signature
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import Delay
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from celery_sagas.engine.handling import Handling
-
-# A Celery signature, which is a dict. Naming its class would make users' code need Celery stubs.
-Signature = Mapping[str, Any]
-
 
 class Context:
     """Given to each handler. What is done through it commits with the message, or not at all."""
 
-    __slots__ = ("_handling",)
+    __slots__ = ("_attempt",)
 
-    def __init__(self, handling: Handling) -> None:
-        self._handling = handling
+    def __init__(self, handling: Scope) -> None:
+        self._attempt = handling
 
     @property
     def now(self) -> datetime:
         """The database's time when this transaction began, in UTC."""
-        return self._handling.unit.now
+        return self._attempt.now
 
     @property
     def message_id(self) -> str:
-        return self._handling.row.message_id
+        return self._attempt.message_id
 
     @property
     def headers(self) -> Mapping[str, str]:
-        return self._handling.headers
+        return self._attempt.headers
 
     @property
     def saga_id(self) -> str | None:
         """The id of the saga instance, or None outside a saga's handler."""
-        instance = self._handling.instance
-        return instance.row.id if instance else None
+        saga = self._attempt.running
+        return saga.id if saga else None
 
     @property
     def is_new(self) -> bool:
         """Whether this message started the saga."""
-        return self._handling.is_new
+        saga = self._attempt.running
+        return saga.is_new if saga else False
 
     @property
     def timeout(self) -> Timeout | None:
         """The timeout that is firing."""
-        return self._handling.timeout
+        return self._attempt.timeout
 
     @property
     def session(self) -> Session:
         """A SQLAlchemy session in this message's transaction. It cannot be committed."""
-        return self._handling.session()
+        return self._attempt.session()
 
     def send(
         self,
@@ -71,9 +69,11 @@ class Context:
         at: datetime | None = None,
         delay: Delay | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | Delay | None = None,
     ) -> str:
         """Send to ``to``, else where ``sagas_routes`` says, else here. Returns the message id."""
-        return self._handling.sender().send(message, to, times.when(at, delay), headers)
+        sender = self._attempt.sender()
+        return sender.send(message, to, times.when(at, delay), headers, None, times.expiry(expires))
 
     def publish(
         self,
@@ -82,9 +82,11 @@ class Context:
         at: datetime | None = None,
         delay: Delay | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | Delay | None = None,
     ) -> str:
         """Send to this endpoint's receivers and to every endpoint in ``sagas_routes``."""
-        return self._handling.sender().publish(message, times.when(at, delay), headers)
+        sender = self._attempt.sender()
+        return sender.publish(message, times.when(at, delay), headers, None, times.expiry(expires))
 
     def reply(
         self,
@@ -95,8 +97,8 @@ class Context:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         """Answer the saga or endpoint that sent the message being handled."""
-        address = self._handling.reply_address()
-        return self._handling.sender().reply(message, address, times.when(at, delay), headers)
+        address = self._attempt.reply_address()
+        return self._attempt.sender().reply(message, address, times.when(at, delay), headers)
 
     def reply_to_originator(
         self,
@@ -107,8 +109,8 @@ class Context:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         """Answer whoever sent the message that started this saga."""
-        address = self._handling.saga("reply_to_originator").row.meta.get("originator", {})
-        return self._handling.sender().reply(message, address, times.when(at, delay), headers)
+        address = self._attempt.saga("reply_to_originator").originator
+        return self._attempt.sender().reply(message, address, times.when(at, delay), headers)
 
     def request_timeout(
         self,
@@ -119,15 +121,15 @@ class Context:
         name: str | None = None,
     ) -> Timeout:
         """Have ``message`` given to this saga later. A pending ``name`` is rescheduled."""
-        timeouts = self._handling.saga("request_timeout").timeouts
+        timeouts = self._attempt.saga("request_timeout").timeouts
         due = times.when(at, delay)
         if due is None:
             raise InvalidArgument("request_timeout needs to know when: give at= or delay=.")
-        return timeouts.request(message, due, name, self._handling.sender().headers(None))
+        return timeouts.request(message, due, name, self._attempt.sender().headers(None))
 
     def find_timeouts(self, cls: type[Message] | None = None) -> list[Timeout]:
         """This saga's pending timeouts, soonest first, with this handler's own changes."""
-        return self._handling.saga("find_timeouts").timeouts.find(cls)
+        return self._attempt.saga("find_timeouts").timeouts.find(cls)
 
     def reschedule_timeout(
         self,
@@ -139,18 +141,18 @@ class Context:
         message: Message | None = None,
     ) -> Timeout | None:
         """Move a timeout, replace its payload, or both. Returns None if it is gone."""
-        timeouts = self._handling.saga("reschedule_timeout").timeouts
+        timeouts = self._attempt.saga("reschedule_timeout").timeouts
         return timeouts.reschedule(timeout, name, times.when(at, delay), message)
 
     def cancel_timeout(
         self, timeout: Timeout | str | None = None, *, name: str | None = None
     ) -> bool:
         """Returns whether the timeout was pending."""
-        return self._handling.saga("cancel_timeout").timeouts.cancel(timeout, name)
+        return self._attempt.saga("cancel_timeout").timeouts.cancel(timeout, name)
 
     def enqueue(self, signature: Signature) -> str:
         """Publish a Celery task after commit. Returns the task id."""
-        return self._handling.sender().enqueue(signature)
+        return self._attempt.sender().enqueue(signature)
 
     def call(
         self,
@@ -166,12 +168,12 @@ class Context:
         If the saga aborts after the task succeeded, ``undo`` runs with the task's result.
         """
         limit = None if timeout is None else times.duration(timeout, "timeout")
-        return self._handling.calls("call").start(signature, on_success, on_failure, undo, limit)
+        return self._attempt.saga("call").call(signature, on_success, on_failure, undo, limit)
 
     def complete(self) -> None:
         """End the saga when this handler returns, erasing its state and its timeouts."""
-        self._handling.end("complete", None)
+        self._attempt.saga("complete").end("complete", None)
 
     def abort(self, then: Message | None = None) -> None:
         """Undo the saga's calls, newest first; then publish ``then`` and end the saga."""
-        self._handling.end("abort", then)
+        self._attempt.saga("abort").end("abort", then)

@@ -2,12 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
 from celery_sagas.api.errors import DeclarationError
+from celery_sagas.api.times import Delay
 
 _F = TypeVar("_F", bound=Callable[..., None])
 KeyArgument = str | tuple[str, ...] | Callable[[Any], object] | None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A handler's own ``attempts=`` and ``time_limit=``. None leaves it to the settings."""
+
+    attempts: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def checked(cls, attempts: int | None, time_limit: Delay | None) -> "Limits":
+        if attempts is not None and (type(attempts) is not int or attempts < 1):
+            raise DeclarationError(f"attempts={attempts!r} is not a whole number from 1.")
+        seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
+        if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+            raise DeclarationError(
+                f"time_limit={time_limit!r} is not a timedelta or a number of seconds above 0. "
+                "For no limit, give math.inf."
+            )
+        return cls(attempts, seconds)
 
 
 @dataclass(frozen=True)
@@ -18,6 +40,7 @@ class Mark:
     # if_completed or if_missing is "ignore".
     ignore: bool = False
     reply: bool = False
+    limits: Limits = Limits()
 
 
 def marks(member: object) -> tuple[Mark, ...]:
@@ -32,6 +55,8 @@ def starts(
     key: KeyArgument = None,
     header: str | None = None,
     if_completed: Literal["restart", "ignore"] = "restart",
+    attempts: int | None = None,
+    time_limit: Delay | None = None,
 ) -> Callable[[_F], _F]: ...
 def starts(
     method: Any = None,
@@ -40,10 +65,12 @@ def starts(
     key: KeyArgument = None,
     header: str | None = None,
     if_completed: Literal["restart", "ignore"] = "restart",
+    attempts: int | None = None,
+    time_limit: Delay | None = None,
 ) -> Any:
     """Handle a message that starts the saga, or continues it if it is live."""
     ignore = _ignores("if_completed", if_completed, "restart")
-    return _apply(Mark("starts", key, header, ignore), method)
+    return _apply(Mark("starts", key, header, ignore, limits=Limits.checked(attempts, time_limit)), method)
 
 
 @overload
@@ -55,6 +82,8 @@ def handles(
     header: str | None = None,
     if_missing: Literal["wait", "ignore"] = "wait",
     reply: bool = False,
+    attempts: int | None = None,
+    time_limit: Delay | None = None,
 ) -> Callable[[_F], _F]: ...
 def handles(
     method: Any = None,
@@ -64,19 +93,21 @@ def handles(
     header: str | None = None,
     if_missing: Literal["wait", "ignore"] = "wait",
     reply: bool = False,
+    attempts: int | None = None,
+    time_limit: Delay | None = None,
 ) -> Any:
     """Handle a message for a live saga. With ``reply=True`` it takes only replies."""
     ignore = _ignores("if_missing", if_missing, "wait")
-    return _apply(Mark("handles", key, header, ignore, reply), method)
+    return _apply(Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit)), method)
 
 
 @overload
 def on_timeout(method: _F, /) -> _F: ...
 @overload
-def on_timeout() -> Callable[[_F], _F]: ...
-def on_timeout(method: Any = None, /) -> Any:
+def on_timeout(*, attempts: int | None = None, time_limit: Delay | None = None) -> Callable[[_F], _F]: ...
+def on_timeout(method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None) -> Any:
     """Handle a timeout, of exactly the annotated type, that this saga requested."""
-    return _apply(Mark("on_timeout"), method)
+    return _apply(Mark("on_timeout", limits=Limits.checked(attempts, time_limit)), method)
 
 
 @overload

@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
-from celery_sagas.core.rows import Kind, StoredMessage
+Kind = Literal[
+    "message",  # for every receiver of its type, found by key
+    "event",  # the same, but published by a process that knew of no receiver: none is fine
+    "share",  # one saga's share of a message that came before the saga started
+    "reply",  # for the saga with that id, and for plain handlers
+    "timeout",  # fires the timeout whose trigger id is the message id
+    "outcome",  # how a called task ended
+    "request",  # an operator's timeout change, from the satellite
+    "unreadable",  # broker input that could not be parsed, kept for the failed list
+    "outgoing",  # an outbox row that the broker refused, kept for the failed list
+]
 
 
 @dataclass(frozen=True)
@@ -25,20 +36,3 @@ class FailedMessage:
     key: str | None
     # Tells entries apart, and orders them.
     seq: int
-
-
-def failed_message(row: StoredMessage) -> FailedMessage:
-    assert row.failed_at is not None
-    return FailedMessage(
-        row.message_id,
-        row.type,
-        row.kind,
-        row.error or "",
-        row.attempts,
-        row.headers,
-        row.body,
-        row.failed_at,
-        row.saga_type,
-        row.key,
-        row.seq,
-    )

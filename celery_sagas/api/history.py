@@ -19,6 +19,8 @@ Event = Literal[
     "completed",
     "late",
     "ignored",
+    # A message that was not handled, as the time given in expires= had passed.
+    "expired",
 ]
 
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery_sagas.api.annotations import check_synchronous, message_types
+from celery_sagas.api.context import Context
+from celery_sagas.api.decorators import Limits
 from celery_sagas.api.definition import Handler, SagaDefinition
 from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.message import Message, family
 from celery_sagas.api.saga import Saga
 
-if TYPE_CHECKING:
-    from celery_sagas.api.context import Context
-
-PlainHandler = Callable[[Any, "Context"], None]
-Middleware = Callable[[Message, "Context", Callable[[], None]], None]
+PlainHandler = Callable[[Any, Context], None]
+Middleware = Callable[[Message, Context, Callable[[], None]], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Receivers:
     """Everything that takes one class of message, in the order of registration."""
 
@@ -35,6 +34,7 @@ class Registry:
     def __init__(self) -> None:
         self.sagas: list[SagaDefinition] = []
         self.handlers: dict[PlainHandler, tuple[type[Message], ...]] = {}
+        self.limits: dict[PlainHandler, Limits] = {}
         self.middleware: list[Middleware] = []
         # Called with the headers of everything that is sent or requested, to add to them.
         self.header_stamps: list[Callable[[dict[str, str]], None]] = []
@@ -61,10 +61,11 @@ class Registry:
         self.sagas.append(definition)
         self._sagas_by_name.update(dict.fromkeys(definition.names, definition))
 
-    def add_handler(self, function: PlainHandler) -> None:
+    def add_handler(self, function: PlainHandler, limits: Limits | None = None) -> None:
         types = message_types(getattr(function, "__name__", repr(function)), function, method=False)
         self._declare(types)
         self.handlers[function] = types
+        self.limits[function] = limits or Limits()
 
     def add_middleware(self, function: Middleware) -> None:
         check_synchronous(getattr(function, "__name__", repr(function)), function)
@@ -75,7 +76,7 @@ class Registry:
         for saga in other.sagas:
             self.add_saga(saga.cls)
         for function in other.handlers:
-            self.add_handler(function)
+            self.add_handler(function, other.limits[function])
         for middleware in other.middleware:
             self.add_middleware(middleware)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -20,7 +21,7 @@ def _seconds(value: Any) -> Any:
 
 
 def _several(value: Any) -> Any:
-    return (value,) if isinstance(value, str | int | float | timedelta) else value or ()
+    return (value,) if isinstance(value, str | int | float | timedelta | type) else value or ()
 
 
 def _by_name(value: Any) -> Any:
@@ -30,11 +31,20 @@ def _by_name(value: Any) -> Any:
     return {getattr(key, "__stored_names__", (key,))[0]: item for key, item in value.items()}
 
 
+def _imported(value: Any) -> Any:
+    """Let a dotted path stand for a class, which a settings module may be unable to import."""
+    try:
+        return resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError) as error:
+        raise ValueError(error) from None
+
+
 _Seconds = Annotated[float, Field(ge=0, le=100 * 365 * 86_400), BeforeValidator(_seconds)]
 _Positive = Annotated[_Seconds, Field(gt=0)]
 _Endpoint = Annotated[str, AfterValidator(check_endpoint)]
 _Name = Annotated[str, Field(min_length=1, max_length=255)]
 _Names = Annotated[tuple[_Name, ...], BeforeValidator(_several)]
+_ErrorClass = Annotated[type[Exception], BeforeValidator(_imported)]
 _Endpoints = Annotated[tuple[_Endpoint, ...], BeforeValidator(_several)]
 
 
@@ -56,6 +66,8 @@ class Settings(BaseModel):
     satellite_only: bool = False
     immediate_retries: int = Field(default=2, ge=0, le=1000)
     retry_delays: Annotated[tuple[_Seconds, ...], BeforeValidator(_several)] = (10, 20, 30)
+    unrecoverable: Annotated[tuple[_ErrorClass, ...], BeforeValidator(_several)] = ()
+    handler_time_limit: _Positive | None = 600
     eta_horizon: _Seconds = 5
     poll_interval: _Positive = 0.25
     batch_size: int = Field(default=100, ge=1, le=1000)

@@ -5,12 +5,10 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from celery_sagas.api import codec
-from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.times import When
-from celery_sagas.core.rows import TimeoutRow
 
 OVERDUE_AFTER = timedelta(minutes=5)
 
@@ -54,29 +52,6 @@ class ChangeRequest:
     reason: str | None = None
 
 
-def view(
-    row: TimeoutRow,
-    now: datetime,
-    definition: SagaDefinition | None,
-    message: Message | None = None,
-) -> Timeout:
-    return Timeout(
-        row.id,
-        row.version,
-        row.due_at,
-        row.name,
-        row.type,
-        _decoded(row, definition) if message is None else message,
-        row.payload,
-        row.content_type,
-        row.saga_type,
-        row.saga_id,
-        row.key,
-        now - row.due_at >= OVERDUE_AFTER,
-        row.status == "failed",
-    )
-
-
 def timeout_id(timeout: object) -> str:
     """The id that a ``Timeout``, a UUID or text in any letter case stands for."""
     if isinstance(timeout, Timeout):
@@ -87,11 +62,3 @@ def timeout_id(timeout: object) -> str:
             "returned, by its id, or by name=; not by its message."
         )
     return check_name("A timeout id", str(timeout).strip().lower())
-
-
-def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | None:
-    cls = definition.timeout_class(row.type) if definition else None
-    try:
-        return codec.load(cls, row.payload) if cls else None
-    except InvalidArgument:
-        return None

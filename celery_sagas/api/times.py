@@ -60,6 +60,13 @@ def when(at: datetime | None, delay: Delay | None) -> When | None:
     return instant(at)
 
 
+def expiry(expires: datetime | Delay | None) -> When | None:
+    """Check an ``expires=`` argument: an instant, or a length of time from the send."""
+    if isinstance(expires, datetime):
+        return instant(expires, "expires")
+    return None if expires is None else duration(expires, "expires")
+
+
 def resolve(due: When, now: datetime) -> datetime:
     return now + due if isinstance(due, timedelta) else due
 

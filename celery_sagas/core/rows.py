@@ -2,22 +2,23 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-Kind = Literal[
-    "message",  # for every receiver of its type, found by key
-    "event",  # the same, but published by a process that knew of no receiver: none is fine
-    "share",  # one saga's share of a message that came before the saga started
-    "reply",  # for the saga with that id, and for plain handlers
-    "timeout",  # fires the timeout whose trigger id is the message id
-    "outcome",  # how a called task ended
-    "request",  # an operator's timeout change, from the satellite
-    "unreadable",  # broker input that could not be parsed, kept for the failed list
-    "outgoing",  # an outbox row that the broker refused, kept for the failed list
-]
+from celery_sagas.api.failures import FailedMessage, Kind
+
+_R = TypeVar("_R")
 
 
-class SagaRef(NamedTuple):
+def but(row: _R, **changes: Any) -> _R:
+    """A changed copy, at a fifth of the cost of ``dataclasses.replace``."""
+    copy = object.__new__(type(row))
+    copy.__dict__ = {**row.__dict__, **changes}
+    return copy
+
+
+class Address(NamedTuple):
+    """Where one saga is stored."""
+
     saga_type: str
     key: str
 
@@ -45,6 +46,14 @@ class MessageRow:
     held: bool = False
     # A wake-up for available_at has been asked for.
     announced: bool = False
+    # The line that it waits in, and the hash of its key. ``core.lanes`` explains both.
+    lane: int = 0
+    key_hash: int | None = None
+
+    @property
+    def address(self) -> Address | None:
+        """Set if the row is for that one saga only."""
+        return Address(self.saga_type, self.key) if self.saga_type and self.key is not None else None
 
 
 @dataclass(kw_only=True)
@@ -61,8 +70,16 @@ class StoredMessage(MessageRow):
     disconnects: int
     # Times that it stepped back without an attempt being charged.
     deferrals: int
+    # Runs alone that lost a lock conflict.
+    conflicts: int
     error: str | None
     failed_at: datetime | None
+
+    def as_failed(self) -> FailedMessage:
+        assert self.failed_at is not None
+        names = self.message_id, self.type, self.kind, self.error or "", self.attempts
+        saga = self.saga_type, self.key
+        return FailedMessage(*names, self.headers, self.body, self.failed_at, *saga, self.seq)
 
 
 @dataclass
@@ -82,6 +99,10 @@ class SagaRow:
     updated_at: datetime | None = None
     completed_at: datetime | None = None
 
+    def is_live(self, saga_id: str | None) -> bool:
+        """Whether that very instance is live, rather than a later one with its key."""
+        return self.status == "live" and self.id == saga_id
+
 
 @dataclass
 class TimeoutRow:
@@ -99,6 +120,13 @@ class TimeoutRow:
     due_at: datetime
     # "staged": it has its message row.
     status: Literal["waiting", "staged", "failed"] = "waiting"
+
+    def trigger(self) -> MessageRow:
+        """The row that makes a worker fire this version of the timeout."""
+        content = self.type, self.payload, self.headers, {"timeout_id": self.id}
+        saga = self.saga_type, self.key, self.saga_id
+        due = self.due_at
+        return MessageRow(self.trigger_id, "timeout", *content, due, due, *saga, routed=True)
 
 
 @dataclass
@@ -139,7 +167,8 @@ class CallRow:
     attempt: int
     signature: bytes
     undo: bytes | None
-    # "on_success", "on_failure" and "timeout", as given to ctx.call.
+    # "on_success", "on_failure" and "timeout", as given to ctx.call. "hashed": the attempt whose
+    # deadline row has a key_hash.
     meta: dict[str, Any]
     headers: dict[str, str]
     result: bytes | None = None

@@ -10,7 +10,7 @@ from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.rows import SagaRef
+from celery_sagas.core.rows import Address
 from celery_sagas.engine.mail import Mail
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.sender import Sender
@@ -65,7 +65,7 @@ def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
     definition = runtime.registry.saga(cls.__stored_names__[0])
     if definition is None or definition.cls is not cls:
         definition = SagaDefinition(cls)
-    refs = [SagaRef(name, key_text(cls, key)) for name in definition.names]
+    refs = [Address(name, key_text(cls, key)) for name in definition.names]
     handling = runtime.handling()
     locked = handling.unit.instances if handling else {}
     rows = [locked[ref].row for ref in refs if ref in locked]

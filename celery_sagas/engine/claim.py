@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from celery_sagas.api.errors import NewerState, SagasError
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.engine import recovery
 from celery_sagas.engine.batch import Batch
 from celery_sagas.engine.experience import Experience
@@ -107,7 +107,7 @@ class Claim:
 
     def _around_busy_sagas(self, plans: Sequence[Plan]) -> list[Group]:
         """Step back from locked sagas. Going on one row at a time would starve the other rows."""
-        by_sagas: dict[tuple[SagaRef, ...], Group] = {}
+        by_sagas: dict[tuple[Address, ...], Group] = {}
         for plan in plans:
             by_sagas.setdefault(tuple(plan.refs), []).append(plan.row)
         refs = {ref for plan in plans for ref in plan.refs}
@@ -177,7 +177,7 @@ class Claim:
         self._experience.take_back_deaths(self._runtime)
         return rest
 
-    def _charge(self, row: StoredMessage, refs: list[SagaRef] | None, error: Exception) -> Group:
+    def _charge(self, row: StoredMessage, refs: list[Address] | None, error: Exception) -> Group:
         again = self._with_rows([row], lambda unit, _: recovery.charge(unit, row, refs, error))
         self._runtime.listener.attempt_failed(row, error)
         return [row] if again else []

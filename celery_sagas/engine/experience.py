@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
 
-from celery_sagas.core.rows import SagaRef
+from celery_sagas.core.rows import Address
 from celery_sagas.engine.recovery import LEASE
 from celery_sagas.engine.runtime import Runtime
 
@@ -25,7 +25,7 @@ class Experience:
         self._seconds_each: float | None = None
         self._target = _TARGET_SECONDS
         self._ceiling = math.inf
-        self._busy: dict[SagaRef, float] = {}
+        self._busy: dict[Address, float] = {}
         self.running_alone = threading.Lock()
         # Rows that were charged a death in advance, by a run that this process survived.
         self.survived: deque[int] = deque()
@@ -54,13 +54,13 @@ class Experience:
         """With a far or busy database, handlers get as long as the transaction itself takes."""
         self._target = max(_TARGET_SECONDS, seconds)
 
-    def found_busy(self, refs: Iterable[SagaRef]) -> None:
+    def found_busy(self, refs: Iterable[Address]) -> None:
         """Remember a saga that is locked, so that its other messages do not each wait for it."""
         now = time.monotonic()
         still = {ref: until for ref, until in self._busy.items() if until > now}
         self._busy = still | dict.fromkeys(refs, now + _BUSY_SECONDS)
 
-    def is_busy(self, refs: Iterable[SagaRef]) -> bool:
+    def is_busy(self, refs: Iterable[Address]) -> bool:
         busy = self._busy
         return bool(busy) and any(busy.get(ref, 0) > time.monotonic() for ref in refs)
 

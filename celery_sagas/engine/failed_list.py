@@ -11,7 +11,7 @@ from celery_sagas.api.failures import FailedMessage, failed_message
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.engine import callers, relay, timeout_list
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
@@ -54,7 +54,7 @@ class FailedList:
         def work(unit: Unit) -> None:
             rows = _find(unit.store, id)
             # A timeout's saga is locked before its entry, as a handler that cancels it does.
-            unit.lock(SagaRef(str(r.saga_type), str(r.key)) for r in rows if r.kind == "timeout")
+            unit.lock(Address(str(r.saga_type), str(r.key)) for r in rows if r.kind == "timeout")
             seqs = {row.seq for row in rows}
             locked = unit.store.failed.with_ids({row.message_id for row in rows}, lock=True)
             rows = [row for row in locked if row.seq in seqs]

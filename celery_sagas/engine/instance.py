@@ -11,7 +11,7 @@ from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.rows import MessageRow, SagaRef, SagaRow
+from celery_sagas.core.rows import MessageRow, Address, SagaRow
 from celery_sagas.engine.timeouts import SagaTimeouts
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ class Instance:
         return SagaTimeouts(self)
 
     @property
-    def ref(self) -> SagaRef:
-        return SagaRef(self.row.saga_type, self.row.key)
+    def ref(self) -> Address:
+        return Address(self.row.saga_type, self.row.key)
 
     @property
     def definition(self) -> SagaDefinition:

@@ -10,7 +10,7 @@ from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import PlainHandler, Registry
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.engine.instance import unknown_saga
 
 
@@ -18,7 +18,7 @@ class Target(NamedTuple):
     definition: SagaDefinition
     handler: Handler
     # The key under the saga's stored name, then under each of its aliases.
-    refs: list[SagaRef]
+    refs: list[Address]
     # The state that the saga starts from. A reply has none, as it never starts a saga.
     blank: Saga | None
 
@@ -26,7 +26,7 @@ class Target(NamedTuple):
 @dataclass
 class Plan:
     row: StoredMessage
-    refs: list[SagaRef] = field(default_factory=list)
+    refs: list[Address] = field(default_factory=list)
     message: Message | None = None
     targets: list[Target] = field(default_factory=list)
     plain: tuple[PlainHandler, ...] = ()
@@ -35,7 +35,7 @@ class Plan:
 def make_plan(registry: Registry, row: StoredMessage) -> Plan:
     if row.kind in ("unreadable", "outgoing"):
         raise Unrecoverable(row.meta.get("problem", "It is not a message for this endpoint."))
-    addressed = [SagaRef(row.saga_type, row.key)] if row.saga_type and row.key is not None else []
+    addressed = [Address(row.saga_type, row.key)] if row.saga_type and row.key is not None else []
     if row.kind in ("timeout", "outcome", "request"):
         return Plan(row, addressed)
     cls = registry.message_class(row.type)
@@ -62,7 +62,7 @@ def target(
 ) -> Target:
     blank = saga.correlate(handler, message, headers)
     key = keys.key_of(blank)
-    return Target(saga, handler, [SagaRef(name, key) for name in saga.names], blank)
+    return Target(saga, handler, [Address(name, key) for name in saga.names], blank)
 
 
 def decode(cls: type[Message], body: bytes) -> Message:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.message import family
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.engine.plan import Plan, decode, target
 from celery_sagas.engine.unit import Unit
 
@@ -21,7 +21,7 @@ def blocked(unit: Unit, plans: Sequence[Plan]) -> set[int]:
     if not timed:
         return set()
     registry, queries = unit.runtime.registry, unit.store.precedence
-    refs = {row.seq: _canonical(unit, SagaRef(str(row.saga_type), str(row.key))) for row in timed}
+    refs = {row.seq: _canonical(unit, Address(str(row.saga_type), str(row.key))) for row in timed}
     before = max(row.ordered_at for row in timed)
     # The batch's own rows are handled in order of time, so they cannot be overtaken.
     own = [plan.row.seq for plan in plans]
@@ -32,7 +32,7 @@ def blocked(unit: Unit, plans: Sequence[Plan]) -> set[int]:
     older += queries.earlier_timeouts(
         [str(row.saga_id) for row in timed], before, [row.message_id for row in timed]
     )
-    oldest: dict[SagaRef | None, datetime] = {}
+    oldest: dict[Address | None, datetime] = {}
     for ref, at in sorted(older, key=lambda each: each[1], reverse=True):
         oldest[ref and _canonical(unit, ref)] = at
     return {
@@ -51,13 +51,13 @@ def _will_fire(unit: Unit, plan: Plan) -> bool:
     return timeout is not None and timeout.trigger_id == row.message_id
 
 
-def _canonical(unit: Unit, ref: SagaRef) -> SagaRef:
-    return SagaRef(unit.runtime.registry.saga_names(ref.saga_type)[0], ref.key)
+def _canonical(unit: Unit, ref: Address) -> Address:
+    return Address(unit.runtime.registry.saga_names(ref.saga_type)[0], ref.key)
 
 
 def _unrouted(
     unit: Unit, sagas: set[SagaDefinition], before: datetime, own: list[int]
-) -> Iterator[tuple[SagaRef | None, datetime]]:
+) -> Iterator[tuple[Address | None, datetime]]:
     """The sagas of older rows. None stands for every saga, from where reading stopped."""
     registry = unit.runtime.registry
     handled = (each for saga in sagas for cls in saga.handlers for each in family(cls))

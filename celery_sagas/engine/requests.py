@@ -6,7 +6,7 @@ from typing import Any
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import MessageRow, SagaRef
+from celery_sagas.core.rows import MessageRow, Address
 from celery_sagas.engine.timeouts import rejection
 from celery_sagas.engine.unit import Unit
 
@@ -33,7 +33,7 @@ def apply_stored(unit: Unit, row: MessageRow) -> None:
     assert row.saga_type is not None
     due = row.meta["due"] and datetime.fromisoformat(row.meta["due"])
     request = replace(ChangeRequest(**row.meta), due=due, payload=row.body or None)
-    instance = None if row.key is None else unit.instances[SagaRef(row.saga_type, row.key)]
+    instance = None if row.key is None else unit.instances[Address(row.saga_type, row.key)]
     if instance and instance.is_live(row.saga_id):
         instance.timeouts.apply(request)
         instance.timeouts.keep_changes()

@@ -17,7 +17,7 @@ from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
 from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id, view
-from celery_sagas.core.rows import SagaRef, TimeoutRow
+from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.engine import callers
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.timeouts import check_reschedule
@@ -203,7 +203,7 @@ class TimeoutList:
 
 def apply(unit: Unit, seen: TimeoutRow, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
     """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
-    ref = SagaRef(seen.saga_type, seen.key)
+    ref = Address(seen.saga_type, seen.key)
     unit.lock([ref])
     timeouts = unit.instances[ref].timeouts
     outcome = timeouts.apply(request)

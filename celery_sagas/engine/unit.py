@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from celery_sagas.api.history import Change
-from celery_sagas.core.rows import MessageRow, SagaRef, TimeoutRow
+from celery_sagas.core.rows import MessageRow, Address, TimeoutRow
 from celery_sagas.engine.instance import Instance
 from celery_sagas.engine.mail import Mail, Moment
 from celery_sagas.engine.runtime import Runtime
@@ -19,7 +19,7 @@ class Unit:
         self.runtime = runtime
         self.store = store
         self.mail = Mail(runtime)
-        self.instances: dict[SagaRef, Instance] = {}
+        self.instances: dict[Address, Instance] = {}
         # Timeouts as the database has them; None for one that it was asked for and lacks.
         self._stored: dict[str, TimeoutRow | None] = {}
         # What each changed timeout is to become; None for one that is gone.
@@ -27,7 +27,7 @@ class Unit:
         # Sagas that ended while they had timeouts, by id.
         self._ended: list[str] = []
         # Sagas for which held messages should be looked at again.
-        self._opened: set[SagaRef] = set()
+        self._opened: set[Address] = set()
 
     @cached_property
     def moment(self) -> Moment:
@@ -37,10 +37,10 @@ class Unit:
     def now(self) -> datetime:
         return self.moment.now
 
-    def lock(self, refs: Iterable[SagaRef]) -> None:
+    def lock(self, refs: Iterable[Address]) -> None:
         if missing := set(refs) - self.instances.keys():
             for row in self.store.sagas.lock(missing):
-                self.instances[SagaRef(row.saga_type, row.key)] = Instance(self, row)
+                self.instances[Address(row.saga_type, row.key)] = Instance(self, row)
 
     def read_timeouts(self, ids: Sequence[str], *, latest: bool = False) -> None:
         """Read timeouts whose sagas are locked."""
@@ -61,9 +61,9 @@ class Unit:
     def end_timeouts(self, saga_id: str) -> None:
         self._ended.append(saga_id)
 
-    def release_held(self, ref: SagaRef) -> None:
+    def release_held(self, ref: Address) -> None:
         names = self.runtime.registry.saga_names(ref.saga_type)
-        self._opened.update(SagaRef(name, ref.key) for name in names)
+        self._opened.update(Address(name, ref.key) for name in names)
 
     def record(self, change: Change, *, report: bool = False) -> None:
         self.mail.changes.append(change)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from celery_sagas.api.limits import escape
-from celery_sagas.core.rows import MessageRow, SagaRef, StoredMessage
+from celery_sagas.core.rows import MessageRow, Address, StoredMessage
 from celery_sagas.store.columns import MYSQL, UtcTime, json_text
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.sql import (
@@ -190,7 +190,7 @@ class Messages(Part):
             self._store.execute(_DELETE, seqs=[row.seq for row in rows])
             self._store.precedence.forget(rows)
 
-    def release(self, refs: Collection[SagaRef]) -> bool:
+    def release(self, refs: Collection[Address]) -> bool:
         """Make the rows held for these sagas ready, at their original time."""
         if not refs:
             return False

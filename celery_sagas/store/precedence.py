@@ -6,7 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here, delete_using, using
@@ -66,18 +66,18 @@ class Precedence(Part):
 
     def routed(
         self, keys: list[str], before: datetime, own: list[int]
-    ) -> list[tuple[SagaRef, datetime]]:
+    ) -> list[tuple[Address, datetime]]:
         """For each saga with one of these keys, the time of its oldest recorded message."""
         found = self._store.execute(_ROUTED, keys=keys, before=before, own=own)
-        return [(SagaRef(saga_type, key), at) for saga_type, key, at in found]
+        return [(Address(saga_type, key), at) for saga_type, key, at in found]
 
     def earlier_timeouts(
         self, saga_ids: list[str], before: datetime, firing: list[str]
-    ) -> list[tuple[SagaRef, datetime]]:
+    ) -> list[tuple[Address, datetime]]:
         found = self._store.execute(_EARLIER_TIMEOUTS, ids=saga_ids, before=before, firing=firing)
-        return [(SagaRef(saga_type, key), at) for saga_type, key, at in found]
+        return [(Address(saga_type, key), at) for saga_type, key, at in found]
 
-    def record(self, routes: Iterable[tuple[StoredMessage, Collection[SagaRef]]]) -> None:
+    def record(self, routes: Iterable[tuple[StoredMessage, Collection[Address]]]) -> None:
         """Note the sagas of locked rows that are about to wait."""
         fresh = [(row, refs) for row, refs in routes if not row.routed]
         self._store.insert(waits, [_Wait(row.seq, *ref) for row, refs in fresh for ref in refs])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import SagaRef
+from celery_sagas.core.rows import Address
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.part import Part
 from celery_sagas.store.sql import ENDPOINT, NOW, among, delete_using, using
@@ -88,7 +88,7 @@ class Upkeep(Part):
     def prune(self, before: datetime, most: int) -> bool:
         """Delete up to ``most`` expired rows of each table. Returns whether more may remain."""
         execute = self._store.execute
-        markers = [SagaRef(*row) for row in execute(_EXPIRED_MARKERS, moment=before, most=most)]
+        markers = [Address(*row) for row in execute(_EXPIRED_MARKERS, moment=before, most=most)]
         self._store.sagas.delete(markers)
         counts = [len(markers)]
         for select, delete in _PRUNE:

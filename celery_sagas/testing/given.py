@@ -8,7 +8,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.rows import MessageRow, SagaRef
+from celery_sagas.core.rows import MessageRow, Address
 from celery_sagas.engine import callers
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.engine.unit import Unit
@@ -25,7 +25,7 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
         )
     if not all(isinstance(each, tuple) and len(each) in (2, 3) for each in timeouts):
         raise InvalidArgument("given takes each timeout as (message, time or delay[, name]).")
-    ref = SagaRef(definition.name, keys.key_of(saga))
+    ref = Address(definition.name, keys.key_of(saga))
     cause = MessageRow(new_id(), "message", "Harness.given", b"{}", {}, {"reply_to": {}})
 
     def start(unit: Unit) -> None:

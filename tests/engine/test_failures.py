@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from celery_sagas import Message, NotFound, Unrecoverable
 from celery_sagas.core import crash
-from celery_sagas.core.rows import SagaRef
+from celery_sagas.core.rows import Address
 from celery_sagas.store.faults import fault_of
 from tests.engine.parts import Close, Note, Open, Rang, collector, diary, fails
 from tests.support import wait_until
@@ -228,7 +228,7 @@ def test_a_locked_saga_spends_no_retries_and_stalls_no_other(endpoint):
     e = endpoint(cls, immediate_retries=0, retry_delays=[])
     e.run(Open(), Open(key="free"))
     with e.runtime.transaction() as store:
-        store.sagas.lock([SagaRef("Diary", "k")])
+        store.sagas.lock([Address("Diary", "k")])
         e.batch(Note(), Note(), Note(key="free"))
         e.run()
         assert e.state(cls, "free").seen == ["open", "note"]

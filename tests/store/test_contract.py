@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
-from celery_sagas.core.rows import CallRow, MessageRow, OutboxRow, SagaRef, TimeoutRow
+from celery_sagas.core.rows import CallRow, MessageRow, OutboxRow, Address, TimeoutRow
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.timeouts import TimeoutQuery
 
@@ -145,7 +145,7 @@ def test_an_id_is_new_once_and_a_repeat_leaves_the_transaction_usable(runtime):
 
 
 def test_locking_a_key_makes_its_row_and_never_changes_an_existing_one(runtime):
-    refs = [SagaRef(name, text) for text in TEXTS for name in "AB"]
+    refs = [Address(name, text) for text in TEXTS for name in "AB"]
     with runtime.transaction() as store:
         rows = store.sagas.lock(refs)
         assert {row.status for row in rows} == {"new"} and len(rows) == len(refs)
@@ -161,13 +161,13 @@ def test_locking_a_key_makes_its_row_and_never_changes_an_existing_one(runtime):
 @on_servers
 @pytest.mark.parametrize("exists", [True, False])
 def test_a_second_locker_of_a_key_meets_a_conflict_and_other_keys_stay_free(runtime, exists):
-    ref = SagaRef("S", "k")
+    ref = Address("S", "k")
     if exists:
         runtime.transact(lambda store: store.sagas.lock([ref]))
     with runtime.transaction() as holder:
         holder.sagas.lock([ref])
         with runtime.transaction() as other, other.bounded(0.05, 60):
-            assert len(other.sagas.lock([SagaRef("S", "j"), SagaRef("S", "l")])) == 2
+            assert len(other.sagas.lock([Address("S", "j"), Address("S", "l")])) == 2
         with (
             pytest.raises(sa.exc.DBAPIError) as raised,
             runtime.transaction() as other,
@@ -203,7 +203,7 @@ def test_held_rows_are_released_at_their_original_time_for_their_own_saga(runtim
     with runtime.transaction() as store:
         store.messages.add([message(name, 1, saga_type=name, **held) for name in "AB"])
         assert claim(store) == []
-        assert store.messages.release({SagaRef("A", "k")})
+        assert store.messages.release({Address("A", "k")})
         assert [(row.message_id, row.available_at) for row in claim(store)] == [("A", at(1))]
 
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.rows import OutboxRow, SagaRef, SagaRow
+from celery_sagas.core.rows import OutboxRow, Address, SagaRow
 from celery_sagas.store.tables import metadata
 from celery_sagas.testing.waiting import wait_until
 from tests.store.test_contract import at, message, timeout
@@ -18,7 +18,7 @@ BATCH = 50
 NOW, LATER = at(100), at(1000)
 SEQS = list(range(1, BATCH + 1))
 KEYS = [f"k{n}" for n in range(BATCH)]
-REFS = {SagaRef("S", key) for key in KEYS}
+REFS = {Address("S", key) for key in KEYS}
 IDS = [f"s{n}" for n in range(BATCH)]
 
 STEPS = {

@@ -21,7 +21,7 @@ from celery_sagas.admin.operations.results import Preview, Progress
 from celery_sagas.admin.operations.timeouts import moved, timeout_query
 from celery_sagas.api import times
 from celery_sagas.api.timeouts import ChangeRequest, Timeout
-from celery_sagas.core.rows import SagaRef, TimeoutRow
+from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.engine import callers, timeout_list
 from celery_sagas.engine.unit import Unit
 from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
@@ -105,7 +105,7 @@ class BulkOperations(Group):
 
 
 def _apply(rows: list[TimeoutRow], change: BulkChange, request: ChangeRequest, unit: Unit) -> int:
-    unit.lock(SagaRef(row.saga_type, row.key) for row in rows)
+    unit.lock(Address(row.saga_type, row.key) for row in rows)
     unit.read_timeouts([row.id for row in rows])
     # The rows were read without a lock: a handler, or a second run, may have come first.
     same = [r for r in rows if (now := unit.stored_timeout(r.id)) and now.version == r.version]

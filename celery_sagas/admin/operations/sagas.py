@@ -15,7 +15,7 @@ from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
 from celery_sagas.api.errors import suggestion
 from celery_sagas.api.limits import escape
-from celery_sagas.core.rows import SagaRef, SagaRow
+from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.messages import MessageSearch
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
@@ -59,7 +59,7 @@ class SagaOperations(Group):
     ) -> builtins.list[SagaSummary]:
         keys = self._names.keys(where.saga, where.key)
         query = SagaQuery(_STATUSES[where.status], self._names.sagas(where.saga), keys)
-        found: dict[SagaRef, SagaSummary] = {}
+        found: dict[Address, SagaSummary] = {}
         with self._runtime.brief() as store:
             search = SagaSearch(store)
             if where.status in (None, "waiting"):
@@ -67,12 +67,12 @@ class SagaOperations(Group):
                     found[ref] = SagaSummary(None, ref.saga_type, ref.key, "waiting", None, None)
             if where.status != "waiting":
                 for row in search.page(query, after, limit):
-                    found[SagaRef(row.saga_type, row.key)] = _summary(row)
+                    found[Address(row.saga_type, row.key)] = _summary(row)
         # In the order of the stored text, which is the database's.
         return sorted(found.values(), key=lambda saga: (escape(saga.key), saga.type))[:limit]
 
     def _detail(self, saga: SagaSummary) -> SagaDetail:
-        ref = SagaRef(saga.type, saga.key)
+        ref = Address(saga.type, saga.key)
         history = HistoryQuery(saga_types=self._names.sagas(saga.type), keys=[saga.key])
         with self._runtime.brief() as store:
             now = store.now()

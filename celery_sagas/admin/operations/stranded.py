@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.timeouts import view
-from celery_sagas.core.rows import SagaRef
+from celery_sagas.core.rows import Address
 from celery_sagas.store.search.census import Census
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
@@ -42,7 +42,7 @@ def _alias(name: str) -> str:
 
 def _unreadable_state(store: Store, saga: SagaDefinition, name: str) -> Iterator[str]:
     sample = SagaSearch(store).page(SagaQuery(("live", "aborting"), [name]), None, _SAMPLE)
-    for row in store.sagas.read([SagaRef(name, row.key) for row in sample]):
+    for row in store.sagas.read([Address(name, row.key) for row in sample]):
         try:
             if row.state is not None:
                 saga.load(row.state, row.state_version)

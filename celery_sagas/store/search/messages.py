@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import SagaRef, StoredMessage
+from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
@@ -45,7 +45,7 @@ class MessageSearch(Part):
     def count_failed(self, query: FailedQuery, up_to: int | None = None) -> int:
         return int(self._store.execute(paging.counting(_failed(query), up_to)).scalar_one())
 
-    def of_saga(self, ref: SagaRef, limit: int) -> list[StoredMessage]:
+    def of_saga(self, ref: Address, limit: int) -> list[StoredMessage]:
         """The oldest rows known to be for the saga, leaving out its timeouts' own."""
         retrying = sa.select(waits.c.message_seq).where(
             waits.c.endpoint == ENDPOINT, waits.c.key == ref.key, waits.c.saga_type == ref.saga_type

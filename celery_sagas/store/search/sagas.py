@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import SagaRef, SagaRow
+from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.part import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
@@ -38,7 +38,7 @@ class SagaSearch(Part):
             SagaRow, paging.page(self._store, select, (_s.key, _s.saga_type), after, limit)
         )
 
-    def awaited(self, query: SagaQuery, after: Sequence[Any] | None, limit: int) -> list[SagaRef]:
+    def awaited(self, query: SagaQuery, after: Sequence[Any] | None, limit: int) -> list[Address]:
         """The sagas for which messages are held, in the same order."""
         select = sa.select(_m.saga_type, _m.key).distinct()
         select = select.where(
@@ -48,4 +48,4 @@ class SagaSearch(Part):
             *paging.matching((_m.saga_type, query.saga_types), (_m.key, query.keys)),
         )
         rows = paging.page(self._store, select, (_m.key, _m.saga_type), after, limit)
-        return [SagaRef(row.saga_type, row.key) for row in rows]
+        return [Address(row.saga_type, row.key) for row in rows]

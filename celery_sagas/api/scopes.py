@@ -1,0 +1,101 @@
+"""What a ``Context`` asks of the engine."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, Protocol
+
+from celery_sagas.api.message import Message
+from celery_sagas.api.timeouts import Timeout
+from celery_sagas.api.times import When
+
+# A Celery signature, which is a dict. Naming its class would make users' code need Celery stubs.
+Signature = Mapping[str, Any]
+Headers = Mapping[str, str] | None
+# Where a reply goes: "endpoint" (absent for this one), and "saga_type", "key" and "saga_id".
+ReplyTo = dict[str, Any]
+Ending = Literal["complete", "abort"]
+
+
+class Sending(Protocol):
+    def headers(self, given: Headers) -> dict[str, str]: ...
+
+    def send(
+        self,
+        message: Message,
+        to: str | None,
+        due: When | None,
+        headers: Headers,
+        message_id: str | None,
+        expires: When | None,
+    ) -> str: ...
+
+    def publish(
+        self,
+        message: Message,
+        due: When | None,
+        headers: Headers,
+        message_id: str | None,
+        expires: When | None,
+    ) -> str: ...
+
+    def reply(
+        self, message: Message, to: ReplyTo | None, due: When | None, headers: Headers
+    ) -> str: ...
+
+    def enqueue(self, signature: Signature) -> str: ...
+
+
+class Timing(Protocol):
+    def request(
+        self, message: Message, due: When, name: str | None, headers: dict[str, str]
+    ) -> Timeout: ...
+
+    def find(self, cls: type[Message] | None) -> list[Timeout]: ...
+
+    def reschedule(
+        self, timeout: object, name: str | None, due: When | None, message: Message | None
+    ) -> Timeout | None: ...
+
+    def cancel(self, timeout: object, name: str | None) -> bool: ...
+
+
+class SagaScope(Protocol):
+    """The saga whose handler is running."""
+
+    saga_type: str
+    key: str
+    id: str
+    is_new: bool
+    originator: ReplyTo | None
+
+    @property
+    def timeouts(self) -> Timing: ...
+
+    def call(
+        self,
+        signature: Signature,
+        on_success: Any,
+        on_failure: Any,
+        undo: Signature | None,
+        timeout: timedelta | None,
+    ) -> str: ...
+
+    def end(self, ending: Ending, then: Message | None) -> None: ...
+
+
+class Scope(Protocol):
+    """One attempt at one message."""
+
+    now: datetime
+    message_id: str
+    headers: Mapping[str, str]
+    timeout: Timeout | None
+    running: SagaScope | None
+
+    def saga(self, method: str) -> SagaScope: ...
+
+    def sender(self) -> Sending: ...
+
+    def session(self) -> Any: ...
+
+    def reply_address(self) -> ReplyTo | None: ...

@@ -1,0 +1,184 @@
+"""Step three, decide: run a row's inputs through their programs, adding effects to the draft."""
+
+import logging
+from collections.abc import Callable, Container, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from celery_sagas.api.context import Context
+from celery_sagas.api.errors import InvalidArgument, SagasError
+from celery_sagas.api.history import Change
+from celery_sagas.api.message import Message
+from celery_sagas.api.scopes import ReplyTo, SagaScope
+from celery_sagas.api.timeouts import Timeout
+from celery_sagas.core import recovery
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Finish, Record
+from celery_sagas.core.ports import Guard
+from celery_sagas.core.route import Input, Routed
+from celery_sagas.core.rows import Address, but
+from celery_sagas.core.sender import Sender
+
+logger = logging.getLogger("celery_sagas")
+
+# The message that this thread or greenlet is handling.
+current_attempt: ContextVar["Attempt | None"] = ContextVar("celery_sagas.attempt", default=None)
+
+
+class Program(Protocol):
+    """Anything that can take an input: a class saga or a plain handler."""
+
+    def refusal(self, attempt: "Attempt", input: Any) -> str | None:
+        """Why the row belongs in the failed list, before any of users' code has run."""
+
+    def step(self, attempt: "Attempt", input: Any) -> str | None:
+        """Add effects to ``attempt.draft``. Returns why the row belongs in the failed list."""
+
+
+def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
+    """The last effect that it adds says what becomes of the row."""
+    draft, routed, start = attempt.draft, attempt.routed, len(attempt.draft.effects)
+    row, steps = routed.row, [(program_for(each), each) for each in routed.inputs]
+    problem = None
+
+    def step_all(_: Context) -> None:
+        for program, each in steps:
+            program.step(attempt, each)
+
+    token = current_attempt.set(attempt)
+    try:
+        if "expires" in row.meta and datetime.fromisoformat(row.meta["expires"]) <= draft.now:
+            _expire(draft, routed)
+        elif routed.message is None:
+            problem = steps[0][0].step(attempt, steps[0][1]) if steps else None
+        elif not (row.held and (problem := steps[0][0].refusal(attempt, steps[0][1]))):
+            attempt.run(routed.message, step_all)
+        attempt.report(start)
+        attempt.flush()
+    finally:
+        current_attempt.reset(token)
+        attempt.close()
+    if problem is None:
+        draft.add(Finish(row))
+    else:
+        recovery.park(draft, but(row, attempts=row.attempts + 1), problem)
+
+
+def _expire(draft: Draft, routed: Routed) -> None:
+    row = routed.row
+    cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
+    names = draft.setup.registry.saga_names
+    sagas = [each for each in routed.addresses if each.saga_type == names(each.saga_type)[0]]
+    changes = [draft.change("expired", address, **cause) for address in sagas]
+    for change in changes or [Change("expired", draft.now, "", None, None, **cause)]:
+        draft.add(Record(change))
+    fields = recovery.log_fields(row, routed.addresses)
+    logger.info("%s %s has expired, and is not handled.", row.type, row.message_id, extra=fields)
+
+
+class Attempt:
+    """One try at one row: what stands behind a ``Context``."""
+
+    def __init__(
+        self, draft: Draft, routed: Routed, guard: Guard, awaited: Container[Address] = ()
+    ) -> None:
+        self.draft = draft
+        self.routed = routed
+        self.guard = guard
+        # The sagas that later rows of the batch are for.
+        self.awaited = awaited
+        self.row = routed.row
+        self.now = draft.now
+        self.message_id = routed.row.message_id
+        self.headers: Mapping[str, str] = MappingProxyType(routed.row.headers)
+        self.timeout: Timeout | None = None
+        self.running: SagaScope | None = None
+        self.context = Context(self)
+        self._reported = 0
+        self._session: Any = None
+        self._over = False
+
+    def run(self, message: Message, receivers: Callable[[Context], None]) -> None:
+        """Run a message's receivers inside the middleware."""
+        start, outcomes = len(self.draft.effects), list[Exception | None]()
+
+        def innermost() -> None:
+            if outcomes:
+                raise SagasError("Middleware called call_next twice. To try again, raise.")
+            outcomes.append(None)
+            try:
+                receivers(self.context)
+                self.report(start)
+            except Exception as error:
+                outcomes[0] = error
+                raise
+
+        call_next: Callable[[], None] = innermost
+        for middleware in reversed(self.draft.setup.registry.middleware):
+            call_next = partial(middleware, message, self.context, call_next)
+        call_next()
+        # Half of a handler's work must not commit because middleware hid its error.
+        if outcomes and outcomes[0] is not None:
+            raise outcomes[0]
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        """Run one handler, and see that it has left the transaction whole."""
+        function(*arguments, self.context)
+        self.flush()
+
+    def report(self, start: int) -> None:
+        self.draft.report(max(start, self._reported))
+        self._reported = len(self.draft.effects)
+
+    def flush(self) -> None:
+        if self._session is not None:
+            self._session.flush()
+        self.guard.check()
+
+    def close(self) -> None:
+        self._over = True
+        # Or the cycles would keep the batch for the collector, at a tenth of a worker's time.
+        del self.context
+        self.running = None
+        if self._session is not None:
+            self._session.close()
+
+    def saga(self, method: str) -> SagaScope:
+        self._check_not_over()
+        if self.running is None:
+            raise InvalidArgument(
+                f"ctx.{method} needs a live saga, and this handler has none. A plain handler can "
+                "use ctx.send(..., delay=...) and ctx.enqueue instead."
+            )
+        return self.running
+
+    def sender(self) -> Sender:
+        self._check_not_over()
+        saga = self.running
+        origin = saga and {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id}
+        return Sender(self.draft.setup, self.draft.add, self.headers, origin)
+
+    def session(self) -> Any:
+        self._check_not_over()
+        if self._session is None:
+            self._session = self.guard.session()
+        return self._session
+
+    def use_session(self, session: Any) -> None:
+        """Make a framework's session, on this transaction's connection, the context's own."""
+        self._session = session
+
+    def reply_address(self) -> ReplyTo | None:
+        if self.row.kind in ("timeout", "outcome"):
+            raise InvalidArgument(
+                f"A {self.row.kind} has no sender to reply to. Use ctx.reply_to_originator."
+            )
+        address: ReplyTo | None = self.row.meta.get("reply_to", {})
+        return address
+
+    def _check_not_over(self) -> None:
+        if self._over:
+            raise SagasError("This context's message has been handled. Use sagas.send instead.")

@@ -1,0 +1,218 @@
+"""One transaction's list of effects, and the sagas as those effects will leave them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from celery_sagas.api.history import Change, Event
+from celery_sagas.api.times import When
+from celery_sagas.core import effects as fx
+from celery_sagas.core.ports import Reader, Setup
+from celery_sagas.core.rows import Address, CallRow, OutboxRow, SagaRow, TimeoutRow, but
+
+_ABSENT = object()
+# A saga with no more timeouts than this has them read with those of its batch mates.
+_FEW_TIMEOUTS = 8
+
+
+class Moment(NamedTuple):
+    """The database's time, tied to this process's monotonic clock, which no skew affects."""
+
+    now: datetime
+    monotonic: float
+
+
+@dataclass
+class Snapshots:
+    """What ``load`` gives: locked sagas, and the timeouts and calls that the inputs name."""
+
+    moment: Moment | None = None
+    # The claimed rows that are still ours.
+    mine: Collection[int] = ()
+    sagas: dict[Address, SagaRow] = field(default_factory=dict)
+    timeouts: dict[str, TimeoutRow | None] = field(default_factory=dict)
+    calls: dict[str, CallRow] = field(default_factory=dict)
+
+
+class Draft:
+    """Rows are never changed in place, so that ``undo`` only has to put the old ones back."""
+
+    def __init__(self, setup: Setup, reader: Reader, loaded: Snapshots | None = None) -> None:
+        self.setup = setup
+        self.reader = reader
+        self.loaded = loaded or Snapshots()
+        self.effects: list[fx.Effect] = []
+        self.sagas = dict(self.loaded.sagas)
+        # Changed rows by saga id, then by their own. None stands for one that is gone.
+        self.timeouts: defaultdict[str, dict[str, TimeoutRow | None]] = defaultdict(dict)
+        self.calls: defaultdict[str, dict[str, CallRow | None]] = defaultdict(dict)
+        self.scheduled: dict[str, bool] = {}
+        # The stored messages that have been finished or revived.
+        self.settled: dict[int, bool] = {}
+        self._names: dict[tuple[str, str], str] = {}
+        self._replaced: list[tuple[int, dict[Any, Any], Any, Any]] = []
+        self._read = dict(self.loaded.timeouts)
+        self._read_whole: dict[str, list[TimeoutRow]] = {}
+
+    @cached_property
+    def moment(self) -> Moment:
+        return self.loaded.moment or Moment(self.reader.now(), time.monotonic())
+
+    @property
+    def now(self) -> datetime:
+        return self.moment.now
+
+    def add(self, effect: fx.Effect) -> None:
+        self._apply(effect)
+        self.effects.append(effect)
+
+    def undo(self, length: int) -> None:
+        """Go back to when the list had that length."""
+        while self._replaced and self._replaced[-1][0] >= length:
+            _, table, key, old = self._replaced.pop()
+            if old is _ABSENT:
+                del table[key]
+            else:
+                table[key] = old
+        if any(isinstance(effect, fx.Lock) for effect in self.effects[length:]):
+            self._read, self._read_whole = dict(self.loaded.timeouts), {}
+        del self.effects[length:]
+
+    def add_outgoing(self, row: OutboxRow, due: When | None = None) -> None:
+        self.add(fx.Publish(row, due))
+
+    def change(self, event: Event, address: Address, **details: Any) -> Change:
+        saga = self.sagas[address]
+        return Change(event, self.now, *address, None if saga.status == "new" else saga.id, **details)
+
+    def report(self, start: int = 0) -> None:
+        """Give ``timeout_changing`` the changes from that place on. Receivers may add more."""
+        effects, changing = self.effects, self.setup.listener.changing
+        while start < len(effects):
+            effect = effects[start]
+            if isinstance(effect, fx.SetTimeout) or (
+                isinstance(effect, fx.Record) and effect.reported
+            ):
+                changing(effect.change, self)
+            start += 1
+
+    def lock(self, addresses: Iterable[Address]) -> None:
+        if missing := set(addresses) - self.sagas.keys():
+            for row in self.reader.lock_sagas(missing):
+                self.add(fx.Lock(row))
+
+    def read_timeouts(self, ids: Iterable[str]) -> None:
+        """Read ahead timeouts whose sagas are locked."""
+        if missing := [each for each in ids if each not in self._read]:
+            self._read |= dict.fromkeys(missing)
+            self._read |= {row.id: row for row in self.reader.read_timeouts(missing, lock=True)}
+
+    def timeout(self, saga: SagaRow, timeout_id: str) -> TimeoutRow | None:
+        if timeout_id in self.timeouts[saga.id]:
+            return self.timeouts[saga.id][timeout_id]
+        if saga.timeout_count:
+            self.read_timeouts([timeout_id])
+        row = self._read.get(timeout_id) if saga.timeout_count else None
+        return row if row and row.saga_id == saga.id else None
+
+    def timeout_named(self, saga: SagaRow, name: str) -> str | None:
+        """The id of the timeout that has, or in this transaction had, the name."""
+        if known := self._names.get((saga.id, name)):
+            return known
+        stored = self._few_timeouts(saga)
+        if stored is None:
+            stored = self.reader.timeout_named(saga.id, name)
+            self._read |= {row.id: row for row in stored}
+        return next((row.id for row in stored if row.name == name), None)
+
+    def timeouts_of(self, saga: SagaRow, types: Collection[str] | None) -> list[TimeoutRow]:
+        stored = self._few_timeouts(saga)
+        if stored is None:
+            stored = self.reader.timeouts_of([saga.id], types)
+        rows = {row.id: row for row in stored} | self.timeouts[saga.id]
+        return [row for row in rows.values() if row and (types is None or row.type in types)]
+
+    def call(self, saga_id: str, call_id: str) -> CallRow | None:
+        return self.calls[saga_id].get(call_id, self.loaded.calls.get(call_id))
+
+    def calls_of(self, saga_id: str, *statuses: str, most: int | None = None) -> list[CallRow]:
+        """The last to have succeeded come first."""
+        changed = self.calls[saga_id]
+        stored = self.reader.calls_of(saga_id, statuses, most and most + len(changed))
+        rows = ({row.id: row for row in stored} | changed).values()
+        found = [row for row in rows if row and row.status in statuses]
+        return sorted(found, key=lambda row: -row.position)[:most]
+
+    def _few_timeouts(self, saga: SagaRow) -> list[TimeoutRow] | None:
+        """All of its stored timeouts, or None if they are many: there may be 100,000."""
+        loaded = self.loaded.sagas.get(Address(saga.saga_type, saga.key))
+        if loaded is None or loaded.timeout_count > _FEW_TIMEOUTS:
+            return None
+        if not loaded.timeout_count or loaded.id != saga.id:
+            return []
+        if not self._read_whole:
+            mates = self.loaded.sagas.values()
+            whole: dict[str, list[TimeoutRow]] = {
+                each.id: [] for each in mates if 0 < each.timeout_count <= _FEW_TIMEOUTS
+            }
+            for row in self.reader.timeouts_of(whole, None):
+                whole[row.saga_id].append(row)
+                self._read[row.id] = row
+            self._read_whole = whole
+        return self._read_whole[saga.id]
+
+    def _apply(self, effect: fx.Effect) -> None:
+        match effect:
+            case fx.Record() | fx.Sent() | fx.Post():
+                pass
+            case fx.Finish(row) | fx.Revive(row):
+                self._set(self.settled, row.seq, True)
+            case fx.Save(address, state, version):
+                self._update(address, state=state, state_version=version, updated_at=self.now)
+            case fx.SetTimeout(_, before, after):
+                self._set_timeout(before, after)
+            case fx.Start(address, saga_id, meta):
+                started = SagaRow(*address, saga_id, "live", meta=meta, started_at=self.now)
+                self._set(self.sagas, address, started)
+            case fx.Complete(address):
+                ended = {"completed_at": self.now, "updated_at": self.now}
+                self._update(address, status="completed", state=None, meta={}, **ended)
+            case fx.Abort(address, then):
+                meta = self.sagas[address].meta | ({"then": then} if then else {})
+                self._update(address, status="aborting", meta=meta)
+            case fx.EndTimeouts(address):
+                self._update(address, timeout_count=0)
+            case fx.SaveCall(address, call):
+                self._set(self.calls[call.saga_id], call.id, call)
+                saga = self.sagas[address]
+                if saga.is_live(call.saga_id) and "calls" not in saga.meta:
+                    self._update(address, meta=saga.meta | {"calls": True})
+            case fx.DeleteCall(call):
+                self._set(self.calls[call.saga_id], call.id, None)
+            case fx.Publish(outgoing) if outgoing.key is not None:
+                self._set(self.scheduled, outgoing.key, True)
+            case fx.Unschedule(key):
+                self._set(self.scheduled, key, False)
+            case fx.Lock(saga):
+                self._set(self.sagas, Address(saga.saga_type, saga.key), saga)
+
+    def _set_timeout(self, before: TimeoutRow | None, after: TimeoutRow | None) -> None:
+        row = after or before
+        assert row is not None
+        self._set(self.timeouts[row.saga_id], row.id, after)
+        if row.name is not None:
+            self._set(self._names, (row.saga_id, row.name), row.id)
+        if step := bool(after) - bool(before):
+            address = Address(row.saga_type, row.key)
+            self._update(address, timeout_count=self.sagas[address].timeout_count + step)
+
+    def _update(self, address: Address, **changes: Any) -> None:
+        self._set(self.sagas, address, but(self.sagas[address], **changes))
+
+    def _set(self, table: dict[Any, Any], key: Any, value: Any) -> None:
+        self._replaced.append((len(self.effects), table, key, table.get(key, _ABSENT)))
+        table[key] = value

@@ -1,0 +1,194 @@
+"""Everything that a step can do, as values. None of it is written before the commit."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery_sagas.api.history import Change
+from celery_sagas.api.scopes import Ending
+from celery_sagas.api.times import When
+from celery_sagas.core.rows import (
+    Address,
+    CallRow,
+    MessageRow,
+    OutboxRow,
+    SagaRow,
+    StoredMessage,
+    TimeoutRow,
+)
+
+
+class Effect:
+    __slots__ = ()
+
+
+# Sending
+
+
+@dataclass(slots=True)
+class Post(Effect):
+    """Store a message for this endpoint. With ``once``, not if its id has been seen."""
+
+    row: MessageRow
+    due: When | None = None
+    expires: When | None = None
+    once: bool = False
+
+
+@dataclass(slots=True)
+class Publish(Effect):
+    """Put a row in the outbox. One with a key replaces the row that has that key."""
+
+    row: OutboxRow
+    due: When | None = None
+    expires: When | None = None
+
+
+@dataclass(slots=True)
+class Unschedule(Effect):
+    key: str
+
+
+@dataclass(slots=True)
+class Sent(Effect):
+    """A message was sent, published or replied, whether or not anyone receives it."""
+
+    message_id: str
+    type: str
+    body: bytes
+    headers: dict[str, str]
+    endpoints: tuple[str, ...]
+
+
+# Sagas
+
+
+@dataclass(slots=True)
+class Lock(Effect):
+    """A saga was locked in mid-step. Rolling back a savepoint gives that lock up."""
+
+    row: SagaRow
+
+
+@dataclass(slots=True)
+class Start(Effect):
+    address: Address
+    id: str
+    meta: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Save(Effect):
+    address: Address
+    state: bytes
+    version: int
+
+
+@dataclass(slots=True)
+class AskToEnd(Effect):
+    """``ctx.complete`` or ``ctx.abort``, which take effect when the handler has returned."""
+
+    ending: Ending
+    then: dict[str, Any] | None
+
+
+@dataclass(slots=True)
+class Abort(Effect):
+    address: Address
+    # The message to publish when its undos are done.
+    then: dict[str, Any] | None
+
+
+@dataclass(slots=True)
+class Complete(Effect):
+    """Erase the state, leaving the marker."""
+
+    address: Address
+    aborted: bool
+
+
+@dataclass(slots=True)
+class Record(Effect):
+    """An entry of the history. A ``reported`` one also goes to ``timeout_changing``."""
+
+    change: Change
+    reported: bool = False
+
+
+# Timeouts and calls
+
+
+@dataclass(slots=True)
+class SetTimeout(Effect):
+    """Request, move or remove a timeout, and record the change."""
+
+    change: Change
+    before: TimeoutRow | None
+    after: TimeoutRow | None
+
+
+@dataclass(slots=True)
+class EndTimeouts(Effect):
+    address: Address
+    saga_id: str
+
+
+@dataclass(slots=True)
+class SaveCall(Effect):
+    address: Address
+    row: CallRow
+
+
+@dataclass(slots=True)
+class DeleteCall(Effect):
+    row: CallRow
+
+
+@dataclass(slots=True)
+class DropDeadline(Effect):
+    """Delete a call's deadline unless it is due; with ``failed``, from the failed list too."""
+
+    key: str
+    message_id: str
+    hashed: bool
+    failed: bool
+
+
+# What becomes of a stored message
+
+
+@dataclass(slots=True)
+class Finish(Effect):
+    row: StoredMessage
+
+
+@dataclass(slots=True)
+class Park(Effect):
+    """Put it in the failed list. The row already has its error and time."""
+
+    row: StoredMessage
+
+
+@dataclass(slots=True)
+class Revive(Effect):
+    """Take it from the failed list, with the row's body and all its retries."""
+
+    row: StoredMessage
+
+
+@dataclass(slots=True)
+class HandBack(Effect):
+    """End the claim, and set some counts. With a ``delay`` the row waits that many seconds."""
+
+    row: StoredMessage
+    delay: float | None = None
+    # The sagas whose timeouts must stay behind it meanwhile; None if they are not known.
+    addresses: list[Address] | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Keep(Effect):
+    """Renew the claim for another try, and set some counts."""
+
+    row: StoredMessage
+    values: dict[str, Any]

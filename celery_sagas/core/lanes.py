@@ -1,0 +1,82 @@
+"""The lines that messages wait in, and the hints that say which saga a row is for.
+
+A lane is a number. Its upper half comes from the row's type. Its lower half says how to find the
+row's sagas: by decoding it, in the rows that name them, or by ``key_hash``. In the last case it
+is a fingerprint of the sender's routing, which a worker trusts only if its own is the same.
+Lane 0 holds what was stored in format 1.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from hashlib import blake2b
+
+from celery_sagas.api import keys
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.api.message import Message, family
+from celery_sagas.api.registry import Receivers, Registry
+
+UNROUTED, RECORDED = 0, 0xFFFF_FFFF
+
+
+def hash_of(text: str) -> int:
+    """63 bits. Two keys that share them can only make a timeout wait a little longer."""
+    digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+@lru_cache(maxsize=4096)
+def lane_of(type_name: str, routing: int) -> int:
+    return hash_of(type_name) & ~RECORDED | routing
+
+
+def hint(registry: Registry, message: Message, headers: Mapping[str, str]) -> tuple[int, int | None]:
+    """The lane and key hash of a message that is ready now. Lane 0 if there can be no hint."""
+    receivers = registry.receivers(type(message))
+    routing = _fingerprint(type(message), receivers)
+    try:
+        found = {
+            keys.key_of(saga.correlate(handler, message, headers))
+            for saga, handler in (receivers.sagas if routing else ())
+        }
+    except Unrecoverable:
+        return 0, None
+    if len(found) != 1:
+        return 0, None
+    return lane_of(message.__stored_names__[0], routing), hash_of(found.pop())
+
+
+def trusted(registry: Registry, sagas: Iterable[SagaDefinition]) -> dict[int, int]:
+    """For each type that these sagas take: its unrouted lane, and the one with our own hints."""
+    classes = {each for saga in sagas for cls in saga.handlers for each in family(cls)}
+    return {
+        lane_of(name, UNROUTED): lane_of(name, _fingerprint(cls, registry.receivers(cls)) or RECORDED)
+        for cls in classes
+        for name in cls.__stored_names__
+    }
+
+
+def needs_decoding(lane: int, ours: Mapping[int, int]) -> bool:
+    """Whether a lane may hold messages for the sagas, with no hint that can be trusted."""
+    return lane == 0 or (lane & RECORDED != RECORDED and ours.get(lane & ~RECORDED, lane) != lane)
+
+
+@lru_cache(maxsize=4096)
+def _fingerprint(cls: type[Message], receivers: Receivers) -> int:
+    """UNROUTED if users' code has a say in a key, since we cannot tell when that code changes."""
+    facts: list[object] = []
+    for saga, handler in receivers.sagas:
+        mark, fields = handler.mark, saga.cls.__key_fields__
+        names = keys.spread(mark.key or fields, len(fields))
+        if callable(mark.key) or any(isinstance(getattr(cls, n, None), property) for n in names):
+            return UNROUTED
+        for model, used in ((saga.cls, fields), (cls, names)):
+            hooks = model.__pydantic_decorators__
+            checked = {f for each in hooks.field_validators.values() for f in each.info.fields}
+            found = [model.model_fields[name] for name in used if name in model.model_fields]
+            if hooks.model_validators or checked & {"*", *used} or any(f.metadata for f in found):
+                return UNROUTED
+            strings = {k: v for k, v in model.model_config.items() if "str" in k}
+            facts.append(([str(each.annotation) for each in found], strings))
+        facts.append((saga.name, list(names), mark.header))
+    return 1 + hash_of(repr(facts)) % (RECORDED - 1) if facts else UNROUTED

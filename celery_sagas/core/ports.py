@@ -1,0 +1,110 @@
+"""What the engine is given, so that workers, frameworks and tests can all run the same one."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from celery_sagas.api.history import Change
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.scopes import Signature
+from celery_sagas.api.settings import Settings
+from celery_sagas.api.times import When
+from celery_sagas.core.effects import Effect
+from celery_sagas.core.rows import Address, CallRow, OutboxRow, SagaRow, StoredMessage, TimeoutRow
+
+
+class Publisher(Protocol):
+    def wake(self, outbox: bool = False) -> None:
+        """Have a worker look for ready messages, and at the outbox if asked. Never blocks."""
+
+    def wake_at(self, deadline: float) -> None:
+        """Wake a worker when ``time.monotonic()`` reaches the deadline. Never blocks."""
+
+    def connect(self) -> None:
+        """Raise ``BrokerUnavailable`` if publishing cannot work now."""
+
+    def publish(self, row: OutboxRow) -> None:
+        """Return once the broker has the row. Only ``BrokerUnavailable`` spends no attempt."""
+
+    def close(self) -> None: ...
+
+
+class PreparedTask(NamedTuple):
+    id: str
+    name: str
+    body: bytes
+    # From its countdown or eta, which is waited for in the database.
+    due: When | None
+
+
+class TaskCodec(Protocol):
+    def capture(self, signature: Signature, *, called: bool = False) -> bytes:
+        """Check a signature and give its JSON. A ``called`` one must have a single outcome."""
+
+    def name(self, captured: bytes) -> str:
+        """The name of the task, or of a chain's last task."""
+
+    def prepare(
+        self,
+        captured: bytes,
+        headers: dict[str, str],
+        report_to: dict[str, Any] | None = None,
+        argument: bytes | None = None,
+    ) -> PreparedTask:
+        """Fix the task's id, and make it send its outcome to the address ``report_to``."""
+
+
+class Outbox(Protocol):
+    def add_outgoing(self, row: OutboxRow, due: When | None = None) -> None: ...
+
+
+class Listener(Protocol):
+    def changing(self, change: Change, outbox: Outbox) -> None:
+        """A timeout changed, in a transaction that an exception here will fail."""
+
+    def committed(self, effects: Sequence[Effect]) -> None: ...
+
+    def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
+        """A message was charged an attempt."""
+
+
+class Reader(Protocol):
+    """What a step may read besides its snapshots, which would be too much to load each time."""
+
+    def now(self) -> datetime: ...
+
+    def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
+
+    def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]: ...
+
+    def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]: ...
+
+    def timeouts_of(
+        self, saga_ids: Collection[str], types: Collection[str] | None
+    ) -> list[TimeoutRow]: ...
+
+    def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
+        """The last to have succeeded come first."""
+
+    def lock_schedule(self, key: str) -> bool:
+        """Returns whether a task waits under that key."""
+
+
+class Guard(Protocol):
+    """The transaction, as far as a handler can reach it."""
+
+    def session(self) -> Any: ...
+
+    def check(self) -> None:
+        """Raise if the code that just returned has spoiled or ended the transaction."""
+
+
+@dataclass
+class Setup:
+    """An endpoint's settings and code."""
+
+    settings: Settings
+    registry: Registry
+    tasks: TaskCodec
+    listener: Listener

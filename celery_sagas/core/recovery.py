@@ -1,0 +1,143 @@
+"""From what went wrong in a transaction to what happens to each of its rows."""
+
+import logging
+import traceback
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from celery_sagas.api.errors import UnknownType, Unrecoverable
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
+from celery_sagas.core.route import Routed
+from celery_sagas.core.rows import Address, MessageRow, OutboxRow, StoredMessage, but
+
+logger = logging.getLogger("celery_sagas")
+
+# Stepping back doubles from the first of these to the second.
+_SHORTEST_STEP, _LONGEST_STEP = 0.02, 2.0
+_LONGEST_ERROR = 32_768
+# Far more than a run of real outages or collisions would bring one message.
+MOST_DISCONNECTS, MOST_CONFLICTS = 10, 100
+MOST_DEATHS = 3
+
+
+class Trouble(Enum):
+    OUTAGE = auto()  # The database failed before any handler ran.
+    BUSY_SAGA = auto()  # Someone else holds one of the sagas' locks.
+    UNBLAMED = auto()  # The write or the commit failed.
+    DISCONNECTED = auto()  # The connection was lost during or after a handler.
+    CONFLICT = auto()  # This transaction lost a deadlock or gave up on a lock.
+    NEWER_STATE = auto()  # The state needs code that is still being rolled out.
+    SUSPECTED = auto()  # A handler failed, perhaps over what an earlier one left behind.
+    FAILED = auto()  # A handler raised, ran out of time or ended the transaction.
+
+
+Remedy = Literal[
+    "hand back",  # for any worker to claim; this worker's turn ends
+    "go around",  # the rows of busy sagas step back, and the others run again
+    "one by one",  # every row runs again, alone and uncharged
+    "alone",  # the culprit runs again alone and uncharged; its mates run again together
+    "step back",  # it waits a little, uncharged; its mates run again together
+    "count conflict",  # it steps back, or is charged once it has had too many
+    "count disconnect",  # the same
+    "charge",  # it spends an attempt; its mates run again together
+]
+
+
+class Rule(NamedTuple):
+    in_a_batch: Remedy
+    alone: Remedy
+
+
+RECOVERY = {
+    Trouble.OUTAGE: Rule("hand back", "hand back"),
+    Trouble.BUSY_SAGA: Rule("go around", "go around"),
+    Trouble.UNBLAMED: Rule("one by one", "charge"),
+    Trouble.DISCONNECTED: Rule("count disconnect", "count disconnect"),
+    Trouble.CONFLICT: Rule("one by one", "count conflict"),
+    Trouble.NEWER_STATE: Rule("step back", "step back"),
+    Trouble.SUSPECTED: Rule("alone", "charge"),
+    Trouble.FAILED: Rule("charge", "charge"),
+}
+
+
+def charge(
+    draft: Draft, row: StoredMessage, routed: Routed | None, error: Exception, text: str
+) -> bool:
+    """Count a failed attempt. Returns True if the row stays claimed, to be tried again now.
+
+    ``routed`` is None when this process could not tell which sagas the row is for.
+    """
+    settings, attempts = draft.setup.settings, row.attempts + 1
+    delays, addresses = settings.retry_delays, routed.addresses if routed else None
+    asked = [each.attempts for each in routed.limits if each.attempts] if routed else []
+    round_is_over = attempts % (settings.immediate_retries + 1) == 0 or isinstance(
+        error, UnknownType
+    )
+    spent = attempts >= min(asked) if asked else round_is_over and row.rounds >= len(delays)
+    if spent or isinstance(error, (Unrecoverable, *settings.unrecoverable)):
+        park(draft, but(row, attempts=attempts), text)
+        return False
+    values = {"attempts": attempts, "error": text}
+    if not round_is_over:
+        draft.add(Keep(row, values))
+        return True
+    delay = delays[min(row.rounds, len(delays) - 1)] if delays else 0
+    draft.add(HandBack(row, delay, addresses, values | {"rounds": row.rounds + 1}))
+    names, fields = (row.type, row.message_id, type(error).__name__), log_fields(row, addresses)
+    logger.warning("%s %s failed with %s, and is retried in %g s.", *names, delay, extra=fields)
+    return False
+
+
+def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: int) -> None:
+    """Send a row to the back of the queue, uncharged. A long wait is logged ever less often."""
+    row, times = routed.row, routed.row.deferrals + 1
+    delay = min(_SHORTEST_STEP * 2 ** min(row.deferrals, 10), _LONGEST_STEP)
+    draft.add(HandBack(row, delay, routed.addresses, {"deferrals": times, **counts}))
+    if times.bit_count() == 1 and (level := level or (logging.WARNING if times >= 16 else 0)):
+        names, fields = (row.type, row.message_id), log_fields(row, routed.addresses)
+        logger.log(level, "%s %s waits, on try %d. %s", *names, times, why, extra=fields)
+
+
+def park(draft: Draft, row: StoredMessage, error: str) -> None:
+    if row.kind == "timeout":
+        stored = draft.reader.read_timeouts([row.meta["timeout_id"]], lock=True)
+        if not (stored and stored[0].trigger_id == row.message_id):
+            draft.add(Finish(row))
+            return
+    draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None)))
+    settings = draft.setup.settings
+    # A copy that the broker refused must not breed another.
+    if settings.error_queue is None or row.meta.get("destination") == settings.error_queue:
+        return
+    headers = row.headers | {
+        "celery_sagas.endpoint": settings.endpoint,
+        "celery_sagas.message_id": row.message_id,
+        "celery_sagas.type": row.type,
+        "celery_sagas.error": error[:4000],
+        "celery_sagas.attempts": str(row.attempts),
+        "celery_sagas.failed_at": draft.now.isoformat(),
+    }
+    meta = {"content_type": row.meta.get("content_type")}
+    copy = OutboxRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
+    draft.add(Publish(copy))
+
+
+def describe(error: BaseException) -> str:
+    """The cause on the first line, then the traceback, with its middle cut if it is long."""
+    cause = traceback.format_exception_only(error)[0].strip()[:2000]
+    text = f"{cause}\n\n{''.join(traceback.format_exception(error))}"
+    half = _LONGEST_ERROR // 2
+    return text if len(text) <= _LONGEST_ERROR else f"{text[:half]}\n[cut]\n{text[-half:]}"
+
+
+def summary(error: BaseException) -> str:
+    """One line about an outage, with none of the statement or its parameters."""
+    cause = getattr(error, "orig", None) or error
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+
+
+def log_fields(row: MessageRow, addresses: Sequence[Address] | None = None) -> dict[str, object]:
+    saga, key = addresses[0] if addresses else (row.saga_type, row.key)
+    return {"saga": saga, "key": key, "message_id": row.message_id}

@@ -1,0 +1,187 @@
+"""Step one, route: from a stored row to typed inputs, each with the address of its saga."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from celery_sagas.api import codec, keys
+from celery_sagas.api.decorators import Limits
+from celery_sagas.api.definition import Handler, SagaDefinition
+from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import PlainHandler, Registry
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core.rows import Address, MessageRow, StoredMessage
+
+
+@dataclass(slots=True)
+class Received:
+    """A message for a saga."""
+
+    # The key under the saga's stored name, then under each of its aliases.
+    addresses: list[Address]
+    message: Message
+    receiver: SagaDefinition
+    handler: Handler
+    # The state that the saga starts from. A reply has none, as it never starts a saga.
+    blank: Saga | None
+
+
+@dataclass(slots=True)
+class Heard:
+    """A message for a plain handler."""
+
+    message: Message
+    receiver: PlainHandler
+
+
+@dataclass(slots=True)
+class Fired:
+    """One version of a timeout is due."""
+
+    address: Address
+    receiver: SagaDefinition | None
+    timeout_id: str
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A called task, or its undo, has succeeded, failed or outlasted its deadline."""
+
+    address: Address
+    receiver: SagaDefinition | None
+    call_id: str
+    attempt: int
+    succeeded: bool
+    deadline: bool
+    # What an undo is given back.
+    result: bytes
+    # Set if an operator took this outcome from the failed list.
+    decision: Literal["retry", "discard"] | None
+
+
+@dataclass(slots=True)
+class Requested:
+    """An operator's change to a timeout, from the satellite. Its saga may not exist."""
+
+    address: Address | None
+    receiver: SagaDefinition | None
+    request: ChangeRequest
+
+
+Input = Received | Heard | Fired | Outcome | Requested
+
+
+@dataclass(slots=True)
+class Routed:
+    """A row and its inputs, which succeed or fail together."""
+
+    row: StoredMessage
+    inputs: list[Input]
+    addresses: list[Address]
+    # What the receivers' handlers ask for.
+    limits: list[Limits]
+    # Set for a message, whose receivers all run inside one pass through the middleware.
+    message: Message | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it is a timeout or a call's deadline, which must overtake nothing."""
+        return self.row.kind == "timeout" or "deadline" in self.row.meta
+
+
+def route(registry: Registry, row: StoredMessage) -> Routed:
+    if row.kind in ("unreadable", "outgoing"):
+        raise Unrecoverable(row.meta.get("problem", "It is not a message for this endpoint."))
+    if row.kind in ("timeout", "outcome", "request"):
+        return _for_own_saga(registry.saga(row.saga_type or ""), row)
+    cls = registry.message_class(row.type)
+    sagas, plain = _receivers(registry, row, cls) if cls else ((), ())
+    if cls is None or not (sagas or plain):
+        if row.kind == "event":
+            return Routed(row, [], [], [])
+        raise _nothing_handles(registry, row, cls)
+    routed = Routed(row, [], [], [], decode(cls, row.body))
+    assert routed.message is not None
+    for saga, handler in sagas:
+        if row.kind == "reply" and row.address:
+            received = Received([row.address], routed.message, saga, handler, None)
+        else:
+            received = correlate(saga, handler, routed.message, row.headers)
+        routed.inputs.append(received)
+        routed.addresses += received.addresses
+        routed.limits.append(handler.mark.limits)
+    for function in plain:
+        routed.inputs.append(Heard(routed.message, function))
+        routed.limits.append(registry.limits[function])
+    return routed
+
+
+def correlate(
+    saga: SagaDefinition, handler: Handler, message: Message, headers: Mapping[str, str]
+) -> Received:
+    blank = saga.correlate(handler, message, headers)
+    key = keys.key_of(blank)
+    return Received([Address(name, key) for name in saga.names], message, saga, handler, blank)
+
+
+def decode(cls: type[Message], body: bytes) -> Message:
+    try:
+        return codec.load(cls, body)
+    except InvalidArgument as error:
+        raise Unrecoverable(str(error)) from None
+
+
+def known(saga: SagaDefinition | None, name: str | None) -> SagaDefinition:
+    if saga is None:
+        raise UnknownType(
+            f'No saga named "{name}" is registered in this worker. If the class was renamed, give '
+            f'it aliases=["{name}"].'
+        )
+    return saga
+
+
+def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
+    address, meta, limits = row.address, row.meta, Limits()
+    found: Input
+    if row.kind == "request" or address is None:
+        due = meta["due"] and datetime.fromisoformat(meta["due"])
+        request = replace(ChangeRequest(**meta), due=due, payload=row.body or None)
+        found = Requested(address, saga, request)
+    elif row.kind == "timeout":
+        found = Fired(address, saga, meta["timeout_id"])
+        if saga and (cls := saga.timeout_class(row.type)):
+            limits = saga.timeout_handlers[cls].mark.limits
+    else:
+        how = row.type == "TaskSucceeded", "deadline" in meta, meta.get("result", "null").encode()
+        found = Outcome(address, saga, meta["call"], meta["attempt"], *how, meta.get("decision"))
+    return Routed(row, [found], [address] if address else [], [limits])
+
+
+def _receivers(
+    registry: Registry, row: MessageRow, cls: type[Message]
+) -> tuple[tuple[tuple[SagaDefinition, Handler], ...], tuple[PlainHandler, ...]]:
+    everyone = registry.receivers(cls)
+    if row.saga_type is None:
+        return everyone.sagas, everyone.plain
+    saga = known(registry.saga(row.saga_type), row.saga_type)
+    handler = saga.handler_for(cls)
+    return ((saga, handler),) if handler else (), everyone.plain if row.kind == "reply" else ()
+
+
+def _nothing_handles(registry: Registry, row: MessageRow, cls: type[Message] | None) -> Exception:
+    for saga in registry.sagas if cls and not row.address else ():
+        if cls and (handler := saga.handler_for(cls)):
+            return UnknownType(
+                f'"{row.type}" was sent as an ordinary message, but {handler.label} has reply=True '
+                "and takes it only as a reply. Answer the saga's own message with ctx.reply, or "
+                "drop reply=True and give the handler a key."
+            )
+    return UnknownType(
+        f'Nothing in this worker handles "{row.type}"'
+        + (f" for {row.saga_type}" if row.address else "")
+        + ". Register its saga or handler, route it to its endpoint with sagas_routes, or, "
+        f'if the class was renamed, give it aliases=["{row.type}"].'
+    )

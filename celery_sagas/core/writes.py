@@ -1,0 +1,200 @@
+"""The pure half of step four, commit: from a list of effects to the rows that must be written."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from celery_sagas.api.history import Change
+from celery_sagas.api.times import When, resolve
+from celery_sagas.core import effects as fx
+from celery_sagas.core import lanes
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.rows import (
+    Address,
+    CallRow,
+    MessageRow,
+    OutboxRow,
+    SagaRow,
+    StoredMessage,
+    TimeoutRow,
+    but,
+)
+
+LEASE = timedelta(seconds=1)
+
+_Row = TypeVar("_Row", MessageRow, OutboxRow)
+
+
+@dataclass
+class Writes:
+    sagas: list[SagaRow] = field(default_factory=list)
+    # Keys that were locked but have no saga.
+    unused: list[Address] = field(default_factory=list)
+    # Sagas for which held messages should be looked at again.
+    opened: set[Address] = field(default_factory=set)
+    history: list[Change] = field(default_factory=list)
+    old_timeouts: list[str] = field(default_factory=list)
+    new_timeouts: list[TimeoutRow] = field(default_factory=list)
+    # The ids of sagas that ended while they had timeouts.
+    ended: list[str] = field(default_factory=list)
+    # The ids of rows that are moot, if they are in the failed list.
+    moot: set[str] = field(default_factory=set)
+    calls: list[CallRow] = field(default_factory=list)
+    old_calls: list[str] = field(default_factory=list)
+    deadlines: list[fx.DropDeadline] = field(default_factory=list)
+    messages: list[MessageRow] = field(default_factory=list)
+    # Those of the messages that are dropped if their ids have been seen.
+    once: dict[str, MessageRow] = field(default_factory=dict)
+    outbox: list[OutboxRow] = field(default_factory=list)
+    # By key. None deletes.
+    scheduled: dict[str, OutboxRow | None] = field(default_factory=dict)
+    finished: list[StoredMessage] = field(default_factory=list)
+    parked: list[StoredMessage] = field(default_factory=list)
+    revived: list[StoredMessage] = field(default_factory=list)
+    # Claimed rows by whether they are handed back, and by their new values.
+    updated: defaultdict[tuple[bool, tuple[tuple[str, Any], ...]], list[int]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    # The sagas of rows that are about to wait.
+    routes: list[tuple[StoredMessage, list[Address]]] = field(default_factory=list)
+    # What follows the commit: whether there is work now, and the times of later wake-ups.
+    made_ready: bool = False
+    filled_outbox: bool = False
+    wake_ups: set[datetime] = field(default_factory=set)
+
+
+def writes_of(draft: Draft) -> Writes:
+    """It changes no effect, since a transaction that is run again must read the clock again."""
+    fold = _Fold(draft)
+    for effect in draft.effects:
+        fold.take(effect)
+    fold.finish()
+    return fold.writes
+
+
+def in_lane(row: MessageRow) -> int:
+    return row.lane or lanes.lane_of(row.type, lanes.RECORDED if row.routed else lanes.UNROUTED)
+
+
+class _Fold:
+    def __init__(self, draft: Draft) -> None:
+        self.writes = Writes()
+        self._draft = draft
+        self._settings = draft.setup.settings
+        self._horizon = timedelta(seconds=self._settings.eta_horizon)
+        self._locked = dict(draft.loaded.sagas)
+        # Each changed timeout as the database has it.
+        self._stored: dict[str, TimeoutRow | None] = {}
+        self._fired: set[str | None] = set()
+
+    def take(self, effect: fx.Effect) -> None:
+        writes = self.writes
+        match effect:
+            case fx.Record(change):
+                writes.history.append(change)
+            case fx.Finish(row):
+                writes.finished.append(row)
+            case fx.Save() | fx.Sent():
+                pass
+            case fx.SetTimeout(change, before):
+                writes.history.append(change)
+                self._stored.setdefault(str(change.timeout_id), before)
+                if change.event == "triggered":
+                    self._fired.add(change.trigger_id)
+            case fx.Start(address) | fx.Complete(address, aborted=True):
+                names = self._draft.setup.registry.saga_names(address.saga_type)
+                writes.opened.update(Address(name, address.key) for name in names)
+            case fx.Post():
+                self._post(effect)
+            case fx.Publish():
+                self._publish(effect)
+            case fx.Unschedule(key):
+                writes.scheduled[key] = None
+            case fx.EndTimeouts(_, saga_id):
+                writes.ended.append(saga_id)
+            case fx.DropDeadline(_, message_id, _, failed):
+                writes.deadlines.append(effect)
+                writes.moot.update([message_id] if failed else [])
+            case fx.Lock(saga):
+                self._locked[Address(saga.saga_type, saga.key)] = saga
+            case fx.Park(row):
+                writes.parked.append(row)
+            case fx.Revive(row):
+                writes.revived.append(row)
+                writes.made_ready = True
+            case fx.Keep(row, values):
+                values = values | {"leased_until": self._draft.now + LEASE}
+                writes.updated[False, tuple(values.items())].append(row.seq)
+            case fx.HandBack():
+                self._hand_back(effect)
+
+    def finish(self) -> None:
+        writes, draft = self.writes, self._draft
+        for address, saga in draft.sagas.items():
+            if saga.status == "new":
+                writes.unused.append(address)
+            elif saga is not self._locked[address]:
+                writes.sagas.append(saga)
+        for calls in draft.calls.values():
+            writes.calls += [row for row in calls.values() if row]
+            writes.old_calls += [call_id for call_id, row in calls.items() if not row]
+        old = [row for row in self._stored.values() if row]
+        writes.old_timeouts = [row.id for row in old]
+        # A staged timeout may have failed since it was read, so it is looked for too.
+        triggers = (row.trigger_id for row in old if row.status != "waiting")
+        writes.moot.update(each for each in triggers if each not in self._fired)
+        ended = set(writes.ended)
+        for saga_id, timeouts in draft.timeouts.items():
+            for row in filter(None, timeouts.values()):
+                if row.due_at <= draft.now + self._horizon and saga_id not in ended:
+                    row = but(row, status="staged")
+                    self._post(fx.Post(row.trigger()))
+                writes.new_timeouts.append(row)
+
+    def _post(self, post: fx.Post) -> None:
+        row = post.row
+        if post.once and row.message_id in self.writes.once:
+            return
+        at = row.available_at or self._time(row.type, post.due)
+        times = {"available_at": at, "ordered_at": row.ordered_at or at}
+        row = but(row, announced=self._expect(at), lane=in_lane(row), **times)
+        self.writes.messages.append(self._expiring(row, post.expires))
+        if post.once:
+            self.writes.once[row.message_id] = row
+
+    def _publish(self, publish: fx.Publish) -> None:
+        at = self._time(publish.row.type, publish.due)
+        row = self._expiring(but(publish.row, available_at=at, due_at=at), publish.expires)
+        self.writes.filled_outbox |= at <= self._draft.now
+        if row.key is None:
+            self.writes.outbox.append(row)
+        else:
+            self.writes.scheduled[row.key] = row
+
+    def _hand_back(self, back: fx.HandBack) -> None:
+        values = back.values
+        if back.delay is not None:
+            at = self._draft.now + timedelta(seconds=back.delay)
+            values = values | {"available_at": at, "announced": self._expect(at)}
+        if back.addresses is not None and not back.row.routed:
+            self.writes.routes.append((back.row, back.addresses))
+        self.writes.updated[True, tuple(values.items())].append(back.row.seq)
+
+    def _expiring(self, row: _Row, expires: When | None) -> _Row:
+        if expires is not None:
+            row.meta = row.meta | {"expires": resolve(expires, self._draft.now).isoformat()}
+        return row
+
+    def _expect(self, at: datetime) -> bool:
+        """Arrange a wake-up for a row that is available then, unless that is too far off."""
+        now = self._draft.now
+        if at <= now:
+            self.writes.made_ready = True
+        elif at <= now + self._horizon:
+            self.writes.wake_ups.add(at)
+        return at <= now + self._horizon
+
+    def _time(self, type_name: str, due: When | None) -> datetime:
+        now = self._draft.now
+        return max(self._settings.due(type_name, due, now), now) if due else now
