@@ -90,6 +90,8 @@ class Attempt:
         self.guard = guard
         # The sagas that later rows of the batch are for.
         self.awaited = awaited
+        # Set if it took over a saga's object from an earlier row, which may then be to blame.
+        self.inherits = False
         self.row = routed.row
         self.now = draft.now
         self.message_id = routed.row.message_id

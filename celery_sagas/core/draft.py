@@ -53,6 +53,8 @@ class Draft:
         self.scheduled: dict[str, bool] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
+        # Sagas whose programs hold newer state than their rows.
+        self.unsaved: set[Address] = set()
         self._names: dict[tuple[str, str], str] = {}
         self._replaced: list[tuple[int, dict[Any, Any], Any, Any]] = []
         self._read = dict(self.loaded.timeouts)

@@ -1,14 +1,14 @@
 """Timeout changes that arrived through the satellite."""
 
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import MessageRow, Address
-from celery_sagas.engine.timeouts import rejection
-from celery_sagas.engine.unit import Unit
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.route import Requested
+from celery_sagas.core.rows import MessageRow
+from celery_sagas.features.timeouts import SagaTimeouts, reject
 
 REQUEST_TYPE = "SagaTimeoutManagement"
 
@@ -29,14 +29,10 @@ def request_row(
     return row
 
 
-def apply_stored(unit: Unit, row: MessageRow) -> None:
-    assert row.saga_type is not None
-    due = row.meta["due"] and datetime.fromisoformat(row.meta["due"])
-    request = replace(ChangeRequest(**row.meta), due=due, payload=row.body or None)
-    instance = None if row.key is None else unit.instances[Address(row.saga_type, row.key)]
-    if instance and instance.is_live(row.saga_id):
-        instance.timeouts.apply(request)
-        instance.timeouts.keep_changes()
+def apply(draft: Draft, row: MessageRow, requested: Requested) -> None:
+    address = requested.address
+    if address and draft.sagas[address].is_live(row.saga_id):
+        SagaTimeouts(draft, address).apply(requested.request)
     else:
-        blank = Change("rejected", unit.now, row.saga_type, None, row.saga_id)
-        unit.record(rejection(blank, request, "SagaNotFound"), report=True)
+        blank = Change("rejected", draft.now, str(row.saga_type), None, row.saga_id)
+        reject(draft, blank, requested.request, "SagaNotFound")

@@ -1,0 +1,1 @@
+"""Each feature's rules in one place: timeouts, calls, order, the inbox and the outbox."""

@@ -1,0 +1,209 @@
+"""The one path by which a timeout changes, for handlers, ``sagas.timeouts`` and the satellite."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from celery_sagas.api import codec
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.history import Change, Event
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message, check_message, family
+from celery_sagas.api.stored import stored_name
+from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
+from celery_sagas.api.times import When, resolve
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Effect, EndTimeouts, Record, SetTimeout
+from celery_sagas.core.route import known
+from celery_sagas.core.rows import Address, TimeoutRow, but
+
+
+class SagaTimeouts:
+    """The timeouts of one locked saga. ``cause`` is the id of the message being handled."""
+
+    def __init__(self, draft: Draft, address: Address, cause: str | None = None) -> None:
+        self._draft = draft
+        self._address = address
+        self._cause = cause
+        self._definition = draft.setup.registry.saga(address.saga_type)
+
+    def request(
+        self, message: Message, due: When, name: str | None, headers: dict[str, str]
+    ) -> Timeout:
+        type_name, payload, copy = self._capture(message)
+        if name is not None and (pending := self.get(self._target(None, name))):
+            request = ChangeRequest("Reschedule", pending.id, due, payload, type=type_name)
+            return self._view(self._move(pending, request, headers)[1], copy)
+        draft = self._draft
+        saga = *self._address, draft.sagas[self._address].id
+        due_at = draft.setup.settings.due(type_name, due, draft.now)
+        content = type_name, payload, codec.JSON, headers
+        row = TimeoutRow(new_id(), *saga, name, *content, 1, new_id(), due_at)
+        self._set("requested", None, row)
+        return self._view(row, copy)
+
+    def reschedule(
+        self, timeout: object, name: str | None, due: When | None, message: Message | None
+    ) -> Timeout | None:
+        check_reschedule(due, message)
+        type_name, payload, copy = (None, None, None) if message is None else self._capture(message)
+        target = self._target(timeout, name)
+        _, row = self.apply(ChangeRequest("Reschedule", target, due, payload, type=type_name))
+        return self._view(row, copy) if row else None
+
+    def cancel(self, timeout: object, name: str | None) -> bool:
+        change, _ = self.apply(ChangeRequest("Cancel", self._target(timeout, name)))
+        return not change.rejection
+
+    def find(self, cls: type[Message] | None) -> list[Timeout]:
+        types = None if cls is None else {n for each in family(cls) for n in each.__stored_names__}
+        found = self._draft.timeouts_of(self._draft.sagas[self._address], types)
+        return [self._view(row) for row in sorted(found, key=lambda row: (row.due_at, row.id))]
+
+    def get(self, timeout_id: str | None) -> TimeoutRow | None:
+        saga = self._draft.sagas[self._address]
+        return self._draft.timeout(saga, timeout_id) if timeout_id and saga.status == "live" else None
+
+    def apply(self, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
+        """Apply or reject a request. Returns what happened, and the timeout if it is pending."""
+        row = self.get(request.timeout_id)
+        if row is None or request.expected_version not in (None, row.version):
+            blank = self._draft.change("rejected", self._address, message_id=self._cause)
+            reason = "TimeoutNotFound" if row is None else "VersionMismatch"
+            return reject(self._draft, blank, request, reason), row
+        if request.change == "Cancel":
+            return self._set("cancelled", row, None, request), None
+        return self._move(row, request, row.headers)
+
+    def fire(self, row: TimeoutRow) -> None:
+        """Remove the timeout before its handler runs, which may then request its name again."""
+        self._set("triggered", row, None)
+
+    def end(self, start: int) -> bool:
+        """End them all with the saga, whose last handler began at that place in the effects.
+
+        What that handler recorded of the saga is dropped. Returns whether the saga had any before.
+        """
+        draft = self._draft
+        later = draft.effects[start:]
+        kept = [effect for effect in later if not self._is_own(effect)]
+        if len(kept) < len(later):
+            draft.undo(start)
+            for effect in kept:
+                draft.add(effect)
+        saga = draft.sagas[self._address]
+        if saga.timeout_count:
+            draft.add(EndTimeouts(self._address, saga.id))
+        return saga.timeout_count > 0
+
+    def _is_own(self, effect: Effect) -> bool:
+        if not isinstance(effect, SetTimeout | Record):
+            return False
+        change = effect.change
+        return (change.saga_type, change.key) == self._address
+
+    def _move(
+        self, old: TimeoutRow, request: ChangeRequest, headers: dict[str, str]
+    ) -> tuple[Change, TimeoutRow]:
+        draft = self._draft
+        row = but(old, version=old.version + 1, trigger_id=new_id(), status="waiting")
+        row.headers = headers
+        if request.payload is not None:
+            row.type = request.type or row.type
+            row.payload, row.content_type = request.payload, request.content_type
+        if request.due is not None and request.operation_id is not None:
+            # An operator's time is kept as given, even where tests shorten timeouts.
+            row.due_at = resolve(request.due, draft.now)
+        elif request.due is not None:
+            row.due_at = draft.setup.settings.due(row.type, request.due, draft.now)
+        return self._set("rescheduled", old, row, request), row
+
+    def _set(
+        self,
+        event: Event,
+        before: TimeoutRow | None,
+        after: TimeoutRow | None,
+        request: ChangeRequest | None = None,
+    ) -> Change:
+        row = after or before
+        assert row is not None
+        saga, version = (*self._address, row.saga_id), (row.id, row.version, row.trigger_id)
+        change = Change(event, self._draft.now, *saga, row.type, self._cause, *version, row.due_at)
+        if request is not None:
+            vars(change).update(_who(request))
+        if after is not None:
+            change.payload, change.content_type = row.payload, row.content_type
+        self._draft.add(SetTimeout(change, before, after))
+        return change
+
+    def _target(self, timeout: object, name: str | None) -> str | None:
+        if (timeout is None) == (name is None):
+            raise InvalidArgument("Say which timeout: give a Timeout or its id, or else name=.")
+        if name is None:
+            return timeout_id(timeout)
+        saga = self._draft.sagas[self._address]
+        return self._draft.timeout_named(saga, check_name("A timeout's name", name))
+
+    def _capture(self, message: Message) -> tuple[str, bytes, Message]:
+        check_message(message)
+        known(self._definition, self._address.saga_type).check_timeout(message)
+        payload, copy = codec.capture(message, self._draft.setup.settings.max_bytes)
+        return stored_name(type(message)), payload, copy
+
+    def _view(self, row: TimeoutRow, message: Message | None = None) -> Timeout:
+        return view(row, self._draft.now, self._definition, message)
+
+
+def check_reschedule(due: When | None, message: object) -> None:
+    if due is None and message is None:
+        raise InvalidArgument("There is nothing to change: give at=, delay= or message=.")
+
+
+def reject(draft: Draft, blank: Change, request: ChangeRequest, reason: str) -> Change:
+    change = replace(
+        blank,
+        timeout_id=request.timeout_id,
+        due_at=None if request.due is None else resolve(request.due, blank.at),
+        requested_change=request.change,
+        rejection=reason,
+        **_who(request),
+    )
+    draft.add(Record(change, reported=True))
+    return change
+
+
+def view(
+    row: TimeoutRow,
+    now: datetime,
+    definition: SagaDefinition | None,
+    message: Message | None = None,
+) -> Timeout:
+    return Timeout(
+        row.id,
+        row.version,
+        row.due_at,
+        row.name,
+        row.type,
+        _decoded(row, definition) if message is None else message,
+        row.payload,
+        row.content_type,
+        row.saga_type,
+        row.saga_id,
+        row.key,
+        now - row.due_at >= OVERDUE_AFTER,
+        row.status == "failed",
+    )
+
+
+def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | None:
+    cls = definition.timeout_class(row.type) if definition else None
+    try:
+        return codec.load(cls, row.payload) if cls else None
+    except InvalidArgument:
+        return None
+
+
+def _who(request: ChangeRequest) -> dict[str, Any]:
+    return {"operation_id": request.operation_id, "actor": request.actor, "reason": request.reason}
