@@ -28,6 +28,10 @@ logger = logging.getLogger("celery_sagas")
 current_attempt: ContextVar["Attempt | None"] = ContextVar("celery_sagas.attempt", default=None)
 
 
+class RunAlone(BaseException):
+    """The batch took a short cut that this handler would notice. No handler may catch it."""
+
+
 class Program(Protocol):
     """Anything that can take an input: a class saga or a plain handler."""
 

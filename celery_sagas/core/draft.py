@@ -53,8 +53,8 @@ class Draft:
         self.scheduled: dict[str, bool] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
-        # Sagas whose programs hold newer state than their rows.
-        self.unsaved: set[Address] = set()
+        # Sagas whose objects are newer than their rows.
+        self.carried: dict[Address, fx.Carry | None] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._replaced: list[tuple[int, dict[Any, Any], Any, Any]] = []
         self._read = dict(self.loaded.timeouts)
@@ -175,6 +175,9 @@ class Draft:
                 self._set(self.settled, row.seq, True)
             case fx.Save(address, state, version):
                 self._update(address, state=state, state_version=version, updated_at=self.now)
+                self._set(self.carried, address, None)
+            case fx.Carry(address):
+                self._set(self.carried, address, effect)
             case fx.SetTimeout(_, before, after):
                 self._set_timeout(before, after)
             case fx.Start(address, saga_id, meta):
@@ -183,6 +186,7 @@ class Draft:
             case fx.Complete(address):
                 ended = {"completed_at": self.now, "updated_at": self.now}
                 self._update(address, status="completed", state=None, meta={}, **ended)
+                self._set(self.carried, address, None)
             case fx.Abort(address, then):
                 meta = self.sagas[address].meta | ({"then": then} if then else {})
                 self._update(address, status="aborting", meta=meta)

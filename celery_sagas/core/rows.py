@@ -176,3 +176,17 @@ class CallRow:
     position: int = 0
     # Set if its saga ended while an outcome could still matter.
     abandoned_at: datetime | None = None
+
+
+@dataclass
+class SlowRow:
+    """A handler that has been running for long, as its worker last saw it."""
+
+    message_seq: int
+    token: str
+    message_id: str
+    type: str
+    worker: str
+    stack: str
+    since: datetime
+    alive_until: datetime

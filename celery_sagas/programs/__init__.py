@@ -5,13 +5,8 @@ from celery_sagas.core.route import Heard, Input
 from celery_sagas.programs.class_saga import ClassSagas
 from celery_sagas.programs.plain import PlainHandlers
 
+_CLASS_SAGAS, _PLAIN_HANDLERS = ClassSagas(), PlainHandlers()
 
-class Programs:
-    """The programs of one transaction, which may keep sagas' objects from input to input."""
 
-    def __init__(self) -> None:
-        self.class_sagas = ClassSagas()
-        self._plain = PlainHandlers()
-
-    def __call__(self, input: Input) -> Program:
-        return self._plain if isinstance(input, Heard) else self.class_sagas
+def program_for(input: Input) -> Program:
+    return _PLAIN_HANDLERS if isinstance(input, Heard) else _CLASS_SAGAS

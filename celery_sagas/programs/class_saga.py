@@ -18,7 +18,7 @@ from celery_sagas.core.rows import Address, CallRow, MessageRow
 from celery_sagas.features import outcomes, requests
 from celery_sagas.features.timeouts import SagaTimeouts, view
 from celery_sagas.programs.running import RunningSaga
-from celery_sagas.programs.states import States
+from celery_sagas.programs import states
 
 logger = logging.getLogger("celery_sagas")
 
@@ -26,9 +26,6 @@ _PRECEDENCE = ("live", "aborting", "completed", "new")
 
 
 class ClassSagas:
-    def __init__(self) -> None:
-        self.states = States()
-
     def refusal(self, attempt: Attempt, input: Received) -> str | None:
         """A held message is refused if it has waited in vain."""
         saga, name = input.receiver, type(input.message).__name__
@@ -122,11 +119,11 @@ class ClassSagas:
         message: Message,
         blank: Saga | None = None,
     ) -> None:
-        held = self.states.take(attempt, address, blank)
+        held = states.take(attempt, address, blank, handler.label)
         attempt.running = running = RunningSaga(attempt, address, is_new=blank is not None)
         attempt.call(handler.function, held.saga, message)
         ending = running.ending()
-        self.states.put_back(attempt, address, held, handler.label, ending and ending.ending)
+        states.put_back(attempt, address, held, ending.ending if ending else None)
         if ending:
             running.finish(ending)
         attempt.running = None

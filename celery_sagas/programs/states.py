@@ -2,73 +2,75 @@
 
 import gc
 import sys
+from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Ending
-from celery_sagas.core.decide import Attempt
+from celery_sagas.core.decide import Attempt, RunAlone
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Save
+from celery_sagas.core.effects import Carry, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
 
-class Held(NamedTuple):
+@dataclass(slots=True)
+class Held:
     definition: SagaDefinition
     saga: Saga
-    # The types of its fields before the handler ran.
+    # The types of its fields as loaded, the handler that last changed it, and how many have.
     types: list[type]
+    label: str = ""
+    turns: int = 0
 
 
-class States:
-    def __init__(self) -> None:
-        # Objects that are newer than their rows, with the handler that last changed each.
-        self._carried: dict[Address, tuple[Held, str]] = {}
-
-    def take(self, attempt: Attempt, address: Address, blank: Saga | None) -> Held:
-        if carried := self._carried.pop(address, None):
-            attempt.inherits = True
-            return carried[0]
-        draft = attempt.draft
+def take(attempt: Attempt, address: Address, blank: Saga | None, label: str) -> Held:
+    draft = attempt.draft
+    if carry := draft.carried.get(address):
+        held, attempt.inherits = _unspoiled(carry), True
+    else:
         definition = known(draft.setup.registry.saga(address.saga_type), address.saga_type)
         row = draft.sagas[address]
         saga = definition.load(row.state or b"", row.state_version) if blank is None else blank
-        return Held(definition, saga, _types(saga) if address in attempt.awaited else [])
-
-    def put_back(
-        self, attempt: Attempt, address: Address, held: Held, label: str, ending: Ending | None
-    ) -> None:
-        _check_key(held.saga, address, label)
-        if ending == "complete":
-            attempt.draft.unsaved.discard(address)
-            return
-        if not ending and address in attempt.awaited and _is_as_if_loaded(held):
-            self._carried[address] = held, label
-            attempt.draft.unsaved.add(address)
-        else:
-            save(attempt.draft, address, held.definition, held.saga, label)
-
-    def save_all(self, draft: Draft) -> None:
-        """For those whose later messages did not reach a handler after all."""
-        while self._carried:
-            address, (held, label) = self._carried.popitem()
-            save(draft, address, held.definition, held.saga, label)
+        held = Held(definition, saga, _types(saga) if address in attempt.awaited else [])
+    held.label, held.turns = label, held.turns + 1
+    return held
 
 
-def save(draft: Draft, address: Address, definition: SagaDefinition, saga: Saga, by: str) -> None:
+def put_back(attempt: Attempt, address: Address, held: Held, ending: Ending | None) -> None:
+    _check_key(held.saga, address, held.label)
+    if not ending and address in attempt.awaited and _is_as_if_loaded(held):
+        attempt.draft.add(Carry(address, held, held.turns))
+    elif ending != "complete":
+        save(attempt.draft, address, held)
+
+
+def save_carried(draft: Draft) -> None:
+    """For the sagas whose later rows did not reach a handler after all."""
+    for carry in list(filter(None, draft.carried.values())):
+        save(draft, carry.address, _unspoiled(carry))
+
+
+def save(draft: Draft, address: Address, held: Held) -> None:
     try:
-        state = definition.dump(saga, draft.setup.settings.max_bytes)
+        state = held.definition.dump(held.saga, draft.setup.settings.max_bytes)
     except InvalidArgument as error:
-        raise Unrecoverable(f"{by} left state that cannot be stored. {error}") from None
-    draft.add(Save(address, state, definition.version))
-    draft.unsaved.discard(address)
+        raise Unrecoverable(f"{held.label} left state that cannot be stored. {error}") from None
+    draft.add(Save(address, state, held.definition.version))
+
+
+def _unspoiled(carry: Carry) -> Held:
+    held: Held = carry.held
+    if held.turns != carry.turns:
+        raise RunAlone
+    return held
 
 
 def _check_key(saga: Saga, address: Address, label: str) -> None:

@@ -1,21 +1,17 @@
 """Creating and upgrading the tables, and checking that this has been done."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from celery_sagas.api.errors import SchemaError
-from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.database import Database
 from celery_sagas.store.tables import VERSION_TABLE
 
 # The newest revision in alembic/versions. Revisions are numbered, so they compare as text.
-REVISION = "0001"
+REVISION = "0002"
 
-_POSTGRESQL_LOCK = 0x5A6A5_5C4E3A
 # Alembic keeps the running migration in module globals.
 _alembic_in_use = threading.Lock()
 
@@ -30,7 +26,7 @@ def migrate(database: Database, scripts: Path | None = None, table: str = VERSIO
     config = Config()
     config.set_main_option("script_location", str(scripts or _scripts()).replace("%", "%%"))
     head = ScriptDirectory.from_config(config).get_current_head() or ""
-    with _alembic_in_use, database.begin() as connection, _alone(connection):
+    with _alembic_in_use, database.begin() as connection, database.dialect.migrating(connection):
         # In a rolling deploy, newer code may already have gone further.
         if (stored_revision(connection, table) or "") < head:
             config.attributes.update(connection=connection, version_table=table)
@@ -58,22 +54,3 @@ def _scripts() -> Path:
     package = Path(__file__).parent.parent
     installed = package / "_migrations"
     return installed if installed.is_dir() else package.parent / "alembic"
-
-
-@contextmanager
-def _alone(connection: sa.Connection) -> Iterator[None]:
-    """Keep other migrators waiting. On SQLite the transaction already does."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_LOCK)))
-    if connection.dialect.name not in MYSQL:
-        yield
-        return
-    # MySQL commits at each DDL statement, so this lock belongs to the connection.
-    name = "CONCAT('celery_sagas.', MD5(DATABASE()))"
-    if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 600)").scalar():
-        raise SchemaError("Another migration has been running for ten minutes. Try again later.")
-    try:
-        yield
-        connection.exec_driver_sql("COMMIT")
-    finally:
-        connection.exec_driver_sql(f"SELECT RELEASE_LOCK({name})")

@@ -15,36 +15,51 @@ from celery_sagas.store.tables import PREFIX
 
 _S = TypeVar("_S", bound="sa.Select[Any]")
 
-# ``Store.execute`` gives every statement these two parameters.
+# Every statement is given these two parameters.
 ENDPOINT: sa.BindParameter[str] = sa.bindparam("p_endpoint")
 _CLOCK = sa.bindparam("p_clock", type_=UtcTime())
+MOMENT = sa.bindparam("moment", type_=UtcTime())
+MOST = sa.bindparam("most", type_=sa.Integer)
 
-POSTGRESQL_NOW = "timezone('UTC', statement_timestamp())"
 
+class spelled(sa.ColumnElement[Any]):
+    """An expression as PostgreSQL and MySQL spell it, with ``{}`` for a number's parameter.
 
-class _DatabaseNow(sa.ColumnElement[Any]):
+    On SQLite it is NULL.
+    """
+
     inherit_cache = True
-    _traverse_internals = []
-    type = UtcTime()
+    _traverse_internals = [("texts", InternalTraversal.dp_string_list)]
+
+    def __init__(self, type_: Any, postgresql: str, mysql: str, parameter: str = "") -> None:
+        self.type = type_
+        self.texts = postgresql, mysql, parameter
 
 
-@compiles(_DatabaseNow)
-def _no_server_clock(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
-    return "NULL"
+@compiles(spelled)
+def _spell(element: spelled, compiler: SQLCompiler, **kw: Any) -> str:
+    postgresql, mysql, name = element.texts
+    text = {"postgresql": postgresql, **dict.fromkeys(MYSQL, mysql)}.get(compiler.dialect.name)
+    if text and name:
+        return text.format(compiler.process(sa.bindparam(name, type_=sa.Integer), **kw))
+    return text or "NULL"
 
 
-@compiles(_DatabaseNow, "postgresql")
-def _postgresql_now(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
-    return POSTGRESQL_NOW
-
-
-@compiles(_DatabaseNow, *MYSQL)
-def _mysql_now(element: _DatabaseNow, compiler: SQLCompiler, **kw: Any) -> str:
-    return "UTC_TIMESTAMP(6)"
-
-
+_SERVER_TIME = "timezone('UTC', statement_timestamp())", "UTC_TIMESTAMP(6)"
 # The database's clock, unless the store was given another.
-NOW = sa.func.coalesce(_CLOCK, _DatabaseNow(), type_=UtcTime())
+NOW = sa.func.coalesce(_CLOCK, spelled(UtcTime(), *_SERVER_TIME), type_=UtcTime())
+# That, plus what ``Sql.after`` was given.
+LATER = sa.func.coalesce(
+    sa.bindparam("p_later", type_=UtcTime()),
+    spelled(
+        UtcTime(),
+        _SERVER_TIME[0] + " + {} * interval '1 microsecond'",
+        _SERVER_TIME[1] + " + INTERVAL {} MICROSECOND",
+        "p_microseconds",
+    ),
+    type_=UtcTime(),
+)
+SESSION_ID = spelled(sa.BigInteger(), "pg_backend_pid()", "CONNECTION_ID()")
 
 
 class among(sa.ColumnElement[bool]):
@@ -136,3 +151,13 @@ def _hinted_delete(element: Any, compiler: Any, **kw: Any) -> str:
     name = element.table.name
     plain: str = compiler.visit_delete(element, **kw)
     return plain.replace(f"FROM {name}", f"{name} FROM {name} {element.hint}", 1)
+
+
+class Sweep:
+    """A change to the rows whose primary keys a query finds. It gives back ``returning``."""
+
+    def __init__(
+        self, change: sa.Update | sa.Delete, find: sa.Select[Any], *returning: sa.Column[Any]
+    ) -> None:
+        self.change, self.find, self.returning = change, find, returning
+        self.key = find.selected_columns[0]

@@ -1,4 +1,4 @@
-"""The tables. ``model.rows`` says what their columns mean; ``alembic/`` creates them."""
+"""The tables. ``core.rows`` says what their columns mean; ``alembic/`` creates them."""
 
 from typing import Any
 
@@ -70,6 +70,11 @@ messages = _table(
     _count("deferrals"),
     sa.Column("error", LongText),
     sa.Column("failed_at", UtcTime),
+    sa.Column("lane", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("key_hash", sa.BigInteger),
+    _count("conflicts"),
+    _index("messages_lane", "endpoint", "lane", "available_at", "seq"),
+    _index("messages_key_hash", "key_hash", having="key_hash"),
     _index("messages_available", "endpoint", "available_at", "seq"),
     _index("messages_unrouted", "endpoint", "routed", "ordered_at"),
     _index("messages_key", "key", "ordered_at", having="key"),
@@ -84,6 +89,20 @@ waits = _table(
     _required("key", Name()),
     sa.PrimaryKeyConstraint("message_seq", "saga_type", "key"),
     _index("waits_key", "key"),
+)
+
+# The messages whose handlers have been running for long. Their workers renew these rows.
+slow = _table(
+    "slow",
+    _required("message_seq", sa.BigInteger),
+    _required("token", Token()),
+    _required("message_id", Name()),
+    _required("type", Name()),
+    _required("worker", Name()),
+    _required("stack", LongText),
+    _required("since", UtcTime),
+    _required("alive_until", UtcTime),
+    sa.PrimaryKeyConstraint("message_seq", "token"),
 )
 
 sagas = _table(

@@ -1,0 +1,25 @@
+"""One class for each kind of database. Differences between them end here."""
+
+from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.dialects.mysql import MySql
+from celery_sagas.store.dialects.postgresql import PostgreSql
+from celery_sagas.store.dialects.sqlite import Sqlite
+
+EXAMPLE_URL = '"postgresql+psycopg://user:password@localhost/billing"'
+
+_DIALECTS: dict[str, type[Sql]] = {
+    "postgresql": PostgreSql,
+    "mysql": MySql,
+    "mariadb": MySql,
+    "sqlite": Sqlite,
+}
+
+
+def dialect_named(name: str) -> type[Sql]:
+    if name not in _DIALECTS:
+        raise ConfigurationError(
+            f'The database is "{name}", but only PostgreSQL, MySQL, MariaDB and SQLite are '
+            f"supported. A sagas_database_url looks like {EXAMPLE_URL}."
+        )
+    return _DIALECTS[name]

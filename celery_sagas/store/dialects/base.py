@@ -1,0 +1,263 @@
+"""The interface behind which each database's ways are kept. An empty method is optional."""
+# ruff: noqa: B027
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+import sqlalchemy as sa
+
+from celery_sagas.store.columns import UtcTime
+from celery_sagas.store.sql import NOW, Sweep
+from celery_sagas.store.tables import messages
+
+_R = TypeVar("_R")
+Clock = Callable[[], datetime]
+# A statement's rows. The statement may not be sent until they are first looked at.
+Rows = Iterable[Sequence[Any]]
+# What happens to a stored row with the same unique columns. "lock" also gives the new rows' ids.
+OnConflict = Literal["fail", "lock", "replace"]
+
+SERVER_OPTIONS = {"isolation_level": "READ COMMITTED", "pool_size": 10, "max_overflow": 40}
+
+_NOW = sa.select(NOW)
+# It steps from lane to lane in the index, however many rows each has.
+_NEXT = f"SELECT min(lane) FROM {messages.name} WHERE endpoint = :p_endpoint"
+_LANES = sa.text(
+    f"WITH RECURSIVE lanes(id) AS (SELECT ({_NEXT}) UNION ALL"
+    f" SELECT ({_NEXT} AND lane > id) FROM lanes WHERE id IS NOT NULL)"
+    f" SELECT id, (SELECT min(available_at) FROM {messages.name}"
+    " WHERE endpoint = :p_endpoint AND lane = id) AS first FROM lanes WHERE id IS NOT NULL"
+).columns(id=sa.BigInteger, first=UtcTime)
+
+
+class OldTransaction(NamedTuple):
+    session: int
+    # Its oldest visible transaction, which stays the same for as long as it is open.
+    horizon: str
+    # Not shown to every role.
+    since: datetime | None
+
+
+class Sql(ABC):
+    """One endpoint's statements on one connection."""
+
+    driver_name: ClassVar[str]
+    # Whether plain reads can be older than a lock that was just taken.
+    reads_snapshots: ClassVar[bool] = False
+    # Whether a second connection can write while a handler is running.
+    has_row_locks: ClassVar[bool] = True
+    # The isolation levels for a transaction, and for a single statement.
+    levels: ClassVar[tuple[str, str] | None] = None
+    identity_query: ClassVar[str]
+
+    def __init__(
+        self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool
+    ) -> None:
+        """With no ``clock``, the time is the database's. A caller's connection is not ``own``."""
+        self.connection = connection
+        self.endpoint = endpoint
+        self.clock = clock
+        self.own = own
+        self.driver: Any = connection.connection.dbapi_connection
+
+    # Statements
+
+    def execute(self, statement: sa.Executable, /, **parameters: Any) -> Any:
+        """Run any statement now, and give SQLAlchemy's result."""
+        self.flush()
+        return self.connection.execute(statement, self._complete(parameters))
+
+    def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
+        """Run a module's constant statement, perhaps in one round trip with its neighbours."""
+        rows: Rows = self.execute(statement, **parameters).all()
+        return rows
+
+    def do(self, statement: sa.Executable, /, **parameters: Any) -> None:
+        """The same, for a statement with no result."""
+        self.execute(statement, **parameters)
+
+    def flush(self) -> None:
+        """Send what ``ask`` and ``do`` have kept back."""
+
+    def now(self) -> datetime:
+        now: datetime = self.clock() if self.clock else next(iter(self.ask(_NOW)))[0]
+        return now
+
+    def after(self, wait: timedelta) -> dict[str, Any]:
+        """The parameters behind ``sql.LATER``."""
+        microseconds = wait // timedelta(microseconds=1)
+        return {"p_later": self.clock and self.clock() + wait, "p_microseconds": microseconds}
+
+    def insert(
+        self,
+        table: sa.Table,
+        rows: Sequence[Any],
+        on_conflict: OnConflict = "fail",
+        unique: tuple[str, ...] = (),
+    ) -> Rows:
+        """Insert dataclass objects, in order. Their fields are the columns to fill."""
+        if rows:
+            self.flush()
+            statement = _insert(type(self), table, fields_of(type(rows[0])), on_conflict, unique)
+            values = [{**vars(row), "endpoint": self.endpoint} for row in rows]
+            self.connection.execute(statement, values)
+        return ()
+
+    def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
+        """Insert the rows that are not there, and give their values of one column."""
+        statement = self._ignoring(table)
+        values = ({**vars(row), "endpoint": self.endpoint} for row in rows)
+        return {each[name] for each in values if self.execute(statement, **each).rowcount}
+
+    @abstractmethod
+    def sweep(self, sweep: Sweep, /, **parameters: Any) -> Rows: ...
+
+    @staticmethod
+    def beyond(columns: Sequence[Any], values: Sequence[Any], past: Callable[..., Any]) -> Any:
+        """A comparison of two pairs, in the form for which this database finds an index range."""
+        return past(sa.tuple_(*columns), sa.tuple_(*values))
+
+    def lanes(self) -> Rows:
+        """Each lane that has rows, with the earliest time at which one is available."""
+        return self.ask(_LANES)
+
+    # Transactions
+
+    def bounded(self, lock_wait: float, idle: float) -> AbstractContextManager[None]:
+        """Bound lock waits, and the idle time after which the server drops a frozen worker."""
+        return nullcontext()
+
+    def for_queue(self, idle: float) -> AbstractContextManager[None]:
+        """Suit a connection from ``Database.connect`` to claiming and to looking for work."""
+        return nullcontext()
+
+    def wait_for_locks(self, seconds: float) -> None:
+        """Change the bound, where it matters because deadlocks are not noticed at once."""
+
+    @abstractmethod
+    def sealed(self, *, nested: bool) -> AbstractContextManager[None]:
+        """Have the database refuse a commit from inside the block, where it can."""
+
+    @abstractmethod
+    def state(self) -> Literal["open", "failed", "ended"]:
+        """What the driver knows of the sealed transaction."""
+
+    @staticmethod
+    @abstractmethod
+    def is_refusal(error: BaseException) -> bool:
+        """Whether it is the error with which ``sealed`` stops a handler or finds it out."""
+
+    @abstractmethod
+    def autocommits(self) -> bool:
+        """Whether each statement on this connection would commit by itself."""
+
+    # Other sessions, and upkeep
+
+    def sever(self, session: int, since: datetime) -> None:
+        """End another session's transaction."""
+
+    def interrupt(self) -> None:
+        """Stop this connection's statement, from another thread, where ``sever`` cannot."""
+
+    def oldest_transaction(self) -> OldTransaction | None:
+        """The session, if any, that keeps deleted rows in the way of our claims."""
+        return None
+
+    def refresh_statistics(self) -> None:
+        """Tell the planner of a backlog."""
+
+    # Engines
+
+    @classmethod
+    def identity(cls, connection: sa.Connection) -> tuple[object, ...]:
+        """What tells databases apart, whichever host name, socket or pooler leads to them."""
+        return tuple(connection.exec_driver_sql(cls.identity_query).one())
+
+    @staticmethod
+    @abstractmethod
+    def engine_options(url: sa.URL) -> dict[str, Any]: ...
+
+    @staticmethod
+    def prepare(engine: sa.Engine) -> None:
+        """Set up an engine of our own."""
+
+    @staticmethod
+    def begin(connection: sa.Connection) -> None:
+        """Make a new transaction ready for writing."""
+
+    @staticmethod
+    def skip_begin(connection: sa.Connection) -> None:
+        """Spare a single statement, on an engine of our own, its transaction's round trips."""
+
+    @staticmethod
+    def migrating(connection: sa.Connection) -> AbstractContextManager[None]:
+        """Keep other migrators waiting."""
+        return nullcontext()
+
+    @staticmethod
+    @abstractmethod
+    def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
+        """With nothing ``changed``, a stored row is only locked."""
+
+    @staticmethod
+    @abstractmethod
+    def _ignoring(table: sa.Table) -> sa.Insert: ...
+
+    def _complete(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        parameters["p_endpoint"] = self.endpoint
+        parameters["p_clock"] = self.clock() if self.clock else None
+        return parameters
+
+
+class Part:
+    """Some of the store's statements."""
+
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+
+@cache
+def fields_of(row_class: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(row_class))
+
+
+def columns_of(table: sa.Table, row_class: Any) -> list[sa.Column[Any]]:
+    return [table.c[name] for name in fields_of(row_class)]
+
+
+def rows_as(row_class: type[_R], rows: Rows) -> list[_R]:
+    """The result of selecting ``columns_of`` the class, as objects of that class."""
+    names, found = fields_of(row_class), []  # type: ignore[arg-type]
+    for row in rows:
+        found.append(made := object.__new__(row_class))
+        made.__dict__ = dict(zip(names, row, strict=True))
+    return found
+
+
+def on_conflict_update(
+    insert: Any, unique: Sequence[str], changed: Sequence[str]
+) -> sa.Insert:
+    """``upsert`` as PostgreSQL and SQLite both spell it."""
+    values: Mapping[str, Any] = {name: insert.excluded[name] for name in changed or ["endpoint"]}
+    statement: sa.Insert = insert.on_conflict_do_update(
+        index_elements=unique, set_=values, where=None if changed else sa.false()
+    )
+    return statement
+
+
+@cache
+def _insert(
+    dialect: type[Sql],
+    table: sa.Table,
+    columns: tuple[str, ...],
+    on_conflict: OnConflict,
+    unique: tuple[str, ...],
+) -> sa.Insert:
+    if on_conflict == "fail":
+        return sa.insert(table).inline()
+    return dialect.upsert(table, unique, columns if on_conflict == "replace" else ()).inline()

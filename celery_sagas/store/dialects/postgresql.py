@@ -1,0 +1,271 @@
+"""PostgreSQL."""
+
+import itertools
+import select
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cache
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from pydantic_core import PydanticSerializationError, to_json
+from sqlalchemy.dialects import postgresql
+
+from celery_sagas.store.columns import Bytes, Name, UtcTime
+from celery_sagas.store.dialects import base
+from celery_sagas.store.dialects.base import Clock, OldTransaction, OnConflict, Rows, Sql
+from celery_sagas.store.dialects.script import Answer, Script, template
+from celery_sagas.store.sql import Sweep
+from celery_sagas.store.tables import metadata
+
+_IDLE, _IN_ERROR = 0, 3
+_MIGRATION_LOCK = 0x5A6A5_5C4E3A
+_REFUSAL = "celery-sagas refuses this commit"
+_MARK = "default_transaction_read_only"
+_seals = itertools.count()
+
+# The statistics of a queue's table say that it is nearly empty, even when it has a backlog.
+_BY_INDEX = sa.text(
+    "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true),"
+    " set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true),"
+    # A claim that a crash loses is only made again.
+    " set_config('synchronous_commit', 'off', true)"
+)
+_OLDEST = sa.text(
+    "SELECT pid, CAST(coalesce(backend_xmin, backend_xid) AS text) AS horizon,"
+    " timezone('UTC', xact_start) AS since FROM pg_stat_get_activity(NULL)"
+    " WHERE datid = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    " AND pid <> pg_backend_pid() AND coalesce(backend_xmin, backend_xid) IS NOT NULL"
+    " ORDER BY age(coalesce(backend_xmin, backend_xid)) DESC, xact_start LIMIT 1"
+).columns(pid=sa.Integer, horizon=sa.String, since=UtcTime)
+# Below 5,000 rows, a poor plan costs less than the analysis.
+_OUTGROWN = sa.text(
+    "SELECT relname FROM pg_class"
+    " WHERE oid IN (SELECT to_regclass(name) FROM unnest(CAST(:tables AS text[])) name)"
+    " AND pg_stat_get_live_tuples(oid) > greatest(5000, 10 * reltuples)"
+    " AND pg_has_role(relowner, 'USAGE')"
+)
+_SEVER = sa.text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(:session)"
+    " WHERE timezone('UTC', xact_start) <= :since"
+).bindparams(sa.bindparam("since", type_=UtcTime()))
+
+
+class PostgreSql(Sql):
+    driver_name = "psycopg"
+    levels = "READ COMMITTED", "AUTOCOMMIT"
+    identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
+
+    def __init__(
+        self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool
+    ) -> None:
+        super().__init__(connection, endpoint, clock, own=own)
+        # A caller's connection may have any driver, and listeners that expect its statements.
+        scripted = own and connection.dialect.driver in ("psycopg", "psycopg2")
+        self._script = Script(connection) if scripted else None
+        self._seal = ""
+        self._marked: bool | None = None
+
+    def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
+        if self._script is None:
+            return super().ask(statement, **parameters)
+        compiled = template(statement, tuple(parameters))
+        answer = Answer(self._script, compiled)
+        self._script.add(compiled.text(self._complete(parameters)), answer)
+        return answer
+
+    def do(self, statement: sa.Executable, /, **parameters: Any) -> None:
+        if self._script is None:
+            super().do(statement, **parameters)
+        else:
+            compiled = template(statement, tuple(parameters))
+            self._script.add(compiled.text(self._complete(parameters)))
+
+    def flush(self) -> None:
+        if self._script is not None:
+            self._script.send()
+
+    def insert(
+        self,
+        table: sa.Table,
+        rows: Sequence[Any],
+        on_conflict: OnConflict = "fail",
+        unique: tuple[str, ...] = (),
+    ) -> Rows:
+        if not rows or (document := _document(rows)) is None:
+            return super().insert(table, rows, on_conflict, unique)
+        statement = _from_json(table, base.fields_of(type(rows[0])), on_conflict, unique)
+        if on_conflict == "lock":
+            return self.ask(statement, rows=document)
+        self.do(statement, rows=document)
+        return ()
+
+    def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
+        if not rows or (document := _document(rows)) is None:
+            return super().insert_new(table, rows, name)
+        statement = _from_json(table, base.fields_of(type(rows[0])), "skip", (name,))
+        return {row[0] for row in self.ask(statement, rows=document)}
+
+    def sweep(self, sweep: Sweep, /, **parameters: Any) -> Rows:
+        return self.ask(_at_once(sweep), **parameters)
+
+    @contextmanager
+    def bounded(self, lock_wait: float, idle: float) -> Iterator[None]:
+        self.wait_for_locks(lock_wait)
+        self._say(f"SET LOCAL idle_in_transaction_session_timeout = {idle * 1000:.0f}")
+        yield
+
+    @contextmanager
+    def for_queue(self, idle: float) -> Iterator[None]:
+        # These last for the round trip. In a test's transaction they would last too long.
+        if self._script is not None and self.autocommits():
+            self.do(_BY_INDEX)
+        yield
+
+    def wait_for_locks(self, seconds: float) -> None:
+        self._say(f"SET LOCAL lock_timeout = {seconds * 1000:.0f}")
+
+    @contextmanager
+    def sealed(self, *, nested: bool) -> Iterator[None]:
+        # A commit must run a held cursor's query, and this one fails.
+        self._seal = f"celery_sagas_seal_{next(_seals)}"
+        failing = f"SELECT CAST('{_REFUSAL} ' || pg_backend_pid() AS int)"
+        self._say(f"DECLARE {self._seal} NO SCROLL CURSOR WITH HOLD FOR {failing}")
+        # The server tells the driver when this reverts, as it does when the transaction ends.
+        self._say(f"SET LOCAL {_MARK} = on")
+        yield
+        self._say(f"CLOSE {self._seal}")
+        self.flush()
+
+    def state(self) -> Literal["open", "failed", "ended"]:
+        info = self.driver.info
+        if info.transaction_status in (_IDLE, _IN_ERROR):
+            return "ended" if info.transaction_status == _IDLE else "failed"
+        marked = info.parameter_status(_MARK) == "on"
+        if self._marked and not marked:
+            self.connection.exec_driver_sql(f"MOVE 0 IN {self._seal}")
+        self._marked = marked
+        return "open"
+
+    @staticmethod
+    def is_refusal(error: BaseException) -> bool:
+        return _REFUSAL in str(error) or '"celery_sagas_seal_' in str(error)
+
+    def autocommits(self) -> bool:
+        driver, info = self.driver, getattr(self.driver, "info", None)
+        idle = info is None or info.transaction_status == _IDLE
+        return idle and getattr(driver, "autocommit", False) is True
+
+    def sever(self, session: int, since: datetime) -> None:
+        self.execute(_SEVER, session=session, since=since)
+
+    def oldest_transaction(self) -> OldTransaction | None:
+        return next((OldTransaction(*row) for row in self.ask(_OLDEST)), None)
+
+    def refresh_statistics(self) -> None:
+        """Analyse those of our tables that have grown tenfold, if this role owns them.
+
+        Planned on an empty table's figures, a batch's statements read the whole backlog, and
+        autovacuum may not come again for a minute.
+        """
+        if tables := self.execute(_OUTGROWN, tables=list(metadata.tables)).scalars().all():
+            # A tenth of the usual sample shows a backlog as well, and holds the caller up less.
+            self._say("SET LOCAL default_statistics_target = 10")
+            self._say(f"ANALYZE (SKIP_LOCKED) {', '.join(tables)}")
+
+    @staticmethod
+    def engine_options(url: sa.URL) -> dict[str, Any]:
+        # Notice a server that vanished without closing the connection.
+        arguments: dict[str, Any] = {"connect_timeout": 10, "tcp_user_timeout": 30_000}
+        arguments |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+        if url.get_driver_name() == "psycopg":
+            # Prepared statements do not survive PgBouncer's transaction pooling.
+            arguments["prepare_threshold"] = None
+        return base.SERVER_OPTIONS | {"connect_args": arguments | {"client_encoding": "utf8"}}
+
+    @staticmethod
+    def prepare(engine: sa.Engine) -> None:
+        sa.event.listen(engine, "checkout", _check_out)
+
+    @staticmethod
+    def skip_begin(connection: sa.Connection) -> None:
+        # SQLAlchemy's option for this would add a quarter to a send's CPU time.
+        driver: Any = connection.connection.dbapi_connection
+        driver.autocommit = True
+
+    @staticmethod
+    @contextmanager
+    def migrating(connection: sa.Connection) -> Iterator[None]:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        yield
+
+    @staticmethod
+    def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
+        return base.on_conflict_update(postgresql.insert(table), unique, changed)
+
+    @staticmethod
+    def _ignoring(table: sa.Table) -> sa.Insert:
+        statement = postgresql.insert(table).on_conflict_do_nothing()
+        return statement.execution_options(preserve_rowcount=True)
+
+    def _say(self, text: str) -> None:
+        if self._script is None:
+            self.connection.exec_driver_sql(text)
+        else:
+            self._script.add(text)
+
+
+def _check_out(driver: Any, record: Any, proxy: Any) -> None:
+    # A server that has gone has left its last words, so no round trip is needed to ask.
+    waiting = select.poll()
+    waiting.register(driver.fileno(), select.POLLIN)
+    if waiting.poll(0):
+        raise sa.exc.DisconnectionError
+    # This undoes skip_begin. Done here, no interruption can leave a transaction without BEGIN.
+    if driver.autocommit:
+        driver.autocommit = False
+
+
+@cache
+def _at_once(sweep: Sweep) -> sa.Executable:
+    # As an array, the subquery runs once; as a join, PostgreSQL may run it for each row.
+    found = sweep.key == sa.any_(sa.func.array(sweep.find.scalar_subquery()))
+    return sweep.change.where(found).returning(*sweep.returning or [sweep.key])
+
+
+def _document(rows: Sequence[Any]) -> str | None:
+    """The rows as one JSON array, or None if a string needs its column type's escaping."""
+    try:
+        # An absent field is NULL, and costs the server nothing to parse.
+        fields = [{k: v for k, v in vars(row).items() if v is not None} for row in rows]
+        document = to_json(fields, bytes_mode="hex").decode()
+    except PydanticSerializationError:
+        return None
+    return None if "\\u0000" in document or "\uffff" in document else document
+
+
+@cache
+def _from_json(
+    table: sa.Table, columns: tuple[str, ...], on_conflict: str, unique: tuple[str, ...]
+) -> sa.Executable:
+    # One parameter, unpacked by the server, halves the cost of executemany on both sides.
+    types = {f'"{name}"': table.c[name].type for name in columns}
+    known = ((UtcTime, "timestamp"), (sa.Boolean, "boolean"), (sa.Integer, "bigint"))
+    record = ", ".join(
+        f"{name} {next((sql for cls, sql in known if isinstance(kind, cls)), 'text')}"
+        for name, kind in types.items()
+    )
+    values = ", ".join(f"decode({n}, 'hex')" if kind is Bytes else n for n, kind in types.items())
+    sql = (
+        f"INSERT INTO {table.name} (endpoint, {', '.join(types)}) SELECT :p_endpoint, {values} "
+        f"FROM json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({record})"
+    )
+    if on_conflict == "skip":
+        skipping = sa.text(f"{sql} ON CONFLICT DO NOTHING RETURNING {unique[0]}")
+        return skipping.columns(sa.column(unique[0], Name()))
+    if on_conflict != "fail":
+        target = ", ".join(f'"{name}"' for name in unique)
+        changes = ", ".join(f"{name} = excluded.{name}" for name in types)
+        sql += f" ON CONFLICT ({target}) DO UPDATE SET {changes}"
+    return sa.text(sql + " WHERE false RETURNING id" if on_conflict == "lock" else sql)
