@@ -13,7 +13,7 @@ Delay = timedelta | float
 When = datetime | timedelta
 
 # Every supported database holds these years, with room to add a retention.
-_EARLIEST = datetime(1000, 1, 2, tzinfo=UTC)
+EARLIEST = datetime(1000, 1, 2, tzinfo=UTC)
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 _LONGEST_SECONDS = 1000 * 365 * 86_400
 
@@ -35,7 +35,7 @@ def instant(value: object, what: str = "at") -> datetime:
             "of several instants. Give it one, as in datetime.now(timezone.utc) or "
             "value.replace(tzinfo=ZoneInfo(...))."
         )
-    if not _EARLIEST <= value <= _LATEST:
+    if not EARLIEST <= value <= _LATEST:
         raise InvalidArgument(f"{what}={value.isoformat()} is outside the years 1000 to 9000.")
     return value.astimezone(UTC)
 

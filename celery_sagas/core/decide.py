@@ -61,7 +61,7 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
         elif not (row.held and (problem := steps[0][0].refusal(attempt, steps[0][1]))):
             attempt.run(routed.message, step_all)
         attempt.report(start)
-        attempt.flush()
+        attempt.flush(last=True)
     finally:
         current_attempt.reset(token)
         attempt.close()
@@ -139,9 +139,11 @@ class Attempt:
         self.draft.report(max(start, self._reported))
         self._reported = len(self.draft.effects)
 
-    def flush(self) -> None:
+    def flush(self, *, last: bool = False) -> None:
         if self._session is not None:
             self._session.flush()
+            if last:
+                self._session.finish()
         self.guard.check()
 
     def close(self) -> None:

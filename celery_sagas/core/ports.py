@@ -81,7 +81,7 @@ class Reader(Protocol):
     def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]: ...
 
     def timeouts_of(
-        self, saga_ids: Collection[str], types: Collection[str] | None
+        self, ids: Collection[str], types: Collection[str] | None
     ) -> list[TimeoutRow]: ...
 
     def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:

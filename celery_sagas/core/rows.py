@@ -1,7 +1,9 @@
 """What is stored, as plain objects. Their fields are named like the tables' columns."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from celery_sagas.api.failures import FailedMessage, Kind
@@ -21,6 +23,11 @@ class Address(NamedTuple):
 
     saga_type: str
     key: str
+
+
+def by_type(addresses: Iterable[Address]) -> Iterator[tuple[str, list[str]]]:
+    for name, group in groupby(sorted(addresses), lambda address: address.saga_type):
+        yield name, [address.key for address in group]
 
 
 @dataclass

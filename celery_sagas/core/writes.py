@@ -1,6 +1,7 @@
 """The pure half of step four, commit: from a list of effects to the rows that must be written."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ _Row = TypeVar("_Row", MessageRow, OutboxRow)
 
 @dataclass
 class Writes:
+    now: datetime
     sagas: list[SagaRow] = field(default_factory=list)
     # Keys that were locked but have no saga.
     unused: list[Address] = field(default_factory=list)
@@ -62,6 +64,8 @@ class Writes:
     made_ready: bool = False
     filled_outbox: bool = False
     wake_ups: set[datetime] = field(default_factory=set)
+    # Set by the store: the waiting rows that it made ready, at their original times.
+    freed: Sequence[Iterable[object]] = ()
 
 
 def writes_of(draft: Draft) -> Writes:
@@ -79,7 +83,7 @@ def in_lane(row: MessageRow) -> int:
 
 class _Fold:
     def __init__(self, draft: Draft) -> None:
-        self.writes = Writes()
+        self.writes = Writes(draft.now)
         self._draft = draft
         self._settings = draft.setup.settings
         self._horizon = timedelta(seconds=self._settings.eta_horizon)

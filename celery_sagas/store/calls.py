@@ -1,50 +1,39 @@
 """The tasks that sagas have called. These rows change only under their saga's lock."""
 
-from datetime import datetime
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import CallRow
-from celery_sagas.store.part import Part, columns_of, rows_as
-from celery_sagas.store.sql import among, delete_using, update_using, using
+from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
+from celery_sagas.store.sql import MOST, among, delete_using, using
 from celery_sagas.store.tables import calls
 
 _c = calls.c
 _SELECT = sa.select(*columns_of(calls, CallRow))
-_THIS = _c.id == sa.bindparam("call")
-_OF_SAGA = _c.saga_id == sa.bindparam("saga")
-_GET = using(_SELECT.where(_THIS), calls)
-_NEWEST = using(
-    _SELECT.where(_OF_SAGA, among(_c.status, "statuses")).order_by(_c.position.desc()).limit(1),
+_GET = using(_SELECT.where(among(_c.id, "ids")), calls)
+_OF_SAGA = using(
+    _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),
     calls,
     "calls_saga",
 )
-_DELETE = delete_using(calls).where(_THIS)
-_WITH_STATUS = (_OF_SAGA, among(_c.status, "statuses"))
-_DELETE_OF_SAGA = delete_using(calls, "calls_saga").where(*_WITH_STATUS)
-_UPDATE_OF_SAGA = update_using(calls, "calls_saga").where(*_WITH_STATUS)
+_NEWEST = _OF_SAGA.order_by(_c.position.desc()).limit(MOST)
+_DELETE = delete_using(calls).where(among(_c.id, "ids"))
 
 
 class Calls(Part):
-    def get(self, call_id: str) -> CallRow | None:
-        return next(iter(rows_as(CallRow, self._store.execute(_GET, call=call_id))), None)
+    def get(self, ids: list[str]) -> Rows:
+        return self._sql.ask(_GET, ids=ids) if ids else ()
 
-    def newest(self, saga_id: str, *statuses: str) -> CallRow | None:
-        """Of the saga's calls with one of the statuses, the last to have succeeded, or any."""
-        result = self._store.execute(_NEWEST, saga=saga_id, statuses=list(statuses))
-        return next(iter(rows_as(CallRow, result)), None)
+    def of_saga(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
+        """For each status, all the calls, or only the last to have succeeded."""
+        statement = _OF_SAGA if most is None else _NEWEST
+        found = [self._sql.ask(statement, saga=saga_id, having=each, most=most) for each in statuses]
+        return [row for rows in found for row in rows_as(CallRow, rows)]
 
-    def save(self, row: CallRow) -> None:
-        self._store.insert(calls, [row], "replace", ("id",))
+    def save(self, rows: Sequence[CallRow]) -> None:
+        self._sql.insert(calls, rows, "replace", ("id",))
 
-    def delete(self, call_id: str) -> None:
-        self._store.execute(_DELETE, call=call_id)
-
-    def abandon(self, saga_id: str, statuses: list[str], status: str, now: datetime) -> None:
-        """Give these calls a status, and keep them for the retention after their saga ends."""
-        self._store.execute(
-            _UPDATE_OF_SAGA, saga=saga_id, statuses=statuses, status=status, abandoned_at=now
-        )
-
-    def delete_of_saga(self, saga_id: str, statuses: list[str]) -> None:
-        self._store.execute(_DELETE_OF_SAGA, saga=saga_id, statuses=statuses)
+    def delete(self, ids: list[str]) -> None:
+        if ids:
+            self._sql.do(_DELETE, ids=ids)

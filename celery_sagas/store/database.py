@@ -9,8 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
-from celery_sagas.store import sessions
-from celery_sagas.store.engines import check_backend, create_engine
+from celery_sagas.store.dialects import DIALECTS, dialect_named
+from celery_sagas.store.engines import create_engine
+from celery_sagas.store.sessions import callers, savepoints
 
 _databases: weakref.WeakSet["Database"] = weakref.WeakSet()
 
@@ -18,22 +19,20 @@ _databases: weakref.WeakSet["Database"] = weakref.WeakSet()
 class Database:
     """A database reached through a SQLAlchemy engine.
 
-    A framework that owns its connections overrides ``begin``, ``brief``, ``has_caller``,
-    ``join`` and ``after_commit``.
+    A framework that owns its connections overrides the public methods.
     """
 
     def __init__(self, source: sa.Engine | sa.URL | str | None) -> None:
         self.engine = source if isinstance(source, sa.Engine) else create_engine(source)
         self.owned = self.engine is not source
-        self.backend = self.engine.dialect.name
-        check_backend(self.backend)
+        self.dialect = dialect_named(self.engine.dialect.name)
         if self.engine.dialect.is_async:
             raise ConfigurationError("The engine is async. Give Sagas a synchronous one.")
-        self._transactional = self._brief = self.engine
-        if self.backend != "sqlite" and not self.owned:
-            self._transactional = self.engine.execution_options(isolation_level="READ COMMITTED")
-            level = "AUTOCOMMIT" if self.backend == "postgresql" else "READ COMMITTED"
-            self._brief = self.engine.execution_options(isolation_level=level)
+        self._transactional = self._single = self.engine
+        if self.dialect.levels and not self.owned:
+            self._transactional, self._single = (
+                self.engine.execution_options(isolation_level=each) for each in self.dialect.levels
+            )
         self._accepted: weakref.WeakSet[Any] = weakref.WeakSet([self.engine.pool])
         _databases.add(self)
 
@@ -41,40 +40,52 @@ class Database:
     def begin(self) -> Iterator[sa.Connection]:
         """A new transaction, committed when the block ends."""
         with self._transactional.begin() as connection:
-            driver: Any = connection.connection.dbapi_connection
-            if self.backend == "sqlite" and not driver.in_transaction:
-                # SQLite has no row locks, and cannot wait to turn a read lock into a write lock.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            self.dialect.begin(connection)
             yield connection
 
     @contextmanager
-    def brief(self) -> Iterator[sa.Connection]:
+    def connect(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
-        with self._brief.begin() as connection:
-            if self.backend == "postgresql" and self.owned:
-                # SQLAlchemy's option for this would add a quarter to a send's CPU time.
-                driver: Any = connection.connection.dbapi_connection
-                driver.autocommit = True
+        with self._single.begin() as connection:
+            if self.owned:
+                self.dialect.skip_begin(connection)
             yield connection
+
+    def is_nested(self) -> bool:
+        """Whether ``begin`` would give a savepoint in a transaction that is already open."""
+        return False
+
+    @contextmanager
+    def watching(self, connection: sa.Connection, seen: Callable[[str], None]) -> Iterator[None]:
+        """Pass on each statement that a handler runs in our transaction, once it has run."""
+        listener = savepoints.watch(connection, seen)
+        try:
+            yield
+        finally:
+            sa.event.remove(connection, "after_cursor_execute", listener)
 
     def has_caller(self, session: object) -> bool:
         """Whether the work belongs in a transaction that the caller will commit."""
-        return session is not None
+        return session is not None and not self._autocommits(session)
 
     @contextmanager
     def join(self, session: object) -> Iterator[sa.Connection]:
         """The caller's connection, which is neither committed nor closed."""
-        connection = sessions.connection_of(session)
+        connection = callers.connection_of(session)
         if connection.engine.pool not in self._accepted:
             self._check_same(connection)
             self._accepted.add(connection.engine.pool)
         yield connection
 
     def after_commit(self, session: object, callback: Callable[[], None]) -> None:
-        sessions.after_commit(session, callback)
+        callers.after_commit(session, callback)
 
     def check_usable(self) -> None:
         """Raise if the handler that just returned has left its transaction unable to commit."""
+
+    def was_closed(self) -> bool:
+        """Whether a handler has had its framework close the transaction's connection."""
+        return False
 
     def release(self) -> None:
         """Close what the calling thread holds, as it is about to end."""
@@ -83,13 +94,16 @@ class Database:
         if self.owned:
             self.engine.dispose()
 
+    def _autocommits(self, session: object) -> bool:
+        """Then it has no transaction to share, and one of our own keeps a change whole."""
+        with self.join(session) as connection:
+            return self.dialect(connection, "", None, own=False).autocommits()
+
     def _check_same(self, theirs: sa.Connection) -> None:
-        same = theirs.dialect.name.replace("mariadb", "mysql") == self.backend.replace(
-            "mariadb", "mysql"
-        )
+        same = DIALECTS.get(theirs.dialect.name) is self.dialect
         if same:
-            with self.brief() as ours:
-                same = sessions.identity(ours) == sessions.identity(theirs)
+            with self.connect() as ours:
+                same = self.dialect.identity(ours) == self.dialect.identity(theirs)
         if not same:
             raise InvalidArgument(
                 f"The session is on another database ({_shown(theirs.engine)}) than the sagas "
@@ -106,13 +120,13 @@ def _before_fork() -> None:
     # SQLite keeps its file locks in process memory: a child that inherits an open connection
     # believes that it holds them.
     for database in list(_databases):
-        if database.backend == "sqlite" and isinstance(database.engine.pool, sa.QueuePool):
+        if not database.dialect.is_server and isinstance(database.engine.pool, sa.QueuePool):
             database.engine.dispose()
 
 
 def _in_child() -> None:
     for database in list(_databases):
-        if database.backend != "sqlite":
+        if database.dialect.is_server:
             database.engine.dispose(close=False)
 
 

@@ -23,7 +23,7 @@ _SQLITE_OUTAGES = ("database or disk is full", "disk I/O error", "unable to open
 
 def fault_of(error: BaseException, *, follow_context: bool = True) -> Fault | None:
     """Looks through wrappers, such as Django's and SQLAlchemy's, to the driver's own error."""
-    for cause in _causes(error, follow_context):
+    for cause in causes(error, follow_context):
         if isinstance(cause, sa.exc.TimeoutError) or getattr(
             cause, "connection_invalidated", False
         ):
@@ -35,7 +35,7 @@ def fault_of(error: BaseException, *, follow_context: bool = True) -> Fault | No
     return None
 
 
-def _causes(error: BaseException | None, follow_context: bool) -> Iterator[BaseException]:
+def causes(error: BaseException | None, follow_context: bool = True) -> Iterator[BaseException]:
     for _ in range(20):
         if error is None:
             return

@@ -1,111 +1,133 @@
-"""One endpoint's rows, seen through one connection."""
+"""One endpoint's rows, seen through one connection; and two of the four steps, load and commit."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.api.times import utc_now
-from celery_sagas.store import bounds, bulk
+from celery_sagas.core.draft import Moment, Snapshots
+from celery_sagas.core.route import Fired, Outcome, Routed
+from celery_sagas.core.rows import Address, CallRow, SagaRow, TimeoutRow
+from celery_sagas.core.writes import Writes
 from celery_sagas.store.calls import Calls
-from celery_sagas.store.columns import MYSQL
+from celery_sagas.store.dialects.base import Sql, rows_as
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
 from celery_sagas.store.messages import Messages
+from celery_sagas.store.order import Order
 from celery_sagas.store.outbox import Outbox
-from celery_sagas.store.precedence import Precedence
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.store.sessions import HandlerSession
-from celery_sagas.store.sql import NOW
+from celery_sagas.store.slow import Slow
+from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.timeouts import Timeouts
 from celery_sagas.store.upkeep import Upkeep
 
-Clock = Callable[[], datetime]
-
-_NOW = sa.select(NOW)
+_MOST_HASTENED = 100
+_HERE_AND_NOW = sa.select(NOW, SESSION_ID)
 
 
 class Store:
-    def __init__(self, connection: sa.Connection, endpoint: str, clock: Clock | None) -> None:
-        """With no ``clock``, the time is the database's; SQLite's is this machine's."""
-        self.connection = connection
-        self.endpoint = endpoint
-        self.backend = connection.dialect.name
-        self.clock = clock or (utc_now if self.backend == "sqlite" else None)
-        self._transaction = connection.get_transaction()
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+        self.messages = Messages(sql)
+        self.failed = Failed(sql)
+        self.order = Order(sql)
+        self.sagas = SagaRows(sql)
+        self.timeouts = Timeouts(sql)
+        self.history = History(sql)
+        self.outbox = Outbox(sql)
+        self.calls = Calls(sql)
+        self.slow = Slow(sql)
+        self.upkeep = Upkeep(sql)
+        # The server's number for this connection, once ``load`` has asked.
+        self.session_id = 0
 
-    @property
-    def messages(self) -> Messages:
-        return Messages(self)
+    def load(self, token: str, seqs: list[int], batch: Sequence[Routed], wait: float) -> Snapshots:
+        """Step two: lock the rows that are still ours and their sagas, and read what they name.
 
-    @property
-    def failed(self) -> Failed:
-        return Failed(self)
+        Later statements give up on a lock after ``wait`` seconds.
+        """
+        inputs = [each for routed in batch for each in routed.inputs]
+        timeout_ids = [each.timeout_id for each in inputs if isinstance(each, Fired)]
+        mine = self.messages.lock_mine(token, seqs)
+        locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
+        timeouts = self.timeouts.get(timeout_ids)
+        calls = self.calls.get([each.call_id for each in inputs if isinstance(each, Outcome)])
+        self.sql.wait_for_locks(wait)
+        [(now, self.session_id)] = self.sql.ask(_HERE_AND_NOW)
+        return Snapshots(
+            Moment(now, time.monotonic()),
+            {seq for (seq,) in mine},
+            {Address(row.saga_type, row.key): row for row in locked},
+            dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
+            {row.id: row for row in rows_as(CallRow, calls)},
+        )
 
-    @property
-    def precedence(self) -> Precedence:
-        return Precedence(self)
+    def write(self, writes: Writes) -> None:
+        """Step four. The caller commits."""
+        self.sagas.save(writes.sagas)
+        self.sagas.delete(writes.unused)
+        self.history.add(writes.history)
+        self.timeouts.delete(writes.old_timeouts)
+        self.timeouts.add(writes.new_timeouts)
+        self.calls.delete(writes.old_calls)
+        self.calls.save(writes.calls)
+        self._write_claimed(writes)
+        self.timeouts.end(writes.ended, writes.now)
+        self.failed.delete(writes.moot)
+        self._write_new(writes)
+        self.messages.drop_deadlines(writes.deadlines, writes.now)
+        # After the new rows, which may hold a message for a saga that started later in the batch.
+        freed = self.messages.release(writes.opened)
+        # Stepping back shuffles a saga's timeouts, which fire only in order. Unless each one
+        # that gets through calls up the next, a long line of them moves one step per back-off.
+        contended = {row.key for row in writes.finished if row.deferrals and row.key is not None}
+        freed.append(self.messages.hasten(contended, writes.now, _MOST_HASTENED))
+        writes.freed = freed
 
-    @property
-    def sagas(self) -> SagaRows:
-        return SagaRows(self)
+    def _write_claimed(self, writes: Writes) -> None:
+        self.order.forget([*writes.finished, *writes.parked])
+        self.order.record(writes.routes)
+        self.messages.delete([row.seq for row in writes.finished])
+        for (handed_back, values), seqs in writes.updated.items():
+            (self.messages.hand_back if handed_back else self.messages.update)(seqs, **dict(values))
+        for row in writes.parked:
+            self.failed.park(row)
+        for row in writes.revived:
+            self.failed.revive(row)
+        for rows, status in ((writes.parked, "failed"), (writes.revived, "staged")):
+            for row in rows:
+                if row.kind == "timeout":
+                    self.timeouts.set_status(row.meta["timeout_id"], row.message_id, status)
 
-    @property
-    def timeouts(self) -> Timeouts:
-        return Timeouts(self)
+    def _write_new(self, writes: Writes) -> None:
+        rows, once = writes.messages, writes.once
+        if once:
+            new = self.messages.unseen({name: row.available_at for name, row in once.items()})
+            rows = [r for r in rows if once.get(r.message_id) is not r or r.message_id in new]
+        self.messages.add(rows)
+        self.outbox.add(writes.outbox, writes.scheduled)
 
-    @property
-    def history(self) -> History:
-        return History(self)
-
-    @property
-    def outbox(self) -> Outbox:
-        return Outbox(self)
-
-    @property
-    def calls(self) -> Calls:
-        return Calls(self)
-
-    @property
-    def upkeep(self) -> Upkeep:
-        return Upkeep(self)
+    # What a draft may read
 
     def now(self) -> datetime:
-        now: datetime = self.clock() if self.clock else self.execute(_NOW).scalar_one()
-        return now
+        return self.sql.now()
 
-    def bounded(self, lock_wait: float, idle: float) -> AbstractContextManager[None]:
-        return bounds.bounded(self.connection, lock_wait, idle)
+    def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
+        return list(self.sagas.lock(addresses))
 
-    def bounded_brief(self, idle: float) -> AbstractContextManager[None]:
-        """Only on MySQL does a brief connection keep locks from one statement to the next."""
-        return self.bounded(1, idle) if self.backend in MYSQL else nullcontext()
+    def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]:
+        return list(self.timeouts.get(ids, lock=lock))
 
-    def change_lock_wait(self, seconds: float) -> None:
-        bounds.change_lock_wait(self.connection, seconds)
+    def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]:
+        return self.timeouts.named(saga_id, name)
 
-    def check_intact(self) -> None:
-        bounds.check_intact(self.connection, self._transaction)
+    def timeouts_of(self, ids: Collection[str], types: Collection[str] | None) -> list[TimeoutRow]:
+        return self.timeouts.of_sagas(ids, types)
 
-    def is_lost(self) -> bool:
-        return bounds.is_lost(self.connection)
+    def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
+        return self.calls.of_saga(saga_id, statuses, most)
 
-    def handler_session(self) -> HandlerSession:
-        return HandlerSession(self.connection)
-
-    def execute(self, statement: sa.Executable, /, **parameters: Any) -> Any:
-        """Run a statement, giving it the parameters behind ``sql.ENDPOINT`` and ``sql.NOW``."""
-        parameters["p_endpoint"] = self.endpoint
-        parameters["p_clock"] = self.clock() if self.clock else None
-        return self.connection.execute(statement, parameters)
-
-    def insert(
-        self,
-        table: sa.Table,
-        rows: Sequence[Any],
-        on_conflict: bulk.OnConflict = "fail",
-        unique: tuple[str, ...] = (),
-    ) -> set[str]:
-        return bulk.insert(self.connection, table, self.endpoint, rows, on_conflict, unique)
+    def lock_schedule(self, key: str) -> bool:
+        return self.outbox.lock_schedule(key)

@@ -8,7 +8,7 @@ from celery_sagas.store.dialects.sqlite import Sqlite
 
 EXAMPLE_URL = '"postgresql+psycopg://user:password@localhost/billing"'
 
-_DIALECTS: dict[str, type[Sql]] = {
+DIALECTS: dict[str, type[Sql]] = {
     "postgresql": PostgreSql,
     "mysql": MySql,
     "mariadb": MySql,
@@ -17,9 +17,9 @@ _DIALECTS: dict[str, type[Sql]] = {
 
 
 def dialect_named(name: str) -> type[Sql]:
-    if name not in _DIALECTS:
+    if name not in DIALECTS:
         raise ConfigurationError(
             f'The database is "{name}", but only PostgreSQL, MySQL, MariaDB and SQLite are '
             f"supported. A sagas_database_url looks like {EXAMPLE_URL}."
         )
-    return _DIALECTS[name]
+    return DIALECTS[name]

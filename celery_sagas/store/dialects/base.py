@@ -19,7 +19,7 @@ _R = TypeVar("_R")
 Clock = Callable[[], datetime]
 # A statement's rows. The statement may not be sent until they are first looked at.
 Rows = Iterable[Sequence[Any]]
-# What happens to a stored row with the same unique columns. "lock" also gives the new rows' ids.
+# What happens to a stored row with the same unique columns.
 OnConflict = Literal["fail", "lock", "replace"]
 
 SERVER_OPTIONS = {"isolation_level": "READ COMMITTED", "pool_size": 10, "max_overflow": 40}
@@ -49,8 +49,10 @@ class Sql(ABC):
     driver_name: ClassVar[str]
     # Whether plain reads can be older than a lock that was just taken.
     reads_snapshots: ClassVar[bool] = False
-    # Whether a second connection can write while a handler is running.
-    has_row_locks: ClassVar[bool] = True
+    # Whether a locking read waits for a row before it looks whether the row is wanted.
+    waits_before_filtering: ClassVar[bool] = False
+    # A server has row locks, so that a second connection can write while a handler is running.
+    is_server: ClassVar[bool] = True
     # The isolation levels for a transaction, and for a single statement.
     levels: ClassVar[tuple[str, str] | None] = None
     identity_query: ClassVar[str]
@@ -99,14 +101,13 @@ class Sql(ABC):
         rows: Sequence[Any],
         on_conflict: OnConflict = "fail",
         unique: tuple[str, ...] = (),
-    ) -> Rows:
+    ) -> None:
         """Insert dataclass objects, in order. Their fields are the columns to fill."""
         if rows:
             self.flush()
             statement = _insert(type(self), table, fields_of(type(rows[0])), on_conflict, unique)
             values = [{**vars(row), "endpoint": self.endpoint} for row in rows]
             self.connection.execute(statement, values)
-        return ()
 
     def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
         """Insert the rows that are not there, and give their values of one column."""

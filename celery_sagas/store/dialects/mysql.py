@@ -38,6 +38,7 @@ class MySql(Sql):
     driver_name = "pymysql"
     # A caller's transaction may be REPEATABLE READ.
     reads_snapshots = True
+    waits_before_filtering = True
     # A sweep takes two statements, and its locks must last from one to the other.
     levels = "READ COMMITTED", "READ COMMITTED"
     identity_query = "SELECT database(), @@hostname, @@port, @@datadir"

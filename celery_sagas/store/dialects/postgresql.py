@@ -1,7 +1,7 @@
 """PostgreSQL."""
 
 import itertools
-import select
+import selectors
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -23,6 +23,7 @@ _IDLE, _IN_ERROR = 0, 3
 _MIGRATION_LOCK = 0x5A6A5_5C4E3A
 _REFUSAL = "celery-sagas refuses this commit"
 _MARK = "default_transaction_read_only"
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _seals = itertools.count()
 
 # The statistics of a queue's table say that it is nearly empty, even when it has a backlog.
@@ -92,14 +93,12 @@ class PostgreSql(Sql):
         rows: Sequence[Any],
         on_conflict: OnConflict = "fail",
         unique: tuple[str, ...] = (),
-    ) -> Rows:
+    ) -> None:
         if not rows or (document := _document(rows)) is None:
-            return super().insert(table, rows, on_conflict, unique)
-        statement = _from_json(table, base.fields_of(type(rows[0])), on_conflict, unique)
-        if on_conflict == "lock":
-            return self.ask(statement, rows=document)
-        self.do(statement, rows=document)
-        return ()
+            super().insert(table, rows, on_conflict, unique)
+        else:
+            statement = _from_json(table, base.fields_of(type(rows[0])), on_conflict, unique)
+            self.do(statement, rows=document)
 
     def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
         if not rows or (document := _document(rows)) is None:
@@ -218,10 +217,10 @@ class PostgreSql(Sql):
 
 def _check_out(driver: Any, record: Any, proxy: Any) -> None:
     # A server that has gone has left its last words, so no round trip is needed to ask.
-    waiting = select.poll()
-    waiting.register(driver.fileno(), select.POLLIN)
-    if waiting.poll(0):
-        raise sa.exc.DisconnectionError
+    with _Selector() as waiting:
+        waiting.register(driver.fileno(), selectors.EVENT_READ)
+        if waiting.select(0):
+            raise sa.exc.DisconnectionError
     # This undoes skip_begin. Done here, no interruption can leave a transaction without BEGIN.
     if driver.autocommit:
         driver.autocommit = False
@@ -268,4 +267,4 @@ def _from_json(
         target = ", ".join(f'"{name}"' for name in unique)
         changes = ", ".join(f"{name} = excluded.{name}" for name in types)
         sql += f" ON CONFLICT ({target}) DO UPDATE SET {changes}"
-    return sa.text(sql + " WHERE false RETURNING id" if on_conflict == "lock" else sql)
+    return sa.text(sql + " WHERE false" if on_conflict == "lock" else sql)

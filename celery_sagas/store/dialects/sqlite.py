@@ -29,7 +29,7 @@ class _Seal:
 
 class Sqlite(Sql):
     driver_name = "pysqlite"
-    has_row_locks = False
+    is_server = False
 
     def __init__(
         self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool

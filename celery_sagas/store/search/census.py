@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from celery_sagas.api.timeouts import OVERDUE_AFTER
-from celery_sagas.store.part import Part
+from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.search.timeouts import FAILED, PENDING
 from celery_sagas.store.sql import ENDPOINT, among
@@ -70,12 +70,12 @@ class Census(Part):
         known = sa.select(sa.func.count()).where(
             seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids")
         )
-        return int(self._store.execute(known, ids=list(message_ids)).scalar_one())
+        return int(self._sql.execute(known, ids=list(message_ids)).scalar_one())
 
     def _tally(self, time: sa.Column[Any], *conditions: Condition) -> Tally:
         select = sa.select(sa.func.count(), sa.func.min(time))
         here = select.where(time.table.c.endpoint == ENDPOINT, *conditions)
-        return Tally(*self._store.execute(here).one())
+        return Tally(*self._sql.execute(here).one())
 
     def _grouped(
         self, columns: tuple[sa.Column[Any], ...], *conditions: Condition
@@ -84,4 +84,4 @@ class Census(Part):
         return select.where(columns[0].table.c.endpoint == ENDPOINT, *conditions)
 
     def _rows(self, select: sa.Select[Any]) -> list[Any]:
-        return [tuple(row) for row in self._store.execute(select)]
+        return [tuple(row) for row in self._sql.execute(select)]

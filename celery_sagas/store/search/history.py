@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.history import Change
-from celery_sagas.store.part import Part, columns_of
+from celery_sagas.store.dialects.base import Part, columns_of
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import history
@@ -42,5 +42,5 @@ class HistorySearch(Part):
         )
         if query.timeouts_only:
             select = select.where(_h.timeout_id.is_not(None))
-        rows = paging.page(self._store, select, (_h.at, _h.seq), after, limit, descending=True)
+        rows = paging.page(self._sql, select, (_h.at, _h.seq), after, limit, descending=True)
         return [(row.seq, Change(*row[1:])) for row in rows]

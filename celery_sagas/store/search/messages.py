@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.store.part import Part, columns_of, rows_as
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages, waits
@@ -33,17 +33,17 @@ class MessageSearch(Part):
     ) -> list[StoredMessage]:
         """Latest failure first."""
         order = (_m.failed_at, _m.seq)
-        found = paging.page(self._store, _failed(query), order, after, limit, descending=True)
+        found = paging.page(self._sql, _failed(query), order, after, limit, descending=True)
         return rows_as(StoredMessage, found)
 
     def failed_in_stored_order(
         self, query: FailedQuery, after: int | None, limit: int
     ) -> list[StoredMessage]:
         select = _failed(query).where(_m.seq > (after or 0)).order_by(_m.available_at, _m.seq)
-        return rows_as(StoredMessage, self._store.execute(select.limit(limit)))
+        return rows_as(StoredMessage, self._sql.execute(select.limit(limit)))
 
     def count_failed(self, query: FailedQuery, up_to: int | None = None) -> int:
-        return int(self._store.execute(paging.counting(_failed(query), up_to)).scalar_one())
+        return int(self._sql.execute(paging.counting(_failed(query), up_to)).scalar_one())
 
     def of_saga(self, ref: Address, limit: int) -> list[StoredMessage]:
         """The oldest rows known to be for the saga, leaving out its timeouts' own."""
@@ -59,7 +59,7 @@ class MessageSearch(Part):
             )
             for row in rows_as(
                 StoredMessage,
-                self._store.execute(
+                self._sql.execute(
                     _SELECT.where(*conditions).order_by(_m.ordered_at).limit(limit)
                 ),
             )

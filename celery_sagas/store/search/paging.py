@@ -1,22 +1,18 @@
 """Keyset paging and capped counts, which cost the same however large a table is."""
 
-from __future__ import annotations
-
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.store.columns import MYSQL
-
-if TYPE_CHECKING:
-    from celery_sagas.store.store import Store
+from celery_sagas.store.dialects.base import Sql
 
 Condition = sa.ColumnElement[bool]
 
 
 def page(
-    store: Store,
+    sql: Sql,
     select: sa.Select[Any],
     order: Sequence[sa.Column[Any]],
     after: Sequence[Any] | None,
@@ -26,9 +22,10 @@ def page(
 ) -> Any:
     """The rows that follow ``after`` in the order of two columns."""
     if after is not None:
-        select = select.where(_beyond(store.backend, order, after, descending))
+        values = [sa.literal(value, c.type) for c, value in zip(order, after, strict=True)]
+        select = select.where(sql.beyond(order, values, operator.lt if descending else operator.gt))
     ordering = [column.desc() if descending else column for column in order]
-    return store.execute(select.order_by(*ordering).limit(limit))
+    return sql.execute(select.order_by(*ordering).limit(limit))
 
 
 def counting(select: sa.Select[Any], up_to: int | None) -> sa.Select[Any]:
@@ -41,17 +38,3 @@ def counting(select: sa.Select[Any], up_to: int | None) -> sa.Select[Any]:
 def matching(*pairs: tuple[sa.Column[Any], Sequence[str] | None]) -> list[Condition]:
     """Each column is among its values. With none, it may be anything."""
     return [column.in_(values) for column, values in pairs if values]
-
-
-def _beyond(
-    backend: str, order: Sequence[sa.Column[Any]], after: Sequence[Any], descending: bool
-) -> Condition:
-    def past(left: Any, right: Any) -> Condition:
-        condition: Condition = left < right if descending else left > right
-        return condition
-
-    first, second = (sa.literal(value, c.type) for c, value in zip(order, after, strict=True))
-    if backend in MYSQL:
-        # MySQL finds an index range in this form only; the others, in the row comparison only.
-        return past(order[0], first) | (order[0] == first) & past(order[1], second)
-    return past(sa.tuple_(*order), sa.tuple_(first, second))

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import Address, SagaRow
-from celery_sagas.store.part import Part, columns_of, rows_as
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages, sagas
@@ -27,7 +27,7 @@ class SagaQuery:
 class SagaSearch(Part):
     def page(self, query: SagaQuery, after: Sequence[Any] | None, limit: int) -> list[SagaRow]:
         """By key, then type, without their state."""
-        columns = [column for column in columns_of(sagas, SagaRow) if column is not _s.state]
+        columns = [sa.null() if each is _s.state else each for each in columns_of(sagas, SagaRow)]
         select = sa.select(*columns).where(
             _s.endpoint == ENDPOINT,
             *paging.matching(
@@ -35,7 +35,7 @@ class SagaSearch(Part):
             ),
         )
         return rows_as(
-            SagaRow, paging.page(self._store, select, (_s.key, _s.saga_type), after, limit)
+            SagaRow, paging.page(self._sql, select, (_s.key, _s.saga_type), after, limit)
         )
 
     def awaited(self, query: SagaQuery, after: Sequence[Any] | None, limit: int) -> list[Address]:
@@ -47,5 +47,5 @@ class SagaSearch(Part):
             _m.held == sa.true(),
             *paging.matching((_m.saga_type, query.saga_types), (_m.key, query.keys)),
         )
-        rows = paging.page(self._store, select, (_m.key, _m.saga_type), after, limit)
+        rows = paging.page(self._sql, select, (_m.key, _m.saga_type), after, limit)
         return [Address(row.saga_type, row.key) for row in rows]

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import TimeoutRow
-from celery_sagas.store.part import Part, columns_of, rows_as
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import history, sagas, timeouts
@@ -47,7 +47,7 @@ class TimeoutSearch(Part):
         """By due time, then id."""
         ranges = [
             rows_as(
-                TimeoutRow, paging.page(self._store, select, (_t.due_at, _t.id), query.after, limit)
+                TimeoutRow, paging.page(self._sql, select, (_t.due_at, _t.id), query.after, limit)
             )
             for select in self._ranges(query)
         ]
@@ -66,7 +66,7 @@ class TimeoutSearch(Part):
         return [self._count(counters, up_to, start=start, end=end) for start, end in spans]
 
     def _count(self, counters: sa.Select[Any], up_to: int | None, **span: datetime) -> int:
-        total = int(sum(self._store.execute(counters, **span).one()))
+        total = int(sum(self._sql.execute(counters, **span).one()))
         return total if up_to is None else min(total, up_to)
 
     def _ranges(self, query: TimeoutQuery) -> list[sa.Select[Any]]:
@@ -85,7 +85,7 @@ class TimeoutSearch(Part):
         keyed = sa.select(sagas.c.id).where(
             sagas.c.endpoint == ENDPOINT, sagas.c.key.in_(query.keys)
         )
-        return list(self._store.execute(keyed).scalars())
+        return list(self._sql.execute(keyed).scalars())
 
 
 def _conditions(query: TimeoutQuery) -> list[paging.Condition]:

@@ -1,41 +1,18 @@
-"""SQLAlchemy sessions: the one that a caller gives us, and the one that we give a handler."""
+"""The session or connection that a caller gives us, and what follows its real commit."""
 
-import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
-from celery_sagas.api.errors import InvalidArgument, Unrecoverable
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.store.sessions.savepoints import Savepoints, watch
 
-_CALLBACKS = "celery_sagas.after_commit"
+_PENDING = "celery_sagas.pending"
+# In a session's info while it commits: what to run when it has let go of its connection.
 _COMMITTED = "celery_sagas.committed"
-
-
-class HandlerSession(Session):
-    """A session inside a message's transaction, which other messages may share."""
-
-    def __init__(self, connection: sa.Connection) -> None:
-        super().__init__(bind=connection, join_transaction_mode="rollback_only")
-
-    def commit(self) -> NoReturn:
-        _refuse()
-
-    def rollback(self) -> NoReturn:
-        _refuse()
-
-    def connection(self, *args: Any, **kwargs: Any) -> sa.Connection:
-        connection = super().connection(*args, **kwargs)
-        vars(connection).update(commit=_refuse, rollback=_refuse)
-        return connection
-
-
-def _refuse() -> NoReturn:
-    raise Unrecoverable(
-        "A handler's session cannot be committed or rolled back: it commits with the message. "
-        "Use flush() to write now, begin_nested() for a part that may fail, or raise."
-    )
 
 
 def connection_of(session: object) -> sa.Connection:
@@ -51,38 +28,51 @@ def connection_of(session: object) -> sa.Connection:
         ) from None
 
 
-def identity(connection: sa.Connection) -> tuple[object, ...]:
-    """What tells databases apart, whichever host name, socket or pooler leads to them."""
-    if connection.dialect.name == "sqlite":
-        path = connection.exec_driver_sql("PRAGMA database_list").all()[0][2]
-        return (os.path.realpath(path) if path else id(connection.connection.dbapi_connection),)
-    if connection.dialect.name == "postgresql":
-        query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
-    else:
-        query = "SELECT database(), @@hostname, @@port, @@datadir"
-    return tuple(connection.exec_driver_sql(query).one())
-
-
 def after_commit(session: object, callback: Callable[[], None]) -> None:
     """Call back if what has just been written through the session is committed."""
-    target = _unwrap(session)
+    target, connection = _unwrap(session), connection_of(session)
+    if _PENDING not in vars(connection):
+        vars(connection)[_PENDING] = _Pending(connection)
     if isinstance(target, Session):
-        transaction = target.get_nested_transaction() or target.get_transaction()
-        target.info.setdefault(_CALLBACKS, []).append((transaction, callback))
-        return
-    if _CALLBACKS not in vars(target):
-        pending: list[Callable[[], None]] = vars(target).setdefault(_CALLBACKS, [])
-        commit = target._commit_impl
+        callback = partial(_once_free, target, callback)
+    vars(connection)[_PENDING].callbacks.append(callback)
 
-        def commit_and_run() -> None:
-            commit()
-            _run(pending)
 
-        # A connection's only event comes before its commit, when nobody else can see the rows.
-        vars(target)["_commit_impl"] = commit_and_run
-        sa.event.listen(target, "rollback", lambda _: pending.clear())
-        sa.event.listen(target, "rollback_savepoint", lambda *_: pending.clear())
-    vars(target)[_CALLBACKS].append(callback)
+class _Pending:
+    """A session's own commit may be a savepoint's, or none at all, so we follow the connection."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.callbacks: list[Callable[[], None]] = []
+        self._savepoints = Savepoints(self.callbacks, self._keep)
+        watch(connection, self._savepoints.seen)
+        for event in ("rollback", "rollback_twophase"):
+            sa.event.listen(connection, event, lambda *_: self._take())
+        # A connection's only events come before its commit, when nobody else can see the rows.
+        for method in ("_commit_impl", "_commit_twophase_impl"):
+            vars(connection)[method] = partial(self._commit, getattr(connection, method))
+
+    def _keep(self, length: int) -> None:
+        del self.callbacks[length:]
+
+    def _take(self) -> list[Callable[[], None]]:
+        taken = self.callbacks[:]
+        self.callbacks.clear()
+        self._savepoints.clear()
+        return taken
+
+    def _commit(self, commit: Callable[..., None], *arguments: Any) -> None:
+        callbacks = self._take()
+        commit(*arguments)
+        for callback in callbacks:
+            callback()
+
+
+def _once_free(session: Session, callback: Callable[[], None]) -> None:
+    """A callback may run handlers or receivers that use the session."""
+    if _COMMITTED in session.info:
+        session.info[_COMMITTED].append(callback)
+    else:
+        callback()
 
 
 def _unwrap(session: object) -> Session | sa.Connection:
@@ -95,31 +85,14 @@ def _unwrap(session: object) -> Session | sa.Connection:
     )
 
 
-def _run(callbacks: list[Callable[[], None]]) -> None:
-    while callbacks:
-        callbacks.pop(0)()
-
-
-@sa.event.listens_for(Session, "after_commit")
-def _committed(session: Session) -> None:
-    if _CALLBACKS in session.info and not session.in_nested_transaction():
-        # Run when the session has let go of its connection, since a callback may run handlers.
-        session.info[_COMMITTED] = [callback for _, callback in session.info.pop(_CALLBACKS)]
-
-
-@sa.event.listens_for(Session, "after_soft_rollback")
-def _rolled_back(session: Session, ended: SessionTransaction) -> None:
-    if _CALLBACKS in session.info:
-        entries = session.info[_CALLBACKS]
-        entries[:] = [entry for entry in entries if not _within(entry[0], ended)]
+@sa.event.listens_for(Session, "before_commit")
+def _committing(session: Session) -> None:
+    if not session.in_nested_transaction():
+        session.info.setdefault(_COMMITTED, [])
 
 
 @sa.event.listens_for(Session, "after_transaction_end")
 def _ended(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None:
-        session.info.pop(_CALLBACKS, None)
-        _run(session.info.pop(_COMMITTED, []))
-
-
-def _within(transaction: SessionTransaction | None, outer: SessionTransaction) -> bool:
-    return transaction is not None and (transaction is outer or _within(transaction.parent, outer))
+        for callback in session.info.pop(_COMMITTED, ()):
+            callback()

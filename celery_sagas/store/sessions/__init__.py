@@ -1,0 +1,1 @@
+"""Sharing a transaction with users' code: a caller's with us, and ours with a handler."""

@@ -1,0 +1,134 @@
+"""A transaction that handlers share: their sessions, their savepoints, and the checks on both."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, SessionTransaction
+
+from celery_sagas.api.errors import SagasError, Unrecoverable
+from celery_sagas.core.draft import Draft
+from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.faults import causes, fault_of
+from celery_sagas.store.sessions.savepoints import Savepoints
+
+_ADVICE = "Use flush() to write now, begin_nested() or atomic() for a part that may fail, or raise."
+_SWALLOWED = (
+    "A database error was caught and ignored, but it had already ended the transaction. "
+    "Put a statement that may fail in a savepoint: ctx.session.begin_nested(), or atomic()."
+)
+
+
+class TransactionEnded(Unrecoverable):
+    def __init__(self) -> None:
+        super().__init__(
+            "The handler ended its transaction, or tried to: by a commit, a rollback, closing the "
+            "connection, or a statement that commits by itself, as TRUNCATE and DDL do on MySQL. "
+            f"The transaction commits with the message. {_ADVICE}"
+        )
+
+
+class HandlerSession(Session):
+    """A session inside a message's transaction, which other messages may share."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        super().__init__(bind=connection, join_transaction_mode="rollback_only")
+
+    def commit(self) -> NoReturn:
+        _refuse()
+
+    def rollback(self) -> NoReturn:
+        _refuse()
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        transaction = super().begin(nested)
+        if nested:
+            # SQLAlchemy would put the savepoint off until the session's next statement.
+            self.connection()
+        return transaction
+
+    def connection(self, *args: Any, **kwargs: Any) -> sa.Connection:
+        connection = super().connection(*args, **kwargs)
+        vars(connection).update(commit=_refuse, rollback=_refuse)
+        return connection
+
+    def finish(self) -> None:
+        """As a commit would, keep the work of savepoints that were left open."""
+        while (left := self.get_nested_transaction()) and left.is_active:
+            left.commit()
+
+
+def _refuse() -> NoReturn:
+    raise Unrecoverable(
+        "A handler's session cannot be committed or rolled back: its transaction commits with "
+        f"the message. {_ADVICE}"
+    )
+
+
+class Guard:
+    def __init__(self, database: Database, sql: Sql) -> None:
+        self._database = database
+        self._sql = sql
+        self._transaction = sql.connection.get_transaction()
+        # The effects before this place are those of earlier messages.
+        self.floor = 0
+        self._overreached = False
+
+    @contextmanager
+    def following(self, draft: Draft) -> Iterator[None]:
+        """Undo the effects of each savepoint that is rolled back."""
+
+        def cut(length: int) -> None:
+            if length < self.floor:
+                self._overreached = True
+            else:
+                draft.undo(length)
+
+        with self._database.watching(self._sql.connection, Savepoints(draft.effects, cut).seen):
+            yield
+
+    def session(self) -> HandlerSession:
+        return HandlerSession(self._sql.connection)
+
+    def check(self) -> None:
+        """Raise if a handler spoiled the transaction, so that no later handler takes the blame."""
+        self._sql.flush()
+        if self._has_ended():
+            raise TransactionEnded
+        self._database.check_usable()
+        if self._sql.connection.invalidated or self._sql.state() == "failed":
+            raise SagasError(_SWALLOWED)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The error, or a clearer one if it came of ending the transaction."""
+        if isinstance(error, Unrecoverable):
+            return error
+        refused = any(map(self._sql.is_refusal, causes(error)))
+        if refused or (fault_of(error) is None and self._has_ended(ask=False)):
+            ended = TransactionEnded()
+            ended.__cause__ = error
+            return ended
+        return error
+
+    def is_lost(self) -> bool:
+        """Whether the server has gone, however a handler reported or hid that."""
+        connection = self._sql.connection
+        try:
+            if not (connection.invalidated or connection.closed):
+                connection.exec_driver_sql("SELECT 1")
+        except Exception as error:
+            return fault_of(error, follow_context=False) == "outage"
+        return connection.invalidated
+
+    def _has_ended(self, *, ask: bool = True) -> bool:
+        connection = self._sql.connection
+        if connection.invalidated:
+            return False
+        current = connection.get_transaction()
+        if self._overreached or current is not self._transaction or self._database.was_closed():
+            return True
+        return (current is not None and not current.is_active) or (
+            ask and self._sql.state() == "ended"
+        )
