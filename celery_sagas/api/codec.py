@@ -1,13 +1,18 @@
 """Messages and saga state to and from JSON."""
 
 import json
+from collections import deque
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, RootModel, ValidationError
 from pydantic_core import PydanticSerializationError
 
+from celery_sagas.api import sameness
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import MAX_DEPTH, check_size
+from celery_sagas.api.places import place_of
 
 JSON = "application/json"
 _REPLACEMENT = "\ufffd".encode()
@@ -19,24 +24,48 @@ STORED_CONFIG = ConfigDict(
     ser_json_inf_nan="strings",
     validate_by_name=True,
 )
+# Settings that have no effect on how a value is written or read.
+_NEUTRAL = {
+    *("title", "frozen", "extra", "validate_assignment", "validate_default", "defer_build"),
+    *("from_attributes", "hide_input_in_errors", "json_schema_extra", "protected_namespaces"),
+    *("populate_by_name", "validate_by_name", "validate_by_alias"),
+}
+_WRITING: dict[str, Any] = {"round_trip": True, "by_alias": False, "warnings": False}
 
 _M = TypeVar("_M", bound=BaseModel)
 
 
 def capture(model: _M, max_bytes: int) -> tuple[bytes, _M]:
-    """The JSON to store, and the copy that reading it gives.
+    """The JSON to store, and the copy that reading it gives. Refuses what would not come back.
 
     Reading it back now finds a wrongly assigned field at the call, not 30 days later.
     """
-    name = type(model).__name__
+    cls = type(model)
     try:
-        body = _dump(model)
+        body = write(model)
     except (ValueError, TypeError) as error:
         if "depth exceeded" in str(error):
-            raise _too_deep(name) from None
-        raise InvalidArgument(f"{name} cannot be stored as JSON: {error}") from None
-    check_size(name, len(body), max_bytes)
-    return body, load(type(model), body)
+            raise _too_deep(cls.__name__) from None
+        place = _dotted(cls, _unwritable(model))
+        raise InvalidArgument(f"{place} cannot be stored as JSON: {error}") from None
+    check_size(cls.__name__, len(body), max_bytes)
+    back = load(cls, body)
+    # In a plain class, only a value that was assigned without validation can differ.
+    if not (is_plain(cls) and _equal_fields(model, back)):
+        _check_same(model, back)
+    return body, back
+
+
+def dump(model: BaseModel, max_bytes: int) -> bytes:
+    """The JSON to store. Refuses what would not come back."""
+    return capture(model, max_bytes)[0]
+
+
+def is_plain(cls: type[BaseModel]) -> bool:
+    """Whether every valid value of the class is known to come back exactly as it was given."""
+    if "__is_plain__" not in vars(cls):
+        cls.__is_plain__ = _is_plain(cls)  # type: ignore[attr-defined]
+    return bool(cls.__is_plain__)  # type: ignore[attr-defined]
 
 
 def load(cls: type[_M], body: bytes) -> _M:
@@ -72,11 +101,80 @@ def _too_deep(what: str) -> InvalidArgument:
     return InvalidArgument(f"{what} is nested too deeply: the limit is {MAX_DEPTH} levels.")
 
 
-def _dump(model: BaseModel) -> bytes:
-    serializer = model.__pydantic_serializer__
-    options: dict[str, Any] = {"round_trip": True, "by_alias": False, "warnings": False}
+def _is_plain(cls: type[BaseModel]) -> bool:
+    fields = place_of(cls).inside(cls)
+    config = {name: value for name, value in cls.model_config.items() if name not in _NEUTRAL}
+    decorators = cls.__pydantic_decorators__
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return (
+        config == {name: value for name, value in STORED_CONFIG.items() if name not in _NEUTRAL}
+        and cls.model_config.get("extra") != "allow"
+        and not (decorators.model_validators or decorators.model_serializers)
+        and not (decorators.root_validators or cls.__pydantic_root_model__)
+        # Private attributes count here, as pydantic sets them in model_post_init.
+        and not (cls.__pydantic_post_init__ or cls.__pydantic_custom_init__)
+        and not any(isinstance(member, cached_property) for member in members)
+        and fields.has_fields
+        and all(fields.at(name).exact for name in cls.model_fields)
+    )
+
+
+def _equal_fields(model: BaseModel, back: BaseModel) -> bool:
     try:
-        body = serializer.to_json(model, **options)
+        return back.__dict__ == model.__dict__
+    except (ValueError, ArithmeticError):  # An array, or a signalling NaN.
+        return False
+
+
+def _check_same(model: BaseModel, back: BaseModel) -> None:
+    try:
+        found = sameness.difference(model, back)
+    except RecursionError:
+        raise _too_deep(type(model).__name__) from None
+    if found:
+        raise InvalidArgument(
+            f"{_dotted(type(model), found.path)} {found.problem}, so it cannot be stored. Declare "
+            "the field with the value's own type, or convert the value to one that JSON holds."
+        )
+
+
+def _dotted(cls: type, path: Iterable[object]) -> str:
+    return ".".join((cls.__name__, *(f"{step!s:.60}" for step in path)))
+
+
+def _unwritable(model: BaseModel) -> list[object]:
+    """The path to a value that cannot be written, since pydantic's error does not give it."""
+    path: list[object] = []
+
+    def fails(steps: list[Any]) -> bool:
+        include: Any = dict.fromkeys(steps, True)
+        for step in reversed(path):
+            include = {step: include}
+        try:
+            model.__pydantic_serializer__.to_python(model, mode="json", include=include, **_WRITING)
+        except (ValueError, TypeError):
+            return True
+        return False
+
+    value: Any = model
+    while len(path) < MAX_DEPTH:
+        value = value.root if isinstance(value, RootModel) else value
+        parts = sameness.fields_of(value) if sameness.is_record(value) else value
+        parts = dict(enumerate(parts)) if isinstance(parts, list | tuple | deque) else parts
+        if not isinstance(parts, dict) or fails([]) or not fails(steps := list(parts)):
+            break
+        while half := len(steps) // 2:
+            steps = steps[:half] if fails(steps[:half]) else steps[half:]
+        path.append(steps[0])
+        value = parts[steps[0]]
+    return path
+
+
+def write(model: BaseModel) -> bytes:
+    """The model's JSON, unchecked."""
+    serializer = model.__pydantic_serializer__
+    try:
+        body = serializer.to_json(model, **_WRITING)
         if body.isascii() or _REPLACEMENT not in body:
             return body
     except PydanticSerializationError as error:
@@ -84,8 +182,8 @@ def _dump(model: BaseModel) -> bytes:
             raise
     # File names and cut-off emoji hold lone surrogates. pydantic's JSON refuses them in values,
     # and replaces them in keys.
-    data = serializer.to_python(model, mode="json", **options)
-    return plain_json(_with_exact_keys(data, serializer.to_python(model, **options)))
+    data = serializer.to_python(model, mode="json", **_WRITING)
+    return plain_json(_with_exact_keys(data, serializer.to_python(model, **_WRITING)))
 
 
 def _with_exact_keys(data: Any, original: Any) -> Any:
