@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_sagas.api import codec, keys
+from celery_sagas.api import state as saga_state
 from celery_sagas.api.annotations import message_types
 from celery_sagas.api.decorators import Mark, marks
 from celery_sagas.api.errors import (
@@ -110,7 +111,11 @@ class SagaDefinition:
                         f"{self.cls.__name__}.upgrade_state must return the new state, a dict."
                     )
             state = codec.plain_json(data)
-        return codec.load(self.cls, state)
+        return saga_state.load(self.cls, state)
+
+    def dump(self, saga: Saga, max_bytes: int) -> bytes:
+        """The state to store, with the unknown fields that ``load`` found beside it."""
+        return saga_state.dump(saga, max_bytes)
 
     def _check_fields(self) -> None:
         name, key, fields = self.cls.__name__, self.cls.__key_fields__, self.cls.model_fields

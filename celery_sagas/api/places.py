@@ -15,6 +15,7 @@ _ANY: Schema = {"type": "any"}
 # Under these keys a schema has others for the very same value.
 _SAME_VALUE = ("schema", "lax_schema", "json_schema", "choices", "steps", "arguments_schema")
 _INSIDE = ("items_schema", "keys_schema", "values_schema", "extras_schema", "fields")
+_WITH_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 _MAPPINGS = {"dict", "ordered-dict", "frozendict", "counter"}
 _COLLECTIONS = {"list", "tuple", "set", "frozenset", "deque", "generator"}
 
@@ -29,6 +30,7 @@ _HARMLESS_OPTIONS = {
     *("default", "default_factory", "default_factory_takes_data", "validate_default", "frozen"),
     *("gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "version", "allow_inf_nan"),
     *("max_digits", "decimal_places", "cls", "members", "sub_type", "missing", "expected"),
+    "microseconds_precision",
 }
 
 
@@ -50,6 +52,10 @@ class Place:
     @cached_property
     def holds_records(self) -> bool:
         return bool(self.types & {"model", "dataclass"})
+
+    @cached_property
+    def holds_fields(self) -> bool:
+        return bool(self.types & _WITH_FIELDS)
 
     @cached_property
     def exact(self) -> bool:
@@ -91,8 +97,7 @@ class Place:
 
     @cached_property
     def has_fields(self) -> bool:
-        kinds = ("model-fields", "dataclass-args", "typed-dict")
-        return any(schema["type"] in kinds for schema in self._schemas)
+        return any(schema["type"] in _WITH_FIELDS for schema in self._schemas)
 
     @cached_property
     def _named(self) -> frozenset[object]:

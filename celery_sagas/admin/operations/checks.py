@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from celery_sagas.admin.operations.stranded import stranded
+from celery_sagas.admin.operations.stranded import stranded, undeclared
 from celery_sagas.admin.operations.times import format_duration
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
@@ -159,4 +159,6 @@ def _clocks(skews: dict[str, timedelta]) -> _Results:
 def _stored(sagas: Sagas) -> _Results:
     with sagas._parts.runtime.brief() as store:
         problems = list(stranded(store, sagas._parts.registry))
-    return (("error", problem) for problem in problems)
+        doubts = list(undeclared(store, sagas._parts.registry))
+    yield from (("error", problem) for problem in problems)
+    yield from (("warning", doubt) for doubt in doubts)

@@ -1,9 +1,11 @@
 """What is stored that the running code could not handle."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
+from celery_sagas.api.state import unknown_fields
 from celery_sagas.api.timeouts import view
 from celery_sagas.core.rows import SagaRef
 from celery_sagas.store.search.census import Census
@@ -36,19 +38,43 @@ def stranded(store: Store, registry: Registry) -> Iterator[str]:
             yield f"Nothing handles {name} messages: {count:,} waiting. {_alias(name)}"
 
 
+def undeclared(store: Store, registry: Registry) -> Iterator[str]:
+    """Stored fields that the code keeps but cannot read, as after a rename."""
+    for name, _, _ in Census(store).saga_types():
+        if (saga := registry.saga(name)) is None:
+            continue
+        paths: set[str] = set()
+        for _, state, version in _sample(store, name):
+            with suppress(Exception):  # `stranded` reports state that cannot be read.
+                paths.update(unknown_fields(saga.load(state, version)))
+        if paths:
+            listed = ", ".join(f'"{path}"' for path in sorted(paths))
+            yield (
+                f"The stored state of {name} has fields that {saga.cls.__name__} does not "
+                f"declare: {listed:.500}. They are kept, but no handler sees them. Raise the "
+                "class's version=, and move or remove them in upgrade_state."
+            )
+
+
 def _alias(name: str) -> str:
     return f'If the class was renamed, give it aliases=["{name}"].'
 
 
-def _unreadable_state(store: Store, saga: SagaDefinition, name: str) -> Iterator[str]:
+def _sample(store: Store, name: str) -> Iterator[tuple[str, bytes, int]]:
+    """Some instances' keys, states and state versions."""
     sample = SagaSearch(store).page(SagaQuery(("live", "aborting"), [name]), None, _SAMPLE)
     for row in store.sagas.read([SagaRef(name, row.key) for row in sample]):
+        if row.state is not None:
+            yield row.key, row.state, row.state_version
+
+
+def _unreadable_state(store: Store, saga: SagaDefinition, name: str) -> Iterator[str]:
+    for key, state, version in _sample(store, name):
         try:
-            if row.state is not None:
-                saga.load(row.state, row.state_version)
+            saga.load(state, version)
         except Exception as error:  # upgrade_state is the user's code
             yield (
-                f'The state of {name} "{row.key}" cannot be read: {error} '
+                f'The state of {name} "{key}" cannot be read: {error} '
                 "Raise the class's version= and convert it in upgrade_state."
             )
             return
