@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from celery_sagas.api import codec, keys
+from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.history import Change, Event
@@ -60,7 +60,8 @@ class Instance:
 
     def save(self, saga: Saga, label: str) -> None:
         try:
-            self.row.state, self._saga = codec.capture(saga, self.unit.runtime.settings.max_bytes)
+            self.row.state = self.definition.dump(saga, self.unit.runtime.settings.max_bytes)
+            self._saga = self.definition.load(self.row.state, saga.__state_version__)
         except InvalidArgument as error:
             raise Unrecoverable(f"{label} left state that cannot be stored. {error}") from None
         self.check_key(self._saga, label)
