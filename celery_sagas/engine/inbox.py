@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from celery_sagas.api import results
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import crash
 from celery_sagas.core.rows import MessageRow, StoredMessage
@@ -22,10 +23,17 @@ def accept_message(runtime: Runtime, row: MessageRow) -> None:
 
 
 def accept_success(
-    runtime: Runtime, address: Address, task_id: str, result: Any, exact_result: str
+    runtime: Runtime,
+    address: Address,
+    task_id: str,
+    result: Any,
+    exact_result: str,
+    shapes: Any = None,
 ) -> None:
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""
     body = {"task": address["task"], "task_id": task_id, "result": result}
+    if shapes:
+        body[results.SHAPES] = shapes
     row = outcome_row(address, "TaskSucceeded", body)
     if address["keep_result"]:
         row.meta["result"] = exact_result
