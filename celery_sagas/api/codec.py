@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, RootModel, ValidationError
 from pydantic_core import PydanticSerializationError
 
-from celery_sagas.api import sameness
+from celery_sagas.api import results, sameness
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import MAX_DEPTH, check_size
 from celery_sagas.api.places import place_of
@@ -70,6 +70,8 @@ def is_plain(cls: type[BaseModel]) -> bool:
 
 def load(cls: type[_M], body: bytes) -> _M:
     try:
+        if hasattr(cls, "__is_result__") and (restored := _restored(cls, body)) is not None:
+            return restored
         try:
             return cls.model_validate_json(body, by_name=True)
         except ValidationError as error:
@@ -95,6 +97,24 @@ def plain_json(value: Any) -> bytes:
     """JSON that ``parse`` reads back exactly, whatever its strings hold."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text.encode("utf-8", "surrogatepass")
+
+
+def _restored(cls: type[_M], body: bytes) -> _M | None:
+    """A task's outcome, if its result had bytes or containers that JSON lacks."""
+    data = parse(cls.__name__, body) if f'"{results.SHAPES}"'.encode() in body else None
+    if not (isinstance(data, dict) and results.SHAPES in data and "result" in data):
+        return None
+    shapes = data.pop(results.SHAPES)
+    try:
+        data["result"] = results.restore(data["result"], shapes)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return None  # An operator has edited the result.
+    try:
+        return cls.model_validate(data, by_name=True, strict=False)
+    except ValidationError:
+        if results.has_bytes(shapes):
+            raise  # They would be taken for their base64 text.
+        return None  # JSON's shapes may fit, as text keys do a dict[str, int].
 
 
 def _too_deep(what: str) -> InvalidArgument:

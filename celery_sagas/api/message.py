@@ -1,7 +1,7 @@
 """The base class of messages, and the outcomes of a called task."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.stored import Stored
@@ -19,6 +19,8 @@ class Message(Stored):
 
 class TaskSucceeded(Message, Generic[_T]):
     """What ``on_success`` of ``ctx.call`` receives. ``result`` is validated as ``T``."""
+
+    __is_result__: ClassVar[bool] = True
 
     task: str
     task_id: str

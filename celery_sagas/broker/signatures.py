@@ -1,23 +1,32 @@
 """Celery signatures to and from the JSON that the outbox holds."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from celery import canvas
 from celery.exceptions import QueueNotFound
-from kombu.utils import json
+from kombu import serialization
 
 from celery_sagas.api import times
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
+from celery_sagas.broker import exact
 from celery_sagas.engine.ports import PreparedTask
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
 FAILED_TASK = "celery_sagas.failed"
+# The keyword argument that tells SUCCEEDED_TASK which serializer brought the result, if not JSON.
+SENT_AS = "sent_as"
 
-_CONTAINERS = ("chain", "group", "chord")
+_SIGNATURE_PARTS: dict[str, Any] = {
+    "task": str,
+    "args": list | tuple,
+    "kwargs": dict,
+    "options": dict,
+}
 # Celery reads these from a task's headers, so one of ours with such a name must not replace them.
 _CELERY_HEADERS = {
     *("id", "task", "group", "group_index", "root_id", "parent_id", "eta", "expires", "retries"),
@@ -26,10 +35,26 @@ _CELERY_HEADERS = {
 
 
 def load(app: Any, body: bytes) -> Any:
-    return app.signature(json.loads(body))
+    return app.signature(exact.loads(app, body))
 
 
-def callback_options(endpoint: str) -> dict[str, Any]:
+def serializer_of(app: Any, signature: Any) -> str:
+    """The serializer that Celery would publish this task with."""
+    name, options = signature["task"], signature.get("options") or {}
+    chosen = options.get("serializer") or getattr(app.tasks.get(name), "serializer", None)
+    if not chosen and app.conf.task_routes:
+        arguments = signature.get("args") or (), signature.get("kwargs") or {}
+        chosen = (app.amqp.router.lookup_route(name, *arguments, options) or {}).get("serializer")
+    return str(chosen or app.conf.task_serializer)
+
+
+def result_serializer(app: Any, signature: Any) -> str:
+    """A result returns by its task's serializer, if the saga's app accepts that."""
+    own = serializer_of(app, signature)
+    return own if not exact.is_json(own) and exact.accepts(app, own) else "json"
+
+
+def callback_options(endpoint: str, serializer: str = "json") -> dict[str, Any]:
     """How a call's outcome is published, whatever the routes of the worker that ran the task."""
     return {
         # Not queue=: that worker may not know the queue, or would declare it as another type.
@@ -39,7 +64,7 @@ def callback_options(endpoint: str) -> dict[str, Any]:
         # For a direct exchange, Celery would put its own default queue in place of the key.
         "exchange_type": "topic",
         "delivery_mode": 2,
-        "serializer": "json",
+        "serializer": serializer,
         "ignore_result": True,
         "argsrepr": "(...)",
     }
@@ -55,14 +80,9 @@ class CeleryTasks:
                 f"A Celery signature is needed, not {type(signature).__name__}. "
                 "Make one with task.s(...) or app.signature(name)."
             )
-        try:
-            captured: bytes = json.dumps(signature).encode()
+        captured = self._dumps(signature)
+        with _refusing(signature):
             copy = load(self._app, captured)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidArgument(
-                f"The signature of {signature['task']} cannot be stored as JSON: {error}. Pass ids "
-                'and plain values, such as message.model_dump(mode="json").'
-            ) from None
         steps = list(_tasks(copy))
         if not steps:
             raise InvalidArgument(f"The {signature['task']} signature holds no task.")
@@ -74,6 +94,7 @@ class CeleryTasks:
             self._check_backend()
         for step in steps:
             self._check_route(step)
+        self._check_serializers(copy, frozenset())
         return captured
 
     def name(self, captured: bytes) -> str:
@@ -90,7 +111,7 @@ class CeleryTasks:
         first = _first(signature)
         due = _take_due(signature) or _take_due(first)
         if argument is not None and not first.immutable:
-            first.args = (json.loads(argument), *first.args)
+            first.args = (exact.loads(self._app, argument), *first.args)
         elif argument is None:
             self._check_arguments(signature, first)
         task_id = _fix_ids(signature)
@@ -99,17 +120,54 @@ class CeleryTasks:
                 step.options["headers"] = passed | (step.options.get("headers") or {})
         if report_to is not None:
             self._report(signature, report_to | {"task_id": task_id})
-        return PreparedTask(task_id, _name(signature), json.dumps(signature).encode(), due)
+        return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
+
+    def _dumps(self, signature: Any) -> bytes:
+        with _refusing(signature):
+            return exact.dumps(self._app, signature, "json", self._choose)
+
+    def _choose(self, value: dict[Any, Any]) -> str | None:
+        """A canvas that came through JSON holds its signatures as plain dicts."""
+        if not all(isinstance(value.get(key), kind) for key, kind in _SIGNATURE_PARTS.items()):
+            return None
+        if value.get("subtask_type") not in exact.CANVASES:
+            return serializer_of(self._app, value)
+        # Its own arguments go to its first tasks.
+        inner = value["kwargs"].get("header") or value["kwargs"].get("tasks") or ()
+        first = inner if isinstance(inner, dict) else next(iter(inner), None)
+        return (isinstance(first, dict) and self._choose(first)) or "json"
+
+    def _check_serializers(self, signature: Any, carriers: frozenset[str]) -> frozenset[str]:
+        """Later steps travel inside the messages of earlier ones, the ``carriers``."""
+        if signature.subtask_type in exact.CANVASES:
+            after = carriers
+            for part in _parts(signature):
+                in_turn = signature.subtask_type == "chain" or part is signature.kwargs.get("body")
+                after |= self._check_serializers(part, after if in_turn else carriers)
+            return after
+        carriers |= {serializer_of(self._app, signature)}
+        if not all(map(exact.is_json, carriers)):
+            for name in carriers & serialization.registry.name_to_type.keys():
+                try:
+                    serialization.dumps((signature.args, signature.kwargs), name)
+                except exact.ERRORS as error:
+                    raise InvalidArgument(
+                        f"The arguments of {signature.task} cannot be sent as {name}: {error}."
+                    ) from None
+        return carriers
 
     def _report(self, signature: Any, address: dict[str, Any]) -> None:
         """Plain Celery callbacks, so the task's worker needs neither our code nor our database."""
 
-        def callback(name: str) -> Any:
-            return self._app.signature(
-                name, kwargs={"address": address}, options=callback_options(address["endpoint"])
-            )
+        def callback(name: str, serializer: str = "json") -> Any:
+            options = callback_options(address["endpoint"], serializer)
+            named: dict[str, Any] = {"address": address}
+            if serializer != "json":
+                named[SENT_AS] = serializer
+            return self._app.signature(name, kwargs=named, options=options)
 
-        _last(signature).link(callback(SUCCEEDED_TASK))
+        last = _last(signature)
+        last.link(callback(SUCCEEDED_TASK, result_serializer(self._app, last)))
         for step in _tasks(signature):
             step.link_error(callback(FAILED_TASK))
 
@@ -143,9 +201,20 @@ class CeleryTasks:
             raise InvalidArgument(f"{step.task} has an unknown route: {error.args[0]}.") from None
 
 
+@contextmanager
+def _refusing(signature: Any) -> Iterator[None]:
+    try:
+        yield
+    except exact.ERRORS as error:
+        raise InvalidArgument(
+            f"The signature of {signature['task']} cannot be stored as JSON: {error}. Pass ids "
+            'and plain values, such as message.model_dump(mode="json").'
+        ) from None
+
+
 def _parts(signature: Any) -> list[Any]:
     """The signatures directly inside a chain, group or chord, as objects that can be changed."""
-    if signature.subtask_type not in _CONTAINERS:
+    if signature.subtask_type not in exact.CANVASES:
         return []
     kwargs, app = signature.kwargs, signature._app
     field = "header" if "header" in kwargs else "tasks"
@@ -169,7 +238,7 @@ def _walk(signature: Any) -> Iterator[Any]:
 
 
 def _tasks(signature: Any) -> Iterator[Any]:
-    return (part for part in _walk(signature) if part.subtask_type not in _CONTAINERS)
+    return (part for part in _walk(signature) if part.subtask_type not in exact.CANVASES)
 
 
 def _fix_ids(signature: Any) -> str:

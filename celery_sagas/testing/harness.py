@@ -51,7 +51,9 @@ class Harness:
         start = times.utc_now().replace(microsecond=0) if now is None else now
         self._clock = clock = VirtualClock(times.instant(start, "now"))
         checked = parts.settings_for(endpoint, settings)
-        self._recorder = recorder = Recorder(endpoint or self, checked, clock)
+        self._recorder = recorder = Recorder(
+            endpoint or self, checked, clock, parts.app_of(endpoint)
+        )
         self._runtime = runtime = Runtime(
             checked,
             parts.registry_for(endpoint, sagas_and_handlers),

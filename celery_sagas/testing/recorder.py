@@ -9,7 +9,9 @@ from kombu.utils import json
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.settings import Settings
+from celery_sagas.broker import exact
 from celery_sagas.broker.reports import Reporter
+from celery_sagas.broker.signatures import serializer_of
 from celery_sagas.core.rows import OutboxRow, StoredMessage
 from celery_sagas.engine.mail import Mail, Sent
 from celery_sagas.testing.timeline import Timeline, brief_body
@@ -39,8 +41,11 @@ class Report:
 
 
 class Recorder(SignalListener):
-    def __init__(self, sender: object, settings: Settings, clock: Callable[[], datetime]) -> None:
+    def __init__(
+        self, sender: object, settings: Settings, clock: Callable[[], datetime], app: Any
+    ) -> None:
         super().__init__(sender)
+        self.app = app
         self._settings = settings
         self._clock = clock
         self._reporter = Reporter(settings) if settings.report_timeouts else None
@@ -103,11 +108,13 @@ class Recorder(SignalListener):
         """There is no connection to close."""
 
     def _keep_task(self, row: OutboxRow) -> None:
-        signature = _last_task(json.loads(row.body))
+        signature = _last_task(exact.loads(self.app, row.body))
+        serializer = serializer_of(self.app, signature)
+        args, kwargs = exact.delivered((signature["args"], signature["kwargs"]), serializer)
         task = PublishedTask(
             row.type,
-            tuple(signature["args"]),
-            signature["kwargs"],
+            tuple(args),
+            kwargs,
             row.message_id,
             self._clock(),
             row.headers,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from celery import Task
 from celery.exceptions import Retry
-from kombu.utils import json
-from pydantic_core import to_jsonable_python
 
+from celery_sagas.api import results
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.broker import exact
+from celery_sagas.broker.signatures import result_serializer
 from celery_sagas.engine import inbox
 from celery_sagas.engine.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
@@ -44,7 +45,7 @@ class Stubs:
         if not isinstance(error, BaseException | None):
             raise InvalidArgument(f"raises= takes an exception, not {type(error).__name__}.")
         if not callable(returns):
-            _dumps(name, returns)
+            self._sent(name, returns, {})
         self._by_name[name] = Stub(returns, error, after)
 
     def answers(self) -> list[Answer]:
@@ -65,10 +66,22 @@ class Stubs:
             self._recorder.note(f"{task.name} raised {text}")
             inbox.accept_failure(self._runtime, address, task.id, text)
             return
-        exact = _dumps(task.name, result)
-        plain = to_jsonable_python(json.loads(exact), bytes_mode="base64", fallback=repr)
+        (data, shapes), for_undo = self._sent(task.name, result, task.options)
         self._recorder.note(f"{task.name} returned {result!r:.160}")
-        inbox.accept_success(self._runtime, address, task.id, plain, exact)
+        inbox.accept_success(self._runtime, address, task.id, data, for_undo, shapes)
+
+    def _sent(self, name: str, result: Any, options: dict[str, Any]) -> tuple[results.Result, str]:
+        """The result as the saga's worker would store it, for the saga and for an undo."""
+        app = self._recorder.app
+        serializer = result_serializer(app, {"task": name, "options": options})
+        try:
+            arrived = exact.delivered(result, serializer)
+            return results.split(arrived), exact.dumps(app, arrived, serializer).decode()
+        except exact.ERRORS as error:
+            form = "JSON" if serializer == "json" else serializer
+            raise InvalidArgument(
+                f"The stub for {name} returns what Celery cannot send as {form}: {error}."
+            ) from None
 
     def _outcome(self, task: PublishedTask) -> tuple[Any, BaseException | None]:
         stub = self._by_name[task.name]
@@ -96,12 +109,3 @@ def _apply(signature: Any) -> Any:
     except Retry as retry:
         # Celery follows retries itself only while task_eager_propagates is off.
         return _apply(retry.sig)
-
-
-def _dumps(name: str, result: Any) -> str:
-    try:
-        return str(json.dumps(result))
-    except (TypeError, ValueError) as error:
-        raise InvalidArgument(
-            f"The stub for {name} returns what Celery cannot send as JSON: {error}."
-        ) from None

@@ -4,20 +4,21 @@ import logging
 import reprlib
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from celery import current_task
 from celery.exceptions import Reject
 from kombu.utils import json
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 
-from celery_sagas.api.codec import JSON
+from celery_sagas.api import results
+from celery_sagas.api.codec import JSON, plain_json
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import largest_kept
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import envelope, unreadable
-from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK, callback_options
+from celery_sagas.broker import envelope, exact, unreadable
+from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, callback_options
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine import inbox
 from celery_sagas.engine.pump import Pump, summary
@@ -120,16 +121,21 @@ def register_tasks(app: Any, host: Host) -> None:
 
 def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> None:
     """A result that cannot be stored is a failure, as it is for a result backend."""
-    exact, most = _dumps(result), largest_kept(runtime.settings.max_bytes)
+    app, most = current_task.app, largest_kept(runtime.settings.max_bytes)
+    serializer = str(current_task.request.kwargs.get(SENT_AS, "json"))
+    if current_task.request.is_eager:
+        with suppress(*exact.ERRORS):
+            result = exact.delivered(result, serializer)
     try:
-        if len(exact) > most:
-            raise ValueError(f"it is {len(exact)} bytes, and the limit is {most}")
-        plain = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
-    except ValueError as error:
+        for_undo = exact.dumps(app, result, serializer) if address["keep_result"] else b"null"
+        data, shapes = results.split(result)
+        if (size := max(len(for_undo), len(plain_json(data)))) > most:
+            raise ValueError(f"it is {size} bytes, and the limit is {most}")
+    except exact.ERRORS as error:
         problem = f"The task succeeded, but its result cannot be stored: {error}."
         inbox.accept_failure(runtime, address, address["task_id"], problem)
     else:
-        inbox.accept_success(runtime, address, address["task_id"], plain, exact)
+        inbox.accept_success(runtime, address, address["task_id"], data, for_undo.decode(), shapes)
 
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:

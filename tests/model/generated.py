@@ -125,7 +125,7 @@ SHAPES = [
     ({date(2031, 3, 8): UUID(int=0)}, {"2031-03-08": str(UUID(int=0))}),
     (REPEATED_HOUR, "2031-10-26T02:30:00+01:00"),
     (Puppy(), {"kind": "dog", "weeks": 8}),
-    (Box[Dog](item=Puppy()), Box[Dog](item=Puppy())),
+    (Box[Dog](item=Puppy(weeks=9)),) * 2,
 ]
 OTHERS = [
     Kind(Any, st.sampled_from(SHAPES)),
