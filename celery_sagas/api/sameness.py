@@ -137,7 +137,8 @@ def _once_validated(
     """Assignment does not validate: ``self.day = "2031-03-08"`` rightly comes back as a date."""
     read = fields_of(back)[name]
     try:
-        adapter = _adapter(type(back))
+        cls: type = type(back)
+        adapter = _adapter(cls)
         data = adapter.dump_python(back, round_trip=True, by_alias=False, warnings=False)
     except Exception:  # Serializers and validators are the user's code.
         return found
@@ -223,7 +224,8 @@ def _same_scalar(given: Any, back: Any) -> bool:
         return _same_scalar(given.real, back.real) and _same_scalar(given.imag, back.imag)
     if not _equal(given, given):  # NaN, or an array, whose == gives no single answer.
         return not _equal(back, back) and _same_contents(given, back)
-    return type(given).__eq__ is object.__eq__ and _same_contents(given, back)
+    by_identity = not any("__eq__" in vars(cls) for cls in type(given).__mro__[:-1])
+    return by_identity and _same_contents(given, back)
 
 
 def _same_contents(given: Any, back: Any) -> bool:

@@ -73,3 +73,14 @@ def test_what_a_release_would_strand_is_named(desk, shared_database, changes, ex
         after.sagas.register(release(**changes))
         found = findings(after, "stored types", code=0 if changes == {"aliases": True} else 1)
     assert all(part in message for part, (_, message) in zip(expected, found, strict=True))
+
+
+def test_stored_fields_that_the_code_does_not_declare_are_a_warning(desk, shared_database):
+    desk.issue()
+    same_endpoint = {"sagas_endpoint": desk.site.endpoint}
+    with open_desk(shared_database, "tests.operations.renamed", **same_endpoint) as after:
+        after.sagas.register(release(aliases=True, keeps_all=False))
+        ((level, message),) = findings(after, "stored types")
+        after.run("check", "--strict", code=1)
+    assert level == "warning"
+    assert 'Invoice has fields that Bill does not declare: "' in message

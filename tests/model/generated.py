@@ -199,7 +199,11 @@ def models(draw, kinds, base=pd.BaseModel, fields=FIELDS, configs=CONFIGS):
 def around(item, key):
     """Every way to hold a value of that kind."""
     a, k = item.annotation, key.annotation
-    pair = NamedTuple("Pair", [("first", a), ("second", a)])
+
+    class Pair(NamedTuple):
+        first: a
+        second: a
+
     both = st.tuples(item.values, item.values)
     plain_dataclass = dataclasses.make_dataclass("Data", [("a", a)])
     return [
@@ -214,7 +218,7 @@ def around(item, key):
         lambda: many(Sequence[a], item, list),
         lambda: table(Mapping[k, a], key, item),
         lambda: table(OrderedDict[k, a], key, item, OrderedDict),
-        lambda: Kind(pair, both.map(halves(pair._make))),
+        lambda: Kind(Pair, both.map(halves(Pair._make))),
         lambda: Kind(
             TypedDict("Typed", {"a": a}), item.values.map(lambda p: [{"a": v} for v in p])
         ),
