@@ -79,8 +79,8 @@ def test_stored_fields_that_the_code_does_not_declare_are_a_warning(desk, shared
     desk.issue()
     same_endpoint = {"sagas_endpoint": desk.site.endpoint}
     with open_desk(shared_database, "tests.operations.renamed", **same_endpoint) as after:
-        after.sagas.register(release(aliases=True, keeps_all=False))
+        after.sagas.register(release(aliases=True, has_notes=False))
         ((level, message),) = findings(after, "stored types")
         after.run("check", "--strict", code=1)
     assert level == "warning"
-    assert 'Invoice has fields that Bill does not declare: "' in message
+    assert 'Invoice has fields that Bill does not declare: "notes".' in message

@@ -3,7 +3,7 @@
 from celery_sagas import Context, Message, Saga, on_timeout, starts
 
 
-def release(*, aliases=False, notes_type=list[str], note_type=str):
+def release(*, aliases=False, notes_type=list[str], note_type=str, has_notes=True):
     def formerly(name):
         return [name] if aliases else []
 
@@ -15,7 +15,8 @@ def release(*, aliases=False, notes_type=list[str], note_type=str):
 
     class Bill(Saga, key="number", aliases=formerly("Invoice")):
         number: str
-        notes: notes_type = None
+        if has_notes:
+            notes: notes_type = None
 
         @starts
         def issued(self, message: BillIssued, ctx: Context) -> None: ...

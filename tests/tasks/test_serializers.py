@@ -1,5 +1,4 @@
 import pickle
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -16,6 +15,7 @@ from celery_sagas import InvalidArgument, Message, Saga, Sagas, TaskSucceeded, s
 from celery_sagas.api import codec, results
 from celery_sagas.broker import signatures
 from celery_sagas.testing import Harness
+from tests.tasks.pickling import Parcel, Weigh
 
 SHAPED = {1: (2, {3}), "raw": b"\xff", "__type__": "x"}
 NINE = datetime(2031, 3, 8, 9, tzinfo=ZoneInfo("America/New_York"))
@@ -28,16 +28,14 @@ values = st.recursive(
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
-@dataclass
-class Parcel:
-    grams: int
+def nothing(*args, **kwargs): ...
 
 
 def make_app(**config):
     app = Celery("shop", broker="memory://", backend="cache+memory://", set_as_current=False)
     app.conf.update(config)
     for name, options in {"pickled": {"serializer": "pickle"}, "usual": {}}.items():
-        app.task(name=name, shared=False, lazy=False, **options)(lambda *args, **kwargs: None)
+        app.task(name=name, shared=False, lazy=False, **options)(nothing)
     return app
 
 
@@ -199,3 +197,16 @@ def test_an_eager_result_comes_by_its_tasks_serializer(
     sagas.send(Begin(id="1"))
     sagas.close()
     assert (seen, given_to_tasks) == ([for_saga], [(), (for_undo,)])
+
+
+def test_a_worker_gives_a_pickled_result_to_the_saga_and_the_undo(deploy, sqlite_url, redis_url):
+    site = deploy("tests.tasks.pickling", sqlite_url, redis_url, accept_content=["json", "pickle"])
+    site.worker(pool="solo", env={"C_FORCE_ROOT": "1"})
+    site.sagas.send(Weigh(id="first"))
+
+    def started():
+        found = {key for (key,) in site.sql("select s.key from celery_sagas_sagas s")}
+        return len(found) == 3 and found
+
+    weights = repr({1: (3, {b"\xff"})})
+    assert site.wait_until(started, "two more sagas") == {"first", weights, f"saga {weights}"}
