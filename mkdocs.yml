@@ -21,6 +21,7 @@ nav:
       - Timeouts: timeouts.md
       - Tasks: tasks.md
       - Calls and undo: calls.md
+      - Values: values.md
       - Several services: services.md
       - Failures: failures.md
       - Testing: testing.md

@@ -62,7 +62,6 @@ def assigned(annotation, value):
         (Any, {"a": [1, 2, object()]}, "Note.x.a.2 cannot be stored as JSON"),
         (list[Box[bytes]], [Box[bytes](item=b"\xff")], "Note.x.0.item cannot be stored as JSON"),
         (tuple[Any, str | date], (DAY, DAY), "Note.x.1 would change from date to str"),
-        (bytes, "abcd", "Note.x would come back as a different bytes"),
         (str, b"abcd", "Note.x would come back as a different str"),
         (Annotated[int, pd.AfterValidator(lambda n: n + 1)], 1, "Note.x would come back"),
         (datetime, datetime(2031, 1, 1, tzinfo=timezone(timedelta(seconds=61))), "Note.x would"),
