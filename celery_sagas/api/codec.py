@@ -51,7 +51,7 @@ def capture(model: _M, max_bytes: int) -> tuple[bytes, _M]:
     check_size(cls.__name__, len(body), max_bytes)
     back = load(cls, body)
     # In a plain class, only a value that was assigned without validation can differ.
-    if not (is_plain(cls) and _equal_fields(model, back)):
+    if not (is_plain(cls) and sameness.equal_fields(model, back)):
         _check_same(model, back)
     return body, back
 
@@ -137,13 +137,6 @@ def _is_plain(cls: type[BaseModel]) -> bool:
         and fields.has_fields
         and all(fields.at(name).exact for name in cls.model_fields)
     )
-
-
-def _equal_fields(model: BaseModel, back: BaseModel) -> bool:
-    try:
-        return back.__dict__ == model.__dict__
-    except (ValueError, ArithmeticError):  # An array, or a signalling NaN.
-        return False
 
 
 def _check_same(model: BaseModel, back: BaseModel) -> None:

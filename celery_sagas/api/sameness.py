@@ -58,11 +58,20 @@ def fields_of(record: Any) -> dict[str, Any]:
     return declared | record.__pydantic_extra__ if record.__pydantic_extra__ else declared
 
 
+def equal_fields(given: Any, back: Any) -> bool:
+    """A quick test for two models of one class. False settles nothing."""
+    try:
+        extras = given.__pydantic_extra__ == back.__pydantic_extra__
+        return bool(extras and given.__dict__ == back.__dict__)
+    except Exception:  # A dataclass, an array or a signalling NaN.
+        return False
+
+
 def _compare(given: Any, back: Any, place: Place) -> Difference | None:
     # A record's own == may look at only some of its fields, or at private attributes.
     if not place.holds_records and _equal(given, back):
         return None
-    if is_record(back) and is_record(given):
+    if is_record(back) and (type(given) is type(back) or is_record(given)):
         return _records(given, back, place)
     if place.untyped:
         return _reshaped(given, back)
@@ -118,7 +127,10 @@ def _records(given: Any, back: Any, place: Place) -> Difference | None:
     cls = type(back)
     if type(given) is not cls and _origin(type(given)) is not _origin(cls):
         return _reshaped(given, back) if place.untyped else _changed(given, back)
-    inside, ours, theirs = place.inside(cls), fields_of(given), fields_of(back)
+    inside = place.inside(cls)
+    if not inside.holds_records and equal_fields(given, back):
+        return None
+    ours, theirs = fields_of(given), fields_of(back)
     for name, value in ours.items():
         if name not in theirs:
             return Difference("would be lost", (name,), settled=True)
