@@ -136,7 +136,7 @@ def place_of(cls: type[BaseModel]) -> Place:
 def _schemas_in(holder: Any) -> Iterator[Schema]:
     if isinstance(holder, dict) and isinstance(holder.get("type"), str):
         yield holder
-    elif isinstance(holder, dict) and "mode" in holder and "name" in holder:
+    elif isinstance(holder, dict) and isinstance(holder.get("name"), str):
         yield from _schemas_in(holder["schema"])  # A NamedTuple's field, in pydantic 2.11.
     elif isinstance(holder, dict | list | tuple):
         for each in holder.values() if isinstance(holder, dict) else holder:

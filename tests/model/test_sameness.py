@@ -149,3 +149,19 @@ def test_a_class_is_not_plain_if_it_holds_more_than_its_fields():
 
     classes = (Plain, Private, Cached, Open)
     assert [codec.is_plain(cls) for cls in classes] == [True, False, False, False]
+
+
+def test_fields_may_have_the_names_that_pydantics_schemas_use():
+    names = dict.fromkeys(("type", "name", "mode", "items_schema", "choices"), (Dog, Dog()))
+    cls = pd.create_model("Named", __base__=Message, **names)
+    assert codec.capture(cls(), 999)[1] == cls()
+    with pytest.raises(InvalidArgument, match=r"Named\.mode would change"):
+        codec.dump(cls(mode=Puppy()), 999)
+
+
+def test_a_deep_tree_is_compared_to_its_last_leaf():
+    tree = Tree(weight=math.inf)
+    for _ in range(90):
+        tree = Tree(children=[tree])
+    with pytest.raises(InvalidArgument, match="weight would change from float to None"):
+        codec.dump(assigned(Tree, tree), 9999)
