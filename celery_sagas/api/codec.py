@@ -49,7 +49,10 @@ def capture(model: _M, max_bytes: int) -> tuple[bytes, _M]:
         place = _dotted(cls, _unwritable(model))
         raise InvalidArgument(f"{place} cannot be stored as JSON: {error}") from None
     check_size(cls.__name__, len(body), max_bytes)
-    back = load(cls, body)
+    try:
+        back = load(cls, body)
+    except TypeError as error:  # Pydantic lets this through from a validator, even its own.
+        raise InvalidArgument(f"{cls.__name__} is not valid: {error}.") from error
     # In a plain class, only a value that was assigned without validation can differ.
     if not (is_plain(cls) and sameness.equal_fields(model, back)):
         _check_same(model, back)
