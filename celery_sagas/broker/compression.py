@@ -2,14 +2,12 @@
 
 import bz2
 import lzma
-import sys
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import kombu
-
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.broker import patches
 
 _LZMA_MEMORY = 128 * 1024 * 1024
 
@@ -41,20 +39,6 @@ def limit_channel(
     applies: Callable[[Mapping[str, Any], Mapping[str, Any]], bool] = lambda *_: True,
 ) -> None:
     """Hold a channel's messages to the limit, where ``applies(headers, delivery_info)``."""
-
-    class Limited(kombu.Message):  # type: ignore[misc]
-        def __init__(self, body: Any = None, headers: Any = None, **fields: Any) -> None:
-            method = headers and headers.get("compression")
-            if not (method and applies(headers, fields.get("delivery_info") or {})):
-                super().__init__(body=body, headers=headers, **fields)
-                return
-            others = {name: value for name, value in headers.items() if name != "compression"}
-            super().__init__(body=body, headers=others, **fields)
-            try:
-                self.body: Any = decompress(self.body, method, limit)
-            except Exception:
-                self.headers = headers
-                self.errors.append(sys.exc_info())
-
-    # Between the transport's class and Kombu's, whose constructor would decompress.
-    channel.Message = type("Message", (type(channel).Message, Limited), {})
+    patches.replace_decompression(
+        channel, applies, lambda body, method: decompress(body, method, limit)
+    )

@@ -2,19 +2,15 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from typing import Any
 
-from celery_sagas.broker import envelope, signatures
+from celery_sagas.broker import envelope, patches, signatures
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.waker import Waker
 from celery_sagas.core.rows import OutboxRow
 
 _PERSISTENT = 2
-
-_lent: ContextVar[tuple[Any, Any] | None] = ContextVar("lent_producer", default=None)
 
 
 class BrokerPublisher:
@@ -38,7 +34,7 @@ class BrokerPublisher:
         link, queue = self._link, str(row.destination)
         with self._lock(), link.using():
             if row.kind == "task":
-                with _lending(self._app, link.producer):
+                with patches.lend_producer(self._app, link.producer):
                     signatures.load(self._app, row.body).apply_async(add_to_parent=False)
             elif row.kind == "envelope":
                 link.send_task(
@@ -80,25 +76,3 @@ class BrokerPublisher:
     def _lock(self) -> threading.RLock:
         # One for each process, in case a thread held the parent's during a fork.
         return self._locks.setdefault(os.getpid(), threading.RLock())
-
-
-@contextmanager
-def _lending(app: Any, producer: Any) -> Iterator[None]:
-    """Make the app publish with our producer, in this thread alone.
-
-    Chains and chords ignore ``producer=``, and would take an unconfirmed one from the app's pool.
-    """
-    acquire = app.producer_or_acquire
-    if not hasattr(acquire, "lends"):
-
-        def lent_or_acquired(producer: Any = None, *arguments: Any, **options: Any) -> Any:
-            owner, lent = _lent.get() or (None, None)
-            return acquire(producer or (lent if owner is app else None), *arguments, **options)
-
-        vars(lent_or_acquired)["lends"] = True
-        app.producer_or_acquire = lent_or_acquired
-    token = _lent.set((app, producer))
-    try:
-        yield
-    finally:
-        _lent.reset(token)

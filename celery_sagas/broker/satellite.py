@@ -7,20 +7,23 @@ from typing import Any
 import kombu
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.broker import compression, redis_frames, unreadable
+from celery_sagas.broker import compression, intake, unreadable
 from celery_sagas.broker.link import Link, queue_named
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.broker.threads import fork_gate
 from celery_sagas.engine import inbox
-from celery_sagas.engine.pump import Pump
+from celery_sagas.engine.pump import Pump, summary
 from celery_sagas.engine.requests import REQUEST_TYPE, request_row
 from celery_sagas.engine.runtime import Runtime
+from celery_sagas.store.faults import fault_of
 
 # Also the longest that stopping the thread takes.
 _WAIT_SECONDS = 0.5
 _HEARTBEAT = 60
 # Redis gives a dead consumer's messages back only after an hour, so it holds just one.
 _PREFETCH = 1
+# Then a request that cannot be stored, though the database is up, makes way for those behind it.
+_MOST_TRIES = 5
 
 
 class Satellite:
@@ -31,6 +34,7 @@ class Satellite:
         self._link = Link(app, reading=True)
         self._consumer: Any = None
         self._received: deque[tuple[Any, Exception | None]] = deque()
+        self._failures = 0
 
     def turn(self) -> float:
         """Take in what has arrived. While the database is down, a request stays in hand."""
@@ -41,6 +45,7 @@ class Satellite:
             with fork_gate.working():
                 self._accept(message, error)
             self._received.popleft()
+            self._failures = 0
             if self._link.connection is not None:
                 with self._link.using():
                     message.ack()
@@ -64,7 +69,7 @@ class Satellite:
         self._link.declare(name)
         channel = self._link.connection.default_channel
         compression.limit_channel(channel, self._runtime.settings.max_bytes)
-        redis_frames.guard(channel, name)
+        intake.guard(channel, name, self._runtime.settings.max_bytes)
         self._consumer = kombu.Consumer(
             channel,
             [queue_named(self._app, name)],
@@ -80,15 +85,25 @@ class Satellite:
         runtime = self._runtime
         headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
         broker_id = message.properties.get("message_id")
+
+        def keep(problem: str) -> None:
+            message_id = request_id(headers, broker_id)
+            content_type = headers.get(CONTENT_TYPE, "")[:200] or message.content_type
+            unreadable.keep(runtime, REQUEST_TYPE, problem, body, headers, message_id, content_type)
+
         try:
+            if unreadable.PROBLEM_HEADER in headers:
+                raise InvalidArgument(headers[unreadable.PROBLEM_HEADER])
             if error is not None:
                 raise InvalidArgument(f"The request cannot be decompressed. {error}.")
             request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
-        except InvalidArgument as problem:
-            message_id = request_id(headers, broker_id)
-            content_type = headers.get(CONTENT_TYPE, "")[:200] or message.content_type
-            unreadable.keep(
-                runtime, REQUEST_TYPE, str(problem), body, headers, message_id, content_type
-            )
-        else:
             inbox.accept_request(runtime, self._pump, request_row(*request, headers))
+        except InvalidArgument as problem:
+            keep(str(problem))
+        except Exception as problem:
+            if fault_of(problem) is not None:
+                raise
+            self._failures += 1
+            if self._failures < _MOST_TRIES:
+                raise
+            keep(f"The request could not be stored in {_MOST_TRIES} tries. {summary(problem)}")

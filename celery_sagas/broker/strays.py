@@ -1,109 +1,155 @@
 """Keeping the messages on the endpoint's queue that Celery's consumer would drop or die of."""
 
+import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from kombu.exceptions import ContentDisallowed, DecodeError
 
-from celery_sagas.api.limits import largest_kept
-from celery_sagas.broker import compression, redis_frames, unreadable
+from celery_sagas.api.codec import JSON
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.limits import MAX_DEPTH, largest_kept
+from celery_sagas.broker import compression, intake, patches, unreadable
 from celery_sagas.broker.envelope import RECEIVE_TASK
+from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
+from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.pump import summary
 from celery_sagas.engine.runtime import Runtime, logger
 
 _STORING_TASKS = (RECEIVE_TASK, SUCCEEDED_TASK, FAILED_TASK)
+_OUR_TASKS = (WAKE_TASK, *_STORING_TASKS)
 # What Celery raises for a task with a header missing or a body of the wrong shape. It would
 # end the worker, and the broker would give the message to the next one.
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+# Celery pickles a task's arguments for its pool, which fails at about 490 levels.
+_DEEPEST = MAX_DEPTH + 100
+# A pool's timers overflow on much more.
+_LONGEST_TIME_LIMIT = 2**31
 # Short, since the worker's loop waits too.
 _PAUSE_BEFORE_REQUEUE = 0.1
+_ADDRESS = b'"address":'
+
+Proceed = Callable[[], None]
 
 
-def guard(consumer: Any, runtime: Runtime) -> None:
-    strays = _Strays(consumer, runtime)
-    for hook, position, problem in (
-        ("on_decode_error", 0, "It cannot be decoded."),
-        ("on_invalid_task", 1, "It is not a valid task."),
-        ("on_unknown_message", 1, "It is not a Celery task, so it holds no envelope."),
-    ):
-        setattr(consumer, hook, strays.keeping(getattr(consumer, hook), position, problem))
-    consumer.on_unknown_task = strays.on_unknown_task
-    consumer.create_task_handler = strays.create_task_handler
-    add_task_queue = consumer.add_task_queue
+class TooDeep(ValueError):
+    """A task's body is nested too deeply to be handed to a pool."""
 
-    def add_unless_satellite(queue: str, *arguments: Any, **options: Any) -> None:
-        if queue == runtime.settings.satellite_queue:
-            logger.warning("%s is not a task queue, so no task consumer is added.", queue)
-        else:
-            add_task_queue(queue, *arguments, **options)
 
-    consumer.add_task_queue = add_unless_satellite
+def guard(
+    consumer: Any,
+    runtime: Runtime,
+    wake: Callable[[], None],
+    refuse_result: Callable[[object, str], None],
+) -> None:
+    """``refuse_result(address, problem)`` fails the call whose result is too much to read."""
+    patches.screen_tasks(consumer, _Strays(consumer, runtime, wake, refuse_result))
+    satellite = runtime.settings.satellite_queue
+    patches.withhold_queue(
+        consumer,
+        satellite,
+        lambda: logger.warning("%s is not a task queue, so no task consumer is added.", satellite),
+    )
 
 
 class _Strays:
-    def __init__(self, consumer: Any, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        consumer: Any,
+        runtime: Runtime,
+        wake: Callable[[], None],
+        refuse_result: Callable[[object, str], None],
+    ) -> None:
         self._consumer = consumer
         self._runtime = runtime
-        self._create_task_handler = consumer.create_task_handler
-        self._on_unknown_task = consumer.on_unknown_task
+        self._wake = wake
+        self._refuse_result = refuse_result
 
-    def keeping(
-        self, original: Callable[..., Any], position: int, problem: str
-    ) -> Callable[..., Any]:
-        def hook(*arguments: Any) -> None:
-            message = arguments[position]
-            errors = [f" {summary(each)}" for each in arguments if isinstance(each, Exception)]
-            if not self._is_ours(message.delivery_info):
-                original(*arguments)
-            elif self._keep(message, problem + "".join(errors)):
-                message.ack()
+    def connected(self, channel: Any) -> None:
+        endpoint, max_bytes = self._runtime.settings.endpoint, self._runtime.settings.max_bytes
+        compression.limit_channel(channel, largest_kept(max_bytes), self._is_limited)
+        intake.guard(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
 
-        return hook
+    def received(self, message: Any, proceed: Proceed) -> None:
+        if not self._is_ours(message.delivery_info):
+            proceed()
+            return
+        task = message.headers.get("task")
+        if problem := message.headers.get(unreadable.PROBLEM_HEADER):
+            self._settle(message, str(problem), too_much=True)
+        elif task == WAKE_TASK and not _is_accepted(message):
+            # Its sender has another task_serializer. Ours says the same, and can be read.
+            self._wake()
+            message.ack()
+        else:
+            try:
+                _check_task(message)
+                if task in _STORING_TASKS:
+                    # Or worker_deduplicate_successful_tasks would ask the result backend, and
+                    # drop the message if that is down or knows a task with the same id.
+                    message.delivery_info["redelivered"] = False
+                proceed()
+            except (*_MALFORMED, ContentDisallowed, DecodeError) as error:
+                problem = f"It is not a valid task. {summary(error)}"
+                self._settle(message, problem, too_much=isinstance(error, TooDeep))
 
-    def on_unknown_task(self, body: Any, message: Any, error: Exception) -> None:
+    def undecodable(self, message: Any, proceed: Proceed, error: Exception) -> None:
+        self._keep_if_ours(message, proceed, f"It cannot be decoded. {summary(error)}")
+
+    def not_a_task(self, message: Any, proceed: Proceed) -> None:
+        self._keep_if_ours(message, proceed, "It is not a Celery task, so it holds no envelope.")
+
+    def invalid_task(self, message: Any, proceed: Proceed, error: Exception) -> None:
+        self._keep_if_ours(message, proceed, f"It is not a valid task. {summary(error)}")
+
+    def unknown_task(self, message: Any, proceed: Proceed, error: Exception) -> None:
         """The app's own tasks may share the queue, so Celery still reports it as usual."""
         problem = f"This worker has no task {error!s:.300}. An envelope's is {RECEIVE_TASK}."
         if not self._is_ours(message.delivery_info) or self._keep(message, problem):
-            self._on_unknown_task(body, message, error)
+            proceed()
 
-    def create_task_handler(self, *arguments: Any, **options: Any) -> Callable[[Any], None]:
-        """Called for each new connection, before its first message."""
-        receive = self._create_task_handler(*arguments, **options)
-        channel, settings = self._consumer.task_consumer.channel, self._runtime.settings
-        compression.limit_channel(channel, largest_kept(settings.max_bytes), self._is_limited)
-        redis_frames.guard(channel, settings.endpoint)
+    def _is_ours(self, delivery: Fields) -> bool:
+        endpoint = self._runtime.settings.endpoint
+        tag = delivery.get("consumer_tag")
+        return bool(
+            delivery.get("routing_key") == endpoint
+            or (tag and tag == patches.consumer_tag(self._consumer, endpoint))
+        )
 
-        def guarded(message: Any) -> None:
-            if not self._is_ours(message.delivery_info):
-                receive(message)
-                return
-            try:
-                _check_arguments(message)
-                receive(message)
-            except (*_MALFORMED, ContentDisallowed, DecodeError) as error:
-                if self._keep(message, f"It is not a valid task. {summary(error)}"):
-                    message.ack()
+    def _is_the_apps(self, headers: Fields) -> bool:
+        task = headers.get("task")
+        return isinstance(task, str) and task not in _OUR_TASKS and task in self._consumer.app.tasks
 
-        return guarded
-
-    def _is_ours(self, delivery: Mapping[str, Any]) -> bool:
-        return bool(delivery.get("routing_key") == self._runtime.settings.endpoint)
-
-    def _is_limited(self, headers: Mapping[str, Any], delivery: Mapping[str, Any]) -> bool:
+    def _is_limited(self, headers: Fields, delivery: Fields) -> bool:
         """The app's own tasks, and methods that cannot stop at a limit, are left to Kombu."""
         return (
             self._is_ours(delivery)
-            and str(headers.get("task", RECEIVE_TASK)).startswith("celery_sagas.")
+            and not self._is_the_apps(headers)
             and str(headers["compression"]) in compression.DECOMPRESSORS
         )
 
-    def _keep(self, message: Any, problem: str) -> bool:
+    def _keep_if_ours(self, message: Any, proceed: Proceed, problem: str) -> None:
+        if self._is_ours(message.delivery_info):
+            self._settle(message, problem)
+        else:
+            proceed()
+
+    def _settle(self, message: Any, problem: str, *, too_much: bool = False) -> None:
+        if self._keep(message, problem, too_much=too_much):
+            message.ack()
+
+    def _keep(self, message: Any, problem: str, *, too_much: bool = False) -> bool:
         """Returns False if the message went back to the broker instead."""
         headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
         message_id = headers.get("id") or message.properties.get("message_id")
         try:
+            if too_much and headers.get("task") == SUCCEEDED_TASK and _is_accepted(message):
+                with suppress(InvalidArgument):
+                    self._refuse_result(_address_in(body), problem)
+                    return True
             unreadable.keep(
                 self._runtime, "Envelope", problem, body, headers, message_id, message.content_type
             )
@@ -115,11 +161,36 @@ class _Strays:
         return True
 
 
-def _check_arguments(message: Any) -> None:
-    """Celery would acknowledge a task that it could not even call."""
-    if message.headers.get("task") not in _STORING_TASKS:
+def _is_accepted(message: Any) -> bool:
+    return message.accept is None or str(message.content_type or JSON) in message.accept
+
+
+def _check_task(message: Any) -> None:
+    """Celery would acknowledge a task that it could not call, or die once a pool slot is free."""
+    task = message.headers.get("task")
+    if task not in _OUR_TASKS:
         return
+    match message.headers.get("timelimit") or (None, None):
+        case [hard, soft] if _is_time_limit(hard) and _is_time_limit(soft):
+            pass
+        case _:
+            raise ValueError("Its timelimit header must be two numbers of seconds, or nulls.")
+    if intake.is_deeper(message.payload, _DEEPEST):
+        raise TooDeep(f"It is nested more than {MAX_DEPTH} levels deep.")
     match message.payload:
         case [list() | tuple(), dict(), dict() | None] | {"args": list() | tuple()}:
             return
     raise ValueError("Its body must be [args, kwargs, options], as in [[envelope], {}, {}].")
+
+
+def _is_time_limit(value: object) -> bool:
+    return value is None or (isinstance(value, int | float) and 0 <= value < _LONGEST_TIME_LIMIT)
+
+
+def _address_in(body: bytes) -> object:
+    """A callback's keyword arguments follow its result, so they can be read without it."""
+    text = body[-intake.TAIL :].rpartition(_ADDRESS)[2].decode("utf-8", "replace")
+    try:
+        return json.JSONDecoder().raw_decode(text.lstrip())[0]
+    except (ValueError, RecursionError):
+        return None

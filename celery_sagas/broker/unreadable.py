@@ -1,6 +1,7 @@
 """Keeping broker input that cannot be parsed."""
 
 import hashlib
+import re
 from typing import Any
 
 from celery_sagas.api import codec
@@ -8,13 +9,19 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME, escape, largest_kept
 from celery_sagas.core.rows import MessageRow
 from celery_sagas.engine import inbox
+from celery_sagas.engine.pump import summary
 from celery_sagas.engine.runtime import Runtime
+from celery_sagas.store.faults import fault_of
 
 # Says what is wrong with input that had to be wrapped before a consumer could be given it.
 PROBLEM_HEADER = "celery_sagas.problem"
+# The size that a body had before its middle was left out.
+SIZE_HEADER = "celery_sagas.size"
 
 _LARGEST_HEADERS = 1024 * 1024
 _LONGEST_PROBLEM = 8000
+# What any database takes, however it is configured.
+_SAFE_BODY = 64 * 1024
 
 
 def text_headers(message: Any) -> dict[str, str]:
@@ -41,11 +48,33 @@ def keep(
     problem = headers.get(PROBLEM_HEADER, problem)[:_LONGEST_PROBLEM]
     most = largest_kept(runtime.settings.max_bytes)
     if len(body) > most:
-        problem += f" Only the first {most} of its {len(body)} bytes are kept."
+        given = headers.get(SIZE_HEADER, "")
+        size = given if re.fullmatch("[0-9]{1,20}", given) else len(body)
+        problem += f" Only the first {most} of its {size} bytes are kept."
         body = body[:most]
     if len(codec.plain_json(headers)) > _LARGEST_HEADERS:
         problem += f" Its headers, over {_LARGEST_HEADERS} bytes, are not kept."
         headers = {}
+    try:
+        _park(runtime, type_name, row_id, problem, body, headers, content_type)
+    except Exception as error:
+        if fault_of(error) is not None:
+            raise
+        # If the database refuses even this, the message is not the cause, and the caller waits.
+        problem += f" The database refused its id, headers or body. {summary(error):.500}"
+        plain = problem.encode("ascii", "backslashreplace").decode()
+        _park(runtime, type_name, new_id(), plain, body[:_SAFE_BODY], {}, None)
+
+
+def _park(
+    runtime: Runtime,
+    type_name: str,
+    row_id: str,
+    problem: str,
+    body: bytes,
+    headers: dict[str, str],
+    content_type: str | None,
+) -> None:
     meta = {"problem": problem, "content_type": content_type and str(content_type)[:MAX_NAME]}
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.

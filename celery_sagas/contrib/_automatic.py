@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from celery import _state, signals
+from celery import signals
 
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.settings import PREFIX
+from celery_sagas.broker import patches
 from celery_sagas.endpoint import Sagas
 
 
 def existing_app() -> Any:
     """The current Celery app, but not the placeholder that Celery makes when there is none."""
-    app = _state._tls.current_app or _state.default_app
+    app = patches.current_app()
     if app is not None and (app.set_as_current or app.main != "default"):
         return app
     # Only the thread that created an app sees it as current.
-    apps = [each for each in _state._get_active_apps() if each.set_as_current]
+    apps = [each for each in patches.all_apps() if each.set_as_current]
     return apps[0] if len(apps) == 1 else None
 
 

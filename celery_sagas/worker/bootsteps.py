@@ -1,6 +1,7 @@
 """Fitting into a Celery worker: its queues, the dispatcher and the satellite."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
@@ -8,13 +9,13 @@ from celery.utils.text import str_to_list
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import clocks, reconnect, strays
+from celery_sagas.broker import clocks, patches, strays
 from celery_sagas.broker.link import queue_named
 from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised, fork_gate
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.worker import startup
-from celery_sagas.worker.tasks import Host, quieten_wake_ups
+from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 
 
 class WorkerSetup:
@@ -45,8 +46,10 @@ class WorkerSetup:
 
     def guard(self, consumer: Any) -> None:
         if self._serving:
-            strays.guard(consumer, self._host.runtime)
-            reconnect.guard(consumer)
+            runtime = self._host.runtime
+            wake = partial(runtime.publisher.wake, outbox=True)
+            strays.guard(consumer, runtime, wake, partial(refuse_result, runtime))
+            patches.survive_second_close(consumer)
 
     def start(self) -> None:
         if not self._serving or self._threads:
@@ -73,7 +76,7 @@ class WorkerSetup:
             settings.endpoint,
             settings.satellite_queue,
         )
-        options = self._options or {"queues": queues._consume_from}
+        options = self._options or {"queues": patches.has_queue_selection(self._app)}
         excluded = str_to_list(options.get("exclude_queues")) or ()
         wanted = [] if options.get("queues") else [endpoint, satellite]
         if satellite in queues.consume_from and not settings.satellite_only:

@@ -118,6 +118,13 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=FAILED_TASK, **durable)(failed)
 
 
+def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
+    """Fail a call whose result is too large or too deep even to be read."""
+    found = _checked(address)
+    text = f"The task succeeded, but its result cannot be stored. {problem}"
+    inbox.accept_failure(runtime, found, found["task_id"], text)
+
+
 def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> None:
     """A result that cannot be stored is a failure, as it is for a result backend."""
     exact, most = _dumps(result), largest_kept(runtime.settings.max_bytes)
