@@ -24,10 +24,20 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def queue_named(app: Any, name: str) -> Any:
-    """The app's definition of a queue, without adding a queue that its worker would consume."""
+def queue_named(app: Any, name: str, *, consumed: bool = False) -> Any:
+    """The app's definition of a queue, without adding a queue that its worker would consume.
+
+    ``consumed`` says that this app's workers are the queue's consumers.
+    """
     queues = app.amqp.queues
-    return queues[name] if name in queues else queues.new_missing(name)
+    if name in queues:
+        return queues[name]
+    queue = queues.new_missing(name)
+    if consumed and queues.max_priority is not None:
+        # Celery adds this in the worker, which RabbitMQ refuses if the queue was made without it.
+        arguments = queue.queue_arguments or {}
+        queue.queue_arguments = {"x-max-priority": queues.max_priority, **arguments}
+    return queue
 
 
 def _needs_a_queue(options: dict[str, Any]) -> bool:
@@ -109,12 +119,13 @@ class Link:
                 raise BrokerUnavailable(f"The broker did not answer: {error!r}") from error
             raise
 
-    def declare(self, name: str) -> None:
+    def declare(self, name: str, *, consumed: bool = False) -> None:
         if name in self._declared:
             return
         # An existing queue is left alone: its owner may have given it other arguments.
         if self.driver != "amqp" or not self._exists(name):
-            queue_named(self._app, name)(self.connection.default_channel).declare()
+            queue = queue_named(self._app, name, consumed=consumed)
+            queue(self.connection.default_channel).declare()
         self._declared.add(name)
 
     def depth(self, name: str) -> int:
@@ -141,6 +152,9 @@ class Link:
         headers, properties, body, _ = self._app.amqp.as_task_v2(
             task_id, name, args, {}, eta=eta, ignore_result=True, argsrepr="(...)"
         )
+        # Level with the app's tasks: at any other priority, a backlog of one starves the other.
+        if (priority := self._app.conf.task_default_priority) is not None:
+            options["priority"] = priority
         self.send(queue, body, headers=headers, **properties, **options)
 
     def drop(self) -> None:

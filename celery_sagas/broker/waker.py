@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from celery.utils.quorum_queues import detect_quorum_queues
+from kombu.serialization import registry
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
@@ -140,12 +141,20 @@ class Waker:
         )
 
     def _send(self, outbox: bool, **options: Any) -> None:
+        self._link.declare(self._queue, consumed=True)
         self._link.send_task(
             self._queue,
             WAKE_TASK,
             new_id(),
             (outbox,),
-            serializer=self._app.conf.task_serializer,
+            serializer=_accepted_serializer(self._app.conf),
             delivery_mode=_TRANSIENT,
             **options,
         )
+
+
+def _accepted_serializer(conf: Any) -> str:
+    """The app's ``task_serializer``, unless that is only for other apps' workers to read."""
+    accepted = [registry.type_to_name.get(each, each) for each in conf.accept_content or ()]
+    usable = (name for name in (conf.task_serializer, "json", *accepted) if name in accepted)
+    return str(next(usable, conf.task_serializer))

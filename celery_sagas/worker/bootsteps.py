@@ -26,6 +26,7 @@ class WorkerSetup:
         self._host = host
         self._options: dict[str, Any] | None = None
         self._serving = False
+        self._started = False
         self._has_satellite = False
         self._threads: list[Supervised] = []
         app.steps["worker"].add(_worker_step(self))
@@ -54,6 +55,7 @@ class WorkerSetup:
     def start(self) -> None:
         if not self._serving or self._threads:
             return
+        self._started = True
         runtime = self._host.runtime
         dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
         self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
@@ -98,7 +100,9 @@ class WorkerSetup:
                 self._app.amqp.queues.add(queue_named(self._app, name))
 
     def _in_child(self, **_: Any) -> None:
-        if self._serving:
+        # This connects the pool's first processes. Not their replacements, whose wake-ups
+        # would use up one process after another under worker_max_tasks_per_child.
+        if self._serving and not self._started:
             self._host.runtime.publisher.wake()
 
     def _after_pool(self, sender: Any, **_: Any) -> None:

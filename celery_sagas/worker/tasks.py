@@ -2,12 +2,14 @@
 
 import logging
 import reprlib
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from celery import current_task
-from celery.exceptions import Reject
+from celery import Task, current_task
+from celery.exceptions import Reject, SoftTimeLimitExceeded
 from kombu.utils import json
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
@@ -27,6 +29,28 @@ _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
 _LONGEST_ERROR = 8000
 _NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
+
+# Each is given a value, because Celery fills in None from the app's settings.
+_OPTIONS: dict[str, Any] = {
+    "rate_limit": 0,
+    "autoretry_for": (),
+    "retry_on_worker_lost": False,
+    "typing": False,
+    "ignore_result": True,
+    "store_errors_even_if_ignored": False,
+    "store_eager_result": False,
+    "track_started": False,
+    "send_events": False,
+}
+_WAKE_OPTIONS = _OPTIONS | {"acks_late": False}
+_STORING_OPTIONS = _OPTIONS | {
+    "acks_late": True,
+    "reject_on_worker_lost": True,
+    # Or the app's task_time_limit, reached while the database stalls, would lose the message.
+    "acks_on_failure_or_timeout": False,
+    "acks_on_failure": False,
+    "acks_on_timeout": False,
+}
 
 
 class Host(Protocol):
@@ -65,14 +89,25 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not routine or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
 
 
-def register_tasks(app: Any, host: Host) -> None:
-    # The app's base class still applies, as it may set up a context that handlers need.
-    common = {"shared": False, "ignore_result": True, "typing": False, "autoretry_for": ()}
-    common |= {"send_events": False, "track_started": False, "store_errors_even_if_ignored": False}
-    durable = common | {"acks_late": True, "reject_on_worker_lost": True}
-    # Or the app's task_time_limit, reached while the database stalls, would lose the message.
-    durable |= {"acks_on_failure_or_timeout": False, "acks_on_timeout": False}
+class _StoringTask(Task):  # type: ignore[misc]
+    """Not the app's base class, nor its annotations: an expiry or a hook's error loses messages.
 
+    These tasks run no handler, so they need no context that the app sets up.
+    """
+
+    @classmethod
+    def annotate(cls) -> None:
+        """Leave out ``task_annotations``."""
+
+
+def _keep_wake_options(task: Any, app: Any) -> None:
+    """Celery calls this after it has laid ``task_annotations`` over the task's own options."""
+    super(task, task).on_bound(app)
+    for name, value in _WAKE_OPTIONS.items():
+        setattr(task, name, value)
+
+
+def register_tasks(app: Any, host: Host) -> None:
     def wake(outbox: bool = False) -> None:
         host.pump.work(outbox)
 
@@ -101,7 +136,7 @@ def register_tasks(app: Any, host: Host) -> None:
         if isinstance(error, BaseException):
             # Celery runs an error callback that takes the exception on the task's own worker,
             # which may have no database. Pass it on, in the form of a callback that does not.
-            text = f"{type(error).__name__}: {error}\n\n{trace or ''}"[:_LONGEST_ERROR]
+            text = _describe(error, trace)[:_LONGEST_ERROR]
             signature = app.signature(FAILED_TASK, (request.id, text.strip()), {"address": address})
             signature.apply_async(**callback_options(address["endpoint"]))
             return
@@ -112,10 +147,26 @@ def register_tasks(app: Any, host: Host) -> None:
 
         _store(host, "TaskFailed", {"error": error, "address": address}, accept)
 
-    app.task(name=WAKE_TASK, acks_late=False, **common)(wake)
-    app.task(name=envelope.RECEIVE_TASK, **durable)(receive)
-    app.task(name=SUCCEEDED_TASK, **durable)(succeeded)
-    app.task(name=FAILED_TASK, **durable)(failed)
+    # The app's base class applies to the wake-up, as it may set up a context that handlers need.
+    on_bound: Any = classmethod(_keep_wake_options)
+    app.task(name=WAKE_TASK, shared=False, on_bound=on_bound, **_WAKE_OPTIONS)(wake)
+    storing = {"base": _StoringTask, "shared": False, **_STORING_OPTIONS}
+    app.task(name=envelope.RECEIVE_TASK, **storing)(receive)
+    app.task(name=SUCCEEDED_TASK, **storing)(succeeded)
+    app.task(name=FAILED_TASK, **storing)(failed)
+
+
+def _describe(error: BaseException, trace: object) -> str:
+    # For an exception that cannot be pickled, Celery passes a stand-in with the same traceback
+    # but another class and text. The real one is still being handled.
+    raised = sys.exc_info()[1]
+    if raised is not None and raised is not error and raised.__traceback__ is error.__traceback__:
+        error, trace = raised, "".join(traceback.format_exception(raised))
+    try:
+        text = str(error)
+    except Exception as problem:
+        text = f"(its __str__ raised {type(problem).__name__})"
+    return f"{type(error).__name__}: {text}\n\n{trace or ''}"
 
 
 def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
@@ -141,12 +192,15 @@ def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> No
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
     """Any other exception would make Celery acknowledge, and so lose, the message."""
-    for _ in range(_tries()):
-        try:
-            return _accept_or_keep(host.runtime, type_name, data, accept)
-        except Exception as error:
-            problem = summary(error)
-        time.sleep(_PAUSE_BEFORE_REQUEUE)
+    try:
+        for _ in range(_tries()):
+            try:
+                return _accept_or_keep(host.runtime, type_name, data, accept)
+            except Exception as error:
+                problem = summary(error)
+            time.sleep(_PAUSE_BEFORE_REQUEUE)
+    except SoftTimeLimitExceeded as error:
+        problem = summary(error)
     logger.warning("A message goes back to the broker, unstored. %s", problem)
     raise Reject(problem, requeue=True)
 
