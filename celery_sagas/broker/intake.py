@@ -1,6 +1,6 @@
 """Deciding, before a broker's client parses a message, whether it safely can.
 
-One that it cannot is delivered as a stand-in: what could be saved of it, with the cause in a header.
+If not, a stand-in is delivered: what could be saved of the message, with the cause in a header.
 """
 
 import tempfile
@@ -23,6 +23,7 @@ PROPERTIES_HEADER = "celery_sagas.properties"
 TAIL = 256 * 1024
 
 _TOO_DEEP = f"they are nested more than {MAX_DEPTH} levels deep"
+_DEEP_FRAME = f"Its headers or properties cannot be read: {_TOO_DEEP}."
 _NOT_A_FRAME = (
     "It is not in Kombu's format for Redis: a JSON object with body, headers and properties, "
     "which hold a delivery_tag and a delivery_info with an exchange and a routing_key."
@@ -144,15 +145,17 @@ class _RedisScreen:
         if size > _in_base64(largest_read(self._max_bytes)) + TAIL:
             return self._shortened(chunks, size)
         item = b"".join(chunks)
-        frame = self._parsed(item)
+        try:
+            frame = self._parsed(item)
+        except RecursionError:
+            return self._wrapped(item, {PROBLEM_HEADER: _DEEP_FRAME})
         if frame is None:
             return self._wrapped(item, {PROBLEM_HEADER: _NOT_A_FRAME})
         if self._passes(frame):
             return item
         # Its headers are a level down.
         if is_deeper(frame, MAX_DEPTH + 1):
-            problem = f"Its headers or properties cannot be read: {_TOO_DEEP}."
-            return self._wrapped(item, {PROBLEM_HEADER: problem})
+            return self._wrapped(item, {PROBLEM_HEADER: _DEEP_FRAME})
         if frame["properties"]["delivery_info"]["routing_key"] == self._queue:
             return item
         return self._encoded(frame)
@@ -170,7 +173,9 @@ class _RedisScreen:
                 ends.add(chunk)
                 if spool and not _wrote(spool, chunk):
                     spool = None
-            frame = self._parsed(bytes(ends))
+            frame = None
+            with suppress(RecursionError):
+                frame = self._parsed(bytes(ends))
             if frame and spool and self._passes(frame):
                 spool.seek(0)
                 return spool.read()
@@ -201,6 +206,8 @@ class _RedisScreen:
                 and type(tag) in (str, int)
                 and {"exchange", "routing_key"} <= delivery.keys()
             )
+        except RecursionError:
+            raise
         except Exception:
             return None
         return frame if is_frame else None

@@ -149,7 +149,7 @@ def replace_decompression(
     applies: Callable[[Fields, Fields], bool],
     decompress: Callable[[bytes, object], bytes],
 ) -> None:
-    """Use ``decompress(body, method)`` in place of Kombu's, where ``applies(headers, delivery)``."""
+    """Use ``decompress(body, method)`` for Kombu's own, where ``applies(headers, delivery)``."""
 
     class Decompressed(kombu.Message):  # type: ignore[misc]
         def __init__(self, body: Any = None, headers: Any = None, **fields: Any) -> None:

@@ -77,16 +77,18 @@ class _Strays:
         if not self._is_ours(message.delivery_info):
             proceed()
             return
-        task = message.headers.get("task")
         if problem := message.headers.get(unreadable.PROBLEM_HEADER):
             self._settle(message, str(problem), too_much=True)
-        elif task == WAKE_TASK and not _is_accepted(message):
+            return
+        task = _task_name(message)
+        if task == WAKE_TASK and not _is_accepted(message):
             # Its sender has another task_serializer. Ours says the same, and can be read.
             self._wake()
             message.ack()
         else:
             try:
-                _check_task(message)
+                if task in _OUR_TASKS:
+                    _check_task(message)
                 if task in _STORING_TASKS:
                     # Or worker_deduplicate_successful_tasks would ask the result backend, and
                     # drop the message if that is down or knows a task with the same id.
@@ -165,12 +167,19 @@ def _is_accepted(message: Any) -> bool:
     return message.accept is None or str(message.content_type or JSON) in message.accept
 
 
+def _task_name(message: Any) -> object:
+    """With ``task_protocol = 1`` it is in the body. Celery reports a body that cannot be read."""
+    if "task" in message.headers:
+        return message.headers["task"]
+    with suppress(Exception):
+        return message.payload["task"]
+    return None
+
+
 def _check_task(message: Any) -> None:
     """Celery would acknowledge a task that it could not call, or die once a pool slot is free."""
-    task = message.headers.get("task")
-    if task not in _OUR_TASKS:
-        return
-    match message.headers.get("timelimit") or (None, None):
+    fields = message.headers if "task" in message.headers else message.payload
+    match fields.get("timelimit") or (None, None):
         case [hard, soft] if _is_time_limit(hard) and _is_time_limit(soft):
             pass
         case _:

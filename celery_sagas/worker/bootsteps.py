@@ -26,16 +26,19 @@ class WorkerSetup:
         self._host = host
         self._options: dict[str, Any] | None = None
         self._serving = False
-        self._started = False
+        self._warms_children = False
         self._has_satellite = False
         self._threads: list[Supervised] = []
         app.steps["worker"].add(_worker_step(self))
         app.steps["consumer"].add(_consumer_step(self))
         signals.celeryd_init.connect(self._before_queues)
         signals.worker_process_init.connect(self._in_child)
+        signals.worker_process_shutdown.connect(self._before_child_exits)
         signals.worker_shutdown.connect(self._after_pool)
 
-    def prepare(self) -> None:
+    def prepare(self, worker: Any) -> None:
+        # A wake-up counts towards these limits, so a process could be used up by its own.
+        self._warms_children = not (worker.max_tasks_per_child or worker.max_memory_per_child)
         try:
             self._serving = self._choose_queues(self._host.settings)
             if self._serving:
@@ -55,7 +58,7 @@ class WorkerSetup:
     def start(self) -> None:
         if not self._serving or self._threads:
             return
-        self._started = True
+        self._warms_children = False
         runtime = self._host.runtime
         dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
         self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
@@ -100,10 +103,16 @@ class WorkerSetup:
                 self._app.amqp.queues.add(queue_named(self._app, name))
 
     def _in_child(self, **_: Any) -> None:
-        # This connects the pool's first processes. Not their replacements, whose wake-ups
-        # would use up one process after another under worker_max_tasks_per_child.
-        if self._serving and not self._started:
+        # A process that was spawned, not forked, has none of its parent's log filters.
+        quieten_wake_ups()
+        if self._serving and self._warms_children:
+            # This connects the pool's first processes, so that no message pays for that.
             self._host.runtime.publisher.wake()
+
+    def _before_child_exits(self, **_: Any) -> None:
+        """Let the wake-ups that its last task asked for go out, or that work waits for a poll."""
+        if self._serving:
+            self._host.runtime.publisher.close()
 
     def _after_pool(self, sender: Any, **_: Any) -> None:
         if self._serving and sender.app is self._app:
@@ -124,7 +133,7 @@ def _worker_step(setup: WorkerSetup) -> type:
         requires = ("celery.worker.components:Pool",)
 
         def __init__(self, worker: Any, **options: Any) -> None:
-            setup.prepare()
+            setup.prepare(worker)
 
         def start(self, worker: Any) -> None:
             setup.start()
