@@ -144,6 +144,14 @@ def screen_tasks(consumer: Any, screen: TaskScreen) -> None:
     consumer.create_task_handler = create_screened_handler
 
 
+def skip_deduplication(message: Any) -> None:
+    """Keep ``worker_deduplicate_successful_tasks`` from looking this task up in the result backend.
+
+    Celery would drop the message if the backend is down, or knows another task with its id.
+    """
+    message.delivery_info["redelivered"] = False
+
+
 def replace_decompression(
     channel: Any,
     applies: Callable[[Fields, Fields], bool],

@@ -90,9 +90,7 @@ class _Strays:
                 if task in _OUR_TASKS:
                     _check_task(message)
                 if task in _STORING_TASKS:
-                    # Or worker_deduplicate_successful_tasks would ask the result backend, and
-                    # drop the message if that is down or knows a task with the same id.
-                    message.delivery_info["redelivered"] = False
+                    patches.skip_deduplication(message)
                 proceed()
             except (*_MALFORMED, ContentDisallowed, DecodeError) as error:
                 problem = f"It is not a valid task. {summary(error)}"

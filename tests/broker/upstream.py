@@ -1,0 +1,95 @@
+"""The code that celery_sagas/broker/patches.py relies on, and its fingerprints.
+
+When a release changes some of it, read the change against the patch and run tests/broker,
+tests/faults/test_broker_*.py and tests/tasks. Then record it: python -m tests.broker.upstream
+"""
+
+import ast
+import hashlib
+import json
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+RECORD = Path(__file__).with_suffix(".json")
+CONSUMER = "celery.worker.consumer.consumer:Consumer"
+
+RELIED_ON = {
+    "current_app": ["celery._state:_TLS", "celery._state:_get_current_app"],
+    "all_apps": ["celery._state:_get_active_apps"],
+    "has_queue_selection": ["celery.app.amqp:Queues.select"],
+    "consumer_tag": ["kombu.messaging:Consumer._add_tag"],
+    "lend_producer": ["celery.app.base:Celery.producer_or_acquire"],
+    "survive_second_close": [
+        f"{CONSUMER}.start",
+        f"{CONSUMER}.on_connection_error_after_connected",
+    ],
+    "withhold_queue": [f"{CONSUMER}.add_task_queue", "celery.worker.control:add_consumer"],
+    "screen_tasks": [
+        f"{CONSUMER}.create_task_handler",
+        f"{CONSUMER}.on_decode_error",
+        f"{CONSUMER}.on_unknown_message",
+        f"{CONSUMER}.on_invalid_task",
+        f"{CONSUMER}.on_unknown_task",
+        "celery.worker.consumer.tasks:Tasks.start",
+        "celery.worker.loops:asynloop",
+        "celery.worker.loops:synloop",
+    ],
+    "skip_deduplication": ["celery.worker.request:Request.__init__"],
+    "replace_decompression": [
+        "kombu.message:Message.__init__",
+        "kombu.messaging:Consumer._receive_callback",
+        "kombu.transport.pyamqp:Message",
+        "kombu.transport.virtual.base:Message.__init__",
+    ],
+    "decode_amqp_properties": ["amqp.serialization:decode_properties_basic"],
+    "screen_amqp_deliveries": [
+        "amqp.method_framing:frame_handler",
+        "amqp.connection:Connection.blocking_read",
+        "amqp.connection:Connection.on_inbound_method",
+        "amqp.channel:Channel._on_basic_deliver",
+    ],
+    "screen_redis_items": [
+        "kombu.transport.redis:Channel._brpop_read",
+        "kombu.transport.redis:GlobalKeyPrefixMixin.parse_response",
+        "kombu.transport.redis:QoS.append",
+        "redis._parsers.socket:SocketBuffer.read",
+        "redis._parsers.resp2:_RESP2Parser._read_response",
+        "redis._parsers.resp3:_RESP3Parser._read_response",
+    ],
+}
+NAMES = sorted({name for names in RELIED_ON.values() for name in names})
+
+
+def package_of(name):
+    return name.partition(".")[0]
+
+
+def fingerprint(name):
+    """Of the installed source, less its comment lines, blank lines and docstrings."""
+    module, _, path = name.partition(":")
+    source = Path(find_spec(module).origin).read_text(encoding="utf-8")
+    node = ast.parse(source)
+    for part in path.split("."):
+        [node] = [each for each in node.body if getattr(each, "name", None) == part]
+    numbers = set(range(node.lineno, node.end_lineno + 1))
+    for each in ast.walk(node):
+        if isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant):
+            numbers -= set(range(each.lineno, each.end_lineno + 1))
+    lines = [line for number, line in enumerate(source.split("\n"), 1) if number in numbers]
+    code = "\n".join(line for line in lines if line.strip()[:1] not in ("", "#"))
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
+
+
+def recorded():
+    """For each name, the fingerprint that it has in each release that was checked."""
+    return json.loads(RECORD.read_text())
+
+
+if __name__ == "__main__":
+    old = recorded()
+    new = {
+        name: old.get(name, {}) | {version(package_of(name)): fingerprint(name)} for name in NAMES
+    }
+    rows = [f'  "{name}": {json.dumps(found, sort_keys=True)}' for name, found in new.items()]
+    RECORD.write_text("{\n" + ",\n".join(rows) + "\n}\n")
