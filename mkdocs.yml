@@ -33,6 +33,7 @@ nav:
       - Tracing and logs: tracing.md
   - Look up:
       - Reference: reference.md
+      - Celery's settings: celery-settings.md
       - Limits: limits.md
       - Protocol: protocol.md
       - Guarantees: guarantees.md

@@ -37,7 +37,7 @@ def test_every_patch_names_the_code_that_it_relies_on():
 def test_the_next_series_of_a_patched_package_is_not_allowed(package):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    lines = setup["options"]["install_requires"] + "\n" + setup["options.extras_require"]["redis"]
+    lines = setup["options.extras_require"]["redis"] + setup["options"]["install_requires"]
     allowed = {each.name: each.specifier for each in map(Requirement, lines.split())}[package]
     newest = max(
         Version(release)
