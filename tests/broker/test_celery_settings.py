@@ -64,6 +64,12 @@ def test_neither_a_setting_nor_an_annotation_changes_a_fixed_option(option, sett
     assert [getattr(tasks[name], option) for name in (WAKE, *STORING)] == [wake, *[storing] * 3]
 
 
+def test_our_tasks_send_no_events():
+    tasks = tasks_under(worker_send_task_events=True, task_annotations={"*": {"send_events": True}})
+
+    assert [name for name in (WAKE, *STORING) if tasks[name].send_events] == []
+
+
 def test_an_annotation_gives_only_the_wake_up_a_time_limit():
     tasks = tasks_under(task_annotations={"*": {"time_limit": 7}})
 
@@ -113,6 +119,17 @@ def test_sagas_work_under_settings_that_would_stop_any_other_task(
     assert [state.outcome[:6] for state in states] == ["yes", "yes", "Locked"]
     assert {state.tenant for state in states} == {"acme"}
     assert list(results.iterdir()) == []
+
+
+def test_sagas_work_in_spawned_processes_with_no_prefetch(deploy, sqlite_url, redis_url):
+    settings = {"worker_pool_start_method": "spawn", "worker_disable_prefetch": True}
+    site = deploy(APP, sqlite_url, redis_url, worker_direct=True, **settings)
+    worker = site.worker(concurrency=1)
+
+    site.sagas.send(Ask(key="7"))
+
+    assert outcome_of(site, "7").outcome == "yes"
+    assert f"Task {WAKE}" not in worker.logs()
 
 
 def outcome_of(site, key):
