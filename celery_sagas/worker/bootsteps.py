@@ -43,6 +43,7 @@ class WorkerSetup:
             self._serving = self._choose_queues(self._host.settings)
             if self._serving:
                 startup.check_worker(self._app, self._host.runtime)
+                startup.include_app_module(worker)
                 clocks.answer_for_clock()
                 quieten_wake_ups()
         except SagasError as error:

@@ -1,6 +1,10 @@
-"""What a worker checks before it serves an endpoint."""
+"""What a worker checks and arranges before it serves an endpoint."""
 
+import sys
+from types import ModuleType
 from typing import Any
+
+import billiard  # type: ignore[import-untyped]
 
 from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
 from celery_sagas.api.message import Message, family
@@ -24,6 +28,22 @@ def check_worker(app: Any, runtime: Runtime) -> None:
         rules = ", ".join(f"{name} to {seconds:g} s" for name, seconds in shorten.items())
         logger.warning("sagas_shorten is set, which is only for tests. It shortens %s.", rules)
     _check_database(runtime)
+
+
+def include_app_module(worker: Any) -> None:
+    """Make pool processes that are spawned, not forked, import the app and so have our tasks.
+
+    Celery has them import only the modules that define tasks, and the app's may define none.
+    """
+    if billiard.get_start_method() == getattr(worker, "pool_start_method", "fork") == "fork":
+        return
+    app = worker.app
+    holders = [
+        name
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and any(each is app for each in list(vars(module).values()))
+    ]
+    app.conf.include = (*app.conf.include, *holders)
 
 
 def _check_routes(runtime: Runtime) -> None:

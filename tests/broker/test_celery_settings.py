@@ -198,8 +198,11 @@ def test_a_process_that_runs_one_task_is_used_only_for_work(
     site = deploy(APP, sqlite_url, any_broker_url, journal=str(tmp_path), sagas_poll_interval=600)
     worker = site.worker(concurrency=4, args=["--max-tasks-per-child=1", "--loglevel=DEBUG"])
 
+    site.app.send_task("answer")
+    worker.wait_for_log("s: 'yes'")
+    # Only the one that a worker sends as it starts.
+    assert len(re.findall(rf"{WAKE}\S+ received", worker.logs())) <= 1
+
     site.sagas.send(Count(left=1))
 
-    site.wait_until(lambda: Journal(tmp_path).entries("count:0"), timeout=30)
-    # The worker's own at its start, the sender's, and the delayed message's. One is to spare.
-    assert 0 < len(re.findall(rf"{WAKE}\S+ received", worker.logs())) <= 4
+    assert site.wait_until(lambda: Journal(tmp_path).entries("count:0"), timeout=30)
