@@ -1,6 +1,7 @@
 """Fitting into a Celery worker: its queues, the dispatcher and the satellite."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
@@ -8,13 +9,13 @@ from celery.utils.text import str_to_list
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import clocks, reconnect, strays
+from celery_sagas.broker import clocks, patches, strays
 from celery_sagas.broker.link import queue_named
 from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised, fork_gate
 from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.worker import startup
-from celery_sagas.worker.tasks import Host, quieten_wake_ups
+from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 
 
 class WorkerSetup:
@@ -25,19 +26,24 @@ class WorkerSetup:
         self._host = host
         self._options: dict[str, Any] | None = None
         self._serving = False
+        self._warms_children = False
         self._has_satellite = False
         self._threads: list[Supervised] = []
         app.steps["worker"].add(_worker_step(self))
         app.steps["consumer"].add(_consumer_step(self))
         signals.celeryd_init.connect(self._before_queues)
         signals.worker_process_init.connect(self._in_child)
+        signals.worker_process_shutdown.connect(self._before_child_exits)
         signals.worker_shutdown.connect(self._after_pool)
 
-    def prepare(self) -> None:
+    def prepare(self, worker: Any) -> None:
+        # A wake-up counts towards these limits, so a process could be used up by its own.
+        self._warms_children = not (worker.max_tasks_per_child or worker.max_memory_per_child)
         try:
             self._serving = self._choose_queues(self._host.settings)
             if self._serving:
                 startup.check_worker(self._app, self._host.runtime)
+                startup.include_app_module(worker)
                 clocks.answer_for_clock()
                 quieten_wake_ups()
         except SagasError as error:
@@ -45,12 +51,15 @@ class WorkerSetup:
 
     def guard(self, consumer: Any) -> None:
         if self._serving:
-            strays.guard(consumer, self._host.runtime)
-            reconnect.guard(consumer)
+            runtime = self._host.runtime
+            wake = partial(runtime.publisher.wake, outbox=True)
+            strays.guard(consumer, runtime, wake, partial(refuse_result, runtime))
+            patches.survive_second_close(consumer)
 
     def start(self) -> None:
         if not self._serving or self._threads:
             return
+        self._warms_children = False
         runtime = self._host.runtime
         dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
         self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
@@ -73,7 +82,7 @@ class WorkerSetup:
             settings.endpoint,
             settings.satellite_queue,
         )
-        options = self._options or {"queues": queues._consume_from}
+        options = self._options or {"queues": patches.has_queue_selection(self._app)}
         excluded = str_to_list(options.get("exclude_queues")) or ()
         wanted = [] if options.get("queues") else [endpoint, satellite]
         if satellite in queues.consume_from and not settings.satellite_only:
@@ -95,8 +104,16 @@ class WorkerSetup:
                 self._app.amqp.queues.add(queue_named(self._app, name))
 
     def _in_child(self, **_: Any) -> None:
-        if self._serving:
+        # A process that was spawned, not forked, has none of its parent's log filters.
+        quieten_wake_ups()
+        if self._serving and self._warms_children:
+            # This connects the pool's first processes, so that no message pays for that.
             self._host.runtime.publisher.wake()
+
+    def _before_child_exits(self, **_: Any) -> None:
+        """Let the wake-ups that its last task asked for go out, or that work waits for a poll."""
+        if self._serving:
+            self._host.runtime.publisher.close()
 
     def _after_pool(self, sender: Any, **_: Any) -> None:
         if self._serving and sender.app is self._app:
@@ -117,7 +134,7 @@ def _worker_step(setup: WorkerSetup) -> type:
         requires = ("celery.worker.components:Pool",)
 
         def __init__(self, worker: Any, **options: Any) -> None:
-            setup.prepare()
+            setup.prepare(worker)
 
         def start(self, worker: Any) -> None:
             setup.start()
