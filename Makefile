@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test lint docs versions chaos bench
+.PHONY: demo test lint docs versions chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
@@ -19,6 +19,9 @@ chaos: $(VENV)/.dev
 
 bench: $(VENV)/.dev .venv-dbos/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+headline: $(VENV)/.dev
+	$(BIN)/python -m benchmarks --headline $(ARGS)
 
 .venv-dbos/.installed: benchmarks/requirements-dbos.txt
 	$(PYTHON) -m venv .venv-dbos

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks import page, servers
-from benchmarks.plan import RUN_ONCE, SUITES
+from benchmarks.plan import HEADLINE, RUN_ONCE, SUITES, WORKLOADS, narrowed
+from benchmarks.released import MissingHistory
 from benchmarks.results import Results
 from benchmarks.runner import DBOS_PYTHON, ROOT, Case, TrialFailed, run_case
 
@@ -27,11 +28,22 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies counts and durations")
     parser.add_argument("--results", type=Path, help="save here, and leave the page alone")
     parser.add_argument("--keep", action="store_true", help="keep the filled databases for reuse")
+    parser.add_argument(
+        "--headline",
+        action="store_true",
+        help="print no-op Celery against the release and this code, and leave the page alone",
+    )
+    parser.add_argument(
+        "--workload", choices=WORKLOADS, help="run only this one, and leave the page alone"
+    )
     options = parser.parse_args(arguments)
+    options.publish = not (options.results or options.headline or options.workload)
+    if options.headline and not options.names:
+        options.names = HEADLINE
     known = [*SUITES, *(case.name for cases in SUITES.values() for case in cases)]
     if unknown := set(options.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}.")
-    if options.scale != 1 and not options.results:
+    if options.scale != 1 and options.publish:
         parser.error("The page describes full-size runs, so --scale needs --results FILE.")
     return options
 
@@ -65,7 +77,7 @@ def measure(case: Case, scale: float, results: Results) -> bool:
     began = time.time()
     try:
         figures = run_case(case, scale)
-    except TrialFailed as error:
+    except (TrialFailed, MissingHistory) as error:
         print(error, flush=True)
         return False
     results.record(case.name, figures)
@@ -74,22 +86,33 @@ def measure(case: Case, scale: float, results: Results) -> bool:
     return True
 
 
+def choose(suite: str, options: argparse.Namespace) -> list[Case]:
+    cases = [c for c in SUITES[suite] if not options.names or {suite, c.name} & set(options.names)]
+    if options.workload:
+        cases = [each for case in cases if (each := narrowed(case, options.workload))]
+    return [case for case in cases if options.repeats and can_run(case)]
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
-    results = Results(options.results or PUBLISHED)
+    results = Results(PUBLISHED if options.publish else options.results)
     passed = True
     if options.repeats:
         results.machine = describe_machine()
-    for suite, cases in SUITES.items():
-        named = [c for c in cases if not options.names or {suite, c.name} & set(options.names)]
-        chosen = [case for case in named if options.repeats and can_run(case)]
+    for suite in SUITES:
+        chosen, began = choose(suite, options), time.time()
         for _ in range(1 if suite in RUN_ONCE else options.repeats):
             for case in chosen:
                 passed &= measure(case, options.scale, results)
         for case in chosen:
             if case.kept and not options.keep:
                 servers.drop_database(case.database, case.kept)
-    if not options.results:
+        if chosen:
+            print(f"The {suite} suite took {time.time() - began:.0f} s.", flush=True)
+    if options.headline:
+        for table in (page.headline, page.cpu):
+            print(f"\n{page.markdown(row for row in table(results) if page.was_run(row))}", end="")
+    if options.publish:
         page.redraw(results, ROOT / "docs")
     return 0 if passed else 1
 

@@ -11,11 +11,13 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from benchmarks import marks, usage
 from benchmarks.contenders import Stored, tables
+from benchmarks.proxy import CountingProxy
 from benchmarks.trial import Trial, current
 
 PATIENCE = 120
@@ -36,6 +38,7 @@ class Bench:
         self.contender = importlib.import_module(f"benchmarks.contenders.{trial.contender}")
         self.figures: dict = {}
         self.workers: list[subprocess.Popen] = []
+        self.proxy = CountingProxy(trial.database_url) if trial.options.get("proxy") else None
         tables.create()
         self.contender.prepare()
         self.expected = self.contender.stored()
@@ -51,9 +54,11 @@ class Bench:
         return [str(n) for n in range(self._next_number - count, self._next_number)]
 
     def start_workers(self) -> None:
-        for index in range(self.trial.options.get("workers", 1)):
+        trial = replace(self.trial, database_url=self.proxy.url) if self.proxy else self.trial
+        for index in range(trial.options.get("workers", 1)):
             command = self.contender.worker_command(index)
-            self.workers.append(subprocess.Popen(command, start_new_session=True))
+            worker = subprocess.Popen(command, env=trial.environment(), start_new_session=True)
+            self.workers.append(worker)
 
     def warm_up(self) -> None:
         """Have workers running, connected and idle."""

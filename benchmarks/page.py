@@ -1,6 +1,7 @@
 """Fills the tables of docs/performance.md, each between its pair of comments, from the results."""
 
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,6 +39,44 @@ def times(value: float | None) -> str:
 def machine(results: Results) -> Rows:
     yield ["Part", "Detail"]
     yield from map(list, results.machine.items())
+
+
+def headline(results: Results) -> Rows:
+    yield ["Against no-op Celery, in one run", "Released", "This code"]
+    versions = ("released", "sagas")
+    for label, figure in {
+        "Round trips for a lone message that starts a saga": "trips_to_start",
+        "Round trips for a lone message that completes one": "trips_to_complete",
+    }.items():
+        yield [label, *(cell(results, f"trips_{case}.{figure}") for case in versions)]
+    for label, figure in {
+        "Drain": "drain",
+        "Burst of due timeouts": "burst",
+        "Hot key": "hot_key",
+        "End to end, one sender": "end_to_end",
+        "One `send`, against `delay()`": "send",
+        "Due time to event handler, p95, against an ETA task (lower is better)": "alert_p95_ms",
+    }.items():
+        yield [label, *(times(ratio(results, f"{c}.{figure}", f"noop.{figure}")) for c in versions)]
+
+
+def cpu(results: Results) -> Rows:
+    yield ["Workload", "System", "Messages a second", "Python CPU, µs", "Database CPU, µs"]
+    systems = {"noop": "No-op Celery", "released": "Released", "sagas": "This code"}
+    for workload, label in {**chart.WORKLOADS, "send": "Send"}.items():
+        # In these two the sender has finished, and its process only watches the worker.
+        parts = ["worker"] if workload in ("drain", "burst") else ["worker", "sender"]
+        for case, system in systems.items():
+            python = _cost(results, case, [f"{workload}_{part}_us" for part in parts])
+            database = _cost(results, case, [f"{workload}_database_us"])
+            yield [label, system, cell(results, f"{case}.{workload}"), python, database]
+
+
+def _cost(results: Results, case: str, figures: list[str]) -> str:
+    """The median of the figures' sum."""
+    repeats = zip(*(results.values(case, figure) for figure in figures), strict=True)
+    sums = [sum(repeat) for repeat in repeats]
+    return number(statistics.median(sums)) if sums else ABSENT
 
 
 def rates(results: Results) -> Rows:
@@ -143,7 +182,11 @@ def ceiling(results: Results) -> Rows:
         yield [label, cell(results, figure), number(round(1e6 / cost, -2)) if cost else ABSENT]
 
 
-TABLES = (machine, rates, ratios, costs, apps, slow, scale, counts, steady, ceiling)
+TABLES = (machine, headline, cpu, rates, ratios, costs, apps, slow, scale, counts, steady, ceiling)
+
+
+def was_run(row: list[str]) -> bool:
+    return row[-2:] != [ABSENT, ABSENT]
 
 
 def markdown(rows: Rows) -> str:

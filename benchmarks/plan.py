@@ -1,5 +1,7 @@
 """The suites, most important first. A suite's cases take turns, once for each repeat."""
 
+from dataclasses import replace
+
 from benchmarks.runner import Case
 
 DRAIN = ["comparison.drain"]
@@ -9,6 +11,7 @@ COMPARISON = [
 TRICKLE = ["comparison.slow_senders"]
 BACKLOG = ["scale.backlog"]
 PARKED = ["comparison.parked"]
+LONE = ["trips.lone_message"]
 
 # Two processes, as Celery's pool has.
 DBOS = {"workers": 2}
@@ -18,11 +21,14 @@ HALF = {"invoices": 1000}
 SHORT = {"invoices": 500}
 LONG = {"invoices": 5000}
 UNBATCHED = {"settings": {"sagas_batch_size": 1}}
+PROXY = {"proxy": True}
+NO_POLLING = {"settings": {"sagas_poll_interval": 3600}}
 
 SUITES = {
     "comparison": [
         Case("sagas", "sagas", COMPARISON),
         Case("noop", "noop", COMPARISON, HALF),
+        Case("released", "sagas", COMPARISON, released=True),
         Case("by_hand", "by_hand", COMPARISON, SHORT),
         Case("dbos", "dbos_workflows", COMPARISON, DBOS | HALF),
     ],
@@ -68,7 +74,9 @@ SUITES = {
         Case("parked_sagas", "sagas", PARKED),
         Case("parked_noop", "noop", PARKED, {"hold_etas": True}),
         Case("parked_dbos", "dbos_workflows", PARKED, DBOS),
-        Case("idle", "sagas", ["scale.idle"], {"count_queries": True}),
+        Case("idle", "sagas", ["trips.idle"], PROXY),
+        Case("trips_sagas", "sagas", LONE, PROXY | NO_POLLING),
+        Case("trips_released", "sagas", LONE, PROXY | NO_POLLING, released=True),
         Case(
             "scans",
             "sagas",
@@ -81,3 +89,20 @@ SUITES = {
 
 RUN_ONCE = {"steady", "footprint"}
 """One is a series in itself, and the other counts things that do not depend on timing."""
+
+HEADLINE = ["sagas", "noop", "released", "trips_sagas", "trips_released"]
+"""The cases behind the page's first two tables."""
+
+WORKLOADS = sorted(
+    {name.split(".")[1] for cases in SUITES.values() for case in cases for name in case.workloads}
+)
+_PREPARED_BY = {"burst": "end_to_end", "backlog": "fill", "table_scans": "fill"}
+
+
+def narrowed(case: Case, workload: str) -> Case | None:
+    """The case with only this workload and what must run before it, or None if it has no such."""
+    names = {name.split(".")[1]: name for name in case.workloads}
+    if workload not in names:
+        return None
+    wanted = (_PREPARED_BY.get(workload), workload)
+    return replace(case, workloads=[names[name] for name in wanted if name in names])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 
 class Results:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
+        """With no path, nothing is read or saved."""
         self.path = path
-        saved = json.loads(path.read_text()) if path.exists() else {}
+        saved = json.loads(path.read_text()) if path and path.exists() else {}
         self.machine: dict[str, str] = saved.get("machine", {})
         self.cases: dict[str, list[dict]] = saved.get("cases", {})
         self._this_run: dict[str, list[dict]] = {}
@@ -17,6 +18,8 @@ class Results:
         """A case's first repeat replaces what an earlier run measured."""
         self.cases[case] = self._this_run.setdefault(case, [])
         self.cases[case].append(figures)
+        if self.path is None:
+            return
         saved = json.dumps({"machine": self.machine, "cases": self.cases})
         rounded = json.loads(saved, parse_float=lambda text: round(float(text), 2))
         self.path.write_text(json.dumps(rounded, indent=1) + "\n")

@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import servers
+from benchmarks import released, servers
 from benchmarks.trial import Trial
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +25,8 @@ class Case:
     broker: str = "redis"
     kept: str | None = None
     """The name of a database that outlives the trial, because filling it takes minutes."""
+    released: bool = False
+    """Measure the released commit's `celery_sagas` in place of this tree's."""
 
     def missing_servers(self) -> list[str]:
         return [server for server in (self.database, self.broker) if not servers.url_of(server)]
@@ -38,6 +40,7 @@ def run_case(case: Case, scale: float = 1.0) -> dict:
     name = case.kept or f"sagas_bench_{uuid.uuid4().hex[:10]}"
     python = DBOS_PYTHON if case.contender == "dbos_workflows" else sys.executable
     with tempfile.TemporaryDirectory(prefix="sagas-bench-") as folder:
+        tree = released.unpack(Path(folder, "released"), "benchmarks") if case.released else ROOT
         trial = Trial(
             name=name,
             contender=case.contender,
@@ -45,12 +48,13 @@ def run_case(case: Case, scale: float = 1.0) -> dict:
             database_url=servers.ensure_database(case.database, name, Path(folder)),
             broker_url=servers.url_of(case.broker),
             folder=folder,
+            tree=str(tree),
             scale=scale,
             options=case.options,
         )
         try:
             command = [python, "-m", "benchmarks.bench"]
-            if subprocess.run(command, cwd=ROOT, env=trial.environment()).returncode:
+            if subprocess.run(command, cwd=tree, env=trial.environment()).returncode:
                 raise TrialFailed(f"{case.name} failed, for the reason printed above.")
             return json.loads(Path(folder, "figures.json").read_text())
         finally:

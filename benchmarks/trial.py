@@ -17,12 +17,14 @@ class Trial:
     database_url: str
     broker_url: str
     folder: str
+    tree: str
+    """The folder that holds the `celery_sagas` to measure."""
     scale: float = 1.0
     """Multiplies every count and duration."""
     options: dict = field(default_factory=dict)
 
     def environment(self) -> dict[str, str]:
-        return {**os.environ, VARIABLE: json.dumps(asdict(self))}
+        return {**os.environ, "PYTHONPATH": self.tree, VARIABLE: json.dumps(asdict(self))}
 
 
 @cache

@@ -2,14 +2,13 @@
 
 import zlib
 from datetime import datetime
+from pathlib import Path
 
-import sqlalchemy as sa
-
+import celery_sagas
 from benchmarks.contenders import processes, tables
 from benchmarks.contenders.celery_app import app, trial, worker_command
 from benchmarks.contenders.orm import LedgerEntry
 from benchmarks.contenders.processes import InvoiceIssued, InvoicePaid, OrderPlaced, stored
-from benchmarks.marks import mark
 from celery_sagas import Context, Sagas
 
 __all__ = ["app", "stored", "worker_command"]
@@ -20,8 +19,9 @@ app.conf.update(trial.options.get("settings", {}))
 sagas = Sagas(app)
 processes.register(sagas)
 
-if trial.options.get("count_queries"):
-    sa.event.listen(sa.Engine, "before_cursor_execute", lambda *_: mark("query", "0"))
+# The sender and every worker come this way, so no figure can be credited to the wrong code.
+if not Path(celery_sagas.__file__).parents[1].samefile(trial.tree):
+    raise ImportError(f"This trial is of {trial.tree}, but it imported {celery_sagas.__file__}.")
 
 
 def add_row(ctx: Context, number: str) -> None:

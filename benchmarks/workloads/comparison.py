@@ -28,15 +28,15 @@ def drain(bench: Bench) -> dict:
     bench.stop_workers()
     numbers = invoice_numbers(bench)
     messages = 2 * len(numbers)
-    began = time.time()
+    cpu, began = bench.cpu(), time.time()
     bench.send_invoices(numbers)
-    sent = messages / (time.time() - began)
+    sent = {"send": messages / (time.time() - began), **bench.cpu_since(cpu, "send", messages)}
     bench.start_workers()
     bench.wait_for_marks("issued", 1)
     cpu = bench.cpu()
     ended = bench.finish("paid", numbers, finished=len(numbers), handled=messages)
     rate = messages / (ended - min(marks.times("issued").values()))
-    return {"send": sent, "drain": rate, **bench.cpu_since(cpu, "drain", messages)}
+    return {**sent, "drain": rate, **bench.cpu_since(cpu, "drain", messages)}
 
 
 def end_to_end(bench: Bench) -> dict:
@@ -98,11 +98,14 @@ def lateness(bench: Bench) -> dict:
 def hot_key(bench: Bench) -> dict:
     bench.warm_up()
     numbers = bench.numbers(bench.sized(500))
-    began = time.time()
+    cpu, began = bench.cpu(), time.time()
     for number in numbers:
         bench.contender.order("hot", number)
     ended = bench.finish("ordered", numbers, waiting=len(numbers))
-    return {"hot_key": len(numbers) / (ended - began)}
+    return {
+        "hot_key": len(numbers) / (ended - began),
+        **bench.cpu_since(cpu, "hot_key", len(numbers)),
+    }
 
 
 def parked(bench: Bench) -> dict:

@@ -141,15 +141,3 @@ def slow_handlers(bench: Bench) -> dict:
     ended = bench.finish("issued", numbers, waiting=len(numbers))
     ideal = 2 * half * 0.25 / bench.trial.options["processes"]
     return {"slow_handlers_spread": (ended - min(marks.times("issued").values())) / ideal}
-
-
-def idle(bench: Bench) -> dict:
-    bench.warm_up()
-    time.sleep(1)
-    queries, cpu, began = marks.count("query"), bench.cpu(), time.time()
-    time.sleep(bench.sized(10))
-    seconds = time.time() - began
-    return {
-        "idle_queries": (marks.count("query") - queries) / seconds,
-        "idle_cpu_percent": (bench.cpu()["worker"] - cpu["worker"]) / seconds * 100,
-    }

@@ -27,6 +27,17 @@ def test_a_figure_is_the_median_and_range_of_its_repeats(tmp_path):
     assert page.times(page.ratio(saved, "sagas.drain", "dbos.drain")) == "not run"
 
 
+def test_the_headline_sets_each_version_against_no_op_tasks():
+    results = Results(None)
+    results.record("noop", {"hot_key": 100})
+    results.record("released", {"hot_key": 150})
+    costs = {"hot_key_worker_us": 200, "hot_key_sender_us": 50, "hot_key_database_us": 90}
+    results.record("sagas", {"hot_key": 400, **costs})
+
+    assert list(filter(page.was_run, page.headline(results)))[1:] == [["Hot key", "1.50", "4.0"]]
+    assert ["Hot key", "This code", "400", "250", "90"] in page.cpu(results)
+
+
 def test_a_new_run_replaces_only_the_cases_it_measures(tmp_path):
     earlier = Results(tmp_path / "results.json")
     for case in ("sagas", "sagas", "noop"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.plan import COMPARISON
+from benchmarks.plan import COMPARISON, SUITES
 from benchmarks.runner import Case, TrialFailed, run_case
 from tests.support.servers import server_url
 
@@ -18,6 +18,15 @@ def test_the_comparison_yields_its_figures():
 
     for name in ("send", "drain", "end_to_end", "burst", "hot_key", "late_p99_ms", "alert_p95_ms"):
         assert figures[name] > 0
+
+
+@pytest.mark.usefixtures("released_tree")
+def test_the_proxy_counts_the_round_trips_that_the_release_is_known_to_make():
+    [case] = (case for case in SUITES["footprint"] if case.name == "trips_released")
+
+    figures = run_case(case, scale=0.01)
+
+    assert figures["trips_to_start"] in (13, 14)
 
 
 def test_a_contender_that_skips_its_writes_gets_no_figure(capfd):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks import released
 from tests.support.brokers import fresh_endpoint
 from tests.support.servers import (
     BROKERS,
@@ -12,6 +13,7 @@ from tests.support.servers import (
     fresh_database,
     missing_servers,
     server_url,
+    unavailable,
     variable,
 )
 from tests.support.site import deployed, open_sites
@@ -82,6 +84,15 @@ def deploy(new_database, new_endpoint):
     """
     with ExitStack() as stack:
         yield lambda *args, **settings: stack.enter_context(deployed(*args, **settings))
+
+
+@pytest.fixture(scope="session")
+def released_tree(tmp_path_factory):
+    """A folder with the released `celery_sagas` and this tree's tests."""
+    try:
+        return released.unpack(tmp_path_factory.mktemp("released"), "tests")
+    except released.MissingHistory as error:
+        unavailable(str(error))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,11 +22,16 @@ def missing_servers():
 
 def server_url(server):
     """The server's URL. Without one the test is left out, or fails in CI."""
-    if server not in missing_servers():
-        return os.environ[variable(server)]
+    if server in missing_servers():
+        unavailable(f"needs {server}: set {variable(server)} to its URL")
+    return os.environ[variable(server)]
+
+
+def unavailable(reason):
+    """Leave the test out. CI leaves nothing out, so there it fails."""
     if os.environ.get("CI") == "true":
-        pytest.fail(f"CI needs {server}: set {variable(server)} to its URL.", pytrace=False)
-    pytest.skip(f"needs {server}: set {variable(server)}")
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
 
 
 def unique_name():
