@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 _LOG_LINES = 30
 _ROWS = 10
+# Asking may cost a query, which a short wait is spared.
+_PROGRESS_SECONDS = 1.0
 
 
 class WaitTimeout(AssertionError):
@@ -37,14 +39,18 @@ def wait_until(
     interval: float = 0.05,
     sagas: Sagas | None = None,
     workers: Iterable[HasLogs] = (),
+    progress: Callable[[], object] | None = None,
 ) -> T:
     """Call ``condition`` until it returns something true, and return that.
 
     An ``AssertionError`` from the condition means "not yet". The time-out error shows the last
     outcome, the failed messages and pending timeouts of ``sagas``, and the logs of ``workers``.
+
+    ``timeout`` starts again whenever ``progress`` returns something new, such as a count of rows,
+    so that a slow machine does not fail a test.
     """
     __tracebackhide__ = True
-    deadline = time.monotonic() + timeout
+    patience = _Patience(timeout, progress)
     while True:
         try:
             if value := condition():
@@ -52,14 +58,31 @@ def wait_until(
             outcome = f"It last returned {value!r}."
         except AssertionError as error:
             outcome = f"It last failed with: {error}"
-        if time.monotonic() >= deadline:
+        if patience.is_spent():
             break
         time.sleep(interval)
-    lines = [f"Waited {timeout:g} s for {what or _source(condition)}", outcome]
+    stalled = " without progress" if progress else ""
+    lines = [f"Waited {timeout:g} s{stalled} for {what or _source(condition)}", outcome]
     if sagas is not None:
         lines += _unfinished_work(sagas)
     lines += [log_tail(worker) for worker in workers]
     raise WaitTimeout("\n".join(lines))
+
+
+class _Patience:
+    def __init__(self, timeout: float, progress: Callable[[], object] | None) -> None:
+        self._timeout, self._progress = timeout, progress
+        self._asked = self._changed = time.monotonic()
+        self._seen = object()
+
+    def is_spent(self) -> bool:
+        now = time.monotonic()
+        deadline = self._changed + self._timeout
+        if self._progress and now >= min(deadline, self._asked + _PROGRESS_SECONDS):
+            self._asked, seen = now, self._progress()
+            if seen != self._seen:
+                self._seen, self._changed = seen, now
+        return now >= self._changed + self._timeout
 
 
 def log_tail(worker: HasLogs) -> str:

@@ -15,6 +15,7 @@ from chaos.ledger import Entry, Ledger
 from chaos.processes import Process
 from chaos.proxy import Proxy
 from chaos.rig import Rig
+from tests.support.progress import progress_in
 
 on_each_database = pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
 on_each_broker = pytest.mark.parametrize("broker", ["redis", "rabbitmq"], indirect=True)
@@ -92,7 +93,15 @@ class Lab:
         self.wait_until(all_there, f'"{event}" in the ledger')
 
     def wait_until(self, condition, what="", timeout=60):
-        return wait_until(condition, what, sagas=self.sagas, interval=0.1, timeout=timeout)
+        """`timeout` counts from the last message that was finished."""
+        return wait_until(
+            condition,
+            what,
+            sagas=self.sagas,
+            interval=0.1,
+            timeout=timeout,
+            progress=lambda: progress_in(self.ledger.engine),
+        )
 
     def wait_for_clock(self, moment):
         self.wait_until(lambda: self.ledger.now() > moment, "the database's clock")
@@ -110,10 +119,13 @@ class Lab:
         """Wait until no work is left, then demand that every guarantee held."""
 
         def is_done():
-            lost = check(self.ledger.read()).findings["lost"]
-            assert not lost, lost[:10]
+            # Counted first, as checking the whole ledger would take CPU from busy workers.
             left = self.count("messages"), self.count("outbox")
             assert left == (parked, unsent), left
+            lost = check(self.ledger.read()).findings["lost"]
+            assert not lost, lost[:10]
+            # Again, as a timeout may have fired meanwhile and left more work.
+            assert (self.count("messages"), self.count("outbox")) == left
             assert len(self.sagas.failed.list()) == parked
             return True
 

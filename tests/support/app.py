@@ -3,7 +3,7 @@
 import json
 import os
 
-from tests.support.site import SITE_VARIABLE, build
+from tests.support.building import SITE_VARIABLE, build
 
 app, sagas = build(**json.loads(os.environ[SITE_VARIABLE]))
 app.set_current()

@@ -1,6 +1,5 @@
 """One endpoint under test: a client in this process, and real workers and commands beside it."""
 
-import importlib
 import json
 import os
 import subprocess
@@ -9,35 +8,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from celery import Celery
 
 from celery_sagas.testing.waiting import wait_until
 from celery_sagas.testing.workers import LocalWorker
 from tests.support.brokers import fresh_endpoint, isolated_settings
+from tests.support.building import SITE_VARIABLE, build
+from tests.support.progress import progress_in
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.support.app:app"
-SITE_VARIABLE = "SAGAS_TEST_SITE"
 
 #: Sites that are open now, whatever their fixture's scope: a failed test shows their logs.
 open_sites = []
-
-
-def build(module, settings):
-    """The app that the test and its workers each build for themselves.
-
-    A module with `register(sagas)` or `register(sagas, app)` adds its own sagas, handlers and
-    tasks. Any other goes into `sagas_modules`.
-    """
-    from celery_sagas import Sagas
-
-    register = getattr(importlib.import_module(module), "register", None)
-    app = Celery(settings["sagas_endpoint"], set_as_current=False)
-    app.conf.update(settings if register else {"sagas_modules": [module], **settings})
-    sagas = Sagas(app)
-    if register:
-        register(*(sagas, app)[: register.__code__.co_argcount])
-    return app, sagas
 
 
 class Site:
@@ -56,7 +38,7 @@ class Site:
         site = {"module": self.module, "settings": {**self.settings, **settings}}
         return {SITE_VARIABLE: json.dumps(site)}
 
-    def worker(self, *, app=None, wait=True, env=None, settings=None, **options):
+    def worker(self, *, app=None, wait=True, env=None, settings=None, cwd=ROOT, **options):
         """Start a worker, as a pytest-celery node. `app` names another app to give our settings."""
         from celery_sagas.testing.nodes import WorkerNode
 
@@ -65,7 +47,7 @@ class Site:
             app or APP,
             settings={**self.settings, **settings} if app else None,
             env={**self.env(**settings), **(env or {})},
-            cwd=ROOT,
+            cwd=cwd,
             **options,
         )
         node = WorkerNode(process, self.app)
@@ -94,6 +76,7 @@ class Site:
 
     def wait_until(self, condition, what="", **options):
         __tracebackhide__ = True
+        options.setdefault("progress", lambda: progress_in(self.engine))
         return wait_until(condition, what, sagas=self.sagas, workers=self.workers, **options)
 
     def close(self):
