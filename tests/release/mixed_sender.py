@@ -8,7 +8,9 @@ from tests.support.app import sagas
 
 
 def obey(verb, fields, message_id):
-    if verb == "retry":
+    if verb == "migrate":
+        sagas.migrate()
+    elif verb == "retry":
         sagas.failed.retry(message_id)
     else:
         sagas.send(getattr(mixed_app, verb)(**fields), message_id=message_id)

@@ -1,4 +1,4 @@
-"""The released commit's workers and senders beside this code's, on a database that it migrated."""
+"""The released commit's workers and senders beside this code's, before and after it migrates."""
 
 import json
 import os
@@ -49,6 +49,7 @@ def site(deploy, database_url, redis_url):
         "tests.release.mixed_app",
         database_url,
         redis_url,
+        migrate=False,
         sagas_immediate_retries=0,
         sagas_retry_delays=[0.5] * 1000,
     )
@@ -71,18 +72,23 @@ def count(site, rows):
     return site.sql(f"SELECT count(*) FROM celery_sagas_{rows}")[0][0]
 
 
+def wait_until(site, condition, what):
+    # Work that is put off keeps the engine busy, so only deeds count as progress.
+    return site.wait_until(condition, what, progress=lambda: deeds(site))
+
+
 def wait_for_deeds(site, wanted):
     def all_done():
         missing = set(wanted) - {deed for deed, _ in deeds(site)}
         assert not missing, sorted(missing)
         return True
 
-    site.wait_until(all_done, "deeds")
+    wait_until(site, all_done, "deeds")
 
 
 def wait_until_nothing_is_left(site):
     tables = ("messages", "timeouts", "outbox", "waits")
-    site.wait_until(lambda: not any(count(site, table) for table in tables), "empty tables")
+    wait_until(site, lambda: not any(count(site, table) for table in tables), "empty tables")
 
 
 BEGUN = [
@@ -102,6 +108,7 @@ FINISHED = [
 @pytest.mark.parametrize("order", [SIDES, SIDES[::-1]], ids=" to ".join)
 def test_one_version_finishes_all_that_the_other_began(site, sides, order):
     first, second = (sides[name] for name in order)
+    first.do("migrate")
     worker = first.start_worker()
     first.do("Begin", name="notes")
     first.do("Begin", name="far", plan="far timeouts")
@@ -111,13 +118,15 @@ def test_one_version_finishes_all_that_the_other_began(site, sides, order):
         first.do("Note", name="notes", text=text, not_on=first.name)
     first.do("Note", "sent-twice", name="late", text="held")
     wait_for_deeds(site, BEGUN)
-    [parked] = site.wait_until(site.sagas.failed.list, "a parked message")
+    wait_until(site, lambda: count(site, "messages WHERE failed_at IS NOT NULL"), "a parked one")
     retrying = "messages WHERE attempts > 0 AND failed_at IS NULL"
-    site.wait_until(lambda: count(site, retrying) == 2, "a message and an outcome to be retried")
-    site.wait_until(lambda: count(site, "waits w WHERE w.key = 'late'"), "a held message")
+    wait_until(site, lambda: count(site, retrying) == 2, "a message and an outcome to be retried")
+    wait_until(site, lambda: count(site, "messages WHERE held"), "a held message")
     assert worker.process.stop() == 0
     first.do("Note", name="notes", text="queued")
 
+    site.sagas.migrate()
+    [parked] = site.sagas.failed.list()
     second.start_worker()
     second.do("retry", parked.id)
     second.do("Note", "sent-twice", name="late", text="held")
@@ -132,9 +141,12 @@ def test_one_version_finishes_all_that_the_other_began(site, sides, order):
 
 
 def test_both_versions_at_one_saga_lose_and_double_nothing(site, sides):
-    for side in sides.values():
-        side.start_worker()
+    sides["released"].do("migrate")
+    sides["released"].start_worker()
     sides["released"].do("Begin", name="hot")
+    wait_for_deeds(site, ["hot begun"])
+    sides["new"].do("migrate")
+    sides["new"].start_worker()
     ticks = []
 
     def each_has_handled_messages_and_timeouts():
