@@ -4,15 +4,19 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test lint docs versions chaos bench headline
+.PHONY: demo test-fast test test-all lint docs versions chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
-test: $(VENV)/.dev
+test-fast: TIER = fast
+test: TIER = usual
+test-all: TIER = all
+
+test-fast test test-all: $(VENV)/.dev
 	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
 	@$(BIN)/python -m compileall -q celery_sagas chaos examples tests/support
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --tier $(TIER) $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m chaos $(ARGS)
@@ -42,8 +46,8 @@ NEWEST_PYTHON ?= python3.15
 
 versions:
 	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) .venv-oldest/.dev VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON)
-	$(MAKE) test VENV=.venv-oldest
-	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+	$(MAKE) test-all VENV=.venv-oldest
+	$(MAKE) test-all VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

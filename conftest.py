@@ -1,2 +1,2 @@
 # Here rather than in tests/, because the examples' tests use the same fixtures.
-pytest_plugins = ["tests.support.fixtures", "pytester"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.tiers", "pytester"]

@@ -93,8 +93,9 @@ def _wait_for_count(site: Site, least: int) -> int:
     wait_until(
         lambda: site.ledger.count("handled") >= least,
         f"{least} messages to be handled",
-        timeout=300,
+        timeout=120,
         interval=0.3,
+        progress=lambda: site.ledger.count("handled"),
     )
     return site.ledger.count("handled")
 

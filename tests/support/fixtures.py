@@ -104,8 +104,8 @@ def pytest_runtest_makereport():
     return report
 
 
-def pytest_terminal_summary(terminalreporter):
-    if missing := missing_servers():
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.tier != "fast" and (missing := missing_servers()):
         verb = "failed" if os.environ.get("CI") == "true" else "were left out"
         terminalreporter.section("missing servers", yellow=True)
         for server in missing:

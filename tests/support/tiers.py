@@ -1,0 +1,55 @@
+"""Which tests `make test-fast` and `make test` run. Plain pytest runs them all."""
+
+import os
+from fnmatch import fnmatchcase
+
+from tests.support.servers import SERVERS, variable
+
+TIERS = ("fast", "usual", "all")
+
+#: The first tier to run a test, by the first pattern that its id starts with. The rest are fast.
+FIRST_TIER = {
+    "tests/faults/test_checker.py": "fast",
+    "tests/faults/test_guarantees_page.py": "fast",
+    "tests/faults/test_campaign.py::*postgresql-redis": "usual",
+    "tests/faults/test_contention.py::*postgresql": "usual",
+    "tests/faults/": "all",
+    "tests/benchmarks/test_smoke.py": "all",
+    "tests/release/test_rolling_deploy.py": "all",
+    "tests/workers/test_demo.py::*from_a_wheel": "all",
+    # These start Python processes, at a second or more each.
+    "examples/*/test_worker.py": "usual",
+    "tests/console/test_demo.py": "usual",
+    "tests/contrib/test_django.py": "usual",
+    "tests/contrib/test_examples.py": "usual",
+    "tests/contrib/test_tracing.py": "usual",
+    "tests/release/": "usual",
+    "tests/workers/": "usual",
+}
+
+
+def first_tier(test_id):
+    matches = (tier for start, tier in FIRST_TIER.items() if fnmatchcase(test_id, f"{start}*"))
+    return next(matches, "fast")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=TIERS, default="all", help="leave out slower tests")
+
+
+def pytest_configure(config):
+    if config.option.tier == "fast":
+        # Without CI, a test that needs a server is left out, where it would fail.
+        for name in ("CI", *map(variable, SERVERS)):
+            os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = TIERS[: TIERS.index(config.option.tier) + 1]
+    config.hook.pytest_deselected(items=[i for i in items if first_tier(i.nodeid) not in wanted])
+    items[:] = [item for item in items if first_tier(item.nodeid) in wanted]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.tier != "all":
+        terminalreporter.line("The slower tests were left out: `make test-all` runs them.")
