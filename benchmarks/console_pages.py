@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from celery import Celery
 
 from celery_sagas import Sagas
-from celery_sagas.admin.operations import Operations, TimeoutFilter
 from celery_sagas.console import create_console
 from tests.support.servers import fresh_database, missing_servers
 
@@ -70,20 +69,23 @@ class Console:
         self.sagas = Sagas(app)
         self.sagas.migrate()
         first_due = datetime.now(timezone.utc) + timedelta(hours=1)
-        fill(self.sagas._parts.runtime.database.engine, "pages", count, first_due, SPAN / count)
-        deep = TimeoutFilter(due_after=first_due + 0.9 * SPAN)
-        before, found = Operations(self.sagas).timeouts.list(deep, limit=2).items
-        after = Operations(self.sagas).timeouts.list(deep, limit=1).next
+        fill(sa.create_engine(url, poolclass=sa.NullPool), "pages", count, first_due, SPAN / count)
+        self._client = create_console(self.sagas).test_client()
+        deep = (first_due + 0.9 * SPAN).isoformat()
+        before, found = self._timeouts(due_after=deep, limit=2)["items"]
+        after = self._timeouts(due_after=deep, limit=1)["next"]
         # The address of each page, and a key that it must show.
         self.pages = {
             "First page": ("/timeouts", "A-0"),
-            "Page 90% of the way in": (f"/timeouts?after={after}", found.key),
-            "Search by key": (f"/timeouts?key={before.key}", before.key),
+            "Page 90% of the way in": (f"/timeouts?after={after}", found["key"]),
+            "Search by key": (f"/timeouts?key={before['key']}", before["key"]),
             "History": ("/timeouts/history", f"A-{count - 1}"),
-            "One saga": (f"/sagas/{before.saga_id}", before.id),
+            "One saga": (f"/sagas/{before['saga_id']}", before["id"]),
             **COUNTING,
         }
-        self._client = create_console(self.sagas).test_client()
+
+    def _timeouts(self, **query: object) -> dict:
+        return self._client.get("/api/timeouts", query_string=query).json
 
     def milliseconds(self, page: str) -> float:
         address, expected = self.pages[page]
