@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from chaos import campaign, planted
@@ -25,6 +26,7 @@ def main() -> int:
     # Leave through the `with` blocks, which stop the servers.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     plan = campaign.Plan(options.seed, options.deposits, options.faults, rate=options.rate)
+    plan = replace(plan, mischief_every=options.mischief_every)
     if options.plant:
         plan = planted.plan(options.plant, options.seed)
     logs = Path(tempfile.mkdtemp(prefix="chaos-logs-"))
@@ -41,6 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--deposits", type=int, default=plan.deposits, help="each sets a timeout")
     parser.add_argument("--faults", type=int, default=plan.faults)
     parser.add_argument("--rate", type=float, default=plan.rate, help="new messages a second")
+    parser.add_argument(
+        "--mischief-every",
+        type=int,
+        default=3,
+        metavar="N",
+        help="one handler in N hundred hangs, undoes a savepoint or ends the transaction; 0: none",
+    )
     parser.add_argument("--plant", choices=planted.BUGS, help="a short run with this bug put in")
     return parser
 

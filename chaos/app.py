@@ -10,10 +10,12 @@ from celery.exceptions import Reject
 from sqlalchemy.exc import OperationalError
 
 from celery_sagas import Context, Message, Saga, Sagas, handles, on_not_found, on_timeout, starts
+from chaos import mischief
 from chaos.ledger import Entry
 from chaos.rig import Rig
 
 RIG: Rig  # Set once in each process: handlers have no other way to be given it.
+SAGAS: Sagas
 
 
 class Item(Message):
@@ -31,6 +33,21 @@ class Enquiry(Item):
 
 class Forgery(Item):
     """Does all that a handler can do, then fails. It rolls its batch back."""
+
+
+class Transfer(Item):
+    """Writes to the ledger at once, so a neighbour's commit or rollback would take its row along.
+
+    The guilty are of the same type as the innocent, so that they are claimed together.
+    """
+
+    does: str = ""
+
+
+class Audit(Item):
+    """Has its effects, and then hangs."""
+
+    does: str
 
 
 class Issued(Item):
@@ -58,10 +75,18 @@ class Counting:
 
     has_much_traffic: ClassVar[bool] = False
 
-    def record(self, ctx: Context, event: str, item: str, due: datetime | None = None) -> None:
+    def record(
+        self,
+        ctx: Context,
+        event: str,
+        item: str,
+        due: datetime | None = None,
+        at_once: bool = False,
+    ) -> None:
         self.steps += 1
         entry = Entry(event, item, self.saga, self.steps, due and due.timestamp())
-        write = RIG.ledger.write_at_commit if self.has_much_traffic else RIG.ledger.write
+        at_commit = self.has_much_traffic and not at_once
+        write = RIG.ledger.write_at_commit if at_commit else RIG.ledger.write
         write(ctx.session, entry)
         RIG.traps.kill_child_if("kill-child")
         RIG.traps.freeze_worker_if("freeze-worker")
@@ -92,6 +117,34 @@ class Account(Counting, Saga, key="saga"):
         self.record(ctx, "handled", message.item)
         enqueue_mail(ctx)
         raise ValueError("forged")
+
+    @starts
+    def transfer(self, message: Transfer, ctx: Context) -> None:
+        due = ctx.now + timedelta(seconds=0.5)
+        ctx.request_timeout(Due(item=message.item), at=due, name=message.item)
+        if message.does in mischief.ENDINGS:
+            # It writes no row: what it commits by itself is its own affair.
+            self.steps += 1
+            ctx.enqueue(mail.s(message.item))
+            mischief.ENDINGS[message.does](ctx.session)
+            return
+        self.record(ctx, "handled", message.item, due, at_once=True)
+        if message.does == mischief.SAVEPOINT:
+            with ctx.session.begin_nested():
+                cause_effects(ctx, f"{message.item}-kept")
+            with ctx.session.begin_nested() as savepoint:
+                cause_effects(ctx, f"{message.item}-undone")
+                ctx.request_timeout(Due(item=f"{message.item}-undone"), delay=0)
+                ctx.cancel_timeout(name=message.item)
+                ctx.complete()
+                savepoint.rollback()
+
+    @handles(time_limit=2, attempts=2)
+    def audit(self, message: Audit, ctx: Context) -> None:
+        ctx.request_timeout(Due(item=message.item), delay=0)
+        self.record(ctx, "handled", message.item, at_once=True)
+        cause_effects(ctx, message.item)
+        mischief.HANGS[message.does](ctx.session)
 
     @on_timeout
     def matured(self, timeout: Due, ctx: Context) -> None:
@@ -146,6 +199,15 @@ def chase(message: Overdue, ctx: Context) -> None:
     enqueue_mail(ctx)
 
 
+def cause_effects(ctx: Context, name: str) -> None:
+    """Each with its row in the ledger, so one that outlives a rollback shows as uncommitted."""
+    published, sent = (Overdue(item=f"{name}-{how}", saga=name) for how in ("published", "sent"))
+    ctx.publish(published)
+    SAGAS.send(sent, session=ctx.session)
+    RIG.ledger.write(ctx.session, Entry("sent", published.item), Entry("sent", sent.item))
+    enqueue_mail(ctx)
+
+
 def enqueue_mail(ctx: Context) -> None:
     item = uuid.uuid4().hex
     ctx.enqueue(mail.s(item))
@@ -162,13 +224,13 @@ def mail(task: Task, item: str) -> None:
 
 
 def build(rig: Rig) -> Sagas:
-    global RIG
+    global RIG, SAGAS
     RIG = rig
     app = Celery("bank", broker=rig.broker_url, set_as_current=False)
     # With no retries to spend, one attempt charged for an outage parks its message for good.
     no_retries = {"sagas_immediate_retries": 0, "sagas_retry_delays": ()}
     app.conf.update(no_retries | rig.settings, sagas_database_url=rig.database_url)
-    sagas = Sagas(app)
+    SAGAS = sagas = Sagas(app)
     sagas.register(Account)
     sagas.register(Invoice)
     sagas.handler(chase)

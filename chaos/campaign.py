@@ -12,7 +12,7 @@ from pathlib import Path
 from celery_sagas import Sagas
 from celery_sagas.testing.waiting import wait_until
 from chaos import faults
-from chaos.checker import Verdict, check
+from chaos.checker import Verdict, check, wrongly_parked
 from chaos.faults import ALL, WORKERS, Fault, Site
 from chaos.ledger import Ledger
 from chaos.processes import Process
@@ -32,6 +32,7 @@ class Plan:
     longest_fault: float = 2.5
     patience: float = 60  # Seconds without a new effect before what is missing counts as lost.
     patch: str | None = None
+    mischief_every: int = 0  # One group of messages in this many has a bad neighbour.
 
 
 def run(
@@ -67,7 +68,7 @@ def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
         stack.callback(site.ledger.engine.dispose)
         stack.callback(lambda: [worker.kill() for worker in site.workers])
         site.workers.extend(map(site.start_worker, range(WORKERS)))
-        pace = (plan.seed, plan.rate, plan.deposits, plan.longest_term)
+        pace = (plan.seed, plan.rate, plan.deposits, plan.longest_term, plan.mischief_every)
         load = Process(site.rig.folder / "load.log", "chaos.load:run", site.rig, *pace)
         stack.callback(load.kill)
         _strike_all(plan, site, say)
@@ -120,20 +121,9 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
             last_effect = time.monotonic()
             continue
         verdict = check(ledger.read())
-        verdict.findings["parked"] = _wrongly_parked(sagas, ledger)
+        doomed = ledger.read("doomed")
+        parked = [(each.body, each.error) for each in sagas.failed.list(limit=len(doomed) + 100)]
+        verdict.findings["parked"] = [*wrongly_parked(doomed, parked)]
         missing = verdict.findings["lost"] + verdict.findings["parked"]
         if not missing or time.monotonic() - last_effect > plan.patience:
             return verdict
-
-
-def _wrongly_parked(sagas: Sagas, ledger: Ledger) -> list[str]:
-    """The failed list must hold the forgeries, once each, and nothing else."""
-    forged = [entry.item for entry in ledger.read("forged")]
-    findings = []
-    for entry in sagas.failed.list(limit=len(forged) + 100):
-        item = next((item for item in forged if f'"{item}"'.encode() in entry.body), None)
-        if item and "ValueError: forged" in entry.error:
-            forged.remove(item)
-        else:
-            findings.append(f"{entry.body!r} was parked: {entry.error[-300:]}")
-    return findings + [f"{item} is not in the failed list" for item in forged]

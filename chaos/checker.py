@@ -1,7 +1,8 @@
 """Judges a run from the ledger alone. It imports nothing of celery-sagas.
 
 sent       a message was accepted; `note` names the group that it was sent in
-stored     that group had been committed by `at`
+doomed     a message was accepted that must be parked, with `note` in its error, and have no effect
+stored     the group had been committed by `at`
 handled    a message's effect; with `due`, it requested a timeout of the same item
 moved      the item's timeout was rescheduled to `due`
 cancelled  the item's timeout was cancelled, or its saga completed
@@ -53,6 +54,17 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "uncommitted": [*_uncommitted(events, due)],
         },
     )
+
+
+def wrongly_parked(doomed: list[Entry], parked: list[tuple[bytes, str]]) -> Iterator[str]:
+    """`parked`, as bodies and errors, must be the doomed messages, once each, and nothing else."""
+    causes = {entry.item: entry.note for entry in doomed}
+    for body, error in parked:
+        item = next((item for item in causes if f'"{item}"'.encode() in body), None)
+        if item is None or causes.pop(item) not in error:
+            yield f"{body!r} was parked: {error[:300]}"
+    for item in causes:
+        yield f"{item} is not in the failed list"
 
 
 def _items(entries: list[Entry]) -> set[str]:

@@ -13,7 +13,8 @@ from datetime import datetime, timedelta, timezone
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from chaos.app import Deposit, Extended, Forgery, Issued, Item, Paid
+from chaos import mischief
+from chaos.app import Audit, Deposit, Extended, Forgery, Issued, Item, Paid, Transfer
 from chaos.ledger import Entry
 from chaos.rig import Rig
 
@@ -21,13 +22,16 @@ GROUP_SIZE = 100
 ACCOUNTS = 5000
 HOT_ACCOUNTS = 2  # These take one deposit in a hundred, so that workers meet at their locks.
 FORGERY_EVERY = 1000
+WITNESSES = 4  # On each side of a bad neighbour.
 # A slow machine would otherwise handle most messages only after the last fault.
 LONGEST_BACKLOG = 2000
 
 
-def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) -> None:
+def run(
+    rig: Rig, seed: int, rate: float, deposits: int, longest_term: float, mischief_every: int
+) -> None:
     """Send at least `deposits` deposits, and go on until the trap "stop-load" is set."""
-    load = Load(rig, random.Random(seed), longest_term)
+    load = Load(rig, random.Random(seed), longest_term, mischief_every)
     while load.deposits < deposits or not rig.traps.is_set("stop-load"):
         started = time.monotonic()
         if load.workers_keep_up():
@@ -36,10 +40,12 @@ def run(rig: Rig, seed: int, rate: float, deposits: int, longest_term: float) ->
 
 
 class Load:
-    def __init__(self, rig: Rig, dice: random.Random, longest_term: float) -> None:
-        self.deposits = self._handled = 0
+    def __init__(
+        self, rig: Rig, dice: random.Random, longest_term: float, mischief_every: int
+    ) -> None:
+        self.deposits = self._handled = self._groups = 0
         self._sagas, self._ledger, self._dice = rig.build(), rig.ledger, dice
-        self._longest_term = longest_term
+        self._longest_term, self._mischief_every = longest_term, mischief_every
         self._numbers, self._made = itertools.count(), itertools.count()
         self._later: list[tuple[float, str, Item]] = []
 
@@ -52,12 +58,14 @@ class Load:
     def send_group(self) -> None:
         group = f"group-{next(self._numbers)}"
         messages = [*self._follow_ups(), *(self._new_message() for _ in range(GROUP_SIZE))]
+        messages += self._bad_neighbourhood()
         try:
             self._send_in_transaction(group, messages)
         except sa.exc.DBAPIError:
             # Even if the commit went through unheard, the ledger went with it and is right.
             return
         self._until_done(lambda: self._ledger.commit(Entry("stored", group)))
+        self._groups += 1
         self.deposits += sum(isinstance(message, Deposit) for message in messages)
         for message in messages:
             self._plan_follow_ups(message)
@@ -98,6 +106,20 @@ class Load:
             return Issued(item=number, saga=number, due=_from_now(self._term()))
         return self._deposit()
 
+    def _bad_neighbourhood(self) -> list[Item]:
+        """Each kind of mischief in turn, between transfers of which two are to its own account."""
+        if not self._mischief_every or self._groups % self._mischief_every:
+            return []
+        does = mischief.ALL[self._groups // self._mischief_every % len(mischief.ALL)]
+        account = self._account()
+        kind = Audit if does in mischief.HANGS else Transfer
+        guilty = kind(item=f"{does}-{next(self._numbers)}", saga=account, does=does)
+        return [*self._witnesses(account), guilty, *self._witnesses(account)]
+
+    def _witnesses(self, account: str) -> Iterator[Transfer]:
+        for saga in (account, *(self._account() for _ in range(WITNESSES - 1))):
+            yield Transfer(item=f"transfer-{next(self._numbers)}", saga=saga)
+
     def _deposit(self) -> Deposit:
         item = f"deposit-{next(self._numbers)}"
         return Deposit(item=item, saga=self._account(), term=self._term())
@@ -133,8 +155,11 @@ class Load:
 
 
 def _accepted(message: Item, group: str) -> Entry:
-    event = "forged" if isinstance(message, Forgery) else "sent"
-    return Entry(event, message.item, message.saga, note=group)
+    if isinstance(message, Forgery):
+        return Entry("doomed", message.item, message.saga, note="ValueError: forged")
+    if isinstance(message, Transfer | Audit) and message.does in mischief.CAUSES:
+        return Entry("doomed", message.item, message.saga, note=mischief.CAUSES[message.does])
+    return Entry("sent", message.item, message.saga, note=group)
 
 
 def _from_now(seconds: float) -> datetime:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chaos.checker import check
+from chaos.checker import check, wrongly_parked
 from chaos.ledger import Entry
 
 # An invoice is issued and extended; its timeout fires; it is paid late; a reminder is mailed.
@@ -71,3 +71,22 @@ def test_a_sound_ledger_is_clean(changes):
 )
 def test_one_broken_promise_is_one_finding(kind, changes):
     assert found(changes) == {kind: 1}
+
+
+HUNG = (b'{"item": "hang-1"}', "It passed its time limit.")
+
+
+@pytest.mark.parametrize(
+    ("parked", "findings"),
+    [
+        pytest.param([HUNG], 0, id="as it should be"),
+        pytest.param([], 1, id="not parked"),
+        pytest.param([HUNG, HUNG], 1, id="parked twice"),
+        pytest.param([(HUNG[0], "The worker died.")], 1, id="for another cause"),
+        pytest.param([(b'{"item": "hang-12"}', HUNG[1]), HUNG], 1, id="with a neighbour"),
+    ],
+)
+def test_only_the_doomed_are_parked_and_each_for_its_cause(parked, findings):
+    doomed = [Entry("doomed", "hang-1", note="time limit")]
+
+    assert len([*wrongly_parked(doomed, parked)]) == findings
