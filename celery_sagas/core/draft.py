@@ -72,6 +72,10 @@ class Draft:
         self._apply(effect)
         self.effects.append(effect)
 
+    def extend(self, effects: Iterable[fx.Effect]) -> None:
+        for effect in effects:
+            self.add(effect)
+
     def undo(self, length: int) -> None:
         """Go back to when the list had that length."""
         while self._replaced and self._replaced[-1][0] >= length:

@@ -67,6 +67,10 @@ class Writes:
     # Set by the store: the waiting rows that it made ready, at their original times.
     freed: Sequence[Iterable[object]] = ()
 
+    @property
+    def has_work(self) -> bool:
+        return self.made_ready or any(map(list, self.freed))
+
 
 def writes_of(draft: Draft) -> Writes:
     """It changes no effect, since a transaction that is run again must read the clock again."""

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from celery_sagas.api.errors import InvalidArgument, NotFound
-from celery_sagas.api.failures import FailedMessage, failed_message
+from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.engine import callers, relay, timeout_list
-from celery_sagas.engine.runtime import Runtime
-from celery_sagas.engine.unit import Unit
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Finish, Revive
+from celery_sagas.core.rows import StoredMessage, but
+from celery_sagas.features import callers, outbox, timeout_list
+from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
 
@@ -29,14 +30,12 @@ class FailedList:
     ) -> builtins.list[FailedMessage]:
         """Failed messages, in the order in which they were stored."""
         timeout_list.check_limit(limit)
-        with self._runtime.brief() as store:
-            return [
-                failed_message(row) for row in store.failed.page(after.seq if after else 0, limit)
-            ]
+        with self._runtime.connect() as store:
+            return [row.as_failed() for row in store.failed.page(after.seq if after else 0, limit)]
 
     def get(self, id: FailedMessage | str) -> FailedMessage | None:
-        with self._runtime.brief() as store:
-            return next(map(failed_message, _find(store, id)), None)
+        with self._runtime.connect() as store:
+            return next((row.as_failed() for row in _find(store, id)), None)
 
     def retry(
         self, id: FailedMessage | str, *, body: bytes | None = None, actor: str | None = None
@@ -44,19 +43,19 @@ class FailedList:
         """Handle the message again with all its retries, after replacing its body if asked."""
         if body is not None:
             check_size("The body", len(body), self._runtime.settings.max_bytes)
-        self._each(id, lambda unit, row: _retry(unit, row, body, actor))
+        self._each(id, lambda draft, row: _retry(draft, row, body, actor))
 
     def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
-        self._each(id, lambda unit, row: _discard(unit, row, actor))
+        self._each(id, lambda draft, row: _discard(draft, row, actor))
 
-    def _each(self, id: FailedMessage | str, action: Callable[[Unit, StoredMessage], None]) -> None:
-        def work(unit: Unit) -> None:
-            rows = _find(unit.store, id)
+    def _each(self, id: FailedMessage | str, action: Callable[[Draft, StoredMessage], None]) -> None:
+        def work(draft: Draft, store: Store) -> None:
+            rows = _find(store, id)
             # A timeout's saga is locked before its entry, as a handler that cancels it does.
-            unit.lock(Address(str(r.saga_type), str(r.key)) for r in rows if r.kind == "timeout")
-            seqs = {row.seq for row in rows}
-            locked = unit.store.failed.with_ids({row.message_id for row in rows}, lock=True)
+            draft.lock(row.address for row in rows if row.kind == "timeout" and row.address)
+            seqs = {row.seq for row in rows} - draft.settled.keys()
+            locked = store.failed.with_ids({row.message_id for row in rows}, lock=True)
             rows = [row for row in locked if row.seq in seqs]
             if not rows:
                 raise NotFound(
@@ -64,9 +63,9 @@ class FailedList:
                     "retried or discarded already."
                 )
             for row in rows:
-                action(unit, row)
+                action(draft, row)
 
-        callers.in_unit(self._runtime, None, work)
+        callers.in_draft(self._runtime, None, work)
 
 
 def _find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
@@ -77,7 +76,7 @@ def _find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
     return store.failed.with_ids([exact]) or store.failed.with_ids([exact.strip().lower()])
 
 
-def _retry(unit: Unit, row: StoredMessage, body: bytes | None, actor: str | None) -> None:
+def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | None) -> None:
     edited = body is not None and body != row.body
     if edited and row.kind in ("unreadable", "outgoing"):
         raise InvalidArgument(
@@ -85,36 +84,31 @@ def _retry(unit: Unit, row: StoredMessage, body: bytes | None, actor: str | None
             "corrected one, and discard this."
         )
     if row.kind == "outgoing":
-        unit.store.messages.delete([row])
-        unit.mail.add_outgoing(relay.outbox_row(row))
+        draft.add(Finish(row))
+        draft.add_outgoing(outbox.outbox_row(row))
     elif row.kind == "timeout" and edited:
-        _change_timeout(unit, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
+        _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
     else:
-        if row.kind == "timeout":
-            unit.store.timeouts.set_status(row.meta["timeout_id"], row.message_id, "staged")
-        row.body = row.body if body is None else body
-        _revive(unit, row, "retry")
+        _revive(draft, row if body is None else but(row, body=body), "retry")
 
 
-def _discard(unit: Unit, row: StoredMessage, actor: str | None) -> None:
+def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
     if row.kind == "timeout":
-        _change_timeout(unit, row, ChangeRequest("Cancel", None, actor=actor))
+        _change_timeout(draft, row, ChangeRequest("Cancel", None, actor=actor))
     elif row.kind == "outcome" and row.meta.get("decision") != "discard":
         # Its call has still to be closed, or an abort would wait for it for ever.
-        _revive(unit, row, "discard")
+        _revive(draft, row, "discard")
     else:
-        unit.store.messages.delete([row])
+        draft.add(Finish(row))
 
 
-def _revive(unit: Unit, row: StoredMessage, decision: str) -> None:
-    if row.kind == "outcome":
-        row.meta["decision"] = decision
-    unit.store.failed.revive(row)
-    unit.mail.made_ready = True
+def _revive(draft: Draft, row: StoredMessage, decision: str) -> None:
+    meta = row.meta | ({"decision": decision} if row.kind == "outcome" else {})
+    draft.add(Revive(but(row, meta=meta)))
 
 
-def _change_timeout(unit: Unit, row: StoredMessage, request: ChangeRequest) -> None:
-    unit.store.messages.delete([row])
-    for timeout in unit.store.timeouts.get([row.meta["timeout_id"]]):
+def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) -> None:
+    draft.add(Finish(row))
+    for timeout in draft.reader.read_timeouts([row.meta["timeout_id"]]):
         signed = replace(request, timeout_id=timeout.id, operation_id=new_id())
-        timeout_list.apply(unit, timeout, signed)
+        timeout_list.apply(draft, timeout, signed)

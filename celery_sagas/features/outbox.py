@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from datetime import timedelta
 
 from celery_sagas.api.errors import BrokerUnavailable
-from celery_sagas.core import crash
-from celery_sagas.core.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow
-from celery_sagas.engine import recovery
-from celery_sagas.engine.calls import outcome_row
-from celery_sagas.engine.runtime import Runtime
-from celery_sagas.engine.unit import Unit
+from celery_sagas.api.ids import new_id
+from celery_sagas.core import crash, recovery
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Post
+from celery_sagas.core.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow, but
+from celery_sagas.features.calls import outcome_row
+from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
 _BATCH = 200
@@ -35,7 +36,7 @@ def publish_due(runtime: Runtime) -> bool:
     turn = _Turn(runtime, rows)
     turn.publish()
     crash.reach("published", rows)
-    runtime.transact_in_worker(turn.record).mail.committed()
+    runtime.commit(turn.record)
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
 
@@ -45,6 +46,12 @@ def outbox_row(parked: StoredMessage) -> OutboxRow:
     return OutboxRow(
         parked.message_id, kind, parked.type, destination, parked.body, parked.headers, meta
     )
+
+
+def park_new(draft: Draft, store: Store, row: MessageRow, error: str, attempts: int) -> None:
+    """Put in the failed list something that was not a stored message."""
+    stored = store.messages.add_claimed(row, new_id(), draft.now)
+    recovery.park(draft, but(stored, attempts=attempts), error)
 
 
 def _claim(store: Store) -> list[StoredOutboxRow]:
@@ -74,19 +81,16 @@ class _Turn:
             else:
                 self._confirmed.append(row.seq)
 
-    def record(self, store: Store) -> Unit:
-        unit = Unit(self._runtime, store)
+    def record(self, draft: Draft, store: Store) -> None:
         store.outbox.delete(self._confirmed)
         if self.untried:
             seqs = [row.seq for row in self.untried]
             store.outbox.update(seqs, available_at=self.untried[0].available_at)
         if self.unconfirmed:
             # Behind the others, in case it is only this row's queue that is full.
-            store.outbox.update([self.unconfirmed.seq], available_at=unit.now + _PAUSE)
+            store.outbox.update([self.unconfirmed.seq], available_at=draft.now + _PAUSE)
         for row, error in self._refused:
-            self._charge(unit, row, error)
-        unit.write()
-        return unit
+            self._charge(draft, store, row, error)
 
     def _publish(self, row: StoredOutboxRow) -> None:
         with ExitStack() as stack:
@@ -94,23 +98,28 @@ class _Turn:
                 stack.enter_context(scope(row.headers))
             self._runtime.publisher.publish(row)
 
-    def _charge(self, unit: Unit, row: StoredOutboxRow, error: Exception) -> None:
+    def _charge(self, draft: Draft, store: Store, row: StoredOutboxRow, error: Exception) -> None:
+        # In ASCII, which every connection can store.
+        text = recovery.describe(error).encode("ascii", "backslashreplace").decode()
         delays = (0, *self._runtime.settings.retry_delays)
         attempts = row.attempts + 1
         if row.attempts < len(delays):
-            at = unit.now + timedelta(seconds=delays[row.attempts])
-            unit.store.outbox.update([row.seq], available_at=at, attempts=attempts)
-        elif unit.store.outbox.delete([row.seq]):
-            _give_up(unit, row, recovery.describe(error), attempts)
+            at = draft.now + timedelta(seconds=delays[row.attempts])
+            store.outbox.update([row.seq], available_at=at, attempts=attempts)
+            names, fields = (row.type, row.message_id), {"message_id": row.message_id}
+            problem = type(error).__name__
+            recovery.logger.warning("%s %s is not yet published: %s.", *names, problem, extra=fields)
+        elif store.outbox.delete([row.seq]):
+            _give_up(draft, store, row, text, attempts)
 
 
-def _give_up(unit: Unit, row: StoredOutboxRow, error: str, attempts: int) -> None:
+def _give_up(draft: Draft, store: Store, row: StoredOutboxRow, error: str, attempts: int) -> None:
     if address := row.meta.get("report_to"):
         # Its saga is waiting for an outcome, and would otherwise never get one.
         error = f"The task could not be published. {error}"
         body = {"task": row.type, "task_id": row.message_id, "error": error}
-        unit.mail.add(outcome_row(address, "TaskFailed", body))
+        draft.add(Post(outcome_row(address, "TaskFailed", body)))
     else:
         meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
         parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
-        recovery.park_new(unit, parked, error, attempts)
+        park_new(draft, store, parked, error, attempts)

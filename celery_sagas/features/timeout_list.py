@@ -16,14 +16,14 @@ from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
-from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id, view
+from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
+from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.engine import callers
-from celery_sagas.engine.runtime import Runtime
-from celery_sagas.engine.timeouts import check_reschedule
-from celery_sagas.engine.unit import Unit
+from celery_sagas.features import callers
+from celery_sagas.features.timeouts import SagaTimeouts, check_reschedule, view
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.search.timeouts import STATUSES, TimeoutQuery, TimeoutSearch
 from celery_sagas.store.store import Store
-from celery_sagas.store.timeouts import STATUSES, TimeoutQuery
 
 _TICK = timedelta(microseconds=1)
 _LONGEST_REASON = 4096
@@ -49,7 +49,7 @@ class TimeoutList:
         check_limit(limit)
         starts = [] if due_after is None else [times.instant(due_after, "due_after") + _TICK]
         ends = [] if due_before is None else [times.instant(due_before, "due_before")]
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             now = store.now()
             if overdue is not None:
                 (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
@@ -61,16 +61,16 @@ class TimeoutList:
                 min(ends, default=None),
                 self._position(store, after),
             )
-            return [self._view(row, now) for row in store.timeouts.page(query, limit)]
+            return [self._view(row, now) for row in TimeoutSearch(store.sql).page(query, limit)]
 
     def get(self, id: Timeout | str) -> Timeout | None:
-        with self._runtime.brief() as store:
-            rows = store.timeouts.get([timeout_id(id)])
+        with self._runtime.connect() as store:
+            rows = store.read_timeouts([timeout_id(id)])
             return self._view(rows[0], store.now()) if rows else None
 
     def history(self, id: Timeout | str) -> builtins.list[Change]:
         """What happened to a timeout within the retention, oldest first."""
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             return store.history.of_timeout(timeout_id(id))
 
     def reschedule(
@@ -148,14 +148,14 @@ class TimeoutList:
     def _change(
         self, request: ChangeRequest, message: Message | None, session: object
     ) -> Timeout | None:
-        def work(unit: Unit) -> tuple[str | None, Timeout | None]:
-            found = unit.store.timeouts.get([str(request.timeout_id)])
+        def work(draft: Draft, store: Store) -> tuple[str | None, Timeout | None]:
+            found = store.read_timeouts([str(request.timeout_id)])
             if not found:
                 return "TimeoutNotFound", None
-            change, row = apply(unit, found[0], self._with_payload(request, found[0], message))
-            return change.rejection, self._view(row, unit.now) if row else None
+            change, row = apply(draft, found[0], self._with_payload(request, found[0], message))
+            return change.rejection, self._view(row, draft.now) if row else None
 
-        reason, timeout = callers.in_unit(self._runtime, session, work)
+        reason, timeout = callers.in_draft(self._runtime, session, work)
         if reason is None:
             return timeout
         if timeout is None:
@@ -177,7 +177,7 @@ class TimeoutList:
                 f"The timeout holds a {row.type}. To change that to {type(message).__name__}, "
                 f"register {row.saga_type} in this process, so that the type can be checked."
             )
-        payload, _ = codec.capture(message, self._runtime.settings.max_bytes)
+        payload = codec.dump(message, self._runtime.settings.max_bytes)
         return replace(request, payload=payload, type=stored_name(type(message)))
 
     def _saga_names(self, saga: type[Saga] | str | None) -> tuple[str, ...]:
@@ -201,14 +201,11 @@ class TimeoutList:
         return view(row, now, self._runtime.registry.saga(row.saga_type))
 
 
-def apply(unit: Unit, seen: TimeoutRow, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
+def apply(draft: Draft, seen: TimeoutRow, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
     """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
-    ref = Address(seen.saga_type, seen.key)
-    unit.lock([ref])
-    timeouts = unit.instances[ref].timeouts
-    outcome = timeouts.apply(request)
-    timeouts.keep_changes()
-    return outcome
+    address = Address(seen.saga_type, seen.key)
+    draft.lock([address])
+    return SagaTimeouts(draft, address).apply(request)
 
 
 def check_limit(limit: int | None) -> None:

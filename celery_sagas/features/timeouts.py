@@ -91,8 +91,7 @@ class SagaTimeouts:
         kept = [effect for effect in later if not self._is_own(effect)]
         if len(kept) < len(later):
             draft.undo(start)
-            for effect in kept:
-                draft.add(effect)
+            draft.extend(kept)
         saga = draft.sagas[self._address]
         if saga.timeout_count:
             draft.add(EndTimeouts(self._address, saga.id))

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from celery_sagas.core import lanes
 from celery_sagas.core.effects import DropDeadline
 from celery_sagas.core.rows import Address, MessageRow, StoredMessage, by_type
+from celery_sagas.core.writes import LEASE, in_lane
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import (
@@ -108,9 +109,10 @@ class Messages(Part):
         """Store one unaddressed message as ready, without first asking the time."""
         self._sql.do(_ADD_NOW, **{name: getattr(row, name) for name in _NOW_FIELDS} | {"lane": lane})
 
-    def add_claimed(self, row: MessageRow, token: str, until: datetime) -> StoredMessage:
+    def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
         """Store a row that the caller will handle at once."""
-        values = {**vars(row), "token": token, "leased_until": until, "claims": 1}
+        values = {**vars(row), "ordered_at": now, "available_at": now, "lane": in_lane(row)}
+        values |= {"token": token, "leased_until": now + LEASE, "claims": 1}
         result = self._sql.execute(sa.insert(messages).values(endpoint=ENDPOINT), **values)
         return self.get([result.inserted_primary_key[0]])[0]
 

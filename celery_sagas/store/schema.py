@@ -40,7 +40,7 @@ def stored_revision(connection: sa.Connection, table: str = VERSION_TABLE) -> st
 
 
 def check(database: Database) -> None:
-    with database.brief() as connection:
+    with database.connect() as connection:
         revision = stored_revision(connection)
     if (revision or "") < REVISION:
         found = "no saga tables" if revision is None else f"saga tables of revision {revision}"

@@ -1,0 +1,100 @@
+"""Doing work for application code, in whichever transaction it belongs to.
+
+That is the running handler's, else the caller's, else one of our own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar, cast
+
+from celery_sagas.api import keys
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.saga import Saga
+from celery_sagas.core.decide import RunAlone
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Effect, Post, Sent, Unschedule
+from celery_sagas.core.rows import Address
+from celery_sagas.core.sender import Sender
+from celery_sagas.core.writes import in_lane
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
+
+_T = TypeVar("_T")
+
+
+def post(runtime: Runtime, session: object, compose: Callable[[Sender], _T]) -> _T:
+    """Send something. It is all checked before any of it is stored."""
+    if attempt := runtime.attempt():
+        return compose(attempt.sender())
+    effects: list[Effect] = []
+    result = compose(Sender(runtime, effects.append))
+    match effects:
+        case [Post(row, due=None, expires=None, once=False), Sent()] if row.key is None:
+            _post_one(runtime, session, effects, lambda s: s.messages.add_now(row, in_lane(row)))
+        case [_, *_]:
+            in_draft(runtime, session, lambda draft, _: draft.extend(effects))
+    return result
+
+
+def in_draft(runtime: Runtime, session: object, work: Callable[[Draft, Store], _T]) -> _T:
+    if attempt := runtime.attempt():
+        return work(attempt.draft, cast(Store, attempt.draft.reader))
+    database = runtime.database
+    if database.has_caller(session):
+        with database.join(session) as connection:
+            result, written = runtime.drafting(work, runtime.store(connection, own=False))
+        database.after_commit(session, partial(runtime.announce, written))
+    else:
+        result, written = runtime.transact(partial(runtime.drafting, work))
+        runtime.announce(written)
+    return result
+
+
+def unschedule(key: str, draft: Draft, store: Store) -> bool:
+    waiting = draft.scheduled[key] if key in draft.scheduled else store.lock_schedule(key)
+    draft.add(Unschedule(key))
+    return waiting
+
+
+def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
+    definition = runtime.registry.saga(cls.__stored_names__[0])
+    if definition is None or definition.cls is not cls:
+        definition = SagaDefinition(cls)
+    addresses = [Address(name, key_text(cls, key)) for name in definition.names]
+    attempt = runtime.attempt()
+    if attempt and any(map(attempt.draft.carried.get, addresses)):
+        raise RunAlone
+    locked = attempt.draft.sagas if attempt else {}
+    rows = [locked[each] for each in addresses if each in locked]
+    with runtime.connect() as store:
+        rows += store.sagas.read([each for each in addresses if each not in locked])
+    stored = (definition.load(row.state, row.state_version) for row in rows if row.state)
+    return next(stored, None)
+
+
+def key_text(cls: type[Saga], key: object) -> str:
+    try:
+        return keys.key_of(keys.blank(cls, keys.spread(key, len(cls.__key_fields__))))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{key!r:.100} is not a key of {cls.__name__}: {error}") from None
+
+
+def _post_one(
+    runtime: Runtime, session: object, effects: list[Effect], insert: Callable[[Store], None]
+) -> None:
+    """One statement needs no draft, and no transaction around it."""
+    database = runtime.database
+
+    def announce() -> None:
+        runtime.listener.committed(effects)
+        runtime.publisher.wake()
+
+    if database.has_caller(session):
+        with database.join(session) as connection:
+            insert(runtime.store(connection, own=False))
+        database.after_commit(session, announce)
+    else:
+        with runtime.connect() as store:
+            insert(store)
+        announce()

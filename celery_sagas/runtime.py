@@ -1,0 +1,121 @@
+"""One endpoint's database and broker: its transactions, and what follows their commits."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar, cast
+
+import sqlalchemy as sa
+
+from celery_sagas.core.decide import Attempt, current_attempt
+from celery_sagas.core.draft import Draft, Moment
+from celery_sagas.core.effects import Effect
+from celery_sagas.core.ports import Publisher, Setup
+from celery_sagas.core.writes import Writes, writes_of
+from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import Clock
+from celery_sagas.store.faults import fault_of
+from celery_sagas.store.store import Store
+
+_T = TypeVar("_T")
+_CONFLICT_TRIES = 5
+_LOCK_WAIT = 2.0
+# Delayed rows that fall due within one such step share a wake-up.
+_WAKE_STEP = 0.005
+
+
+@dataclass
+class Written:
+    """A draft that has been written, though perhaps not yet committed."""
+
+    effects: Sequence[Effect]
+    writes: Writes
+    moment: Moment
+
+
+def write(draft: Draft, store: Store) -> Written:
+    writes = writes_of(draft)
+    store.write(writes)
+    return Written(draft.effects, writes, draft.moment)
+
+
+@dataclass
+class Runtime(Setup):
+    database: Database
+    publisher: Publisher
+    # None means the database's clock.
+    clock: Clock | None = None
+    # What handlers are timed by. A harness stops it, so that its batches are the same each run.
+    stopwatch: Callable[[], float] = time.monotonic
+
+    def attempt(self) -> Attempt | None:
+        """The message in hand, if the caller is one of this endpoint's handlers."""
+        attempt = current_attempt.get()
+        return attempt if attempt and attempt.draft.setup is self else None
+
+    def store(self, connection: sa.Connection, *, own: bool = True) -> Store:
+        return Store(self.database.dialect(connection, self.settings.endpoint, self.clock, own=own))
+
+    @contextmanager
+    def transaction(self) -> Iterator[Store]:
+        with self.database.begin() as connection:
+            yield (store := self.store(connection))
+            store.sql.flush()
+
+    @contextmanager
+    def connect(self) -> Iterator[Store]:
+        """A store for reading or for one write. In a handler, it is the handler's own."""
+        if attempt := self.attempt():
+            yield cast(Store, attempt.draft.reader)
+            return
+        with self.database.connect() as connection:
+            yield (store := self.store(connection))
+            store.sql.flush()
+
+    def transact(self, work: Callable[[Store], _T]) -> _T:
+        """Do the work in a transaction of our own, again from its start after a deadlock."""
+        for tries in range(1, _CONFLICT_TRIES):
+            try:
+                with self.transaction() as store:
+                    return work(store)
+            except Exception as error:
+                if fault_of(error, follow_context=False) != "conflict":
+                    raise
+            time.sleep(random.uniform(0, 0.01 * tries))
+        with self.transaction() as store:
+            return work(store)
+
+    def transact_in_worker(self, work: Callable[[Store], _T]) -> _T:
+        """Like ``transact``, but a worker that freezes in it lets go of its locks."""
+
+        def bounded(store: Store) -> _T:
+            with store.sql.bounded(_LOCK_WAIT, self.settings.idle_timeout):
+                return work(store)
+
+        return self.transact(bounded)
+
+    def drafting(self, work: Callable[[Draft, Store], _T], store: Store) -> tuple[_T, Written]:
+        """Give the work a new draft, and write what it adds."""
+        draft = Draft(self, store)
+        result = work(draft, store)
+        draft.report()
+        return result, write(draft, store)
+
+    def commit(self, work: Callable[[Draft, Store], _T]) -> _T:
+        """Draft, write, commit and announce, on a worker's behalf."""
+        result, written = self.transact_in_worker(partial(self.drafting, work))
+        self.announce(written)
+        return result
+
+    def announce(self, written: Written, *, wake: bool = True) -> None:
+        """Follow a commit. A worker that will look at the new rows itself needs no ``wake``."""
+        writes, (now, monotonic) = written.writes, written.moment
+        deadlines = sorted(monotonic + (at - now).total_seconds() for at in writes.wake_ups)
+        for deadline in {each // _WAKE_STEP: each for each in deadlines}.values():
+            self.publisher.wake_at(deadline)
+        self.listener.committed(written.effects)
+        if wake and (writes.has_work or writes.filled_outbox):
+            self.publisher.wake(writes.filled_outbox)
