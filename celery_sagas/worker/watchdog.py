@@ -1,0 +1,192 @@
+"""Noticing handlers that run for long, reporting them, and stopping them at their deadlines."""
+
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from celery_sagas.api.errors import SagasError
+from celery_sagas.broker.threads import fork_gate
+from celery_sagas.core.recovery import log_fields, summary
+from celery_sagas.core.rows import Address, SlowRow, StoredMessage
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
+from celery_sagas.worker.interrupts import Runner
+
+logger = logging.getLogger("celery_sagas")
+
+_TICK = 0.1
+_IDLE_TICKS = 20
+_SLOW_SECONDS = 5.0
+# Reports are renewed, and interruptions repeated, this often. A report outlasts a few misses.
+_BEAT = 1.0
+_REPORT_LIFE = timedelta(seconds=5)
+# A handler that cannot be interrupted is given up after its limit again, and at least this.
+_LEAST_PATIENCE = 10.0
+
+
+class OutOfTime(SagasError):
+    def __init__(self, limit: float) -> None:
+        super().__init__(
+            f"The handler ran past its time limit of {limit:g} s. Give what it waits for a "
+            "time-out, move slow work to a task with ctx.call, or raise time_limit= or "
+            "sagas_handler_time_limit."
+        )
+
+
+@dataclass(slots=True)
+class _Run:
+    row: StoredMessage
+    addresses: list[Address]
+    limit: float
+    began: float
+    # The transaction that it runs in, if any, and the database's time when that had begun.
+    store: Store | None
+    since: datetime | None
+    next_beat: float = 0.0
+    logged: bool = False
+    expired: bool = False
+    given_up: bool = False
+
+
+class Watch:
+    """The deadlines of one claim's runs of users' code, which come one at a time."""
+
+    def __init__(
+        self, runtime: Runtime, token: str, give_up: Callable[[StoredMessage, str], None]
+    ) -> None:
+        self._runtime = runtime
+        self._token = token
+        self._give_up = give_up
+        self._runner = Runner()
+        # Held while a run is stopped, so that the blow cannot land on the next one.
+        self._lock = threading.Lock()
+        self._run: _Run | None = None
+        self._reported: set[int] = set()
+
+    def begin(
+        self,
+        row: StoredMessage,
+        addresses: list[Address],
+        seconds: float | None = None,
+        store: Store | None = None,
+        since: datetime | None = None,
+    ) -> None:
+        limit = seconds or self._runtime.settings.handler_time_limit or math.inf
+        self._run = _Run(row, addresses, limit, self._runtime.stopwatch(), store, since)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Raise if the run was out of time, whatever its code made of being stopped."""
+        self._runner.disarm()
+        with self._lock:
+            run, self._run = self._run, None
+        if run and run.expired:
+            self._runner.disarm()
+            raise OutOfTime(run.limit) from error
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        _watchdog.add(self)
+        try:
+            yield
+        finally:
+            _watchdog.watches.discard(self)
+            for seq in self._reported:
+                # Left behind, the report runs out by itself.
+                with suppress(Exception), self._runtime.connect() as store:
+                    store.slow.withdraw(seq, self._token)
+
+    def inspect(self) -> None:
+        run, runtime = self._run, self._runtime
+        if run is None or run.given_up:
+            return
+        age = runtime.stopwatch() - run.began
+        # The report must be there before the database ends an idle transaction.
+        if age < max(run.next_beat, min(_SLOW_SECONDS, run.limit / 3, runtime.settings.idle_timeout / 3)):
+            return
+        run.next_beat = min(age + _BEAT, run.limit if age < run.limit else math.inf)
+        stack = self._runner.stack()
+        if not run.logged:
+            run.logged, names = True, (run.row.type, run.row.message_id, age, run.limit, stack)
+            text = "%s %s has been running for %.1f s. Its time limit is %g s. It is at:\n%s"
+            logger.warning(text, *names, extra=log_fields(run.row, run.addresses))
+        with fork_gate.working(), self._lock:
+            if self._run is run:
+                self._act(run, age, stack)
+
+    def _act(self, run: _Run, age: float, stack: str) -> None:
+        database = self._runtime.database
+        first, run.expired = age >= run.limit and not run.expired, age >= run.limit
+        try:
+            if first and run.store:
+                run.store.sql.interrupt()
+            if database.dialect.is_server:
+                self._tell_database(run, age, stack)
+        except Exception as error:
+            logger.warning("A slow handler could not be reported. %s", summary(error))
+        finally:
+            database.release()
+            if run.expired:
+                self._runner.interrupt()
+
+    def _tell_database(self, run: _Run, age: float, stack: str) -> None:
+        row, stack = run.row, stack.encode("ascii", "backslashreplace").decode()
+        with self._runtime.connect() as store:
+            now, worker = store.now(), f"{socket.gethostname()}:{os.getpid()}"
+            times = now - timedelta(seconds=age), now + _REPORT_LIFE
+            names = row.seq, self._token, row.message_id, row.type, worker
+            self._reported.add(row.seq)
+            store.slow.report(SlowRow(*names, stack, *times))
+        if run.expired and run.store and run.since:
+            with self._runtime.connect() as store:
+                store.sql.sever(run.store.session_id, run.since)
+            run.store = None
+        if age >= run.limit + max(run.limit, _LEAST_PATIENCE):
+            problem = f"{OutOfTime(run.limit)} It could not be interrupted, and is at:\n\n{stack}"
+            self._give_up(row, problem)
+            run.given_up = True
+
+
+class _Watchdog:
+    """One thread for the process, which ends when there has been nothing to watch for a while."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.watches: set[Watch] = set()
+        self._lock = threading.Lock()
+        self._running = False
+        self._idle = 0
+
+    def add(self, watch: Watch) -> None:
+        with self._lock:
+            self.watches.add(watch)
+            self._idle = 0
+            # The interpreter may be exiting, or out of threads.
+            with suppress(RuntimeError):
+                if not self._running:
+                    threading.Thread(target=self._patrol, name="sagas-watchdog", daemon=True).start()
+                    self._running = True
+
+    def _patrol(self) -> None:
+        while True:
+            time.sleep(_TICK)
+            for watch in self.watches.copy():
+                watch.inspect()
+            with self._lock:
+                self._idle = 0 if self.watches else self._idle + 1
+                if self._idle > _IDLE_TICKS:
+                    self._running = False
+                    return
+
+
+_watchdog = _Watchdog()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_watchdog.reset)
