@@ -117,5 +117,5 @@ class Runtime(Setup):
         for deadline in {each // _WAKE_STEP: each for each in deadlines}.values():
             self.publisher.wake_at(deadline)
         self.listener.committed(written.effects)
-        if wake and (writes.has_work or writes.filled_outbox):
+        if wake and (writes.made_ready or writes.filled_outbox or writes.has_freed):
             self.publisher.wake(writes.filled_outbox)

@@ -27,7 +27,7 @@ def upgrade() -> None:
     hashed = sa.column("key_hash").is_not(None)
     for name, columns, where in (
         (f"{_MESSAGES}_lane", ["endpoint", "lane", "available_at", "seq"], None),
-        (f"{_MESSAGES}_key_hash", ["key_hash", "ordered_at"], hashed),
+        (f"{_MESSAGES}_key_hash", ["key_hash", "ordered_at", "seq"], hashed),
     ):
         if name not in indexes:
             op.create_index(name, _MESSAGES, columns, postgresql_where=where, sqlite_where=where)

@@ -1,6 +1,7 @@
 """Everything that a step can do, as values. None of it is written before the commit."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from celery_sagas.api.history import Change
@@ -46,6 +47,11 @@ class Publish(Effect):
 @dataclass(slots=True)
 class Unschedule(Effect):
     key: str
+
+
+@dataclass(slots=True)
+class WakeAt(Effect):
+    at: datetime
 
 
 @dataclass(slots=True)

@@ -63,11 +63,12 @@ RECOVERY = {
 
 
 def charge(
-    draft: Draft, row: StoredMessage, routed: Routed | None, error: Exception, text: str
+    draft: Draft, row: StoredMessage, routed: Routed | None, error: Exception, text: str, late: bool
 ) -> bool:
     """Count a failed attempt. Returns True if the row stays claimed, to be tried again now.
 
-    ``routed`` is None when this process could not tell which sagas the row is for.
+    ``routed`` is None when this process could not tell which sagas the row is for. One that was
+    ``late``, and so stopped, goes behind its batch mates.
     """
     settings, attempts = draft.setup.settings, row.attempts + 1
     delays, addresses = settings.retry_delays, routed.addresses if routed else None
@@ -81,8 +82,8 @@ def charge(
         return False
     values = {"attempts": attempts, "error": text}
     if not round_is_over:
-        draft.add(Keep(row, values))
-        return True
+        draft.add(HandBack(row, _SHORTEST_STEP, addresses, values) if late else Keep(row, values))
+        return not late
     delay = delays[min(row.rounds, len(delays) - 1)] if delays else 0
     draft.add(HandBack(row, delay, addresses, values | {"rounds": row.rounds + 1}))
     names, fields = (row.type, row.message_id, type(error).__name__), log_fields(row, addresses)

@@ -68,8 +68,8 @@ class Writes:
     freed: Sequence[Iterable[object]] = ()
 
     @property
-    def has_work(self) -> bool:
-        return self.made_ready or any(map(list, self.freed))
+    def has_freed(self) -> bool:
+        return any(map(list, self.freed))
 
 
 def writes_of(draft: Draft) -> Writes:
@@ -117,6 +117,8 @@ class _Fold:
                 self._post(effect)
             case fx.Publish():
                 self._publish(effect)
+            case fx.WakeAt(at):
+                self._expect(at)
             case fx.Unschedule(key):
                 writes.scheduled[key] = None
             case fx.EndTimeouts(_, saga_id):

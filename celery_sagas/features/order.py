@@ -32,10 +32,10 @@ class _Older(NamedTuple):
 
 @dataclass
 class Verdict:
-    # Rows that must wait for something that is in other hands, or due later.
+    # Rows that must step back, and rows that need only go back to their places.
     blocked: set[int] = field(default_factory=set)
-    # Rows that are behind ready ones, and those ready ones.
     early: set[int] = field(default_factory=set)
+    # The times and numbers of ready rows that come before them.
     ahead: set[tuple[datetime, int]] = field(default_factory=set)
 
 
@@ -53,13 +53,12 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     for subject in subjects:
         row = subject.row
         for older in search.older_than(subject):
-            if older.free and (older.at < row.ordered_at or not subject.is_timed):
-                verdict.early.add(row.seq)
+            if subject.is_timed and older.at == row.ordered_at:
+                continue
+            if older.free:
                 verdict.ahead.add(older[:2])
-            elif subject.is_timed and older.holds and older.at < row.ordered_at:
-                verdict.blocked.add(row.seq)
-    # An earlier timeout is found twice: by its row, which may be ready, and as a timeout.
-    verdict.blocked -= verdict.early
+            if older.holds if subject.is_timed else older.free:
+                (verdict.blocked if subject.is_timed else verdict.early).add(row.seq)
     if search.unfinished:
         (verdict.early if search.recorded else verdict.blocked).update(s.row.seq for s in subjects)
     return verdict
@@ -99,6 +98,8 @@ class _Search:
 
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names
+        if subject.is_timed and self._earlier.get(str(row.saga_id), row.ordered_at) < row.ordered_at:
+            yield _Older(self._earlier[str(row.saga_id)], 0, holds=True, free=False)
         for saga_type, key in subject.addresses:
             stored = names(saga_type)
             for place in (*stored, *self._lanes.get(stored[0], {}).values(), None):
@@ -106,8 +107,6 @@ class _Search:
                     if older[:2] >= (row.ordered_at, row.seq):
                         break
                     yield older
-        if subject.is_timed and row.saga_id in self._earlier:
-            yield _Older(self._earlier[row.saga_id], 0, holds=True, free=False)
 
     def _ask(self, store: Store) -> tuple[list[tuple[str, list[Any], Rows]], Rows]:
         """In the order that rows move between them, so that none slips through."""

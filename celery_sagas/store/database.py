@@ -56,13 +56,21 @@ class Database:
         return False
 
     @contextmanager
-    def watching(self, connection: sa.Connection, seen: Callable[[str], None]) -> Iterator[None]:
-        """Pass on each statement that a handler runs in our transaction, once it has run."""
-        listener = savepoints.watch(connection, seen)
+    def watching(
+        self, connection: sa.Connection, begun: Callable[[], None], ran: Callable[[str], None]
+    ) -> Iterator[None]:
+        """Tell of each statement that a handler runs in our transaction, before and after."""
+
+        def before(*_: object) -> None:
+            begun()
+
+        sa.event.listen(connection, "before_cursor_execute", before)
+        after = savepoints.watch(connection, ran)
         try:
             yield
         finally:
-            sa.event.remove(connection, "after_cursor_execute", listener)
+            sa.event.remove(connection, "before_cursor_execute", before)
+            sa.event.remove(connection, "after_cursor_execute", after)
 
     def has_caller(self, session: object) -> bool:
         """Whether the work belongs in a transaction that the caller will commit."""

@@ -33,7 +33,8 @@ _FREE = sa.case((sa.and_(_m.available_at <= NOW, UNLEASED), 1), else_=0)
 
 def _older(by: sa.Column[Any], name: sa.Column[Any], *conditions: Any) -> sa.Select[Any]:
     columns = by, name, _m.seq, _m.ordered_at, _m.kind, _FREE
-    return sa.select(*columns).where(among(by, "keys"), *conditions, *_OLDER).order_by(by).limit(MOST)
+    found = sa.select(*columns).where(among(by, "keys"), *conditions, *_OLDER)
+    return found.order_by(by, _m.ordered_at).limit(MOST)
 
 
 # A row's saga is named in the row, in the waits, or by its hint.
@@ -42,7 +43,7 @@ _NAMED = using(_older(_m.key, _m.saga_type, _HERE), messages, "messages_key")
 _WAITING = _older(_w.key, _w.saga_type, belongs_here(waits), _m.seq == _w.message_seq)
 _HINTED = using(
     _older(_m.key_hash, _m.lane, _HERE, _m.routed == sa.false()), messages, "messages_key_hash"
-)
+).order_by(_m.seq)
 _UNDECODED = using(
     sa.select(*columns_of(messages, StoredMessage), _FREE)
     .where(_m.endpoint == ENDPOINT, among(_m.lane, "lanes"), _m.available_at <= _BEFORE)

@@ -74,7 +74,7 @@ messages = _table(
     sa.Column("key_hash", sa.BigInteger),
     _count("conflicts"),
     _index("messages_lane", "endpoint", "lane", "available_at", "seq"),
-    _index("messages_key_hash", "key_hash", "ordered_at", having="key_hash"),
+    _index("messages_key_hash", "key_hash", "ordered_at", "seq", having="key_hash"),
     _index("messages_available", "endpoint", "available_at", "seq"),
     _index("messages_unrouted", "endpoint", "routed", "ordered_at"),
     _index("messages_key", "key", "ordered_at", having="key"),

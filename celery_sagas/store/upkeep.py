@@ -1,6 +1,7 @@
 """The dispatcher's statements: looking for work, announcing delayed rows, and pruning."""
 
-from datetime import datetime
+from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -8,11 +9,12 @@ import sqlalchemy as sa
 from celery_sagas.api.times import EARLIEST
 from celery_sagas.core.rows import Address
 from celery_sagas.store.columns import UtcTime
-from celery_sagas.store.dialects.base import Part
+from celery_sagas.store.dialects.base import Part, Rows
 from celery_sagas.store.messages import FLOOR, UNLEASED
 from celery_sagas.store.sagas import SagaRows
 from celery_sagas.store.sql import (
     ENDPOINT,
+    LATER,
     MOMENT,
     MOST,
     NOW,
@@ -31,6 +33,7 @@ def _first(column: sa.Column[Any], *conditions: Any) -> Any:
     return sa.select(column).where(here, *conditions).order_by(column).limit(1).scalar_subquery()
 
 
+_LATER = sa.select(LATER)
 _SURVEY = sa.select(
     NOW,
     _first(_m.available_at, _m.available_at >= FLOOR, UNLEASED),
@@ -77,11 +80,20 @@ class Survey(NamedTuple):
     waiting_timeout: datetime | None
     outbox: datetime | None
 
+    @property
+    def oldest(self) -> datetime:
+        return min(filter(None, (self.now, self.message, self.waiting_timeout, self.outbox)))
+
 
 class Upkeep(Part):
     def survey(self, floor: datetime = EARLIEST) -> Survey:
         [found] = self._sql.ask(_SURVEY, floor=floor)
         return Survey(*found)
+
+    def waiting_lanes(self, patience: timedelta) -> Iterator[tuple[int, datetime]]:
+        """Each lane in which a row has been ready for that long, and since when."""
+        lanes, ago = self._sql.lanes(), self._sql.ask(_LATER, **self._sql.after(-patience))
+        return _waiting(lanes, ago)
 
     def announce(self, now: datetime, until: datetime, most: int) -> list[datetime]:
         """Take on the wake-ups of delayed rows that have none. Returns their times."""
@@ -94,3 +106,9 @@ class Upkeep(Part):
         self._sql.do(_PRUNE_SLOW, moment=before)
         SagaRows(self._sql).delete([Address(*row) for row in markers])
         return any(len(list(rows)) == most for rows in (markers, *found))
+
+
+def _waiting(lanes: Rows, ago: Rows) -> Iterator[tuple[int, datetime]]:
+    """A generator, so that the statements can share a round trip with later ones."""
+    [(latest,)] = ago
+    yield from ((lane, first) for lane, first in lanes if first and first <= latest)

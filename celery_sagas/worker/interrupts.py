@@ -60,7 +60,7 @@ class Runner:
 
     def _kill(self) -> None:
         if self._armed:
-            self._green.throw(Interrupted)
+            importlib.import_module(self._environment).kill(self._green, Interrupted)
 
     def _raise_later(self, error: object) -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._ident), error)

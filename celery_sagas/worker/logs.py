@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from typing import Any
 
-from celery_sagas.engine.runtime import current_handling
+from celery_sagas.core.decide import current_attempt
 
 _FIELDS = ("saga", "key", "message_id")
 
@@ -22,9 +22,9 @@ def tag_records() -> None:
 
     def make_tagged(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
-        if handling := current_handling.get():
-            saga = handling.instance.row if handling.instance else handling.row
-            ours = zip(_FIELDS, (saga.saga_type, saga.key, handling.row.message_id), strict=True)
+        if attempt := current_attempt.get():
+            saga = attempt.running or attempt.row
+            ours = zip(_FIELDS, (saga.saga_type, saga.key, attempt.message_id), strict=True)
             record.__dict__ = _Overridable(dict(ours) | vars(record))
         return record
 

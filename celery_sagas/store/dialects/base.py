@@ -165,9 +165,9 @@ class Sql(ABC):
     def interrupt(self) -> None:
         """Stop this connection's statement, from another thread, where ``sever`` cannot."""
 
-    def oldest_transaction(self) -> OldTransaction | None:
-        """The session, if any, that keeps deleted rows in the way of our claims."""
-        return None
+    def oldest_transaction(self) -> Rows:
+        """As an ``OldTransaction``: the session, if any, that keeps deleted rows in our way."""
+        return ()
 
     def refresh_statistics(self) -> None:
         """Tell the planner of a backlog."""

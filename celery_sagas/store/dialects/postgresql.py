@@ -159,8 +159,8 @@ class PostgreSql(Sql):
     def sever(self, session: int, since: datetime) -> None:
         self.execute(_SEVER, session=session, since=since)
 
-    def oldest_transaction(self) -> OldTransaction | None:
-        return next((OldTransaction(*row) for row in self.ask(_OLDEST)), None)
+    def oldest_transaction(self) -> Rows:
+        return self.ask(_OLDEST)
 
     def refresh_statistics(self) -> None:
         """Analyse those of our tables that have grown tenfold, if this role owns them.

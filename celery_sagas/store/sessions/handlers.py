@@ -1,7 +1,7 @@
 """A transaction that handlers share: their sessions, their savepoints, and the checks on both."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
@@ -73,20 +73,34 @@ class Guard:
         self._sql = sql
         self._transaction = sql.connection.get_transaction()
         # The effects before this place are those of earlier messages.
-        self.floor = 0
+        self._floor = 0
         self._overreached = False
+        # Statements of this message that were begun and did not return.
+        self._unfinished = 0
+
+    def begin(self, floor: int) -> None:
+        """The next message is about to be handled."""
+        self._floor, self._unfinished = floor, 0
 
     @contextmanager
     def following(self, draft: Draft) -> Iterator[None]:
         """Undo the effects of each savepoint that is rolled back."""
 
         def cut(length: int) -> None:
-            if length < self.floor:
+            if length < self._floor:
                 self._overreached = True
             else:
                 draft.undo(length)
 
-        with self._database.watching(self._sql.connection, Savepoints(draft.effects, cut).seen):
+        def begun() -> None:
+            self._unfinished += 1
+
+        def ran(statement: str) -> None:
+            self._unfinished -= 1
+            savepoints.seen(statement)
+
+        savepoints = Savepoints(draft.effects, cut)
+        with self._database.watching(self._sql.connection, begun, ran):
             yield
 
     def session(self) -> HandlerSession:
@@ -101,7 +115,7 @@ class Guard:
         if self._sql.connection.invalidated or self._sql.state() == "failed":
             raise SagasError(_SWALLOWED)
 
-    def explain(self, error: BaseException) -> BaseException:
+    def explain(self, error: Exception) -> Exception:
         """The error, or a clearer one if it came of ending the transaction."""
         if isinstance(error, Unrecoverable):
             return error
@@ -111,6 +125,12 @@ class Guard:
             ended.__cause__ = error
             return ended
         return error
+
+    def has_failed_statement(self) -> bool:
+        """Whether an error may have come from this connection, rather than from some other."""
+        with suppress(Exception):
+            return self._unfinished > 0 or self._sql.state() == "failed"
+        return True
 
     def is_lost(self) -> bool:
         """Whether the server has gone, however a handler reported or hid that."""

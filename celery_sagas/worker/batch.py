@@ -1,0 +1,142 @@
+"""One transaction that takes some routed rows through load, decide and commit."""
+
+from collections.abc import Sequence
+
+from celery_sagas.api.errors import NewerState, SagasError, Unrecoverable
+from celery_sagas.core import crash
+from celery_sagas.core.decide import Attempt, RunAlone, decide
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import HandBack
+from celery_sagas.core.recovery import Trouble
+from celery_sagas.core.route import Routed
+from celery_sagas.programs import program_for, states
+from celery_sagas.runtime import Runtime, Written, write
+from celery_sagas.store.faults import fault_of
+from celery_sagas.store.sessions.handlers import Guard, TransactionEnded
+from celery_sagas.store.store import Store
+from celery_sagas.worker.watchdog import OutOfTime, Watch
+
+# Sagas are locked in one order and cannot deadlock, so this only needs to outlast another batch.
+_SAGA_LOCK_WAIT = 0.25
+# Batches do deadlock on users' rows, and PostgreSQL takes a second to notice.
+_BATCH_LOCK_WAIT = 0.05
+_SINGLE_LOCK_WAIT = 1.5
+# Twice the time that claims are sized for. What is left then goes to other processes.
+_LONG_BATCH = 0.16
+_MOST_OVERHEAD = 1.0
+
+
+class Failure(Exception):
+    """The transaction was rolled back. ``culprit`` is the row whose handling raised, if any."""
+
+    def __init__(self, trouble: Trouble, error: Exception, culprit: Routed | None = None) -> None:
+        self.trouble, self.error, self.culprit = trouble, error, culprit
+
+
+class Batch:
+    def __init__(self, runtime: Runtime, token: str, watch: Watch, rows: Sequence[Routed]) -> None:
+        self._runtime = runtime
+        self._token = token
+        self._watch = watch
+        self._rows = rows
+        self._loaded = False
+        self._failure: Failure | None = None
+        # How many rows were given to handlers, the time that those took, and the last one's.
+        self.handled = 0
+        self.seconds = self.last_seconds = 0.0
+        # An estimate of the time that the transaction takes apart from its handlers.
+        self.overhead = 0.0
+        self.handed_back = False
+
+    def run(self) -> Written:
+        """Returns once it has committed, or raises ``Failure``."""
+        runtime, rows = self._runtime, [each.row for each in self._rows]
+        try:
+            nested, began = runtime.database.is_nested(), runtime.stopwatch()
+            with (
+                runtime.transaction() as store,
+                store.sql.bounded(_SAGA_LOCK_WAIT, runtime.settings.idle_timeout),
+                store.sql.sealed(nested=nested),
+            ):
+                wait = _BATCH_LOCK_WAIT if len(rows) > 1 else _SINGLE_LOCK_WAIT
+                loaded = store.load(self._token, [row.seq for row in rows], self._rows, wait)
+                # Loading takes about half of a transaction's round trips.
+                self._loaded = True
+                self.overhead = min(2 * (runtime.stopwatch() - began), _MOST_OVERHEAD)
+                draft = Draft(runtime, store, loaded)
+                self._decide(draft, store)
+                written = write(draft, store)
+                if crash.hook:
+                    store.sql.flush()
+                    crash.reach("before_commit", rows)
+        except RunAlone:
+            raise Failure(Trouble.UNBLAMED, SagasError("It could not share a batch.")) from None
+        except Exception as error:
+            # What went wrong in a handler comes before whatever rolling back then raised.
+            raise self._failure or Failure(self._trouble(error), error) from None
+        crash.reach("committed", rows)
+        return written
+
+    def _decide(self, draft: Draft, store: Store) -> None:
+        mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
+        # A row that was taken from us may be one that a timeout has to follow.
+        ours = [each for each in mine if len(mine) == len(self._rows) or not each.is_timed]
+        last = {address: each for each in ours for address in each.addresses}
+        guard = Guard(self._runtime.database, store.sql)
+        with guard.following(draft):
+            for each in ours:
+                if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
+                    break
+                awaited = [address for address in each.addresses if last[address] is not each]
+                self._attempt(Attempt(draft, each, guard, awaited), store, guard)
+        states.save_carried(draft)
+        if self.handled < len(mine):
+            done = {each.row.seq for each in ours[: self.handled]}
+            draft.extend(HandBack(each.row) for each in mine if each.row.seq not in done)
+            self.handed_back = True
+
+    def _attempt(self, attempt: Attempt, store: Store, guard: Guard) -> None:
+        routed, watch, began = attempt.routed, self._watch, self._runtime.stopwatch()
+        seconds = min((each.seconds for each in routed.limits if each.seconds), default=None)
+        guard.begin(len(attempt.draft.effects))
+        try:
+            try:
+                watch.begin(routed.row, routed.addresses, seconds, store, attempt.now)
+                decide(attempt, program_for)
+                watch.end()
+            except BaseException as error:
+                watch.end(error)
+                raise
+        except Exception as error:
+            self._failure = self._blame(attempt, guard, error)
+            raise
+        finally:
+            self.last_seconds = self._runtime.stopwatch() - began
+            self.seconds += self.last_seconds
+            self.handled += 1
+
+    def _blame(self, attempt: Attempt, guard: Guard, error: Exception) -> Failure:
+        error = error if isinstance(error, OutOfTime) else guard.explain(error)
+        final = isinstance(error, (Unrecoverable, *self._runtime.settings.unrecoverable))
+        # Asked first, since looking for the connection is itself a statement.
+        conflict = not final and fault_of(error) == "conflict" and guard.has_failed_statement()
+        if isinstance(error, OutOfTime | TransactionEnded):
+            trouble = Trouble.FAILED
+        elif guard.is_lost():
+            trouble = Trouble.DISCONNECTED
+        elif conflict:
+            trouble = Trouble.CONFLICT
+        elif isinstance(error, NewerState):
+            trouble = Trouble.NEWER_STATE
+        else:
+            trouble = Trouble.SUSPECTED if attempt.inherits else Trouble.FAILED
+        return Failure(trouble, error, attempt.routed)
+
+    def _trouble(self, error: Exception) -> Trouble:
+        fault = fault_of(error)
+        if fault == "conflict":
+            return Trouble.CONFLICT if self._loaded else Trouble.BUSY_SAGA
+        if fault == "outage" and not self.handled:
+            return Trouble.OUTAGE
+        # A handler that outlasts the idle limit may run no SQL, and so not be the one to notice.
+        return Trouble.DISCONNECTED if fault and len(self._rows) == 1 else Trouble.UNBLAMED

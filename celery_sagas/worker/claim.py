@@ -1,0 +1,251 @@
+"""Seeing a set of claimed rows through: routing them, and applying the recovery table."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_sagas.api.errors import SagasError
+from celery_sagas.core import recovery
+from celery_sagas.core.recovery import RECOVERY, Remedy, Trouble
+from celery_sagas.core.route import Routed, route
+from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.features import order
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.faults import causes, fault_of
+from celery_sagas.store.store import Store
+from celery_sagas.worker.batch import Batch, Failure
+from celery_sagas.worker.holding import Holding
+from celery_sagas.worker.pace import BusySagas, Pace
+from celery_sagas.worker.watchdog import OutOfTime, Watch
+
+# Rows to run in one transaction.
+Group = list[StoredMessage]
+
+# Well inside the lease, so that rows are handed back before anyone takes us for dead.
+_HOLD_SECONDS = 0.3
+
+
+@dataclass
+class Shared:
+    """What the claims of one process have in common."""
+
+    runtime: Runtime
+    busy: BusySagas
+    # Suspects run one at a time: in a thread pool, a crash would count against all of them.
+    running_alone: threading.Lock = field(default_factory=threading.Lock)
+    # Rows that were charged a death in advance, by a run that this process survived.
+    survived: deque[int] = field(default_factory=deque)
+
+    def take_back_deaths(self) -> None:
+        """If the database is down, they are kept for the next call."""
+        while self.survived:
+            seq = self.survived.popleft()
+            try:
+                self.runtime.transact_in_worker(partial(_take_back_death, seq))
+            except Exception:
+                self.survived.append(seq)
+                return
+
+
+class Claim:
+    def __init__(
+        self, shared: Shared, pace: Pace, token: str, *, pulls: int = 0, in_turn: bool = True
+    ) -> None:
+        """``pulls`` is how many times it may claim older rows that its own must follow."""
+        self._shared = shared
+        self._runtime = shared.runtime
+        self._pace = pace
+        self._pulls = pulls
+        self._in_turn = in_turn
+        self.held = Holding(shared.runtime, token)
+        self._watch = Watch(shared.runtime, token, self.held.give_up)
+        # Set when the wake-up that runs this should end, and leave the rest to a new one.
+        self.spent = False
+
+    def run(self, rows: Group) -> None:
+        """Raises only if the database is unavailable; the rows' leases then run out."""
+        with self._watch.watched():
+            groups = deque(_groups(self.held.without_running(rows)))
+            while groups:
+                if self.spent or self.held.since_progress() > _HOLD_SECONDS:
+                    self.held.hand_back([row for group in groups for row in group])
+                    return
+                group = groups.popleft()
+                suspect = len(group) == 1 and group[0].claims > 1
+                rest = self._run_suspect(group[0]) if suspect else self._run(group)
+                groups.extendleft(reversed([each for each in rest if each]))
+
+    def _run(self, group: Group) -> list[Group]:
+        """Try the rows in one transaction. Returns the groups that remain to be run."""
+        rows, again = self._route(group)
+        busy = [each for each in rows if self._shared.busy.any_of(each.addresses)]
+        self.held.step_back(busy, "Its saga is locked.")
+        # These cost no handler time, so claims grow until they are past a busy saga's backlog.
+        self._pace.learn(len(busy), 0)
+        rows = _without(rows, {each.row.seq for each in busy})
+        try:
+            verdict = order.check(self._runtime, rows, in_turn=self._in_turn)
+        except Exception as error:
+            trouble = Trouble.OUTAGE if fault_of(error) else Trouble.UNBLAMED
+            return self._recover(rows, Failure(trouble, error), 0) + again
+        if pulled := self._pull(verdict):
+            return _groups([*pulled, *(each.row for each in rows)]) + again
+        return self._run_batch(self._in_order(rows, verdict)) + again
+
+    def _route(self, group: Group) -> tuple[list[Routed], list[Group]]:
+        rows, again, watch = [], [], self._watch
+        for row in group:
+            try:
+                try:
+                    watch.begin(row, [])
+                    routed = route(self._runtime.registry, row)
+                    watch.end()
+                except BaseException as error:
+                    watch.end(error)
+                    raise
+                rows.append(routed)
+            except Exception as error:
+                again.append(self._charge(row, None, error))
+        return rows, again
+
+    def _pull(self, verdict: order.Verdict) -> Group:
+        if not (verdict.ahead and self._pulls):
+            return []
+        self._pulls -= 1
+        seqs = [seq for _, seq in sorted(verdict.ahead)[: self._runtime.settings.batch_size]]
+        return self.held.without_running(self.held.claim_too(seqs, self._pace.lease()))
+
+    def _in_order(self, rows: list[Routed], verdict: order.Verdict) -> list[Routed]:
+        blocked = [each for each in rows if each.row.seq in verdict.blocked]
+        self.held.step_back(blocked, "Older work of its saga is unfinished.")
+        early = verdict.early - verdict.blocked
+        self.held.hand_back([each.row for each in rows if each.row.seq in early])
+        return _without(rows, verdict.blocked | early)
+
+    def _run_batch(self, rows: list[Routed]) -> list[Group]:
+        if not rows:
+            return []
+        batch = Batch(self._runtime, self.held.token, self._watch, rows)
+        try:
+            written = batch.run()
+        except Failure as failure:
+            # The next try gets a wake-up of its own, and so the whole of the app's soft limit.
+            self.spent |= failure.culprit is not None and batch.last_seconds > _HOLD_SECONDS
+            return self._recover(rows, failure, batch.last_seconds)
+        finally:
+            self._pace.learn(batch.handled, batch.seconds)
+            self._pace.learn_overhead(batch.overhead)
+        self.held.handed_back |= batch.handed_back
+        self.held.committed(written)
+        return []
+
+    def _recover(self, batch: list[Routed], failure: Failure, seconds: float) -> list[Group]:
+        rows, error, culprit = [each.row for each in batch], failure.error, failure.culprit or batch[0]
+        rule, place = RECOVERY[failure.trouble], rows.index(culprit.row)
+        again: Group = []
+        match rule.in_a_batch if len(rows) > 1 else rule.alone:
+            case "hand back":
+                self.held.hand_back(rows)
+                raise error
+            case "go around":
+                return self._around_busy_sagas(batch)
+            case "one by one":
+                if failure.trouble is Trouble.CONFLICT:
+                    self._pace.collided(len(rows))
+                return [[row] for row in rows]
+            case "alone":
+                again = [culprit.row]
+            case "step back":
+                self.held.step_back([culprit], str(error), logging.WARNING)
+            case "count conflict":
+                again = self._count_conflict(culprit, error)
+            case "count disconnect":
+                again = self._count_disconnect(culprit, error, seconds)
+            case "charge":
+                again = self._charge(culprit.row, culprit, error)
+        return [rows[:place], again, rows[place + 1 :]]
+
+    def _around_busy_sagas(self, batch: list[Routed]) -> list[Group]:
+        """Step back from locked sagas. Going on one row at a time would starve the other rows."""
+        by_sagas: dict[tuple[Address, ...], Group] = {}
+        for each in batch:
+            by_sagas.setdefault(tuple(each.addresses), []).append(each.row)
+        busy = {address for addresses in by_sagas for address in addresses}
+        if len(by_sagas) > 1:
+            busy = self._runtime.transact_in_worker(lambda store: store.sagas.locked_by_others(busy))
+            if not busy:
+                return list(by_sagas.values())
+        self._shared.busy.add(busy)
+        free = {each.row.seq for each in batch if busy and busy.isdisjoint(each.addresses)}
+        self.held.step_back(_without(batch, free), "Its saga is locked.")
+        return [[each.row for each in batch if each.row.seq in free]]
+
+    def _count_conflict(self, culprit: Routed, error: Exception) -> Group:
+        row = culprit.row
+        if row.conflicts >= recovery.MOST_CONFLICTS:
+            return self._charge(row, culprit, error)
+        why = f"It lost a lock conflict. {recovery.summary(error)}"
+        self.held.step_back([culprit], why, logging.WARNING, conflicts=row.conflicts + 1)
+        return []
+
+    def _count_disconnect(self, culprit: Routed, error: Exception, seconds: float) -> Group:
+        """An outage spends no attempt, unless it is the handler that keeps causing it."""
+        row, idle = culprit.row, self._runtime.settings.idle_timeout
+        # Once may be a frozen worker or a stalled network.
+        if row.disconnects < (1 if seconds >= idle else recovery.MOST_DISCONNECTS):
+            why = f"It lost its database connection. {recovery.summary(error)}"
+            self.held.step_back([culprit], why, logging.WARNING, disconnects=row.disconnects + 1)
+            return []
+        blame = SagasError(
+            f"The handler lost its database connection after {seconds:.1f} s, and not by "
+            f"chance. It may idle for {idle:g} s (sagas_idle_timeout): move slow work to a "
+            "task with ctx.call."
+        )
+        blame.__cause__ = error
+        return self._charge(row, culprit, blame)
+
+    def _charge(self, row: StoredMessage, routed: Routed | None, error: Exception) -> Group:
+        late = any(isinstance(e, OutOfTime | SoftTimeLimitExceeded) for e in causes(error))
+        self.spent |= late
+        again = self.held.charge(row, routed, error, late=late)
+        self._runtime.listener.attempt_failed(row, error)
+        return [again] if again else []
+
+    def _run_suspect(self, row: StoredMessage) -> list[Group]:
+        """Run alone a row whose earlier claimant vanished, counting a death in advance."""
+        with self._shared.running_alone:
+            if not self.held.count_death(row):
+                return []
+            try:
+                rest = self._run([row])
+            except Exception:
+                self._shared.survived.append(row.seq)
+                raise
+        self._shared.survived.append(row.seq)
+        self._shared.take_back_deaths()
+        return rest
+
+
+def _take_back_death(seq: int, store: Store) -> None:
+    store.messages.count_death(seq, -1)
+
+
+def _without(rows: list[Routed], seqs: set[int]) -> list[Routed]:
+    return [each for each in rows if each.row.seq not in seqs] if seqs else rows
+
+
+def _groups(rows: Group) -> list[Group]:
+    """In order of time. One lost claim may only have been slow; after two, a row runs alone."""
+    groups: list[Group] = []
+    for row in sorted(rows, key=lambda row: (row.ordered_at, row.seq)):
+        if groups and max(row.claims, groups[-1][0].claims) <= 2:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups

@@ -1,0 +1,128 @@
+"""Bookkeeping on claimed rows, each time in a short transaction and only while they are ours."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar
+
+from celery_sagas.core import recovery
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import HandBack, Keep, Park
+from celery_sagas.core.route import Routed
+from celery_sagas.core.rows import StoredMessage, but
+from celery_sagas.runtime import Runtime, Written
+from celery_sagas.store.faults import fault_of
+from celery_sagas.store.store import Store
+
+_T = TypeVar("_T")
+
+
+class Holding:
+    def __init__(self, runtime: Runtime, token: str) -> None:
+        self._runtime = runtime
+        self.token = token
+        # When the first row was finished or put off. Nothing is handed back before that.
+        self._first_progress: float | None = None
+        # What its commits have left to do, and whether any of that has an old time.
+        self.made_ready = self.filled_outbox = self.handed_back = self.freed = False
+
+    def since_progress(self) -> float:
+        began = self._first_progress
+        return 0 if began is None else self._runtime.stopwatch() - began
+
+    def committed(self, written: Written) -> None:
+        if self._first_progress is None:
+            self._first_progress = self._runtime.stopwatch()
+        self.freed |= written.writes.has_freed
+        self.made_ready |= self.freed or written.writes.made_ready
+        self.filled_outbox |= written.writes.filled_outbox
+        self._runtime.announce(written, wake=False)
+
+    def claim_too(self, seqs: list[int], lease: timedelta) -> list[StoredMessage]:
+        runtime = self._runtime
+        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+            return store.messages.claim_these(self.token, lease, seqs)
+
+    def without_running(self, rows: list[StoredMessage]) -> list[StoredMessage]:
+        """Give back any row whose earlier claimant is still in its handler, without its lock."""
+        if all(row.claims == 1 for row in rows):
+            return rows
+        with self._runtime.connect() as store:
+            running = {each.message_seq: each for each in store.slow.alive()}
+
+        def give_back(draft: Draft, store: Store, row: StoredMessage) -> None:
+            theirs = running[row.seq]
+            lease = {"token": theirs.token, "leased_until": theirs.alive_until}
+            store.messages.update([row.seq], claims=row.claims - 1, **lease)
+
+        self._each([row for row in rows if row.seq in running], give_back)
+        return [row for row in rows if row.seq not in running]
+
+    def hand_back(self, rows: list[StoredMessage]) -> None:
+        self._each(rows, lambda draft, _, row: draft.add(HandBack(row)))
+        self.handed_back |= bool(rows)
+
+    def step_back(self, batch: Sequence[Routed], why: str, level: int = 0, **counts: int) -> None:
+        routed = {each.row.seq: each for each in batch}
+        self._each(
+            [each.row for each in batch],
+            lambda draft, _, row: recovery.step_back(draft, routed[row.seq], why, level, **counts),
+        )
+
+    def charge(
+        self, row: StoredMessage, routed: Routed | None, error: Exception, *, late: bool
+    ) -> StoredMessage | None:
+        """Count a failed attempt. Returns the row if it is to be tried again now."""
+
+        def charge(routed: Routed | None, text: str) -> list[bool]:
+            return self._each(
+                [row], lambda d, *_: recovery.charge(d, row, routed, error, text, late)
+            )
+
+        text = recovery.describe(error)
+        # The connection may be unable to store the text or the key, or the error queue's copy.
+        plain = text.encode("ascii", "backslashreplace").decode()
+        ways = partial(charge, routed, text), partial(charge, routed and but(routed, addresses=[]), plain)
+        for way in ways:
+            try:
+                return but(row, attempts=row.attempts + 1) if any(way()) else None
+            except Exception as problem:
+                if fault_of(problem, follow_context=False):
+                    raise
+        self.give_up(row, plain)
+        return None
+
+    def give_up(self, row: StoredMessage, error: str) -> None:
+        """Park a row with the least that can go wrong."""
+        failed = but(row, attempts=row.attempts + 1, error=error)
+        self._each([row], lambda draft, *_: draft.add(Park(but(failed, failed_at=draft.now))))
+
+    def count_death(self, row: StoredMessage) -> bool:
+        """Returns False if the row is not to be run, as after too many."""
+
+        def count(draft: Draft, store: Store, row: StoredMessage) -> bool:
+            if alive := row.deaths < recovery.MOST_DEATHS:
+                store.messages.count_death(row.seq, 1)
+                draft.add(Keep(row, {}))
+            else:
+                problem = (
+                    f"The worker process died {row.deaths} times while handling this message "
+                    "alone. Look for a crash, exhausted memory or a hard time limit."
+                )
+                recovery.park(draft, but(row, attempts=row.attempts + row.deaths), problem)
+            return alive
+
+        return any(self._each([row], count))
+
+    def _each(
+        self, rows: list[StoredMessage], work: Callable[[Draft, Store, StoredMessage], _T]
+    ) -> list[_T]:
+        def on_ours(draft: Draft, store: Store) -> list[_T]:
+            mine = {seq for (seq,) in store.messages.lock_mine(self.token, [r.seq for r in rows])}
+            return [work(draft, store, row) for row in rows if row.seq in mine]
+
+        if not rows:
+            return []
+        results, written = self._runtime.transact_in_worker(partial(self._runtime.drafting, on_ours))
+        self.committed(written)
+        return results

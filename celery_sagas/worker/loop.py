@@ -1,0 +1,112 @@
+"""What a woken worker does: claim ready rows and handle them, for a short while."""
+
+import logging
+from collections import OrderedDict
+from datetime import datetime, timedelta
+
+from celery_sagas.api.ids import new_id
+from celery_sagas.core import crash
+from celery_sagas.core.recovery import summary
+from celery_sagas.core.rows import StoredMessage
+from celery_sagas.core.writes import LEASE
+from celery_sagas.features.outbox import publish_due
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.faults import fault_of
+from celery_sagas.worker.claim import Claim, Shared
+from celery_sagas.worker.pace import BusySagas, Floor, Pace
+
+logger = logging.getLogger("celery_sagas")
+
+# Then the pool slot goes back to the app's own tasks.
+_TURN_SECONDS = 0.5
+# Behind a backlog, the other lanes get this long between two batches, once they have waited so.
+_FAIR_SECONDS = 0.16
+_PATIENCE = timedelta(seconds=0.05)
+_PULLS = 2
+
+
+class Loop:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.pace = Pace()
+        self._shared = Shared(runtime, BusySagas(runtime.stopwatch))
+        self._floor = Floor(runtime.stopwatch)
+        # Each lane's pace, for when it is claimed out of turn. The longest unserved comes first.
+        self._lanes: OrderedDict[int, Pace] = OrderedDict()
+        self._behind = self._spent = False
+
+    def work(self, outbox: bool = False) -> None:
+        """One wake-up's turn. An outage ends it quietly: the dispatcher wakes us again."""
+        deadline = self.runtime.stopwatch() + _TURN_SECONDS
+        try:
+            if outbox:
+                self._floor.drop()
+                self._relay()
+            while self.step():
+                if self._spent or self.runtime.stopwatch() > deadline:
+                    self.runtime.publisher.wake()
+                    return
+        except Exception as error:
+            if fault_of(error) is None:
+                raise
+            logger.warning("Messages wait for the database: %s", summary(error))
+
+    def step(self) -> bool:
+        """Claim and handle the oldest rows, then other lanes' share. Returns whether more is likely."""
+        runtime, floor, token = self.runtime, self._floor, new_id()
+        self._shared.take_back_deaths()
+        size, self._spent = self.pace.claim_size(runtime.settings.batch_size), False
+        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+            floor.look(store.sql)
+            lanes = store.upkeep.waiting_lanes(_PATIENCE) if self._behind else ()
+            rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
+        floor.found(min((row.available_at for row in rows if row.available_at), default=None))
+        self._behind = full = len(rows) == size
+        if not rows:
+            return False
+        if full:
+            runtime.publisher.wake()
+        more = self.handle(Claim(self._shared, self.pace, token, pulls=_PULLS), rows)
+        if full:
+            served = {row.lane for row in rows}
+            self._share({lane: first for lane, first in lanes if lane not in served})
+        return full or more
+
+    def handle_claimed(self, token: str, row: StoredMessage) -> None:
+        """Handle at once a row that the caller has claimed, and nothing else."""
+        if self.handle(Claim(self._shared, self.pace, token), [row]):
+            self.runtime.publisher.wake()
+
+    def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
+        """Returns whether that left more to do."""
+        crash.reach("claimed", rows)
+        claim.run(rows)
+        held, self._spent = claim.held, self._spent or claim.spent
+        if held.freed or held.handed_back:
+            self._floor.drop()
+        if held.handed_back:
+            self.runtime.publisher.wake()
+        if held.filled_outbox:
+            self._relay()
+        return held.made_ready or held.handed_back
+
+    def _share(self, waiting: dict[int, datetime]) -> None:
+        runtime, deadline = self.runtime, self.runtime.stopwatch() + _FAIR_SECONDS
+        known = [lane for lane in list(self._lanes) if lane in waiting]
+        for lane in [*(waiting.keys() - known), *known]:
+            if self._spent or runtime.stopwatch() > deadline:
+                return
+            pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
+            self._lanes[lane], size = pace, pace.claim_size(runtime.settings.batch_size)
+            with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+                rows = store.messages.claim(token, self._lease(pace), size, waiting[lane], lane)
+            if rows:
+                self.handle(Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False), rows)
+
+    def _lease(self, pace: Pace) -> timedelta:
+        # A test's clock does not run on while the machine is slow.
+        return LEASE if self.runtime.clock else pace.lease()
+
+    def _relay(self) -> None:
+        if publish_due(self.runtime):
+            self.runtime.publisher.wake(outbox=True)
