@@ -16,13 +16,13 @@ from celery_sagas.broker.config import settings_of
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import Reporter
 from celery_sagas.broker.signatures import CeleryTasks
-from celery_sagas.engine.logs import tag_records
-from celery_sagas.engine.pump import Pump
-from celery_sagas.engine.runtime import Runtime
 from celery_sagas.integrations import Integrations
+from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.worker.bootsteps import WorkerSetup
 from celery_sagas.worker.eager import EagerAwareListener, EagerAwarePublisher
+from celery_sagas.worker.logs import tag_records
+from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.tasks import register_tasks
 
 
@@ -42,13 +42,13 @@ class Assembly:
         self._settings: Settings | None = None
         self._modules_loaded = False
         self._runtime: Runtime | None = None
-        self._pump: Pump | None = None
+        self._loop: Loop | None = None
         self._stand_in: Runtime | None = None
 
     def bind(self, app: Any) -> None:
         with self._lock:
             self.close()
-            self._settings = self._runtime = self._pump = None
+            self._settings = self._runtime = self._loop = None
             self.bound_app, self._modules_loaded = app, False
             self._integrations = Integrations()
 
@@ -122,12 +122,12 @@ class Assembly:
         return self._runtime
 
     @property
-    def pump(self) -> Pump:
+    def loop(self) -> Loop:
         runtime = self.runtime
         with self._lock:
-            if self._pump is None or self._pump.runtime is not runtime:
-                self._pump = Pump(runtime)
-            return self._pump
+            if self._loop is None or self._loop.runtime is not runtime:
+                self._loop = Loop(runtime)
+            return self._loop
 
     def _integrate(self) -> None:
         if self._integrations.any_ready():
@@ -143,10 +143,10 @@ class Assembly:
         return Runtime(
             settings,
             self.registry,
-            self._open_database(),
-            EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),
             CeleryTasks(app),
             EagerAwareListener(self.owner, self),
+            self._open_database(),
+            EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),
         )
 
     def _report(self, **arguments: Any) -> None:

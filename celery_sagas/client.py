@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 from celery import Celery
 
-from celery_sagas.api import codec
+from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name
@@ -54,6 +55,7 @@ class Client:
         to: str | None = None,
         message_id: str | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
     ) -> str:
         """Send to ``to``, else to the message's one route. Returns the message id.
 
@@ -67,7 +69,7 @@ class Client:
                 f"The routes list {len(endpoints)} endpoints for {message.__stored_names__[0]}, "
                 "but send needs one destination. Name it with to=, or use publish."
             )
-        return self._post(message, endpoints, message_id, headers)
+        return self._post(message, endpoints, message_id, headers, times.expiry(expires))
 
     def publish(
         self,
@@ -75,10 +77,13 @@ class Client:
         *,
         message_id: str | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
     ) -> str:
         """Send to every endpoint in the message's route, if any. Returns the message id."""
         check_message(message)
-        return self._post(message, self._routes(message), message_id, headers)
+        return self._post(
+            message, self._routes(message), message_id, headers, times.expiry(expires)
+        )
 
     def close(self) -> None:
         """Close the connection. Later use opens it again."""
@@ -98,11 +103,14 @@ class Client:
         endpoints: Sequence[str],
         message_id: str | None,
         headers: Mapping[str, str] | None,
+        expires: times.When | None,
     ) -> str:
         message_id = new_id() if message_id is None else check_name("message_id", message_id)
         name, checked = message.__stored_names__[0], check_headers(headers or {})
-        body, _ = codec.capture(message, self._read_settings().max_bytes)
+        body = codec.dump(message, self._read_settings().max_bytes)
+        end = None if expires is None else times.resolve(expires, times.utc_now())
+        meta = {"expires": end.isoformat()} if end else {}
         for endpoint in endpoints:
-            row = OutboxRow(message_id, "envelope", name, endpoint, body, checked, {})
+            row = OutboxRow(message_id, "envelope", name, endpoint, body, checked, meta)
             self._publisher.publish_now(row)
         return message_id

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from celery_sagas import integrations
 from celery_sagas.api import times
-from celery_sagas.api.context import Context, Signature
+from celery_sagas.api.context import Context
+from celery_sagas.api.decorators import Limits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.assembly import Assembly
-from celery_sagas.engine import callers
-from celery_sagas.engine.failed_list import FailedList
-from celery_sagas.engine.timeout_list import TimeoutList
+from celery_sagas.features import callers
+from celery_sagas.features.failed_list import FailedList
+from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store import schema
 
 if TYPE_CHECKING:
@@ -95,10 +98,27 @@ class Sagas:
             self._own_parts.declared.add_saga(each)
         return saga
 
-    def handler(self, function: _H) -> _H:
+    @overload
+    def handler(self, function: _H) -> _H: ...
+    @overload
+    def handler(
+        self, *, attempts: int | None = None, time_limit: times.Delay | None = None
+    ) -> Callable[[_H], _H]: ...
+    def handler(
+        self,
+        function: Any = None,
+        *,
+        attempts: int | None = None,
+        time_limit: times.Delay | None = None,
+    ) -> Any:
         """Register a handler that has no saga. Its annotation says which messages it takes."""
-        self._own_parts.declared.add_handler(function)
-        return function
+        limits = Limits.checked(attempts, time_limit)
+
+        def register(function: _H) -> _H:
+            self._own_parts.declared.add_handler(function, limits)
+            return function
+
+        return register if function is None else register(function)
 
     def middleware(self, function: _W) -> _W:
         """Register ``function(message, ctx, call_next)`` to run around each message."""
@@ -117,13 +137,16 @@ class Sagas:
         at: datetime | None = None,
         delay: times.Delay | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
     ) -> str:
         """Store a message for ``to``, else for its route, else for here. Returns its id."""
         due = times.when(at, delay)
         return callers.post(
             self._parts.runtime,
             session,
-            lambda sender: sender.send(message, to, due, headers, message_id),
+            lambda sender: sender.send(
+                message, to, due, headers, message_id, times.expiry(expires)
+            ),
         )
 
     def send_many(
@@ -136,6 +159,7 @@ class Sagas:
         at: datetime | None = None,
         delay: times.Delay | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
     ) -> list[str]:
         """Store all of the messages in one transaction, or none of them."""
         if isinstance(messages, Message):
@@ -147,7 +171,7 @@ class Sagas:
         return callers.post(
             self._parts.runtime,
             session,
-            lambda sender: sender.send_many(batch, to, due, headers, ids),
+            lambda sender: sender.send_many(batch, to, due, headers, ids, times.expiry(expires)),
         )
 
     def publish(
@@ -159,13 +183,14 @@ class Sagas:
         at: datetime | None = None,
         delay: times.Delay | None = None,
         headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
     ) -> str:
         """Store an event for this endpoint's receivers and every endpoint in its route."""
         due = times.when(at, delay)
         return callers.post(
             self._parts.runtime,
             session,
-            lambda sender: sender.publish(message, due, headers, message_id),
+            lambda sender: sender.publish(message, due, headers, message_id, times.expiry(expires)),
         )
 
     def enqueue(self, signature: Signature, *, session: Any = None) -> str:
@@ -190,9 +215,7 @@ class Sagas:
     def unschedule(self, key: str, *, session: Any = None) -> bool:
         """Returns False if no task with that key was still waiting."""
         check_name("A schedule's key", key)
-        return callers.in_unit(
-            self._parts.runtime, session, lambda unit: unit.mail.unschedule(key, unit.store)
-        )
+        return callers.in_draft(self._parts.runtime, session, partial(callers.unschedule, key))
 
     # Looking and operating
 

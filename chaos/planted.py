@@ -1,8 +1,9 @@
 """Three bugs, patched into a run's own processes to show that the checker catches them."""
 
 from celery_sagas.api.ids import new_id
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Publish
 from celery_sagas.core.rows import SagaRow
-from celery_sagas.engine.mail import Mail
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
 from chaos import faults
@@ -10,14 +11,19 @@ from chaos.campaign import Plan
 
 
 def no_deduplication() -> None:
-    Messages.first_sight = lambda self, message_id, moment: True
+    Messages.unseen = lambda self, times: set(times)
 
 
 def publish_before_commit() -> None:
-    def publish_at_once(self, row, *when):
-        self._runtime.publisher.publish(row)
+    add = Draft.add
 
-    Mail.add_outgoing = publish_at_once
+    def publish_at_once(self, effect):
+        if isinstance(effect, Publish):
+            self.setup.publisher.publish(effect.row)
+        else:
+            add(self, effect)
+
+    Draft.add = publish_at_once
 
 
 def no_saga_lock() -> None:

@@ -23,8 +23,8 @@ class Context:
 
     __slots__ = ("_attempt",)
 
-    def __init__(self, handling: Scope) -> None:
-        self._attempt = handling
+    def __init__(self, attempt: Scope) -> None:
+        self._attempt = attempt
 
     @property
     def now(self) -> datetime:
@@ -59,7 +59,8 @@ class Context:
     @property
     def session(self) -> Session:
         """A SQLAlchemy session in this message's transaction. It cannot be committed."""
-        return self._attempt.session()
+        session: Session = self._attempt.session()
+        return session
 
     def send(
         self,

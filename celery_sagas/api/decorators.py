@@ -70,7 +70,9 @@ def starts(
 ) -> Any:
     """Handle a message that starts the saga, or continues it if it is live."""
     ignore = _ignores("if_completed", if_completed, "restart")
-    return _apply(Mark("starts", key, header, ignore, limits=Limits.checked(attempts, time_limit)), method)
+    return _apply(
+        Mark("starts", key, header, ignore, limits=Limits.checked(attempts, time_limit)), method
+    )
 
 
 @overload
@@ -98,14 +100,20 @@ def handles(
 ) -> Any:
     """Handle a message for a live saga. With ``reply=True`` it takes only replies."""
     ignore = _ignores("if_missing", if_missing, "wait")
-    return _apply(Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit)), method)
+    return _apply(
+        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit)), method
+    )
 
 
 @overload
 def on_timeout(method: _F, /) -> _F: ...
 @overload
-def on_timeout(*, attempts: int | None = None, time_limit: Delay | None = None) -> Callable[[_F], _F]: ...
-def on_timeout(method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None) -> Any:
+def on_timeout(
+    *, attempts: int | None = None, time_limit: Delay | None = None
+) -> Callable[[_F], _F]: ...
+def on_timeout(
+    method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None
+) -> Any:
     """Handle a timeout, of exactly the annotated type, that this saga requested."""
     return _apply(Mark("on_timeout", limits=Limits.checked(attempts, time_limit)), method)
 

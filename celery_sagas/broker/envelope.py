@@ -3,11 +3,20 @@
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
+from celery_sagas.api.times import instant
 from celery_sagas.core.rows import MessageRow, OutboxRow
 
 RECEIVE_TASK = "celery_sagas.receive"
@@ -43,6 +52,7 @@ class _Envelope(_Strict):
     ] = {}
     reply_to: _Origin | None = None
     saga: SagaAddress | None = None
+    expires: Annotated[AwareDatetime, Field(strict=False), AfterValidator(instant)] | None = None
 
 
 def wrap(row: OutboxRow) -> dict[str, Any]:
@@ -57,6 +67,7 @@ def wrap(row: OutboxRow) -> dict[str, Any]:
         "headers": row.headers,
         "reply_to": endpoint and {"endpoint": endpoint, "saga": origin or None},
         "saga": row.meta.get("saga") or None,
+        **({"expires": row.meta["expires"]} if "expires" in row.meta else {}),
     }
 
 
@@ -77,6 +88,8 @@ def unwrap(data: object, max_bytes: int) -> MessageRow:
     origin = found.reply_to
     reply_to = origin and {"endpoint": origin.endpoint, **dict(origin.saga or {})}
     row = MessageRow(found.id, "message", found.type, body, found.headers, {"reply_to": reply_to})
+    if found.expires:
+        row.meta["expires"] = found.expires.isoformat()
     if found.saga:
         row.kind, row.routed = "reply", True
         row.saga_type, row.key = found.saga.saga_type, found.saga.key

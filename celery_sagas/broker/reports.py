@@ -11,8 +11,8 @@ from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.requests import CONTENT_TYPE, MESSAGE_ID
+from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import OutboxRow
-from celery_sagas.engine.mail import Mail
 
 _TIMEOUT = ("TimeoutId", "TimeoutType", "Version")
 _PENDING = (*_TIMEOUT, "TriggerId", "DueTime", "PayloadContentType", "Payload")
@@ -41,7 +41,7 @@ class Reporter:
             "ManagementAddress": settings.satellite_queue,
         }
 
-    def report(self, change: Change, outbox: Mail, **_: Any) -> None:
+    def report(self, change: Change, outbox: Outbox, **_: Any) -> None:
         name, fields = _REPORTS[change.event]
         values = _values(change)
         body = {

@@ -11,10 +11,10 @@ from celery_sagas.broker import compression, intake, unreadable
 from celery_sagas.broker.link import Link, queue_named
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.broker.threads import fork_gate
-from celery_sagas.engine import inbox
-from celery_sagas.engine.pump import Pump, summary
-from celery_sagas.engine.requests import REQUEST_TYPE, request_row
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.core.recovery import summary
+from celery_sagas.features import inbox
+from celery_sagas.features.requests import REQUEST_TYPE, request_row
+from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 
 # Also the longest that stopping the thread takes.
@@ -27,10 +27,10 @@ _MOST_TRIES = 5
 
 
 class Satellite:
-    def __init__(self, app: Any, runtime: Runtime, pump: Pump) -> None:
+    def __init__(self, app: Any, runtime: Runtime, handle: inbox.Handle) -> None:
         self._app = app
         self._runtime = runtime
-        self._pump = pump
+        self._handle = handle
         self._link = Link(app, reading=True)
         self._consumer: Any = None
         self._received: deque[tuple[Any, Exception | None]] = deque()
@@ -97,7 +97,7 @@ class Satellite:
             if error is not None:
                 raise InvalidArgument(f"The request cannot be decompressed. {error}.")
             request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
-            inbox.accept_request(runtime, self._pump, request_row(*request, headers))
+            inbox.accept_request(runtime, self._handle, request_row(*request, headers))
         except InvalidArgument as problem:
             keep(str(problem))
         except Exception as problem:

@@ -14,7 +14,7 @@ from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import exact
-from celery_sagas.engine.ports import PreparedTask
+from celery_sagas.core.ports import PreparedTask
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
 FAILED_TASK = "celery_sagas.failed"

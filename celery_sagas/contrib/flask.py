@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import flask
 import sqlalchemy as sa
@@ -17,10 +17,12 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.message import Message
 from celery_sagas.contrib._automatic import existing_app, when_worker_starts
+from celery_sagas.core.decide import Attempt
 from celery_sagas.endpoint import Sagas
-from celery_sagas.engine.handling import Handling
-from celery_sagas.store import sessions
 from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.sessions.handlers import HandlerSession
+from celery_sagas.store.store import Store
 
 __all__: list[str] = []
 
@@ -83,28 +85,29 @@ class _MessageScope:
             return Database(db.engine)
 
     def __call__(self, message: Message, ctx: Context, call_next: Callable[[], None]) -> None:
-        db, handling = self._web.extensions.get("sqlalchemy"), ctx._handling
+        db, attempt = self._web.extensions.get("sqlalchemy"), cast(Attempt, ctx._attempt)
+        sql = cast(Store, attempt.draft.reader).sql
         with self._web.app_context():
-            joined = db is not None and self._is_ours(db, handling.unit.store.connection)
-            with _joined_session(db, handling) if joined else nullcontext():
+            joined = db is not None and self._is_ours(db, sql)
+            with _joined_session(db, attempt, sql.connection) if joined else nullcontext():
                 call_next()
 
-    def _is_ours(self, db: Any, ours: sa.Connection) -> bool:
-        pool = ours.engine.pool
+    def _is_ours(self, db: Any, sql: Sql) -> bool:
+        pool = sql.connection.engine.pool
         if pool not in self._shares_database:
             engine = db.engines.get(None)
             if engine is None or engine.pool is pool:
                 return engine is not None
             with engine.connect() as theirs:
-                self._shares_database[pool] = sessions.identity(theirs) == sessions.identity(ours)
+                self._shares_database[pool] = sql.shares_database(sql.connection, theirs)
         return self._shares_database[pool]
 
 
 @contextmanager
-def _joined_session(db: Any, handling: Handling) -> Iterator[None]:
+def _joined_session(db: Any, attempt: Attempt, connection: sa.Connection) -> Iterator[None]:
     factory = db.session.session_factory
-    session = _joined_class(factory.class_)(handling.unit.store.connection, db.engine, factory.kw)
-    handling.use_session(session)
+    session = _joined_class(factory.class_)(connection, db.engine, factory.kw)
+    attempt.use_session(session)
     db.session.registry.set(session)
     try:
         yield
@@ -121,7 +124,7 @@ def _joined_session(db: Any, handling: Handling) -> Iterator[None]:
 def _joined_class(base: Any) -> Any:
     """The app's own session class, with its options and listeners, on a handler's connection."""
 
-    class JoinedSession(sessions.HandlerSession, base):  # type: ignore[misc]
+    class JoinedSession(HandlerSession, base):  # type: ignore[misc]
         def __init__(self, connection: sa.Connection, engine: sa.Engine, options: Any) -> None:
             base.__init__(self, **options | {"join_transaction_mode": "rollback_only"})
             self._ours, self._replaced = connection, engine

@@ -7,15 +7,16 @@ tracer provider is set. Spans carry names and ids, but no payloads and no error 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from celery import signals
 from opentelemetry import context, propagate, trace
 
 from celery_sagas.api.context import Context
 from celery_sagas.api.message import Message
+from celery_sagas.core.decide import Attempt
+from celery_sagas.core.effects import Record
 from celery_sagas.endpoint import Sagas
-from celery_sagas.engine.handling import Handling
 
 __all__: list[str] = []
 
@@ -80,8 +81,8 @@ def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> No
     if not _is_on():
         call_next()
         return
-    handling, name = ctx._handling, message.__stored_names__[0]
-    earlier = len(handling.unit.mail.changes)
+    attempt, name = cast(Attempt, ctx._attempt), message.__stored_names__[0]
+    earlier = len(attempt.draft.effects)
     with _continuing(ctx.headers):
         request = trace.get_current_span().get_span_context()
         links = [trace.Link(request)] if ctx.timeout and request.is_valid else []
@@ -89,15 +90,15 @@ def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> No
             try:
                 call_next()
             finally:
-                s.set_attributes(_saga_of(handling, earlier))
+                s.set_attributes(_saga_of(attempt, earlier))
 
 
-def _saga_of(handling: Handling, earlier: int) -> dict[str, str]:
+def _saga_of(attempt: Attempt, earlier: int) -> dict[str, str]:
     """The saga whose handler failed, or else the first one that the message reached."""
-    failed = [handling.instance.row] if handling.instance else []
-    saga: Any = [*failed, *handling.unit.mail.changes[earlier:], handling.row][0]
+    changes = (each.change for each in attempt.draft.effects[earlier:] if isinstance(each, Record))
+    saga = attempt.running or next(changes, None) or attempt.row
     found = {
-        "messaging.destination.name": handling.unit.runtime.settings.endpoint,
+        "messaging.destination.name": attempt.draft.setup.settings.endpoint,
         "saga.type": saga.saga_type,
         "saga.key": saga.key,
     }

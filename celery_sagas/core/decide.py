@@ -166,7 +166,7 @@ class Attempt:
     def sender(self) -> Sender:
         self._check_not_over()
         saga = self.running
-        origin = saga and {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id}
+        origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id} if saga else {}
         return Sender(self.draft.setup, self.draft.add, self.headers, origin)
 
     def session(self) -> Any:

@@ -93,7 +93,9 @@ class Draft:
 
     def change(self, event: Event, address: Address, **details: Any) -> Change:
         saga = self.sagas[address]
-        return Change(event, self.now, *address, None if saga.status == "new" else saga.id, **details)
+        return Change(
+            event, self.now, *address, None if saga.status == "new" else saga.id, **details
+        )
 
     def report(self, start: int = 0) -> None:
         """Give ``timeout_changing`` the changes from that place on. Receivers may add more."""

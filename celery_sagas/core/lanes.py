@@ -30,7 +30,9 @@ def lane_of(type_name: str, routing: int) -> int:
     return hash_of(type_name) & ~RECORDED | routing
 
 
-def hint(registry: Registry, message: Message, headers: Mapping[str, str]) -> tuple[int, int | None]:
+def hint(
+    registry: Registry, message: Message, headers: Mapping[str, str]
+) -> tuple[int, int | None]:
     """The lane and key hash of a message that is ready now. Lane 0 if there can be no hint."""
     receivers = registry.receivers(type(message))
     routing = _fingerprint(type(message), receivers)
@@ -50,7 +52,9 @@ def trusted(registry: Registry, sagas: Iterable[SagaDefinition]) -> dict[int, in
     """For each type that these sagas take: its unrouted lane, and the one with our own hints."""
     classes = {each for saga in sagas for cls in saga.handlers for each in family(cls)}
     return {
-        lane_of(name, UNROUTED): lane_of(name, _fingerprint(cls, registry.receivers(cls)) or RECORDED)
+        lane_of(name, UNROUTED): lane_of(
+            name, _fingerprint(cls, registry.receivers(cls)) or RECORDED
+        )
         for cls in classes
         for name in cls.__stored_names__
     }

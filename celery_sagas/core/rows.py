@@ -60,7 +60,9 @@ class MessageRow:
     @property
     def address(self) -> Address | None:
         """Set if the row is for that one saga only."""
-        return Address(self.saga_type, self.key) if self.saga_type and self.key is not None else None
+        return (
+            Address(self.saga_type, self.key) if self.saga_type and self.key is not None else None
+        )
 
 
 @dataclass(kw_only=True)

@@ -49,7 +49,9 @@ class FailedList:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
         self._each(id, lambda draft, row: _discard(draft, row, actor))
 
-    def _each(self, id: FailedMessage | str, action: Callable[[Draft, StoredMessage], None]) -> None:
+    def _each(
+        self, id: FailedMessage | str, action: Callable[[Draft, StoredMessage], None]
+    ) -> None:
         def work(draft: Draft, store: Store) -> None:
             rows = _find(store, id)
             # A timeout's saga is locked before its entry, as a handler that cancels it does.

@@ -76,7 +76,7 @@ class _Search:
         self._lanes = {saga.name: lanes.trusted(runtime.registry, [saga]) for saga in sagas}
         self._ours = {k: v for each in self._lanes.values() for k, v in each.items()}
         # By a key and a saga's name or a lane; by a key alone for rows that were left unread.
-        self._found: defaultdict[tuple[str, object], list[_Older]] = defaultdict(list)
+        self._found: defaultdict[tuple[object, object], list[_Older]] = defaultdict(list)
         self._earlier: dict[str, datetime] = {}
         # Whether there was too much to decode, and whether the next search will have less.
         self.unfinished = self.recorded = False
@@ -98,7 +98,10 @@ class _Search:
 
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names
-        if subject.is_timed and self._earlier.get(str(row.saga_id), row.ordered_at) < row.ordered_at:
+        if (
+            subject.is_timed
+            and self._earlier.get(str(row.saga_id), row.ordered_at) < row.ordered_at
+        ):
             yield _Older(self._earlier[str(row.saga_id)], 0, holds=True, free=False)
         for saga_type, key in subject.addresses:
             stored = names(saga_type)
@@ -119,7 +122,7 @@ class _Search:
         return older, store.order.earlier_timeouts(sagas, self._before, firing) if sagas else ()
 
     def _read(self, store: Store, asked: list[tuple[str, list[Any], Rows]], earlier: Rows) -> None:
-        self._earlier = {saga_id: at for saga_id, at in earlier}
+        self._earlier = {row[0]: row[1] for row in earlier}
         for source, wanted, answer in asked:
             while rows := list(answer):
                 for key, place, seq, at, kind, free in rows:

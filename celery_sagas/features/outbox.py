@@ -108,7 +108,9 @@ class _Turn:
             store.outbox.update([row.seq], available_at=at, attempts=attempts)
             names, fields = (row.type, row.message_id), {"message_id": row.message_id}
             problem = type(error).__name__
-            recovery.logger.warning("%s %s is not yet published: %s.", *names, problem, extra=fields)
+            recovery.logger.warning(
+                "%s %s is not yet published: %s.", *names, problem, extra=fields
+            )
         elif store.outbox.delete([row.seq]):
             _give_up(draft, store, row, text, attempts)
 

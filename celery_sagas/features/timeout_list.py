@@ -22,7 +22,7 @@ from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.features import callers
 from celery_sagas.features.timeouts import SagaTimeouts, check_reschedule, view
 from celery_sagas.runtime import Runtime
-from celery_sagas.store.search.timeouts import STATUSES, TimeoutQuery, TimeoutSearch
+from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
 from celery_sagas.store.store import Store
 
 _TICK = timedelta(microseconds=1)
@@ -54,7 +54,7 @@ class TimeoutList:
             if overdue is not None:
                 (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
             query = TimeoutQuery(
-                [each for each in STATUSES if failed in (None, each == "failed")],
+                (*PENDING, *FAILED) if failed is None else FAILED if failed else PENDING,
                 self._saga_names(saga),
                 () if key is None else self._key_texts(saga, key),
                 max(starts, default=None),
@@ -201,7 +201,9 @@ class TimeoutList:
         return view(row, now, self._runtime.registry.saga(row.saga_type))
 
 
-def apply(draft: Draft, seen: TimeoutRow, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
+def apply(
+    draft: Draft, seen: TimeoutRow, request: ChangeRequest
+) -> tuple[Change, TimeoutRow | None]:
     """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
     address = Address(seen.saga_type, seen.key)
     draft.lock([address])

@@ -37,10 +37,12 @@ class SagaTimeouts:
             request = ChangeRequest("Reschedule", pending.id, due, payload, type=type_name)
             return self._view(self._move(pending, request, headers)[1], copy)
         draft = self._draft
-        saga = *self._address, draft.sagas[self._address].id
+        saga, timeout, trigger = draft.sagas[self._address], new_id(), new_id()
         due_at = draft.setup.settings.due(type_name, due, draft.now)
         content = type_name, payload, codec.JSON, headers
-        row = TimeoutRow(new_id(), *saga, name, *content, 1, new_id(), due_at)
+        row = TimeoutRow(
+            timeout, saga.saga_type, saga.key, saga.id, name, *content, 1, trigger, due_at
+        )
         self._set("requested", None, row)
         return self._view(row, copy)
 
@@ -64,7 +66,9 @@ class SagaTimeouts:
 
     def get(self, timeout_id: str | None) -> TimeoutRow | None:
         saga = self._draft.sagas[self._address]
-        return self._draft.timeout(saga, timeout_id) if timeout_id and saga.status == "live" else None
+        return (
+            self._draft.timeout(saga, timeout_id) if timeout_id and saga.status == "live" else None
+        )
 
     def apply(self, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
         """Apply or reject a request. Returns what happened, and the timeout if it is pending."""

@@ -17,8 +17,8 @@ from celery_sagas.core.route import Fired, Outcome, Received, Requested, decode,
 from celery_sagas.core.rows import Address, CallRow, MessageRow
 from celery_sagas.features import outcomes, requests
 from celery_sagas.features.timeouts import SagaTimeouts, view
-from celery_sagas.programs.running import RunningSaga
 from celery_sagas.programs import states
+from celery_sagas.programs.running import RunningSaga
 
 logger = logging.getLogger("celery_sagas")
 
@@ -139,7 +139,9 @@ def _stored_at(attempt: Attempt, input: Received) -> Address:
     """Under whichever of the saga's names the key's instance was stored."""
     if len(input.addresses) == 1:
         return input.addresses[0]
-    return min(input.addresses, key=lambda each: _PRECEDENCE.index(attempt.draft.sagas[each].status))
+    return min(
+        input.addresses, key=lambda each: _PRECEDENCE.index(attempt.draft.sagas[each].status)
+    )
 
 
 def _hold(attempt: Attempt, input: Received) -> None:

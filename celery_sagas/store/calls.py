@@ -28,7 +28,9 @@ class Calls(Part):
     def of_saga(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
         """For each status, all the calls, or only the last to have succeeded."""
         statement = _OF_SAGA if most is None else _NEWEST
-        found = [self._sql.ask(statement, saga=saga_id, having=each, most=most) for each in statuses]
+        found = [
+            self._sql.ask(statement, saga=saga_id, having=each, most=most) for each in statuses
+        ]
         return [row for rows in found for row in rows_as(CallRow, rows)]
 
     def save(self, rows: Sequence[CallRow]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
-from celery_sagas.store.dialects import DIALECTS, dialect_named
+from celery_sagas.store.dialects import dialect_named
 from celery_sagas.store.engines import create_engine
 from celery_sagas.store.sessions import callers, savepoints
 
@@ -108,10 +108,8 @@ class Database:
             return self.dialect(connection, "", None, own=False).autocommits()
 
     def _check_same(self, theirs: sa.Connection) -> None:
-        same = DIALECTS.get(theirs.dialect.name) is self.dialect
-        if same:
-            with self.connect() as ours:
-                same = self.dialect.identity(ours) == self.dialect.identity(theirs)
+        with self.connect() as ours:
+            same = self.dialect.shares_database(ours, theirs)
         if not same:
             raise InvalidArgument(
                 f"The session is on another database ({_shown(theirs.engine)}) than the sagas "

@@ -42,7 +42,9 @@ class Failed(Part):
         return rows_as(StoredMessage, self._sql.execute(_PAGE.limit(limit), after=after))
 
     def with_ids(self, ids: Collection[str], *, lock: bool = False) -> list[StoredMessage]:
-        return rows_as(StoredMessage, self._sql.ask(_LOCK_IDS if lock else _WITH_IDS, ids=list(ids)))
+        return rows_as(
+            StoredMessage, self._sql.ask(_LOCK_IDS if lock else _WITH_IDS, ids=list(ids))
+        )
 
     def delete(self, ids: Collection[str]) -> None:
         if ids:

@@ -78,7 +78,9 @@ _FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))
 _MAKE_READY = update_using(messages).values(held=False, available_at=_m.ordered_at)
 _RELEASE = Sweep(
     _MAKE_READY,
-    _finding("messages_key", *_FOR_KEYS, _m.saga_type == sa.bindparam("name"), _m.held == sa.true()),
+    _finding(
+        "messages_key", *_FOR_KEYS, _m.saga_type == sa.bindparam("name"), _m.held == sa.true()
+    ),
 )
 _HASTEN = Sweep(
     _MAKE_READY,
@@ -107,7 +109,9 @@ class Messages(Part):
 
     def add_now(self, row: MessageRow, lane: int) -> None:
         """Store one unaddressed message as ready, without first asking the time."""
-        self._sql.do(_ADD_NOW, **{name: getattr(row, name) for name in _NOW_FIELDS} | {"lane": lane})
+        self._sql.do(
+            _ADD_NOW, **{name: getattr(row, name) for name in _NOW_FIELDS} | {"lane": lane}
+        )
 
     def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
         """Store a row that the caller will handle at once."""
@@ -160,7 +164,9 @@ class Messages(Part):
 
     def release(self, addresses: Collection[Address]) -> list[Rows]:
         """Make the rows held for these sagas ready, at their original time."""
-        return [self._sql.sweep(_RELEASE, name=name, keys=keys) for name, keys in by_type(addresses)]
+        return [
+            self._sql.sweep(_RELEASE, name=name, keys=keys) for name, keys in by_type(addresses)
+        ]
 
     def hasten(self, keys: Collection[str], now: datetime, most: int) -> Rows:
         """Make the oldest rows that stepped back from these keys ready, at their original time."""
@@ -174,6 +180,8 @@ class Messages(Part):
             ids, keys = [each.message_id for each in others], {each.key for each in others}
             self._sql.sweep(_DROP_BY_KEY, ids=ids, keys=list(keys), moment=now)
 
-    def _claim(self, sweep: Sweep, token: str, lease: timedelta, **rest: Any) -> list[StoredMessage]:
+    def _claim(
+        self, sweep: Sweep, token: str, lease: timedelta, **rest: Any
+    ) -> list[StoredMessage]:
         found = self._sql.sweep(sweep, claim=token, **self._sql.after(lease), **rest)
         return rows_as(StoredMessage, found)

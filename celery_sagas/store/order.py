@@ -78,7 +78,9 @@ class _Wait:
 
 
 class Order(Part):
-    def older(self, source: str, keys: list[Any], before: datetime, own: list[int], most: int) -> Rows:
+    def older(
+        self, source: str, keys: list[Any], before: datetime, own: list[int], most: int
+    ) -> Rows:
         """Rows of key, saga type, seq, time, kind and whether it can be claimed, by key.
 
         For the source "hinted", the first two are a key's hash and a lane.

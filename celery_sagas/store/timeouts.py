@@ -48,15 +48,17 @@ _STAGE = Sweep(
 )
 
 _COPIED = ("endpoint", "saga_type", "key", "saga_id", "type", "version", "due_at")
-_RECORD_ENDED = sa.insert(history).inline().from_select(
-    [*_COPIED, "timeout_id", "event", "at"],
-    _ALL_OF_SAGAS.with_only_columns(
-        *(_t[name] for name in _COPIED), _t.id, sa.literal_column("'ended'"), MOMENT
-    ),
+_RECORD_ENDED = (
+    sa.insert(history)
+    .inline()
+    .from_select(
+        [*_COPIED, "timeout_id", "event", "at"],
+        _ALL_OF_SAGAS.with_only_columns(
+            *(_t[name] for name in _COPIED), _t.id, sa.literal_column("'ended'"), MOMENT
+        ),
+    )
 )
-_LOCK_STAGED = (
-    _ALL_OF_SAGAS.with_only_columns(_t.id).where(_t.status == "staged").with_for_update()
-)
+_LOCK_STAGED = _ALL_OF_SAGAS.with_only_columns(_t.id).where(_t.status == "staged").with_for_update()
 _DELETE_FAILED = Sweep(
     delete_using(messages),
     using(using(sa.select(_m.seq), messages, "messages_failed"), timeouts, "timeouts_saga")

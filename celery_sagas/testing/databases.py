@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
 from celery_sagas.api.errors import InvalidArgument, SagasError, SchemaError
-from celery_sagas.store import schema, sessions, tables
-from celery_sagas.store.columns import MYSQL
+from celery_sagas.store import schema, tables
 from celery_sagas.store.database import Database
 from celery_sagas.store.engines import create_engine
+from celery_sagas.store.sessions.callers import connection_of
 
 # An engine keeps the statements that it has compiled, which is most of a short test's cost.
 _spare_engines: list[sa.Engine] = []
@@ -45,7 +45,7 @@ class MemoryDatabase(Database):
             raise SagasError("This harness is closed, and its database is gone. Open a new one.")
         return super().begin()
 
-    brief = begin  # type: ignore[assignment]
+    connect = begin  # type: ignore[assignment]
 
     def close(self) -> None:
         if not self._closed:
@@ -67,7 +67,7 @@ class SessionDatabase(Database):
         connection = self._connection()
         super().__init__(connection.engine)
         if not sa.inspect(connection).has_table(tables.messages.name):
-            if self.backend in MYSQL:
+            if self.dialect.ddl_commits:
                 raise SchemaError(
                     "The test database has no saga tables, and on MySQL creating them would "
                     "commit the test's transaction. Call sagas.migrate() before it begins."
@@ -91,8 +91,11 @@ class SessionDatabase(Database):
             session.expire_all()
 
     @contextmanager
-    def brief(self) -> Iterator[sa.Connection]:
+    def connect(self) -> Iterator[sa.Connection]:
         yield self._connection()
+
+    def is_nested(self) -> bool:
+        return True
 
     def _orm_session(self) -> Session | None:
         target = self._session() if isinstance(self._session, scoped_session) else self._session
@@ -101,9 +104,7 @@ class SessionDatabase(Database):
     def _connection(self) -> sa.Connection:
         # Outside the session's own savepoint where possible, so that closing it undoes nothing.
         bind = getattr(self._orm_session(), "bind", None)
-        connection = sessions.connection_of(
-            bind if isinstance(bind, sa.Connection) else self._session
-        )
+        connection = connection_of(bind if isinstance(bind, sa.Connection) else self._session)
         if connection.dialect.name == "sqlite" and not _driver(connection).in_transaction:
             # The driver would begin none for a savepoint, whose release would then commit.
             connection.exec_driver_sql("BEGIN")

@@ -7,12 +7,12 @@ from datetime import datetime, timedelta
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core.rows import StoredMessage
-from celery_sagas.engine.claim import Claim
-from celery_sagas.engine.dispatcher import Dispatcher
-from celery_sagas.engine.pump import Pump
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
+from celery_sagas.worker.claim import Claim
+from celery_sagas.worker.dispatcher import Dispatcher
+from celery_sagas.worker.loop import Loop
 
 # A chain of messages that takes no time is called a loop at this fraction of max_steps.
 _CHAIN_SHARE = 10
@@ -30,9 +30,10 @@ class VirtualClock:
         return self.now
 
 
-class Driver(Pump):
+class Driver(Loop):
     def __init__(self, runtime: Runtime, recorder: Recorder, clock: VirtualClock) -> None:
         super().__init__(runtime)
+        self.pace.seconds_each = 0.0
         self.recorder = recorder
         self.clock = clock
         self.stubs = Stubs(runtime, recorder)
@@ -64,7 +65,7 @@ class Driver(Pump):
 
     def run_until(self, end: datetime) -> None:
         __tracebackhide__ = True
-        if self.runtime.handling():
+        if self.runtime.attempt():
             raise SagasError("A handler cannot run the harness or move its clock. Only a test can.")
         if self.down_until is not None:
             self.move_to(min(end, self.down_until))
@@ -94,22 +95,22 @@ class Driver(Pump):
         if errors and self.raise_errors:
             raise errors[0]
 
-    def handle(self, token: str, rows: list[StoredMessage]) -> Claim:
+    def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
         depth = 1 + max(self._depths.get(row.message_id, 0) for row in rows)
         if strays := [row for row in rows if self.is_stray(row)]:
-            self.runtime.transact(lambda store: store.messages.delete(strays))
+            self.runtime.transact(lambda store: store.messages.delete([row.seq for row in strays]))
         self.recorder.new_ids.clear()
-        claim = super().handle(token, [row for row in rows if row not in strays])
+        more = super().handle(claim, [row for row in rows if row not in strays])
         self._depths.update(dict.fromkeys(self.recorder.new_ids, depth))
         self._from_handlers.update(self.recorder.new_ids)
         if depth > max(self.max_steps // _CHAIN_SHARE, 1):
             raise self._loop(f"{depth:,} messages each caused the next, with no time passing")
-        return claim
+        return more
 
     def _next(self, end: datetime) -> bool | None:
         """Do the next thing that is due by ``end``, if any. Returns whether it was a step."""
         answers = self.stubs.answers()
-        with self.runtime.brief() as store:
+        with self.runtime.connect() as store:
             survey = store.upkeep.survey()
         dispatch = [at for at in (survey.waiting_timeout, survey.outbox) if at]
         due = [at for at in (*dispatch, survey.message, *(a.at for a in answers[:1])) if at]

@@ -8,10 +8,14 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.rows import MessageRow, Address
-from celery_sagas.engine import callers
-from celery_sagas.engine.runtime import Runtime
-from celery_sagas.engine.unit import Unit
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Record, Start
+from celery_sagas.core.rows import Address
+from celery_sagas.features import callers
+from celery_sagas.features.timeouts import SagaTimeouts
+from celery_sagas.programs import states
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
 
 _Due = datetime | times.Delay
 GivenTimeout = tuple[Message, _Due] | tuple[Message, _Due, str]
@@ -25,20 +29,17 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
         )
     if not all(isinstance(each, tuple) and len(each) in (2, 3) for each in timeouts):
         raise InvalidArgument("given takes each timeout as (message, time or delay[, name]).")
-    ref = Address(definition.name, keys.key_of(saga))
-    cause = MessageRow(new_id(), "message", "Harness.given", b"{}", {}, {"reply_to": {}})
+    address, cause = Address(definition.name, keys.key_of(saga)), new_id()
 
-    def start(unit: Unit) -> None:
-        unit.lock([ref])
-        instance = unit.instances[ref]
-        if instance.row.status in ("live", "aborting"):
-            raise InvalidArgument(f"{ref.saga_type} {ref.key!r} has already started.")
-        instance.start(saga, cause)
-        instance.save(saga, "given")
-        instance.note("started", cause)
+    def start(draft: Draft, _: Store) -> None:
+        draft.lock([address])
+        if draft.sagas[address].status in ("live", "aborting"):
+            raise InvalidArgument(f"{address.saga_type} {address.key!r} has already started.")
+        draft.add(Start(address, new_id(), {"originator": {}}))
+        states.save(draft, address, states.Held(definition, saga, [], "given"))
+        draft.add(Record(draft.change("started", address, type="Harness.given", message_id=cause)))
         for message, due, *name in timeouts:
             when = times.instant(due) if isinstance(due, datetime) else times.duration(due)
-            instance.timeouts.request(message, when, name[0] if name else None, {})
-        instance.timeouts.keep_changes()
+            SagaTimeouts(draft, address).request(message, when, name[0] if name else None, {})
 
-    callers.in_unit(runtime, None, start)
+    callers.in_draft(runtime, None, start)

@@ -15,7 +15,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.broker.signatures import CeleryTasks
 from celery_sagas.endpoint import Sagas
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.testing import parts, views
 from celery_sagas.testing.databases import open_database
@@ -57,11 +57,13 @@ class Harness:
         self._runtime = runtime = Runtime(
             checked,
             parts.registry_for(endpoint, sagas_and_handlers),
-            open_database(database, session),
-            recorder,
             CeleryTasks(parts.app_of(endpoint)),
             recorder,
+            open_database(database, session),
+            recorder,
             clock,
+            # Real time would size batches differently in each run, and stop a debugger.
+            stopwatch=lambda: 0.0,
         )
         self._driver = driver = Driver(runtime, recorder, clock)
         driver.raise_errors, driver.max_steps = raise_errors, max_steps

@@ -11,7 +11,7 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
-from celery_sagas.engine.recovery import LEASE
+from celery_sagas.core.writes import LEASE
 from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer
@@ -140,7 +140,7 @@ class Moves:
         with self._runtime.transaction() as store:
             store.messages.update(seqs, token=token, claims=1, leased_until=store.now() + LEASE)
             claimed = store.messages.get(seqs)
-        driver.handle(token, claimed)
+        driver.handle_claimed(token, *claimed)
         recorder = driver.recorder
         recorder.errors = [each for each in recorder.errors if not isinstance(each, RolledBack)]
         driver.raise_first_error()

@@ -16,8 +16,8 @@ from celery_sagas.endpoint import Sagas
 
 Part = Sagas | type[Saga] | Callable[[Any, Context], None]
 
-# Batches are sized by real time, which would make runs differ; and a debugger may pause for long.
-_ALWAYS = {"sagas_batch_size": 1, "sagas_idle_timeout": 86_400}
+# A debugger may pause for long.
+_ALWAYS = {"sagas_idle_timeout": 86_400}
 
 
 def endpoint_in(parts: Sequence[Part]) -> Sagas | None:
@@ -50,7 +50,7 @@ def registry_for(sagas: Sagas | None, parts: Sequence[Part]) -> Registry:
         if isinstance(part, type):
             registry.add_saga(part)
         elif callable(part):
-            registry.add_handler(part)
+            registry.add_handler(part, theirs.limits.get(part))
         else:
             raise InvalidArgument(
                 "A harness takes saga classes, handler functions and a Sagas object, not "

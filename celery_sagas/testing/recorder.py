@@ -1,6 +1,6 @@
 """A harness's publisher and listener, which keep what a broker and a log would have been given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -12,8 +12,9 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.broker import exact
 from celery_sagas.broker.reports import Reporter
 from celery_sagas.broker.signatures import serializer_of
+from celery_sagas.core.effects import Effect, Park, Record, Sent, SetTimeout
+from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import OutboxRow, StoredMessage
-from celery_sagas.engine.mail import Mail, Sent
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener
 
@@ -65,23 +66,24 @@ class Recorder(SignalListener):
 
     # The listener
 
-    def changing(self, change: Change, mail: Mail) -> None:
+    def changing(self, change: Change, outbox: Outbox) -> None:
         if self._reporter:
-            self._reporter.report(change, mail)
-        super().changing(change, mail)
+            self._reporter.report(change, outbox)
+        super().changing(change, outbox)
 
-    def committed(self, mail: Mail) -> None:
-        for change in mail.changes:
-            self.timeline.add_change(change)
-            if change.trigger_id:
-                self.new_ids.append(change.trigger_id)
-        for sent in mail.sent:
-            self.sent.append(sent)
-            self.new_ids.append(sent.message_id)
-            self.note(f"sent {sent.type} {brief_body(sent.body)}")
-        for entry in mail.failed:
-            self.note(f"{entry.type} is in the failed list: {_first_line(entry.error)}")
-        super().committed(mail)
+    def committed(self, effects: Sequence[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Record(change) | SetTimeout(change):
+                    self.timeline.add_change(change)
+                    self.new_ids += [change.trigger_id] if change.trigger_id else []
+                case Sent(message_id, name, body):
+                    self.sent.append(effect)
+                    self.new_ids.append(message_id)
+                    self.note(f"sent {name} {brief_body(body)}")
+                case Park(row):
+                    self.note(f"{row.type} is in the failed list: {_first_line(row.error or '')}")
+        super().committed(effects)
 
     def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
         self.errors.append(error)

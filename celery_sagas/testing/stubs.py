@@ -11,8 +11,8 @@ from celery_sagas.api import results
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import exact
 from celery_sagas.broker.signatures import result_serializer
-from celery_sagas.engine import inbox
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.features import inbox
+from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 
 

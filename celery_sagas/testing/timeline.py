@@ -11,6 +11,7 @@ _SAGA_EVENTS = {
     "aborted": "aborted by {type}",
     "completed": "completed by {type}",
     "late": "had ended before {type}",
+    "expired": "did not get {type}, which had expired",
     "ignored": "had not started, and ignored {type}",
 }
 

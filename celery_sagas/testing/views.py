@@ -9,13 +9,13 @@ from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.message import Message, family
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core.rows import StoredMessage, TimeoutRow
-from celery_sagas.engine.failed_list import FailedList
-from celery_sagas.engine.runtime import Runtime
-from celery_sagas.engine.timeout_list import TimeoutList
-from celery_sagas.store.part import columns_of, rows_as
+from celery_sagas.features.failed_list import FailedList
+from celery_sagas.features.timeout_list import TimeoutList
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.dialects.base import columns_of, rows_as
+from celery_sagas.store.search.timeouts import PENDING, TimeoutQuery, TimeoutSearch
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages
-from celery_sagas.store.timeouts import TimeoutQuery
 
 _T = TypeVar("_T")
 
@@ -59,14 +59,13 @@ class Failures(FailedList, _AsList[FailedMessage]):
 
 def unfinished(runtime: Runtime) -> list[StoredMessage]:
     """Rows that are ready, delayed or held, soonest first."""
-    with runtime.brief() as store:
-        return rows_as(StoredMessage, store.execute(_UNFINISHED))
+    with runtime.connect() as store:
+        return rows_as(StoredMessage, store.sql.execute(_UNFINISHED))
 
 
 def pending_timeouts(runtime: Runtime) -> list[TimeoutRow]:
-    with runtime.brief() as store:
-        query = TimeoutQuery(["waiting", "staged"], (), (), None, None, None)
-        return store.timeouts.page(query, None)
+    with runtime.connect() as store:
+        return TimeoutSearch(store.sql).page(TimeoutQuery(PENDING), None)
 
 
 def class_named(runtime: Runtime, name: str, base: type[Message]) -> type[Message] | None:

@@ -13,8 +13,8 @@ from celery_sagas.broker import clocks, patches, strays
 from celery_sagas.broker.link import queue_named
 from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised, fork_gate
-from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.worker import startup
+from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 
 
@@ -64,7 +64,7 @@ class WorkerSetup:
         dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
         self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
         if self._has_satellite:
-            satellite = Satellite(self._app, runtime, self._host.pump)
+            satellite = Satellite(self._app, runtime, self._host.loop.handle_claimed)
             self._threads.append(Supervised("satellite", satellite.turn, satellite.close))
         for thread in self._threads:
             thread.start()

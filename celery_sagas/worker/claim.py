@@ -3,8 +3,6 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +10,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core import recovery
-from celery_sagas.core.recovery import RECOVERY, Remedy, Trouble
+from celery_sagas.core.recovery import RECOVERY, Trouble
 from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.features import order
@@ -146,7 +144,11 @@ class Claim:
         return []
 
     def _recover(self, batch: list[Routed], failure: Failure, seconds: float) -> list[Group]:
-        rows, error, culprit = [each.row for each in batch], failure.error, failure.culprit or batch[0]
+        rows, error, culprit = (
+            [each.row for each in batch],
+            failure.error,
+            failure.culprit or batch[0],
+        )
         rule, place = RECOVERY[failure.trouble], rows.index(culprit.row)
         again: Group = []
         match rule.in_a_batch if len(rows) > 1 else rule.alone:
@@ -178,7 +180,9 @@ class Claim:
             by_sagas.setdefault(tuple(each.addresses), []).append(each.row)
         busy = {address for addresses in by_sagas for address in addresses}
         if len(by_sagas) > 1:
-            busy = self._runtime.transact_in_worker(lambda store: store.sagas.locked_by_others(busy))
+            busy = self._runtime.transact_in_worker(
+                lambda store: store.sagas.locked_by_others(busy)
+            )
             if not busy:
                 return list(by_sagas.values())
         self._shared.busy.add(busy)

@@ -82,7 +82,9 @@ class Dispatcher:
             survey = store.upkeep.survey(start)
         floor.found(survey.oldest)
         if start == EARLIEST:
-            self._next_sweep = began + max(_SWEEP_SECONDS, (time.monotonic() - began) / _SWEEP_SHARE)
+            self._next_sweep = began + max(
+                _SWEEP_SECONDS, (time.monotonic() - began) / _SWEEP_SHARE
+            )
         return survey
 
     def _announce(self) -> bool:

@@ -7,10 +7,10 @@ from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 
 from celery_sagas.broker import signatures
+from celery_sagas.core.ports import Publisher
+from celery_sagas.core.recovery import logger
 from celery_sagas.core.rows import OutboxRow, StoredMessage
-from celery_sagas.engine.dispatcher import Dispatcher
-from celery_sagas.engine.ports import Publisher
-from celery_sagas.engine.runtime import logger
+from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.listener import SignalListener
 from celery_sagas.worker.tasks import Host
 
@@ -81,14 +81,14 @@ class EagerAwarePublisher:
         runtime = self._host.runtime
         dispatcher, stuck = Dispatcher(runtime), None
         while True:
-            with runtime.brief() as store:
+            with runtime.connect() as store:
                 now, message, _, timeout, outbox = store.upkeep.survey()
             due = [at if at and at <= now else None for at in (message, timeout, outbox)]
             # What stays due after a turn is locked by another process.
             if not any(due) or due == stuck:
                 return
             more = any(due[1:]) and dispatcher.tick()
-            stuck = None if self._host.pump.step() or more else due
+            stuck = None if self._host.loop.step() or more else due
 
     def _run_task(self, row: OutboxRow) -> None:
         try:

@@ -82,7 +82,10 @@ class Holding:
         text = recovery.describe(error)
         # The connection may be unable to store the text or the key, or the error queue's copy.
         plain = text.encode("ascii", "backslashreplace").decode()
-        ways = partial(charge, routed, text), partial(charge, routed and but(routed, addresses=[]), plain)
+        ways = (
+            partial(charge, routed, text),
+            partial(charge, routed and but(routed, addresses=[]), plain),
+        )
         for way in ways:
             try:
                 return but(row, attempts=row.attempts + 1) if any(way()) else None
@@ -123,6 +126,8 @@ class Holding:
 
         if not rows:
             return []
-        results, written = self._runtime.transact_in_worker(partial(self._runtime.drafting, on_ours))
+        results, written = self._runtime.transact_in_worker(
+            partial(self._runtime.drafting, on_ours)
+        )
         self.committed(written)
         return results

@@ -1,10 +1,13 @@
 """Turning what the engine did into signals and log records."""
 
+from collections.abc import Sequence
+
 from celery_sagas import signals
 from celery_sagas.api.history import Change
+from celery_sagas.core.effects import Effect, Park, Record, SetTimeout
+from celery_sagas.core.ports import Outbox
+from celery_sagas.core.recovery import log_fields, logger
 from celery_sagas.core.rows import StoredMessage
-from celery_sagas.engine.mail import Mail
-from celery_sagas.engine.runtime import logger
 
 _TIMEOUT_EVENTS = ("requested", "rescheduled", "cancelled", "triggered", "rejected")
 _AFTER_COMMIT = {
@@ -18,27 +21,26 @@ class SignalListener:
     def __init__(self, sender: object) -> None:
         self._sender = sender
 
-    def changing(self, change: Change, mail: Mail) -> None:
+    def changing(self, change: Change, outbox: Outbox) -> None:
         if not signals.timeout_changing.receivers:
             return
-        for _, result in signals.timeout_changing.send(self._sender, change=change, outbox=mail):
+        for _, result in signals.timeout_changing.send(self._sender, change=change, outbox=outbox):
             # Celery returns a receiver's exception rather than raise it.
             if isinstance(result, Exception):
                 raise result
 
-    def committed(self, mail: Mail) -> None:
-        for change in mail.changes:
-            signal = _AFTER_COMMIT.get(change.event)
-            if signal is not None and signal.receivers:
-                signal.send(self._sender, change=change)
-        for entry in mail.failed:
-            logger.error(
-                "%s %s is in the failed list. `sagas failed show` gives the cause.",
-                entry.type,
-                entry.id,
-                extra={"saga": entry.saga_type, "key": entry.key, "message_id": entry.id},
-            )
-            signals.message_failed.send(self._sender, failed=entry)
+    def committed(self, effects: Sequence[Effect]) -> None:
+        heard = {event: signal for event, signal in _AFTER_COMMIT.items() if signal.receivers}
+        for effect in effects:
+            if isinstance(effect, Park):
+                self._failed(effect.row)
+            elif heard and isinstance(effect, Record | SetTimeout) and effect.change.event in heard:
+                heard[effect.change.event].send(self._sender, change=effect.change)
 
     def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
         """Recovery logs it."""
+
+    def _failed(self, row: StoredMessage) -> None:
+        text = "%s %s is in the failed list. `sagas failed show` gives the cause."
+        logger.error(text, row.type, row.message_id, extra=log_fields(row))
+        signals.message_failed.send(self._sender, failed=row.as_failed())

@@ -52,7 +52,7 @@ class Loop:
             logger.warning("Messages wait for the database: %s", summary(error))
 
     def step(self) -> bool:
-        """Claim and handle the oldest rows, then other lanes' share. Returns whether more is likely."""
+        """Handle the oldest rows, then other lanes' share. Returns whether more is likely."""
         runtime, floor, token = self.runtime, self._floor, new_id()
         self._shared.take_back_deaths()
         size, self._spent = self.pace.claim_size(runtime.settings.batch_size), False
@@ -72,9 +72,9 @@ class Loop:
             self._share({lane: first for lane, first in lanes if lane not in served})
         return full or more
 
-    def handle_claimed(self, token: str, row: StoredMessage) -> None:
-        """Handle at once a row that the caller has claimed, and nothing else."""
-        if self.handle(Claim(self._shared, self.pace, token), [row]):
+    def handle_claimed(self, token: str, *rows: StoredMessage) -> None:
+        """Handle at once rows that the caller has claimed, and nothing else."""
+        if self.handle(Claim(self._shared, self.pace, token), list(rows)):
             self.runtime.publisher.wake()
 
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:

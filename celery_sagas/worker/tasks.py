@@ -22,9 +22,10 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.broker import envelope, exact, unreadable
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, callback_options
 from celery_sagas.broker.waker import WAKE_TASK
-from celery_sagas.engine import inbox
-from celery_sagas.engine.pump import Pump, summary
-from celery_sagas.engine.runtime import Runtime, logger
+from celery_sagas.core.recovery import logger, summary
+from celery_sagas.features import inbox
+from celery_sagas.runtime import Runtime
+from celery_sagas.worker.loop import Loop
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
@@ -64,7 +65,7 @@ class Host(Protocol):
     def runtime(self) -> Runtime: ...
 
     @property
-    def pump(self) -> Pump: ...
+    def loop(self) -> Loop: ...
 
     def close(self) -> None: ...
 
@@ -110,7 +111,7 @@ def _keep_wake_options(task: Any, app: Any) -> None:
 
 def register_tasks(app: Any, host: Host) -> None:
     def wake(outbox: bool = False) -> None:
-        host.pump.work(outbox)
+        host.loop.work(outbox)
 
     def receive(*arguments: Any, **named: Any) -> None:
         data = arguments[0] if len(arguments) == 1 and not named else [arguments, named]

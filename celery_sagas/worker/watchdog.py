@@ -108,7 +108,9 @@ class Watch:
             return
         age = runtime.stopwatch() - run.began
         # The report must be there before the database ends an idle transaction.
-        if age < max(run.next_beat, min(_SLOW_SECONDS, run.limit / 3, runtime.settings.idle_timeout / 3)):
+        if age < max(
+            run.next_beat, min(_SLOW_SECONDS, run.limit / 3, runtime.settings.idle_timeout / 3)
+        ):
             return
         run.next_beat = min(age + _BEAT, run.limit if age < run.limit else math.inf)
         stack = self._runner.stack()
@@ -172,7 +174,9 @@ class _Watchdog:
             # The interpreter may be exiting, or out of threads.
             with suppress(RuntimeError):
                 if not self._running:
-                    threading.Thread(target=self._patrol, name="sagas-watchdog", daemon=True).start()
+                    threading.Thread(
+                        target=self._patrol, name="sagas-watchdog", daemon=True
+                    ).start()
                     self._running = True
 
     def _patrol(self) -> None:

@@ -23,7 +23,7 @@ local = ("--tz", "America/New_York")
 run("migrate")
 run("send", "InvoiceIssued", "number=A-1", "due=2131-03-10 12:00", *local)
 run("send", "Charge", "card=100%")
-while sagas._parts.pump.step():
+while sagas._parts.loop.step():
     pass
 assert "Moved 1 timeout" in run("timeouts", "reschedule", "--key", "A-1", "--by", "24h", "--yes")
 assert "2131-03-11 13:00:00-04:00" in run("show", "Invoice", "A-1", *local)

@@ -108,6 +108,6 @@ def test_a_configured_project_shares_one_endpoint_on_the_chosen_alias(own_sagas_
             with transaction.atomic("orders"):
                 own.send(Ping(text=f"kept: {{keep}}"))
                 transaction.set_rollback(not keep, "orders")
-        own._parts.pump.work()
+        own._parts.loop.work()
     """
     assert python("-c", textwrap.dedent(script), cwd=tmp_path) == "kept: True\n"

@@ -85,7 +85,7 @@ def factory(new_database):
         sagas.migrate()
 
         def stored(model=Note):
-            while sagas._parts.pump.step():
+            while sagas._parts.loop.step():
                 pass
             with web.app_context():
                 return sorted(db.session.scalars(sa.select(model.text)))

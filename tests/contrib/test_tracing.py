@@ -80,7 +80,7 @@ def test_log_records_in_a_handler_name_the_saga_but_not_the_payload(sqlite_url, 
     sagas.register(Shipment)
     sagas.migrate()
     message_id = sagas.send(Shipped(number="S-1", address="hush"))
-    sagas._parts.pump.work()
+    sagas._parts.loop.work()
     sagas.close()
     logging.getLogger("shop").warning("outside")
 

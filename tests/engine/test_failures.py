@@ -232,7 +232,7 @@ def test_a_locked_saga_spends_no_retries_and_stalls_no_other(endpoint):
         e.batch(Note(), Note(), Note(key="free"))
         e.run()
         assert e.state(cls, "free").seen == ["open", "note"]
-    e.sagas._parts.pump._experience._busy.clear()
+    e.sagas._parts.loop._experience._busy.clear()
     e.advance(3)
     assert (e.state(cls, "k").seen, e.failed.list()) == (["open", "note", "note"], [])
 
@@ -253,7 +253,7 @@ def test_racing_workers_dispatchers_and_writers_end_with_exact_totals(endpoint):
 
     def work(e):
         while not done.wait(0.002):
-            e.sagas._parts.pump.work()
+            e.sagas._parts.loop.work()
             e.dispatcher.tick()
 
     def guarded(function, *arguments):

@@ -12,7 +12,7 @@ import kombu
 import pytest
 
 from celery_sagas.core import crash
-from celery_sagas.engine import relay
+from celery_sagas.features import outbox as relay
 from chaos import app as bank
 from chaos.ledger import Entry
 from tests.faults.app import Book, CallOff, Trip

@@ -15,8 +15,8 @@ from celery_sagas import InvalidArgument
 from celery_sagas.api import codec
 from celery_sagas.broker import compression, envelope, requests
 from celery_sagas.core.rows import OutboxRow
-from celery_sagas.engine import inbox
-from celery_sagas.engine.requests import request_row
+from celery_sagas.features import inbox
+from celery_sagas.features.requests import request_row
 from tests.limits.app import Data
 from tests.support.servers import fresh_database
 from tests.support.site import deployed
@@ -123,7 +123,7 @@ def test_a_request_is_stored_or_refused(sagas, headers, body, broker_id):
     assert request.change.payload == (body or None)
     row = request_row(*request, headers)
     row.message_id = str(uuid4())
-    inbox.accept_request(sagas._parts.runtime, sagas._parts.pump, row)
+    inbox.accept_request(sagas._parts.runtime, sagas._parts.loop, row)
     assert sagas.failed.list() == []
 
 
@@ -163,8 +163,8 @@ def test_no_name_from_the_wire_is_imported(deploy, sqlite_url, tmp_path, monkeyp
     tasks["celery_sagas.succeeded"]({"py/object": name, "__class__": name}, address=address)
     tasks["celery_sagas.failed"]("t", {"exc_module": name, "exc_type": "Data"}, address=address)
     request = requests.parse_request(headers, b"{}", None, MAX_BYTES)
-    inbox.accept_request(sagas._parts.runtime, sagas._parts.pump, request_row(*request, headers))
-    while sagas._parts.pump.step():
+    inbox.accept_request(sagas._parts.runtime, sagas._parts.loop, request_row(*request, headers))
+    while sagas._parts.loop.step():
         pass
 
     assert [name in entry.error for entry in sagas.failed.list()] == [True, True]

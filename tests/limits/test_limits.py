@@ -66,7 +66,7 @@ def test_each_limit_is_reached_and_not_passed(deploy, database_url, any_broker_u
         with pytest.raises(InvalidArgument, match=str(limit)):
             send(limit + 1)
 
-    while sagas._parts.pump.step():
+    while sagas._parts.loop.step():
         pass
     assert sagas.failed.list() == []
     assert sagas.state(Hoard, "😀" * 255) is not None
@@ -85,7 +85,7 @@ def test_state_past_a_limit_is_parked_with_no_retries(
 ):
     sagas = deploy("tests.limits.app", sqlite_url, any_broker_url).sagas
     message_id = sagas.send(message)
-    sagas._parts.pump.work()
+    sagas._parts.loop.work()
 
     entry = sagas.failed.get(message_id)
     assert (words in entry.error, entry.attempts) == (True, 1)

@@ -6,10 +6,10 @@ from celery_sagas import Sagas
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import read_settings
-from celery_sagas.engine.dispatcher import Dispatcher
-from celery_sagas.engine.pump import Pump
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
+from celery_sagas.worker.dispatcher import Dispatcher
+from celery_sagas.worker.loop import Loop
 from tests.model_based.account import SETTINGS, Account, Statement, instant, milliseconds_of
 
 KEYS = ("x", "y")
@@ -42,7 +42,7 @@ class Worker(System):
         registry.add_saga(Account)
         settings = read_settings(SETTINGS, new_id())
         runtime = Runtime(settings, registry, database, self, None, self, lambda: instant(self.now))
-        self.pump, self.dispatcher = Pump(runtime), Dispatcher(runtime)
+        self.loop, self.dispatcher = Loop(runtime), Dispatcher(runtime)
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
 
@@ -52,7 +52,7 @@ class Worker(System):
     def deliver_wake_ups(self, lost=False):
         while self.woken and not lost and self.now >= self.down_until:
             self.woken = False
-            self.pump.work()
+            self.loop.work()
         self.woken = False
 
     def step_to(self, moment, poll):

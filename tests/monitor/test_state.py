@@ -181,7 +181,7 @@ def test_pruning_forgets_what_ended_and_keeps_what_is_pending_or_parked(store, c
 def test_the_migration_creates_the_declared_tables_and_can_run_again(store):
     store.migrate()
 
-    with store.database.brief() as connection:
+    with store.database.connect() as connection:
         options = {"version_table": tables.VERSION_TABLE, "compare_type": False}
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, tables.metadata) == []

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from celery_sagas import cli
 from celery_sagas.admin.operations import Operations, TimeoutFilter
-from celery_sagas.engine.dispatcher import Dispatcher
-from celery_sagas.engine.pump import Pump
+from celery_sagas.worker.dispatcher import Dispatcher
+from celery_sagas.worker.loop import Loop
 from tests.operations.billing import InvoiceIssued
 from tests.support.site import deployed
 
@@ -25,7 +25,7 @@ class Desk:
         self.ops = Operations(site.sagas, actor="ana")
 
     def work(self):
-        dispatcher, pump = Dispatcher(self.sagas._parts.runtime), Pump(self.sagas._parts.runtime)
+        dispatcher, pump = Dispatcher(self.sagas._parts.runtime), Loop(self.sagas._parts.runtime)
         while dispatcher.stage() | pump.step() or self.ops.status().backlog:
             pass
 

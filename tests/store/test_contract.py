@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
-from celery_sagas.core.rows import CallRow, MessageRow, OutboxRow, Address, TimeoutRow
+from celery_sagas.core.rows import Address, CallRow, MessageRow, OutboxRow, TimeoutRow
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.timeouts import TimeoutQuery
 
@@ -79,7 +79,7 @@ def test_text_bytes_and_microseconds_come_back_exactly(runtime, text):
 @pytest.mark.parametrize("text", TEXTS, ids=ascii)
 def test_a_message_added_alone_is_ready_now_and_comes_back_exactly(runtime, text):
     row = message(text, type=text, headers={text: text}, meta={"a": [text]}, body=bytes(range(256)))
-    with runtime.brief() as store:
+    with runtime.connect() as store:
         before = store.now()
         store.messages.add_now(row)
     with runtime.transaction() as store:
@@ -90,7 +90,7 @@ def test_a_message_added_alone_is_ready_now_and_comes_back_exactly(runtime, text
 
 
 def test_a_transaction_rolls_back_on_a_connection_that_was_last_used_briefly(runtime):
-    with pytest.raises(KeyError), runtime.brief() as store:
+    with pytest.raises(KeyError), runtime.connect() as store:
         driver = store.connection.connection.dbapi_connection
         raise KeyError
     with pytest.raises(KeyError), runtime.transaction() as store:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.rows import OutboxRow, Address, SagaRow
+from celery_sagas.core.rows import Address, OutboxRow, SagaRow
 from celery_sagas.store.tables import metadata
 from celery_sagas.testing.waiting import wait_until
 from tests.store.test_contract import at, message, timeout
@@ -61,7 +61,7 @@ def fill(runtime, count):
 
 
 def on_each_table(runtime, *commands):
-    with runtime.database.brief() as connection:
+    with runtime.database.connect() as connection:
         for command in commands:
             for table in metadata.tables:
                 connection.exec_driver_sql(command.format(table))

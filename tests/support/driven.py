@@ -9,8 +9,8 @@ from celery import Celery
 
 from celery_sagas import Sagas
 from celery_sagas.api.times import utc_now
-from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.store.tables import metadata
+from celery_sagas.worker.dispatcher import Dispatcher
 from tests.support.servers import DATABASES, fresh_database, unique_name
 
 
@@ -66,7 +66,7 @@ class Driven:
         message_id = self.send(*messages, **options) if messages else None
         for _ in range(1000):
             wakes = self.publisher.wakes
-            more = self.sagas._parts.pump.step() | self.dispatcher.tick()
+            more = self.sagas._parts.loop.step() | self.dispatcher.tick()
             if not more and self.publisher.wakes == wakes:
                 return message_id
         raise AssertionError("The endpoint never came to rest.")
@@ -77,9 +77,9 @@ class Driven:
 
     def batch(self, *messages):
         """Handle the messages in one claim."""
-        self.sagas._parts.pump._experience._seconds_each = 0.0
+        self.sagas._parts.loop.pace.seconds_each = 0.0
         self.send(*messages)
-        self.sagas._parts.pump.step()
+        self.sagas._parts.loop.step()
 
     def rows(self, name):
         table = metadata.tables[f"celery_sagas_{name}"]

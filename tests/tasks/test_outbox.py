@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from celery_sagas import InvalidArgument
 from celery_sagas.core import crash
-from celery_sagas.engine import relay
+from celery_sagas.features import outbox as relay
 from tests.support.servers import server_url
 
 DAY = 86_400

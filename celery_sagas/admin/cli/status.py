@@ -49,6 +49,10 @@ def status(max_age: timedelta, max_failed: int | None, zone: tzinfo | None, as_j
                 ("Unsent", f"{now.unsent:,}", when(now.oldest_unsent)),
             ],
         )
+        for note in now.notes:
+            echo(f"\n{note}")
+        for slow in now.slow_handlers:
+            echo(f"\n{slow.type} {slow.message_id} is at:\n{slow.stack.rstrip()}")
         echo("\n" + ("\n".join(now.problems) or "Nothing is overdue."))
     if not now.ok:
         raise click.exceptions.Exit(1)

@@ -8,6 +8,7 @@ import kombu
 
 from celery_sagas.admin.monitor.ingestion import ingest
 from celery_sagas.admin.monitor.store import MonitorStore
+from celery_sagas.broker import compression, intake
 from celery_sagas.broker.link import Link, queue_named
 from celery_sagas.broker.unreadable import raw_body, text_headers
 
@@ -17,6 +18,8 @@ _GATHER_SECONDS = 0.05
 # Also the longest that stopping takes.
 _IDLE_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 60
+# The monitor does not know its endpoints' sagas_max_bytes.
+_LARGEST_REPORT = 16 * 1024 * 1024
 
 
 class ReportConsumer:
@@ -61,8 +64,11 @@ class ReportConsumer:
 
     def _subscribe(self) -> None:
         self._link.declare(self._queue)
+        channel = self._link.connection.default_channel
+        compression.limit_channel(channel, _LARGEST_REPORT)
+        intake.guard(channel, self._queue, _LARGEST_REPORT)
         kombu.Consumer(
-            self._link.connection.default_channel,
+            channel,
             [queue_named(self._app, self._queue)],
             auto_declare=False,
             on_message=lambda message: self._batch.append(message),

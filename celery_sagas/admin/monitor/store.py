@@ -40,7 +40,7 @@ class MonitorStore:
             yield connection
 
     def rows(self, query: sa.Executable) -> list[dict[str, Any]]:
-        with self.database.brief() as connection:
+        with self.database.connect() as connection:
             return [dict(row) for row in connection.execute(query).mappings()]
 
     def count(self, query: sa.Select[Any], up_to: int | None = None) -> int:

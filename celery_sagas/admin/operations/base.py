@@ -6,9 +6,10 @@ from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.results import Event, StoredMessage
 from celery_sagas.api import times
 from celery_sagas.api.history import Change
-from celery_sagas.api.timeouts import Timeout, view
+from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core import rows
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.features.timeouts import view
+from celery_sagas.runtime import Runtime
 
 # How many of its matches a preview shows.
 SAMPLE = 5

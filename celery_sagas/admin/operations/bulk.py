@@ -21,10 +21,11 @@ from celery_sagas.admin.operations.results import Preview, Progress
 from celery_sagas.admin.operations.timeouts import moved, timeout_query
 from celery_sagas.api import times
 from celery_sagas.api.timeouts import ChangeRequest, Timeout
+from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.engine import callers, timeout_list
-from celery_sagas.engine.unit import Unit
+from celery_sagas.features import callers, timeout_list
 from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
+from celery_sagas.store.store import Store
 
 # This many sagas are locked at once, which their messages have to wait for.
 _BATCH = 100
@@ -63,8 +64,8 @@ class BulkChange:
 
 class BulkOperations(Group):
     def preview(self, where: TimeoutFilter, change: BulkChange) -> Preview[Timeout]:
-        with self._runtime.brief() as store:
-            now, search = store.now(), TimeoutSearch(store)
+        with self._runtime.connect() as store:
+            now, search = store.now(), TimeoutSearch(store.sql)
             query = self._remaining(where, change, now)
             count = search.count(query)
             done = search.count(replace(query, spared_by=None)) - count
@@ -85,9 +86,9 @@ class BulkOperations(Group):
         query = self._remaining(where, change, times.instant(as_of, "as_of"))
         done = Progress()
         while True:
-            with self._runtime.brief() as store:
-                rows = TimeoutSearch(store).page(query, _BATCH)
-            changed = callers.in_unit(self._runtime, None, partial(_apply, rows, change, request))
+            with self._runtime.connect() as store:
+                rows = TimeoutSearch(store.sql).page(query, _BATCH)
+            changed = callers.in_draft(self._runtime, None, partial(_apply, rows, change, request))
             done = Progress(done.changed + changed, done.skipped + len(rows) - changed)
             yield done
             if not rows:
@@ -104,11 +105,16 @@ class BulkOperations(Group):
         )
 
 
-def _apply(rows: list[TimeoutRow], change: BulkChange, request: ChangeRequest, unit: Unit) -> int:
-    unit.lock(Address(row.saga_type, row.key) for row in rows)
-    unit.read_timeouts([row.id for row in rows])
-    # The rows were read without a lock: a handler, or a second run, may have come first.
-    same = [r for r in rows if (now := unit.stored_timeout(r.id)) and now.version == r.version]
-    for row in same:
-        timeout_list.apply(unit, row, replace(request, timeout_id=row.id, due=change.due(row)))
-    return len(same)
+def _apply(
+    rows: list[TimeoutRow], change: BulkChange, request: ChangeRequest, draft: Draft, _: Store
+) -> int:
+    draft.lock(Address(row.saga_type, row.key) for row in rows)
+    draft.read_timeouts(row.id for row in rows)
+    changed = 0
+    for row in rows:
+        now = draft.timeout(draft.sagas[Address(row.saga_type, row.key)], row.id)
+        # The rows were read without a lock: a handler, or a second run, may have come first.
+        if now and now.version == row.version:
+            timeout_list.apply(draft, row, replace(request, timeout_id=row.id, due=change.due(row)))
+            changed += 1
+    return changed

@@ -12,7 +12,7 @@ from celery_sagas.admin.operations.times import format_duration
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
-from celery_sagas.engine.pump import summary
+from celery_sagas.core.recovery import summary
 from celery_sagas.store import schema
 
 if TYPE_CHECKING:
@@ -43,12 +43,6 @@ _RISKS: tuple[tuple[str, Callable[[Any], object], Level, str], ...] = (
         lambda mode: mode in (1, "transient"),
         "warning",
         "A broker restart loses the tasks that sagas enqueue.",
-    ),
-    (
-        "task_default_rate_limit",
-        bool,
-        "warning",
-        "It may hold back saga work too. Put the limit on the tasks that need it.",
     ),
     (
         "worker_eta_task_limit",
@@ -134,7 +128,7 @@ def _broker(sagas: Sagas) -> _Results:
 
 
 def _skews(sagas: Sagas, *, ask_workers: bool) -> dict[str, timedelta]:
-    with sagas._parts.runtime.brief() as store:
+    with sagas._parts.runtime.connect() as store:
         ours = utc_now() - store.now()
     skews = {"this machine": ours}
     if ask_workers:
@@ -157,7 +151,7 @@ def _clocks(skews: dict[str, timedelta]) -> _Results:
 
 
 def _stored(sagas: Sagas) -> _Results:
-    with sagas._parts.runtime.brief() as store:
+    with sagas._parts.runtime.connect() as store:
         problems = list(stranded(store, sagas._parts.registry))
         doubts = list(undeclared(store, sagas._parts.registry))
     yield from (("error", problem) for problem in problems)

@@ -13,9 +13,8 @@ from celery_sagas.admin.operations.filters import FailedFilter
 from celery_sagas.admin.operations.payloads import typed_message, typed_object
 from celery_sagas.admin.operations.results import Page, Preview, Progress, StoredMessage
 from celery_sagas.api import codec, times
-from celery_sagas.api.failures import failed_message
 from celery_sagas.core import rows
-from celery_sagas.engine.failed_list import FailedList
+from celery_sagas.features.failed_list import FailedList
 from celery_sagas.store.search.messages import FailedQuery, MessageSearch
 
 _BATCH = 200
@@ -27,9 +26,9 @@ class FailedOperations(Group):
     ) -> Page[StoredMessage]:
         """Latest failure first."""
         start = paging.position(after, paging.TIME_AND_SERIAL)
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             now = store.now()
-            found = MessageSearch(store).failed(
+            found = MessageSearch(store.sql).failed(
                 self._query(where), start, paging.with_one_more(limit)
             )
         return paging.page_of(
@@ -37,8 +36,8 @@ class FailedOperations(Group):
         )
 
     def count(self, where: FailedFilter, *, up_to: int | None = None) -> int:
-        with self._runtime.brief() as store:
-            return MessageSearch(store).count_failed(self._query(where), up_to)
+        with self._runtime.connect() as store:
+            return MessageSearch(store.sql).count_failed(self._query(where), up_to)
 
     def get(self, id: str) -> StoredMessage:
         row = self._row(id)
@@ -53,8 +52,8 @@ class FailedOperations(Group):
         FailedList(self._runtime).discard(id, actor=self._actor)
 
     def preview(self, where: FailedFilter) -> Preview[StoredMessage]:
-        with self._runtime.brief() as store:
-            now, search = store.now(), MessageSearch(store)
+        with self._runtime.connect() as store:
+            now, search = store.now(), MessageSearch(store.sql)
             query = self._query(where, now)
             sample = [message_of(row, now) for row in search.failed(query, None, SAMPLE)]
             return Preview(search.count_failed(query), sample, now)
@@ -71,13 +70,13 @@ class FailedOperations(Group):
         yield done
         while True:
             # Oldest first, so that workers meet a saga's messages in the order they came.
-            with self._runtime.brief() as store:
-                found = MessageSearch(store).failed_in_stored_order(query, after, _BATCH)
+            with self._runtime.connect() as store:
+                found = MessageSearch(store.sql).failed_in_stored_order(query, after, _BATCH)
             if not found:
                 return
             for row in found:
                 try:
-                    change(failed_message(row), actor=self._actor)
+                    change(row.as_failed(), actor=self._actor)
                     done = replace(done, changed=done.changed + 1)
                 except NotFound:
                     done = replace(done, skipped=done.skipped + 1)
@@ -98,7 +97,7 @@ class FailedOperations(Group):
 
     def _row(self, id: str) -> rows.StoredMessage:
         entry = FailedList(self._runtime).get(id)
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             found = store.messages.get([entry.seq]) if entry else []
         if not found:
             raise NotFound(
@@ -109,6 +108,6 @@ class FailedOperations(Group):
     def _checked(self, row: rows.StoredMessage, body: str) -> bytes:
         max_bytes = self._runtime.settings.max_bytes
         if cls := self._runtime.registry.message_class(row.type):
-            return codec.capture(typed_message(cls, body, max_bytes), max_bytes)[0]
+            return codec.dump(typed_message(cls, body, max_bytes), max_bytes)
         # With no class here to check it against, the worker that retries it will.
         return codec.plain_json(typed_object(body, max_bytes))

@@ -111,6 +111,17 @@ class SagaDetail:
 
 
 @dataclass(frozen=True)
+class SlowHandler:
+    """A handler that has been running for long, and where it was a moment ago."""
+
+    message_id: str
+    type: str
+    worker: str
+    since: datetime
+    stack: str
+
+
+@dataclass(frozen=True)
 class Status:
     """The figures behind a probe and the metrics."""
 
@@ -133,6 +144,9 @@ class Status:
     oldest_unsent: datetime | None
     problems: list[str] = field(default_factory=list)
     """A sentence for each kind of work that is overdue. Empty when all is well."""
+    slow_handlers: list[SlowHandler] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """A sentence for each thing that slows the work down, though nothing may be overdue yet."""
 
     @property
     def ok(self) -> bool:

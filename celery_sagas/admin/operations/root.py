@@ -33,7 +33,7 @@ class Operations:
 
     def now(self) -> datetime:
         """The database's clock."""
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             return store.now()
 
     def status(

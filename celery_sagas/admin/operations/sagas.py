@@ -47,7 +47,7 @@ class SagaOperations(Group):
         return self._detail(min(found, key=lambda s: (s.key != key, s.status == "completed")))
 
     def get_by_id(self, id: str) -> SagaDetail:
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             refs = [ref for each in names.ids(id) or () if (ref := store.sagas.locate(each))]
             rows = store.sagas.read(refs)
         if not rows:
@@ -60,8 +60,8 @@ class SagaOperations(Group):
         keys = self._names.keys(where.saga, where.key)
         query = SagaQuery(_STATUSES[where.status], self._names.sagas(where.saga), keys)
         found: dict[Address, SagaSummary] = {}
-        with self._runtime.brief() as store:
-            search = SagaSearch(store)
+        with self._runtime.connect() as store:
+            search = SagaSearch(store.sql)
             if where.status in (None, "waiting"):
                 for ref in search.awaited(query, after, limit):
                     found[ref] = SagaSummary(None, ref.saga_type, ref.key, "waiting", None, None)
@@ -74,11 +74,11 @@ class SagaOperations(Group):
     def _detail(self, saga: SagaSummary) -> SagaDetail:
         ref = Address(saga.type, saga.key)
         history = HistoryQuery(saga_types=self._names.sagas(saga.type), keys=[saga.key])
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             now = store.now()
             state = next((row.state for row in store.sagas.read([ref])), None)
-            messages = MessageSearch(store).of_saga(ref, _SHOWN)
-            events = HistorySearch(store).page(history, None, _SHOWN)
+            messages = MessageSearch(store.sql).of_saga(ref, _SHOWN)
+            events = HistorySearch(store.sql).page(history, None, _SHOWN)
         timeouts = TimeoutOperations(self._runtime, self._actor)
         return SagaDetail(
             saga=saga,

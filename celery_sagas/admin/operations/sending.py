@@ -57,8 +57,8 @@ class Sending:
         done = Progress()
         for start in range(0, len(load.ids), _BATCH):
             ids = [each + suffix for each in load.ids[start : start + _BATCH]]
-            with self._sagas._parts.runtime.brief() as store:
-                seen = Census(store).count_seen(ids)
+            with self._sagas._parts.runtime.connect() as store:
+                seen = Census(store.sql).count_seen(ids)
             messages = load.messages[start : start + _BATCH]
             self._sagas.send_many(messages, message_ids=ids, to=self._to, headers=self._headers)
             done = Progress(done.changed + len(ids) - seen, done.skipped + seen)

@@ -1,17 +1,26 @@
 """How much work waits, and whether any has waited too long."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-from celery_sagas.admin.operations.results import Status
+from celery_sagas.admin.operations.results import SlowHandler, Status
 from celery_sagas.admin.operations.times import format_duration, format_time
-from celery_sagas.engine.runtime import Runtime
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.dialects.base import OldTransaction
 from celery_sagas.store.search.census import Census
+
+# A transaction is named at this age or, if its age is hidden, after this many others.
+_OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
 
 
 def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None) -> Status:
-    with runtime.brief() as store:
+    with runtime.connect() as store:
         now = store.now()
-        totals = Census(store).totals(now)
+        totals = Census(store.sql).totals(now)
+        slow = [
+            SlowHandler(r.message_id, r.type, r.worker, r.since, r.stack)
+            for r in store.slow.alive()
+        ]
+        oldest_open = [OldTransaction(*row) for row in store.sql.oldest_transaction()]
     workers = f"Check that a worker serves the queue {runtime.settings.endpoint}."
     waits = (
         (totals.ready.oldest, "The oldest unhandled message has waited since", workers),
@@ -47,4 +56,22 @@ def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None) ->
         unsent=totals.unsent.total,
         oldest_unsent=totals.unsent.oldest,
         problems=problems,
+        slow_handlers=slow,
+        notes=_notes(slow, oldest_open, now),
     )
+
+
+def _notes(slow: list[SlowHandler], oldest_open: list[OldTransaction], now: datetime) -> list[str]:
+    notes = [
+        f"{each.type} {each.message_id} has been in its handler for "
+        f"{format_duration(now - each.since)}, on {each.worker}."
+        for each in slow
+    ]
+    for session, _, since, behind in oldest_open:
+        if now - since > _OLD if since else behind > _FAR_BEHIND:
+            age = f"for {format_duration(now - since)}" if since else f"while {behind:,} others ran"
+            notes.append(
+                f"PostgreSQL session {session} has kept a transaction open {age}. Until it ends, "
+                "finished rows cannot be cleaned up."
+            )
+    return notes

@@ -6,8 +6,8 @@ from contextlib import suppress
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.state import unknown_fields
-from celery_sagas.api.timeouts import view
 from celery_sagas.core.rows import Address
+from celery_sagas.features.timeouts import view
 from celery_sagas.store.search.census import Census
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
@@ -18,7 +18,7 @@ _SAMPLE = 100
 
 
 def stranded(store: Store, registry: Registry) -> Iterator[str]:
-    census = Census(store)
+    census = Census(store.sql)
     for name, count, version in census.saga_types():
         saga = registry.saga(name)
         if saga is None:
@@ -40,7 +40,7 @@ def stranded(store: Store, registry: Registry) -> Iterator[str]:
 
 def undeclared(store: Store, registry: Registry) -> Iterator[str]:
     """Stored fields that the code keeps but cannot read, as after a rename."""
-    for name, _, _ in Census(store).saga_types():
+    for name, _, _ in Census(store.sql).saga_types():
         if (saga := registry.saga(name)) is None:
             continue
         paths: set[str] = set()
@@ -62,7 +62,7 @@ def _alias(name: str) -> str:
 
 def _sample(store: Store, name: str) -> Iterator[tuple[str, bytes, int]]:
     """Some instances' keys, states and state versions."""
-    sample = SagaSearch(store).page(SagaQuery(("live", "aborting"), [name]), None, _SAMPLE)
+    sample = SagaSearch(store.sql).page(SagaQuery(("live", "aborting"), [name]), None, _SAMPLE)
     for row in store.sagas.read([Address(name, row.key) for row in sample]):
         if row.state is not None:
             yield row.key, row.state, row.state_version
@@ -84,7 +84,7 @@ def _unreadable_payloads(
     store: Store, saga: SagaDefinition, owner: str, name: str
 ) -> Iterator[str]:
     query = TimeoutQuery(saga_types=[owner], types=[name])
-    for row in TimeoutSearch(store).page(query, _SAMPLE):
+    for row in TimeoutSearch(store.sql).page(query, _SAMPLE):
         if view(row, row.due_at, saga).message is None:
             yield f"Timeout {row.id} no longer fits {name}. Give new fields defaults."
             return

@@ -19,7 +19,7 @@ from celery_sagas.admin.operations.times import format_time
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import OVERDUE_AFTER, Timeout, timeout_id
-from celery_sagas.engine.timeout_list import TimeoutList
+from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
 
@@ -56,10 +56,10 @@ class TimeoutOperations(Group):
     ) -> Page[Timeout]:
         """Soonest first."""
         start = paging.position(after, paging.TIME_AND_ID)
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             now = store.now()
             query = timeout_query(self._names, where, now)
-            rows = TimeoutSearch(store).page(
+            rows = TimeoutSearch(store.sql).page(
                 replace(query, after=start), paging.with_one_more(limit)
             )
         return paging.page_of(
@@ -68,17 +68,19 @@ class TimeoutOperations(Group):
 
     def count(self, where: TimeoutFilter, *, up_to: int | None = None) -> int:
         """Stops counting at `up_to`, so that a page can say "1,000+" at a fixed cost."""
-        with self._runtime.brief() as store:
-            return TimeoutSearch(store).count(timeout_query(self._names, where, store.now()), up_to)
+        with self._runtime.connect() as store:
+            return TimeoutSearch(store.sql).count(
+                timeout_query(self._names, where, store.now()), up_to
+            )
 
     def due_chart(
         self, where: TimeoutFilter, edges: Sequence[datetime], *, up_to: int | None = None
     ) -> builtins.list[DueBucket]:
         """How many fall due between each two edges, each counted to `up_to`."""
         spans = builtins.list(pairwise(edges))
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             query = timeout_query(self._names, where, store.now())
-            counts = TimeoutSearch(store).count_between(query, spans, up_to)
+            counts = TimeoutSearch(store.sql).count_between(query, spans, up_to)
         return [DueBucket(*span, count) for span, count in zip(spans, counts, strict=True)]
 
     def history(
@@ -93,16 +95,16 @@ class TimeoutOperations(Group):
             saga_ids=names.ids(where.saga_id),
             types=self._names.types(where.type),
         )
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             # The history is indexed by key.
             if query.saga_ids and not query.keys and (ref := store.sagas.locate(query.saga_ids[0])):
                 query = replace(query, keys=[ref.key])
-            rows = HistorySearch(store).page(query, start, paging.with_one_more(limit))
+            rows = HistorySearch(store.sql).page(query, start, paging.with_one_more(limit))
         return paging.page_of(rows, limit, lambda r: event_of(r[1]), lambda r: (r[1].at, r[0]))
 
     def get(self, id: str) -> TimeoutDetail:
         id = timeout_id(id)
-        with self._runtime.brief() as store:
+        with self._runtime.connect() as store:
             row = next(iter(store.timeouts.get([id])), None)
             history = [event_of(change) for change in store.history.of_timeout(id)]
             timeout = self._timeout(row, store.now()) if row else None

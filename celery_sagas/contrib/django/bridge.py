@@ -50,7 +50,7 @@ class _Connection:
         self._django = django
         _as_driver(django.close_if_health_check_failed)
         _as_driver(django.ensure_connection)
-        self._driver = django.connection
+        self.own_driver = django.connection
 
     def cursor(self) -> "_Cursor":
         if self._django.needs_rollback:
@@ -65,7 +65,7 @@ class _Connection:
     rollback = close = commit
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._driver, name)
+        return getattr(self.own_driver, name)
 
 
 class _Cursor:

@@ -12,7 +12,7 @@ from django.db import transaction
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
 from celery_sagas.contrib.django import forks
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
-from celery_sagas.engine.runtime import logger
+from celery_sagas.core.recovery import logger
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of
 
@@ -42,17 +42,34 @@ class DjangoDatabase(Database):
             ]
 
     @contextmanager
-    def brief(self) -> Iterator[sa.Connection]:
-        # MySQL claims rows in two statements, and its locks must last from one to the other.
-        several = self.backend == "mysql" and not self.django.in_atomic_block
+    def connect(self) -> Iterator[sa.Connection]:
+        several = self.dialect.sweeps_in_steps and not self.django.in_atomic_block
         block: AbstractContextManager[Any] = (
             transaction.atomic(self.alias) if several else nullcontext()
         )
         with self._borrowed() as connection, block:
             yield connection
 
+    def is_nested(self) -> bool:
+        return bool(self.django.in_atomic_block)
+
+    @contextmanager
+    def watching(
+        self, connection: sa.Connection, begun: Callable[[], None], ran: Callable[[str], None]
+    ) -> Iterator[None]:
+        def watch(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
+            begun()
+            result = execute(sql, *rest)
+            ran(sql)
+            return result
+
+        with self.django.execute_wrapper(watch):
+            yield
+
     def has_caller(self, session: object) -> bool:
-        if session is not None or self._in_transaction():
+        if session is not None:
+            return super().has_caller(session)
+        if self._in_transaction():
             return True
         for other in db.connections.all(initialized_only=True):
             if any(not block._from_testcase for block in other.atomic_blocks):
@@ -95,6 +112,9 @@ class DjangoDatabase(Database):
                 "database error. Put a statement that may fail in an atomic() block of its own."
             ) from django.rollback_exc
 
+    def was_closed(self) -> bool:
+        return bool(self.django.closed_in_transaction)
+
     def release(self) -> None:
         if not self.django.in_atomic_block:
             with suppress(db.Error):
@@ -110,7 +130,7 @@ class DjangoDatabase(Database):
     def _borrowed(self) -> Iterator[sa.Connection]:
         django = self.django
         # A child process must not inherit an open SQLite file from one of our threads.
-        close = self.backend == "sqlite" and django.connection is None
+        close = not self.dialect.is_server and django.connection is None
         if not django.needs_rollback:
             django.rollback_exc = None
         try:

@@ -9,10 +9,7 @@ from celery_sagas.store.dialects.sqlite import Sqlite
 EXAMPLE_URL = '"postgresql+psycopg://user:password@localhost/billing"'
 
 DIALECTS: dict[str, type[Sql]] = {
-    "postgresql": PostgreSql,
-    "mysql": MySql,
-    "mariadb": MySql,
-    "sqlite": Sqlite,
+    name: dialect for dialect in (PostgreSql, MySql, Sqlite) for name in dialect.names
 }
 
 

@@ -1,7 +1,6 @@
 """The interface behind which each database's ways are kept. An empty method is optional."""
 # ruff: noqa: B027
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -41,16 +40,24 @@ class OldTransaction(NamedTuple):
     horizon: str
     # Not shown to every role.
     since: datetime | None
+    # How many transactions have begun since.
+    behind: int
 
 
 class Sql(ABC):
     """One endpoint's statements on one connection."""
 
+    # What SQLAlchemy calls the database, and the driver that we advise.
+    names: ClassVar[tuple[str, ...]]
     driver_name: ClassVar[str]
+    # Whether creating a table commits the transaction.
+    ddl_commits: ClassVar[bool] = False
     # Whether plain reads can be older than a lock that was just taken.
     reads_snapshots: ClassVar[bool] = False
     # Whether a locking read waits for a row before it looks whether the row is wanted.
     waits_before_filtering: ClassVar[bool] = False
+    # Whether a sweep takes two statements, whose locks must last from one to the other.
+    sweeps_in_steps: ClassVar[bool] = False
     # A server has row locks, so that a second connection can write while a handler is running.
     is_server: ClassVar[bool] = True
     # The isolation levels for a transaction, and for a single statement.
@@ -175,6 +182,10 @@ class Sql(ABC):
     # Engines
 
     @classmethod
+    def shares_database(cls, ours: sa.Connection, theirs: sa.Connection) -> bool:
+        return theirs.dialect.name in cls.names and cls.identity(ours) == cls.identity(theirs)
+
+    @classmethod
     def identity(cls, connection: sa.Connection) -> tuple[object, ...]:
         """What tells databases apart, whichever host name, socket or pooler leads to them."""
         return tuple(connection.exec_driver_sql(cls.identity_query).one())
@@ -222,9 +233,8 @@ class Part:
         self._sql = sql
 
 
-@cache
 def fields_of(row_class: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(row_class))
+    return tuple(row_class.__dataclass_fields__)
 
 
 def columns_of(table: sa.Table, row_class: Any) -> list[sa.Column[Any]]:
@@ -233,16 +243,14 @@ def columns_of(table: sa.Table, row_class: Any) -> list[sa.Column[Any]]:
 
 def rows_as(row_class: type[_R], rows: Rows) -> list[_R]:
     """The result of selecting ``columns_of`` the class, as objects of that class."""
-    names, found = fields_of(row_class), []  # type: ignore[arg-type]
+    names, found = fields_of(row_class), []
     for row in rows:
         found.append(made := object.__new__(row_class))
         made.__dict__ = dict(zip(names, row, strict=True))
     return found
 
 
-def on_conflict_update(
-    insert: Any, unique: Sequence[str], changed: Sequence[str]
-) -> sa.Insert:
+def on_conflict_update(insert: Any, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
     """``upsert`` as PostgreSQL and SQLite both spell it."""
     values: Mapping[str, Any] = {name: insert.excluded[name] for name in changed or ["endpoint"]}
     statement: sa.Insert = insert.on_conflict_do_update(

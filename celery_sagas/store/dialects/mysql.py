@@ -13,6 +13,7 @@ from sqlalchemy.dialects import mysql
 
 from celery_sagas.api.errors import SchemaError
 from celery_sagas.api.ids import new_id
+from celery_sagas.store.columns import MYSQL
 from celery_sagas.store.dialects.base import SERVER_OPTIONS, Rows, Sql
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import ENDPOINT, Sweep, among, using
@@ -35,11 +36,13 @@ _LANES = using(
 
 
 class MySql(Sql):
+    names = MYSQL
     driver_name = "pymysql"
+    ddl_commits = True
     # A caller's transaction may be REPEATABLE READ.
     reads_snapshots = True
     waits_before_filtering = True
-    # A sweep takes two statements, and its locks must last from one to the other.
+    sweeps_in_steps = True
     levels = "READ COMMITTED", "READ COMMITTED"
     identity_query = "SELECT database(), @@hostname, @@port, @@datadir"
 
@@ -49,7 +52,9 @@ class MySql(Sql):
             return ()
         change, names, read = _in_steps(sweep)
         keys = [row[0] for row in found]
-        self.do(change, **{name: parameters[name] for name in names & parameters.keys()}, found=keys)
+        self.do(
+            change, **{name: parameters[name] for name in names & parameters.keys()}, found=keys
+        )
         return self.ask(read, found=keys) if sweep.returning else found
 
     @staticmethod
@@ -142,7 +147,9 @@ class MySql(Sql):
         # MySQL commits at each DDL statement, so this lock belongs to the connection.
         name = "CONCAT('celery_sagas.', MD5(DATABASE()))"
         if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 600)").scalar():
-            raise SchemaError("Another migration has been running for ten minutes. Try again later.")
+            raise SchemaError(
+                "Another migration has been running for ten minutes. Try again later."
+            )
         try:
             yield
             connection.exec_driver_sql("COMMIT")
@@ -152,7 +159,9 @@ class MySql(Sql):
     @staticmethod
     def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
         insert = mysql.insert(table)
-        return insert.on_duplicate_key_update({n: insert.inserted[n] for n in changed or ["endpoint"]})
+        return insert.on_duplicate_key_update(
+            {n: insert.inserted[n] for n in changed or ["endpoint"]}
+        )
 
     @staticmethod
     def _ignoring(table: sa.Table) -> sa.Insert:

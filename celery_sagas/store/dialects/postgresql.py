@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql
 
 from celery_sagas.store.columns import Bytes, Name, UtcTime
 from celery_sagas.store.dialects import base
-from celery_sagas.store.dialects.base import Clock, OldTransaction, OnConflict, Rows, Sql
+from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
 from celery_sagas.store.dialects.script import Answer, Script, template
 from celery_sagas.store.sql import Sweep
 from celery_sagas.store.tables import metadata
@@ -35,11 +35,12 @@ _BY_INDEX = sa.text(
 )
 _OLDEST = sa.text(
     "SELECT pid, CAST(coalesce(backend_xmin, backend_xid) AS text) AS horizon,"
-    " timezone('UTC', xact_start) AS since FROM pg_stat_get_activity(NULL)"
+    " timezone('UTC', xact_start) AS since,"
+    " age(coalesce(backend_xmin, backend_xid)) AS behind FROM pg_stat_get_activity(NULL)"
     " WHERE datid = (SELECT oid FROM pg_database WHERE datname = current_database())"
     " AND pid <> pg_backend_pid() AND coalesce(backend_xmin, backend_xid) IS NOT NULL"
-    " ORDER BY age(coalesce(backend_xmin, backend_xid)) DESC, xact_start LIMIT 1"
-).columns(pid=sa.Integer, horizon=sa.String, since=UtcTime)
+    " ORDER BY behind DESC, xact_start LIMIT 1"
+).columns(pid=sa.Integer, horizon=sa.String, since=UtcTime, behind=sa.Integer)
 # Below 5,000 rows, a poor plan costs less than the analysis.
 _OUTGROWN = sa.text(
     "SELECT relname FROM pg_class"
@@ -54,6 +55,7 @@ _SEVER = sa.text(
 
 
 class PostgreSql(Sql):
+    names = ("postgresql",)
     driver_name = "psycopg"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"

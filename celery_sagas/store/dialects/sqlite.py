@@ -28,6 +28,7 @@ class _Seal:
 
 
 class Sqlite(Sql):
+    names = ("sqlite",)
     driver_name = "pysqlite"
     is_server = False
 

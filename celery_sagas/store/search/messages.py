@@ -59,9 +59,7 @@ class MessageSearch(Part):
             )
             for row in rows_as(
                 StoredMessage,
-                self._sql.execute(
-                    _SELECT.where(*conditions).order_by(_m.ordered_at).limit(limit)
-                ),
+                self._sql.execute(_SELECT.where(*conditions).order_by(_m.ordered_at).limit(limit)),
             )
         }
         return sorted(rows.values(), key=lambda row: (row.ordered_at, row.seq))[:limit]

@@ -15,8 +15,8 @@ from django.test import TestCase, TransactionTestCase
 from celery_sagas import ChangeRejected, InvalidArgument, signals
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.testing import SagaTestMixin
-from celery_sagas.engine.dispatcher import Dispatcher
 from celery_sagas.engine.experience import Experience
+from celery_sagas.worker.dispatcher import Dispatcher
 from tests.contrib.django_project.depot.models import Entry
 from tests.contrib.django_project.depot.sagas import (
     Opened,
@@ -46,7 +46,7 @@ def waiting():
 def work():
     """Handle all that is ready, in batches as large as they come."""
     with mock.patch.object(Experience, "claim_size", return_value=100):
-        while sagas._parts.pump.step():
+        while sagas._parts.loop.step():
             pass
 
 
@@ -55,7 +55,7 @@ def work_until(condition):
     while not condition():
         assert time.monotonic() < deadline, entries()
         Dispatcher(sagas._parts.runtime).tick()
-        sagas._parts.pump.work()
+        sagas._parts.loop.work()
 
 
 class Case(TransactionTestCase):
@@ -129,7 +129,7 @@ class Sending(Case):
         assert waiting() == 0
 
 
-class Handling(Case):
+class Attempt(Case):
     def batch(self, then):
         sagas.send_many([Write(text="a"), Write(text="b", then=then), Write(text="c")])
         work_until(lambda: work() or waiting() == len(sagas.failed.list()))
