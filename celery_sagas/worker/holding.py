@@ -1,6 +1,7 @@
 """Bookkeeping on claimed rows, each time in a short transaction and only while they are ours."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import TypeVar
@@ -84,7 +85,7 @@ class Holding:
         plain = text.encode("ascii", "backslashreplace").decode()
         ways = (
             partial(charge, routed, text),
-            partial(charge, routed and but(routed, addresses=[]), plain),
+            partial(charge, routed and replace(routed, addresses=[]), plain),
         )
         for way in ways:
             try:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.engine import precedence
+from celery_sagas.features import order
 from tests.engine.parts import Note, Open, Ring, diary, fails
 
 
@@ -83,7 +83,7 @@ def test_a_timeout_waits_for_an_earlier_timeout_that_is_retrying(endpoint):
 
 @pytest.mark.parametrize("waiting", ["held", "retrying", "claimed"])
 def test_only_undecoded_rows_of_other_sagas_can_overflow_the_check(endpoint, monkeypatch, waiting):
-    monkeypatch.setattr(precedence, "_MOST_DECODED", 3)
+    monkeypatch.setattr(order, "_MOST_DECODED", 3)
     cls = diary(on_note=fails())
     e = endpoint(cls, immediate_retries=0, retry_delays=[1000])
     others = [f"other-{n}" for n in range(5)]

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import Phase, given, settings
 
-from celery_sagas.engine import precedence
+from celery_sagas.features import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.upkeep import Upkeep
 from tests.model_based.scripts import SEEDED, Player, scripts
@@ -39,7 +39,7 @@ def blind_to_ready_rows(self, survey=Upkeep.survey):
     ("owner", "name", "bug"),
     [
         (Messages, "first_sight", lambda *_: True),
-        (precedence, "blocked", lambda *_: set()),
+        (order, "check", lambda *_, **__: order.Verdict()),
         (Upkeep, "survey", blind_to_ready_rows),
     ],
     ids=["no deduplication", "timeouts overtake", "lost wake-ups stay lost"],

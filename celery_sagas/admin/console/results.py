@@ -14,6 +14,7 @@ class Status(Output):
     now: datetime
     ok: bool
     problems: list[Text]
+    notes: list[Text]
     backlog: int
     oldest_unhandled: datetime | None
     delayed: int

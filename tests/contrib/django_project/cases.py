@@ -15,8 +15,8 @@ from django.test import TestCase, TransactionTestCase
 from celery_sagas import ChangeRejected, InvalidArgument, signals
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.testing import SagaTestMixin
-from celery_sagas.engine.experience import Experience
 from celery_sagas.worker.dispatcher import Dispatcher
+from celery_sagas.worker.pace import Pace
 from tests.contrib.django_project.depot.models import Entry
 from tests.contrib.django_project.depot.sagas import (
     Opened,
@@ -45,7 +45,7 @@ def waiting():
 
 def work():
     """Handle all that is ready, in batches as large as they come."""
-    with mock.patch.object(Experience, "claim_size", return_value=100):
+    with mock.patch.object(Pace, "claim_size", return_value=100):
         while sagas._parts.loop.step():
             pass
 
