@@ -44,7 +44,7 @@ class Program(Protocol):
 
 def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     """The last effect that it adds says what becomes of the row."""
-    draft, routed, start = attempt.draft, attempt.routed, len(attempt.draft.effects)
+    draft, routed = attempt.draft, attempt.routed
     row, steps = routed.row, [(program_for(each), each) for each in routed.inputs]
     problem = None
 
@@ -60,7 +60,7 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
             problem = steps[0][0].step(attempt, steps[0][1]) if steps else None
         elif not (row.held and (problem := steps[0][0].refusal(attempt, steps[0][1]))):
             attempt.run(routed.message, step_all)
-        attempt.report(start)
+        draft.report()
         attempt.flush(last=True)
     finally:
         current_attempt.reset(token)
@@ -103,13 +103,12 @@ class Attempt:
         self.timeout: Timeout | None = None
         self.running: SagaScope | None = None
         self.context = Context(self)
-        self._reported = 0
         self._session: Any = None
         self._over = False
 
     def run(self, message: Message, receivers: Callable[[Context], None]) -> None:
         """Run a message's receivers inside the middleware."""
-        start, outcomes = len(self.draft.effects), list[Exception | None]()
+        outcomes: list[Exception | None] = []
 
         def innermost() -> None:
             if outcomes:
@@ -117,7 +116,7 @@ class Attempt:
             outcomes.append(None)
             try:
                 receivers(self.context)
-                self.report(start)
+                self.draft.report()
             except Exception as error:
                 outcomes[0] = error
                 raise
@@ -134,10 +133,6 @@ class Attempt:
         """Run one handler, and see that it has left the transaction whole."""
         function(*arguments, self.context)
         self.flush()
-
-    def report(self, start: int) -> None:
-        self.draft.report(max(start, self._reported))
-        self._reported = len(self.draft.effects)
 
     def flush(self, *, last: bool = False) -> None:
         if self._session is not None:

@@ -55,6 +55,7 @@ class Draft:
         self.settled: dict[int, bool] = {}
         # Sagas whose objects are newer than their rows.
         self.carried: dict[Address, fx.Carry | None] = {}
+        self._reported = 0
         self._names: dict[tuple[str, str], str] = {}
         self._replaced: list[tuple[int, dict[Any, Any], Any, Any]] = []
         self._read = dict(self.loaded.timeouts)
@@ -87,6 +88,7 @@ class Draft:
         if any(isinstance(effect, fx.Lock) for effect in self.effects[length:]):
             self._read, self._read_whole = dict(self.loaded.timeouts), {}
         del self.effects[length:]
+        self._reported = min(self._reported, length)
 
     def add_outgoing(self, row: OutboxRow, due: When | None = None) -> None:
         self.add(fx.Publish(row, due))
@@ -97,16 +99,15 @@ class Draft:
             event, self.now, *address, None if saga.status == "new" else saga.id, **details
         )
 
-    def report(self, start: int = 0) -> None:
-        """Give ``timeout_changing`` the changes from that place on. Receivers may add more."""
-        effects, changing = self.effects, self.setup.listener.changing
-        while start < len(effects):
-            effect = effects[start]
+    def report(self) -> None:
+        """Give ``timeout_changing`` the changes that it has not had. Receivers may add more."""
+        while self._reported < len(self.effects):
+            effect = self.effects[self._reported]
+            self._reported += 1
             if isinstance(effect, fx.SetTimeout) or (
                 isinstance(effect, fx.Record) and effect.reported
             ):
-                changing(effect.change, self)
-            start += 1
+                self.setup.listener.changing(effect.change, self)
 
     def lock(self, addresses: Iterable[Address]) -> None:
         if missing := set(addresses) - self.sagas.keys():

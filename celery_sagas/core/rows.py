@@ -74,7 +74,7 @@ class StoredMessage(MessageRow):
     rounds: int
     # Claims that were never handed back. Above 1, an earlier claimant may have died.
     claims: int
-    # Runs alone that never returned, and runs alone that lost their database connection.
+    # Runs as a suspect that never returned, and runs that lost their database connection.
     deaths: int
     disconnects: int
     # Times that it stepped back without an attempt being charged.

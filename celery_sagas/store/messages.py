@@ -71,7 +71,7 @@ _MINE = _finding("PRIMARY", _THESE, _m.token == sa.bindparam("claim"))
 _LOCK_MINE = _MINE.with_for_update()
 _UPDATE = update_using(messages).where(_THESE)
 _HAND_BACK = _UPDATE.values(token=None, leased_until=None, claims=_m.claims - 1)
-_COUNT_DEATHS = _UPDATE.values(deaths=_m.deaths + sa.bindparam("step"))
+_TAKE_BACK_DEATH = _UPDATE.values(deaths=_m.deaths - 1)
 _DELETE = delete_using(messages).where(_THESE)
 
 _FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))
@@ -155,8 +155,8 @@ class Messages(Part):
         if seqs:
             self._sql.do(_HAND_BACK, seqs=list(seqs), **values)
 
-    def count_death(self, seq: int, step: int) -> None:
-        self._sql.do(_COUNT_DEATHS, seqs=[seq], step=step)
+    def take_back_death(self, seqs: list[int]) -> None:
+        self._sql.do(_TAKE_BACK_DEATH, seqs=seqs)
 
     def delete(self, seqs: list[int]) -> None:
         if seqs:

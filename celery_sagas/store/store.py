@@ -106,6 +106,7 @@ class Store:
         if once:
             new = self.messages.unseen({name: row.available_at for name, row in once.items()})
             rows = [r for r in rows if once.get(r.message_id) is not r or r.message_id in new]
+            writes.made_ready &= bool(rows or writes.revived)
         self.messages.add(rows)
         self.outbox.add(writes.outbox, writes.scheduled)
 

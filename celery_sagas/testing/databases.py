@@ -1,7 +1,7 @@
 """The databases that a harness runs on: a fresh one in memory, or the test's own transaction."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from celery_sagas.api.errors import InvalidArgument, SagasError, SchemaError
 from celery_sagas.store import schema, tables
 from celery_sagas.store.database import Database
 from celery_sagas.store.engines import create_engine
-from celery_sagas.store.sessions.callers import connection_of
+from celery_sagas.store.sessions.callers import connection_of, pretend_commits
 
 # An engine keeps the statements that it has compiled, which is most of a short test's cost.
 _spare_engines: list[sa.Engine] = []
@@ -93,6 +93,10 @@ class SessionDatabase(Database):
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         yield self._connection()
+
+    def after_commit(self, session: object, callback: Callable[[], None]) -> None:
+        super().after_commit(session, callback)
+        pretend_commits(session)
 
     def is_nested(self) -> bool:
         return True

@@ -3,8 +3,8 @@
 import logging
 import threading
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -16,7 +16,6 @@ from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.features import order
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import causes, fault_of
-from celery_sagas.store.store import Store
 from celery_sagas.worker.batch import Batch, Failure
 from celery_sagas.worker.holding import Holding
 from celery_sagas.worker.pace import BusySagas, Pace
@@ -38,17 +37,16 @@ class Shared:
     # Suspects run one at a time: in a thread pool, a crash would count against all of them.
     running_alone: threading.Lock = field(default_factory=threading.Lock)
     # Rows that were charged a death in advance, by a run that this process survived.
-    survived: deque[int] = field(default_factory=deque)
+    survived: list[list[int]] = field(default_factory=list)
 
     def take_back_deaths(self) -> None:
         """If the database is down, they are kept for the next call."""
-        while self.survived:
-            seq = self.survived.popleft()
+        with suppress(IndexError):
+            seqs = self.survived.pop()
             try:
-                self.runtime.transact_in_worker(partial(_take_back_death, seq))
+                self.runtime.transact_in_worker(lambda store: store.messages.take_back_death(seqs))
             except Exception:
-                self.survived.append(seq)
-                return
+                self.survived.append(seqs)
 
 
 class Claim:
@@ -75,8 +73,8 @@ class Claim:
                     self.held.hand_back([row for group in groups for row in group])
                     return
                 group = groups.popleft()
-                suspect = len(group) == 1 and group[0].claims > 1
-                rest = self._run_suspect(group[0]) if suspect else self._run(group)
+                suspect = any(row.claims > 1 for row in group)
+                rest = self._run_suspects(group) if suspect else self._run(group)
                 groups.extendleft(reversed([each for each in rest if each]))
 
     def _run(self, group: Group) -> list[Group]:
@@ -221,23 +219,19 @@ class Claim:
         self._runtime.listener.attempt_failed(row, error)
         return [again] if again else []
 
-    def _run_suspect(self, row: StoredMessage) -> list[Group]:
-        """Run alone a row whose earlier claimant vanished, counting a death in advance."""
+    def _run_suspects(self, group: Group) -> list[Group]:
+        """Run rows whose earlier claimant vanished, counting a death in advance."""
         with self._shared.running_alone:
-            if not self.held.count_death(row):
-                return []
+            alive = self.held.count_death(group)
+            seqs = [row.seq for row in alive]
             try:
-                rest = self._run([row])
+                rest = self._run(alive)
             except Exception:
-                self._shared.survived.append(row.seq)
+                self._shared.survived.append(seqs)
                 raise
-        self._shared.survived.append(row.seq)
+        self._shared.survived.append(seqs)
         self._shared.take_back_deaths()
         return rest
-
-
-def _take_back_death(seq: int, store: Store) -> None:
-    store.messages.count_death(seq, -1)
 
 
 def _without(rows: list[Routed], seqs: set[int]) -> list[Routed]:

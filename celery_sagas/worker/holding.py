@@ -101,22 +101,21 @@ class Holding:
         failed = but(row, attempts=row.attempts + 1, error=error)
         self._each([row], lambda draft, *_: draft.add(Park(but(failed, failed_at=draft.now))))
 
-    def count_death(self, row: StoredMessage) -> bool:
-        """Returns False if the row is not to be run, as after too many."""
+    def count_death(self, rows: list[StoredMessage]) -> list[StoredMessage]:
+        """Returns the rows that are to be run: those that are still ours, and have lives left."""
 
-        def count(draft: Draft, store: Store, row: StoredMessage) -> bool:
-            if alive := row.deaths < recovery.MOST_DEATHS:
-                store.messages.count_death(row.seq, 1)
-                draft.add(Keep(row, {}))
-            else:
-                problem = (
-                    f"The worker process died {row.deaths} times while handling this message "
-                    "alone. Look for a crash, exhausted memory or a hard time limit."
-                )
-                recovery.park(draft, but(row, attempts=row.attempts + row.deaths), problem)
-            return alive
+        def count(draft: Draft, _: Store, row: StoredMessage) -> StoredMessage | None:
+            if row.deaths < recovery.MOST_DEATHS:
+                draft.add(Keep(row, {"deaths": row.deaths + 1}))
+                return row
+            problem = (
+                f"The worker process died {row.deaths} times while handling this message. Look "
+                "for a crash, exhausted memory or a hard time limit."
+            )
+            recovery.park(draft, but(row, attempts=row.attempts + row.deaths), problem)
+            return None
 
-        return any(self._each([row], count))
+        return list(filter(None, self._each(rows, count)))
 
     def _each(
         self, rows: list[StoredMessage], work: Callable[[Draft, Store, StoredMessage], _T]

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from celery_sagas.api.times import EARLIEST
 from celery_sagas.features import order
 from tests.engine.parts import Note, Open, Ring, diary, fails
 
@@ -11,7 +12,7 @@ from tests.engine.parts import Note, Open, Ring, diary, fails
 def claim_elsewhere(e, count, seconds=60):
     """Another worker takes the oldest rows, and has not finished them."""
     with e.runtime.transaction() as store:
-        return store.messages.claim("other", count, e.now, e.now + timedelta(seconds=seconds))
+        return store.messages.claim("other", timedelta(seconds=seconds), count, EARLIEST)
 
 
 def test_a_payment_stored_in_time_is_handled_first_after_an_outage(endpoint):

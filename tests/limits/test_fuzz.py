@@ -123,7 +123,7 @@ def test_a_request_is_stored_or_refused(sagas, headers, body, broker_id):
     assert request.change.payload == (body or None)
     row = request_row(*request, headers)
     row.message_id = str(uuid4())
-    inbox.accept_request(sagas._parts.runtime, sagas._parts.loop, row)
+    inbox.accept_request(sagas._parts.runtime, sagas._parts.loop.handle_claimed, row)
     assert sagas.failed.list() == []
 
 
@@ -163,7 +163,9 @@ def test_no_name_from_the_wire_is_imported(deploy, sqlite_url, tmp_path, monkeyp
     tasks["celery_sagas.succeeded"]({"py/object": name, "__class__": name}, address=address)
     tasks["celery_sagas.failed"]("t", {"exc_module": name, "exc_type": "Data"}, address=address)
     request = requests.parse_request(headers, b"{}", None, MAX_BYTES)
-    inbox.accept_request(sagas._parts.runtime, sagas._parts.loop, request_row(*request, headers))
+    inbox.accept_request(
+        sagas._parts.runtime, sagas._parts.loop.handle_claimed, request_row(*request, headers)
+    )
     while sagas._parts.loop.step():
         pass
 

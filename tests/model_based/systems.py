@@ -6,6 +6,7 @@ from celery_sagas import Sagas
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import read_settings
+from celery_sagas.core.effects import Sent
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
 from celery_sagas.worker.dispatcher import Dispatcher
@@ -41,7 +42,7 @@ class Worker(System):
         registry = Registry()
         registry.add_saga(Account)
         settings = read_settings(SETTINGS, new_id())
-        runtime = Runtime(settings, registry, database, self, None, self, lambda: instant(self.now))
+        runtime = Runtime(settings, registry, None, self, database, self, lambda: instant(self.now))
         self.loop, self.dispatcher = Loop(runtime), Dispatcher(runtime)
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
@@ -69,8 +70,8 @@ class Worker(System):
     def wake(self, outbox=False):
         self.woken = True
 
-    def committed(self, mail):
-        self.sent += mail.sent
+    def committed(self, effects):
+        self.sent += [each for each in effects if isinstance(each, Sent)]
 
     def _ignore(self, *arguments):
         pass

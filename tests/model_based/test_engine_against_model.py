@@ -38,7 +38,7 @@ def blind_to_ready_rows(self, survey=Upkeep.survey):
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (Messages, "first_sight", lambda *_: True),
+        (Messages, "unseen", lambda _, times: set(times)),
         (order, "check", lambda *_, **__: order.Verdict()),
         (Upkeep, "survey", blind_to_ready_rows),
     ],

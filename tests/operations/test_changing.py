@@ -117,14 +117,14 @@ def test_a_bulk_change_leaves_alone_what_came_or_moved_after_its_preview(desk):
 
 def test_two_runs_that_read_the_same_batch_move_it_once(desk, monkeypatch):
     desk.issue()
-    in_unit = bulk_module.callers.in_unit
+    in_draft = bulk_module.callers.in_draft
 
     def let_the_other_run_win(*args):
         monkeypatch.undo()
         change_all(desk, ALL, LATER)
-        return in_unit(*args)
+        return in_draft(*args)
 
-    monkeypatch.setattr(bulk_module.callers, "in_unit", let_the_other_run_win)
+    monkeypatch.setattr(bulk_module.callers, "in_draft", let_the_other_run_win)
     assert change_all(desk, ALL, LATER) == Progress(skipped=1)
     assert [timeout.due_at for timeout in desk.sagas.timeouts.list()] == [DUE + 3 * DAY]
 

@@ -13,6 +13,7 @@ from celery_sagas.store.sessions.savepoints import Savepoints, watch
 _PENDING = "celery_sagas.pending"
 # In a session's info while it commits: what to run when it has let go of its connection.
 _COMMITTED = "celery_sagas.committed"
+_PRETENDING = "celery_sagas.pretending"
 
 
 def connection_of(session: object) -> sa.Connection:
@@ -38,6 +39,13 @@ def after_commit(session: object, callback: Callable[[], None]) -> None:
     vars(connection)[_PENDING].callbacks.append(callback)
 
 
+def pretend_commits(session: object) -> None:
+    """In a test's transaction, which never commits, count the session's own commits as real."""
+    target = _unwrap(session)
+    if isinstance(target, Session):
+        target.info[_PRETENDING] = vars(connection_of(target))[_PENDING]
+
+
 class _Pending:
     """A session's own commit may be a savepoint's, or none at all, so we follow the connection."""
 
@@ -46,7 +54,7 @@ class _Pending:
         self._savepoints = Savepoints(self.callbacks, self._keep)
         watch(connection, self._savepoints.seen)
         for event in ("rollback", "rollback_twophase"):
-            sa.event.listen(connection, event, lambda *_: self._take())
+            sa.event.listen(connection, event, lambda *_: self.take())
         # A connection's only events come before its commit, when nobody else can see the rows.
         for method in ("_commit_impl", "_commit_twophase_impl"):
             vars(connection)[method] = partial(self._commit, getattr(connection, method))
@@ -54,14 +62,14 @@ class _Pending:
     def _keep(self, length: int) -> None:
         del self.callbacks[length:]
 
-    def _take(self) -> list[Callable[[], None]]:
+    def take(self) -> list[Callable[[], None]]:
         taken = self.callbacks[:]
         self.callbacks.clear()
         self._savepoints.clear()
         return taken
 
     def _commit(self, commit: Callable[..., None], *arguments: Any) -> None:
-        callbacks = self._take()
+        callbacks = self.take()
         commit(*arguments)
         for callback in callbacks:
             callback()
@@ -89,6 +97,13 @@ def _unwrap(session: object) -> Session | sa.Connection:
 def _committing(session: Session) -> None:
     if not session.in_nested_transaction():
         session.info.setdefault(_COMMITTED, [])
+
+
+@sa.event.listens_for(Session, "after_commit")
+def _committed(session: Session) -> None:
+    if _COMMITTED in session.info and _PRETENDING in session.info:
+        for callback in session.info.pop(_PRETENDING).take():
+            callback()
 
 
 @sa.event.listens_for(Session, "after_transaction_end")
