@@ -1,6 +1,7 @@
 """One transaction that takes some routed rows through load, decide and commit."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from celery_sagas.api.errors import NewerState, SagasError, Unrecoverable
 from celery_sagas.core import crash
@@ -100,13 +101,8 @@ class Batch:
         seconds = min((each.seconds for each in routed.limits if each.seconds), default=None)
         guard.begin(len(attempt.draft.effects))
         try:
-            try:
-                watch.begin(routed.row, routed.addresses, seconds, store, attempt.now)
-                decide(attempt, program_for)
-                watch.end()
-            except BaseException as error:
-                watch.end(error)
-                raise
+            work = partial(decide, attempt, program_for)
+            watch.run(work, routed.row, routed.addresses, seconds, store, attempt.now)
         except Exception as error:
             self._failure = self._blame(attempt, guard, error)
             raise

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -95,17 +96,10 @@ class Claim:
         return self._run_batch(self._in_order(rows, verdict)) + again
 
     def _route(self, group: Group) -> tuple[list[Routed], list[Group]]:
-        rows, again, watch = [], [], self._watch
+        rows, again = [], []
         for row in group:
             try:
-                try:
-                    watch.begin(row, [])
-                    routed = route(self._runtime.registry, row)
-                    watch.end()
-                except BaseException as error:
-                    watch.end(error)
-                    raise
-                rows.append(routed)
+                rows.append(self._watch.run(partial(route, self._runtime.registry, row), row))
             except Exception as error:
                 again.append(self._charge(row, None, error))
         return rows, again

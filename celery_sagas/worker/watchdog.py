@@ -6,10 +6,11 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import TypeVar
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.broker.threads import fork_gate
@@ -20,6 +21,8 @@ from celery_sagas.store.store import Store
 from celery_sagas.worker.interrupts import Runner
 
 logger = logging.getLogger("celery_sagas")
+
+T = TypeVar("T")
 
 _TICK = 0.1
 _IDLE_TICKS = 20
@@ -43,7 +46,7 @@ class OutOfTime(SagasError):
 @dataclass(slots=True)
 class _Run:
     row: StoredMessage
-    addresses: list[Address]
+    addresses: Sequence[Address]
     limit: float
     began: float
     # The transaction that it runs in, if any, and the database's time when that had begun.
@@ -70,25 +73,39 @@ class Watch:
         self._run: _Run | None = None
         self._reported: set[int] = set()
 
-    def begin(
+    def run(
         self,
+        work: Callable[[], T],
         row: StoredMessage,
-        addresses: list[Address],
+        addresses: Sequence[Address] = (),
         seconds: float | None = None,
         store: Store | None = None,
         since: datetime | None = None,
-    ) -> None:
+    ) -> T:
+        """Raises ``OutOfTime`` if the work was stopped, whatever its code made of that."""
         limit = seconds or self._runtime.settings.handler_time_limit or math.inf
-        self._run = _Run(row, addresses, limit, self._runtime.stopwatch(), store, since)
+        run = _Run(row, addresses, limit, self._runtime.stopwatch(), store, since)
+        try:
+            try:
+                self._run = run
+                result = work()
+            finally:
+                self._end()
+        except BaseException as error:
+            # The interruption may have landed in the first try at ending.
+            self._end()
+            if run.expired:
+                raise OutOfTime(limit) from error
+            raise
+        if run.expired:
+            raise OutOfTime(limit)
+        return result
 
-    def end(self, error: BaseException | None = None) -> None:
-        """Raise if the run was out of time, whatever its code made of being stopped."""
+    def _end(self) -> None:
         self._runner.disarm()
         with self._lock:
-            run, self._run = self._run, None
-        if run and run.expired:
+            self._run = None
             self._runner.disarm()
-            raise OutOfTime(run.limit) from error
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -134,7 +151,10 @@ class Watch:
             logger.warning("A slow handler could not be reported. %s", summary(error))
         finally:
             database.release()
-            if run.expired:
+            if first:
+                # A handler that waited for SQL now ends by itself, more cleanly than if stopped.
+                run.next_beat = 0
+            elif run.expired:
                 self._runner.interrupt()
 
     def _tell_database(self, run: _Run, age: float, stack: str) -> None:

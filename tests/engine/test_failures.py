@@ -228,11 +228,11 @@ def test_a_locked_saga_spends_no_retries_and_stalls_no_other(endpoint):
     e = endpoint(cls, immediate_retries=0, retry_delays=[])
     e.run(Open(), Open(key="free"))
     with e.runtime.transaction() as store:
-        store.sagas.lock([Address("Diary", "k")])
+        store.lock_sagas([Address("Diary", "k")])
         e.batch(Note(), Note(), Note(key="free"))
         e.run()
         assert e.state(cls, "free").seen == ["open", "note"]
-    e.sagas._parts.loop._experience._busy.clear()
+    e.sagas._parts.loop._shared.busy._until.clear()
     e.advance(3)
     assert (e.state(cls, "k").seen, e.failed.list()) == (["open", "note", "note"], [])
 

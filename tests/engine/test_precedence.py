@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core import lanes
 from celery_sagas.features import order
 from tests.engine.parts import Note, Open, Ring, diary, fails
 
@@ -82,15 +83,17 @@ def test_a_timeout_waits_for_an_earlier_timeout_that_is_retrying(endpoint):
     assert e.state(cls, "k").seen == ["open", "ring", "second"]
 
 
-@pytest.mark.parametrize("waiting", ["held", "retrying", "claimed"])
+@pytest.mark.parametrize("waiting", ["held", "retrying", "claimed", "claimed, with no hints"])
 def test_only_undecoded_rows_of_other_sagas_can_overflow_the_check(endpoint, monkeypatch, waiting):
     monkeypatch.setattr(order, "_MOST_DECODED", 3)
     cls = diary(on_note=fails())
     e = endpoint(cls, immediate_retries=0, retry_delays=[1000])
     others = [f"other-{n}" for n in range(5)]
     e.run(Open(after=10), *(Open(key=key) for key in others if waiting != "held"))
+    if undecoded := "no hints" in waiting:
+        monkeypatch.setattr(lanes, "hint", lambda *_: (0, None))
     e.send(*(Note(key=key) for key in others))
-    if waiting == "claimed":
+    if "claimed" in waiting:
         claim_elsewhere(e, 5)
     e.advance(10)
-    assert ("ring" in e.state(cls, "k").seen) == (waiting != "claimed")
+    assert ("ring" in e.state(cls, "k").seen) == (not undecoded)

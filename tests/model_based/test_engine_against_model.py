@@ -31,8 +31,8 @@ def test_it_does_so_on_mariadb_too(mysql_url, migrated):
     check_against_model(migrated(mysql_url), max_examples=4)
 
 
-def blind_to_ready_rows(self, survey=Upkeep.survey):
-    return survey(self)._replace(message=None)
+def blind_to_ready_rows(self, floor, survey=Upkeep.survey):
+    return survey(self, floor)._replace(message=None)
 
 
 @pytest.mark.parametrize(
