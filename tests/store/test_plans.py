@@ -1,5 +1,6 @@
 """On PostgreSQL, a batch reads about its own rows, however stale a backlog found the statistics."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -7,10 +8,13 @@ import sqlalchemy as sa
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.rows import Address, OutboxRow, SagaRow
-from celery_sagas.store.tables import metadata
+from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.effects import DropDeadline
+from celery_sagas.core.lanes import hash_of
+from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.testing.waiting import wait_until
-from tests.store.test_contract import at, message, timeout
+from tests.store.costs import cost_of, on_each_table
+from tests.store.rows import at, call, message, outgoing, timeout
 from tests.support.driven import Driven, migrated_database
 
 ROWS = 12_000
@@ -20,63 +24,98 @@ SEQS = list(range(1, BATCH + 1))
 KEYS = [f"k{n}" for n in range(BATCH)]
 REFS = {Address("S", key) for key in KEYS}
 IDS = [f"s{n}" for n in range(BATCH)]
+HASHES = list(map(hash_of, KEYS))
+NO_LEASE = timedelta(0)
+BUSY_LANE, QUIET_LANE = 1, 2
+
+
+def deadlines(hashed):
+    return [DropDeadline(key, key, hashed, False) for key in KEYS]
+
+
+def waiting(store):
+    return [replace(row, routed=True) for row in store.messages.get(SEQS)]
+
 
 STEPS = {
-    "claim": lambda store: store.messages.claim("t", BATCH, NOW, LATER),
-    "claim now": lambda store: store.messages.claim_now("t", BATCH, timedelta(seconds=1)),
+    "claim these": lambda store: store.messages.claim_these("t", NO_LEASE, SEQS),
     "lock messages": lambda store: store.messages.lock_mine("t", SEQS),
     "hand back": lambda store: store.messages.hand_back(SEQS),
-    "delete messages": lambda store: store.messages.delete(store.messages.get(SEQS)),
+    "delete messages": lambda store: store.messages.delete(SEQS),
     "release": lambda store: store.messages.release(REFS),
     "hasten": lambda store: store.messages.hasten(KEYS, NOW, BATCH),
-    "withdraw": lambda store: store.messages.withdraw("k1", "m", NOW),
-    "unrouted": lambda store: store.precedence.unrouted(["T"], NOW, SEQS, BATCH),
-    "routed": lambda store: store.precedence.routed(KEYS, NOW, SEQS),
-    "earlier timeouts": lambda store: store.precedence.earlier_timeouts(IDS, NOW, []),
+    "drop deadlines by hash": lambda store: store.messages.drop_deadlines(deadlines(True), NOW),
+    "drop deadlines by key": lambda store: store.messages.drop_deadlines(deadlines(False), NOW),
+    "delete failed": lambda store: store.failed.delete(KEYS),
+    "lock unclaimed": lambda store: store.order.lock_unclaimed(SEQS),
+    "record routes": lambda store: store.order.record([(row, None) for row in waiting(store)]),
+    "forget routes": lambda store: store.order.forget(waiting(store)),
     "lock sagas": lambda store: store.sagas.lock(REFS),
+    "get timeouts": lambda store: store.timeouts.get(IDS),
+    "timeouts of sagas": lambda store: store.timeouts_of(IDS, ["T"]),
     "stage": lambda store: store.timeouts.stage(NOW, BATCH),
-    "end timeouts": lambda store: store.timeouts.delete_of_sagas(IDS),
-    "note ended": lambda store: store.history.add_ended(IDS, NOW),
+    "end timeouts": lambda store: store.timeouts.end(IDS, NOW),
+    "get calls": lambda store: store.calls.get(IDS),
+    "newest call": lambda store: store.calls_of("s", ["running"], 1),
     "outbox": lambda store: store.outbox.claim(BATCH, NOW, LATER),
-    "unschedule": lambda store: store.outbox.unschedule("k1"),
+    "lock schedule": lambda store: store.lock_schedule("k1"),
+    "unschedule": lambda store: store.outbox.add([], {"k1": None}),
     "survey": lambda store: store.upkeep.survey(),
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
 }
+# Workers run these outside a transaction, with the planner's settings from ``for_queue``.
+QUEUE_STEPS = {
+    "claim": lambda store: store.messages.claim("t", NO_LEASE, BATCH, EARLIEST),
+    "claim in a busy lane": lambda store: store.messages.claim(
+        "t", NO_LEASE, BATCH, EARLIEST, BUSY_LANE
+    ),
+    "claim in a quiet lane": lambda store: store.messages.claim(
+        "t", NO_LEASE, BATCH, EARLIEST, QUIET_LANE
+    ),
+    "lanes": lambda store: store.upkeep.waiting_lanes(NO_LEASE),
+    "undecoded in a busy lane": lambda store: store.order.undecoded([BUSY_LANE], NOW, SEQS, BATCH),
+    "undecoded in a quiet lane": lambda store: store.order.undecoded(
+        [QUIET_LANE], NOW, SEQS, BATCH
+    ),
+    "hinted": lambda store: store.order.older("hinted", HASHES, NOW, SEQS, BATCH),
+    "waiting": lambda store: store.order.older("waiting", KEYS, NOW, SEQS, BATCH),
+    "named": lambda store: store.order.older("named", KEYS, NOW, SEQS, BATCH),
+    "earlier timeouts": lambda store: store.order.earlier_timeouts(IDS, NOW, []),
+}
 
 
 def fill(runtime, count):
-    each = range(count)
+    keys = [f"k{n}" for n in range(count)]
     with runtime.transaction() as store:
-        store.messages.add([message(f"m{n}") for n in each])
-        store.messages.add([message(f"d{n}", 200, key=f"k{n}", routed=True) for n in each])
-        store.timeouts.add([timeout(0, f"s{n}") for n in each])
-        store.sagas.save([SagaRow("S", f"k{n}", new_id(), completed_at=at(0)) for n in each])
-        store.history.add([Change("started", at(0), "S", f"k{n}", None) for n in each])
-        store.outbox.add(
-            [OutboxRow("o", "task", "T", None, b"", {}, {}, f"k{n}", at(0), at(0)) for n in each]
-        )
-        seen = "INSERT INTO celery_sagas_seen (endpoint, message_id, seen_at)"
-        store.execute(sa.text(f"{seen} SELECT endpoint, seq, at FROM celery_sagas_history"))
-
-
-def on_each_table(runtime, *commands):
-    with runtime.database.connect() as connection:
-        for command in commands:
-            for table in metadata.tables:
-                connection.exec_driver_sql(command.format(table))
+        store.messages.add([message("m", lane=BUSY_LANE, key_hash=hash_of(key)) for key in keys])
+        store.messages.add([message("quiet", 1, lane=QUIET_LANE)])
+        store.messages.add([message(key, 200, key=key, routed=True) for key in keys])
+        store.timeouts.add([timeout(0, f"s{n}") for n in range(count)])
+        store.sagas.save([SagaRow("S", key, new_id(), completed_at=at(0)) for key in keys])
+        store.history.add([Change("started", at(0), "S", key, None) for key in keys])
+        store.outbox.add([outgoing("o", key) for key in keys], {})
+        store.calls.save([call("s") for _ in keys])
+        for insert in (
+            "seen (endpoint, message_id, seen_at) SELECT endpoint, seq, at",
+            "waits (endpoint, message_seq, saga_type, key) SELECT endpoint, seq, saga_type, key",
+        ):
+            store.sql.execute(
+                sa.text(f"INSERT INTO celery_sagas_{insert} FROM celery_sagas_history")
+            )
 
 
 def wait_for_counts(driven):
     """A connection reports the rows that it added some time later, or when it closes."""
     driven.engine.dispose()
     full = f"SELECT relname FROM pg_stat_user_tables WHERE n_live_tup > {ROWS // 2}"
-    wait_until(lambda: len(driven.sql(full)) == 6, "the six tables' row counts")
+    wait_until(lambda: len(driven.sql(full)) == 8, "the eight tables' row counts")
 
 
-def rows_read(store):
-    query = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
-    return store.connection.scalar(sa.text(query))
+def scans_and_rows(store):
+    """The server's own counts. ``execute`` first sends the statements that were kept back."""
+    counts = "sum(seq_scan + idx_scan), sum(seq_tup_read + idx_tup_fetch)"
+    return store.sql.execute(sa.text(f"SELECT {counts} FROM pg_stat_xact_user_tables")).one()
 
 
 @pytest.fixture(scope="module", params=["never", "empty", "emptied", "few", "full"])
@@ -107,9 +146,19 @@ def backlog(request, tmp_path_factory):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_does_not_read_the_backlog(backlog, step):
-    with backlog.transaction() as store, store.connection.begin_nested() as undo:
-        before = rows_read(store)
+    with backlog.transaction() as store, store.sql.connection.begin_nested() as undo:
+        scans_before, rows_before = scans_and_rows(store)
         STEPS[step](store)
-        read = rows_read(store) - before
+        scans, rows = scans_and_rows(store)
         undo.rollback()
-    assert read < 20 * BATCH
+    assert scans > scans_before
+    assert rows - rows_before < 20 * BATCH
+
+
+@pytest.mark.parametrize("step", QUEUE_STEPS)
+def test_a_search_of_the_queue_does_not_read_the_backlog(backlog, step):
+    def search():
+        with backlog.connect() as store, store.sql.for_queue(60):
+            QUEUE_STEPS[step](store)
+
+    assert 0 < cost_of(backlog, search) < 20 * BATCH

@@ -1,12 +1,13 @@
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
 
 from celery_sagas import SchemaError
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
-from celery_sagas.store.tables import VERSION_TABLE, metadata
+from celery_sagas.store.tables import VERSION_TABLE, messages, metadata
 from tests.support.servers import DATABASES
 
 
@@ -68,3 +69,43 @@ def test_an_interrupted_migration_is_finished_and_newer_tables_are_accepted(data
     schema.migrate(database)
     schema.check(database)
     assert set(described(database.engine)) == set(metadata.tables)
+
+
+def migrate_to_0001(database):
+    config = Config()
+    config.set_main_option("script_location", str(schema._scripts()))
+    with database.begin() as connection:
+        config.attributes.update(connection=connection, version_table=VERSION_TABLE)
+        command.upgrade(config, "0001")
+
+
+@pytest.mark.parametrize("kind", DATABASES)
+@pytest.mark.parametrize("repeated", [False, True], ids=["once", "repeated"])
+def test_0002_gives_the_declared_tables_and_puts_old_rows_in_lane_zero(
+    kind, new_database, repeated
+):
+    migrated, declared = Database(new_database(kind)), Database(new_database(kind))
+    metadata.create_all(declared.engine)
+    migrate_to_0001(migrated)
+    with pytest.raises(SchemaError, match="revision 0001"):
+        schema.check(migrated)
+    old = sa.text(
+        f"INSERT INTO {messages.name} (endpoint, message_id, kind, type, body, headers, meta,"
+        " ordered_at, routed, held, announced) VALUES"
+        " ('e', 'm', 'message', 'T', '', '{}', '{}', '2031-01-01 00:00:00', false, false, true)"
+    )
+    with migrated.begin() as connection:
+        connection.execute(old)
+    schema.migrate(migrated)
+    if repeated:
+        with migrated.begin() as connection:
+            connection.exec_driver_sql(f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
+        schema.migrate(migrated)
+    schema.check(migrated)
+    with migrated.begin() as connection:
+        connection.execute(old)
+        added = sa.select(messages.c.lane, messages.c.key_hash, messages.c.conflicts)
+        assert connection.execute(added).all() == [(0, None, 0)] * 2
+    assert described(migrated.engine) == described(declared.engine)
+    migrated.close()
+    declared.close()
