@@ -53,7 +53,9 @@ def test_a_session_on_a_connection_commits_when_the_connection_does(scene, ledge
 
 @pytest.mark.parametrize("kind", [Session, sa.Connection])
 @pytest.mark.parametrize(("inner", "outer"), [(True, True), (True, False), (False, True)])
-def test_a_savepoint_counts_only_if_it_and_its_transaction_commit(scene, ledger, kind, inner, outer):
+def test_a_savepoint_counts_only_if_it_and_its_transaction_commit(
+    scene, ledger, kind, inner, outer
+):
     with kind(scene.engine) as session:
         session.execute(sa.text(f"INSERT INTO {ledger} VALUES ('begun')"))
         savepoint = session.begin_nested()

@@ -40,7 +40,9 @@ def test_the_troubles_of_other_connections_are_ordinary_failures(endpoint, wrapp
 
 
 @pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
-def test_a_conflict_that_never_ends_is_logged_and_then_charged(endpoint, ledger, monkeypatch, caplog):
+def test_a_conflict_that_never_ends_is_logged_and_then_charged(
+    endpoint, ledger, monkeypatch, caplog
+):
     lock, runs = sa.text(f"SELECT * FROM {ledger} FOR UPDATE NOWAIT"), fails(0)
 
     def handle(message: Note, ctx):
@@ -65,7 +67,9 @@ def test_an_error_that_the_connection_cannot_store_is_still_parked(url):
         raise ValueError("no \N{PILE OF POO}")
 
     narrow = {"charset": "utf8mb3"} if "mysql" in url else {"client_encoding": "LATIN1"}
-    e = Driven(sa.make_url(url).update_query_dict(narrow), handle, retry_delays=[5], error_queue="e")
+    e = Driven(
+        sa.make_url(url).update_query_dict(narrow), handle, retry_delays=[5], error_queue="e"
+    )
     e.run(Note())
     e.advance(5)
     [entry] = e.failed.list()

@@ -107,7 +107,9 @@ def test_a_thread_that_cannot_be_stopped_is_shown_runs_once_and_frees_its_mates(
     with ThreadPoolExecutor(1) as pool:
         try:
             pool.submit(stuck.batch, *(Note(text=text) for text in ["a", "bad", "c"]))
-            [slow] = wait_until(lambda: read_status(other.runtime, duration(60), None).slow_handlers)
+            [slow] = wait_until(
+                lambda: read_status(other.runtime, duration(60), None).slow_handlers
+            )
             assert [slow.message_id] == entered and "in block" in slow.stack
             wait_until(lambda: other.run() or len(other.sql(f"SELECT entry FROM {ledger}")) == 2)
             wait_until(lambda: other.run() or other.failed.list())
