@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from celery_sagas.testing.waiting import HasLogs
     from celery_sagas.testing.workers import LocalWorker
 
+pytest_plugins = ["celery_sagas.contrib.pytest_django"]
+
 _STARTED = pytest.StashKey["list[LocalWorker]"]()
 _OPENED = pytest.StashKey["list[Harness]"]()
 _TIMELINE_LINES = 60
@@ -23,17 +25,7 @@ def saga_harness(request: pytest.FixtureRequest) -> Iterator[Callable[..., Harne
     """Open a ``Harness`` that closes with the test: ``harness = saga_harness(OverdueInvoice)``."""
     from celery_sagas.testing import Harness
 
-    yield from _opener(request, Harness)
-
-
-@pytest.fixture
-def django_saga_harness(
-    request: pytest.FixtureRequest, db: None
-) -> Iterator[Callable[..., Harness]]:
-    """With pytest-django: ``harness = django_saga_harness()`` runs on the test's transaction."""
-    from celery_sagas.contrib.django.testing import django_harness
-
-    yield from _opener(request, django_harness)
+    yield from opener(request, Harness)
 
 
 @pytest.fixture
@@ -80,7 +72,7 @@ def pytest_runtest_makereport(
     return report
 
 
-def _opener(
+def opener(
     request: pytest.FixtureRequest, make: Callable[..., Any]
 ) -> Iterator[Callable[..., Harness]]:
     def open_harness(*args: Any, **options: Any) -> Harness:

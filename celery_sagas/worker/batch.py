@@ -13,7 +13,7 @@ from celery_sagas.core.route import Routed
 from celery_sagas.programs import program_for, states
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
-from celery_sagas.store.sessions.handlers import Guard, TransactionEnded
+from celery_sagas.store.guard import Guard, TransactionEnded
 from celery_sagas.store.store import Store
 from celery_sagas.worker.watchdog import OutOfTime, Watch
 

@@ -1,0 +1,113 @@
+"""The checks on a transaction that handlers share, and on their savepoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from celery_sagas.api.errors import SagasError, Unrecoverable
+from celery_sagas.core.draft import Draft
+from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.faults import causes, fault_of
+from celery_sagas.store.sessions.handlers import ADVICE, HandlerSession
+from celery_sagas.store.sessions.savepoints import Savepoints
+
+_SWALLOWED = (
+    "A database error was caught and ignored, but it had already ended the transaction. "
+    "Put a statement that may fail in a savepoint: ctx.session.begin_nested(), or atomic()."
+)
+
+
+class TransactionEnded(Unrecoverable):
+    def __init__(self) -> None:
+        super().__init__(
+            "The handler ended its transaction, or tried to: by a commit, a rollback, closing the "
+            "connection, or a statement that commits by itself, as TRUNCATE and DDL do on MySQL. "
+            f"The transaction commits with the message. {ADVICE}"
+        )
+
+
+class Guard:
+    def __init__(self, database: Database, sql: Sql) -> None:
+        self._database = database
+        self._sql = sql
+        self._transaction = sql.connection.get_transaction()
+        # The effects before this place are those of earlier messages.
+        self._floor = 0
+        self._overreached = False
+        # Statements of this message that were begun and did not return.
+        self._unfinished = 0
+
+    def begin(self, floor: int) -> None:
+        """The next message is about to be handled."""
+        self._floor, self._unfinished = floor, 0
+
+    @contextmanager
+    def following(self, draft: Draft) -> Iterator[None]:
+        """Undo the effects of each savepoint that is rolled back."""
+
+        def cut(length: int) -> None:
+            if length < self._floor:
+                self._overreached = True
+            else:
+                draft.undo(length)
+
+        def begun() -> None:
+            self._unfinished += 1
+
+        def ran(statement: str) -> None:
+            self._unfinished -= 1
+            savepoints.seen(statement)
+
+        savepoints = Savepoints(draft.effects, cut)
+        with self._database.watching(self._sql.connection, begun, ran):
+            yield
+
+    def session(self) -> HandlerSession:
+        return HandlerSession(self._sql.connection)
+
+    def check(self) -> None:
+        """Raise if a handler spoiled the transaction, so that no later handler takes the blame."""
+        self._sql.flush()
+        if self._has_ended():
+            raise TransactionEnded
+        self._database.check_usable()
+        if self._sql.connection.invalidated or self._sql.state() == "failed":
+            raise SagasError(_SWALLOWED)
+
+    def explain(self, error: Exception) -> Exception:
+        """The error, or a clearer one if it came of ending the transaction."""
+        if isinstance(error, Unrecoverable):
+            return error
+        refused = any(map(self._sql.is_refusal, causes(error)))
+        if refused or (fault_of(error) is None and self._has_ended(ask=False)):
+            ended = TransactionEnded()
+            ended.__cause__ = error
+            return ended
+        return error
+
+    def has_failed_statement(self) -> bool:
+        """Whether an error may have come from this connection, rather than from some other."""
+        with suppress(Exception):
+            return self._unfinished > 0 or self._sql.state() == "failed"
+        return True
+
+    def is_lost(self) -> bool:
+        """Whether the server has gone, however a handler reported or hid that."""
+        connection = self._sql.connection
+        try:
+            if not (connection.invalidated or connection.closed):
+                connection.exec_driver_sql("SELECT 1")
+        except Exception as error:
+            return fault_of(error, follow_context=False) == "outage"
+        return connection.invalidated
+
+    def _has_ended(self, *, ask: bool = True) -> bool:
+        connection = self._sql.connection
+        if connection.invalidated:
+            return False
+        current = connection.get_transaction()
+        if self._overreached or current is not self._transaction or self._database.was_closed():
+            return True
+        return (current is not None and not current.is_active) or (
+            ask and self._sql.state() == "ended"
+        )
