@@ -83,6 +83,10 @@ class Assembly:
         return self.bound_app is not None or self._bind_now is not None
 
     @property
+    def is_built(self) -> bool:
+        return self._runtime is not None or self._stand_in is not None
+
+    @property
     def app(self) -> Any:
         self.bind_if_waiting()
         if self.bound_app is None:

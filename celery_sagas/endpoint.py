@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from celery_sagas import integrations
+from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
 from celery_sagas.api.context import Context
 from celery_sagas.api.decorators import Limits
@@ -216,6 +217,11 @@ class Sagas:
         """Returns False if no task with that key was still waiting."""
         check_name("A schedule's key", key)
         return callers.in_draft(self._parts.runtime, session, partial(callers.unschedule, key))
+
+    @property
+    def aio(self) -> AsyncSagas:
+        """These methods for async code: ``await sagas.aio.send(...)``."""
+        return AsyncSagas(self)
 
     # Looking and operating
 

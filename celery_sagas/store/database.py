@@ -1,17 +1,25 @@
 """How transactions begin: our own, or the caller's."""
 
+import asyncio
+import contextvars
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from celery_sagas.api.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.store.dialects import dialect_named
-from celery_sagas.store.engines import create_engine
+from celery_sagas.store.engines import engine_for, shown
 from celery_sagas.store.sessions import callers, savepoints
+
+_T = TypeVar("_T")
+# For async callers with no session: as many as the connections that an engine of ours keeps.
+_THREADS = 10
 
 _databases: weakref.WeakSet["Database"] = weakref.WeakSet()
 
@@ -23,17 +31,21 @@ class Database:
     """
 
     def __init__(self, source: sa.Engine | sa.URL | str | None) -> None:
-        self.engine = source if isinstance(source, sa.Engine) else create_engine(source)
+        self.engine = engine_for(source)
         self.owned = self.engine is not source
         self.dialect = dialect_named(self.engine.dialect.name)
-        if self.engine.dialect.is_async:
-            raise ConfigurationError("The engine is async. Give Sagas a synchronous one.")
         self._transactional = self._single = self.engine
         if self.dialect.levels and not self.owned:
             self._transactional, self._single = (
                 self.engine.execution_options(isolation_level=each) for each in self.dialect.levels
             )
         self._accepted: weakref.WeakSet[Any] = weakref.WeakSet([self.engine.pool])
+        # Otherwise it has one connection, or in memory a separate database for each thread.
+        self.suits_threads = not isinstance(
+            self.engine.pool, sa.StaticPool | sa.SingletonThreadPool
+        )
+        # By process, since threads do not survive a fork.
+        self._threads: dict[int, ThreadPoolExecutor] = {}
         _databases.add(self)
 
     @contextmanager
@@ -86,7 +98,22 @@ class Database:
         yield connection
 
     def after_commit(self, session: object, callback: Callable[[], None]) -> None:
-        callers.after_commit(session, callback)
+        callers.after_commit(session, self._aside(callers.connection_of(session), callback))
+
+    async def off_loop(self, work: Callable[[], _T], *, brief: bool = False) -> _T:
+        """Do blocking work for a coroutine. ``brief`` work waits for no lock in the database.
+
+        The rest has threads of its own. It may be waiting for a coroutine's transaction, which
+        must not in turn have to wait for a thread.
+        """
+        if not self.suits_threads:
+            return work()
+        if (pid := os.getpid()) not in self._threads:
+            self._threads.setdefault(pid, ThreadPoolExecutor(_THREADS, "sagas-aio"))
+        run = partial(contextvars.copy_context().run, work)
+        return await asyncio.get_running_loop().run_in_executor(
+            None if brief else self._threads[pid], run
+        )
 
     def check_usable(self) -> None:
         """Raise if the handler that just returned has left its transaction unable to commit."""
@@ -99,8 +126,18 @@ class Database:
         """Close what the calling thread holds, as it is about to end."""
 
     def close(self) -> None:
+        # Its threads end once they are idle and nothing refers to it.
+        self._threads.pop(os.getpid(), None)
         if self.owned:
             self.engine.dispose()
+
+    def _aside(self, connection: sa.Connection, work: Callable[[], _T]) -> Callable[[], _T]:
+        """The work, made fit for the connection's caller, who may be in ``run_sync`` on a loop."""
+        if not connection.dialect.is_async:
+            return work
+        driver: Any = connection.connection.dbapi_connection
+        # What follows a commit must happen even if the task is then cancelled.
+        return partial(driver.run_async, lambda _: asyncio.shield(self.off_loop(work, brief=True)))
 
     def _autocommits(self, session: object) -> bool:
         """Then it has no transaction to share, and one of our own keeps a change whole."""
@@ -108,18 +145,17 @@ class Database:
             return self.dialect(connection, "", None, own=False).autocommits()
 
     def _check_same(self, theirs: sa.Connection) -> None:
-        with self.connect() as ours:
-            same = self.dialect.shares_database(ours, theirs)
-        if not same:
+        def ours() -> tuple[object, ...]:
+            with self.connect() as connection:
+                return self.dialect.identity(connection)
+
+        alike = theirs.dialect.name in self.dialect.names
+        if not (alike and self._aside(theirs, ours)() == self.dialect.identity(theirs)):
             raise InvalidArgument(
-                f"The session is on another database ({_shown(theirs.engine)}) than the sagas "
-                f"({_shown(self.engine)}), so the two cannot commit together. Pass a session on "
+                f"The session is on another database ({shown(theirs.engine.url)}) than the sagas "
+                f"({shown(self.engine.url)}), so the two cannot commit together. Pass a session on "
                 "the sagas' database, or none."
             )
-
-
-def _shown(engine: sa.Engine) -> str:
-    return engine.url.set(query={}).render_as_string(hide_password=True)
 
 
 def _before_fork() -> None:

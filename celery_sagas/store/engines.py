@@ -8,10 +8,22 @@ from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.store.dialects import EXAMPLE_URL, dialect_named
 
 
+def engine_for(source: object) -> sa.Engine:
+    """The application's engine, or a new one for a URL."""
+    engine = getattr(source, "sync_engine", source)
+    if not isinstance(engine, sa.Engine):
+        return create_engine(source)
+    if engine.dialect.is_async:
+        raise _async_refusal("The engine is async", "Leave out engine=, and set", engine.url)
+    return engine
+
+
 def create_engine(source: object) -> sa.Engine:
     url = _parse(source)
     dialect = dialect_named(url.get_backend_name())
     try:
+        if url.get_dialect().is_async:
+            raise _async_refusal("sagas_database_url names an async driver", "Set", url)
         options = dialect.engine_options(url)
         for name in url.query:
             options["connect_args"].pop(name, None)
@@ -22,10 +34,23 @@ def create_engine(source: object) -> sa.Engine:
             f'{dialect.driver_name} and start the URL with "{url.get_backend_name()}+'
             f'{dialect.driver_name}://".'
         ) from None
-    if engine.dialect.is_async:
-        raise ConfigurationError(f"sagas_database_url names an async driver. Use {EXAMPLE_URL}.")
     dialect.prepare(engine)
     return engine
+
+
+def shown(url: sa.URL) -> str:
+    """Without its password, which may be in the query too."""
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def _async_refusal(problem: str, verb: str, url: sa.URL) -> ConfigurationError:
+    # We do not change the driver ourselves: its options, such as those for TLS, would be lost.
+    backend = url.get_backend_name()
+    plain = url.set(drivername=f"{backend}+{dialect_named(backend).driver_name}")
+    return ConfigurationError(
+        f"{problem}, but workers need a synchronous one. {verb} sagas_database_url to "
+        f'"{shown(plain)}". Async sessions on that database can still be given to sagas.aio.'
+    )
 
 
 def _parse(source: Any) -> sa.URL:

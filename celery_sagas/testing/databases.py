@@ -53,9 +53,12 @@ class MemoryDatabase(Database):
             _spare_engines.append(self.engine)
 
     def _check_same(self, theirs: sa.Connection) -> None:
+        place = "session: Harness(sagas, session=session)"
+        if theirs.dialect.is_async:
+            place = "database, by a synchronous URL: Harness(sagas, database=url)"
         raise InvalidArgument(
             "The session is not on the harness's in-memory database, so the two cannot commit "
-            "together. Open the harness on the test's session: Harness(sagas, session=session)."
+            f"together. Open the harness on the test's {place}."
         )
 
 
@@ -66,6 +69,7 @@ class SessionDatabase(Database):
         self._session = session
         connection = self._connection()
         super().__init__(connection.engine)
+        self.suits_threads = False
         if not sa.inspect(connection).has_table(tables.messages.name):
             if self.dialect.ddl_commits:
                 raise SchemaError(

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from asgiref.sync import sync_to_async
 from django import db
 from django.db import transaction
 
@@ -15,6 +16,8 @@ from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
 from celery_sagas.core.recovery import logger
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of
+
+_T = TypeVar("_T")
 
 
 class DjangoDatabase(Database):
@@ -103,6 +106,10 @@ class DjangoDatabase(Database):
         # With autocommit switched off by hand there is no hook, and the dispatcher finds the row.
         elif self.django.in_atomic_block:
             self.django.on_commit(callback)
+
+    async def off_loop(self, work: Callable[[], _T], *, brief: bool = False) -> _T:
+        """In the thread of the request's other queries, and so on the request's connection."""
+        return await sync_to_async(work)()
 
     def check_usable(self) -> None:
         django = self.django

@@ -87,7 +87,8 @@ def _unwrap(session: object) -> Session | sa.Connection:
     target = session() if isinstance(session, scoped_session) else session
     if isinstance(target, Session | sa.Connection):
         return target
-    advice = " Call through its run_sync()." if hasattr(session, "run_sync") else ""
+    advice = " Await the method of sagas.aio, or call through the session's run_sync()."
+    advice = advice if hasattr(session, "run_sync") else ""
     raise InvalidArgument(
         f"session= takes a SQLAlchemy Session or Connection, not {type(session).__name__}.{advice}"
     )

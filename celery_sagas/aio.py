@@ -1,0 +1,134 @@
+"""``sagas.aio``: an endpoint's methods for async code.
+
+Each one runs its synchronous twin: on an async session through SQLAlchemy's ``run_sync``, which
+awaits every statement, and otherwise wherever ``Database.off_loop`` puts it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from celery_sagas.api import times
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.message import Message
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.scopes import Signature
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+
+    from celery_sagas.runtime import Runtime
+
+    AnySession = AsyncSession | AsyncConnection | async_scoped_session[Any]
+
+_S = TypeVar("_S", bound=Saga)
+_T = TypeVar("_T")
+
+
+class AsyncSagas:
+    """The awaitable forms of a ``Sagas`` object's methods. None of them blocks the event loop."""
+
+    def __init__(self, sagas: Any) -> None:
+        self._sagas = sagas
+
+    async def send(
+        self,
+        message: Message,
+        *,
+        session: AnySession | None = None,
+        message_id: str | None = None,
+        to: str | None = None,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
+    ) -> str:
+        """Store a message for ``to``, else for its route, else for here. Returns its id."""
+        return await self._twin("send", locals())
+
+    async def send_many(
+        self,
+        messages: Iterable[Message],
+        *,
+        session: AnySession | None = None,
+        message_ids: Sequence[str | None] | None = None,
+        to: str | None = None,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
+    ) -> list[str]:
+        """Store all of the messages in one transaction, or none of them."""
+        return await self._twin("send_many", locals())
+
+    async def publish(
+        self,
+        message: Message,
+        *,
+        session: AnySession | None = None,
+        message_id: str | None = None,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
+    ) -> str:
+        """Store an event for this endpoint's receivers and every endpoint in its route."""
+        return await self._twin("publish", locals())
+
+    async def enqueue(self, signature: Signature, *, session: AnySession | None = None) -> str:
+        """Publish a Celery task if the transaction commits. Returns the task id."""
+        return await self._twin("enqueue", locals())
+
+    async def schedule(
+        self,
+        signature: Signature,
+        *,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        key: str | None = None,
+        session: AnySession | None = None,
+    ) -> str:
+        """Keep a task in the database until it is due. A pending ``key`` is replaced."""
+        return await self._twin("schedule", locals())
+
+    async def unschedule(self, key: str, *, session: AnySession | None = None) -> bool:
+        """Returns False if no task with that key was still waiting."""
+        return await self._twin("unschedule", locals())
+
+    async def state(self, cls: type[_S], key: object) -> _S | None:
+        """A copy of a saga's state, or None if it has not started or has completed."""
+        return await self._twin("state", locals())
+
+    async def _twin(self, name: str, arguments: Mapping[str, Any]) -> _T:
+        """Run the synchronous method of that name. ``arguments`` is the caller's ``locals()``."""
+        named = {key: value for key, value in arguments.items() if key not in ("self", "session")}
+        call = partial(getattr(self._sagas, name), **named)
+        database = (await self._runtime()).database
+        if (given := arguments.get("session")) is not None:
+            session = _checked(given, name)
+            # One in autocommit mode has no transaction to share.
+            if await session.run_sync(database.has_caller):
+                return cast(_T, await session.run_sync(lambda plain: call(session=plain)))
+        return cast(_T, await database.off_loop(call))
+
+    async def _runtime(self) -> Runtime:
+        parts = self._sagas._parts
+        if not parts.is_built:
+            # This imports the database's driver and the modules in sagas_modules.
+            await asyncio.to_thread(lambda: parts.runtime)
+        return cast("Runtime", parts.runtime)
+
+
+def _checked(session: Any, method: str) -> Any:
+    # An async_scoped_session stands for the current task's session.
+    target = session() if hasattr(session, "registry") else session
+    if hasattr(target, "sync_session") or hasattr(target, "sync_connection"):
+        return target
+    raise InvalidArgument(
+        f"sagas.aio.{method} takes an AsyncSession or AsyncConnection as session=, not "
+        f"{type(session).__name__}. A synchronous session goes to sagas.{method}."
+    )
