@@ -4,16 +4,28 @@ import hashlib
 import json
 import socket
 from base64 import b64encode
+from collections.abc import Mapping
 from typing import Any
 
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import MAX_NAME
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker.requests import CONTENT_TYPE, MESSAGE_ID
+from celery_sagas.broker.requests import ACTOR, CONTENT_TYPE, MESSAGE_ID, PREFIX, REASON
+from celery_sagas.core.draft import Draft
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import OutboxRow
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
 
+# Our own additions. On a SagaCompleted, how the saga ended if it did not complete.
+ENDING = "celery_sagas.ending"
+# On a request, that its sender wants a rejection even if the request is malformed.
+REPORT_MALFORMED = "celery_sagas.report_malformed"
+
+# RabbitMQ needs all of a message's headers to fit in one frame.
+_LONGEST_HEADER = 4096
 _TIMEOUT = ("TimeoutId", "TimeoutType", "Version")
 _PENDING = (*_TIMEOUT, "TriggerId", "DueTime", "PayloadContentType", "Payload")
 _REJECTED = ("TimeoutId", "RequestedChange", "RequestedDueTime", "Reason", "OperationId")
@@ -59,9 +71,44 @@ class Reporter:
             "NServiceBus.MessageIntent": "Send",
             MESSAGE_ID: message_id,
         }
+        ending = change.event if name == "SagaCompleted" and change.event != "completed" else None
+        for header, text in ((ACTOR, change.actor), (REASON, change.reason), (ENDING, ending)):
+            if text:
+                headers[header] = _plain(text, _LONGEST_HEADER)
         meta = {"content_type": JSON, "content_encoding": "utf-8"}
         data = json.dumps(body).encode()
         outbox.add_outgoing(OutboxRow(message_id, "raw", name, self._queue, data, headers, meta))
+
+
+def reject_malformed(runtime: Runtime, headers: Mapping[str, str], size: int) -> None:
+    """Answer a request that went to the failed list, if its sender asked for that."""
+
+    def given(header: str, longest: int = MAX_NAME) -> str | None:
+        return _plain(headers.get(header, "").strip(), longest) or None
+
+    def report(draft: Draft, _: Store) -> None:
+        change = Change(
+            "rejected",
+            draft.now,
+            given(PREFIX + "SagaType") or "unknown",
+            None,
+            given(PREFIX + "SagaId") or "unknown",
+            timeout_id=given(PREFIX + "TimeoutId"),
+            operation_id=given(PREFIX + "OperationId"),
+            actor=given(ACTOR),
+            reason=given(REASON, _LONGEST_HEADER),
+            requested_change=given(PREFIX + "Change"),
+            rejection="PayloadTooLarge" if size > runtime.settings.max_bytes else "Malformed",
+        )
+        Reporter(runtime.settings).report(change, draft)
+
+    if runtime.settings.report_timeouts and given(REPORT_MALFORMED) == "true":
+        runtime.commit(report)
+
+
+def _plain(text: str, longest: int) -> str:
+    """Half a surrogate pair is spelt out, as no other client could read it."""
+    return text.encode(errors="backslashreplace").decode()[:longest]
 
 
 def _values(change: Change) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import kombu
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import compression, intake, unreadable
 from celery_sagas.broker.link import Link, queue_named
+from celery_sagas.broker.reports import reject_malformed
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.broker.threads import fork_gate
 from celery_sagas.core.recovery import summary
@@ -90,6 +91,7 @@ class Satellite:
             message_id = request_id(headers, broker_id)
             content_type = headers.get(CONTENT_TYPE, "")[:200] or message.content_type
             unreadable.keep(runtime, REQUEST_TYPE, problem, body, headers, message_id, content_type)
+            reject_malformed(runtime, headers, len(body))
 
         try:
             if unreadable.PROBLEM_HEADER in headers:

@@ -1,8 +1,11 @@
+from contextlib import ExitStack
+
 import pytest
 from celery import Celery
 
 from celery_sagas.monitor import Monitor, create_monitor_console
 from tests.monitor.reporting import NOW, wipe
+from tests.monitor.rig import Rig
 from tests.support.servers import DATABASES, fresh_database
 
 
@@ -36,3 +39,11 @@ def pages(migrated):
 @pytest.fixture
 def client(monitor, pages):
     return pages.test_client()
+
+
+@pytest.fixture
+def rig_on(new_endpoint, new_database):
+    with ExitStack() as stack:
+        yield lambda url, database="sqlite", **settings: Rig(
+            stack, url, new_endpoint(url), new_database(database), **settings
+        )

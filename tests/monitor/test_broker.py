@@ -1,61 +1,16 @@
 """A running monitor, on real brokers."""
 
 import logging
-from contextlib import ExitStack
+from datetime import timedelta
 
-import pytest
 import sqlalchemy as sa
-from celery import Celery
-from kombu import Connection, Producer, Queue
 
 from celery_sagas.admin.monitor import tables
-from celery_sagas.monitor import Monitor, create_monitor_console
 from tests.console.serving import dead_address
 from tests.monitor.reporting import SAGA, TIMEOUT, feed, requested
 from tests.support import wait_until
-from tests.support.brokers import isolated_settings
 
 PREFIX = "NServiceBus.SagaTimeoutManagement."
-
-
-class Rig:
-    def __init__(self, stack, broker_url, name, database_url):
-        self.stack, self.name, self.database_url = stack, name, database_url
-        self.app = Celery(set_as_current=False)
-        self.app.conf.update(isolated_settings(broker_url, name))
-        self.channel = stack.enter_context(Connection(broker_url)).default_channel
-        self.reports = self.declare("reports")
-
-    def declare(self, suffix, **arguments):
-        queue = Queue(f"{self.name}.{suffix}", channel=self.channel, queue_arguments=arguments)
-        queue.declare()
-        return queue
-
-    def start(self):
-        self.monitor = self.stack.enter_context(Monitor(self.app, self.database_url))
-        self.client = create_monitor_console(self.monitor).test_client()
-
-    def publish(self, headers, body):
-        Producer(self.channel).publish(
-            body,
-            routing_key=self.reports.name,
-            headers=headers,
-            content_type="application/json",
-            content_encoding="utf-8",
-        )
-
-    def items(self, path):
-        return self.client.get(f"/api/{path}").json["items"]
-
-    def request_change(self, **body):
-        feed(self.monitor.store, requested(ManagementAddress=f"{self.name}.SagaTimeouts"))
-        return self.client.post(f"/api/timeouts/{TIMEOUT}/reschedule", json=body).json
-
-
-@pytest.fixture
-def rig_on(new_endpoint, sqlite_url):
-    with ExitStack() as stack:
-        yield lambda url: Rig(stack, url, new_endpoint(url), sqlite_url)
 
 
 def test_reports_are_stored_and_what_is_unreadable_is_parked(rig_on, broker_url):
@@ -63,12 +18,14 @@ def test_reports_are_stored_and_what_is_unreadable_is_parked(rig_on, broker_url)
     headers, _ = requested()
     rig.publish(headers, b"{oops")
     rig.publish({**headers, "compression": "application/x-gzip"}, b"not compressed")
-    rig.publish(*requested())
+    rig.publish(*requested(), compression="gzip")
 
     rig.start()
 
     wait_until(lambda: rig.items("timeouts"), "the timeout")
-    assert {each["body"] for each in rig.items("parked")} == {"{oops", "not compressed"}
+    causes = {each["body"]: each["error"] for each in rig.items("parked")}
+    assert causes.keys() == {"{oops", "not compressed"}
+    assert "cannot be decompressed" in causes["not compressed"]
     rig.monitor.stop()
     assert rig.reports.get() is None
 
@@ -144,3 +101,91 @@ def test_a_change_outlives_a_broker_that_is_down_and_a_restart(rig_on, rabbitmq_
 
     message = wait_until(lambda: satellite.get(no_ack=True), "the request")
     assert message.headers[f"{PREFIX}OperationId"] == operation["id"]
+
+
+def test_a_killed_monitor_is_missed_by_mounted_pages_and_loses_no_report(rig_on, broker_url):
+    rig = rig_on(broker_url, "mysql")
+    process = rig.command().process
+    idle, pages = rig.mounted()
+    assert pages.get("/api/status").json["problems"] == []
+    with idle.store.writing() as connection:
+        connection.exec_driver_sql(
+            f"ALTER TABLE {tables.timeouts.name} RENAME COLUMN schedule_report TO hidden"
+        )
+
+    for number in range(250):
+        rig.publish(*requested(TimeoutId=f"t{number}"))
+    wait_until(lambda: "cannot read reports" in pages.get("/operations").text, "the banner")
+    process.kill()
+    process.wait()
+    with idle.store.writing() as connection:
+        connection.exec_driver_sql(
+            f"ALTER TABLE {tables.timeouts.name} RENAME COLUMN hidden TO schedule_report"
+        )
+    later = idle.store.now() + timedelta(seconds=15)
+    idle.store.now = lambda: later
+
+    for path in ("/", "/timeouts", "/timeouts/history", "/operations", "/parked", "/api/status"):
+        assert "No monitor is running" in pages.get(path).text
+    assert "celery_sagas_monitor_problems 1\n" in pages.get("/metrics").text
+    rig.start()
+    wait_until(lambda: len(rig.items("timeouts?limit=1000")) == 250, "every report")
+
+
+def test_mounted_pages_tell_of_a_broker_outage_and_of_a_stopped_monitor(rig_on, broker_url):
+    rig = rig_on(broker_url)
+    _, pages = rig.mounted()
+    assert "No monitor is running" in pages.get("/timeouts").text
+
+    with dead_address() as address:
+        rig.app.conf.broker_url = f"{broker_url.partition(':')[0]}://app:hunter2@{address}/0"
+        rig.start()
+        wait_until(lambda: "cannot read reports" in pages.get("/timeouts").text, "the banner")
+        assert "hunter2" not in pages.get("/api/status").text
+        rig.monitor.stop()
+    assert "No monitor is running" in pages.get("/timeouts").text
+
+    rig.app.conf.broker_url = broker_url
+    rig.start()
+    assert pages.get("/api/status").json["problems"] == []
+
+
+def test_two_monitors_share_a_queue_and_a_database(rig_on, broker_url):
+    rig = rig_on(broker_url, "postgresql")
+    rig.start()
+    rig.start()
+
+    for number in range(300):
+        rig.publish(*requested(TimeoutId=f"t{number}"), priority=number % 10)
+
+    wait_until(lambda: len(rig.items("timeouts?limit=1000")) == 300, "every report")
+    wait_until(lambda: not rig.reports.queue_declare(passive=False).message_count, "an empty queue")
+    assert len(rig.items("timeouts/history?limit=1000")) == 300
+
+
+def test_a_message_over_the_limit_is_parked_with_its_size(rig_on, broker_url):
+    rig = rig_on(broker_url, "mysql")
+    rig.publish(requested()[0], b"x" * 7_000_000)
+    rig.publish(*requested())
+
+    rig.start()
+
+    wait_until(lambda: rig.items("timeouts"), "the timeout")
+    [parked] = rig.items("parked")
+    assert f"It has {parked['size']:,} bytes" in parked["error"]
+    assert parked["size"] >= 7_000_000
+
+
+def test_a_report_that_the_database_refuses_is_parked_and_holds_up_no_other(rig_on, redis_url):
+    rig = rig_on(redis_url, "postgresql")
+    rig.start()
+    with rig.monitor.store.writing() as connection:
+        connection.exec_driver_sql(f"ALTER TABLE {tables.reports.name} ALTER host TYPE varchar(5)")
+    rig.monitor.stop()
+    rig.publish(*requested(TimeoutId="refused", Host="a-long-name"))
+    rig.publish(*requested())
+
+    rig.start()
+
+    assert [each["id"] for each in wait_until(lambda: rig.items("timeouts"))] == [TIMEOUT]
+    assert "database refused it: value too long" in rig.items("parked")[0]["error"]

@@ -23,6 +23,7 @@ FIRST_TIER = {
     "tests/contrib/test_django.py": "usual",
     "tests/contrib/test_examples.py": "usual",
     "tests/contrib/test_tracing.py": "usual",
+    "tests/monitor/test_upgrade.py": "usual",
     "tests/release/": "usual",
     "tests/workers/": "usual",
 }

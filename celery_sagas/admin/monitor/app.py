@@ -26,7 +26,7 @@ def create_monitor_console(
         Access(password, allowed_hosts, read_only),
         lambda: monitor.fleet(g.actor),
         {
-            "Overview": ("/", lambda: len(monitor.problems())),
+            "Overview": ("/", lambda: len(fleet().health.problems)),
             "Timeouts": ("/timeouts", _overdue),
             "Operations": ("/operations", lambda: fleet().count_unanswered()),
             "Parked": ("/parked", lambda: fleet().count_parked(COUNT_CAP)),

@@ -8,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.admin.monitor.paging import fetch_page
 from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
 from celery_sagas.admin.monitor.store import MonitorStore
@@ -75,7 +74,7 @@ class TimeoutChanges:
             query = query.where(with_status(status, self.now))
         if timeout_id:
             query = query.where(operations.c.timeout_id == normal_id(timeout_id))
-        return fetch_page(self.store, query, time, self._operation, limit=limit, after=after)
+        return self.store.page(query, time, self._operation, limit=limit, after=after)
 
     def _request(
         self,

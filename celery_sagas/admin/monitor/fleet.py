@@ -1,24 +1,28 @@
 """Everything that the monitor's pages and API ask, for one request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Any
+from functools import cached_property
 
 import sqlalchemy as sa
 
+from celery_sagas.admin.console.web.display import readable
+from celery_sagas.admin.console.web.passwords import masked
 from celery_sagas.admin.monitor.changes import with_status
-from celery_sagas.admin.monitor.paging import fetch_page
+from celery_sagas.admin.monitor.health import Health
 from celery_sagas.admin.monitor.reports import storable
 from celery_sagas.admin.monitor.results import Endpoint, Parked, Status
-from celery_sagas.admin.monitor.store import MonitorStore
+from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, parked, reports, timeouts
 from celery_sagas.admin.monitor.timeouts import FleetTimeouts
 from celery_sagas.admin.operations import NotFound, Page
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 
-_PENDING = timeouts.c.status == "pending"
 # Nothing ever answers some operations, so each raises the alarm for this long and no longer.
 _ALARMING = timedelta(days=1)
+# A list shows a body's start. It reads further, so that a password across the cut is still known.
+_BODY_SHOWN, _BODY_READ = 10_000, 11_000
+_GONE = "That message is no longer parked."
 
 
 class Fleet:
@@ -26,44 +30,47 @@ class Fleet:
         self,
         store: MonitorStore,
         actor: str,
-        wake_sender: Callable[[], None] = lambda: None,
-        problems: Sequence[str] = (),
+        wake_sender: Callable[[], None],
+        health: Callable[[datetime], Health],
     ) -> None:
-        self._store, self._problems = store, problems
+        self._store, self._health = store, health
         self.timeouts = FleetTimeouts(store, actor, wake_sender)
 
     def now(self) -> datetime:
         return self.timeouts.now
 
+    @cached_property
+    def health(self) -> Health:
+        return self._health(self.now())
+
     def endpoints(self) -> list[str]:
-        """Those with pending timeouts: one step down the index for each, however many they hold."""
-        names: list[str] = []
-        first = (
-            sa.select(timeouts.c.endpoint).where(_PENDING).order_by(timeouts.c.endpoint).limit(1)
-        )
-        while rows := self._store.rows(first.where(timeouts.c.endpoint > "".join(names[-1:]))):
-            names.append(rows[0]["endpoint"])
-        return names
+        return sorted(self._last_reports())
 
     def status(self) -> Status:
         due = timeouts.c.due_at
         figures = sa.select(
-            timeouts.c.endpoint.label("name"),
+            timeouts.c.endpoint,
             sa.func.count().label("pending"),
             sa.func.count(sa.case((due <= self.now() - OVERDUE_AFTER, 1))).label("overdue"),
             sa.func.min(due).label("next_due"),
         )
-        rows = self._store.rows(figures.where(_PENDING).group_by("name").order_by("name"))
+        pending = figures.where(timeouts.c.status == "pending").group_by(timeouts.c.endpoint)
+        busy = {row["endpoint"]: row for row in self._store.rows(pending)}
+        idle: Row = {"pending": 0, "overdue": 0, "next_due": None}
         [last] = self._store.rows(sa.select(sa.func.max(reports.c.received_at).label("at")))
         unsent = sa.select(operations).where(operations.c.send_after.is_not(None))
         return Status(
             now=self.now(),
-            endpoints=[Endpoint(**row) for row in rows],
+            endpoints=[
+                Endpoint(name=name, last_report=at, **busy.get(name, idle))
+                for name, at in sorted(self._last_reports().items())
+            ],
             last_report=last["at"],
             unsent=self._store.count(unsent),
             unanswered=self.count_unanswered(),
             parked=self.count_parked(),
-            problems=list(self._problems),
+            waiting_reports=self.health.waiting_reports,
+            problems=self.health.problems,
         )
 
     def count_unanswered(self) -> int:
@@ -75,16 +82,37 @@ class Fleet:
         return self._store.count(sa.select(parked), up_to)
 
     def parked(self, *, limit: int = 50, after: str | None = None) -> Page[Parked]:
-        start = sa.func.substr(parked.c.body, 1, 10_000, type_=parked.c.body.type).label("body")
+        start = sa.func.substr(parked.c.body, 1, _BODY_READ, type_=parked.c.body.type).label("body")
         query = sa.select(*(column for column in parked.c if column.name != "body"), start)
-        make: Callable[[dict[str, Any]], Parked] = Parked.model_validate
-        return fetch_page(self._store, query, parked.c.received_at, make, limit=limit, after=after)
+        return self._store.page(query, parked.c.received_at, _parked, limit=limit, after=after)
+
+    def parked_body(self, id: str) -> str:
+        for row in self._store.rows(sa.select(parked.c.body).where(parked.c.id == storable(id))):
+            return masked(readable(row["body"]))
+        raise NotFound(_GONE)
 
     def discard_parked(self, id: str) -> None:
         with self._store.writing() as connection:
             if not connection.execute(parked.delete().where(parked.c.id == storable(id))).rowcount:
-                raise NotFound("That message is no longer parked.")
+                raise NotFound(_GONE)
 
     def discard_all_parked(self, as_of: datetime) -> None:
         with self._store.writing() as connection:
             connection.execute(parked.delete().where(parked.c.received_at <= as_of))
+
+    def _last_reports(self) -> dict[str, datetime]:
+        """When each endpoint last changed something: one step down the index for each."""
+        name, at = reports.c.endpoint, reports.c.changed_at
+        first = query = sa.select(name, at).order_by(name.desc(), at.desc()).limit(1)
+        found = {}
+        while rows := self._store.rows(query):
+            found[rows[0]["endpoint"]] = rows[0]["changed_at"]
+            query = first.where(name < rows[0]["endpoint"])
+        return found
+
+
+def _parked(row: Row) -> Parked:
+    # To SQLite, a part of no bytes is NULL.
+    text = masked(readable(row["body"] or b""))
+    is_whole = row["size"] <= _BODY_SHOWN
+    return Parked(**{**row, "body": text if is_whole else text[:_BODY_SHOWN]}, is_whole=is_whole)

@@ -14,8 +14,12 @@ from celery_sagas.admin.monitor.reports import (
     MAX_REPORT_BYTES,
     Report,
     UnreadableReport,
+    header_text,
     read_report,
+    size_of,
+    storable,
 )
+from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER
 
 Delivery = tuple[Mapping[str, object], bytes]
 
@@ -40,6 +44,13 @@ def ingest(connection: sa.Connection, now: datetime, deliveries: Iterable[Delive
         _advance_timeouts(connection, now, reports.values())
         _end_sagas(connection, now, reports.values())
         _answer_operations(connection, reports.values())
+
+
+def park_refused(connection: sa.Connection, now: datetime, delivery: Delivery, cause: str) -> None:
+    """Park in ASCII, which any database takes, a message whose text this one did not."""
+    headers, body = delivery
+    plain = {_ascii(name): _ascii(value) for name, value in headers.items()}
+    _park(connection, now, plain, body, _ascii(f"The monitor's database refused it: {cause}"))
 
 
 def _advance_timeouts(connection: sa.Connection, now: datetime, new: Collection[Report]) -> None:
@@ -96,13 +107,18 @@ def _answer_operations(connection: sa.Connection, new: Collection[Report]) -> No
 def _park(
     connection: sa.Connection, now: datetime, headers: Mapping[str, object], body: bytes, error: str
 ) -> None:
-    texts = {_text(name): _text(value) for name, value in list(headers.items())[:_MAX_HEADERS]}
+    sent = [pair for pair in headers.items() if pair[0] not in (PROBLEM_HEADER, SIZE_HEADER)]
+    texts = {_text(name): _text(value) for name, value in sent[:_MAX_HEADERS]}
     id = hashlib.sha256(json.dumps(texts, sort_keys=True).encode() + body).hexdigest()
-    row = {"error": error, "headers": texts, "body": body[:MAX_REPORT_BYTES], "size": len(body)}
+    size = size_of(headers, body)
+    row = {"error": error, "headers": texts, "body": body[:MAX_REPORT_BYTES], "size": size}
     connection.execute(tables.parked.delete().where(tables.parked.c.id == id))
     connection.execute(tables.parked.insert().values(id=id, received_at=now, **row))
 
 
 def _text(value: object) -> str:
-    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    return text[:_MAX_HEADER_LENGTH]
+    return header_text(value)[:_MAX_HEADER_LENGTH]
+
+
+def _ascii(value: object) -> str:
+    return storable(header_text(value)).encode("ascii", "backslashreplace").decode()

@@ -4,29 +4,34 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.admin.monitor.tables import operations, reports, timeouts
+from celery_sagas.admin.monitor.store import sql_on
+from celery_sagas.admin.monitor.tables import operations, processes, reports, timeouts
+from celery_sagas.store.sql import MOMENT, MOST, Sweep
 
 # Small enough that ingestion, which waits for the same lock, does not notice.
 _BATCH = 500
 
 
+def _older(age: sa.Column[datetime], *conditions: sa.ColumnElement[bool]) -> Sweep:
+    table = age.table
+    return Sweep(table.delete(), sa.select(table.c.id).where(age < MOMENT, *conditions).limit(MOST))
+
+
+_SWEEPS = [
+    _older(timeouts.c.received_at, timeouts.c.status.in_(("triggered", "cancelled", "ended"))),
+    _older(
+        reports.c.received_at,
+        ~sa.exists().where(timeouts.c.id == reports.c.timeout_id),
+        # A completion keeps late reports from reviving its saga's timeouts.
+        (reports.c.kind != "completed")
+        | ~sa.exists().where(timeouts.c.saga_id == reports.c.saga_id),
+    ),
+    _older(operations.c.requested_at, ~sa.exists().where(timeouts.c.id == operations.c.timeout_id)),
+    _older(processes.c.seen_at),
+]
+
+
 def prune(connection: sa.Connection, before: datetime) -> bool:
     """Delete one batch from each table, and say whether there may be more."""
-    ended = timeouts.c.status.in_(("triggered", "cancelled", "ended"))
-    its_timeout = sa.exists().where(timeouts.c.id == reports.c.timeout_id)
-    # A completion keeps late reports from reviving its saga's timeouts.
-    its_saga = sa.exists().where(timeouts.c.saga_id == reports.c.saga_id)
-    unneeded = ~its_timeout & ((reports.c.kind != "completed") | ~its_saga)
-    still_shown = sa.exists().where(timeouts.c.id == operations.c.timeout_id)
-    deleted = [
-        _delete(connection, timeouts, ended & (timeouts.c.received_at < before)),
-        _delete(connection, reports, (reports.c.received_at < before) & unneeded),
-        _delete(connection, operations, (operations.c.requested_at < before) & ~still_shown),
-    ]
-    return _BATCH in deleted
-
-
-def _delete(connection: sa.Connection, table: sa.Table, old: sa.ColumnElement[bool]) -> int:
-    ids = connection.scalars(sa.select(table.c.id).where(old).limit(_BATCH)).all()
-    connection.execute(table.delete().where(table.c.id.in_(ids)))
-    return len(ids)
+    sql = sql_on(connection)
+    return _BATCH in [len(list(sql.sweep(each, moment=before, most=_BATCH))) for each in _SWEEPS]

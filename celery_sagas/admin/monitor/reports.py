@@ -11,6 +11,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
+from celery_sagas.broker.reports import ENDING
+from celery_sagas.broker.requests import ACTOR, REASON
+from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER
+
 # Room for several times the endpoints' default limit on a payload. Spelt in hex, as a driver may
 # send it, it still fits MariaDB's default packet of 16 MiB.
 MAX_REPORT_BYTES = 6 * 1024 * 1024
@@ -29,6 +33,8 @@ _KINDS = {
     "SagaCompleted": ("completed", ()),
 }
 _ALWAYS = ("EndpointName", "SagaType", "SagaId", "ChangedAt", "ManagementAddress")
+# Each one's header, and how much of it is kept.
+_HEADERS = {"actor": (ACTOR, 255), "why": (REASON, 4096), "ending": (ENDING, 16)}
 
 
 class UnreadableReport(ValueError):
@@ -55,12 +61,18 @@ class Report:
     payload: bytes | None = None
     operation_id: str | None = None
     requested_change: str | None = None
+    # Why a change was rejected.
     reason: str | None = None
+    # These come in headers, which not every endpoint sends: who asked, why, and how a saga ended.
+    actor: str | None = None
+    why: str | None = None
+    ending: str | None = None
 
     @property
     def id(self) -> str:
         """A digest of the content, so a copy is known even if a relay gave it a new message id."""
-        return hashlib.sha256(json.dumps(vars(self), default=str).encode()).hexdigest()
+        body = {name: value for name, value in vars(self).items() if name not in _HEADERS}
+        return hashlib.sha256(json.dumps(body, default=str).encode()).hexdigest()
 
 
 def normal_id(text: str) -> str:
@@ -127,6 +139,10 @@ _FIELDS: dict[str, tuple[str, Any]] = {
 
 def read_report(headers: Mapping[str, object], body: bytes) -> Report:
     """Raise `UnreadableReport`, naming the cause, for anything but a whole report."""
+    if (size := size_of(headers, body)) > MAX_REPORT_BYTES:
+        raise UnreadableReport(f"It has {size:,} bytes; the limit is {MAX_REPORT_BYTES:,}.")
+    if problem := headers.get(PROBLEM_HEADER):
+        raise UnreadableReport(header_text(problem)[:1000])
     name = _report_name(headers)
     kind, needed = _KINDS[name]
     document = _document(body)
@@ -137,14 +153,26 @@ def read_report(headers: Mapping[str, object], body: bytes) -> Report:
         for field, (attribute, _) in _FIELDS.items()
         if document.get(field) is not None
     }
+    for attribute, (header, longest) in _HEADERS.items():
+        values[attribute] = storable(header_text(headers.get(header) or ""))[:longest] or None
     return Report(kind=kind, **values)
+
+
+def size_of(headers: Mapping[str, object], body: bytes) -> int:
+    """As it was sent. Of a very large message, only a part is read."""
+    given = str(headers.get(SIZE_HEADER))
+    return max(int(given) if re.fullmatch("[0-9]{1,18}", given) else 0, len(body))
+
+
+def header_text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _report_name(headers: Mapping[str, object]) -> str:
     value = headers.get(TYPE_HEADER)
     if value is None:
         raise UnreadableReport(f"The header {TYPE_HEADER} is missing, so this is not a report.")
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = header_text(value)
     # .NET appends the assembly after a comma, and base types after semicolons.
     name = re.split("[,;]", text, maxsplit=1)[0].strip().removeprefix("NServiceBus.")
     if name not in _KINDS:
@@ -153,10 +181,6 @@ def _report_name(headers: Mapping[str, object]) -> str:
 
 
 def _document(body: bytes) -> dict[str, object]:
-    if len(body) > MAX_REPORT_BYTES:
-        raise UnreadableReport(
-            f"The body has {len(body):,} bytes; the limit is {MAX_REPORT_BYTES:,}."
-        )
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -10,6 +10,7 @@ from celery_sagas.admin.console.web import outputs
 from celery_sagas.admin.console.web.outputs import Headers, Masked, Output, Text
 
 UNANSWERED_AFTER = timedelta(minutes=10)
+_LATE_AFTER = timedelta(seconds=30)
 
 
 class Timeout(outputs.Timeout):
@@ -56,16 +57,22 @@ class Endpoint(Output):
     pending: int
     overdue: int
     next_due: datetime | None
+    last_report: datetime
+
+    def is_late(self, now: datetime) -> bool:
+        """The monitor cannot see workers. This is the first sign that there are none."""
+        return self.next_due is not None and self.next_due <= now - _LATE_AFTER
 
 
 class Status(Output):
     now: datetime
-    endpoints: list[Endpoint] = Field(description="Those that have pending timeouts.")
+    endpoints: list[Endpoint] = Field(description="All that it has a report from.")
     last_report: datetime | None
     unsent: int
     unanswered: int = Field(description="Among the operations of the last day.")
     parked: int
-    problems: list[Text]
+    waiting_reports: int = Field(description="Still on the broker's queue.")
+    problems: list[Text] = Field(description="Of every monitor on this database.")
 
 
 class Parked(Output):
@@ -74,4 +81,5 @@ class Parked(Output):
     error: Masked
     headers: Headers
     size: int
-    body: Masked = Field(description="Its first 10,000 bytes.")
+    is_whole: bool = Field(description="If not, `/parked/{id}` has all that was kept.")
+    body: Masked = Field(description="Its start: see `is_whole`.")

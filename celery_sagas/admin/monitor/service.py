@@ -1,21 +1,26 @@
-"""The running monitor: a thread each to read reports, send operations and prune."""
+"""The running monitor: a thread each to read reports, send operations, prune and show its state."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
+import sqlalchemy as sa
 from celery import Celery
 
 from celery_sagas.admin.console.web import passwords
 from celery_sagas.admin.monitor.consumer import ReportConsumer
 from celery_sagas.admin.monitor.fleet import Fleet
+from celery_sagas.admin.monitor.health import BEAT_SECONDS, Pulse
 from celery_sagas.admin.monitor.outbox import Outbox
 from celery_sagas.admin.monitor.pruning import prune
 from celery_sagas.admin.monitor.store import MonitorStore
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.settings import Settings
+from celery_sagas.broker.threads import Supervised
 
 logger = logging.getLogger("celery_sagas.monitor")
 
@@ -23,7 +28,8 @@ _PAUSE_SECONDS = 1.0
 _PRUNE_EVERY_SECONDS = 3600
 # Between batches, so that reports get their turn at the lock.
 _PRUNE_PAUSE_SECONDS = 0.05
-_STOP_SECONDS = 10
+# Longer than any turn whose database and broker answer.
+_STUCK_SECONDS = 30
 
 
 class Monitor:
@@ -43,31 +49,45 @@ class Monitor:
         self._app, self._retention = app, retention
         default = Settings.model_fields["report_queue"].default
         self._queue = queue or app.conf.get("sagas_report_queue") or default
-        self._stopping, self._wanted = threading.Event(), threading.Event()
-        self._problems: dict[str, str] = {}
-        self._threads: list[threading.Thread] = []
+        self._pulse = Pulse(self.store)
+        self._wanted = threading.Event()
+        self._failures: dict[str, str] = {}
+        self._busy_since: dict[str, float] = {}
+        self._threads: list[Supervised] = []
 
     def fleet(self, actor: str) -> Fleet:
-        return Fleet(self.store, actor, self._wanted.set, self.problems())
+        # Mounted pages may be deployed before the monitor that would bring the tables up to date.
+        if not self.store.is_migrated:
+            self.store.migrate()
+        health = partial(self._pulse.health, own_problems=self.problems())
+        return Fleet(self.store, actor, self._wanted.set, health)
 
     def problems(self) -> list[str]:
         """What this process cannot do at the moment, and why."""
-        return list(self._problems.values())
+        return list(self._problems().values())
 
     def start(self) -> None:
         """Create or upgrade the tables, and begin work. Outages are waited out."""
+        if self._threads:
+            return
         self.store.migrate()
-        self._stopping.clear()
-        for job in (self._read, self._send, self._prune):
-            thread = threading.Thread(target=job, name=f"monitor{job.__name__}", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+        self._pulse.beat({}, 0)
+        consumer = ReportConsumer(self._app, self.store, self._queue)
+        outbox = Outbox(self._app, self.store, self._queue)
+        self._run("read reports", consumer.turn, consumer.close)
+        self._run("send operations", partial(self._send, outbox), outbox.close)
+        self._run("prune old history", self._prune)
+        self._run("record its state", partial(self._beat, consumer))
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._wanted.set()
-        while self._threads:
-            self._threads.pop().join(_STOP_SECONDS)
+        if self._threads:
+            while self._threads:
+                self._wanted.set()
+                self._threads.pop().stop()
+            self._failures.clear()
+            # Without this, the pages take a little longer to notice.
+            with suppress(sa.exc.SQLAlchemyError):
+                self._pulse.beat({}, 0, running=False)
         self.store.database.close()
 
     def __enter__(self) -> "Monitor":
@@ -77,38 +97,48 @@ class Monitor:
     def __exit__(self, *error: object) -> None:
         self.stop()
 
-    def _read(self) -> None:
-        with closing(ReportConsumer(self._app, self.store, self._queue)) as consumer:
-            while not self._stopping.is_set():
-                self._attempt("read reports", consumer.turn)
+    def _send(self, outbox: Outbox) -> float:
+        self._wanted.clear()
+        if not outbox.turn():
+            self._wanted.wait(_PAUSE_SECONDS)
+        return 0
 
-    def _send(self) -> None:
-        with closing(Outbox(self._app, self.store)) as outbox:
-            while not self._stopping.is_set():
-                self._attempt("send operations", outbox.turn)
-                self._wanted.wait(_PAUSE_SECONDS)
-                self._wanted.clear()
+    def _prune(self) -> float:
+        before = self.store.now() - self._retention
+        with self.store.writing() as connection:
+            return _PRUNE_PAUSE_SECONDS if prune(connection, before) else _PRUNE_EVERY_SECONDS
 
-    def _prune(self) -> None:
-        def batch() -> bool:
-            with self.store.writing() as connection:
-                return prune(connection, self.store.now() - self._retention)
+    def _beat(self, consumer: ReportConsumer) -> float:
+        self._pulse.beat(self._problems(), consumer.waiting)
+        return BEAT_SECONDS
 
-        pause = 0.0
-        while not self._stopping.wait(pause):
-            finished = self._attempt("prune old history", batch) is False
-            pause = _PRUNE_EVERY_SECONDS if finished else _PRUNE_PAUSE_SECONDS
+    def _problems(self) -> dict[str, str]:
+        stuck = {
+            job: f"The monitor has waited over {_STUCK_SECONDS} seconds to {job}."
+            for job, since in self._busy_since.copy().items()
+            if time.monotonic() - since > _STUCK_SECONDS
+        }
+        return stuck | self._failures
 
-    def _attempt(self, job: str, work: Callable[[], object]) -> object:
+    def _run(
+        self, job: str, turn: Callable[[], float], finish: Callable[[], None] = lambda: None
+    ) -> None:
+        thread = Supervised("monitor", partial(self._attempt, job, turn), finish)
+        self._threads.append(thread)
+        thread.start()
+
+    def _attempt(self, job: str, turn: Callable[[], float]) -> float:
         """A job that fails is tried again for ever. It is logged once, and shown until it works."""
+        self._busy_since[job] = time.monotonic()
         try:
-            result = work()
+            pause = turn()
         except Exception as error:
-            if job not in self._problems:
+            if job not in self._failures:
                 passwords.log_failure(logger, f"The monitor cannot {job}, and keeps trying.", error)
-            self._problems[job] = f"The monitor cannot {job}: {passwords.cause(error)}"
-            self._stopping.wait(_PAUSE_SECONDS)
-            return None
-        if self._problems.pop(job, None):
+            self._failures[job] = f"The monitor cannot {job}: {passwords.cause(error)}"
+            return _PAUSE_SECONDS
+        finally:
+            self._busy_since.pop(job, None)
+        if self._failures.pop(job, None):
             logger.warning("The monitor can %s again.", job)
-        return result
+        return pause

@@ -39,12 +39,16 @@ reports = _table(
     sa.Column("requested_change", Name()),
     sa.Column("reason", Name()),
     sa.Column("received_at", UtcTime, nullable=False),
+    sa.Column("actor", Name()),
+    sa.Column("why", LongText),
+    sa.Column("ending", Token(16)),
     indexes={
         "changed": "changed_at id",
         "received": "received_at",
         "saga": "saga_id kind",
         "timeout": "timeout_id",
         "key": "key",
+        "endpoint": "endpoint changed_at id",
     },
 )
 
@@ -111,4 +115,16 @@ parked = _table(
     sa.Column("body", Bytes, nullable=False),
     sa.Column("size", sa.BigInteger, nullable=False),
     indexes={"received": "received_at id"},
+)
+
+# The monitors that have run on this database, as each last described itself.
+processes = _table(
+    "processes",
+    sa.Column("id", Token(), primary_key=True),
+    sa.Column("host", Name(), nullable=False),
+    sa.Column("seen_at", UtcTime, nullable=False),
+    sa.Column("running", sa.Boolean, nullable=False),
+    sa.Column("problems", JsonObject, nullable=False),
+    sa.Column("waiting_reports", sa.BigInteger, nullable=False),
+    indexes={},
 )

@@ -9,7 +9,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.admin.monitor import changes, state
-from celery_sagas.admin.monitor.paging import fetch_page
 from celery_sagas.admin.monitor.reports import normal_id
 from celery_sagas.admin.monitor.results import Event, Timeout, TimeoutDetail
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
@@ -19,9 +18,13 @@ from celery_sagas.api.timeouts import OVERDUE_AFTER
 # A timeout that its saga moves at every heartbeat has a history with no end.
 _MOST_EVENTS = 200
 
-_EVENTS = sa.select(reports, operations.c.actor, operations.c.reason.label("why")).outerjoin(
-    operations, operations.c.id == reports.c.operation_id
-)
+# An endpoint of the first release does not say who asked, but of our own operations we know.
+_EVENTS = sa.select(
+    *(column for column in reports.c if column.name not in ("actor", "why")),
+    sa.func.coalesce(operations.c.actor, reports.c.actor).label("actor"),
+    sa.func.coalesce(operations.c.reason, reports.c.why).label("why"),
+    operations.c.action,
+).outerjoin(operations, operations.c.id == reports.c.operation_id)
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,7 @@ class FleetTimeouts(changes.TimeoutChanges):
     ) -> Page[Timeout]:
         query = changes.WITH_PAYLOAD.where(*self._pending(where))
         due, make = timeouts.c.due_at, self._timeout
-        return fetch_page(
-            self.store, query, due, make, limit=limit, after=after, newest_first=False
-        )
+        return self.store.page(query, due, make, limit=limit, after=after, newest_first=False)
 
     def count(self, where: FleetFilter, *, up_to: int | None = None) -> int:
         return self.store.count(sa.select(timeouts).where(*self._pending(where)), up_to)
@@ -53,7 +54,7 @@ class FleetTimeouts(changes.TimeoutChanges):
         self, where: FleetFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Event]:
         query = _EVENTS.where(*_matching(reports, where))
-        return fetch_page(self.store, query, reports.c.changed_at, _event, limit=limit, after=after)
+        return self.store.page(query, reports.c.changed_at, _event, limit=limit, after=after)
 
     def get(self, id: str) -> TimeoutDetail:
         id = normal_id(id)

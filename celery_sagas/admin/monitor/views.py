@@ -1,5 +1,6 @@
 """The monitor's own pages, and its JSON API. The timeout pages are the console's."""
 
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Literal
 
@@ -24,6 +25,7 @@ from celery_sagas.admin.monitor.results import (
     TimeoutDetail,
 )
 from celery_sagas.admin.monitor.timeouts import FleetFilter
+from celery_sagas.admin.operations import NotFound
 
 pages = Blueprint("fleet", __name__)
 api = Api("celery-sagas monitor")
@@ -71,10 +73,18 @@ def parked() -> Response:
     return page("parked.html", found=fleet().parked(**read_form(Paging, request.args).model_dump()))
 
 
+@pages.get("/parked/<id>")
+def download(id: str) -> Response:
+    attached = {"Content-Disposition": "attachment; filename=parked-message.txt"}
+    return Response(fleet().parked_body(id), mimetype="text/plain", headers=attached)
+
+
 @pages.post("/parked")
 def discard() -> Response:
     if "id" in request.form:
-        fleet().discard_parked(request.form["id"])
+        # After a double click, or a colleague's, it is gone as asked.
+        with suppress(NotFound):
+            fleet().discard_parked(request.form["id"])
     else:
         fleet().discard_all_parked(read_form(Shown, request.form).as_of)
     return redirect(url_for(".parked", done="discard"), 303)
@@ -94,10 +104,12 @@ def metrics() -> Response:
         "monitor_unsent_operations": "Operations that the broker has not taken.",
         "monitor_unanswered_operations": "The last day's operations with no answer in 10 minutes.",
         "monitor_parked_messages": "Messages that could not be read as reports.",
-        "monitor_problems": "Parts of the monitor that cannot reach the broker or the database.",
+        "monitor_waiting_reports": "Reports that are still on the broker's queue.",
+        "monitor_problems": "What the monitors cannot do, or 1 if none is running.",
     }
     names = list(meanings)
-    own = (status.unsent, status.unanswered, status.parked, len(status.problems))
+    waiting, problems = status.waiting_reports, len(status.problems)
+    own = (status.unsent, status.unanswered, status.parked, waiting, problems)
     values = {
         each.name: dict(
             zip(names[:3], (each.pending, each.overdue, age(each.next_due)), strict=True)
