@@ -14,6 +14,7 @@ nav:
   - Set up:
       - Django: django.md
       - Flask: flask.md
+      - FastAPI and async code: fastapi.md
       - Plain Celery: plain-celery.md
       - Moving in: moving.md
   - Build:

@@ -16,7 +16,27 @@ MYSQL = ("mysql", "mariadb")
 
 # SQLite generates values only for a column of exactly INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-Bytes = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *MYSQL)
+
+
+class _MySqlBytes(TypeDecorator[bytes]):
+    impl = mysql.LONGBLOB
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        return _SentAsHex() if dialect.driver == "aiomysql" else mysql.LONGBLOB()
+
+
+class _SentAsHex(mysql.LONGBLOB):
+    """Beside PyMySQL 1.2.3 or later, aiomysql 0.3 fails on any parameter that is bytes."""
+
+    def bind_processor(self, dialect: Dialect) -> Any:
+        return lambda value: None if value is None else value.hex()
+
+    def bind_expression(self, bindvalue: Any) -> Any:
+        return sa.func.unhex(bindvalue)
+
+
+Bytes = sa.LargeBinary().with_variant(_MySqlBytes(), *MYSQL)
 
 
 class Token(TypeDecorator[str]):

@@ -89,7 +89,9 @@ class _Array(TypeDecorator[list[Any]]):
     impl = NullType
     cache_ok = True
 
-    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> str:
+    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> Any:
+        if dialect.driver == "asyncpg":
+            return [escape(each) if isinstance(each, str) else each for each in value or ()]
         # PostgreSQL's text form of an array, which psycopg is several times slower to produce.
         items = (str(each).replace("\\", "\\\\").replace('"', '\\"') for each in value or ())
         return escape('{"' + '","'.join(items) + '"}') if value else "{}"

@@ -1,5 +1,6 @@
 """Doing what workers would, on a virtual clock: each piece of work at its due time."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class Driver(Loop):
         self.partial = False
         self.down_until: datetime | None = None
         self._busy = False
+        # Async senders wake it from several threads.
+        self._turn = threading.RLock()
         self._keeps_all_until = clock.now + timedelta(seconds=runtime.settings.retention)
         self._from_handlers: set[str] = set()
         # How many messages led to each one since the clock last moved.
@@ -51,8 +54,9 @@ class Driver(Loop):
 
     def woken(self) -> None:
         __tracebackhide__ = True
-        if not self._busy:
-            self.run_until(self.clock.now)
+        with self._turn:
+            if not self._busy:
+                self.run_until(self.clock.now)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

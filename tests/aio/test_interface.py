@@ -80,7 +80,7 @@ def test_a_synchronous_method_sends_an_async_session_to_aio(driven):
 def test_an_async_engine_or_url_is_answered_with_the_url_to_set(given, advised):
     engine = create_async_engine(given)
     for each in (engine, engine.sync_engine, None):
-        app = Celery(set_as_current=False)
+        app = Celery("shop", set_as_current=False)
         app.conf.sagas_database_url = None if each else given
         with pytest.raises(ConfigurationError) as refusal:
             asyncio.run(Sagas(app, engine=each).aio.send(Open()))
@@ -118,9 +118,9 @@ def test_a_harness_on_one_connection_takes_concurrent_senders(on_a_session):
         await asyncio.gather(*(aio.send(Open()) for _ in range(20)))
         return await aio.state(Diary, "k")
 
-    with Session(sa.create_engine("sqlite://")) as session:
-        with Harness(Diary, session=session if on_a_session else None) as harness:
-            assert asyncio.run(story(harness.sagas.aio)).seen == ["open"] * 20
+    session = Session(sa.create_engine("sqlite://"))
+    with session, Harness(Diary, session=session if on_a_session else None) as harness:
+        assert asyncio.run(story(harness.sagas.aio)).seen == ["open"] * 20
 
 
 def test_async_code_that_a_handler_runs_joins_the_handlers_transaction(sqlite_url):

@@ -1,4 +1,4 @@
-"""The Django shop and the Flask app, each through HTTP with a real worker."""
+"""The Django shop, the Flask app and the FastAPI app, each through HTTP with a real worker."""
 
 import json
 
@@ -90,5 +90,30 @@ def test_the_flask_app_ends_only_the_trial_that_was_not_paid_for(
         assert request("/accounts/2") == (200, {"plan": "ended"})
         request("/accounts/2/subscribe", {})
         saga_wait(lambda: request("/accounts/2")[1] == {"plan": "paid"})
+
+    assert "Traceback" not in worker.logs()
+
+
+def test_the_fastapi_app_sends_through_asyncpg(
+    postgresql_url, any_broker_url, new_endpoint, saga_worker, saga_wait, tmp_path
+):
+    celery = isolated_settings(any_broker_url, new_endpoint(any_broker_url))
+    (tmp_path / "seats_settings.py").write_text(f"globals().update({celery!r})")
+    env = {
+        "BROKER_URL": any_broker_url,
+        "DATABASE_URL": postgresql_url,
+        "ASYNC_DATABASE_URL": f"postgresql+asyncpg://{postgresql_url.partition('://')[2]}",
+        "CELERY_CONFIG_MODULE": "seats_settings",
+        "PYTHONPATH": str(tmp_path),
+    }
+    uvicorn = ("-m", "uvicorn", "examples.fastapi_app.web:api", "--port={port}")
+
+    with web_server(*uvicorn, env=env) as request:
+        assert request("/seats/1A", {}) == (201, {"seat": "1A"})
+        assert request("/seats/1A", {})[0] == 409
+        worker = saga_worker("examples.fastapi_app.app", env=env, cwd=ROOT)
+        saga_wait(lambda: request("/seats/1A")[1]["until"])
+        assert request("/seats/1A/payment", {})[0] == 202
+        saga_wait(lambda: request("/seats/1A")[1] == {"status": "paid", "until": None})
 
     assert "Traceback" not in worker.logs()

@@ -10,6 +10,7 @@ from celery import Celery
 from pydantic import BaseModel
 
 from celery_sagas import Sagas
+from celery_sagas.aio import AsyncSagas
 from celery_sagas.api.settings import Settings
 from celery_sagas.cli import sagas as command_line
 from celery_sagas.console import create_console
@@ -62,6 +63,7 @@ def names():
         module = import_module(f"celery_sagas{suffix}")
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from describe("sagas.aio", AsyncSagas)
     yield from describe("sagas.timeouts", TimeoutList)
     yield from describe("sagas.failed", FailedList)
 
@@ -95,7 +97,7 @@ def routes():
 
 def public_api():
     lines = {*names(), *settings(), *flags("sagas", command_line), *routes()}
-    # These two are made by Sagas, never by users.
+    # These are made by Sagas, never by users.
     lines -= {line for line in lines if line.startswith("sagas.") and "__init__" in line}
     return sorted(lines)
 

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 _DIALECT = PGDialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+_DIALECT.driver = "script"
 
 
 def _quoted(text: str) -> str:

@@ -1,5 +1,6 @@
 """Run by Django's own test runner, once for each database driver."""
 
+import asyncio
 import os
 import time
 from contextlib import suppress
@@ -7,10 +8,13 @@ from datetime import datetime, timedelta, timezone
 from unittest import mock, skipIf
 from zoneinfo import ZoneInfo
 
+from asgiref.sync import async_to_sync
 from django import db
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
-from django.test import TestCase, TransactionTestCase
+from django.http import JsonResponse
+from django.test import TestCase, TransactionTestCase, override_settings
+from django.urls import path
 
 from celery_sagas import ChangeRejected, InvalidArgument, signals
 from celery_sagas.contrib.django import sagas
@@ -58,6 +62,16 @@ def work_until(condition):
         sagas._parts.loop.work()
 
 
+async def open_parcels(request):
+    due = datetime(2099, 1, 1, tzinfo=timezone.utc)
+    await asyncio.gather(*(sagas.aio.send(Opened(number=each, due=due)) for each in "PQ"))
+    return JsonResponse({"started": await sagas.aio.state(Parcel, "Q") is not None})
+
+
+urlpatterns = [path("parcels/", open_parcels)]
+with_urls = override_settings(ROOT_URLCONF=__name__)
+
+
 class Case(TransactionTestCase):
     databases = {"default", "other"}
 
@@ -96,6 +110,20 @@ class Sending(Case):
             sagas.send(Write(text="a"))
             wake.assert_not_called()
         wake.assert_called_once()
+
+    @with_urls
+    def test_an_async_view_sends_and_reads(self):
+        assert async_to_sync(self.async_client.post)("/parcels/").json() == {"started": False}
+        work()
+        assert entries() == ["opened P", "opened Q"]
+
+    def test_async_code_under_a_block_joins_it(self):
+        for text in ("kept", "undone"):
+            with transaction.atomic():
+                async_to_sync(sagas.aio.send)(Write(text=text))
+                transaction.set_rollback(text == "undone")
+        work()
+        assert entries() == ["kept"]
 
     def test_a_transaction_on_another_alias_is_refused(self):
         with self.assertRaisesRegex(InvalidArgument, '"other"'), transaction.atomic("other"):
@@ -256,6 +284,10 @@ class VirtualTime(SagaTestMixin, TestCase):
             assert entries() == []
         assert entries() == ["kept"]
         assert self.harness.messages(Write) == [Write(text="kept")]
+
+    @with_urls
+    async def test_an_async_views_messages_are_handled_at_once(self):
+        assert (await self.async_client.post("/parcels/")).json() == {"started": True}
 
     def test_a_handlers_error_reaches_the_test(self):
         with self.assertRaisesRegex(RuntimeError, "on purpose"):
