@@ -41,8 +41,10 @@ def blank(cls: type[Saga], values: Sequence[object]) -> Saga:
 
 def key_of(saga: Saga) -> str:
     """The key as stored: one value as plain text, several as a JSON array of texts."""
-    parts = [key_part(getattr(saga, field)) for field in saga.__key_fields__]
-    return check_name("The key", parts[0] if len(parts) == 1 else join_key(parts))
+    fields = saga.__key_fields__
+    if len(fields) == 1:
+        return check_name("The key", key_part(getattr(saga, fields[0])))
+    return check_name("The key", join_key([key_part(getattr(saga, field)) for field in fields]))
 
 
 def join_key(parts: Sequence[str]) -> str:
@@ -50,7 +52,7 @@ def join_key(parts: Sequence[str]) -> str:
 
 
 def key_part(value: object) -> str:
-    if isinstance(value, Enum):
+    if type(value) is not str and isinstance(value, Enum):
         value = value.value
     if isinstance(value, str):
         return value

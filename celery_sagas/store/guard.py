@@ -70,8 +70,11 @@ class Guard:
         self._sql.flush()
         if self._has_ended():
             raise TransactionEnded
+        state = "failed" if self._sql.connection.invalidated else self._sql.state()
+        if state == "ended":
+            raise TransactionEnded
         self._database.check_usable()
-        if self._sql.connection.invalidated or self._sql.state() == "failed":
+        if state == "failed":
             raise SagasError(_SWALLOWED)
 
     def explain(self, error: Exception) -> Exception:
@@ -79,7 +82,7 @@ class Guard:
         if isinstance(error, Unrecoverable):
             return error
         refused = any(map(self._sql.is_refusal, causes(error)))
-        if refused or (fault_of(error) is None and self._has_ended(ask=False)):
+        if refused or (fault_of(error) is None and self._has_ended()):
             ended = TransactionEnded()
             ended.__cause__ = error
             return ended
@@ -101,13 +104,12 @@ class Guard:
             return fault_of(error, follow_context=False) == "outage"
         return connection.invalidated
 
-    def _has_ended(self, *, ask: bool = True) -> bool:
+    def _has_ended(self) -> bool:
+        """As far as can be told without asking the driver."""
         connection = self._sql.connection
         if connection.invalidated:
             return False
         current = connection.get_transaction()
         if self._overreached or current is not self._transaction or self._database.was_closed():
             return True
-        return (current is not None and not current.is_active) or (
-            ask and self._sql.state() == "ended"
-        )
+        return current is not None and not current.is_active

@@ -91,7 +91,9 @@ class _Array(TypeDecorator[list[Any]]):
 
     def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> str:
         # PostgreSQL's text form of an array, which psycopg is several times slower to produce.
-        items = (str(each).replace("\\", "\\\\").replace('"', '\\"') for each in value or ())
+        if value and type(value[0]) is int:
+            return "{" + ",".join(map(str, value)) + "}"
+        items = [each.replace("\\", "\\\\").replace('"', '\\"') for each in value or ()]
         return escape('{"' + '","'.join(items) + '"}') if value else "{}"
 
 

@@ -140,10 +140,12 @@ class PostgreSql(Sql):
         self.flush()
 
     def state(self) -> Literal["open", "failed", "ended"]:
-        info = self.driver.info
+        # This runs twice for each message, and psycopg builds a new ``info`` each time.
+        raw = getattr(self.driver, "pgconn", None)
+        info, mark = (raw, _MARK.encode()) if raw else (self.driver.info, _MARK)
         if info.transaction_status in (_IDLE, _IN_ERROR):
             return "ended" if info.transaction_status == _IDLE else "failed"
-        marked = info.parameter_status(_MARK) == "on"
+        marked = info.parameter_status(mark) in ("on", b"on")
         if self._marked and not marked:
             self.connection.exec_driver_sql(f"MOVE 0 IN {self._seal}")
         self._marked = marked
