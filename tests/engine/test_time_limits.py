@@ -118,3 +118,14 @@ def test_a_thread_that_cannot_be_stopped_is_shown_runs_once_and_frees_its_mates(
     assert len(entered) == 1
     assert_only_it_failed(other, ledger)
     assert read_status(other.runtime, duration(60), None).slow_handlers == []
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_status_names_a_transaction_that_stays_open(endpoint):
+    e = endpoint()
+    with e.engine.connect() as other:
+        session = other.scalar(sa.text("SELECT pg_backend_pid() WHERE txid_current() > 0"))
+        assert read_status(e.runtime, duration(60), None).notes == []
+        e.now += duration(120)
+        [note] = read_status(e.runtime, duration(60), None).notes
+    assert f"session {session} has kept a transaction open" in note

@@ -36,6 +36,10 @@ class Broken(Message):
     hopeless: bool = False
 
 
+class Stuck(Message):
+    pass
+
+
 class Invoice(Saga, key="number"):
     number: str
 
@@ -78,6 +82,11 @@ def register(sagas, app):
     @sagas.handler
     def broken(message: Broken, ctx: Context):
         raise (Unrecoverable if message.hopeless else RuntimeError)(f"broke on {message.text}")
+
+    @sagas.handler(time_limit=0.3, attempts=1)
+    def stuck(message: Stuck, ctx: Context):
+        while True:
+            time.sleep(0.05)
 
     @app.task(name="shout", shared=False)
     def shout(text):

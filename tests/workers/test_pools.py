@@ -1,6 +1,6 @@
 import pytest
 
-from tests.workers.billing import Paid, noted
+from tests.workers.billing import Paid, Stuck, noted
 from tests.workers.clients import change, connect
 from tests.workers.sites import from_now, issue
 
@@ -33,6 +33,10 @@ def test_a_plain_worker_serves_tasks_sagas_and_the_satellite(billing, pool, brok
     assert overdue.at >= due.timestamp()
     site.wait_until(lambda: noted(site, "paid", "paid"))
     worker.wait_for_log("AN ORDINARY TASK")
-    assert worker.process.stop() == 0
     assert "Traceback" not in worker.logs()
+
+    site.sagas.send(Stuck())
+    [entry] = site.wait_until(site.sagas.failed.list)
+    assert "time limit of 0.3 s" in entry.error
+    assert worker.process.stop() == 0
     assert "Task shout" in worker.logs() and "Task celery_sagas.wake" not in worker.logs()

@@ -19,6 +19,7 @@ from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.pace import Pace
 from tests.contrib.django_project.depot.models import Entry
 from tests.contrib.django_project.depot.sagas import (
+    ENDINGS,
     Opened,
     Parcel,
     Write,
@@ -139,6 +140,18 @@ class Attempt(Case):
         (failed,) = self.batch("raise")
         assert "on purpose" in failed.error
         assert entries() == sorted(hooks) == ["a", "c"]
+
+    def test_what_a_handler_sends_in_a_block_goes_with_the_block(self):
+        assert (self.batch("undone"), entries()) == ([], ["a", "b", "c", "kept"])
+
+    def test_a_handler_that_ends_the_transaction_fails_alone(self):
+        # Django never closes an in-memory database.
+        for way in ENDINGS.keys() - ({"close"} if connection.vendor == "sqlite" else set()):
+            with self.subTest(way):
+                (failed,) = self.batch(way)
+                assert (b'"b"' in failed.body, entries()) == (True, ["a", "c"]), failed.error
+                sagas.failed.discard(failed)
+                Entry.objects.all().delete()
 
     def test_a_swallowed_error_is_blamed_on_its_own_message(self):
         (failed,) = self.batch("swallow")

@@ -60,6 +60,15 @@ def cut_connection():
     second.close()
 
 
+ENDINGS = {
+    "commit": transaction.commit,
+    "close": lambda: connection.close(),
+    "driver": lambda: connection.connection.commit(),
+    "COMMIT": lambda: connection.cursor().execute("COMMIT"),
+    "ROLLBACK": lambda: connection.cursor().execute("ROLLBACK"),
+}
+
+
 @sagas.handler
 def write(message: Write, ctx: Context) -> None:
     attempts.append(message.text)
@@ -76,6 +85,15 @@ def write(message: Write, ctx: Context) -> None:
     if message.then == "savepoint":
         with suppress(IntegrityError), transaction.atomic():
             Entry.objects.create(text=message.text)
+    if message.then == "undone":
+        with suppress(RuntimeError), transaction.atomic():
+            ctx.send(Write(text="by ctx"))
+            sagas.send(Write(text="by sagas"))
+            fail()
+        with transaction.atomic():
+            ctx.send(Write(text="kept"))
+    if message.then in ENDINGS:
+        ENDINGS[message.then]()
     if message.then == "session":
         insert = sa.text("INSERT INTO depot_entry (text) VALUES (:text)")
         with suppress(sa.exc.IntegrityError), ctx.session.begin_nested():
