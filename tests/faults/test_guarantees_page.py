@@ -10,7 +10,7 @@ LINK = re.compile(r'\]\((\.\./tests/\S+) "(\w+)"\)')
 def test_each_promise_links_to_tests_that_exist():
     text = PAGE.read_text()
     promises = [section for section in text.split("\n## ") if section[0].isdigit()]
-    assert len(promises) == 6
+    assert len(promises) == 8
     assert all(LINK.search(promise) for promise in promises)
 
     links = LINK.findall(text)
