@@ -93,7 +93,9 @@ class _Array(TypeDecorator[list[Any]]):
         if dialect.driver == "asyncpg":
             return [escape(each) if isinstance(each, str) else each for each in value or ()]
         # PostgreSQL's text form of an array, which psycopg is several times slower to produce.
-        items = (str(each).replace("\\", "\\\\").replace('"', '\\"') for each in value or ())
+        if value and type(value[0]) is int:
+            return "{" + ",".join(map(str, value)) + "}"
+        items = [each.replace("\\", "\\\\").replace('"', '\\"') for each in value or ()]
         return escape('{"' + '","'.join(items) + '"}') if value else "{}"
 
 
