@@ -254,12 +254,12 @@ def _from_json(
 ) -> sa.Executable:
     # One parameter, unpacked by the server, halves the cost of executemany on both sides.
     types = {f'"{name}"': table.c[name].type for name in columns}
-    known = ((UtcTime, "timestamp"), (sa.Boolean, "boolean"), (sa.Integer, "bigint"))
+    known = ((UtcTime, "timestamptz"), (sa.Boolean, "boolean"), (sa.Integer, "bigint"))
     record = ", ".join(
         f"{name} {next((sql for cls, sql in known if isinstance(kind, cls)), 'text')}"
         for name, kind in types.items()
     )
-    values = ", ".join(f"decode({n}, 'hex')" if kind is Bytes else n for n, kind in types.items())
+    values = ", ".join(_unpacked(name, kind) for name, kind in types.items())
     sql = (
         f"INSERT INTO {table.name} (endpoint, {', '.join(types)}) SELECT :p_endpoint, {values} "
         f"FROM json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({record})"
@@ -272,3 +272,9 @@ def _from_json(
         changes = ", ".join(f"{name} = excluded.{name}" for name in types)
         sql += f" ON CONFLICT ({target}) DO UPDATE SET {changes}"
     return sa.text(sql + " WHERE false" if on_conflict == "lock" else sql)
+
+
+def _unpacked(name: str, kind: object) -> str:
+    if isinstance(kind, UtcTime):
+        return f"timezone('UTC', {name})"
+    return f"decode({name}, 'hex')" if kind is Bytes else name
