@@ -102,11 +102,18 @@ class SagaRow:
     state_version: int = 0
     timeout_count: int = 0
     # "originator": where reply_to_originator goes. "then": what an abort publishes at its end.
-    # "calls": it has called a task.
+    # "calls": it has called a task. "parent": the address of the call that started it. "asks":
+    # the askers who still wait for its reply. "indexed": the fields that are in the lookups.
+    # "pages": some of its record is in the pages.
     meta: dict[str, Any] = field(default_factory=dict)
     started_at: datetime | None = None
     updated_at: datetime | None = None
     completed_at: datetime | None = None
+    # How many entries its journal has been given under its lock.
+    version: int = 0
+    paused_at: datetime | None = None
+    # "completed", "aborted" or "terminated". Format 1 leaves it out.
+    ending: str | None = None
 
     def is_live(self, saga_id: str | None) -> bool:
         """Whether that very instance is live, rather than a later one with its key."""
@@ -129,6 +136,10 @@ class TimeoutRow:
     due_at: datetime
     # "staged": it has its message row.
     status: Literal["waiting", "staged", "failed"] = "waiting"
+    # If it repeats: the rule, and the occurrence that this is, wherever it has been moved.
+    cron: str | None = None
+    zone: str | None = None
+    occurs_at: datetime | None = None
 
     def trigger(self) -> MessageRow:
         """The row that makes a worker fire this version of the timeout."""
@@ -176,8 +187,8 @@ class CallRow:
     attempt: int
     signature: bytes
     undo: bytes | None
-    # "on_success", "on_failure" and "timeout", as given to ctx.call. "hashed": the attempt whose
-    # deadline row has a key_hash.
+    # The options given to ctx.call. "hashed": the attempt whose deadline row has a key_hash.
+    # "unknown": it was given up, and may have had its effect. "child": the saga that it started.
     meta: dict[str, Any]
     headers: dict[str, str]
     result: bytes | None = None
@@ -185,6 +196,133 @@ class CallRow:
     position: int = 0
     # Set if its saga ended while an outcome could still matter.
     abandoned_at: datetime | None = None
+    # Format 1 leaves these out. The task id is set only if it is not the call's own id.
+    saga_type: str | None = None
+    key: str | None = None
+    task: str | None = None
+    task_id: str | None = None
+    job_id: str | None = None
+    since: datetime | None = None
+
+
+@dataclass
+class JobRow:
+    """One publication of a called or limited task, followed until the task ends."""
+
+    id: str
+    # "delayed" by its countdown, then "waiting" for a place in its limit, then "placed" and
+    # published. "loose": it may still run, but nothing waits for it.
+    status: Literal["delayed", "waiting", "placed", "loose", "finished"]
+    message_id: str
+    # A message or an envelope starts a child saga.
+    kind: Literal["task", "envelope", "message"]
+    type: str
+    destination: str | None
+    body: bytes
+    headers: dict[str, str]
+    # "row": the meta of the row to publish. "steps" and "queues": those of its tasks.
+    meta: dict[str, Any]
+    call_id: str | None
+    limit_name: str | None
+    share: str
+    since: datetime
+    # When its countdown ends, it began to wait, it is next checked on, or it stopped mattering.
+    due_at: datetime
+    checks: int = 0
+    deaths: int = 0
+    # No more of its tasks may start.
+    barred: bool = False
+
+    def row(self) -> MessageRow | OutboxRow:
+        content = self.body, self.headers, self.meta["row"]
+        if self.kind == "message":
+            return MessageRow(self.message_id, "message", self.type, *content)
+        return OutboxRow(self.message_id, self.kind, self.type, self.destination, *content)
+
+
+@dataclass
+class LeaseRow:
+    """The right to run one task of a job."""
+
+    id: str
+    job_id: str
+    status: Literal["free", "running", "done"] = "free"
+    worker: str | None = None
+    token: str | None = None
+    # A worker renews this while it runs the task, or holds its message unstarted.
+    held_until: datetime | None = None
+    # The task's own retries so far, and until when only its newest retry may start.
+    retries: int = 0
+    not_before: datetime | None = None
+    # What a finished task of a canvas returned, for when the canvas is published again.
+    result: bytes | None = None
+
+
+@dataclass
+class WorkerRow:
+    name: str
+    # "queues": those that it consumes.
+    meta: dict[str, Any]
+    # Whether it handles the endpoint's messages, and not only tasks.
+    serves: bool
+    seen_at: datetime
+    alive_until: datetime
+
+
+@dataclass
+class AnswerRow:
+    """Where an asker and a handler meet."""
+
+    message_id: str
+    # Tells this asking from an earlier one under the same id, which was withdrawn.
+    token: str
+    # "begun": a handler has committed, though with no reply yet.
+    status: Literal["waiting", "begun", "withdrawn", "replied", "rejected", "failed"]
+    at: datetime
+    # The reply; or, with no type, the reason as text.
+    type: str | None = None
+    body: bytes | None = None
+
+
+@dataclass
+class ScheduleRow:
+    """A task that repeats, and its next occurrence."""
+
+    key: str
+    type: str
+    body: bytes
+    headers: dict[str, str]
+    cron: str
+    zone: str
+    task_id: str
+    occurs_at: datetime
+    # That time, unless an operator has moved this occurrence.
+    due_at: datetime
+
+
+@dataclass
+class PageRow:
+    """Some turns of a workflow's record, from the one numbered ``first``."""
+
+    saga_id: str
+    first: int
+    body: bytes
+
+
+@dataclass
+class JournalRow:
+    event: str
+    at: datetime
+    saga_type: str
+    key: str
+    saga_id: str | None
+    type: str | None
+    message_id: str | None
+    body: bytes | None
+    # Any of "effects", "changes", "actor", "reason" and "error".
+    details: dict[str, Any]
+    # Set on a saga's last entry, which takes the others with it, and on one of no live saga.
+    expires_at: datetime | None = None
 
 
 @dataclass

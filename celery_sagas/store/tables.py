@@ -118,11 +118,15 @@ sagas = _table(
     sa.Column("started_at", UtcTime),
     sa.Column("updated_at", UtcTime),
     sa.Column("completed_at", UtcTime),
+    _count("version"),
+    sa.Column("paused_at", UtcTime),
+    sa.Column("ending", Token(16)),
     # The key comes first. With stale statistics, PostgreSQL would look for a list of keys by
     # reading the whole of the endpoint's range.
     sa.PrimaryKeyConstraint("key", "saga_type", "endpoint"),
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
+    _index("sagas_paused", "paused_at", having="paused_at"),
 )
 
 timeouts = _table(
@@ -140,6 +144,9 @@ timeouts = _table(
     _required("trigger_id", Token()),
     _required("due_at", UtcTime),
     _required("status", Token(16)),
+    sa.Column("cron", Name()),
+    sa.Column("zone", Name()),
+    sa.Column("occurs_at", UtcTime),
     _index("timeouts_due", "endpoint", "status", "due_at", "id"),
     _index("timeouts_saga", "saga_id", "due_at"),
     _index("timeouts_name", "saga_id", "name", having="name"),
@@ -202,8 +209,140 @@ calls = _table(
     sa.Column("result", Bytes),
     _count("position"),
     sa.Column("abandoned_at", UtcTime),
+    sa.Column("saga_type", Name()),
+    sa.Column("key", Name()),
+    sa.Column("task", Name()),
+    sa.Column("task_id", Name()),
+    sa.Column("job_id", Token()),
+    sa.Column("since", UtcTime),
+    _index("calls_status", "endpoint", "status", "id"),
+    _index("calls_task", "task_id", having="task_id"),
     _index("calls_saga", "saga_id", "status", "position"),
     _index("calls_abandoned", "endpoint", "abandoned_at", having="abandoned_at"),
+)
+
+jobs = _table(
+    "jobs",
+    sa.Column("id", Token(), primary_key=True),
+    _required("status", Token(16)),
+    _required("message_id", Name()),
+    _required("kind", Token(16)),
+    _required("type", Name()),
+    sa.Column("destination", Name()),
+    _required("body", Bytes),
+    _required("headers", JsonObject),
+    _required("meta", JsonObject),
+    sa.Column("call_id", Token()),
+    sa.Column("limit_name", Name()),
+    _required("share", Name()),
+    _required("since", UtcTime),
+    _required("due_at", UtcTime),
+    _count("checks"),
+    _count("deaths"),
+    _required("barred", sa.Boolean),
+    _index("jobs_due", "endpoint", "status", "due_at"),
+    _index(
+        "jobs_limit", "limit_name", "endpoint", "status", "share", "due_at", having="limit_name"
+    ),
+)
+
+leases = _table(
+    "leases",
+    sa.Column("id", Token(64), primary_key=True),
+    _required("job_id", Token()),
+    _required("status", Token(16)),
+    sa.Column("worker", Name()),
+    sa.Column("token", Token()),
+    sa.Column("held_until", UtcTime),
+    _count("retries"),
+    sa.Column("not_before", UtcTime),
+    sa.Column("result", Bytes),
+    _index("leases_job", "job_id"),
+    _index("leases_until", "endpoint", "held_until", having="held_until"),
+)
+
+workers = _table(
+    "workers",
+    _required("name", Name()),
+    _required("meta", JsonObject),
+    _required("serves", sa.Boolean),
+    _required("seen_at", UtcTime),
+    _required("alive_until", UtcTime),
+    sa.PrimaryKeyConstraint("endpoint", "name"),
+)
+
+# Small named values: whose turn it is in a limit, and how far a lookup has been indexed.
+registers = _table(
+    "registers",
+    _required("kind", Token(16)),
+    _required("name", Name()),
+    _required("value", JsonObject),
+    sa.PrimaryKeyConstraint("endpoint", "kind", "name"),
+)
+
+answers = _table(
+    "answers",
+    _required("message_id", Name()),
+    _required("token", Token()),
+    _required("status", Token(16)),
+    _required("at", UtcTime),
+    sa.Column("type", Name()),
+    sa.Column("body", Bytes),
+    sa.PrimaryKeyConstraint("message_id", "endpoint"),
+    _index("answers_at", "endpoint", "at"),
+)
+
+lookups = _table(
+    "lookups",
+    _required("saga_type", Name()),
+    _required("key", Name()),
+    # A hash of the endpoint, the saga type, the field and the value.
+    _required("entry", Token(32)),
+    _required("field", Name()),
+    _required("value", Name()),
+    sa.PrimaryKeyConstraint("entry", "key"),
+    _index("lookups_key", "key"),
+)
+
+schedules = _table(
+    "schedules",
+    _required("key", Name()),
+    _required("type", Name()),
+    _required("body", Bytes),
+    _required("headers", JsonObject),
+    _required("cron", Name()),
+    _required("zone", Name()),
+    _required("task_id", Token()),
+    _required("occurs_at", UtcTime),
+    _required("due_at", UtcTime),
+    sa.PrimaryKeyConstraint("endpoint", "key"),
+    _index("schedules_due", "endpoint", "due_at"),
+)
+
+# The older part of each workflow's record. The newest part is in its state.
+pages = _table(
+    "pages",
+    _required("saga_id", Token()),
+    _required("first", sa.Integer),
+    _required("body", Bytes),
+    sa.PrimaryKeyConstraint("saga_id", "first"),
+)
+
+journal = _table(
+    "journal",
+    sa.Column("seq", Serial, primary_key=True),
+    _required("event", Token(16)),
+    _required("at", UtcTime),
+    _required("saga_type", Name()),
+    _required("key", Name()),
+    sa.Column("saga_id", Token()),
+    sa.Column("type", Name()),
+    sa.Column("message_id", Name()),
+    sa.Column("body", Bytes),
+    _required("details", JsonObject),
+    sa.Column("expires_at", UtcTime),
+    _index("journal_key", "key", "seq"),
+    _index("journal_expires", "endpoint", "expires_at", having="expires_at"),
 )
 
 # The deduplication records.
