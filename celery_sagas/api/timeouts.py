@@ -11,6 +11,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.times import When
 
 OVERDUE_AFTER = timedelta(minutes=5)
+_LONGEST_REASON = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class ChangeRequest:
     operation_id: str | None = None
     actor: str | None = None
     reason: str | None = None
+
+
+def check_reason(reason: str | None) -> None:
+    if len(reason or "") > _LONGEST_REASON:
+        raise InvalidArgument(f"The reason is over the limit of {_LONGEST_REASON} characters.")
 
 
 def timeout_id(timeout: object) -> str:

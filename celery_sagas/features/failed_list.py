@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from celery_sagas.api.errors import InvalidArgument, NotFound
@@ -35,7 +35,7 @@ class FailedList:
 
     def get(self, id: FailedMessage | str) -> FailedMessage | None:
         with self._runtime.connect() as store:
-            return next((row.as_failed() for row in _find(store, id)), None)
+            return next((row.as_failed() for row in find(store, id)), None)
 
     def retry(
         self, id: FailedMessage | str, *, body: bytes | None = None, actor: str | None = None
@@ -43,34 +43,48 @@ class FailedList:
         """Handle the message again with all its retries, after replacing its body if asked."""
         if body is not None:
             check_size("The body", len(body), self._runtime.settings.max_bytes)
-        self._each(id, lambda draft, row: _retry(draft, row, body, actor))
+        self._decide(id, "retry", body, actor)
 
     def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
-        self._each(id, lambda draft, row: _discard(draft, row, actor))
+        self._decide(id, "discard", None, actor)
 
-    def _each(
-        self, id: FailedMessage | str, action: Callable[[Draft, StoredMessage], None]
+    def _decide(
+        self, id: FailedMessage | str, action: str, body: bytes | None, actor: str | None
     ) -> None:
         def work(draft: Draft, store: Store) -> None:
-            rows = _find(store, id)
-            # A timeout's saga is locked before its entry, as a handler that cancels it does.
-            draft.lock(row.address for row in rows if row.kind == "timeout" and row.address)
-            seqs = {row.seq for row in rows} - draft.settled.keys()
-            locked = store.failed.with_ids({row.message_id for row in rows}, lock=True)
-            rows = [row for row in locked if row.seq in seqs]
-            if not rows:
+            if not decide(draft, store, find(store, id), action, body, actor):
                 raise NotFound(
                     f"The failed list has no message {getattr(id, 'id', id)!r}. It may have been "
                     "retried or discarded already."
                 )
-            for row in rows:
-                action(draft, row)
 
         callers.in_draft(self._runtime, None, work)
 
 
-def _find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
+def decide(
+    draft: Draft,
+    store: Store,
+    seen: Sequence[StoredMessage],
+    action: str,
+    body: bytes | None,
+    actor: str | None,
+) -> int:
+    """Retry or discard the entries that are still as they were seen. Returns how many were."""
+    # A timeout's saga is locked before its entry, as a handler that cancels it does.
+    draft.lock(row.address for row in seen if row.kind == "timeout" and row.address)
+    wanted = {(row.seq, row.failed_at) for row in seen if row.seq not in draft.settled}
+    locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
+    rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
+    for row in rows:
+        if action == "retry":
+            _retry(draft, row, body, actor)
+        else:
+            _discard(draft, row, actor)
+    return len(rows)
+
+
+def find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
     if isinstance(entry, FailedMessage):
         return [row for row in store.failed.with_ids([entry.id]) if row.seq == entry.seq]
     exact = check_name("A message id", str(entry))

@@ -16,7 +16,7 @@ from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
-from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
+from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, check_reason, timeout_id
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.features import callers
@@ -26,7 +26,6 @@ from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, Ti
 from celery_sagas.store.store import Store
 
 _TICK = timedelta(microseconds=1)
-_LONGEST_REASON = 4096
 
 
 class TimeoutList:
@@ -150,6 +149,8 @@ class TimeoutList:
     ) -> Timeout | None:
         def work(draft: Draft, store: Store) -> tuple[str | None, Timeout | None]:
             found = store.read_timeouts([str(request.timeout_id)])
+            draft.lock(Address(row.saga_type, row.key) for row in found)
+            self._check_locked(store, request)
             if not found:
                 return "TimeoutNotFound", None
             change, row = apply(draft, found[0], self._with_payload(request, found[0], message))
@@ -163,6 +164,9 @@ class TimeoutList:
         else:
             detail = f"is at version {timeout.version}, not {request.expected_version}"
         raise ChangeRejected(reason, f"timeout {request.timeout_id} {detail}.")
+
+    def _check_locked(self, store: Store, request: ChangeRequest) -> None:
+        """A subclass may refuse a change here, while nothing else can change the timeout."""
 
     def _with_payload(
         self, request: ChangeRequest, row: TimeoutRow, message: Message | None
@@ -224,8 +228,7 @@ def signed(
 ) -> ChangeRequest:
     if expected_version is not None and type(expected_version) is not int:
         raise InvalidArgument(f"expected_version={expected_version!r} is not a whole number.")
-    if len(reason or "") > _LONGEST_REASON:
-        raise InvalidArgument(f"The reason is over the limit of {_LONGEST_REASON} characters.")
+    check_reason(reason)
     return replace(
         request,
         expected_version=expected_version,

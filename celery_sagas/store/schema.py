@@ -10,7 +10,7 @@ from celery_sagas.store.database import Database
 from celery_sagas.store.tables import VERSION_TABLE
 
 # The newest revision in alembic/versions. Revisions are numbered, so they compare as text.
-REVISION = "0002"
+REVISION = "0003"
 
 # Alembic keeps the running migration in module globals.
 _alembic_in_use = threading.Lock()

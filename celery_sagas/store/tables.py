@@ -214,3 +214,35 @@ seen = _table(
     sa.PrimaryKeyConstraint("endpoint", "message_id"),
     _index("seen_at", "endpoint", "seen_at"),
 )
+
+# Operators' changes to many things at once, and what each has still to change.
+bulk = _table(
+    "bulk",
+    _required("id", Token()),
+    _required("kind", Token(16)),
+    _required("action", Token(16)),
+    _required("details", JsonObject),
+    _required("filters", JsonObject),
+    _required("status", Token(16)),
+    _required("total", sa.Integer),
+    _required("changed", sa.Integer),
+    _required("skipped", sa.Integer),
+    sa.Column("actor", Name()),
+    sa.Column("reason", LongText),
+    sa.Column("stopped_by", Name()),
+    _required("started_at", UtcTime),
+    _required("updated_at", UtcTime),
+    _required("ages_from", UtcTime),
+    sa.PrimaryKeyConstraint("endpoint", "id"),
+    _index("bulk_age", "endpoint", "ages_from"),
+)
+
+bulk_batches = _table(
+    "bulk_batches",
+    sa.Column("seq", Serial, primary_key=True),
+    _required("bulk_id", Token()),
+    _required("targets", LongText),
+    _required("ages_from", UtcTime),
+    _index("bulk_batches_next", "bulk_id", "seq"),
+    _index("bulk_batches_age", "endpoint", "ages_from"),
+)

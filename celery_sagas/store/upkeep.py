@@ -23,7 +23,7 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import calls, history, messages, outbox, sagas, seen, slow, timeouts
+from celery_sagas.store.tables import bulk, bulk_batches, calls, history, messages, outbox, sagas, seen, slow, timeouts
 
 _m = messages.c
 
@@ -66,6 +66,14 @@ _PRUNE = [
         _expired(seen.c.seen_at, "seen_at", seen.c.message_id),
     ),
     Sweep(delete_using(calls), _expired(calls.c.abandoned_at, "calls_abandoned", calls.c.id)),
+    Sweep(
+        delete_using(bulk).where(bulk.c.endpoint == ENDPOINT),
+        _expired(bulk.c.ages_from, "bulk_age", bulk.c.id),
+    ),
+    Sweep(
+        delete_using(bulk_batches),
+        _expired(bulk_batches.c.ages_from, "bulk_batches_age", bulk_batches.c.seq),
+    ),
 ]
 _PRUNE_SLOW = sa.delete(slow).where(slow.c.endpoint == ENDPOINT, slow.c.alive_until < MOMENT)
 _EXPIRED_MARKERS = _expired(sagas.c.completed_at, "sagas_completed", sagas.c.saga_type, sagas.c.key)

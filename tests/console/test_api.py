@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.admin.console import queries
+from celery_sagas.admin.console.web import bulk_pages
+from celery_sagas.admin.operations import bulk
 from celery_sagas.console import create_console
 from tests.console.billing import Invoice, Issued, Paid
 from tests.console.helpers import DUE, check_of, fail, issue
@@ -116,7 +117,8 @@ def test_failed_messages_are_discarded_by_filter_as_of_the_preview(site, client)
 def test_a_bulk_change_that_takes_several_requests_moves_each_timeout_once(
     site, client, monkeypatch
 ):
-    monkeypatch.setattr(queries, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(bulk_pages, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(bulk, "BATCH", 2)
     due = DUE.replace(year=2080)
     site.sagas.send_many([Issued(number=f"bulk-{n}", due=due) for n in range(3)])
     change = {"due_after": "2080-01-01 UTC", "due_before": "2081-01-01 UTC"}
@@ -125,9 +127,12 @@ def test_a_bulk_change_that_takes_several_requests_moves_each_timeout_once(
     site.wait_until(lambda: preview()["count"] == 3)
     confirmed = {**change, "as_of": preview()["as_of"]}
 
-    answers = [client.post("/api/timeouts/bulk", json=confirmed).json for _ in range(2)]
+    answers = [client.post("/api/timeouts/bulk", json=confirmed).json for _ in range(3)]
 
-    assert [(each["changed"], each["done"]) for each in answers] == [(3, False), (0, True)]
+    assert [(each["changed"], each["done"]) for each in answers] == [(2, False), (1, True), (0, True)]
+    stored = client.get(f"/api/bulk/{answers[0]['id']}").json
+    assert (stored["status"], stored["changed"], stored["total"]) == ("done", 3, 3)
+    assert (preview()["count"], preview()["already_done"]) == (0, 3)
     assert {check_of(site, f"bulk-{n}").due_at for n in range(3)} == {due + timedelta(days=1)}
 
 

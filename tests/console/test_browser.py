@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
-from celery_sagas.admin.console import queries
+from celery_sagas.admin.operations import Operations
 from celery_sagas.console import create_console
 from tests.console.billing import Extended, Invoice, Issued
 from tests.console.browser import chromium, new_page
@@ -132,10 +132,9 @@ def test_failed_messages_are_retried_in_bulk(site, page):
     expect(page.get_by_role("status")).to_contain_text("Changed 2 of 2 failed messages")
 
 
-def test_a_bar_of_the_chart_leads_to_its_timeouts_which_move_in_bulk(site, page, monkeypatch):
-    monkeypatch.setattr(queries, "SLICE_SECONDS", 0)
+def test_a_bar_of_the_chart_leads_to_its_timeouts_which_move_in_bulk(site, page):
     bystander = issue(site)
-    due = queries.Operations(site.sagas).now() + timedelta(days=10)
+    due = Operations(site.sagas).now() + timedelta(days=10)
     site.sagas.send_many([Issued(number=f"soon-{n}", due=due) for n in range(3)])
     site.wait_until(lambda: all(site.sagas.state(Invoice, f"soon-{n}") for n in range(3)))
     page.goto("/timeouts")
@@ -147,7 +146,7 @@ def test_a_bar_of_the_chart_leads_to_its_timeouts_which_move_in_bulk(site, page,
 
     press(page, "Reschedule 3 timeouts")
 
-    expect(page.get_by_role("heading")).to_have_text("Done")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Done")
     expect(page.get_by_role("status")).to_contain_text("Changed 3 of 3 timeouts")
     assert {check_of(site, f"soon-{n}").due_at for n in range(3)} == {due + timedelta(hours=1)}
     assert site.sagas.timeouts.get(bystander.id) == bystander

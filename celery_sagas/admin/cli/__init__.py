@@ -18,6 +18,7 @@ _COMMANDS = {
     "status": ("status", "status"),
     "timeouts": ("timeouts", "timeouts"),
     "failed": ("failed", "failed"),
+    "bulk": ("bulk", "bulk"),
     "list": ("instances", "list_sagas"),
     "show": ("instances", "show"),
     "send": ("send", "send"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from datetime import tzinfo
 from functools import partial
 from typing import Any
@@ -13,18 +12,30 @@ from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
-from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section
+from celery_sagas.admin.cli.output import remark, echo, echo_body, echo_fields, echo_json, echo_section
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import FailedFilter, Operations, Progress
+from celery_sagas.admin.operations import FailedFilter, Operations, StoredMessage
+from celery_sagas.admin.operations.failed import Action
 
 _filters = options.together(
     click.option("--type", metavar="NAME", help="Only of this message type."),
     click.option("--error", metavar="TEXT", help="Only those whose error contains this text."),
+    click.option("--kind", metavar="ID", help="Only this kind of failure, as `kinds` lists it."),
+    click.option("--saga", metavar="NAME", help="Only those for this saga type."),
+    click.option("--key", help="Only those for sagas with this key."),
     click.option("--failed-after", metavar="TIME", help="Only those that failed since, as in -2h."),
     click.option("--failed-before", metavar="TIME", help="Only those that failed before."),
     options.zone,
 )
-_change = options.together(click.argument("id", required=False), _filters, options.bulk)
+_entry = click.option(
+    "--entry",
+    type=click.IntRange(0, 2**63 - 1),
+    metavar="N",
+    help="Which one, if several sagas' shares of the message failed.",
+)
+_change = options.together(click.argument("id", required=False), _entry, _filters, options.bulk)
+_VERBS = {"retry": ("Retry", "Retrying"), "discard": ("Discard", "Discarded")}
+_KINDS_SHOWN = 20
 
 
 @click.group()
@@ -44,13 +55,31 @@ def list_failed(limit: int | None, everything: bool, as_json: bool, **filters: A
 
 
 @failed.command()
+@_filters
+@options.as_json
+def kinds(as_json: bool, **filters: Any) -> None:
+    """Count the failed messages by kind of failure."""
+    operations = current_operations()
+    found = operations.failed.kinds(_filter(operations, **filters))
+    if as_json:
+        echo_json(found)
+    elif found:
+        Views(operations.now(), None).kinds(found)
+    else:
+        echo("No failed messages.")
+
+
+@failed.command()
 @click.argument("id")
+@_entry
 @options.zone
 @options.as_json
-def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
+def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None:
     """Show a failed message with its traceback."""
     operations = current_operations()
-    message = operations.failed.get(id)
+    message, *others = operations.failed.entries(id, entry)
+    for other in others:
+        remark(f"{_owner(other) or 'Another entry'} has this id too: see --entry {other.entry}.")
     if as_json:
         echo_json(message)
         return
@@ -58,10 +87,14 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
     echo_fields(
         {
             "Id": message.id,
+            "Entry": message.entry if others else None,
             "Type": message.type,
+            "Saga": _owner(message),
+            "Came before": " or ".join(message.awaits),
             "Stored": views.when(message.stored_at),
             "Failed": views.when(message.failed_at),
             "Attempts": message.attempts,
+            "Warning": message.dropped_by and _dropping(message.dropped_by),
         }
     )
     if message.headers:
@@ -80,10 +113,7 @@ def retry(id: str | None, body: str | None, **given: Any) -> None:
     """Retry one message, or all that match the filters."""
     if id is None and body is not None:
         raise click.UsageError("--body changes one message. Give its ID.")
-    operations = current_operations()
-    _change_many(operations, operations.failed.retry_all, ("Retry", "Retrying"), id, **given)
-    if id is not None:
-        operations.failed.retry(id, body=inline_or_file(body))
+    if _change_some("retry", id, inline_or_file(body), **given):
         echo(f"Message {id} is ready. The next free worker handles it.")
 
 
@@ -91,33 +121,65 @@ def retry(id: str | None, body: str | None, **given: Any) -> None:
 @_change
 def discard(id: str | None, **given: Any) -> None:
     """Delete one message for good, or all that match the filters."""
-    operations = current_operations()
-    _change_many(operations, operations.failed.discard_all, ("Discard", "Discarded"), id, **given)
-    if id is not None:
-        operations.failed.discard(id)
+    if _change_some("discard", id, None, **given):
         echo(f"Message {id} is discarded.")
 
 
-def _change_many(
-    operations: Operations,
-    change: Callable[..., Iterator[Progress]],
-    verb: tuple[str, str],
+def _change_some(
+    action: Action,
     id: str | None,
+    body: str | None,
     *,
+    entry: int | None,
     everything: bool,
     dry_run: bool,
     yes: bool,
     **filters: Any,
-) -> None:
-    """With an id, only checks that no filter came with it."""
+) -> bool:
+    """Returns whether it was one message, by its id."""
+    operations = current_operations()
     where = _filter(operations, **filters)
     filtered = where != FailedFilter()
     options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
-    if id is None:
-        preview = operations.failed.preview(where)
-        table = Views(preview.as_of, filters["zone"]).failed
-        steps = change(where, as_of=preview.as_of)
-        run_bulk(preview, table, steps, noun="failed message", verb=verb, dry_run=dry_run, yes=yes)
+    if id is not None:
+        shares = operations.failed.entries(id, entry)
+        for saga in operations.failed.decide(action, id, entry, body=body):
+            remark(_dropping(saga))
+        if len(shares) > 1:
+            remark(f"That covers all {len(shares)} entries with this id. --entry picks one.")
+        return True
+    if entry is not None:
+        raise click.UsageError("--entry is about one message. Give its ID.")
+    now = operations.now()
+    preview, views = operations.failed.preview(where, action, now), Views(now, filters["zone"])
+    warnings = []
+    if len(preview.kinds) > 1:
+        views.kinds(preview.kinds[:_KINDS_SHOWN])
+        echo()
+        warnings.append(f"These are {len(preview.kinds):,} kinds of failure. --kind picks one.")
+    if preview.dropped:
+        among = "them" if preview.checked == preview.count else f"the latest {preview.checked:,}"
+        warnings.append(f"{preview.dropped:,} of {among} would be dropped: their sagas have ended.")
+    run_bulk(
+        operations.bulk,
+        operations.failed.order(where, action, now),
+        preview,
+        views.failed,
+        filters=filters,
+        verb=_VERBS[action],
+        warnings=warnings,
+        dry_run=dry_run,
+        yes=yes,
+    )
+    return False
+
+
+def _owner(message: StoredMessage) -> str | None:
+    return None if message.key is None else f"{message.saga_type} {message.key}"
+
+
+def _dropping(saga: str) -> str:
+    return f"{saga} has ended, so on a retry it drops the message unhandled."
 
 
 def _filter(
@@ -126,7 +188,7 @@ def _filter(
     failed_after: str | None,
     failed_before: str | None,
     zone: tzinfo | None,
-    **texts: str | None,
+    **texts: Any,
 ) -> FailedFilter:
     now = operations.now()
     return FailedFilter(

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import click
 
 from celery_sagas.admin.cli.output import counted, echo, remark
 from celery_sagas.admin.operations import Page, Preview, Progress
+from celery_sagas.admin.operations.bulk import Bulk, Order
+from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.ids import new_id
+from celery_sagas.store.bulk import BulkRow
 from celery_sagas.admin.operations.plain import plain
 
 T = TypeVar("T")
 
 _TABLE_ROWS = 50
 _PAGE = 500
+_AGAIN = "Run the same command again to do the rest."
 
 
 class Pages(Protocol[T]):
@@ -47,43 +52,60 @@ def echo_list(
 
 
 def run_bulk(
+    bulk: Bulk[Any],
+    order: Order,
     preview: Preview[T],
     table: Callable[[list[T]], None],
-    steps: Iterator[Progress],
     *,
-    noun: str,
+    filters: Mapping[str, object],
     verb: tuple[str, str],
     detail: str = "",
+    warnings: Sequence[str] = (),
+    reason: str | None = None,
     dry_run: bool,
     yes: bool,
 ) -> None:
-    """Show, ask, then run `steps`. `verb` is the imperative and the past: Move, Moved."""
+    """Show, ask, then make the change. `verb` is the imperative and the past: Move, Moved."""
+    noun = order.kind.removesuffix("s")
     if not preview.count:
         echo(f"No {noun}s to {verb[0].lower()}.")
         return
     table(preview.sample)
     if rest := preview.count - len(preview.sample):
         echo(f"... and {rest:,} more")
+    for warning in warnings:
+        echo(warning)
     proposal = f"{verb[0]} {counted(preview.count, noun)}{detail}"
     if dry_run:
         echo(f"Would {proposal[0].lower()}{proposal[1:]}.")
         return
     if not yes:
         click.confirm(f"{proposal}?", abort=True, err=True)
-    done = follow(steps, preview.count, proposal)
-    echo(f"{verb[1]} {counted(done.changed, noun)}{detail}.")
-    if (left := preview.count - done.changed) > 0:
-        echo(f"Left alone: {left:,} that something else changed after the preview.")
+    typed = {name: value for name, value in filters.items() if value and name != "zone"}
+    row = bulk.start(order, id=new_id(), filters=typed, previewed=preview.count, reason=reason)
+    row = finish(bulk, row, _AGAIN, proposal)
+    echo(f"{verb[1]} {counted(row.changed, noun)}{detail}.")
+    if row.skipped:
+        echo(f"Left alone: {row.skipped:,} that something else changed after the preview.")
 
 
-def follow(steps: Iterator[Progress], total: int, label: str) -> Progress:
+def finish(bulk: Bulk[Any], row: BulkRow, advice: str, label: str = "") -> BulkRow:
+    steps = (Progress(each.changed, each.skipped) for each in bulk.steps(row.id))
+    follow(steps, row.total, label or f"{row.action.capitalize()} {row.kind}", advice)
+    if (row := bulk.get(row.id)).status == "stopped":
+        who = f" by {row.stopped_by}" if row.stopped_by else ""
+        raise ChangeRejected("Stopped", f"It was stopped{who}, after {row.changed:,} {row.kind}.")
+    return row
+
+
+def follow(steps: Iterator[Progress], total: int, label: str, advice: str = _AGAIN) -> Progress:
     done = Progress()
     with click.progressbar(length=total, label=label, show_pos=True, file=sys.stderr) as bar:
         try:
             for done in steps:
                 bar.update(done.changed + done.skipped - bar.pos)
         except BaseException:
-            remark(f"\nStopped after {done.changed:,}. Run the same command again to do the rest.")
+            remark(f"\nStopped after {done.changed:,}. {advice}")
             raise
     return done
 

@@ -31,7 +31,7 @@ from celery_sagas.admin.operations.plain import plain
 @options.as_json
 def status(max_age: timedelta, max_failed: int | None, zone: tzinfo | None, as_json: bool) -> None:
     """Count the waiting work, and fail if any is overdue. For probes."""
-    now = current_operations().status(max_age=max_age, max_failed=max_failed)
+    now = current_operations().status(max_age=max_age, max_failed=max_failed, zone=zone)
     if as_json:
         echo_json({"ok": now.ok, **plain(now)})
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import timedelta, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,13 @@ from celery_sagas.admin.cli.output import (
     echo_fields,
     echo_json,
     echo_section,
+    remark,
 )
 from celery_sagas.admin.cli.views import Views, flag
 from celery_sagas.admin.operations import BulkChange, Operations, TimeoutFilter
 from celery_sagas.admin.operations.plain import plain
-from celery_sagas.admin.operations.times import format_duration
+from celery_sagas.admin.operations.moves import describe
+from celery_sagas.admin.operations.times import Shift
 
 _filters = options.together(
     click.option("--saga", metavar="NAME", help="Only of this saga type."),
@@ -101,19 +103,19 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
 def reschedule(at: str | None, by: timedelta | None, payload: str | None, **given: Any) -> None:
     """Move one timeout, or all that match the filters."""
     request = _Request.of(**given)
-    due = options.typed_time(at, given["zone"], request.operations.now())
+    due = options.typed_time(at, given["zone"], request.now)
     if request.id is None:
         if payload is not None:
             raise click.UsageError("--payload changes one timeout. Give its ID.")
-        detail = f" to {request.views.time(due)}" if by is None else f" by {format_duration(by)}"
-        request.change_all(
-            BulkChange("reschedule", due, by, request.run), ("Move", "Moved"), detail
-        )
+        shift = None if by is None else Shift(by)
+        request.change_all(BulkChange("reschedule", due, shift, request.run), ("Move", "Moved"))
         return
     moved = request.operations.timeouts.reschedule(
         request.id, at=due, by=by, payload=inline_or_file(payload), **request.conditions
     )
     echo(f"Timeout {moved.id} is due {request.views.when(moved.due_at)}, version {moved.version}.")
+    if (at or by) and moved.due_at < request.now:
+        remark("That time is in the past, so the next free worker fires it.")
 
 
 @timeouts.command()
@@ -145,9 +147,11 @@ class _Request:
     """What the three changes have in common."""
 
     operations: Operations
+    now: datetime
     views: Views
     id: str | None
     where: TimeoutFilter
+    filters: dict[str, Any]
     conditions: dict[str, Any]
     run: str
     dry_run: bool
@@ -174,25 +178,30 @@ class _Request:
         if id is None and expected_version is not None:
             raise click.UsageError("--expected-version is about one timeout. Give its ID.")
         conditions = {"expected_version": expected_version, "reason": reason}
-        views = Views(operations.now(), filters["zone"])
-        return cls(operations, views, id, where, conditions, run, dry_run, yes)
+        now = operations.now()
+        views = Views(now, filters["zone"])
+        return cls(operations, now, views, id, where, filters, conditions, run, dry_run, yes)
 
-    def change_all(self, change: BulkChange, verb: tuple[str, str], detail: str = "") -> None:
-        bulk = self.operations.bulk
-        preview = bulk.preview(self.where, change)
+    def change_all(self, change: BulkChange, verb: tuple[str, str]) -> None:
+        timeouts = self.operations.timeouts
+        preview = timeouts.preview(self.where, change, self.now)
         if preview.already_done:
             echo(
                 f"Leaving out {counted(preview.already_done, 'timeout')} that already had this "
                 "change. To repeat it on purpose, add --run with a new name."
             )
-        reason = self.conditions["reason"]
+        new_times = preview.new_times if change.action == "reschedule" else ()
+        past = f"The new time of {preview.in_past:,} of them is in the past, so they fire at once."
         run_bulk(
+            self.operations.bulk,
+            timeouts.order(self.where, change, self.now),
             preview,
-            self.views.timeouts,
-            bulk.apply(self.where, change, as_of=preview.as_of, reason=reason),
-            noun="timeout",
+            partial(self.views.timeouts, new_times=new_times),
+            filters=self.filters,
             verb=verb,
-            detail=detail,
+            detail=describe(change.details(), self.views.time),
+            warnings=[past] if preview.in_past else [],
+            reason=self.conditions["reason"],
             dry_run=self.dry_run,
             yes=self.yes,
         )

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
 from datetime import datetime, timezone, tzinfo
 
 from celery_sagas import Timeout
 from celery_sagas.admin.cli.output import echo_table, shortened
 from celery_sagas.admin.operations import Event, SagaSummary, StoredMessage
+from celery_sagas.admin.operations.causes import FailureKind
+from celery_sagas.admin.operations.moves import describe
+from celery_sagas.store.bulk import BulkRow
 from celery_sagas.admin.operations.times import format_relative, format_time
 
 
@@ -21,12 +27,12 @@ class Views:
     def when(self, moment: datetime | None) -> str | None:
         return f"{self.time(moment)} ({format_relative(moment, self._now)})" if moment else None
 
-    def timeouts(self, timeouts: list[Timeout]) -> None:
+    def timeouts(self, timeouts: list[Timeout], new_times: Sequence[datetime] = ()) -> None:
         echo_table(
-            ("id", "saga", "key", "type", "name", "due", "version", "status"),
+            ("id", "saga", "key", "type", "name", "due", "new time", "version", "status"),
             (
-                (t.id, t.saga_type, t.key, t.type, t.name, self.when(t.due_at), t.version, flag(t))
-                for t in timeouts
+                (t.id, t.saga_type, t.key, t.type, t.name, self.when(t.due_at), new, t.version, flag(t))
+                for t, new in zip_longest(timeouts, map(self.time, new_times))
             ),
         )
 
@@ -57,20 +63,45 @@ class Views:
         )
 
     def failed(self, messages: list[StoredMessage]) -> None:
+        ids = Counter(m.id for m in messages)
         echo_table(
-            ("id", "type", "failed", "attempts", "error"),
+            ("id", "entry", "type", "saga", "key", "failed", "attempts", "error"),
             (
-                (m.id, m.type, self.when(m.failed_at), m.attempts, shortened(m.cause))
+                (
+                    *(m.id, m.entry if ids[m.id] > 1 else None, m.type, m.saga_type, m.key),
+                    *(self.when(m.failed_at), m.attempts, shortened(m.cause)),
+                )
                 for m in messages
             ),
         )
 
+    def kinds(self, kinds: list[FailureKind]) -> None:
+        rows = ((k.id, f"{k.count:,}", k.type, shortened(k.cause, 120)) for k in kinds)
+        echo_table(("kind", "count", "type", "error"), rows)
+
     def messages(self, messages: list[StoredMessage]) -> None:
         echo_table(
-            ("id", "type", "status", "stored", "error"),
+            ("id", "type", "status", "stored", "awaits", "until", "error"),
             (
-                (m.id, m.type, m.status, self.when(m.stored_at), shortened(m.cause))
+                (
+                    *(m.id, m.type, m.status, self.when(m.stored_at), " or ".join(m.awaits)),
+                    *(self.when(m.until), shortened(m.cause)),
+                )
                 for m in messages
+            ),
+        )
+
+    def bulk(self, rows: list[BulkRow]) -> None:
+        echo_table(
+            ("id", "change", "status", "changed", "left alone", "started", "by", "reason"),
+            (
+                (
+                    r.id,
+                    f"{r.action} {r.total:,} {r.kind}{describe(r.details, self.time)}",
+                    *(r.status, f"{r.changed:,}", f"{r.skipped:,}", self.time(r.started_at)),
+                    *(r.actor, r.reason),
+                )
+                for r in rows
             ),
         )
 

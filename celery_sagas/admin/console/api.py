@@ -7,17 +7,17 @@ from flask import g
 from celery_sagas.admin.console.queries import (
     ApplyToFailed,
     ApplyToTimeouts,
+    Decision,
+    Entry,
     FailedQuery,
     Retry,
     SagaKey,
     SagaQuery,
-    TimeoutsChange,
     operations,
-    work_on,
 )
 from celery_sagas.admin.console.results import (
-    Preview,
-    Progress,
+    FailedPreview,
+    TimeoutsPreview,
     Saga,
     SagaDetail,
     Status,
@@ -26,6 +26,8 @@ from celery_sagas.admin.console.results import (
     TimeoutDetail,
 )
 from celery_sagas.admin.console.web.api import Api
+from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of
+from celery_sagas.admin.console.web.bulk_pages import TimeoutsChange
 from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import (
     Change,
@@ -67,16 +69,16 @@ def due_chart(query: TimeoutQuery, span: Span) -> object:
     return {"items": operations().timeouts.due_chart(query.where(), edges), "next": None}
 
 
-@api.route("POST", "/timeouts/bulk/preview", Preview[Timeout])
+@api.route("POST", "/timeouts/bulk/preview", TimeoutsPreview)
 def preview_timeouts(body: TimeoutsChange) -> object:
     """What a change to every matching timeout would touch."""
-    return operations().bulk.preview(body.where(), body.change())
+    return body.preview(g.now)
 
 
-@api.route("POST", "/timeouts/bulk", Progress)
+@api.route("POST", "/timeouts/bulk", Progress, errors=(409,))
 def change_timeouts(body: ApplyToTimeouts) -> object:
     """Make a previewed change. Repeat the request until it is done."""
-    return _progress(body)
+    return progress_of(body, body, TimeoutQuery)
 
 
 @api.route("GET", "/timeouts/<id>", TimeoutDetail, errors=(404,))
@@ -127,36 +129,41 @@ def list_failed(query: FailedQuery, paging: Paging) -> object:
     return operations().failed.list(query.where(), **paging.model_dump())
 
 
-@api.route("POST", "/failed/bulk/preview", Preview[StoredMessage])
+@api.route("POST", "/failed/bulk/preview", FailedPreview)
 def preview_failed(body: FailedQuery) -> object:
     """What retrying or discarding every matching message would touch."""
-    return operations().failed.preview(body.where())
+    return operations().failed.preview(body.where(), "retry", g.now)
 
 
-@api.route("POST", "/failed/bulk", Progress)
+@api.route("POST", "/failed/bulk", Progress, errors=(409,))
 def change_failed(body: ApplyToFailed) -> object:
     """Retry or discard the previewed messages. Repeat the request until it is done."""
-    return _progress(body)
+    return progress_of(body, body, FailedQuery)
 
 
 @api.route("GET", "/failed/<path:id>", StoredMessage, errors=(404,))
-def get_failed(id: str) -> object:
+def get_failed(id: str, query: Entry) -> object:
     """A failed message, with its traceback."""
-    return operations().failed.get(id)
+    return operations().failed.get(id, query.entry)
 
 
-@api.route("POST", "/failed/<path:id>/retry", errors=(404,))
+@api.route("POST", "/failed/<path:id>/retry", errors=_CHANGE)
 def retry(id: str, body: Retry) -> None:
     """Put a failed message back in line, with a new body if one is given."""
-    operations().failed.retry(id, body=as_text(body.body))
+    operations().failed.decide(
+        "retry",
+        id,
+        body.entry,
+        body=as_text(body.body),
+        failed_at=body.expected_failed_at,
+        allow_ended=body.allow_ended,
+    )
 
 
-@api.route("POST", "/failed/<path:id>/discard", errors=(404,))
-def discard(id: str) -> None:
+@api.route("POST", "/failed/<path:id>/discard", errors=_CHANGE)
+def discard(id: str, body: Decision) -> None:
     """Drop a failed message for good."""
-    operations().failed.discard(id)
+    operations().failed.decide("discard", id, body.entry, failed_at=body.expected_failed_at)
 
 
-def _progress(change: ApplyToTimeouts | ApplyToFailed) -> Progress:
-    progress, done = work_on(change)
-    return Progress(changed=progress.changed, skipped=progress.skipped, done=done)
+add_bulk_routes(api)

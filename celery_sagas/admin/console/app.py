@@ -8,8 +8,9 @@ from flask import Flask, g
 
 from celery_sagas.admin.console import pages
 from celery_sagas.admin.console.api import api
-from celery_sagas.admin.console.bulk_pages import bulk
-from celery_sagas.admin.console.queries import operations
+from celery_sagas.admin.console.failed_pages import failed
+from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
+from celery_sagas.admin.console.queries import FAILED, operations
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.inputs import TimeoutQuery
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
@@ -34,7 +35,7 @@ def create_console(
 
     def operations_for_request() -> Operations:
         check_tables()
-        return Operations(sagas, actor=g.actor)
+        return Operations(sagas, actor=g.actor, submission=g.submission)
 
     app = create_shell(
         "celery_sagas.admin.console",
@@ -46,10 +47,12 @@ def create_console(
             "Timeouts": ("/timeouts", _overdue),
             "Sagas": ("/sagas", None),
             "Failed": ("/failed", _failed),
+            "Bulk": ("/bulk", lambda: len(operations().bulk.unfinished())),
         },
     )
     timeouts = TimeoutPages(TimeoutQuery, ("pending", "overdue", "failed")).blueprint
-    for blueprint in (pages.overview, timeouts, pages.sagas, pages.failed, bulk, api.blueprint):
+    bulk = BulkPages([TIMEOUTS, FAILED]).blueprint
+    for blueprint in (pages.overview, timeouts, pages.sagas, failed, bulk, api.blueprint):
         app.register_blueprint(blueprint)
     return app
 

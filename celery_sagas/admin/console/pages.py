@@ -1,6 +1,6 @@
-"""The overview, the sagas and the failed messages."""
+"""The overview and the sagas."""
 
-from flask import Blueprint, redirect, request, url_for
+from flask import Blueprint, g, request
 from werkzeug import Response
 
 from celery_sagas.admin.console.queries import FailedQuery, SagaQuery, operations
@@ -12,12 +12,11 @@ from celery_sagas.admin.operations import BadInput, Page
 
 overview = Blueprint("overview", __name__)
 sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
-failed = Blueprint("failed", __name__, url_prefix="/failed")
 
 
 @overview.get("/", endpoint="index")
 def show_status() -> Response:
-    return page("overview.html", status=operations().status())
+    return page("overview.html", status=operations().status(zone=g.zone), unfinished=operations().bulk.unfinished())
 
 
 @overview.get("/metrics")
@@ -58,36 +57,3 @@ def find_saga() -> Response:
 @sagas.get("/<id>", endpoint="show")
 def show_saga(id: str) -> Response:
     return page("saga.html", detail=operations().sagas.get_by_id(id))
-
-
-@failed.get("", endpoint="index")
-def list_failed() -> Response:
-    try:
-        where = read_form(FailedQuery, request.args).where()
-        found = operations().failed.list(where, **read_form(Paging, request.args).model_dump())
-    except BadInput as error:
-        return page("failed.html", 422, found=Page([]), error=str(error))
-    return page("failed.html", found=found, error=None)
-
-
-@failed.get("/<path:id>", endpoint="show")
-def show_failure(id: str) -> Response:
-    return page("failure.html", message=operations().failed.get(id), error=None)
-
-
-@failed.post("/<path:id>", endpoint="change")
-def change_failure(id: str) -> Response:
-    entries, action = operations().failed, request.form.get("action")
-    message, body = entries.get(id), request.form.get("body")
-    try:
-        if action == "retry":
-            entries.retry(
-                id, body=None if body is None or is_untouched(body, message.body) else body
-            )
-        elif action == "discard":
-            entries.discard(id)
-        else:
-            raise BadInput(f"{action!r} is not an action. Choose retry or discard.")
-    except BadInput as error:
-        return page("failure.html", 422, message=message, error=str(error))
-    return redirect(url_for(".index", done=action), 303)

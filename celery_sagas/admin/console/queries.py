@@ -1,23 +1,15 @@
 """The inputs that only the console has, shared by its pages and its API."""
 
-import time
-from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, Literal
 
 from flask import g
 from pydantic import AwareDatetime, Field
 
-from celery_sagas.admin.console.web.inputs import Input, Move, Reasoned, TimeoutQuery, typed_time
-from celery_sagas.admin.operations import (
-    BulkChange,
-    FailedFilter,
-    Operations,
-    Progress,
-    SagaFilter,
-)
-
-# How long one request works on a bulk change: well inside any proxy's or WSGI server's limit.
-SLICE_SECONDS = 2.0
+from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
+from celery_sagas.admin.console.web.inputs import Input, typed_time
+from celery_sagas.admin.operations import FailedFilter, Operations, Preview, SagaFilter
+from celery_sagas.admin.operations.bulk import Order
 
 
 def operations() -> Operations:
@@ -42,51 +34,71 @@ class SagaKey(Input):
 class FailedQuery(Input):
     type: str | None = None
     error: str | None = Field(None, description="Text that the error contains.")
+    in_traceback: bool = Field(True, description="False looks for it only in the error's cause.")
+    kind: str | None = Field(None, description="The id of a kind of failure, as a preview lists.")
+    saga: str | None = None
+    key: str | None = Field(None, description="The whole key of the saga that it is for.")
     failed_after: str | None = None
     failed_before: str | None = None
 
     def where(self) -> FailedFilter:
         after, before = typed_time(self.failed_after), typed_time(self.failed_before)
-        return FailedFilter(self.type, self.error, after, before)
+        rest = self.model_dump(include={"saga", "key", "kind", "in_traceback"})
+        return FailedFilter(self.type, self.error, after, before, **rest)
 
 
-class Retry(Input):
+class FailedSearch(FailedQuery):
+    """A page looks only in what its list shows, unless asked to look further."""
+
+    in_traceback: bool = False
+
+
+class Entry(Input):
+    entry: int | None = Field(
+        None, ge=0, lt=2**63, description="One of the entries with this id. Left out, all of them."
+    )
+
+
+class Decision(Entry):
+    expected_failed_at: AwareDatetime | None = Field(
+        None, description="The `failed_at` that you saw. Any other gives 409."
+    )
+
+
+class Retry(Decision):
     body: str | dict[str, Any] | None = Field(None, description="To replace the message's own.")
+    allow_ended: bool = Field(True, description="False gives 409 if an ended saga would drop it.")
 
 
-class Previewed(Input):
-    as_of: AwareDatetime = Field(description="From the preview. Anything newer is left alone.")
-
-
-class TimeoutsChange(TimeoutQuery, Move):
-    action: Literal["reschedule", "trigger", "cancel"]
-    run: str = Field("", description="A new name, to make a change again that was made before.")
-
-    def change(self) -> BulkChange:
-        return BulkChange(self.action, **self.times(), run=self.run)
-
-
-class ApplyToTimeouts(TimeoutsChange, Previewed, Reasoned):
-    def batches(self) -> Iterator[Progress]:
-        bulk = operations().bulk
-        return bulk.apply(self.where(), self.change(), as_of=self.as_of, reason=self.reason)
-
-
-class ApplyToFailed(FailedQuery, Previewed):
+class FailedChange(FailedQuery, Many):
     action: Literal["retry", "discard"]
 
-    def batches(self) -> Iterator[Progress]:
-        failed = operations().failed
-        apply = failed.retry_all if self.action == "retry" else failed.discard_all
-        return apply(self.where(), as_of=self.as_of)
+    def preview(self, as_of: datetime) -> Preview[Any]:
+        return operations().failed.preview(self.where(), self.action, as_of)
+
+    def order(self, as_of: datetime) -> Order:
+        return operations().failed.order(self.where(), self.action, as_of)
 
 
-def work_on(change: ApplyToTimeouts | ApplyToFailed) -> tuple[Progress, bool]:
-    """Work for one slice of time. Return what it changed, and whether that was all."""
-    # "+2h" must mean the same instant in the preview and in every slice.
-    g.typed_at = change.as_of
-    deadline, progress = time.monotonic() + SLICE_SECONDS, Progress()
-    for progress in change.batches():
-        if progress.changed and time.monotonic() > deadline:
-            return progress, False
-    return progress, True
+class FailedForm(FailedChange):
+    in_traceback: bool = False
+
+
+class ApplyToTimeouts(TimeoutsChange, Previewed):
+    pass
+
+
+class ApplyToFailed(FailedChange, Previewed):
+    pass
+
+
+FAILED = BulkKind(
+    "failed",
+    "failed messages",
+    FailedSearch,
+    FailedForm,
+    {
+        "retry": "Each goes back in line. Any that fails again returns to the list.",
+        "discard": "They will never be handled. This cannot be undone.",
+    },
+)

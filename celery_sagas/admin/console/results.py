@@ -53,6 +53,12 @@ class StoredMessage(Output):
     error: Masked | None
     headers: Headers
     body: Text
+    entry: int = Field(description="Tells apart several sagas' shares of one message.")
+    until: datetime | None = Field(description="When it is next tried, or stops being held.")
+    awaits: list[Text] = Field(description="If it came early, the types that start its saga.")
+    dropped_by: Text | None = Field(
+        description="The saga that has ended and would drop it. Null in lists."
+    )
 
 
 class Saga(Output):
@@ -79,7 +85,19 @@ class Preview(Output, Generic[Item]):
     already_done: int
 
 
-class Progress(Output):
-    changed: int = Field(description="By this request.")
-    skipped: int
-    done: bool
+class TimeoutsPreview(Preview[Timeout]):
+    new_times: list[datetime] = Field(description="When each of the sample would be due.")
+    in_past: int = Field(description="How many would get a time in the past, and fire at once.")
+
+
+class FailureKind(Output):
+    id: str
+    type: Text
+    cause: Text
+    count: int
+
+
+class FailedPreview(Preview[StoredMessage]):
+    kinds: list[FailureKind]
+    dropped: int = Field(description="Of the `checked` latest, those whose saga has ended.")
+    checked: int

@@ -1,7 +1,7 @@
 """The queries and changes that the command line, the console and its JSON API share."""
 
-from celery_sagas.admin.operations.bulk import BulkChange
-from celery_sagas.admin.operations.errors import BadInput, NotFound
+from celery_sagas.admin.operations.moves import BulkChange
+from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
 from celery_sagas.admin.operations.filters import FailedFilter, SagaFilter, TimeoutFilter
 from celery_sagas.admin.operations.results import (
     DueBucket,
@@ -18,6 +18,7 @@ from celery_sagas.admin.operations.results import (
 from celery_sagas.admin.operations.root import Operations
 
 __all__ = [
+    "AlreadyMade",
     "BadInput",
     "BulkChange",
     "DueBucket",

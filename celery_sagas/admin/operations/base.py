@@ -2,7 +2,11 @@
 
 from datetime import datetime
 
+from celery_sagas.admin.operations import fates
 from celery_sagas.admin.operations.names import Names
+from celery_sagas.admin.operations.passwords import masked, masked_body
+from celery_sagas.core.draft import Draft
+from celery_sagas.store.store import Store
 from celery_sagas.admin.operations.results import Event, StoredMessage
 from celery_sagas.api import times
 from celery_sagas.api.history import Change
@@ -14,15 +18,42 @@ from celery_sagas.runtime import Runtime
 # How many of its matches a preview shows.
 SAMPLE = 5
 
+# The transaction in which a batch of a bulk change is made.
+Writing = tuple[Draft, Store]
+
 
 class Group:
-    def __init__(self, runtime: Runtime, actor: str | None) -> None:
+    def __init__(self, runtime: Runtime, actor: str | None, submission: str | None = None) -> None:
         self._runtime = runtime
         self._actor = actor
+        self._submission = submission
         self._names = Names(runtime.registry)
 
     def _timeout(self, row: rows.TimeoutRow, now: datetime) -> Timeout:
         return view(row, now, self._runtime.registry.saga(row.saga_type))
+
+    def _stored_message(self, row: rows.StoredMessage, now: datetime) -> StoredMessage:
+        if row.available_at is None:
+            status = "failed"
+        else:
+            status = "ready" if row.available_at <= now else "held" if row.held else "delayed"
+        early = row.saga_type if row.kind == "share" else None
+        return StoredMessage(
+            id=row.message_id,
+            type=row.type,
+            status=status,
+            stored_at=row.ordered_at,
+            failed_at=row.failed_at,
+            attempts=row.attempts,
+            error=row.error and masked(row.error),
+            headers=row.headers,
+            body=masked_body(row.type, row.body),
+            saga_type=row.saga_type,
+            key=row.key,
+            entry=row.seq,
+            until=row.available_at if status in ("held", "delayed") else None,
+            awaits=fates.starters(self._runtime.registry, early) if early else [],
+        )
 
 
 def bound(moment: datetime | None, what: str) -> datetime | None:
@@ -46,24 +77,4 @@ def event_of(change: Change) -> Event:
         reason=change.reason,
         operation_id=change.operation_id,
         rejection=change.rejection,
-    )
-
-
-def message_of(row: rows.StoredMessage, now: datetime) -> StoredMessage:
-    if row.available_at is None:
-        status = "failed"
-    else:
-        status = "ready" if row.available_at <= now else "held" if row.held else "delayed"
-    return StoredMessage(
-        id=row.message_id,
-        type=row.type,
-        status=status,
-        stored_at=row.ordered_at,
-        failed_at=row.failed_at,
-        attempts=row.attempts,
-        error=row.error,
-        headers=row.headers,
-        body=row.body,
-        saga_type=row.saga_type,
-        key=row.key,
     )

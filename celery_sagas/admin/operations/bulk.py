@@ -1,120 +1,222 @@
-"""One change to every timeout that matches a filter.
+"""One change to many things, stored so that it is made once, resumes, and keeps count.
 
-A change has an operation id that depends only on what it does, and each timeout's history records
-that id in the transaction that changes it. So a second run finds its work done, with no job to
-store, resume or clean up.
+Starting one stores the id and version of everything that it selects, in batches. One transaction
+then changes a batch, removes it and adds to the totals, so any process can go on from any crash.
+
+A kind of target needs two things: a method that makes an `Order`, and an `Apply` function.
 """
 
 from __future__ import annotations
 
+import builtins
+import json
+import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Literal
+from itertools import islice
+from typing import Any, Generic, Protocol, TypeVar
 
-from celery_sagas.admin.operations.base import SAMPLE, Group
-from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.filters import TimeoutFilter
-from celery_sagas.admin.operations.results import Preview, Progress
-from celery_sagas.admin.operations.timeouts import moved, timeout_query
-from celery_sagas.api import times
-from celery_sagas.api.timeouts import ChangeRequest, Timeout
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.features import callers, timeout_list
-from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
-from celery_sagas.store.store import Store
+from celery_sagas.admin.operations import paging
+from celery_sagas.admin.operations.errors import NotFound
+from celery_sagas.admin.operations.results import Page
+from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.limits import check_name, escape
+from celery_sagas.api.timeouts import check_reason
+from celery_sagas.store.bulk import BulkRow, BulkRows
 
 # This many sagas are locked at once, which their messages have to wait for.
-_BATCH = 100
-_NAMESPACE = uuid.UUID("6f0c1c52-8f4e-4b57-9a55-2f5d6c1b7e30")
+BATCH = 100
+NAMESPACE = uuid.UUID("6f0c1c52-8f4e-4b57-9a55-2f5d6c1b7e30")
+# However short the retention, there is this long to finish a change.
+_TIME_TO_FINISH = timedelta(days=1)
+
+Transaction = TypeVar("Transaction")
+_Given = TypeVar("_Given", covariant=True)
+_T = TypeVar("_T")
+
+# An id, and the version that was previewed. Each is a JSON number or string.
+Target = tuple[Any, Any]
+# Changes the targets that are still at their versions, and returns how many those were.
+Apply = Callable[[Transaction, BulkRow, list[Target]], int]
+
+
+class Ledger(Protocol[_Given]):
+    """The database that holds both the bulk changes and their targets."""
+
+    def reading(self) -> AbstractContextManager[BulkRows]: ...
+
+    def writing(self, work: Callable[[BulkRows, _Given], _T]) -> _T:
+        """Do the work in one transaction."""
 
 
 @dataclass(frozen=True)
-class BulkChange:
-    """The same change is made to a timeout only once, so running it again is safe."""
+class Order:
+    """A change, and the things that its preview matched."""
 
-    action: Literal["reschedule", "trigger", "cancel"]
-    at: datetime | None = None
-    by: timedelta | None = None
-    run: str = ""
-    """A new name here makes it a new change, for timeouts that are meant to move again."""
-
-    def __post_init__(self) -> None:
-        given = (self.at is not None) + (self.by is not None)
-        if self.action == "reschedule" and given != 1:
-            raise BadInput("Give either a new time or a duration to move by.")
-        if self.action != "reschedule" and given:
-            raise BadInput(f"A {self.action} takes no time or duration.")
+    kind: str
+    """What it changes, as a plural of up to 16 characters that ends in s."""
+    action: str
+    where: object
+    as_of: datetime
+    targets: Iterable[Target]
+    """Read only if the change is not stored yet."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """JSON data for the kind's `Apply`."""
+    adds_up: bool = False
+    """Whether it would change again a target that the same change has already reached."""
 
     @property
-    def operation_id(self) -> str:
-        # The filter is left out: "due before +7d" means another instant on each run.
-        at = self.at and times.instant(self.at).isoformat()
-        by = self.by and self.by.total_seconds()
-        return str(uuid.uuid5(_NAMESPACE, ascii((self.action, at, by, self.run))))
+    def id(self) -> str:
+        """Confirming one preview twice gives one change."""
+        content = self.kind, self.action, self.details, self.where, self.as_of.timestamp()
+        return str(uuid.uuid5(NAMESPACE, ascii(content)))
 
-    def due(self, row: TimeoutRow) -> times.When | None:
-        if self.by is not None:
-            return times.instant(moved(row.due_at, self.by))
-        return timedelta(0) if self.action == "trigger" else self.at and times.instant(self.at)
+    def is_like(self, row: BulkRow) -> bool:
+        return (row.kind, row.action, row.details) == (self.kind, self.action, self.details)
 
 
-class BulkOperations(Group):
-    def preview(self, where: TimeoutFilter, change: BulkChange) -> Preview[Timeout]:
-        with self._runtime.connect() as store:
-            now, search = store.now(), TimeoutSearch(store.sql)
-            query = self._remaining(where, change, now)
-            count = search.count(query)
-            done = search.count(replace(query, spared_by=None)) - count
-            sample = [self._timeout(row, now) for row in search.page(query, SAMPLE)]
-        return Preview(count, sample, now, max(done, 0))
-
-    def apply(
+class Bulk(Generic[Transaction]):
+    def __init__(
         self,
-        where: TimeoutFilter,
-        change: BulkChange,
+        ledger: Ledger[Transaction],
+        kinds: Mapping[str, Apply[Transaction]],
+        actor: str | None,
+    ) -> None:
+        self._ledger, self._kinds, self._actor = ledger, kinds, actor
+
+    def start(
+        self,
+        order: Order,
         *,
-        as_of: datetime,
+        id: str | None = None,
+        filters: Mapping[str, Any] | None = None,
+        previewed: int = 0,
         reason: str | None = None,
-    ) -> Iterator[Progress]:
-        """Commits a batch, then yields the totals so far. Stop anywhere; call again to go on."""
-        blank = ChangeRequest("Cancel" if change.action == "cancel" else "Reschedule", None)
-        request = timeout_list.signed(blank, None, self._actor, reason, change.operation_id)
-        query = self._remaining(where, change, times.instant(as_of, "as_of"))
-        done = Progress()
-        while True:
-            with self._runtime.connect() as store:
-                rows = TimeoutSearch(store.sql).page(query, _BATCH)
-            changed = callers.in_draft(self._runtime, None, partial(_apply, rows, change, request))
-            done = Progress(done.changed + changed, done.skipped + len(rows) - changed)
-            yield done
-            if not rows:
-                return
-            query = replace(query, after=(rows[-1].due_at, rows[-1].id))
+    ) -> BulkRow:
+        """Store the change, unless it is stored already. `steps` then makes it.
 
-    def _remaining(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> TimeoutQuery:
-        return replace(
-            timeout_query(self._names, where, as_of),
-            spared_by=change.operation_id,
-            unchanged_since=as_of,
-            # One that was triggered and failed may be triggered again once the bug is fixed.
-            unless_failed=change.action == "trigger",
-        )
+        `previewed` is the count that the operator saw, and `filters` what they typed.
+        """
+        check_reason(reason)
+        id = id or order.id
+        with self._ledger.reading() as rows:
+            if stored := rows.get(id):
+                return stored
+        if order.adds_up and (rivals := [row for row in self.rivals(order) if row.id != id]):
+            raise ChangeRejected(
+                "ChangeUnderWay",
+                f"The same change is unfinished, after {rivals[0].changed:,} of "
+                f"{rivals[0].total:,}. Resume or stop that one first.",
+            )
+        targets, batches, selected = iter(order.targets), [], 0
+        while batch := builtins.list(islice(targets, BATCH)):
+            batches.append(json.dumps(batch, separators=(",", ":")))
+            selected += len(batch)
+        total = max(selected, previewed)
+
+        def store(rows: BulkRows, _: Transaction) -> None:
+            now = rows.now()
+            row = BulkRow(
+                id=id,
+                kind=order.kind,
+                action=order.action,
+                details=order.details,
+                filters=dict(filters or {}),
+                status="unfinished" if selected else "done",
+                total=total,
+                changed=0,
+                skipped=total - selected,
+                actor=self._actor and check_name("actor", self._actor),
+                reason=reason,
+                stopped_by=None,
+                started_at=now,
+                updated_at=now,
+                ages_from=now + _TIME_TO_FINISH,
+            )
+            rows.add(row, batches)
+
+        self._ledger.writing(store)
+        return self.get(id)
+
+    def steps(self, id: str) -> Iterator[BulkRow]:
+        """Commits a batch, then yields the totals. Stop anywhere; call again to go on."""
+        while (row := self._ledger.writing(partial(self._step, id))).status == "unfinished":
+            yield row
+        if row.status == "done":
+            self._retire_earlier_tries(row)
+        yield row
+
+    def work(self, id: str, seconds: float) -> BulkRow:
+        """Go on for about that long, and for at least one batch."""
+        deadline = time.monotonic() + seconds
+        steps = self.steps(id)
+        return next(r for r in steps if r.status != "unfinished" or time.monotonic() > deadline)
+
+    def stop(self, id: str) -> BulkRow:
+        """Give up what is left. What was changed stays changed."""
+
+        def stop(rows: BulkRows, _: Transaction) -> BulkRow:
+            row = _found(rows, id, lock=True)
+            if row.status == "unfinished":
+                row = replace(row, status="stopped", stopped_by=self._actor, updated_at=rows.now())
+                rows.save(row)
+                rows.drop_batches(row.id)
+            return row
+
+        return self._ledger.writing(stop)
+
+    def get(self, id: str) -> BulkRow:
+        with self._ledger.reading() as rows:
+            return _found(rows, id)
+
+    def list(self, *, limit: int = 50, after: str | None = None) -> Page[BulkRow]:
+        """Newest first."""
+        start = paging.position(after, paging.TIME_AND_ID)
+        with self._ledger.reading() as rows:
+            found = rows.page(start, paging.with_one_more(limit))
+        return paging.page_of(found, limit, lambda row: row, lambda row: (row.ages_from, row.id))
+
+    def unfinished(self) -> builtins.list[BulkRow]:
+        with self._ledger.reading() as rows:
+            return rows.unfinished()
+
+    def rivals(self, order: Order) -> builtins.list[BulkRow]:
+        """The unfinished changes that do the same as the order, whatever they selected."""
+        return [row for row in self.unfinished() if order.is_like(row)]
+
+    def _step(self, id: str, rows: BulkRows, transaction: Transaction) -> BulkRow:
+        # The lock makes two pages, or a page and a command, take turns.
+        row = _found(rows, id, lock=True)
+        if row.status != "unfinished":
+            return row
+        if row.kind not in self._kinds:
+            raise ChangeRejected("UnknownKind", f"This version cannot change {row.kind} in bulk.")
+        if targets := [(id, version) for id, version in json.loads(rows.take_batch(row.id) or "[]")]:
+            changed = self._kinds[row.kind](transaction, row, targets)
+            row.changed += changed
+            row.skipped += len(targets) - changed
+        if not row.left or not targets:
+            # With targets left and no batch, the rest was pruned.
+            row.status = "stopped" if row.left else "done"
+        row.updated_at = rows.now()
+        rows.save(row)
+        return row
+
+    def _retire_earlier_tries(self, done: BulkRow) -> None:
+        """A command that was killed and run again has nothing left of its first run to resume."""
+        same = ("kind", "action", "details", "filters", "actor")
+        for row in self.unfinished():
+            earlier = row.started_at <= done.started_at
+            if earlier and all(getattr(row, name) == getattr(done, name) for name in same):
+                self.stop(row.id)
 
 
-def _apply(
-    rows: list[TimeoutRow], change: BulkChange, request: ChangeRequest, draft: Draft, _: Store
-) -> int:
-    draft.lock(Address(row.saga_type, row.key) for row in rows)
-    draft.read_timeouts(row.id for row in rows)
-    changed = 0
-    for row in rows:
-        now = draft.timeout(draft.sagas[Address(row.saga_type, row.key)], row.id)
-        # The rows were read without a lock: a handler, or a second run, may have come first.
-        if now and now.version == row.version:
-            timeout_list.apply(draft, row, replace(request, timeout_id=row.id, due=change.due(row)))
-            changed += 1
-    return changed
+def _found(rows: BulkRows, id: str, *, lock: bool = False) -> BulkRow:
+    row = rows.get(escape(id.strip().lower()[:100]), lock=lock)
+    if row is None:
+        raise NotFound(f'No bulk change has the id "{id:.100}". It may be past the retention.')
+    return row

@@ -2,108 +2,177 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import builtins
+import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import islice
+from typing import Literal
 
-from celery_sagas.admin.operations import paging
-from celery_sagas.admin.operations.base import SAMPLE, Group, bound, message_of
-from celery_sagas.admin.operations.errors import BadInput, NotFound
+from celery_sagas.admin.operations import causes, fates, paging
+from celery_sagas.admin.operations.base import SAMPLE, Group, Writing, bound
+from celery_sagas.admin.operations.bulk import BATCH, Order, Target
+from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
 from celery_sagas.admin.operations.filters import FailedFilter
+from celery_sagas.admin.operations.passwords import MASK, masked
 from celery_sagas.admin.operations.payloads import typed_message, typed_object
-from celery_sagas.admin.operations.results import Page, Preview, Progress, StoredMessage
+from celery_sagas.admin.operations.results import FailedPreview, Page, StoredMessage
 from celery_sagas.api import codec, times
+from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.core import rows
-from celery_sagas.features.failed_list import FailedList
-from celery_sagas.store.search.messages import FailedQuery, MessageSearch
+from celery_sagas.core.draft import Draft
+from celery_sagas.features import callers, failed_list
+from celery_sagas.store.bulk import BulkRow
+from celery_sagas.store.search.messages import FailedQuery, Failure, MessageSearch
+from celery_sagas.store.store import Store
 
-_BATCH = 200
+Action = Literal["retry", "discard"]
+
+_SCANNED_AT_ONCE = 1000
+# A preview decodes this many bodies, to see whether their sagas have ended.
+_MOST_ROUTED = 1000
 
 
 class FailedOperations(Group):
+    """An id is a message's own, which several sagas' shares may have. An `entry` picks one."""
+
     def list(
         self, where: FailedFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[StoredMessage]:
         """Latest failure first."""
-        start = paging.position(after, paging.TIME_AND_SERIAL)
-        with self._runtime.connect() as store:
-            now = store.now()
-            found = MessageSearch(store.sql).failed(
-                self._query(where), start, paging.with_one_more(limit)
-            )
-        return paging.page_of(
-            found, limit, lambda r: message_of(r, now), lambda r: (r.failed_at, r.seq)
-        )
+        start, most = paging.position(after, paging.TIME_AND_SERIAL), paging.with_one_more(limit)
+        if where.error is None and where.kind is None:
+            with self._runtime.connect() as store:
+                found = MessageSearch(store.sql).failed(self._query(where), start, most)
+        else:
+            later = (each for each in self._scan(where) if not start or each[:2] < tuple(start))
+            found = self._whole(heapq.nlargest(most, later))
+        return paging.page_of(found, limit, self._shown, lambda row: (row.failed_at, row.seq))
 
     def count(self, where: FailedFilter, *, up_to: int | None = None) -> int:
+        if where.error is not None or where.kind is not None:
+            return sum(1 for _ in islice(self._scan(where), up_to))
         with self._runtime.connect() as store:
             return MessageSearch(store.sql).count_failed(self._query(where), up_to)
 
-    def get(self, id: str) -> StoredMessage:
-        row = self._row(id)
-        return message_of(row, row.ordered_at)
+    def kinds(
+        self, where: FailedFilter, *, among: int | None = None
+    ) -> builtins.list[causes.FailureKind]:
+        """The kinds of failure `among` that many of the oldest matches, or among all."""
+        return causes.kinds_of(islice(self._scan(where), among))
 
-    def retry(self, id: str, *, body: str | None = None) -> None:
-        """`body` is edited JSON, which is validated first."""
-        edited = None if body is None else self._checked(self._row(id), body)
-        FailedList(self._runtime).retry(id, body=edited, actor=self._actor)
+    def get(self, id: str, entry: int | None = None) -> StoredMessage:
+        return self.entries(id, entry)[0]
 
-    def discard(self, id: str) -> None:
-        FailedList(self._runtime).discard(id, actor=self._actor)
-
-    def preview(self, where: FailedFilter) -> Preview[StoredMessage]:
+    def entries(self, id: str, entry: int | None = None) -> builtins.list[StoredMessage]:
         with self._runtime.connect() as store:
-            now, search = store.now(), MessageSearch(store.sql)
-            query = self._query(where, now)
-            sample = [message_of(row, now) for row in search.failed(query, None, SAMPLE)]
-            return Preview(search.count_failed(query), sample, now)
+            found = _found(store, id, entry)
+            ended = fates.dropped_by(store, self._runtime.registry, found)
+        shown = map(self._shown, found)
+        return [replace(each, dropped_by=saga) for each, saga in zip(shown, ended, strict=True)]
 
-    def retry_all(self, where: FailedFilter, *, as_of: datetime) -> Iterator[Progress]:
-        """Yields the totals so far. A message that fails again is not retried again."""
-        return self._each(self._query(where, as_of), FailedList(self._runtime).retry)
+    def decide(
+        self,
+        action: Action,
+        id: str,
+        entry: int | None = None,
+        *,
+        body: str | None = None,
+        failed_at: datetime | None = None,
+        allow_ended: bool = True,
+    ) -> builtins.list[str]:
+        """Retry or discard. Returns the sagas that have ended, and so will drop what is retried.
 
-    def discard_all(self, where: FailedFilter, *, as_of: datetime) -> Iterator[Progress]:
-        return self._each(self._query(where, as_of), FailedList(self._runtime).discard)
+        `body` is edited JSON, which is validated first. `failed_at` is that of the failure seen.
+        """
 
-    def _each(self, query: FailedQuery, change: Callable[..., None]) -> Iterator[Progress]:
-        done, after = Progress(), None
-        yield done
+        def work(draft: Draft, store: Store) -> builtins.list[str]:
+            receipt = f"console-{self._submission}"
+            if self._submission and not store.messages.unseen({receipt: draft.now}):
+                raise AlreadyMade
+            found = _found(store, id, entry)
+            if failed_at is not None and any(row.failed_at != failed_at for row in found):
+                raise ChangeRejected("VersionMismatch", _OVERTAKEN)
+            edited = None if body is None else self._checked(found[0], body)
+            retried = [rows.but(row, body=edited or row.body) for row in found if action == "retry"]
+            ended = [*filter(None, fates.dropped_by(store, self._runtime.registry, retried))]
+            if ended and not allow_ended:
+                raise ChangeRejected("SagaEnded", f"{ended[0]} has ended, so it would drop this.")
+            if not failed_list.decide(draft, store, found, action, edited, self._actor):
+                raise ChangeRejected("VersionMismatch", "It has just been retried or discarded.")
+            return ended
+
+        return callers.in_draft(self._runtime, None, work)
+
+    def preview(self, where: FailedFilter, action: Action, as_of: datetime) -> FailedPreview:
+        """What `order` would select. `as_of` is a moment ago, by the database's clock."""
+        latest: builtins.list[Failure] = []
+
+        def noting_the_latest() -> Iterator[Failure]:
+            for each in self._scan(where, as_of):
+                (heapq.heappush if len(latest) < _MOST_ROUTED else heapq.heappushpop)(latest, each)
+                yield each
+
+        kinds = causes.kinds_of(noting_the_latest())
+        latest.sort(reverse=True)
+        return FailedPreview(
+            count=sum(kind.count for kind in kinds),
+            sample=[self._shown(row) for row in self._whole(latest[:SAMPLE])],
+            as_of=as_of,
+            kinds=kinds,
+            dropped=self._count_dropped(latest) if action == "retry" else 0,
+            checked=len(latest),
+        )
+
+    def order(self, where: FailedFilter, action: Action, as_of: datetime) -> Order:
+        # Oldest first, so that workers meet a saga's messages in the order they came.
+        targets = ((each.seq, each.failed_at.isoformat()) for each in self._scan(where, as_of))
+        return Order("failed messages", action, where, as_of, targets)
+
+    def _scan(self, where: FailedFilter, as_of: datetime | None = None) -> Iterator[Failure]:
+        """In the order in which they were stored."""
+        query, whole = self._query(where, as_of), where.error is not None and where.in_traceback
+        after = 0
         while True:
-            # Oldest first, so that workers meet a saga's messages in the order they came.
             with self._runtime.connect() as store:
-                found = MessageSearch(store.sql).failed_in_stored_order(query, after, _BATCH)
-            if not found:
+                found = MessageSearch(store.sql).failures(query, after, _SCANNED_AT_ONCE, whole)
+            yield from (each for each in found if _matches(each, where))
+            if len(found) < _SCANNED_AT_ONCE:
                 return
-            for row in found:
-                try:
-                    change(row.as_failed(), actor=self._actor)
-                    done = replace(done, changed=done.changed + 1)
-                except NotFound:
-                    done = replace(done, skipped=done.skipped + 1)
-                yield done
             after = found[-1].seq
+
+    def _whole(self, failures: Sequence[Failure]) -> builtins.list[rows.StoredMessage]:
+        with self._runtime.connect() as store:
+            found = MessageSearch(store.sql).entries([each.seq for each in failures])
+        return sorted(found, key=lambda row: (row.failed_at, row.seq), reverse=True)
+
+    def _count_dropped(self, failures: Sequence[Failure]) -> int:
+        count = 0
+        for start in range(0, len(failures), BATCH):
+            found = self._whole(failures[start : start + BATCH])
+            with self._runtime.connect() as store:
+                count += sum(map(bool, fates.dropped_by(store, self._runtime.registry, found)))
+        return count
+
+    def _shown(self, row: rows.StoredMessage) -> StoredMessage:
+        return self._stored_message(row, row.ordered_at)
 
     def _query(self, where: FailedFilter, as_of: datetime | None = None) -> FailedQuery:
         if where.error is not None and not where.error.strip():
             raise BadInput("The error text to look for is empty, so it would match every message.")
         ends = [bound(where.failed_before, "failed_before")]
         ends.append(as_of and times.instant(as_of, "as_of") + timedelta.resolution)
+        # The database narrows the search by one word. `_matches` has the last say.
+        words = (where.error or "").replace(MASK, " ").replace(":", " ").split()
         return FailedQuery(
             types=self._names.types(where.type),
-            error=where.error,
+            error=max(filter(str.isascii, words), key=len, default=None),
             failed_from=bound(where.failed_after, "failed_after"),
             failed_before=min(filter(None, ends), default=None),
+            saga_types=self._names.sagas(where.saga),
+            keys=self._names.keys(where.saga, where.key),
         )
-
-    def _row(self, id: str) -> rows.StoredMessage:
-        entry = FailedList(self._runtime).get(id)
-        with self._runtime.connect() as store:
-            found = store.messages.get([entry.seq]) if entry else []
-        if not found:
-            raise NotFound(
-                f'The failed list has no message "{id}". It may have been retried or discarded.'
-            )
-        return found[0]
 
     def _checked(self, row: rows.StoredMessage, body: str) -> bytes:
         max_bytes = self._runtime.settings.max_bytes
@@ -111,3 +180,41 @@ class FailedOperations(Group):
             return codec.dump(typed_message(cls, body, max_bytes), max_bytes)
         # With no class here to check it against, the worker that retries it will.
         return codec.plain_json(typed_object(body, max_bytes))
+
+
+_OVERTAKEN = "Someone has retried it since, perhaps with a new body, and it has failed again."
+
+
+def decide_failed(writing: Writing, row: BulkRow, targets: list[Target]) -> int:
+    (draft, store), seen = writing, dict(targets)
+    found = MessageSearch(store.sql).entries(list(seen))
+    same = [each for each in found if each.as_failed().failed_at.isoformat() == seen[each.seq]]
+    return failed_list.decide(draft, store, same, row.action, None, row.actor)
+
+
+def _found(store: Store, id: str, entry: int | None) -> list[rows.StoredMessage]:
+    if entry is None:
+        found = failed_list.find(store, id)
+    else:
+        found = MessageSearch(store.sql).entries([entry])
+        found = [row for row in found if _alike(row.message_id) == _alike(id)]
+    if not found:
+        raise NotFound(
+            f'The failed list has no message "{id}". It may have been retried or discarded.'
+        )
+    return found
+
+
+def _alike(id: str) -> bytes:
+    """An address cannot hold half a surrogate pair, so it spells one out."""
+    return id.strip().lower().encode(errors="backslashreplace")
+
+
+def _matches(failure: Failure, where: FailedFilter) -> bool:
+    """Only what an operator is shown can match, or a search would give a password away."""
+    if where.error is not None:
+        cause = causes.cause_of(failure.error)
+        text = f"{cause}\n{failure.error}" if where.in_traceback else cause
+        if where.error.lower() not in masked(text).lower():
+            return False
+    return where.kind is None or where.kind == causes.kind_of(failure)

@@ -37,3 +37,9 @@ class FailedFilter:
     """Text that the error contains, in any letter case."""
     failed_after: datetime | None = None
     failed_before: datetime | None = None
+    saga: str | None = None
+    key: str | None = None
+    kind: str | None = None
+    """The id of a `FailureKind`."""
+    in_traceback: bool = True
+    """False looks for `error` only in the cause, which is the line that lists show."""

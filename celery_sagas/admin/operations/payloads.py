@@ -2,7 +2,7 @@
 
 from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.rows import parse_json
-from celery_sagas.api import codec
+from celery_sagas.api import codec, state
 from celery_sagas.api.errors import suggestion
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
@@ -28,4 +28,7 @@ def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
         raise BadInput(
             f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], known)}'
         )
-    return codec.load(cls, codec.plain_json(values))
+    body = codec.plain_json(values)
+    if nested := state.unknown_fields(state.load(cls, body)):
+        raise BadInput(f'{cls.__name__} has no field "{nested[0]}", so its value would be lost.')
+    return codec.load(cls, body)

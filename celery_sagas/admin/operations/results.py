@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Generic, TypeVar
 
+from celery_sagas.admin.operations.causes import FailureKind, cause_of
 from celery_sagas.api.timeouts import Timeout
 
 T = TypeVar("T")
@@ -90,11 +91,18 @@ class StoredMessage:
     saga_type: str | None = None
     """With `key`, set when it is for one particular saga."""
     key: str | None = None
+    entry: int = 0
+    """Tells apart the shares of one message, which have the same id."""
+    until: datetime | None = None
+    """When a delayed one is next tried, or a held one stops waiting."""
+    awaits: list[str] = field(default_factory=list)
+    """If it came before its saga, the types of message that start that."""
+    dropped_by: str | None = None
+    """The saga that has ended, and would drop it. Set only by `failed.get` and `entries`."""
 
     @property
     def cause(self) -> str:
-        """The first line of the error, which names the exception."""
-        return (self.error or "").strip().partition("\n")[0]
+        return cause_of(self.error or "")
 
 
 @dataclass(frozen=True)
@@ -166,7 +174,25 @@ class Preview(Generic[T]):
     as_of: datetime
     """Give this to the change, which then leaves alone whatever was added or changed since."""
     already_done: int = 0
-    """Matches that an earlier run of the same change dealt with. They are not in `count`."""
+    """Matches that an earlier run of the same change dealt with. They are in `count` only
+    if the change is to be made `again`."""
+
+
+@dataclass(frozen=True)
+class TimeoutsPreview(Preview[Timeout]):
+    new_times: list[datetime] = field(default_factory=list)
+    """When each of the sample would be due. Empty for a cancellation."""
+    in_past: int = 0
+    """How many a reschedule would leave in the past, so that they fire at once."""
+
+
+@dataclass(frozen=True)
+class FailedPreview(Preview[StoredMessage]):
+    kinds: list[FailureKind] = field(default_factory=list)
+    """Of all the matches, the most common first."""
+    dropped: int = 0
+    """How many of the `checked` latest are for a saga that has ended, and would drop them."""
+    checked: int = 0
 
 
 @dataclass(frozen=True)

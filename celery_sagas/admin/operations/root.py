@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone, tzinfo
+from typing import TYPE_CHECKING, TypeVar
 
-from celery_sagas.admin.operations.bulk import BulkOperations
-from celery_sagas.admin.operations.failed import FailedOperations
+from celery_sagas.admin.operations.bulk import Bulk
+from celery_sagas.admin.operations.base import Writing
+from celery_sagas.admin.operations.moves import change_timeouts
+from celery_sagas.features import callers
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.bulk import BulkRows
+from celery_sagas.admin.operations.failed import FailedOperations, decide_failed
 from celery_sagas.admin.operations.results import Status
 from celery_sagas.admin.operations.sagas import SagaOperations
 from celery_sagas.admin.operations.status import read_status
@@ -16,20 +23,26 @@ from celery_sagas.api.timeouts import OVERDUE_AFTER
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas
 
+_T = TypeVar("_T")
+_BULK_KINDS = {"timeouts": change_timeouts, "failed messages": decide_failed}
+
 
 class Operations:
     """Cheap to make: one for each request, naming who is asking. It needs no worker or broker.
 
-    Any method may raise `BadInput` or `NotFound`, and a change to a timeout `ChangeRejected`.
+    Any method may raise `BadInput` or `NotFound`, and a change `ChangeRejected`. `submission` is
+    an id of what was asked: a change to one thing that repeats it raises `AlreadyMade`.
     """
 
-    def __init__(self, sagas: Sagas, *, actor: str | None = None) -> None:
+    def __init__(
+        self, sagas: Sagas, *, actor: str | None = None, submission: str | None = None
+    ) -> None:
         self._runtime = runtime = sagas._parts.runtime
         self.endpoint = runtime.settings.endpoint
-        self.timeouts = TimeoutOperations(runtime, actor)
-        self.bulk = BulkOperations(runtime, actor)
+        self.timeouts = TimeoutOperations(runtime, actor, submission)
         self.sagas = SagaOperations(runtime, actor)
-        self.failed = FailedOperations(runtime, actor)
+        self.failed = FailedOperations(runtime, actor, submission)
+        self.bulk = Bulk(_Ledger(runtime), _BULK_KINDS, actor)
 
     def now(self) -> datetime:
         """The database's clock."""
@@ -37,6 +50,26 @@ class Operations:
             return store.now()
 
     def status(
-        self, *, max_age: timedelta = OVERDUE_AFTER, max_failed: int | None = None
+        self,
+        *,
+        max_age: timedelta = OVERDUE_AFTER,
+        max_failed: int | None = None,
+        zone: tzinfo | None = None,
     ) -> Status:
-        return read_status(self._runtime, max_age, max_failed)
+        """`zone` is for the times within its sentences."""
+        return read_status(self._runtime, max_age, max_failed, zone or timezone.utc)
+
+
+class _Ledger:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @contextmanager
+    def reading(self) -> Iterator[BulkRows]:
+        with self._runtime.connect() as store:
+            yield BulkRows(store.sql)
+
+    def writing(self, work: Callable[[BulkRows, Writing], _T]) -> _T:
+        return callers.in_draft(
+            self._runtime, None, lambda draft, store: work(BulkRows(store.sql), (draft, store))
+        )

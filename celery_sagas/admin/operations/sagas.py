@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from celery_sagas.admin.operations import names, paging
-from celery_sagas.admin.operations.base import Group, event_of, message_of
+from celery_sagas.admin.operations.base import Group, event_of
 from celery_sagas.admin.operations.errors import NotFound
 from celery_sagas.admin.operations.filters import SagaFilter, TimeoutFilter
 from celery_sagas.admin.operations.plain import as_text
@@ -84,7 +84,7 @@ class SagaOperations(Group):
             saga=saga,
             state=as_text(state) if state else None,
             timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
-            messages=[message_of(row, now) for row in messages],
+            messages=[self._stored_message(row, now) for row in messages],
             timeline=[event_of(change) for _, change in reversed(events)],
         )
 

@@ -1,6 +1,6 @@
 """How much work waits, and whether any has waited too long."""
 
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 
 from celery_sagas.admin.operations.results import SlowHandler, Status
 from celery_sagas.admin.operations.times import format_duration, format_time
@@ -12,7 +12,7 @@ from celery_sagas.store.search.census import Census
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
 
 
-def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None) -> Status:
+def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None, zone: tzinfo) -> Status:
     with runtime.connect() as store:
         now = store.now()
         totals = Census(store.sql).totals(now)
@@ -32,7 +32,7 @@ def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None) ->
         ),
     )
     problems = [
-        f"{what} {format_time(oldest)} ({format_duration(now - oldest)}). {advice}"
+        f"{what} {format_time(oldest, zone)} ({format_duration(now - oldest)}). {advice}"
         for oldest, what, advice in waits
         if oldest is not None and now - oldest > max_age
     ]

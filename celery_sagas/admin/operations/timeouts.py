@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
 from celery_sagas.admin.operations import names, paging
-from celery_sagas.admin.operations.base import Group, bound, event_of
-from celery_sagas.admin.operations.errors import BadInput, NotFound
+from celery_sagas.admin.operations.base import SAMPLE, Group, bound, event_of
+from celery_sagas.admin.operations.bulk import Order, Target
+from celery_sagas.admin.operations.moves import BulkChange
+from celery_sagas.api import times
+from celery_sagas.store.store import Store
+from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
 from celery_sagas.admin.operations.filters import TimeoutFilter
 from celery_sagas.admin.operations.payloads import typed_message
-from celery_sagas.admin.operations.results import DueBucket, Event, Page, TimeoutDetail
-from celery_sagas.admin.operations.times import format_time
+from celery_sagas.admin.operations.results import DueBucket, Event, Page, TimeoutDetail, TimeoutsPreview
+from celery_sagas.admin.operations.times import Shift, format_time
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.message import Message
-from celery_sagas.api.timeouts import OVERDUE_AFTER, Timeout, timeout_id
+from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
 
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}
 _ENDINGS = {"triggered": "fired", "cancelled": "was cancelled", "ended": "ended with its saga"}
+_SELECTED_AT_ONCE = 1000
 
 
 def timeout_query(known: names.Names, where: TimeoutFilter, now: datetime) -> TimeoutQuery:
@@ -41,13 +46,6 @@ def timeout_query(known: names.Names, where: TimeoutFilter, now: datetime) -> Ti
         due_from=bound(where.due_after, "due_after"),
         due_before=before,
     )
-
-
-def moved(due_at: datetime, by: timedelta) -> datetime:
-    try:
-        return due_at + by
-    except OverflowError:
-        raise BadInput(f"{format_time(due_at)} cannot be moved by {by.days:,} days.") from None
 
 
 class TimeoutOperations(Group):
@@ -131,27 +129,82 @@ class TimeoutOperations(Group):
             raise BadInput("There is nothing to change. Give a time, a duration or a payload.")
         timeout = self._pending(id)
         if by is not None:
-            at = moved(timeout.due_at, by)
+            at = Shift(by).applied_to(timeout.due_at)
             # The new time rests on what was just read.
             expected_version = timeout.version if expected_version is None else expected_version
         message = None if payload is None else self._message(timeout, payload)
         signature = self._signature(expected_version, reason)
-        return TimeoutList(self._runtime).reschedule(timeout, at=at, message=message, **signature)
+        return self._changes().reschedule(timeout, at=at, message=message, **signature)
 
     def trigger(
-        self, id: str, *, expected_version: int | None = None, reason: str | None = None
+        self,
+        id: str,
+        *,
+        payload: str | None = None,
+        expected_version: int | None = None,
+        reason: str | None = None,
     ) -> Timeout:
+        timeout = self._pending(id)
+        message = None if payload is None else self._message(timeout, payload)
         signature = self._signature(expected_version, reason)
-        return TimeoutList(self._runtime).trigger(self._pending(id), **signature)
+        return self._changes().trigger(timeout, message=message, **signature)
 
     def cancel(
         self, id: str, *, expected_version: int | None = None, reason: str | None = None
     ) -> None:
         signature = self._signature(expected_version, reason)
-        TimeoutList(self._runtime).cancel(self._pending(id), **signature)
+        self._changes().cancel(self._pending(id), **signature)
+
+    def preview(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> TimeoutsPreview:
+        """What `order` would select. `as_of` is a moment ago, by the database's clock."""
+        query = self._selection(where, change, as_of)
+        other = self._selection(where, replace(change, again=not change.again), as_of)
+        with self._runtime.connect() as store:
+            search = TimeoutSearch(store.sql)
+            count = search.count(query)
+            done = search.count(other) - count
+            sample = [self._timeout(row, as_of) for row in search.page(query, SAMPLE)]
+            in_past = count if change.at and change.at <= as_of else 0
+            if change.by:
+                edge = max(change.by.reversed().applied_to(as_of), times.EARLIEST)
+                in_past = search.count(replace(query, due_before=min(edge, query.due_before or edge)))
+        done = max(-done if change.again else done, 0)
+        new_times = [change.due(each.due_at) or as_of for each in sample if change.action != "cancel"]
+        return TimeoutsPreview(count, sample, as_of, done, new_times, in_past)
+
+    def order(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> Order:
+        as_of = times.instant(as_of, "as_of")
+        targets = self._targets(self._selection(where, change, as_of), change)
+        adds_up = change.again and change.by is not None
+        asked = where, change.again
+        return Order("timeouts", change.action, asked, as_of, targets, change.details(), adds_up)
+
+    def _selection(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> TimeoutQuery:
+        return replace(
+            timeout_query(self._names, where, as_of),
+            spared_by=None if change.again else change.operation_id,
+            unchanged_since=as_of,
+            # One that was triggered and failed may be triggered again once the bug is fixed.
+            unless_failed=change.action == "trigger",
+        )
+
+    def _targets(self, query: TimeoutQuery, change: BulkChange) -> Iterator[Target]:
+        while True:
+            with self._runtime.connect() as store:
+                rows = TimeoutSearch(store.sql).page(query, _SELECTED_AT_ONCE)
+            if not rows:
+                return
+            for row in rows:
+                change.due(row.due_at)  # One that cannot move refuses the change before it starts.
+                yield row.id, row.version
+            query = replace(query, after=(rows[-1].due_at, rows[-1].id))
+
+    def _changes(self) -> TimeoutList:
+        return (_Once if self._submission else TimeoutList)(self._runtime)
 
     def _signature(self, expected_version: int | None, reason: str | None) -> dict[str, Any]:
-        return {"expected_version": expected_version, "actor": self._actor, "reason": reason}
+        who = {"actor": self._actor, "reason": reason, "operation_id": self._submission}
+        return {"expected_version": expected_version, **who}
 
     def _pending(self, id: str) -> Timeout:
         """The timeout, or a rejection that says what became of it."""
@@ -159,6 +212,7 @@ class TimeoutOperations(Group):
             detail = self.get(id)
         except NotFound as error:
             raise ChangeRejected("TimeoutNotFound", str(error)) from None
+        _check_not_made(self._submission, detail.history)
         if detail.timeout is not None:
             return detail.timeout
         end = next((e for e in reversed(detail.history) if e.kind in _ENDINGS), None)
@@ -175,3 +229,16 @@ class TimeoutOperations(Group):
                 "payload against. Register it, or give its new class an alias."
             )
         return typed_message(cls, payload, self._runtime.settings.max_bytes)
+
+
+class _Once(TimeoutList):
+    """The two requests of a double click can both pass `_pending`. Here they take turns."""
+
+    def _check_locked(self, store: Store, request: ChangeRequest) -> None:
+        history = store.history.of_timeout(str(request.timeout_id))
+        _check_not_made(request.operation_id, [event_of(change) for change in history])
+
+
+def _check_not_made(submission: str | None, history: Sequence[Event]) -> None:
+    if submission and any(e.operation_id == submission and not e.rejection for e in history):
+        raise AlreadyMade

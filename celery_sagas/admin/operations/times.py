@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -47,6 +48,38 @@ _CLOCK = re.compile(
     re.I | re.A,
 )
 _EXAMPLES = "2031-03-04T10:00Z or 2031-03-04 11:00 +01:00"
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A distance to move by. `days` of it are days of the calendar, which keep the time of day."""
+
+    length: timedelta
+    days: int = 0
+    zone: tzinfo = timezone.utc
+
+    def reversed(self) -> Shift:
+        return Shift(-self.length, -self.days, self.zone)
+
+    def applied_to(self, moment: datetime) -> datetime:
+        whole = timedelta(days=self.days)
+        try:
+            start = moment.astimezone(self.zone) + whole if whole else moment
+            return start.astimezone(timezone.utc) + (self.length - whole)
+        except OverflowError:
+            raise BadInput(
+                f"{format_time(moment)} cannot be moved by {self.length.days:,} days."
+            ) from None
+
+
+def parse_shift(text: str, zone: tzinfo | None) -> Shift:
+    """With a zone, whole days and weeks follow its calendar, and hours stay hours."""
+    length = parse_duration(text)
+    if zone is None:
+        return Shift(length)
+    amounts = ((float(n), _SECONDS[unit.lower()]) for n, unit in _AMOUNT.findall(_tidy(text)))
+    days = sum(int(number * size) // 86400 for number, size in amounts if size >= 86400)
+    return Shift(length, -days if length < timedelta(0) else days, zone)
 
 
 def parse_duration(text: str) -> timedelta:
@@ -131,15 +164,15 @@ def format_time(moment: datetime, zone: tzinfo = timezone.utc) -> str:
     return moment.astimezone(zone).isoformat(" ", "seconds").replace("+00:00", "Z")
 
 
-def format_duration(duration: timedelta) -> str:
-    """The two largest units, as in `3d 4h`."""
+def format_duration(duration: timedelta, units: int = 2) -> str:
+    """The largest units, as in `3d 4h`. All four give it to the second."""
     left = int(abs(duration.total_seconds()))
     parts: list[str] = []
     for unit in "dhms":
         amount, left = divmod(left, _SECONDS[unit])
         if amount or parts:
             parts.append(f"{amount}{unit}")
-    shown = " ".join(part for part in parts[:2] if not part.startswith("0"))
+    shown = " ".join(part for part in parts[:units] if not part.startswith("0"))
     return ("-" if duration < timedelta(0) else "") + shown if shown else "0s"
 
 

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.store.columns import LongText
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
-from celery_sagas.store.sql import ENDPOINT
+from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import messages, waits
 
 _m = messages.c
 _SELECT = sa.select(*columns_of(messages, StoredMessage)).where(_m.endpoint == ENDPOINT)
+# An error starts with its cause, which is cut at 2,000 characters.
+_START_OF_ERROR = sa.func.substr(_m.error, 1, 2500, type_=LongText())
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,18 @@ class FailedQuery:
     error: str | None = None
     failed_from: datetime | None = None
     failed_before: datetime | None = None
+    saga_types: Sequence[str] | None = None
+    keys: Sequence[str] | None = None
+
+
+class Failure(NamedTuple):
+    """An entry of the failed list, without its body. These sort by when they failed."""
+
+    failed_at: datetime
+    seq: int
+    type: str
+    key: str | None
+    error: str
 
 
 class MessageSearch(Part):
@@ -36,11 +51,20 @@ class MessageSearch(Part):
         found = paging.page(self._sql, _failed(query), order, after, limit, descending=True)
         return rows_as(StoredMessage, found)
 
-    def failed_in_stored_order(
-        self, query: FailedQuery, after: int | None, limit: int
-    ) -> list[StoredMessage]:
-        select = _failed(query).where(_m.seq > (after or 0)).order_by(_m.available_at, _m.seq)
-        return rows_as(StoredMessage, self._sql.execute(select.limit(limit)))
+    def failures(self, query: FailedQuery, after: int, limit: int, whole: bool) -> list[Failure]:
+        """In stored order. Unless ``whole``, each has only the start of its error."""
+        error = _m.error if whole else _START_OF_ERROR
+        select = _failed(query).with_only_columns(_m.failed_at, _m.seq, _m.type, _m.key, error)
+        select = select.where(_m.seq > after).order_by(_m.available_at, _m.seq).limit(limit)
+        found = self._sql.execute(select)
+        return [Failure(at, seq, type, key, error or "") for at, seq, type, key, error in found]
+
+    def entries(self, seqs: Sequence[int]) -> list[StoredMessage]:
+        """Those of the rows that are in the failed list."""
+        select = sa.select(*columns_of(messages, StoredMessage)).where(
+            _m.seq.in_(seqs), belongs_here(messages), _m.failed_at.is_not(None)
+        )
+        return rows_as(StoredMessage, self._sql.execute(select.order_by(_m.seq)))
 
     def count_failed(self, query: FailedQuery, up_to: int | None = None) -> int:
         return int(self._sql.execute(paging.counting(_failed(query), up_to)).scalar_one())
@@ -67,6 +91,13 @@ class MessageSearch(Part):
 
 def _failed(query: FailedQuery) -> sa.Select[Any]:
     select = _SELECT.where(_m.available_at.is_(None), *paging.matching((_m.type, query.types)))
+    if query.keys or query.saga_types:
+        own, noted = (
+            paging.matching((table.c.saga_type, query.saga_types), (table.c.key, query.keys))
+            for table in (messages, waits)
+        )
+        linked = sa.select(waits.c.message_seq).where(belongs_here(waits), *noted)
+        select = select.where(sa.and_(*own) | _m.seq.in_(linked))
     if query.error is not None:
         select = select.where(_m.error.icontains(query.error, autoescape=True))
     if query.failed_from is not None:

@@ -13,7 +13,7 @@ from celery_sagas.core.rows import TimeoutRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
-from celery_sagas.store.tables import history, sagas, timeouts
+from celery_sagas.store.tables import history, messages, sagas, timeouts
 
 PENDING = ("waiting", "staged")
 FAILED = ("failed",)
@@ -35,7 +35,7 @@ class TimeoutQuery:
     saga_ids: Sequence[str] | None = None
     types: Sequence[str] | None = None
     names: Sequence[str] | None = None
-    # Leave out those that this operation changed, and those requested or moved after this time.
+    # Leave out those that this operation changed, and those that changed or failed after this time.
     spared_by: str | None = None
     unchanged_since: datetime | None = None
     # With spared_by: keep those that the operation changed and that have failed since.
@@ -104,6 +104,11 @@ def _conditions(query: TimeoutQuery) -> list[paging.Condition]:
         conditions.append(spared | (_t.status == "failed") if query.unless_failed else spared)
     if query.unchanged_since is not None:
         conditions.append(~_changed(_h.at > query.unchanged_since))
+        entry = messages.c.message_id == _t.trigger_id
+        failures = sa.select(sa.func.count()).where(
+            entry, messages.c.failed_at > query.unchanged_since
+        )
+        conditions.append((_t.status != "failed") | (failures.scalar_subquery() == 0))
     return conditions
 
 

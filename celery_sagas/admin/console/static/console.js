@@ -38,9 +38,29 @@ document.addEventListener("DOMContentLoaded", () => {
     }, 1000);
   }
 
-  const continued = document.querySelector("form[data-continue]");
-  if (continued) continued.submit();
+  if (document.querySelector("[data-working]")) work(document.querySelector("#go-on"));
 });
+
+// Each request changes a slice of a stored bulk change, and answers with its page.
+async function work(form) {
+  form.querySelector("#resume").hidden = true;
+  const request = { method: "POST", body: new URLSearchParams(new FormData(form)) };
+  try {
+    for (;;) {
+      const answer = await fetch(form.getAttribute("action"), request);
+      if (!answer.ok) throw new Error(answer.statusText);
+      const fresh = new DOMParser().parseFromString(await answer.text(), "text/html");
+      const progress = fresh.querySelector("[data-working]");
+      if (!progress) return location.replace(location.pathname);
+      document.querySelector("#progress").replaceWith(progress);
+    }
+  } catch {
+    document.querySelector("#progress h1").textContent = "Interrupted";
+    document.querySelector("#progress p").textContent = "The server failed or did not answer. Reload this page to see how far it got.";
+    history.replaceState(null, "", location.pathname);
+    form.querySelector("#resume").hidden = false;
+  }
+}
 
 document.addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;

@@ -13,6 +13,7 @@ from flask import Blueprint, Response, jsonify, render_template, request
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from celery_sagas.admin.console.web.addresses import ID_PARAMETER
 from celery_sagas.admin.console.web.inputs import read
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput
@@ -50,7 +51,8 @@ class Route:
         if self.method == "POST":
             return {name: read(model, _json_body()) for name, model in self.takes.items()}
         known = [field for model in self.takes.values() for field in model.model_fields]
-        if unknown := [name for name in request.args if name not in known]:
+        allowed = [*known, ID_PARAMETER] if "<" in self.rule else known
+        if unknown := [name for name in request.args if name not in allowed]:
             raise BadInput(f"{unknown[0]}: no such parameter. Use: {', '.join(known) or 'none'}.")
         given = request.args.items
         return {

@@ -1,6 +1,7 @@
 """Times, payloads and errors as a page shows them. All of it is text: templates escape it."""
 
 import difflib
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from flask import g
 
 from celery_sagas.admin.console.web.passwords import masked
+from celery_sagas.admin.operations import moves
 from celery_sagas.admin.operations.times import format_relative
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
@@ -48,6 +50,12 @@ def typable(moment: datetime) -> str:
 def is_untouched(typed: str, stored: bytes | str) -> bool:
     """A text box is filled with the stored JSON, laid out afresh: sending that back is no edit."""
     return _NEWLINE.split(typed.strip()) == _NEWLINE.split(pretty(stored).strip())
+
+
+def fingerprint(payload: bytes | str) -> str:
+    """The same for stored JSON, and for what a text box that was filled with it sends back."""
+    lines = _NEWLINE.split(pretty(payload).strip())
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
 def relative(moment: datetime) -> str:
@@ -127,6 +135,14 @@ def number(count: int, cap: int | None = None) -> str:
     return f"{count:,}+" if cap is not None and count >= cap else f"{count:,}"
 
 
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
+def bulk_detail(details: dict[str, Any]) -> str:
+    return moves.describe(details, lambda moment: f"{clock(moment)} {g.zone}")
+
+
 def compact(count: int) -> str:
     for size, unit in ((1_000_000, "M"), (1000, "k")):
         if count >= size:
@@ -137,9 +153,12 @@ def compact(count: int) -> str:
 FILTERS = {
     function.__name__: function
     for function in (
+        bulk_detail,
         clock,
         compact,
+        counted,
         excerpt,
+        fingerprint,
         glimpse,
         headline,
         number,

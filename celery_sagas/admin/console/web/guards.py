@@ -96,7 +96,7 @@ def _check_change() -> None:
         raise Forbidden("This console is read-only, so nothing was changed.")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise RequestEntityTooLarge(f"A request may have at most {MAX_BODY_BYTES:,} bytes.")
-    if not _same_origin():
+    if not is_same_origin():
         raise Forbidden("This request came from another site, so nothing was changed.")
     if request.path.startswith("/api/"):
         # A browser sends this type across sites only after asking, and we never say yes.
@@ -106,7 +106,7 @@ def _check_change() -> None:
         raise Forbidden("The form has expired, so nothing was changed. Reload its page.")
 
 
-def _same_origin() -> bool:
+def is_same_origin() -> bool:
     # Cookies ignore ports, so a token alone would trust every other server on localhost.
     if site := request.headers.get("Sec-Fetch-Site"):
         return site in ("same-origin", "none")

@@ -1,15 +1,16 @@
 """What a query string, form or JSON body may hold. Pages and the API read the same models."""
 
 import json
-from collections.abc import Mapping
-from datetime import datetime, timedelta
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-from flask import g
+from flask import g, request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from celery_sagas.admin.console.web.display import fingerprint
 from celery_sagas.admin.operations import BadInput, TimeoutFilter
-from celery_sagas.admin.operations.times import parse_duration, parse_time
+from celery_sagas.admin.operations.times import Shift, parse_shift, parse_time
 
 _TIME = "A time such as 2031-03-04T10:00Z, or a distance from now such as +2h."
 
@@ -58,11 +59,14 @@ class Move(Input):
     at: str | None = Field(None, description=_TIME)
     by: str | None = Field(None, description="A distance from the due time: 3d, -90m.")
 
-    def times(self) -> dict[str, Any]:
+    def shift(self) -> Shift | None:
         if self.at and self.by:
             raise BadInput("Give a new due time or a distance to move by, not both.")
-        by: timedelta | None = parse_duration(self.by) if self.by else None
-        return {"at": typed_time(self.at), "by": by}
+        return parse_shift(self.by, g.zone) if self.by else None
+
+    def times(self) -> dict[str, Any]:
+        shift = self.shift()
+        return {"at": typed_time(self.at), "by": shift and shift.length}
 
 
 class Reschedule(Change, Move):
@@ -91,6 +95,14 @@ def read_form(model: type[Model], fields: Mapping[str, str]) -> Model:
     """Browsers send blank fields and buttons too, and links gather stray parameters."""
     typed = {name: fields.get(name, "").strip() for name in model.model_fields}
     return read(model, {name: value for name, value in typed.items() if value})
+
+
+def edited(name: str, stored: Callable[[], bytes]) -> str | None:
+    """The text of a form's JSON box, unless it is still what the page put there."""
+    if (text := request.form.get(name)) is None:
+        return None
+    shown = request.form.get("shown") or fingerprint(stored())
+    return None if fingerprint(text) == shown else text
 
 
 def typed_time(text: str | None) -> datetime | None:

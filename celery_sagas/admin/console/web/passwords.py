@@ -4,16 +4,9 @@ import logging
 import re
 import traceback
 
-_PASSWORD = re.compile(
-    r"(?P<url>://[^\s:/@]{0,255}:)\S{1,255}(?=@)"
-    r"""|(?P<option>(?:password|passwd|pwd)=)(?:'[^'\n]*'|"[^"\n]*"|[^\s&;'"]+)""",
-    re.IGNORECASE,
-)
+from celery_sagas.admin.operations.passwords import masked as masked
+
 _SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token", re.IGNORECASE)
-
-
-def masked(text: str) -> str:
-    return _PASSWORD.sub(lambda match: f"{match['url'] or match['option']}***", text)
 
 
 def masked_headers(headers: dict[str, str]) -> dict[str, str]:

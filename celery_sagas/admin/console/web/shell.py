@@ -1,18 +1,21 @@
 """A Flask app with the guards, the look and the error pages, waiting for its routes."""
 
 import logging
+import secrets
+import uuid
 from collections.abc import Callable, Mapping
 from datetime import timezone, tzinfo
 from typing import Any
-from urllib.parse import urlencode
 
 from flask import Flask, Response, g, render_template, request, url_for
 from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from sqlalchemy.exc import DBAPIError
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from celery_sagas.admin.console.web import display, passwords
-from celery_sagas.admin.console.web.guards import Access, guard
+from celery_sagas.admin.console.web import addresses, display, passwords
+from celery_sagas.admin.console.web.addresses import link as link
+from celery_sagas.admin.console.web.addresses import query_string as query_string
+from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.admin.operations.times import parse_zone
@@ -25,6 +28,7 @@ _PACKAGE = "celery_sagas.admin.console"
 # Tabs and badges stop counting here, so that a page costs the same however much is stored.
 COUNT_CAP = 1000
 _NEEDS_NO_DATABASE = ("static", "api.openapi", None)
+_TYPED = ("at", "by", "payload", "body", "reason")
 
 
 def create_shell(
@@ -53,18 +57,24 @@ def create_shell(
         COUNT_CAP=COUNT_CAP,
         blueprints=app.blueprints,
         has_filters=_has_filters,
+        back_to=addresses.back_to,
+        here=addresses.here,
         link=link,
+        new_form_id=secrets.token_urlsafe,
+        query_string=query_string,
         navigation=lambda: _navigation(sections),
         title=title,
     )
     app.register_error_handler(Exception, _explain)
     guard(app, access)
+    addresses.carry_any_id(app)
 
     @app.before_request
     def prepare() -> None:
         if request.endpoint in _NEEDS_NO_DATABASE:
             return
         g.zone = None if _wants_json() else _viewer_zone()
+        g.submission = _submission()
         g.operations = operations()
         g.now = g.operations.now()
 
@@ -76,21 +86,15 @@ def page(template: str, status: int = 200, /, **context: Any) -> Response:
     return Response(html, status, mimetype="text/html")
 
 
-def link(endpoint: str | None = None, /, **changes: object) -> str:
-    """A list's address with the filters that are set now, from its first page."""
-    kept = {name: text for name, text in request.args.items() if name not in ("after", "done")}
-    query: dict[str, Any] = {**kept, **changes}
-    # url_for gives names such as _scheme a meaning, and these come from the visitor.
-    return url_for(endpoint or str(request.endpoint)) + query_string(query)
-
-
-def query_string(values: dict[str, Any]) -> str:
-    text = urlencode({name: value for name, value in values.items() if value}, errors="replace")
-    return f"?{text}" if text else ""
+def _submission() -> str | None:
+    """An id that only the same form, sent again with the same values, shares."""
+    if "form_id" not in request.form:
+        return None
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, ascii((request.path, sorted(request.form.items())))))
 
 
 def _has_filters() -> bool:
-    views = ("status", "span", "limit", "after", "done", "zone")
+    views = ("status", "span", "limit", "after", "done", "zone", "in_traceback")
     return any(text.strip() for name, text in request.args.items() if name not in views)
 
 
@@ -123,10 +127,17 @@ def _explain(error: Exception) -> Response:
         problem = Problem(error=text, reason=getattr(error, "reason", None))
         response = Response(problem.model_dump_json(), status, mimetype="application/json")
     else:
-        response = page("error.html", status, status=status, text=text)
+        response = page("error.html", status, status=status, text=text, typed=_typed(error))
     if isinstance(error, HTTPException):
         response.headers.extend(item for item in error.get_headers() if item[0] != "Content-Type")
     return response
+
+
+def _typed(error: Exception) -> dict[str, str]:
+    """What a refused form held, if it came from one of our own pages."""
+    if "actor" not in g or isinstance(error, RequestEntityTooLarge) or not is_same_origin():
+        return {}
+    return {name: text for name in _TYPED if (text := request.form.get(name, "")).strip()}
 
 
 def _diagnose(error: Exception) -> tuple[int, str]:

@@ -1,0 +1,78 @@
+"""The failed list, and one of its entries."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from flask import Blueprint, redirect, request
+from werkzeug import Response
+
+from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, operations
+from celery_sagas.admin.console.web.addresses import back_to
+from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
+from celery_sagas.admin.console.web.shell import page
+from celery_sagas.admin.operations import AlreadyMade, BadInput, Page
+from celery_sagas.api.errors import ChangeRejected
+
+failed = Blueprint("failed", __name__, url_prefix="/failed")
+
+# The list groups no more failures than this, so that it costs the same however many there are.
+_MOST_GROUPED = 5000
+
+
+class _Form(Decision):
+    action: Literal["retry", "discard"]
+    # The page said that the saga has ended.
+    warned: bool = False
+
+
+@failed.get("", endpoint="index")
+def list_failed() -> Response:
+    try:
+        where = read_form(FailedSearch, request.args).where()
+        found = operations().failed.list(where, **read_form(Paging, request.args).model_dump())
+    except BadInput as error:
+        return page("failed.html", 422, found=Page([]), error=str(error))
+    kinds = operations().failed.kinds(replace(where, kind=None), among=_MOST_GROUPED)
+    return page("failed.html", found=found, kinds=kinds, most_grouped=_MOST_GROUPED, error=None)
+
+
+@failed.get("/<path:id>", endpoint="show")
+def show_failure(id: str) -> Response:
+    return _failure_page(id, 200)
+
+
+@failed.post("/<path:id>", endpoint="change")
+def change_failure(id: str) -> Response:
+    try:
+        form = read_form(_Form, request.values)
+        _decide(id, form)
+    except AlreadyMade:
+        pass
+    except BadInput as error:
+        return _failure_page(id, 422, error=str(error))
+    except ChangeRejected as rejection:
+        return _failure_page(id, 409, rejection=rejection)
+    return redirect(back_to(".index", done=form.action), 303)
+
+
+def _decide(id: str, form: _Form) -> None:
+    entries = operations().failed
+    if form.entry is None and len(entries.entries(id)) > 1:
+        raise BadInput("Several sagas' shares of this message failed. Choose one.")
+    body = edited("body", lambda: entries.get(id, form.entry).body)
+    entries.decide(
+        form.action,
+        id,
+        form.entry,
+        body=body if form.action == "retry" else None,
+        failed_at=form.expected_failed_at,
+        allow_ended=form.warned,
+    )
+
+
+def _failure_page(id: str, status: int, **notes: Any) -> Response:
+    found = operations().failed.entries(id, read_form(Entry, request.args).entry)
+    context = {"error": None, "rejection": None, **notes}
+    if len(found) > 1:
+        return page("failure_shares.html", status, messages=found, **context)
+    return page("failure.html", status, message=found[0], **context)
