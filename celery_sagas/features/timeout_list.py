@@ -16,7 +16,13 @@ from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
-from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, check_reason, timeout_id
+from celery_sagas.api.timeouts import (
+    OVERDUE_AFTER,
+    ChangeRequest,
+    Timeout,
+    check_reason,
+    timeout_id,
+)
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.features import callers

@@ -23,7 +23,18 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import bulk, bulk_batches, calls, history, messages, outbox, sagas, seen, slow, timeouts
+from celery_sagas.store.tables import (
+    bulk,
+    bulk_batches,
+    calls,
+    history,
+    messages,
+    outbox,
+    sagas,
+    seen,
+    slow,
+    timeouts,
+)
 
 _m = messages.c
 

@@ -129,7 +129,11 @@ def test_a_bulk_change_that_takes_several_requests_moves_each_timeout_once(
 
     answers = [client.post("/api/timeouts/bulk", json=confirmed).json for _ in range(3)]
 
-    assert [(each["changed"], each["done"]) for each in answers] == [(2, False), (1, True), (0, True)]
+    assert [(each["changed"], each["done"]) for each in answers] == [
+        (2, False),
+        (1, True),
+        (0, True),
+    ]
     stored = client.get(f"/api/bulk/{answers[0]['id']}").json
     assert (stored["status"], stored["changed"], stored["total"]) == ("done", 3, 3)
     assert (preview()["count"], preview()["already_done"]) == (0, 3)

@@ -145,7 +145,7 @@ def test_a_database_that_is_down_is_explained_without_its_password(caplog):
 
 
 def test_an_unexpected_error_is_logged_without_passwords(console, monkeypatch, caplog):
-    def broken(self):
+    def broken(self, zone):
         raise RuntimeError("no route to amqp://app:" + "hunter2@broker")
 
     monkeypatch.setattr(Operations, "status", broken)

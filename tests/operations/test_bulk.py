@@ -60,7 +60,9 @@ def test_a_change_that_was_cut_short_resumes_and_confirming_it_twice_makes_it_on
 def test_the_same_move_is_made_again_only_when_that_is_asked_for(desk):
     desk.issue(reminders=5)
     desk.ops.bulk.work(start(desk, REMINDERS, LATER).id, 0)
-    spared, whole = (desk.ops.timeouts.preview(REMINDERS, c, desk.ops.now()) for c in (LATER, AGAIN))
+    spared, whole = (
+        desk.ops.timeouts.preview(REMINDERS, c, desk.ops.now()) for c in (LATER, AGAIN)
+    )
     assert (spared.count, spared.already_done, whole.count, whole.already_done) == (3, 2, 5, 2)
 
     assert [finish(desk, start(desk, REMINDERS, LATER)).changed for _ in range(2)] == [3, 0]

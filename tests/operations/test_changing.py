@@ -3,14 +3,10 @@ import pytest
 from celery_sagas import ChangeRejected
 from celery_sagas.admin.operations import (
     BadInput,
-    BulkChange,
     FailedFilter,
-    TimeoutFilter,
 )
-from celery_sagas.admin.operations import bulk as bulk_module
-from celery_sagas.admin.operations.times import Shift
 from tests.operations.billing import Charge, CheckPayment, Invoice, InvoicePaid
-from tests.operations.desk import ALL, DAY, DUE
+from tests.operations.desk import DAY, DUE
 
 
 def test_a_move_and_a_new_payload_are_recorded_with_who_and_why(desk):

@@ -12,7 +12,14 @@ from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
-from celery_sagas.admin.cli.output import remark, echo, echo_body, echo_fields, echo_json, echo_section
+from celery_sagas.admin.cli.output import (
+    echo,
+    echo_body,
+    echo_fields,
+    echo_json,
+    echo_section,
+    remark,
+)
 from celery_sagas.admin.cli.views import Views
 from celery_sagas.admin.operations import FailedFilter, Operations, StoredMessage
 from celery_sagas.admin.operations.failed import Action

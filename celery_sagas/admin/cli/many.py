@@ -13,10 +13,10 @@ import click
 from celery_sagas.admin.cli.output import counted, echo, remark
 from celery_sagas.admin.operations import Page, Preview, Progress
 from celery_sagas.admin.operations.bulk import Bulk, Order
+from celery_sagas.admin.operations.plain import plain
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
 from celery_sagas.store.bulk import BulkRow
-from celery_sagas.admin.operations.plain import plain
 
 T = TypeVar("T")
 

@@ -25,8 +25,8 @@ from celery_sagas.admin.cli.output import (
 )
 from celery_sagas.admin.cli.views import Views, flag
 from celery_sagas.admin.operations import BulkChange, Operations, TimeoutFilter
-from celery_sagas.admin.operations.plain import plain
 from celery_sagas.admin.operations.moves import describe
+from celery_sagas.admin.operations.plain import plain
 from celery_sagas.admin.operations.times import Shift
 
 _filters = options.together(

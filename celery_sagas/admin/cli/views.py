@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
 from datetime import datetime, timezone, tzinfo
+from itertools import zip_longest
 
 from celery_sagas import Timeout
 from celery_sagas.admin.cli.output import echo_table, shortened
 from celery_sagas.admin.operations import Event, SagaSummary, StoredMessage
 from celery_sagas.admin.operations.causes import FailureKind
 from celery_sagas.admin.operations.moves import describe
-from celery_sagas.store.bulk import BulkRow
 from celery_sagas.admin.operations.times import format_relative, format_time
+from celery_sagas.store.bulk import BulkRow
 
 
 class Views:
@@ -31,7 +31,17 @@ class Views:
         echo_table(
             ("id", "saga", "key", "type", "name", "due", "new time", "version", "status"),
             (
-                (t.id, t.saga_type, t.key, t.type, t.name, self.when(t.due_at), new, t.version, flag(t))
+                (
+                    t.id,
+                    t.saga_type,
+                    t.key,
+                    t.type,
+                    t.name,
+                    self.when(t.due_at),
+                    new,
+                    t.version,
+                    flag(t),
+                )
                 for t, new in zip_longest(timeouts, map(self.time, new_times))
             ),
         )

@@ -17,13 +17,13 @@ from celery_sagas.admin.console.queries import (
 )
 from celery_sagas.admin.console.results import (
     FailedPreview,
-    TimeoutsPreview,
     Saga,
     SagaDetail,
     Status,
     StoredMessage,
     Timeout,
     TimeoutDetail,
+    TimeoutsPreview,
 )
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of

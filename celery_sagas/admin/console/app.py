@@ -9,8 +9,8 @@ from flask import Flask, g
 from celery_sagas.admin.console import pages
 from celery_sagas.admin.console.api import api
 from celery_sagas.admin.console.failed_pages import failed
-from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.queries import FAILED, operations
+from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.inputs import TimeoutQuery
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell

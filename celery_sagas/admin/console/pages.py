@@ -3,12 +3,10 @@
 from flask import Blueprint, g, request
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import FailedQuery, SagaQuery, operations
-from celery_sagas.admin.console.web.display import is_untouched
+from celery_sagas.admin.console.queries import SagaQuery, operations
 from celery_sagas.admin.console.web.inputs import Paging, read_form
 from celery_sagas.admin.console.web.metrics import gauges
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput, Page
 
 overview = Blueprint("overview", __name__)
 sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
@@ -16,7 +14,11 @@ sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 
 @overview.get("/", endpoint="index")
 def show_status() -> Response:
-    return page("overview.html", status=operations().status(zone=g.zone), unfinished=operations().bulk.unfinished())
+    return page(
+        "overview.html",
+        status=operations().status(zone=g.zone),
+        unfinished=operations().bulk.unfinished(),
+    )
 
 
 @overview.get("/metrics")

@@ -5,15 +5,15 @@ from datetime import datetime
 from celery_sagas.admin.operations import fates
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.passwords import masked, masked_body
-from celery_sagas.core.draft import Draft
-from celery_sagas.store.store import Store
 from celery_sagas.admin.operations.results import Event, StoredMessage
 from celery_sagas.api import times
 from celery_sagas.api.history import Change
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core import rows
+from celery_sagas.core.draft import Draft
 from celery_sagas.features.timeouts import view
 from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
 
 # How many of its matches a preview shows.
 SAMPLE = 5

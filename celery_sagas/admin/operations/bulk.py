@@ -195,7 +195,9 @@ class Bulk(Generic[Transaction]):
             return row
         if row.kind not in self._kinds:
             raise ChangeRejected("UnknownKind", f"This version cannot change {row.kind} in bulk.")
-        if targets := [(id, version) for id, version in json.loads(rows.take_batch(row.id) or "[]")]:
+        if targets := [
+            (id, version) for id, version in json.loads(rows.take_batch(row.id) or "[]")
+        ]:
             changed = self._kinds[row.kind](transaction, row, targets)
             row.changed += changed
             row.skipped += len(targets) - changed

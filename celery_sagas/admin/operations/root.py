@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import TYPE_CHECKING, TypeVar
 
-from celery_sagas.admin.operations.bulk import Bulk
 from celery_sagas.admin.operations.base import Writing
-from celery_sagas.admin.operations.moves import change_timeouts
-from celery_sagas.features import callers
-from celery_sagas.runtime import Runtime
-from celery_sagas.store.bulk import BulkRows
+from celery_sagas.admin.operations.bulk import Bulk
 from celery_sagas.admin.operations.failed import FailedOperations, decide_failed
+from celery_sagas.admin.operations.moves import change_timeouts
 from celery_sagas.admin.operations.results import Status
 from celery_sagas.admin.operations.sagas import SagaOperations
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.features import callers
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.bulk import BulkRows
 
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas

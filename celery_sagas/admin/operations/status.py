@@ -12,7 +12,9 @@ from celery_sagas.store.search.census import Census
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
 
 
-def read_status(runtime: Runtime, max_age: timedelta, max_failed: int | None, zone: tzinfo) -> Status:
+def read_status(
+    runtime: Runtime, max_age: timedelta, max_failed: int | None, zone: tzinfo
+) -> Status:
     with runtime.connect() as store:
         now = store.now()
         totals = Census(store.sql).totals(now)

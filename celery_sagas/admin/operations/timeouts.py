@@ -12,20 +12,26 @@ from typing import Any
 from celery_sagas.admin.operations import names, paging
 from celery_sagas.admin.operations.base import SAMPLE, Group, bound, event_of
 from celery_sagas.admin.operations.bulk import Order, Target
-from celery_sagas.admin.operations.moves import BulkChange
-from celery_sagas.api import times
-from celery_sagas.store.store import Store
 from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
 from celery_sagas.admin.operations.filters import TimeoutFilter
+from celery_sagas.admin.operations.moves import BulkChange
 from celery_sagas.admin.operations.payloads import typed_message
-from celery_sagas.admin.operations.results import DueBucket, Event, Page, TimeoutDetail, TimeoutsPreview
+from celery_sagas.admin.operations.results import (
+    DueBucket,
+    Event,
+    Page,
+    TimeoutDetail,
+    TimeoutsPreview,
+)
 from celery_sagas.admin.operations.times import Shift, format_time
+from celery_sagas.api import times
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
+from celery_sagas.store.store import Store
 
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}
 _ENDINGS = {"triggered": "fired", "cancelled": "was cancelled", "ended": "ended with its saga"}
@@ -167,9 +173,13 @@ class TimeoutOperations(Group):
             in_past = count if change.at and change.at <= as_of else 0
             if change.by:
                 edge = max(change.by.reversed().applied_to(as_of), times.EARLIEST)
-                in_past = search.count(replace(query, due_before=min(edge, query.due_before or edge)))
+                in_past = search.count(
+                    replace(query, due_before=min(edge, query.due_before or edge))
+                )
         done = max(-done if change.again else done, 0)
-        new_times = [change.due(each.due_at) or as_of for each in sample if change.action != "cancel"]
+        new_times = [
+            change.due(each.due_at) or as_of for each in sample if change.action != "cancel"
+        ]
         return TimeoutsPreview(count, sample, as_of, done, new_times, in_past)
 
     def order(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> Order:

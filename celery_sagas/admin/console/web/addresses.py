@@ -47,4 +47,6 @@ def here() -> str | None:
 
 def back_to(endpoint: str, /, **changes: object) -> str:
     """The list as the visitor left it."""
-    return url_for(endpoint) + query_string(dict(parse_qsl(request.args.get("back", "")), **changes))
+    return url_for(endpoint) + query_string(
+        dict(parse_qsl(request.args.get("back", "")), **changes)
+    )

@@ -133,7 +133,9 @@ class BulkPages:
         self.blueprint.post("/bulk/<id>")(self.go_on)
         for kind in kinds:
             view = partial(_preview_or_start, kind)
-            self.blueprint.add_url_rule(f"/{kind.path}/bulk", kind.path, view, methods=["GET", "POST"])
+            self.blueprint.add_url_rule(
+                f"/{kind.path}/bulk", kind.path, view, methods=["GET", "POST"]
+            )
 
     def index(self) -> Response:
         found = bulk().list(**read_form(Paging, request.args).model_dump())
@@ -179,7 +181,8 @@ def _preview(kind: BulkKind, status: int, error: str | None = None) -> Response:
     if fields["action"] not in kind.actions:
         choices = " or ".join(kind.actions)
         raise BadInput(f"{fields['action']!r} is not an action. Choose {choices}.")
-    filters, shown = _filters(kind), {"preview": None, "rivals": []}
+    filters = _filters(kind)
+    shown: dict[str, Any] = {"preview": None}
     try:
         form = read_form(kind.form, fields)
         if form.is_complete() and "edit" not in fields:

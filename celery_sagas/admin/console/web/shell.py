@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import timezone, tzinfo
 from typing import Any
 
-from flask import Flask, Response, g, render_template, request, url_for
+from flask import Flask, Response, g, render_template, request
 from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
