@@ -13,6 +13,8 @@ from kombu import serialization
 from kombu.exceptions import SerializationError
 from kombu.utils import json
 
+from celery_sagas.broker import patches
+
 CANVASES = ("chain", "group", "chord")
 ERRORS = (TypeError, ValueError, RecursionError, SerializationError)
 
@@ -29,8 +31,7 @@ Chooser = Callable[[Any], str | None]
 
 def is_json(serializer: str) -> bool:
     """An unknown serializer counts too: publishing reports it, and another process may have it."""
-    codec = serialization.registry._encoders.get(serializer)
-    return codec is None or codec.encoder is json.dumps
+    return patches.encoder_of(serializer) in (None, json.dumps)
 
 
 def accepts(app: Any, serializer: str) -> bool:

@@ -1,6 +1,6 @@
 """Every patch of Celery, Kombu, py-amqp and redis-py, and every use of their private names.
 
-Each patch changes one object, never a class, and leaves the decisions to its caller.
+Each patch leaves the decisions to its caller and, but for the demo's, changes one object alone.
 ``tests/broker/test_patches.py`` fails when the code that one relies on changes.
 """
 
@@ -9,10 +9,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, Protocol
 
 import amqp
 import kombu
+import kombu.serialization
 from celery import _state
 
 Fields = Mapping[str, Any]
@@ -43,6 +45,21 @@ def consumer_tag(consumer: Any, queue: str) -> str | None:
     """What the deliveries from this queue to a worker's task consumer are marked with."""
     tag: str | None = consumer.task_consumer._active_tags.get(queue)
     return tag
+
+
+def encoder_of(serializer: str) -> object:
+    codec = kombu.serialization.registry._encoders.get(serializer)
+    return codec and codec.encoder
+
+
+def check_arguments(task: Any, args: Any, kwargs: Fields) -> None:
+    """Raise the ``TypeError`` that ``task.apply_async`` would."""
+    task.__header__(*args, **kwargs)
+
+
+def poll_sqlalchemy_every(seconds: float) -> None:
+    """Set this for every connection of the process, since the transport crashes on the option."""
+    import_module("kombu.transport.sqlalchemy").Transport.polling_interval = seconds
 
 
 @contextmanager

@@ -35,7 +35,7 @@ class BrokerPublisher:
         with self._lock(), link.using():
             if row.kind == "task":
                 with patches.lend_producer(self._app, link.producer):
-                    signatures.load(self._app, row.body).apply_async(add_to_parent=False)
+                    signatures.publish(self._app, row.body)
             elif row.kind == "envelope":
                 link.send_task(
                     queue,

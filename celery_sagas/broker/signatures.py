@@ -1,19 +1,16 @@
 """Celery signatures to and from the JSON that the outbox holds."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from celery import canvas
 from celery.exceptions import QueueNotFound
 from kombu import serialization
 
-from celery_sagas.api import times
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.ids import new_id
-from celery_sagas.broker import exact
+from celery_sagas.broker import canvases, exact, patches
 from celery_sagas.core.ports import PreparedTask
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
@@ -35,7 +32,21 @@ _CELERY_HEADERS = {
 
 
 def load(app: Any, body: bytes) -> Any:
-    return app.signature(exact.loads(app, body))
+    stored = exact.loads(app, body)
+    signature = app.signature(stored)
+    if signature.subtask_type == "chain" and stored.get("args"):
+        # Celery would publish a chain's own arguments, but does not read them back.
+        canvases.give(signature, stored["args"])
+    return signature
+
+
+def publish(app: Any, body: bytes) -> None:
+    """Publish as if no task were running: a wake-up is not the parent of all that it relays."""
+    with ExitStack() as stack:
+        while running := app.current_worker_task:
+            running.push_request(called_directly=True)
+            stack.callback(running.pop_request)
+        load(app, body).apply_async(add_to_parent=False)
 
 
 def serializer_of(app: Any, signature: Any) -> str:
@@ -80,19 +91,18 @@ class CeleryTasks:
                 f"A Celery signature is needed, not {type(signature).__name__}. "
                 "Make one with task.s(...) or app.signature(name)."
             )
+        signature = canvases.storable(signature)
         captured = self._dumps(signature)
         with _refusing(signature):
             copy = load(self._app, captured)
-        steps = list(_tasks(copy))
-        if not steps:
-            raise InvalidArgument(f"The {signature['task']} signature holds no task.")
-        if called and isinstance(_last(copy), canvas.group):
+        canvases.check_restored(signature, copy)
+        if called and isinstance(canvases.last(copy), canvas.group):
             raise InvalidArgument(
                 "A group has no single outcome to bring back. Call each of its tasks, or a chord."
             )
-        if any(part.subtask_type == "chord" for part in _walk(copy)):
+        if any(part.subtask_type == "chord" for part in canvases.walk(copy)):
             self._check_backend()
-        for step in steps:
+        for step in canvases.tasks(copy):
             self._check_route(step)
         self._check_serializers(copy, frozenset())
         return captured
@@ -108,16 +118,15 @@ class CeleryTasks:
         argument: bytes | None = None,
     ) -> PreparedTask:
         signature = load(self._app, captured)
-        first = _first(signature)
-        due = _take_due(signature) or _take_due(first)
-        if argument is not None and not first.immutable:
-            first.args = (exact.loads(self._app, argument), *first.args)
-        elif argument is None:
-            self._check_arguments(signature, first)
-        task_id = _fix_ids(signature)
+        due = canvases.take_due(signature)
+        if argument is None:
+            self._check_arguments(signature)
+        else:
+            canvases.give(signature, [exact.loads(self._app, argument)])
+        self._note_parent(signature)
+        task_id = canvases.fix_ids(signature)
         if passed := {name: headers[name] for name in headers.keys() - _CELERY_HEADERS}:
-            for step in _tasks(signature):
-                step.options["headers"] = passed | (step.options.get("headers") or {})
+            canvases.add_headers(signature, passed)
         if report_to is not None:
             self._report(signature, report_to | {"task_id": task_id})
         return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
@@ -141,7 +150,7 @@ class CeleryTasks:
         """Later steps travel inside the messages of earlier ones, the ``carriers``."""
         if signature.subtask_type in exact.CANVASES:
             after = carriers
-            for part in _parts(signature):
+            for part in canvases.parts(signature):
                 in_turn = signature.subtask_type == "chain" or part is signature.kwargs.get("body")
                 after |= self._check_serializers(part, after if in_turn else carriers)
             return after
@@ -166,9 +175,9 @@ class CeleryTasks:
                 named[SENT_AS] = serializer
             return self._app.signature(name, kwargs=named, options=options)
 
-        last = _last(signature)
+        last = canvases.last(signature)
         last.link(callback(SUCCEEDED_TASK, result_serializer(self._app, last)))
-        for step in _tasks(signature):
+        for step in canvases.tasks(signature):
             step.link_error(callback(FAILED_TASK))
 
     def _check_backend(self) -> None:
@@ -180,15 +189,23 @@ class CeleryTasks:
                 "that supports chords, or call each task from a saga."
             ) from None
 
-    def _check_arguments(self, signature: Any, first: Any) -> None:
-        """What ``task.delay`` would refuse at once is not left to fail in a worker."""
-        task = None if first.subtask_type else self._app.tasks.get(first.task)
-        if task is None or not task.typing or (first is not signature and signature.args):
-            return
-        try:
-            task.__header__(*first.args, **first.kwargs)
-        except TypeError as error:
-            raise InvalidArgument(f"{first.task} cannot take these arguments: {error}.") from None
+    def _check_arguments(self, signature: Any) -> None:
+        """What ``apply_async`` would refuse at once is not left to fail in a worker."""
+        for head in canvases.heads(signature, as_they_stand=True):
+            task = self._app.tasks.get(head.task)
+            if task is None or not task.typing:
+                continue
+            try:
+                patches.check_arguments(task, head.args, head.kwargs)
+            except TypeError as error:
+                problem = f"{head.task} cannot take these arguments: {error}."
+                raise InvalidArgument(problem) from None
+
+    def _note_parent(self, signature: Any) -> None:
+        parent = self._app.current_worker_task
+        if parent and parent.request.id and not parent.name.startswith("celery_sagas."):
+            inherits = self._app.conf.task_inherit_parent_priority
+            canvases.set_parent(signature, parent.request, with_priority=inherits)
 
     def _check_route(self, step: Any) -> None:
         task = self._app.tasks.get(step.task)
@@ -212,69 +229,5 @@ def _refusing(signature: Any) -> Iterator[None]:
         ) from None
 
 
-def _parts(signature: Any) -> list[Any]:
-    """The signatures directly inside a chain, group or chord, as objects that can be changed."""
-    if signature.subtask_type not in exact.CANVASES:
-        return []
-    kwargs, app = signature.kwargs, signature._app
-    field = "header" if "header" in kwargs else "tasks"
-    inner = kwargs[field]
-    if isinstance(inner, dict):
-        kwargs[field] = canvas.maybe_signature(inner, app=app)
-        parts = [kwargs[field]]
-    else:
-        kwargs[field] = [canvas.maybe_signature(each, app=app) for each in inner]
-        parts = list(kwargs[field])
-    if kwargs.get("body"):
-        kwargs["body"] = canvas.maybe_signature(kwargs["body"], app=app)
-        parts.append(kwargs["body"])
-    return parts
-
-
-def _walk(signature: Any) -> Iterator[Any]:
-    yield signature
-    for part in _parts(signature):
-        yield from _walk(part)
-
-
-def _tasks(signature: Any) -> Iterator[Any]:
-    return (part for part in _walk(signature) if part.subtask_type not in exact.CANVASES)
-
-
-def _fix_ids(signature: Any) -> str:
-    """Give each task the id that every publish of it will have. Returns the last one's.
-
-    Not ``freeze``, which contacts the result backend for a group. It would also fix a chord's
-    group id, under which a repeated publish would be counted towards the first.
-    """
-    last = _last(signature)
-    if signature.subtask_type == "chain" and "task_id" in signature.options:
-        last.options["task_id"] = signature.options.pop("task_id")
-    for step in (*_tasks(signature), last):
-        step.options.setdefault("task_id", new_id())
-    return str(last.options["task_id"])
-
-
-def _first(signature: Any) -> Any:
-    return _first(_parts(signature)[0]) if signature.subtask_type == "chain" else signature
-
-
-def _last(signature: Any) -> Any:
-    nested = signature.subtask_type in ("chain", "chord")
-    return _last(_parts(signature)[-1]) if nested else signature
-
-
 def _name(signature: Any) -> str:
-    return str(_last(signature).task)
-
-
-def _take_due(signature: Any) -> times.When | None:
-    countdown, eta = signature.options.pop("countdown", None), signature.options.pop("eta", None)
-    if countdown:
-        return times.duration(countdown, "countdown")
-    if isinstance(eta, str):
-        try:
-            eta = datetime.fromisoformat(eta.replace("Z", "+00:00"))
-        except ValueError:
-            raise InvalidArgument(f"eta={eta!r:.80} is not a time in ISO 8601.") from None
-    return None if eta is None else times.instant(eta, "eta")
+    return str(canvases.last(signature).task)

@@ -5,15 +5,15 @@ from typing import Any
 
 import sqlalchemy as sa
 from celery import Celery
-from kombu.transport.sqlalchemy import Transport
 
 from celery_sagas import Context, Sagas
+from celery_sagas.broker import patches
 from celery_sagas.demo.sagas import CourierPickup, Outcome, OverdueInvoice, PremiumCustomer
 
 PICKUP_SECONDS = 2
 
-# The default is a second, and this transport crashes when given the option of the same name.
-Transport.polling_interval = 0.05
+# The default is a second.
+patches.poll_sqlalchemy_every(0.05)
 
 outcomes = sa.Table(
     "outcomes", sa.MetaData(), sa.Column("subject", sa.Text), sa.Column("text", sa.Text)

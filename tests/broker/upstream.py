@@ -19,6 +19,12 @@ RELIED_ON = {
     "all_apps": ["celery._state:_get_active_apps"],
     "has_queue_selection": ["celery.app.amqp:Queues.select"],
     "consumer_tag": ["kombu.messaging:Consumer._add_tag"],
+    "encoder_of": ["kombu.serialization:SerializerRegistry.register"],
+    "check_arguments": ["celery.app.base:Celery._task_from_fun"],
+    "poll_sqlalchemy_every": [
+        "kombu.transport.virtual.base:Transport.__init__",
+        "kombu.transport.virtual.base:Transport.drain_events",
+    ],
     "lend_producer": ["celery.app.base:Celery.producer_or_acquire"],
     "survive_second_close": [
         f"{CONSUMER}.start",
