@@ -1,6 +1,7 @@
 """Reading and adjusting chains, groups and chords, by the rules of their ``apply_async``."""
 
-from collections.abc import Iterator, Sequence
+from collections import UserList
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -21,7 +22,27 @@ def storable(signature: Any) -> Any:
         return canvas.Signature(dict(signature), app=signature.app).clone(
             **route | signature.options
         )
+    if isinstance(signature, canvas.chord):
+        _list_header(signature.tasks if isinstance(signature.tasks, canvas.group) else signature)
     return signature
+
+
+def _list_header(holder: Any) -> None:
+    """Celery treats groups in a chord's header in one way in a generator, and another in a list."""
+    if not isinstance(holder.tasks, UserList):
+        return
+    members = list(_ungrouped(holder.tasks))
+    if any(isinstance(last(canvas.signature(each)), canvas.group) for each in members):
+        raise InvalidArgument(
+            "A chord's header is a generator with a member that ends in a group, whose results "
+            "would reach the body in another shape once it is stored. Make the header a list."
+        )
+    holder.tasks = members
+
+
+def _ungrouped(members: Iterable[Any]) -> Iterator[Any]:
+    for each in members:
+        yield from _ungrouped(each.tasks) if isinstance(each, canvas.group) else (each,)
 
 
 def check_restored(given: Any, restored: Any) -> None:
@@ -74,7 +95,7 @@ def _steps(signature: Any) -> list[Any]:
 def last(signature: Any) -> Any:
     """The task or group whose result is the signature's."""
     steps = _steps(signature)
-    if signature.subtask_type == "chord":
+    if signature.subtask_type == "chord" and signature.body is not None:
         return last(signature.body)
     if signature.subtask_type != "chain" or not steps:
         return signature

@@ -34,9 +34,11 @@ _CELERY_HEADERS = {
 def load(app: Any, body: bytes) -> Any:
     stored = exact.loads(app, body)
     signature = app.signature(stored)
-    if signature.subtask_type == "chain" and stored.get("args"):
-        # Celery would publish a chain's own arguments, but does not read them back.
-        canvases.give(signature, stored["args"])
+    if signature.subtask_type == "chain":
+        # Celery heeds these two when it publishes a chain, but does not read them back.
+        if stored.get("args"):
+            canvases.give(signature, stored["args"])
+        signature.immutable = stored.get("immutable", False)
     return signature
 
 

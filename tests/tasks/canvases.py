@@ -44,7 +44,8 @@ class Maker:
 
     def several(self, depth, counts):
         parts = [self.any(depth - 1) for _ in range(self.random.choice(counts))]
-        return (part for part in parts) if self.chance(0.15) else parts
+        # With groups in a generated header, Celery may order the results by their random ids.
+        return (part for part in parts) if self.chance(0.15) and depth == 1 else parts
 
     def any(self, depth):
         kind = self.random.choice(("task", "chain", "pipe", "group", "chord")) if depth else "task"
@@ -104,6 +105,13 @@ SHAPES = {
     ),
     "chain with an empty start": lambda app, run: chain(
         chain(app=app), group(app=app), _step(app, run, "a"), app=app
+    ),
+    "immutable chain": lambda app, run: (_step(app, run, "a") | _step(app, run, "b")).set(
+        immutable=True
+    ),
+    "generated header": lambda app, run: chord(
+        (group([_step(app, run, name) for name in names]) for names in ["abc"]),
+        _step(app, run, "d"),
     ),
     "chord with no body": lambda app, run: chord([_step(app, run, "a")]),
     "group with a wrong argument": lambda app, run: group(

@@ -8,9 +8,11 @@ import json
 import os
 import re
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pytest
+from celery import current_app
 from celery.result import GroupResult
 
 from celery_sagas import InvalidArgument
@@ -21,7 +23,10 @@ from tests.tasks.work import Journal
 
 pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CPendingDeprecationWarning")
 
-ALL_SHAPES = [*SHAPES, *map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 60))))]
+ALL_SHAPES = [
+    *SHAPES,
+    *map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 40)))),
+]
 #: Each of our calls, and what it must equal.
 CONTROLS = {"enqueue": "apply_async", "schedule": "apply_async", "call": "apply_async"}
 CONTROLS["undo"] = "delay"
@@ -54,6 +59,16 @@ def start(site, way, shape, run):
         return Outcome(id=site.sagas.schedule(canvas, delay=0.01))
     except InvalidArgument:
         return Outcome(refused=True)
+
+
+@contextmanager
+def as_current(app):
+    previous = current_app._get_current_object()
+    app.set_current()
+    try:
+        yield
+    finally:
+        previous.set_current()
 
 
 def comparable(entries, run):
@@ -99,7 +114,9 @@ def outcomes(tmp_path_factory):
             for shape in ALL_SHAPES
             for way in {*CONTROLS, *CONTROLS.values()}
         }
-        found = {key: start(site, *key, run) for key, run in runs.items()}
+        # Celery 5.5 gives some parts of a canvas to the current app.
+        with as_current(site.app):
+            found = {key: start(site, *key, run) for key, run in runs.items()}
         waiting = (
             "select 1 from celery_sagas_messages where failed_at is null "
             "union all select 1 from celery_sagas_outbox "

@@ -6,7 +6,7 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from celery import chain, chord, group
+from celery import Signature, chain, chord, group
 from kombu import Connection
 from kombu.common import Broadcast
 from sqlalchemy.orm import Session
@@ -172,6 +172,30 @@ def test_a_countdown_is_not_waited_for_a_second_time(start):
     assert message.headers["eta"] is None
 
 
+def test_only_the_outermost_countdown_counts_and_an_expiry_counts_from_the_call(start):
+    site = start()
+    task = site.add.s(1, 2).set(countdown=DAY, expires=600)
+    site.sagas.enqueue(group(task, task | site.add.s(3)).set(countdown=0.05))
+    latest = datetime.now(timezone.utc) + timedelta(seconds=600)
+
+    messages = site.wait_until(lambda: published(site))
+    assert [message.headers["eta"] for message in messages] == [None, None]
+    assert all(datetime.fromisoformat(each.headers["expires"]) <= latest for each in messages)
+
+
+def test_a_task_that_enqueues_is_the_parent(start):
+    site = start(task_inherit_parent_priority=True)
+
+    @site.app.task(shared=False)
+    def parent():
+        site.sagas.enqueue(site.add.s(1, 2) | site.add.s(3))
+
+    parent.apply(task_id="parent", priority=3)
+    (message,) = published(site)
+    assert (message.headers["parent_id"], message.headers["root_id"]) == ("parent", "parent")
+    assert message.properties["priority"] == 3
+
+
 def test_scheduling_a_pending_key_moves_it(start, database_url):
     site = start(database_url=database_url)
     for days, key in [(1, "a"), (5, "a"), (2, "A"), (3, "gone")]:
@@ -200,9 +224,15 @@ def test_a_passed_header_cannot_replace_one_of_celerys(start):
     site.sagas._parts.registry.header_stamps.append(
         lambda headers: headers.update(id="7", tenant="a")
     )
-    task_id = site.sagas.enqueue(site.add.s(1, 2))
+    task_id = site.sagas.enqueue(chain(site.add.s(1, 2), site.add.s(3)).set(headers={"own": "b"}))
     (message,) = published(site)
-    assert (message.headers["id"], message.headers["tenant"]) == (task_id, "a")
+    assert (message.headers["tenant"], message.headers["own"]) == ("a", "b")
+    assert "7" not in (message.headers["id"], task_id)
+
+
+class OwnWay(Signature):
+    def apply_async(self, *args, **options):
+        return super().apply_async(*args, priority=9, **options)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +249,11 @@ def test_a_passed_header_cannot_replace_one_of_celerys(start):
         (lambda add: add.s("x" * 2_000_000, 2), "sagas_max_bytes"),
         (lambda add: group([]), "holds no task"),
         (SHAPES["chord"], "needs a result backend"),
+        (lambda add: OwnWay(add.s(1, 2)), "OwnWay has an apply_async of its own"),
+        (
+            lambda add: chord((add.s(n, n) | group(add.s(1), add.s(2)) for n in [1]), add.s(3)),
+            "Make the header a list",
+        ),
     ],
 )
 def test_a_bad_signature_is_refused_with_its_cause(start, make, words):
