@@ -5,6 +5,7 @@ The command line, the test kit and the framework integrations reach them as ``sa
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery_sagas import signals
@@ -13,6 +14,7 @@ from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.config import settings_of
+from celery_sagas.broker.events import TaskEvents
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import Reporter
 from celery_sagas.broker.signatures import CeleryTasks
@@ -67,6 +69,7 @@ class Assembly:
         """Give the app our tasks and bootsteps."""
         register_tasks(app, self)
         self._worker_setup = WorkerSetup(app, self)
+        self._task_events = TaskEvents(app)
 
     def stand_in(self, runtime: Runtime | None) -> Runtime | None:
         """Use a test's runtime, or with None our own again. Returns the previous stand-in."""
@@ -144,11 +147,13 @@ class Assembly:
         self._reporter = Reporter(settings) if settings.report_timeouts else None
         if self._reporter:
             signals.timeout_changing.connect(self._report, sender=self.owner)
+        listener = EagerAwareListener(self.owner, self)
+        listener.observers.append(partial(self._task_events.report, settings))
         return Runtime(
             settings,
             self.registry,
             CeleryTasks(app),
-            EagerAwareListener(self.owner, self),
+            listener,
             self._open_database(),
             EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),
         )

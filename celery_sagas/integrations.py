@@ -9,6 +9,7 @@ _BY_LIBRARY = {
     "celery_sagas.contrib.django": "celery_sagas.contrib.django",
     "flask": "celery_sagas.contrib.flask",
     "opentelemetry.trace": "celery_sagas.contrib.opentelemetry",
+    "sentry_sdk": "celery_sagas.contrib.sentry",
 }
 
 

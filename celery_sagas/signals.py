@@ -20,4 +20,6 @@ timeout_changing = Signal(name="timeout_changing", providing_args={"change", "ou
 timeout_changed = Signal(name="timeout_changed", providing_args={"change"})
 saga_started = Signal(name="saga_started", providing_args={"change"})
 saga_completed = Signal(name="saga_completed", providing_args={"change"})
-message_failed = Signal(name="message_failed", providing_args={"failed"})
+message_failed = Signal(
+    name="message_failed", providing_args={"failed", "exception", "saga", "key"}
+)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -62,6 +62,7 @@ class Settings(BaseModel):
     propagate_headers: _Names = ()
     report_timeouts: bool = False
     report_queue: _Name = "Particular.ServiceControl"
+    task_events: Literal["none", "failed", "all"] = "failed"
     error_queue: _Name | None = None
     satellite_only: bool = False
     immediate_retries: int = Field(default=2, ge=0, le=1000)

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
@@ -44,6 +45,11 @@ def _needs_a_queue(options: dict[str, Any]) -> bool:
     """Nobody need be listening to a monitoring event, or to a broadcast, which declares nothing."""
     is_task = "task" in (options.get("headers") or {})
     return options.get("exchange") == "" or bool(is_task and options.get("declare"))
+
+
+def _unsampled_trace() -> str:
+    """A W3C trace context whose last field says that it is not being recorded."""
+    return f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00"
 
 
 class _Producer(kombu.Producer):  # type: ignore[misc]
@@ -119,6 +125,14 @@ class Link:
                 raise BrokerUnavailable(f"The broker did not answer: {error!r}") from error
             raise
 
+    def retrying(self, work: Callable[[], None]) -> None:
+        """Do the work again on a new connection if it fails on one that has lain idle."""
+        if self.connection is not None:
+            with suppress(Exception), self.using():
+                return work()
+        with self.using():
+            return work()
+
     def declare(self, name: str, *, consumed: bool = False) -> None:
         if name in self._declared:
             return
@@ -146,12 +160,15 @@ class Link:
         task_id: str,
         args: tuple[Any, ...],
         eta: datetime | None = None,
+        traceparent: str | None = None,
         **options: Any,
     ) -> None:
         """Publish one of our own tasks, past the app's routes and result backend."""
         headers, properties, body, _ = self._app.amqp.as_task_v2(
             task_id, name, args, {}, eta=eta, ignore_result=True, argsrepr="(...)"
         )
+        # A tracer that follows Celery's tasks would otherwise begin a trace for each.
+        headers["traceparent"] = traceparent or _unsampled_trace()
         # Level with the app's tasks: at any other priority, a backlog of one starves the other.
         if (priority := self._app.conf.task_default_priority) is not None:
             options["priority"] = priority

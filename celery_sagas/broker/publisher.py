@@ -42,6 +42,7 @@ class BrokerPublisher:
                     envelope.RECEIVE_TASK,
                     row.message_id,
                     (envelope.wrap(row),),
+                    traceparent=row.headers.get("traceparent"),
                     serializer="json",
                     delivery_mode=_PERSISTENT,
                 )

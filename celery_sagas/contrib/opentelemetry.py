@@ -14,6 +14,8 @@ from opentelemetry import context, propagate, trace
 
 from celery_sagas.api.context import Context
 from celery_sagas.api.message import Message
+from celery_sagas.broker.envelope import RECEIVE_TASK
+from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import Record
 from celery_sagas.endpoint import Sagas
@@ -56,11 +58,18 @@ def _continuing(headers: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _span(name: str, message_id: str, links: list[trace.Link]) -> Iterator[trace.Span]:
+def _span(
+    operation: str, subject: str, message_id: str, links: list[trace.Link]
+) -> Iterator[trace.Span]:
     with _tracer.start_as_current_span(
-        name,
+        f"{operation} {subject}",
         kind=trace.SpanKind.CONSUMER,
-        attributes={"messaging.system": "celery", "messaging.message.id": message_id},
+        attributes={
+            "messaging.system": "celery",
+            "messaging.operation.name": operation,
+            "messaging.operation.type": "process",
+            "messaging.message.id": message_id,
+        },
         links=links,
         record_exception=False,
         set_status_on_exception=False,
@@ -86,7 +95,7 @@ def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> No
     with _continuing(ctx.headers):
         request = trace.get_current_span().get_span_context()
         links = [trace.Link(request)] if ctx.timeout and request.is_valid else []
-        with _span(f"{'timeout' if ctx.timeout else 'handle'} {name}", ctx.message_id, links) as s:
+        with _span("timeout" if ctx.timeout else "handle", name, ctx.message_id, links) as s:
             try:
                 call_next()
             finally:
@@ -106,12 +115,14 @@ def _saga_of(attempt: Attempt, earlier: int) -> dict[str, str]:
 
 
 def _task_began(task: Any, task_id: str, **_: Any) -> None:
+    if task.name in (WAKE_TASK, RECEIVE_TASK):
+        return
     headers = task.request.headers or {}
     fields = propagate.get_global_textmap().fields
     if _is_on() and not fields.isdisjoint(headers) and not _celery_is_instrumented():
         stack = ExitStack()
         stack.enter_context(_continuing(headers))
-        span = stack.enter_context(_span(f"run {task.name}", task_id, []))
+        span = stack.enter_context(_span("run", task.name, task_id, []))
         setattr(task.request, _OPEN_SPAN, (stack, span))
 
 

@@ -68,7 +68,7 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     if problem is None:
         draft.add(Finish(row))
     else:
-        recovery.park(draft, but(row, attempts=row.attempts + 1), problem)
+        recovery.park(draft, but(row, attempts=row.attempts + 1), problem, None, routed.addresses)
 
 
 def _expire(draft: Draft, routed: Routed) -> None:

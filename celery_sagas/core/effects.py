@@ -182,6 +182,9 @@ class Park(Effect):
     """Put it in the failed list. The row already has its error and time."""
 
     row: StoredMessage
+    # For logs and error trackers: what was raised, and the sagas that the row was routed to.
+    cause: BaseException | None = None
+    addresses: list[Address] | None = None
 
 
 @dataclass(slots=True)

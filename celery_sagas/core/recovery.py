@@ -78,7 +78,7 @@ def charge(
     )
     spent = attempts >= min(asked) if asked else round_is_over and row.rounds >= len(delays)
     if spent or isinstance(error, (Unrecoverable, *settings.unrecoverable)):
-        park(draft, but(row, attempts=attempts), text)
+        park(draft, but(row, attempts=attempts), text, error, addresses)
         return False
     values = {"attempts": attempts, "error": text}
     if not round_is_over:
@@ -101,13 +101,19 @@ def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: 
         logger.log(level, "%s %s waits, on try %d. %s", *names, times, why, extra=fields)
 
 
-def park(draft: Draft, row: StoredMessage, error: str) -> None:
+def park(
+    draft: Draft,
+    row: StoredMessage,
+    error: str,
+    cause: BaseException | None = None,
+    addresses: list[Address] | None = None,
+) -> None:
     if row.kind == "timeout":
         stored = draft.reader.read_timeouts([row.meta["timeout_id"]], lock=True)
         if not (stored and stored[0].trigger_id == row.message_id):
             draft.add(Finish(row))
             return
-    draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None)))
+    draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None), cause, addresses))
     settings = draft.setup.settings
     # A copy that the broker refused must not breed another.
     if settings.error_queue is None or row.meta.get("destination") == settings.error_queue:

@@ -48,10 +48,17 @@ def outbox_row(parked: StoredMessage) -> OutboxRow:
     )
 
 
-def park_new(draft: Draft, store: Store, row: MessageRow, error: str, attempts: int) -> None:
+def park_new(
+    draft: Draft,
+    store: Store,
+    row: MessageRow,
+    error: str,
+    attempts: int,
+    cause: Exception | None = None,
+) -> None:
     """Put in the failed list something that was not a stored message."""
     stored = store.messages.add_claimed(row, new_id(), draft.now)
-    recovery.park(draft, but(stored, attempts=attempts), error)
+    recovery.park(draft, but(stored, attempts=attempts), error, cause)
 
 
 def _claim(store: Store) -> list[StoredOutboxRow]:
@@ -112,10 +119,12 @@ class _Turn:
                 "%s %s is not yet published: %s.", *names, problem, extra=fields
             )
         elif store.outbox.delete([row.seq]):
-            _give_up(draft, store, row, text, attempts)
+            _give_up(draft, store, row, text, attempts, error)
 
 
-def _give_up(draft: Draft, store: Store, row: StoredOutboxRow, error: str, attempts: int) -> None:
+def _give_up(
+    draft: Draft, store: Store, row: StoredOutboxRow, error: str, attempts: int, cause: Exception
+) -> None:
     if address := row.meta.get("report_to"):
         # Its saga is waiting for an outcome, and would otherwise never get one.
         error = f"The task could not be published. {error}"
@@ -124,4 +133,4 @@ def _give_up(draft: Draft, store: Store, row: StoredOutboxRow, error: str, attem
     else:
         meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
         parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
-        park_new(draft, store, parked, error, attempts)
+        park_new(draft, store, parked, error, attempts, cause)

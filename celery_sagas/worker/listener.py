@@ -1,6 +1,6 @@
 """Turning what the engine did into signals and log records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from celery_sagas import signals
 from celery_sagas.api.history import Change
@@ -8,6 +8,8 @@ from celery_sagas.core.effects import Effect, Park, Record, SetTimeout
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.recovery import log_fields, logger
 from celery_sagas.core.rows import StoredMessage
+
+PARKED = "%s %s is in the failed list. %s"
 
 _TIMEOUT_EVENTS = ("requested", "rescheduled", "cancelled", "triggered", "rejected")
 _AFTER_COMMIT = {
@@ -20,6 +22,8 @@ _AFTER_COMMIT = {
 class SignalListener:
     def __init__(self, sender: object) -> None:
         self._sender = sender
+        # Also given each commit's effects.
+        self.observers: list[Callable[[Sequence[Effect]], None]] = []
 
     def changing(self, change: Change, outbox: Outbox) -> None:
         if not signals.timeout_changing.receivers:
@@ -33,14 +37,19 @@ class SignalListener:
         heard = {event: signal for event, signal in _AFTER_COMMIT.items() if signal.receivers}
         for effect in effects:
             if isinstance(effect, Park):
-                self._failed(effect.row)
+                self._failed(effect)
             elif heard and isinstance(effect, Record | SetTimeout) and effect.change.event in heard:
                 heard[effect.change.event].send(self._sender, change=effect.change)
+        for observer in self.observers:
+            observer(effects)
 
     def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
         """Recovery logs it."""
 
-    def _failed(self, row: StoredMessage) -> None:
-        text = "%s %s is in the failed list. `sagas failed show` gives the cause."
-        logger.error(text, row.type, row.message_id, extra=log_fields(row))
-        signals.message_failed.send(self._sender, failed=row.as_failed())
+    def _failed(self, park: Park) -> None:
+        row, fields = park.row, log_fields(park.row, park.addresses)
+        about = {"exception": park.cause, "saga": fields["saga"], "key": fields["key"]}
+        signals.message_failed.send(self._sender, failed=row.as_failed(), **about)
+        # Second, since Sentry keeps only the first report of an exception, and that says more.
+        cause = (row.error or "").partition("\n")[0]
+        logger.error(PARKED, row.type, row.message_id, cause, exc_info=park.cause, extra=fields)

@@ -16,16 +16,29 @@ class _Overridable(dict[str, Any]):
         return name not in _FIELDS and super().__contains__(name)
 
 
+def _tag(record: logging.LogRecord) -> logging.LogRecord:
+    if attempt := current_attempt.get():
+        saga = attempt.running or attempt.row
+        ours = zip(_FIELDS, (saga.saga_type, saga.key, attempt.message_id), strict=True)
+        record.__dict__ = _Overridable(dict(ours) | vars(record))
+    return record
+
+
 @cache
 def tag_records() -> None:
-    make = logging.getLogRecordFactory()
+    """Where the factory is a class it stays one, since some libraries subclass it."""
+    make: Any = logging.getLogRecordFactory()
+    if not isinstance(make, type):
+        logging.setLogRecordFactory(lambda *args, **kwargs: _tag(make(*args, **kwargs)))
+        return
 
-    def make_tagged(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        if attempt := current_attempt.get():
-            saga = attempt.running or attempt.row
-            ours = zip(_FIELDS, (saga.saga_type, saga.key, attempt.message_id), strict=True)
-            record.__dict__ = _Overridable(dict(ours) | vars(record))
-        return record
+    class LogRecord(make):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            _tag(self)
 
-    logging.setLogRecordFactory(make_tagged)
+        def __reduce__(self) -> tuple[Any, ...]:
+            # A QueueHandler pickles records, and pickle cannot find a local class by its name.
+            return logging.makeLogRecord, (dict(vars(self)),)
+
+    logging.setLogRecordFactory(LogRecord)

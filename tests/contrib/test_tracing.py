@@ -3,8 +3,9 @@ import logging
 import textwrap
 
 from celery import Celery
+from kombu import Connection
 
-from celery_sagas import Context, Message, Saga, Sagas, starts
+from celery_sagas import Client, Context, Message, Saga, Sagas, starts
 from tests.contrib.processes import python
 from tests.support.brokers import isolated_settings
 
@@ -49,6 +50,8 @@ def test_with_settings_alone_trace_and_tenant_reach_a_timeouts_task(
     _, handled, fired, _ = path
     assert [span["parent_id"] for span in path[1:]] == [s["context"]["span_id"] for s in path[:-1]]
     assert [link["context"]["span_id"] for link in fired["links"]] == [fired["parent_id"]]
+    operations = [span["attributes"]["messaging.operation.name"] for span in path[1:]]
+    assert operations == ["handle", "timeout", "run"]
     assert handled["attributes"]["saga.type"] == "Reminder"
     assert "A" in handled["attributes"]["saga.key"]
     assert ours["handle Broken"]["attributes"]["error.type"] == "ValueError"
@@ -91,3 +94,56 @@ def test_log_records_in_a_handler_name_the_saga_but_not_the_payload(sqlite_url, 
     assert "hush" not in repr(vars(inside))
     assert (own.saga, own.key) == ("Shipment", "mine")
     assert not hasattr(outside, "saga")
+
+
+FACTORY = """
+    import copy, logging, pickle
+    from celery_sagas.worker.logs import tag_records
+
+    class Before(logging.LogRecord):
+        before = True
+
+    logging.setLogRecordFactory(Before)
+    tag_records()
+
+    class After(logging.getLogRecordFactory()):
+        pass
+
+    plain = logging.makeLogRecord({"msg": "%s", "args": ("kept",)})
+    assert pickle.loads(pickle.dumps(plain)).getMessage() == "kept"
+    logging.setLogRecordFactory(After)
+    record = copy.copy(logging.makeLogRecord({"msg": "kept"}))
+    print(type(record).__name__, record.before, record.getMessage())
+"""
+
+
+def test_the_record_factory_can_be_subclassed_and_its_records_pickled():
+    assert python("-c", textwrap.dedent(FACTORY)) == "After True kept\n"
+
+
+FOLLOW = """
+    import json, sys
+    from opentelemetry import propagate
+    from opentelemetry.sdk.trace import TracerProvider
+
+    tracer = TracerProvider().get_tracer("celery")
+    for headers in json.loads(sys.argv[1]):
+        span = tracer.start_span("run", propagate.extract(headers))
+        print(span.is_recording() and f"{span.get_span_context().trace_id:032x}")
+"""
+
+
+def test_our_own_tasks_begin_no_trace(deploy, sqlite_url, redis_url):
+    """Celery's instrumentation continues the trace that a task's headers name, as FOLLOW does."""
+    site, trace_id = deploy("tests.contrib.watched_app", sqlite_url, redis_url), "ab" * 16
+    site.sagas.send(Shipped(number="1", address=""))
+    with Connection(redis_url) as connection, Client(redis_url) as client:
+        queue = connection.SimpleQueue(site.endpoint, no_ack=True)
+        wake_up = queue.get(timeout=60)
+        for headers in {}, {"traceparent": f"00-{trace_id}-{'cd' * 8}-01"}:
+            client.send(Shipped(number="1", address=""), to=site.endpoint, headers=headers)
+        sent = [each.headers for each in (wake_up, queue.get(timeout=60), queue.get(timeout=60))]
+
+    assert [each["task"].partition(".")[2] for each in sent] == ["wake", "receive", "receive"]
+    printed = python("-c", textwrap.dedent(FOLLOW), json.dumps(sent))
+    assert printed.split() == ["False", "False", trace_id]

@@ -22,6 +22,8 @@ FIRST_TIER = {
     "tests/console/test_demo.py": "usual",
     "tests/contrib/test_django.py": "usual",
     "tests/contrib/test_examples.py": "usual",
+    "tests/contrib/test_sentry.py": "usual",
+    "tests/contrib/test_task_events.py": "usual",
     "tests/contrib/test_tracing.py": "usual",
     "tests/monitor/test_upgrade.py": "usual",
     "tests/release/": "usual",

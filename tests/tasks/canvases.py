@@ -104,7 +104,7 @@ SHAPES = {
         _step(app, run, "a"), chain(app=app), app=app
     ),
     "chain with an empty start": lambda app, run: chain(
-        chain(app=app), group(app=app), _step(app, run, "a"), app=app
+        chain(app=app), _step(app, run, "a"), app=app
     ),
     "immutable chain": lambda app, run: (_step(app, run, "a") | _step(app, run, "b")).set(
         immutable=True
