@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test-fast test test-all lint docs versions chaos bench headline
+.PHONY: demo test-fast test test-all lint docs versions stacks chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
@@ -17,6 +17,9 @@ test-fast test test-all: $(VENV)/.dev
 	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
 	@$(BIN)/python -m compileall -q celery_sagas chaos examples tests/support
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --tier $(TIER) $(ARGS)
+
+stacks: $(VENV)/.dev
+	$(BIN)/python -m tests.stacks $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m chaos $(ARGS)

@@ -35,6 +35,7 @@ nav:
       - Tracing and logs: tracing.md
   - Look up:
       - Reference: reference.md
+      - What is supported: supported.md
       - Celery's settings: celery-settings.md
       - Limits: limits.md
       - Protocol: protocol.md
