@@ -32,6 +32,7 @@ nav:
       - Command line: command-line.md
       - Console: console.md
       - Monitor: monitor.md
+      - Sentry, Flower and metrics: monitoring.md
       - Tracing and logs: tracing.md
   - Look up:
       - Reference: reference.md

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import sentry_sdk
-from sentry_sdk.scope import add_global_event_processor, use_isolation_scope
+from sentry_sdk import consts
 
 from celery_sagas import signals
 from celery_sagas.api.context import Context
@@ -32,6 +32,9 @@ _last_failure: ContextVar[tuple[str, sentry_sdk.Scope] | None] = ContextVar(
 
 
 def attach(sagas: Sagas) -> None:
+    # That version has no isolation scopes, and makes an event of the log record by itself.
+    if consts.VERSION.startswith("1."):
+        return
     registry = sagas._own_parts.declared
     registry.middleware[:] = [_isolated, *(m for m in registry.middleware if m is not _isolated)]
     _listen()
@@ -40,7 +43,7 @@ def attach(sagas: Sagas) -> None:
 @cache
 def _listen() -> None:
     signals.message_failed.connect(_capture)
-    add_global_event_processor(_complete)
+    sentry_sdk.scope.add_global_event_processor(_complete)
 
 
 def _isolated(message: Message, ctx: Context, call_next: Callable[[], None]) -> None:
@@ -89,7 +92,7 @@ def _capture(
     _last_failure.set(None)
     if handlers_scope is None or message_id != failed.id:
         handlers_scope = sentry_sdk.get_isolation_scope()
-    with use_isolation_scope(handlers_scope), sentry_sdk.new_scope() as scope:
+    with sentry_sdk.scope.use_isolation_scope(handlers_scope), sentry_sdk.new_scope() as scope:
         scope.add_event_processor(describe)
         scope.set_extra("attempts", failed.attempts)
         if exception is not None:

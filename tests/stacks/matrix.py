@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from chaos.servers import MariaDB, PostgreSQL, Redis
+from chaos.servers import MariaDB, PostgreSQL, RabbitMQ, Redis
 from tests.stacks.databases import Through
 
 
@@ -33,4 +33,21 @@ DATABASES = {
 
 BROKERS: dict[str, Stack] = {}
 
-STACKS = DATABASES | BROKERS
+MONITORS = {
+    "sentry-2": Stack(
+        ["tests/contrib/test_sentry.py"],
+        {"postgresql": PostgreSQL, "redis": Redis},
+        ("sentry-sdk==2.*",),
+    ),
+    "sentry-3": Stack(
+        ["tests/contrib/test_sentry.py"],
+        {"postgresql": PostgreSQL, "redis": Redis},
+        ("sentry-sdk==3.*",),
+    ),
+    "flower": Stack(
+        ["tests/stacks/flower_cases.py"], {"redis": Redis, "rabbitmq": RabbitMQ}, ("flower",)
+    ),
+    "prometheus": Stack(["tests/stacks/prometheus_cases.py"]),
+}
+
+STACKS = DATABASES | BROKERS | MONITORS
