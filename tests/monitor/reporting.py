@@ -1,7 +1,9 @@
 """Reports as an endpoint writes them, and a monitor that is fed by hand."""
 
 import base64
+import html
 import json
+import re
 import uuid
 from datetime import datetime, timedelta, timezone
 
@@ -87,9 +89,9 @@ def feed(store, *deliveries):
 
 
 def dump(store, *which):
-    """Every row of the tables, by default all four."""
+    """Every row of the tables, by default all."""
     return {
-        table.name: store.rows(sa.select(table).order_by(table.c.id))
+        table.name: store.rows(sa.select(table).order_by(*table.primary_key))
         for table in which or tables.metadata.sorted_tables
     }
 
@@ -98,3 +100,9 @@ def wipe(store):
     with store.writing() as connection:
         for table in tables.metadata.sorted_tables:
             connection.execute(table.delete())
+
+
+def text_of(client, path):
+    answer = client.get(path, follow_redirects=True)
+    assert answer.status_code == 200, answer.text
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", answer.text)).split())

@@ -1,6 +1,5 @@
 """What the monitor's own pages say."""
 
-import html
 import re
 from datetime import timedelta
 
@@ -9,14 +8,8 @@ import pytest
 from celery_sagas.admin.monitor import service
 from celery_sagas.admin.monitor.health import Pulse
 from tests.console.helpers import submit
-from tests.monitor.reporting import NOW, cancelled, feed, requested
+from tests.monitor.reporting import NOW, cancelled, feed, requested, text_of
 from tests.support import wait_until
-
-
-def text_of(client, path):
-    answer = client.get(path, follow_redirects=True)
-    assert answer.status_code == 200, answer.text
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", answer.text)).split())
 
 
 def test_an_empty_message_is_listed(store, client):

@@ -1,15 +1,18 @@
 """Put the monitor's pages together."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from flask import Flask, g
+from jinja2 import ChoiceLoader, PackageLoader, PrefixLoader
 
+from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
 from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
+from celery_sagas.admin.monitor.selection import FleetFilter
 from celery_sagas.admin.monitor.service import Monitor
-from celery_sagas.admin.monitor.timeouts import FleetFilter
-from celery_sagas.admin.monitor.views import FleetQuery, api, fleet, pages
+from celery_sagas.admin.monitor.views import FleetForm, FleetQuery, api, fleet, pages
 
 
 def create_monitor_console(
@@ -24,16 +27,21 @@ def create_monitor_console(
         "celery_sagas.admin.monitor",
         lambda: "Saga monitor",
         Access(password, allowed_hosts, read_only),
-        lambda: monitor.fleet(g.actor),
+        lambda: monitor.fleet(g.actor, submission=g.submission),
         {
             "Overview": ("/", lambda: len(fleet().health.problems)),
             "Timeouts": ("/timeouts", _overdue),
             "Operations": ("/operations", lambda: fleet().count_unanswered()),
+            "Bulk": ("/bulk", lambda: len(fleet().bulk.unfinished())),
             "Parked": ("/parked", lambda: fleet().count_parked(COUNT_CAP)),
         },
     )
+    # So that a page of ours can extend the console's page of the same name.
+    shared = PrefixLoader({"console": PackageLoader("celery_sagas.admin.console")})
+    app.jinja_env.loader = ChoiceLoader([*filter(None, [app.jinja_env.loader]), shared])
+    bulk = BulkPages([replace(TIMEOUTS, filters=FleetQuery, form=FleetForm)]).blueprint
     timeouts = TimeoutPages(FleetQuery, ("pending", "overdue")).blueprint
-    for blueprint in (pages, timeouts, api.blueprint):
+    for blueprint in (pages, timeouts, bulk, api.blueprint):
         app.register_blueprint(blueprint)
     return app
 

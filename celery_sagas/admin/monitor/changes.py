@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
-from celery_sagas.admin.monitor.store import MonitorStore
+from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
 from celery_sagas.admin.operations import BadInput, NotFound, Page
 from celery_sagas.api.errors import ChangeRejected
@@ -18,9 +18,16 @@ from celery_sagas.api.times import instant
 
 # The endpoints' own default. Theirs has the last word, but a refusal there sends no report.
 MAX_PAYLOAD_BYTES = 1024 * 1024
-WITH_PAYLOAD = sa.select(timeouts, reports.c.payload, reports.c.content_type).outerjoin(
-    reports, reports.c.id == timeouts.c.schedule_report
-)
+
+
+def with_payload(query: sa.Select[Any]) -> sa.Select[Any]:
+    scheduled = reports.c.id == timeouts.c.schedule_report
+    return query.add_columns(reports.c.payload, reports.c.content_type).outerjoin(
+        reports, scheduled
+    )
+
+
+WITH_PAYLOAD = with_payload(sa.select(timeouts))
 
 
 def with_status(status: str, now: datetime) -> sa.ColumnElement[bool]:
@@ -30,10 +37,46 @@ def with_status(status: str, now: datetime) -> sa.ColumnElement[bool]:
     return operations.c.outcome.is_(None) & (recent if status == "requested" else ~recent)
 
 
+def under_way(moment: datetime) -> sa.ColumnElement[bool]:
+    """Whether a timeout had an operation that awaited its answer then, or has had one since."""
+    open_ones = sa.select(sa.func.count()).where(
+        operations.c.timeout_id == timeouts.c.id,
+        operations.c.requested_at > moment - UNANSWERED_AFTER,
+        operations.c.outcome.is_(None) | (operations.c.answered_at > moment),
+    )
+    return open_ones.scalar_subquery() > 0
+
+
+def new_operation(
+    timeout: sa.RowMapping, action: str, actor: str, reason: str | None, now: datetime
+) -> Row:
+    copied = ("endpoint", "address", "saga_type", "saga_id", "key")
+    return {
+        **dict.fromkeys(operations.c.keys()),
+        **{name: timeout[name] for name in copied},
+        "id": str(uuid.uuid4()),
+        "timeout_id": timeout["id"],
+        "action": action,
+        "expected_version": timeout["version"],
+        "actor": actor,
+        "reason": reason,
+        "requested_at": now,
+        "send_after": now,
+    }
+
+
 class TimeoutChanges:
-    def __init__(self, store: MonitorStore, actor: str, wake_sender: Callable[[], None]) -> None:
+    """`submission` becomes the operation's id, so that a form sent twice makes one change."""
+
+    def __init__(
+        self,
+        store: MonitorStore,
+        actor: str,
+        wake_sender: Callable[[], None],
+        submission: str | None = None,
+    ) -> None:
         self.store, self.now = store, store.now()
-        self._actor, self._wake_sender = actor, wake_sender
+        self._actor, self._wake_sender, self._submission = actor, wake_sender, submission
 
     def reschedule(
         self,
@@ -44,16 +87,28 @@ class TimeoutChanges:
         payload: str | None = None,
         **change: Any,
     ) -> Operation:
-        def details(timeout: sa.RowMapping) -> dict[str, Any]:
+        def details(timeout: sa.RowMapping) -> Row:
             return {"due_at": _due(at or timeout["due_at"], by), **_payload(timeout, payload)}
 
         return self._request(id, "reschedule", details, **change)
 
-    def trigger(self, id: str, **change: Any) -> Operation:
-        return self._request(id, "trigger", lambda timeout: {"due_at": self.now}, **change)
+    def trigger(self, id: str, *, payload: str | None = None, **change: Any) -> Operation:
+        def details(timeout: sa.RowMapping) -> Row:
+            return {"due_at": self.now, **_payload(timeout, payload)}
+
+        return self._request(id, "trigger", details, **change)
 
     def cancel(self, id: str, **change: Any) -> Operation:
         return self._request(id, "cancel", lambda timeout: {}, **change)
+
+    def answers(self, bulk_id: str) -> dict[str, int]:
+        """How many of a bulk change's operations have each status."""
+        counts = (
+            sa.func.count(sa.case((with_status(status, self.now), 1))).label(status)
+            for status in ("applied", "rejected", "requested", "unanswered")
+        )
+        [row] = self.store.rows(sa.select(*counts).where(operations.c.bulk_id == bulk_id))
+        return row
 
     def operation(self, id: str) -> Operation:
         id = normal_id(storable(id))
@@ -66,6 +121,7 @@ class TimeoutChanges:
         *,
         status: str | None = None,
         timeout_id: str | None = None,
+        bulk_id: str | None = None,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[Operation]:
@@ -74,34 +130,28 @@ class TimeoutChanges:
             query = query.where(with_status(status, self.now))
         if timeout_id:
             query = query.where(operations.c.timeout_id == normal_id(timeout_id))
+        if bulk_id:
+            query = query.where(operations.c.bulk_id == normal_id(storable(bulk_id)))
         return self.store.page(query, time, self._operation, limit=limit, after=after)
 
     def _request(
         self,
         id: str,
         action: str,
-        details: Callable[[sa.RowMapping], dict[str, Any]],
+        details: Callable[[sa.RowMapping], Row],
         expected_version: int | None = None,
         reason: str | None = None,
     ) -> Operation:
         with self.store.writing() as connection:
+            made = sa.select(operations).where(operations.c.id == self._submission)
+            if self._submission and (first := connection.execute(made).mappings().first()):
+                return self._operation(dict(first))
             timeout = self._changeable(connection, normal_id(id), expected_version)
-            copied = ("endpoint", "address", "saga_type", "saga_id", "key")
-            row = {
-                **{name: timeout[name] for name in copied},
-                **details(timeout),
-                "id": str(uuid.uuid4()),
-                "timeout_id": timeout["id"],
-                "action": action,
-                "expected_version": timeout["version"],
-                "actor": self._actor,
-                "reason": reason,
-                "requested_at": self.now,
-                "send_after": self.now,
-            }
+            row = new_operation(timeout, action, self._actor, reason, self.now) | details(timeout)
+            row["id"] = self._submission or row["id"]
             connection.execute(operations.insert().values(row))
         self._wake_sender()
-        return self._operation({**dict.fromkeys(operations.c.keys()), **row})
+        return self._operation(row)
 
     def _changeable(self, connection: sa.Connection, id: str, version: int | None) -> sa.RowMapping:
         timeout = connection.execute(WITH_PAYLOAD.where(timeouts.c.id == id)).mappings().first()

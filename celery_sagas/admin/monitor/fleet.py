@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from celery_sagas.admin.console.web.display import readable
 from celery_sagas.admin.console.web.passwords import masked
+from celery_sagas.admin.monitor.bulk import fleet_bulk
 from celery_sagas.admin.monitor.changes import with_status
 from celery_sagas.admin.monitor.health import Health
 from celery_sagas.admin.monitor.reports import storable
@@ -32,9 +33,11 @@ class Fleet:
         actor: str,
         wake_sender: Callable[[], None],
         health: Callable[[datetime], Health],
+        submission: str | None = None,
     ) -> None:
         self._store, self._health = store, health
-        self.timeouts = FleetTimeouts(store, actor, wake_sender)
+        self.timeouts = FleetTimeouts(store, actor, wake_sender, submission)
+        self.bulk = fleet_bulk(store, actor, wake_sender)
 
     def now(self) -> datetime:
         return self.timeouts.now

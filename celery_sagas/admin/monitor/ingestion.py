@@ -43,7 +43,7 @@ def ingest(connection: sa.Connection, now: datetime, deliveries: Iterable[Delive
         connection.execute(tables.reports.insert(), rows)
         _advance_timeouts(connection, now, reports.values())
         _end_sagas(connection, now, reports.values())
-        _answer_operations(connection, reports.values())
+        _answer_operations(connection, now, reports.values())
 
 
 def park_refused(connection: sa.Connection, now: datetime, delivery: Delivery, cause: str) -> None:
@@ -90,12 +90,13 @@ def _end_sagas(connection: sa.Connection, now: datetime, new: Collection[Report]
         connection.execute(ended.where(*pending))
 
 
-def _answer_operations(connection: sa.Connection, new: Collection[Report]) -> None:
+def _answer_operations(connection: sa.Connection, now: datetime, new: Collection[Report]) -> None:
     operations = tables.operations.c
     for report in new:
         if report.operation_id is None:
             continue
         answer = tables.operations.update().where(operations.id == report.operation_id)
+        answer = answer.values(answered_at=now)
         if report.kind == "rejected":
             # A copy that outlived the endpoint's memory of it is rejected, though it was applied.
             answer = answer.where(operations.outcome.is_(None))

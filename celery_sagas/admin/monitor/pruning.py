@@ -4,8 +4,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from celery_sagas.admin.monitor import tables
 from celery_sagas.admin.monitor.store import sql_on
-from celery_sagas.admin.monitor.tables import operations, processes, reports, timeouts
+from celery_sagas.admin.monitor.tables import operations, reports, timeouts
 from celery_sagas.store.sql import MOMENT, MOST, Sweep
 
 # Small enough that ingestion, which waits for the same lock, does not notice.
@@ -13,8 +14,8 @@ _BATCH = 500
 
 
 def _older(age: sa.Column[datetime], *conditions: sa.ColumnElement[bool]) -> Sweep:
-    table = age.table
-    return Sweep(table.delete(), sa.select(table.c.id).where(age < MOMENT, *conditions).limit(MOST))
+    *_, id = age.table.primary_key
+    return Sweep(age.table.delete(), sa.select(id).where(age < MOMENT, *conditions).limit(MOST))
 
 
 _SWEEPS = [
@@ -27,7 +28,9 @@ _SWEEPS = [
         | ~sa.exists().where(timeouts.c.saga_id == reports.c.saga_id),
     ),
     _older(operations.c.requested_at, ~sa.exists().where(timeouts.c.id == operations.c.timeout_id)),
-    _older(processes.c.seen_at),
+    _older(tables.processes.c.seen_at),
+    _older(tables.bulk.c.ages_from),
+    _older(tables.bulk_batches.c.ages_from),
 ]
 
 

@@ -36,6 +36,7 @@ class Operation(Output):
     payload: Text | None
     actor: Text
     reason: Text | None
+    bulk_id: str | None = Field(description="The bulk change that it is part of.")
     requested_at: datetime
     sent_at: datetime | None = Field(description="When the broker took it.")
     send_error: Text | None = Field(description="Why the broker has not taken it yet.")
@@ -50,6 +51,23 @@ class TimeoutDetail(Output):
     endpoint: str
     history: Sequence[Event]
     operations: list[Operation]
+
+
+class TimeoutsPreview(Output):
+    count: int
+    sample: list[Timeout]
+    as_of: datetime
+    already_done: int
+    new_times: list[datetime] = Field(description="When each of the sample would be due.")
+    in_past: int = Field(description="How many would get a time in the past, and fire at once.")
+    under_way: int = Field(description="Left out, as another change to them awaits its answer.")
+
+
+class Answers(Output):
+    applied: int
+    rejected: int
+    requested: int
+    unanswered: int
 
 
 class Endpoint(Output):

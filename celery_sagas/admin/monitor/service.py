@@ -55,12 +55,12 @@ class Monitor:
         self._busy_since: dict[str, float] = {}
         self._threads: list[Supervised] = []
 
-    def fleet(self, actor: str) -> Fleet:
+    def fleet(self, actor: str, *, submission: str | None = None) -> Fleet:
         # Mounted pages may be deployed before the monitor that would bring the tables up to date.
         if not self.store.is_migrated:
             self.store.migrate()
         health = partial(self._pulse.health, own_problems=self.problems())
-        return Fleet(self.store, actor, self._wanted.set, health)
+        return Fleet(self.store, actor, self._wanted.set, health, submission)
 
     def problems(self) -> list[str]:
         """What this process cannot do at the moment, and why."""

@@ -15,7 +15,7 @@ from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects import dialect_named
-from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.dialects.base import Clock, Sql
 from celery_sagas.store.search.paging import counting, page
 
 T = TypeVar("T")
@@ -29,8 +29,8 @@ _PLACE = TypeAdapter(tuple[Annotated[AwareDatetime, Field(ge=_FIRST, le=_LAST)],
 _LOCK_WAIT_SECONDS, _IDLE_SECONDS = 20, 30
 
 
-def sql_on(connection: sa.Connection) -> Sql:
-    return dialect_named(connection.dialect.name)(connection, "", None, own=False)
+def sql_on(connection: sa.Connection, clock: Clock | None = None) -> Sql:
+    return dialect_named(connection.dialect.name)(connection, "", clock, own=False)
 
 
 class MonitorStore:

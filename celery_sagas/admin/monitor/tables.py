@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.store import tables as endpoint_tables
 from celery_sagas.store.columns import Bytes, JsonObject, LongText, Name, Token, UtcTime
 
 PREFIX = "sagas_monitor_"
@@ -15,6 +16,10 @@ metadata = sa.MetaData()
 def _table(name: str, *items: Any, indexes: dict[str, str]) -> sa.Table:
     made = [sa.Index(f"{PREFIX}{name}_{key}", *names.split()) for key, names in indexes.items()]
     return sa.Table(PREFIX + name, metadata, *items, *made, mysql_engine="InnoDB")
+
+
+def _columns_of(table: sa.Table) -> list[sa.Column[Any]]:
+    return [sa.Column(each.name, each.type, nullable=bool(each.nullable)) for each in table.c]
 
 
 # Each report, once. The columns are those of `Report`.
@@ -102,7 +107,30 @@ operations = _table(
     # applied or rejected, once a report says so.
     sa.Column("outcome", Token(16)),
     sa.Column("rejection", Name()),
-    indexes={"requested": "requested_at id", "timeout": "timeout_id", "outbox": "send_after"},
+    sa.Column("answered_at", UtcTime),
+    # The bulk change that it is part of, and the id that all bulk changes of that effect share.
+    sa.Column("bulk_id", Token()),
+    sa.Column("bulk_change", Token()),
+    indexes={
+        "requested": "requested_at id",
+        "timeout": "timeout_id",
+        "outbox": "send_after",
+        "bulk": "bulk_id requested_at id",
+    },
+)
+
+# Bulk changes, in the form that the console's parts store. Their `endpoint` is blank.
+bulk = _table(
+    "bulk",
+    *_columns_of(endpoint_tables.bulk),
+    sa.PrimaryKeyConstraint("endpoint", "id"),
+    indexes={"age": "endpoint ages_from"},
+)
+bulk_batches = _table(
+    "bulk_batches",
+    *_columns_of(endpoint_tables.bulk_batches),
+    sa.PrimaryKeyConstraint("seq"),
+    indexes={"next": "bulk_id seq"},
 )
 
 # Messages that could not be read.

@@ -1,7 +1,6 @@
 """The fleet's timeouts, behind the same methods as one endpoint's, so that they share pages."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
@@ -10,10 +9,14 @@ import sqlalchemy as sa
 
 from celery_sagas.admin.monitor import changes, state
 from celery_sagas.admin.monitor.reports import normal_id
-from celery_sagas.admin.monitor.results import Event, Timeout, TimeoutDetail
+from celery_sagas.admin.monitor.results import Event, Timeout, TimeoutDetail, TimeoutsPreview
+from celery_sagas.admin.monitor.selection import FleetFilter, Selection, matching, pending
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
-from celery_sagas.admin.operations import DueBucket, NotFound, Page, TimeoutFilter
+from celery_sagas.admin.operations import BulkChange, DueBucket, NotFound, Page
+from celery_sagas.admin.operations.base import SAMPLE
+from celery_sagas.admin.operations.bulk import Order
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.api.times import instant
 
 # A timeout that its saga moves at every heartbeat has a history with no end.
 _MOST_EVENTS = 200
@@ -27,24 +30,19 @@ _EVENTS = sa.select(
 ).outerjoin(operations, operations.c.id == reports.c.operation_id)
 
 
-@dataclass(frozen=True)
-class FleetFilter(TimeoutFilter):
-    endpoint: str | None = None
-
-
 class FleetTimeouts(changes.TimeoutChanges):
     def list(
         self, where: FleetFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Timeout]:
-        query = changes.WITH_PAYLOAD.where(*self._pending(where))
+        query = changes.WITH_PAYLOAD.where(*pending(where, self.now))
         due, make = timeouts.c.due_at, self._timeout
         return self.store.page(query, due, make, limit=limit, after=after, newest_first=False)
 
     def count(self, where: FleetFilter, *, up_to: int | None = None) -> int:
-        return self.store.count(sa.select(timeouts).where(*self._pending(where)), up_to)
+        return self.store.count(sa.select(timeouts).where(*pending(where, self.now)), up_to)
 
     def due_chart(self, where: FleetFilter, edges: Sequence[datetime]) -> Sequence[DueBucket]:
-        query, due = sa.select(timeouts).where(*self._pending(where)), timeouts.c.due_at
+        query, due = sa.select(timeouts).where(*pending(where, self.now)), timeouts.c.due_at
         return [
             DueBucket(start, end, self.store.count(query.where(due >= start, due < end)))
             for start, end in pairwise(edges)
@@ -53,7 +51,7 @@ class FleetTimeouts(changes.TimeoutChanges):
     def history(
         self, where: FleetFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Event]:
-        query = _EVENTS.where(*_matching(reports, where))
+        query = _EVENTS.where(*matching(reports, where))
         return self.store.page(query, reports.c.changed_at, _event, limit=limit, after=after)
 
     def get(self, id: str) -> TimeoutDetail:
@@ -72,6 +70,35 @@ class FleetTimeouts(changes.TimeoutChanges):
             operations=self.operations(timeout_id=id, limit=10).items,
         )
 
+    def preview(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> TimeoutsPreview:
+        # A batch of reports that began before `as_of` counts as previewed, so let it commit.
+        with self.store.writing():
+            pass
+        selection, due = Selection(where, change, as_of), timeouts.c.due_at
+        count = self.store.count(selection.chosen)
+        first = changes.with_payload(selection.chosen).order_by(due, timeouts.c.id).limit(SAMPLE)
+        sample = [self._timeout(row) for row in self.store.rows(first)]
+        in_past = count if change.at and change.at <= as_of else 0
+        if change.by:
+            edge = change.by.reversed().applied_to(as_of)
+            in_past = self.store.count(selection.chosen.where(due < edge))
+        moved = [] if change.action == "cancel" else sample
+        return TimeoutsPreview(
+            count=count,
+            sample=sample,
+            as_of=as_of,
+            already_done=self.store.count(selection.had_it_before),
+            new_times=[change.due(each.due_at or as_of) or as_of for each in moved],
+            in_past=in_past,
+            under_way=self.store.count(selection.busy),
+        )
+
+    def order(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> Order:
+        as_of = instant(as_of, "as_of")
+        targets = Selection(where, change, as_of).targets(self.store)
+        asked, adds_up = (where, change.again), change.again and change.by is not None
+        return Order("timeouts", change.action, asked, as_of, targets, change.details(), adds_up)
+
     def _history_of(self, id: str, row: dict[str, Any] | None) -> Sequence[Event]:
         its_own = _EVENTS.where(reports.c.timeout_id == id)
         latest = its_own.order_by(reports.c.changed_at.desc(), reports.c.id).limit(_MOST_EVENTS)
@@ -82,26 +109,8 @@ class FleetTimeouts(changes.TimeoutChanges):
         rows.sort(key=lambda r: (r["changed_at"], r["version"] or 2**31, r["kind"] in state.ENDING))
         return [_event(row) for row in rows]
 
-    def _pending(self, where: FleetFilter) -> Sequence[sa.ColumnElement[bool]]:
-        due = timeouts.c.due_at
-        conditions = [timeouts.c.status == "pending", *_matching(timeouts, where)]
-        if where.status == "overdue":
-            conditions.append(due <= self.now - OVERDUE_AFTER)
-        if where.due_after:
-            conditions.append(due >= where.due_after)
-        if where.due_before:
-            conditions.append(due < where.due_before)
-        return conditions
-
     def _timeout(self, row: dict[str, Any]) -> Timeout:
         return Timeout(**row, overdue=row["due_at"] <= self.now - OVERDUE_AFTER)
-
-
-def _matching(table: sa.Table, where: FleetFilter) -> list[sa.ColumnElement[bool]]:
-    values = {**asdict(where), "saga_type": where.saga}
-    values["saga_id"] = where.saga_id and normal_id(where.saga_id)
-    names = ("endpoint", "saga_type", "key", "saga_id", "type")
-    return [table.c[name] == values[name] for name in names if values[name] is not None]
 
 
 def _event(row: dict[str, Any]) -> Event:

@@ -10,6 +10,8 @@ from werkzeug import Response
 
 from celery_sagas.admin.console.web import inputs
 from celery_sagas.admin.console.web.api import Api
+from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of
+from celery_sagas.admin.console.web.bulk_pages import Previewed, TimeoutsChange, TimeoutsForm
 from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import Change, Input, Paging, Reschedule, read_form
 from celery_sagas.admin.console.web.metrics import gauges
@@ -17,14 +19,16 @@ from celery_sagas.admin.console.web.outputs import DueBucket, Page
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.results import (
+    Answers,
     Event,
     Operation,
     Parked,
     Status,
     Timeout,
     TimeoutDetail,
+    TimeoutsPreview,
 )
-from celery_sagas.admin.monitor.timeouts import FleetFilter
+from celery_sagas.admin.monitor.selection import FleetFilter
 from celery_sagas.admin.operations import NotFound
 
 pages = Blueprint("fleet", __name__)
@@ -43,9 +47,22 @@ class FleetQuery(FleetSearch, inputs.TimeoutQuery):
         return FleetFilter(**vars(super().where()), endpoint=self.endpoint)
 
 
+class FleetChange(FleetQuery, TimeoutsChange):
+    pass
+
+
+class FleetForm(FleetQuery, TimeoutsForm):
+    pass
+
+
+class ApplyToFleet(FleetChange, Previewed):
+    pass
+
+
 class OperationQuery(Paging):
     status: Literal["requested", "applied", "rejected", "unanswered"] | None = None
     timeout_id: str | None = None
+    bulk_id: str | None = None
 
 
 class Shown(Input):
@@ -59,7 +76,7 @@ def fleet() -> Fleet:
 
 @pages.get("/")
 def overview() -> Response:
-    return page("overview.html", status=fleet().status())
+    return page("overview.html", status=fleet().status(), unfinished=fleet().bulk.unfinished())
 
 
 @pages.get("/operations")
@@ -144,6 +161,18 @@ def due_chart(query: FleetQuery, span: Span) -> object:
     return {"items": fleet().timeouts.due_chart(query.where(), edges), "next": None}
 
 
+@api.route("POST", "/timeouts/bulk/preview", TimeoutsPreview)
+def preview_timeouts(body: FleetChange) -> object:
+    """What a change to every matching timeout would touch."""
+    return body.preview(g.now)
+
+
+@api.route("POST", "/timeouts/bulk", Progress, errors=(409,))
+def change_timeouts(body: ApplyToFleet) -> object:
+    """Store an operation for each previewed timeout. Repeat the request until it is done."""
+    return progress_of(body, body, FleetQuery)
+
+
 @api.route("GET", "/timeouts/<path:id>", TimeoutDetail, errors=(404,))
 def get_timeout(id: str) -> object:
     """A timeout, its history and its latest operations."""
@@ -178,6 +207,15 @@ def list_operations(query: OperationQuery) -> object:
 def get_operation(id: str) -> object:
     """Whether a change is requested, applied, rejected or unanswered."""
     return fleet().timeouts.operation(id)
+
+
+add_bulk_routes(api)
+
+
+@api.route("GET", "/bulk/<id>/answers", Answers, errors=(404,))
+def get_answers(id: str) -> object:
+    """How many of a bulk change's operations have each status."""
+    return fleet().timeouts.answers(fleet().bulk.get(id).id)
 
 
 @api.route("GET", "/parked", Page[Parked])
