@@ -20,6 +20,8 @@ class Timeout(outputs.Timeout):
 class Event(outputs.Event):
     endpoint: str
     host: Text | None
+    action: str | None = Field(description="What was asked for, if it was asked for here.")
+    ending: Text | None = Field(description="With `completed`: `aborted`, if the saga was.")
 
 
 class Operation(Output):
