@@ -32,9 +32,11 @@ nav:
       - Command line: command-line.md
       - Console: console.md
       - Monitor: monitor.md
+      - Sentry, Flower and metrics: monitoring.md
       - Tracing and logs: tracing.md
   - Look up:
       - Reference: reference.md
+      - What is supported: supported.md
       - Celery's settings: celery-settings.md
       - Limits: limits.md
       - Protocol: protocol.md
