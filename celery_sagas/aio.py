@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
+from celery_sagas.features.asking import Question
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     AnySession = AsyncSession | AsyncConnection | async_scoped_session[Any]
 
 _S = TypeVar("_S", bound=Saga)
+_M = TypeVar("_M", bound=Message)
 _T = TypeVar("_T")
 
 
@@ -79,7 +82,7 @@ class AsyncSagas:
         """Store an event for this endpoint's receivers and every endpoint in its route."""
         return await self._twin("publish", locals())
 
-    async def enqueue(self, signature: Signature, *, session: AnySession | None = None) -> str:
+    async def enqueue(self, signature: Signature, *, session: AnySession | None = None, limit: str | None = None, share: object = None) -> str:
         """Publish a Celery task if the transaction commits. Returns the task id."""
         return await self._twin("enqueue", locals())
 
@@ -91,6 +94,8 @@ class AsyncSagas:
         delay: times.Delay | None = None,
         key: str | None = None,
         session: AnySession | None = None,
+        cron: str | None = None,
+        zone: str | tzinfo | None = None,
     ) -> str:
         """Keep a task in the database until it is due. A pending ``key`` is replaced."""
         return await self._twin("schedule", locals())
@@ -102,6 +107,52 @@ class AsyncSagas:
     async def state(self, cls: type[_S], key: object) -> _S | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
         return await self._twin("state", locals())
+
+    async def find(
+        self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
+    ) -> list[_S]:
+        """The live sagas that hold all these values in their lookups, in the order of their keys."""
+        find = partial(self._sagas.find, cls, limit=limit, after=after, **where)
+        return await (await self._runtime()).database.off_loop(find)
+
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        reply: type[_M],
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> _M: ...
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        reply: None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None: ...
+    async def ask(
+        self,
+        message: Message,
+        reply: type[Message] | None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Message | None:
+        """Send a message and await its reply, holding neither a thread nor a connection."""
+        runtime = await self._runtime()
+        question = Question(runtime, message, reply, timeout, message_id, headers)
+        answer = await runtime.database.off_loop(question.send)
+        if answer is None:
+            with question.awaited() as future, suppress(asyncio.TimeoutError):
+                answer = await asyncio.wait_for(asyncio.wrap_future(future), question.remaining)
+        answer = answer or await runtime.database.off_loop(question.give_up)
+        return cast("Message | None", question.read(answer))
 
     async def _twin(self, name: str, arguments: Mapping[str, Any]) -> _T:
         """Run the synchronous method of that name. ``arguments`` is the caller's ``locals()``."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from celery_sagas.worker.keeper import Keeper
 from celery_sagas import signals
 from celery_sagas.api.discovery import sagas_in
 from celery_sagas.api.errors import ConfigurationError
@@ -38,6 +39,7 @@ class Assembly:
         # Set by an integration: the database to use when there is neither an engine nor a URL.
         self.framework_database: Callable[[], Database | None] = lambda: None
         self.bound_app: Any = None
+        self.keeper: Keeper | None = None
         self._bind_now: Callable[[], None] | None = None
         self._integrations = Integrations()
         self._lock = threading.RLock()

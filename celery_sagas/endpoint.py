@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
+from celery_sagas.api.cron import Cron
+from celery_sagas.api.saga import saga_class
+from celery_sagas.features import lookups, naming, schedules
+from celery_sagas.features.asking import Question
+from celery_sagas.features.schedules import ScheduleList
+from celery_sagas.features.call_list import CallList
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
     from sqlalchemy import Engine
 
 _S = TypeVar("_S", bound=Saga)
+_M = TypeVar("_M", bound=Message)
 _H = TypeVar("_H", bound=Callable[[Any, Context], None])
 _W = TypeVar("_W", bound=Middleware)
 
@@ -194,9 +201,57 @@ class Sagas:
             lambda sender: sender.publish(message, due, headers, message_id, times.expiry(expires)),
         )
 
-    def enqueue(self, signature: Signature, *, session: Any = None) -> str:
-        """Publish a Celery task if the transaction commits. Returns the task id."""
-        return callers.post(self._parts.runtime, session, lambda sender: sender.enqueue(signature))
+    @overload
+    def ask(
+        self,
+        message: Message,
+        reply: type[_M],
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> _M: ...
+    @overload
+    def ask(
+        self,
+        message: Message,
+        reply: None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None: ...
+    def ask(
+        self,
+        message: Message,
+        reply: type[Message] | None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Message | None:
+        """Send a message, and return its handler's first reply of that class.
+
+        With no class, it returns once the message has been handled. Raises ``Rejected``,
+        ``AskFailed`` or ``AskTimeout``. The same ``message_id`` gets the same answer again.
+        """
+        question = Question(self._parts.runtime, message, reply, timeout, message_id, headers)
+        return cast("Message | None", question.wait())
+
+    def enqueue(
+        self,
+        signature: Signature,
+        *,
+        session: Any = None,
+        limit: str | None = None,
+        share: object = None,
+    ) -> str:
+        """Publish a Celery task if the transaction commits, when ``limit`` allows. Returns its id."""
+        return callers.post(
+            self._parts.runtime,
+            session,
+            lambda sender: sender.enqueue(signature, None, None, limit, share),
+        )
 
     def schedule(
         self,
@@ -206,9 +261,16 @@ class Sagas:
         delay: times.Delay | None = None,
         key: str | None = None,
         session: Any = None,
+        cron: str | None = None,
+        zone: str | tzinfo | None = None,
     ) -> str:
-        """Keep a task in the database until it is due. A pending ``key`` is replaced."""
+        """Keep a task in the database until it is due. A pending ``key`` is replaced.
+
+        With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is unscheduled.
+        """
         due = times.when(at, delay)
+        if rule := Cron.checked(cron, zone, due):
+            return schedules.repeat(self._parts.runtime, session, signature, rule, key)
         return callers.post(
             self._parts.runtime, session, lambda sender: sender.enqueue(signature, due, key)
         )
@@ -216,7 +278,7 @@ class Sagas:
     def unschedule(self, key: str, *, session: Any = None) -> bool:
         """Returns False if no task with that key was still waiting."""
         check_name("A schedule's key", key)
-        return callers.in_draft(self._parts.runtime, session, partial(callers.unschedule, key))
+        return callers.in_draft(self._parts.runtime, session, partial(schedules.unschedule, key))
 
     @property
     def aio(self) -> AsyncSagas:
@@ -229,6 +291,25 @@ class Sagas:
         """A copy of a saga's state, or None if it has not started or has completed."""
         return cast("_S | None", callers.state(self._parts.runtime, cls, key))
 
+    def find(
+        self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
+    ) -> list[_S]:
+        """The live sagas that hold all these values in their lookups, in the order of their keys.
+
+        For the next page, pass the last one as ``after``.
+        """
+        return cast("list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after))
+
+    def reindex(self, cls: type[Saga], *, progress: Callable[[int], None] | None = None) -> int:
+        """Put a type's live instances in its lookups, and return how many. It can be resumed."""
+        runtime = self._parts.runtime
+        saga = naming.definition(runtime.registry, saga_class(cls))
+        return lookups.reindex(runtime, saga, progress or (lambda _: None))
+
+    @property
+    def schedules(self) -> ScheduleList:
+        return ScheduleList(self._parts.runtime)
+
     @property
     def timeouts(self) -> TimeoutList:
         return TimeoutList(self._parts.runtime)
@@ -236,6 +317,10 @@ class Sagas:
     @property
     def failed(self) -> FailedList:
         return FailedList(self._parts.runtime)
+
+    @property
+    def calls(self) -> CallList:
+        return CallList(self._parts.runtime)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. It is safe to run again, or twice at once."""

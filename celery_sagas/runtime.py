@@ -4,15 +4,15 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
 from celery_sagas.core.decide import Attempt, current_attempt
 from celery_sagas.core.draft import Draft, Moment
-from celery_sagas.core.effects import Effect
+from celery_sagas.core.effects import Effect, Remember
 from celery_sagas.core.ports import Publisher, Setup
 from celery_sagas.core.writes import Writes, writes_of
 from celery_sagas.store.database import Database
@@ -50,6 +50,12 @@ class Runtime(Setup):
     clock: Clock | None = None
     # What handlers are timed by. A harness stops it, so that its batches are the same each run.
     stopwatch: Callable[[], float] = time.monotonic
+    # A harness's way to wait: it moves its clock by up to so many seconds, until a condition holds.
+    pass_time: Callable[[float, Callable[[], bool]], None] | None = None
+    # The lookups that are known to have every live saga.
+    indexed: set[str] = field(default_factory=set)
+    # What features keep for the life of the process.
+    shared: dict[object, Any] = field(default_factory=dict)
 
     def attempt(self) -> Attempt | None:
         """The message in hand, if the caller is one of this endpoint's handlers."""
@@ -116,6 +122,9 @@ class Runtime(Setup):
         deadlines = sorted(monotonic + (at - now).total_seconds() for at in writes.wake_ups)
         for deadline in {each // _WAKE_STEP: each for each in deadlines}.values():
             self.publisher.wake_at(deadline)
+        for effect in written.effects:
+            if type(effect) is Remember:
+                effect.keep()
         self.listener.committed(written.effects)
         if wake and (writes.made_ready or writes.filled_outbox or writes.has_freed):
             self.publisher.wake(writes.filled_outbox)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING
 
+from celery_sagas.api.cron import Cron
 from celery_sagas.api import times
+from celery_sagas.api.calls import CallOptions, IfUnknown
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Scope
 from celery_sagas.api.scopes import Signature as Signature
@@ -97,9 +100,8 @@ class Context:
         delay: Delay | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """Answer the saga or endpoint that sent the message being handled."""
-        address = self._attempt.reply_address()
-        return self._attempt.sender().reply(message, address, times.when(at, delay), headers)
+        """Answer whoever sent the message being handled: a saga, an endpoint or ``ask``."""
+        return self._attempt.reply(message, times.when(at, delay), headers)
 
     def reply_to_originator(
         self,
@@ -120,12 +122,18 @@ class Context:
         at: datetime | None = None,
         delay: Delay | None = None,
         name: str | None = None,
+        cron: str | None = None,
+        zone: str | tzinfo | None = None,
     ) -> Timeout:
-        """Have ``message`` given to this saga later. A pending ``name`` is rescheduled."""
+        """Have ``message`` given to this saga later. A pending ``name`` is rescheduled.
+
+        With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is cancelled.
+        """
         timeouts = self._attempt.saga("request_timeout").timeouts
-        due = times.when(at, delay)
+        once = times.when(at, delay)
+        due = Cron.checked(cron, zone, once) or once
         if due is None:
-            raise InvalidArgument("request_timeout needs to know when: give at= or delay=.")
+            raise InvalidArgument("request_timeout needs to know when: give at=, delay= or cron=.")
         return timeouts.request(message, due, name, self._attempt.sender().headers(None))
 
     def find_timeouts(self, cls: type[Message] | None = None) -> list[Timeout]:
@@ -151,29 +159,40 @@ class Context:
         """Returns whether the timeout was pending."""
         return self._attempt.saga("cancel_timeout").timeouts.cancel(timeout, name)
 
-    def enqueue(self, signature: Signature) -> str:
-        """Publish a Celery task after commit. Returns the task id."""
-        return self._attempt.sender().enqueue(signature)
+    def enqueue(
+        self, signature: Signature, *, limit: str | None = None, share: object = None
+    ) -> str:
+        """Publish a Celery task after commit, and when ``limit`` allows. Returns the task id."""
+        return self._attempt.sender().enqueue(signature, None, None, limit, share)
 
     def call(
         self,
-        signature: Signature,
+        signature: Signature | Message,
         *,
         on_success: str | Callable[..., None] | None = None,
         on_failure: str | Callable[..., None] | None = None,
-        undo: Signature | None = None,
+        undo: Signature | Message | None = None,
         timeout: Delay | None = None,
+        if_unknown: IfUnknown = "ignore",
+        limit: str | None = None,
+        share: object = None,
     ) -> str:
-        """Run a Celery task and bring its outcome to the named methods. Returns the task id.
+        """Run a Celery task, or start a child saga, and bring its outcome to the named methods.
 
-        If the saga aborts after the task succeeded, ``undo`` runs with the task's result.
+        Returns the task id. If the saga aborts after a success, ``undo`` runs with the result.
+        ``if_unknown`` says what an abort does about a call that never reported. With ``limit``,
+        the call waits for a place in that entry of ``sagas_limits``, and shares take turns.
         """
-        limit = None if timeout is None else times.duration(timeout, "timeout")
-        return self._attempt.saga("call").call(signature, on_success, on_failure, undo, limit)
+        options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
+        return self._attempt.saga("call").call(signature, on_success, on_failure, options)
 
-    def complete(self) -> None:
-        """End the saga when this handler returns, erasing its state and its timeouts."""
-        self._attempt.saga("complete").end("complete", None)
+    def cancel_call(self, id: str) -> bool:
+        """Withdraw a call that still waits for a place. Returns whether it did."""
+        return self._attempt.saga("cancel_call").cancel_call(check_name("A call's id", id))
+
+    def complete(self, result: object = None) -> None:
+        """End the saga when this handler returns. A parent that called it is given ``result``."""
+        self._attempt.saga("complete").end("complete", result)
 
     def abort(self, then: Message | None = None) -> None:
         """Undo the saga's calls, newest first; then publish ``then`` and end the saga."""

@@ -41,6 +41,8 @@ class Mark:
     ignore: bool = False
     reply: bool = False
     limits: Limits = Limits()
+    # The lookup that finds its sagas, in place of their key.
+    by: str | None = None
 
 
 def marks(member: object) -> tuple[Mark, ...]:
@@ -82,6 +84,7 @@ def handles(
     *,
     key: KeyArgument = None,
     header: str | None = None,
+    by: str | None = None,
     if_missing: Literal["wait", "ignore"] = "wait",
     reply: bool = False,
     attempts: int | None = None,
@@ -93,15 +96,19 @@ def handles(
     *,
     key: KeyArgument = None,
     header: str | None = None,
+    by: str | None = None,
     if_missing: Literal["wait", "ignore"] = "wait",
     reply: bool = False,
     attempts: int | None = None,
     time_limit: Delay | None = None,
 ) -> Any:
-    """Handle a message for a live saga. With ``reply=True`` it takes only replies."""
+    """Handle a message for a live saga. With ``reply=True`` it takes only replies.
+
+    With ``by``, the message goes to every saga that holds its value in that lookup.
+    """
     ignore = _ignores("if_missing", if_missing, "wait")
     return _apply(
-        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit)), method
+        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit), by), method
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from celery_sagas.api import codec, keys
+from celery_sagas.api import codec, keys, lookups
 from celery_sagas.api import state as saga_state
 from celery_sagas.api.annotations import message_types
 from celery_sagas.api.decorators import Mark, marks
@@ -35,13 +35,18 @@ class SagaDefinition:
         self.name = stored_name(cls)
         self.names = cls.__stored_names__
         self.version = cls.__state_version__
+        self.lookups, self.ordered = cls.__lookups__, cls.__ordered__
+        self.journal, self.retention = cls.__journal__, cls.__retention__
         self.handlers: dict[type[Message], Handler] = {}
         self.timeout_handlers: dict[type[Message], Handler] = {}
         self.not_found_handlers: dict[type[Message], Handler] = {}
         self._check_fields()
+        lookups.check_declared(cls)
         for name, member in _members(cls).items():
             for mark in marks(member):
                 self._add(f"{cls.__name__}.{name}", member, mark)
+        # The lookups that messages are sent by.
+        self.sent_by = {each.mark.by for each in self.handlers.values() if each.mark.by}
         if not any(handler.mark.role == "starts" for handler in self.handlers.values()):
             raise DeclarationError(
                 f"{cls.__name__} can never start: none of its methods is marked @starts. "
@@ -96,6 +101,17 @@ class SagaDefinition:
             ) from error
         return saga
 
+    def value_in(self, handler: Handler, message: Message, headers: Mapping[str, str]) -> str:
+        """What the message looks its sagas up by."""
+        assert handler.find_key is not None and handler.mark.by is not None
+        try:
+            return lookups.text_of(self.cls, handler.mark.by, handler.find_key(message, headers)[0])
+        except Exception as error:
+            cause = error if isinstance(error, InvalidArgument) else repr(error)
+            raise Unrecoverable(
+                f'{type(message).__name__} gives {handler.label} no usable "{handler.mark.by}": {cause}'
+            ) from error
+
     def load(self, state: bytes, version: int) -> Saga:
         if version > self.version:
             raise NewerState(
@@ -142,6 +158,8 @@ class SagaDefinition:
         if isinstance(member, staticmethod) or (isinstance(member, classmethod) and not not_found):
             kind = "a class method" if not_found else "an ordinary method"
             raise DeclarationError(f"{label} is marked @{mark.role}, so it must be {kind}.")
+        if mark.by is not None and (problem := lookups.why_not_declared(self.cls, mark.by)):
+            raise DeclarationError(f"{label} has by={mark.by!r}, but {problem}")
         function = getattr(member, "__func__", member)
         table = {"on_timeout": self.timeout_handlers, "on_not_found": self.not_found_handlers}.get(
             mark.role, self.handlers

@@ -1,10 +1,13 @@
 """Every exception that celery-sagas raises or gives a meaning to."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 from difflib import get_close_matches
 
 from pydantic import ValidationError
+
+_E = TypeVar("_E", bound=BaseException)
 
 
 class SagasError(Exception):
@@ -28,11 +31,46 @@ class SchemaError(SagasError):
 
 
 class NotFound(SagasError, LookupError):
-    """The failed list has no entry with that id."""
+    """There is no such failed message, call, scheduled task or saga."""
 
 
 class Unrecoverable(SagasError):
     """Raise this from a handler to put its message in the failed list with no retries."""
+
+
+class Rejected(SagasError):
+    """Raise this from a message's handler to refuse the message. Whoever asked is told why.
+
+    All that the handler did is rolled back. It is not retried, and is no failure.
+    """
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+    @staticmethod
+    def restored(cls: type["Rejected"], reason: str) -> "Rejected":
+        """Without ``__init__``, which a subclass may have given other parameters."""
+        error = cls.__new__(cls)
+        error.args = (reason,)
+        return error
+
+
+class AskFailed(SagasError):
+    """The asked message is in the failed list, or was handled with no such reply."""
+
+
+class AskTimeout(SagasError, TimeoutError):
+    """No answer came in time. If ``withdrawn``, the message is certain never to be handled."""
+
+    def __init__(self, text: str, withdrawn: bool = False, message_id: str = "") -> None:
+        super().__init__(text)
+        self.withdrawn = withdrawn
+        self.message_id = message_id
+
+
+class NotIndexed(SagasError):
+    """A lookup was added to a saga type that has live instances, and `reindex` has not run."""
 
 
 class UnknownType(SagasError):
@@ -60,6 +98,12 @@ class ChangeRejected(SagasError):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}"
+
+
+def subclasses(cls: type[_E]) -> Iterator[type[_E]]:
+    yield cls
+    for child in cls.__subclasses__():
+        yield from subclasses(child)
 
 
 def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -11,6 +11,7 @@ Kind = Literal[
     "reply",  # for the saga with that id, and for plain handlers
     "timeout",  # fires the timeout whose trigger id is the message id
     "outcome",  # how a called task ended
+    "control",  # the engine's own word to one saga, such as that its parent has aborted
     "request",  # an operator's timeout change, from the satellite
     "unreadable",  # broker input that could not be parsed, kept for the failed list
     "outgoing",  # an outbox row that the broker refused, kept for the failed list

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from datetime import datetime, timezone
 
 _counter = itertools.count()
 
@@ -18,3 +19,14 @@ def new_id() -> str:
     clock = f"{milliseconds:012x}"
     sequence = 0x8000 | next(_counter) & 0x3FFF
     return f"{clock[:8]}-{clock[8:]}-7{fraction:03x}-{sequence:04x}-{os.urandom(6).hex()}"
+
+
+def time_of(id: str) -> datetime:
+    """When one of our ids was made, by the clock of the process that made it."""
+    return datetime.fromtimestamp(int(id[:13].replace("-", ""), 16) / 1000, timezone.utc)
+
+
+def first_id_at(moment: datetime) -> str:
+    """A text that sorts before the ids made from then on, and after the earlier ones."""
+    clock = f"{max(int(moment.timestamp() * 1000), 0):012x}"
+    return f"{clock[:8]}-{clock[8:]}"

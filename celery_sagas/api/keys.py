@@ -70,7 +70,7 @@ def key_part(value: object) -> str:
 
 def key_finder(label: str, saga: type[Saga], message: type[Message], mark: Mark) -> KeyFinder:
     """How one handler gets from its message to the values of the saga's key."""
-    fields, key, header = saga.__key_fields__, mark.key, mark.header
+    fields, key, header = (mark.by,) if mark.by else saga.__key_fields__, mark.key, mark.header
     if header is not None and key is not None and len(fields) == 1:
         raise DeclarationError(f"{label} has both key= and header=. Keep only one of them.")
     if callable(key):

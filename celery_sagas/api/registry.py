@@ -114,6 +114,16 @@ class Registry:
             )
         return found
 
+    def why_no_child(self, cls: type[Message]) -> str | None:
+        """Why a call of this message could not start a child saga here."""
+        found = [saga.name for saga, each in self.receivers(cls).sagas if each.mark.role == "starts"]
+        if len(found) > 1:
+            return f"{cls.__name__} starts {' and '.join(found)}, but a call can have one child."
+        return None if found else (
+            f"{cls.__name__} starts no saga, so a call of it would have no outcome. Register the "
+            "saga that it starts, route it with sagas_routes, or use ctx.send."
+        )
+
     def _declare(self, classes: Iterable[type[Message]]) -> None:
         declared = dict(self._declared)
         for cls in classes:

@@ -1,9 +1,10 @@
 """The base class of sagas."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from datetime import timedelta
+from typing import Any, ClassVar, Literal
 
-from celery_sagas.api.errors import DeclarationError
+from celery_sagas.api.errors import DeclarationError, InvalidArgument
 from celery_sagas.api.stored import Stored
 
 
@@ -11,11 +12,17 @@ class Saga(Stored):
     """A long business process. Its fields are its state and its methods are its handlers.
 
     Class keywords: ``key``, the field or fields that tell instances apart; ``name`` and
-    ``aliases``, for renaming; ``version``, raised when the state changes shape.
+    ``aliases``, for renaming; ``version``, raised when the state changes shape; ``lookups``, other
+    fields to find it by; ``ordered``, to take its messages in the order they were stored; and
+    ``journal`` and ``retention``, in place of the settings of those names.
     """
 
     __key_fields__: ClassVar[tuple[str, ...]] = ()
     __state_version__: ClassVar[int] = 1
+    __lookups__: ClassVar[tuple[str, ...]] = ()
+    __ordered__: ClassVar[bool] = False
+    __journal__: ClassVar[str | None] = None
+    __retention__: ClassVar[float | None] = None
 
     def __init_subclass__(
         cls,
@@ -24,21 +31,42 @@ class Saga(Stored):
         name: str | None = None,
         aliases: Sequence[str] = (),
         version: int | None = None,
+        lookups: str | Sequence[str] | None = None,
+        ordered: bool | None = None,
+        journal: Literal["events", "full"] | None = None,
+        retention: timedelta | float | None = None,
     ) -> None:
         super().__init_subclass__(name=name, aliases=aliases)
+
+        def check(option: str, value: object, is_valid: bool, advice: str) -> None:
+            if not is_valid:
+                raise DeclarationError(f"{cls.__name__} has {option}={value!r}. {advice}")
+
+        def fields(option: str, given: str | Sequence[str]) -> tuple[str, ...]:
+            names = tuple(given) if isinstance(given, tuple | list) else (given,)
+            named = all(isinstance(each, str) for each in names)
+            check(option, given, named, "Name a field, or give a tuple of names.")
+            return tuple(map(str, names))
+
         if key is not None:
-            fields = tuple(key) if isinstance(key, tuple | list) else (key,)
-            if not all(isinstance(field, str) for field in fields):
-                raise DeclarationError(
-                    f"{cls.__name__} has key={key!r}. Name a field, or give a tuple of names."
-                )
-            cls.__key_fields__ = tuple(map(str, fields))
+            cls.__key_fields__ = fields("key", key)
+        if lookups is not None:
+            cls.__lookups__ = fields("lookups", lookups)
         if version is not None:
-            if type(version) is not int or version < 1:
-                raise DeclarationError(
-                    f"{cls.__name__} has version={version!r}. Use a whole number, from 1."
-                )
+            whole = type(version) is int and version >= 1
+            check("version", version, whole, "Use a whole number, from 1.")
             cls.__state_version__ = version
+        if ordered is not None:
+            check("ordered", ordered, type(ordered) is bool, "Use True or False.")
+            cls.__ordered__ = ordered
+        if journal is not None:
+            check("journal", journal, journal in ("events", "full"), 'Use "events" or "full".')
+            cls.__journal__ = journal
+        if retention is not None:
+            seconds = retention.total_seconds() if isinstance(retention, timedelta) else retention
+            sensible = type(seconds) in (int, float) and 0 < seconds <= 100 * 365 * 86_400
+            check("retention", retention, sensible, "Give a timedelta or seconds, up to 100 years.")
+            cls.__retention__ = seconds
 
     @classmethod
     def upgrade_state(cls, state: dict[str, Any], version: int) -> dict[str, Any]:
@@ -47,3 +75,11 @@ class Saga(Stored):
         It is called once for each step up to the class's own version.
         """
         return state
+
+
+def saga_class(saga: object) -> type[Saga]:
+    """The class itself, or the one that holds a workflow's state."""
+    cls = getattr(saga, "__saga__", saga)
+    if not (isinstance(cls, type) and issubclass(cls, Saga)):
+        raise InvalidArgument(f"{saga!r:.100} is neither a saga class nor a workflow.")
+    return cls

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol
 
+from celery_sagas.api.cron import Cron
+from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import When
@@ -42,12 +44,14 @@ class Sending(Protocol):
         self, message: Message, to: ReplyTo | None, due: When | None, headers: Headers
     ) -> str: ...
 
-    def enqueue(self, signature: Signature) -> str: ...
+    def enqueue(
+        self, signature: Signature, due: When | None, key: str | None, limit: str | None, share: object
+    ) -> str: ...
 
 
 class Timing(Protocol):
     def request(
-        self, message: Message, due: When, name: str | None, headers: dict[str, str]
+        self, message: Message, due: When | Cron, name: str | None, headers: dict[str, str]
     ) -> Timeout: ...
 
     def find(self, cls: type[Message] | None) -> list[Timeout]: ...
@@ -72,15 +76,12 @@ class SagaScope(Protocol):
     def timeouts(self) -> Timing: ...
 
     def call(
-        self,
-        signature: Signature,
-        on_success: Any,
-        on_failure: Any,
-        undo: Signature | None,
-        timeout: timedelta | None,
+        self, target: Signature | Message, on_success: Any, on_failure: Any, options: CallOptions
     ) -> str: ...
 
-    def end(self, ending: Ending, then: Message | None) -> None: ...
+    def cancel_call(self, call_id: str) -> bool: ...
+
+    def end(self, ending: Ending, given: Any) -> None: ...
 
 
 class Scope(Protocol):
@@ -98,4 +99,4 @@ class Scope(Protocol):
 
     def session(self) -> Any: ...
 
-    def reply_address(self) -> ReplyTo | None: ...
+    def reply(self, message: Message, due: When | None, headers: Headers) -> str: ...

@@ -1,12 +1,13 @@
 """The ``sagas_*`` settings and their checks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from pkgutil import resolve_name
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from celery_sagas.api.calls import Limit
 from celery_sagas.api.errors import ConfigurationError, suggestion
 from celery_sagas.api.limits import check_endpoint
 from celery_sagas.api.times import When, resolve
@@ -76,11 +77,18 @@ class Settings(BaseModel):
     retention: _Positive = 7 * 86_400
     idle_timeout: Annotated[_Seconds, Field(ge=1, le=86_400)] = 60
     max_bytes: int = Field(default=1024 * 1024, ge=1)
+    journal: Literal["events", "full"] = "events"
+    call_lease: Annotated[_Seconds, Field(ge=0.5, le=86_400)] = 30
+    leased_queues: _Names = ()
+    limits: Annotated[dict[_Name, Limit], BeforeValidator(lambda given: given or {})] = {}
     shorten: Annotated[dict[_Name, _Seconds], BeforeValidator(_by_name)] = {}
 
     @property
     def satellite_queue(self) -> str:
         return f"{self.endpoint}.SagaTimeouts"
+
+    def are_leased(self, queues: Iterable[str]) -> bool:
+        return "*" in self.leased_queues or all(each in self.leased_queues for each in queues)
 
     def endpoints_for(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """What ``sagas_routes`` lists for a message's stored name and its aliases."""
@@ -113,8 +121,9 @@ def read_settings(values: Mapping[str, Any], app_name: str | None) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         field = str(first["loc"][0])
+        inside = "".join(f"{step}: " for step in first["loc"][1:]) if field == "limits" else ""
         raise ConfigurationError(
-            f"{PREFIX}{field} cannot be {given[field]!r:.200}: "
+            f"{PREFIX}{field} cannot be {given[field]!r:.200}: {inside}"
             f"{first['msg'].removeprefix('Value error, ').rstrip('.')}."
         ) from None
     for field in ("error_queue", "report_queue"):

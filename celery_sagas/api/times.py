@@ -1,7 +1,8 @@
 """When something is due: the ``at=`` and ``delay=`` arguments, and wall-clock arithmetic."""
 
 import math
-from datetime import datetime, time, timedelta, timezone, tzinfo
+from calendar import monthrange
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from celery_sagas.api.errors import InvalidArgument
@@ -15,6 +16,8 @@ When = datetime | timedelta
 # Every supported database holds these years, with room to add a retention.
 EARLIEST = datetime(1000, 1, 2, tzinfo=UTC)
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+# When something that waits for an operator is due.
+NEVER = _LATEST
 _LONGEST_SECONDS = 1000 * 365 * 86_400
 
 
@@ -71,18 +74,35 @@ def resolve(due: When, now: datetime) -> datetime:
     return now + due if isinstance(due, timedelta) else due
 
 
-def local_time(start: datetime, *, zone: str | tzinfo, days: int, at: time) -> datetime:
-    """The instant when clocks in ``zone`` show ``at``, ``days`` calendar days after ``start``.
-
-    A stored datetime keeps its offset but not its zone, so adding days to it drifts by an hour
-    across a clock change. A time that the change repeats means its first occurrence; one that
-    it skips moves forward by the length of the gap.
-    """
+def zone_named(zone: str | tzinfo) -> tzinfo:
     try:
-        place = ZoneInfo(zone) if isinstance(zone, str) else zone
+        return ZoneInfo(zone) if isinstance(zone, str) else zone
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise InvalidArgument(
             f'{zone!r} is not a time zone. Use a name such as "America/New_York".'
         ) from None
-    day = instant(start, "start").astimezone(place).date() + timedelta(days=days)
-    return datetime.combine(day, at, place).astimezone(UTC).astimezone(place)
+
+
+def local_time(
+    start: datetime, *, zone: str | tzinfo, days: int = 0, months: int = 0, at: time | None = None
+) -> datetime:
+    """The instant when clocks in ``zone`` show ``at``, some months and then days after ``start``.
+
+    A stored datetime keeps its offset but not its zone, so adding days to it drifts by an hour
+    across a clock change. A time that the change repeats means its first occurrence; one that
+    it skips moves forward by the length of the gap. With no ``at``, it is the start's time of day.
+    A day that the month lacks becomes its last, so count each month from the first date.
+    """
+    if type(months) is not int:
+        raise InvalidArgument(f"months={months!r} is not a whole number.")
+    place = zone_named(zone)
+    local = instant(start, "start").astimezone(place)
+    years, month = divmod(local.month - 1 + months, 12)
+    try:
+        first = date(local.year + years, month + 1, 1)
+        day = first.replace(day=min(local.day, monthrange(first.year, first.month)[1]))
+        day += timedelta(days=days)
+    except (ValueError, OverflowError):
+        raise InvalidArgument("That day is outside the years 1 to 9999.") from None
+    clock = local.time().replace(fold=0) if at is None else at
+    return datetime.combine(day, clock, place).astimezone(UTC).astimezone(place)

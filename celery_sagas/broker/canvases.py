@@ -136,7 +136,7 @@ def give(signature: Any, args: Sequence[Any]) -> None:
         signature.args = (*args, *signature.args)
 
 
-def fix_ids(signature: Any) -> str:
+def fix_ids(signature: Any, last_id: str | None = None) -> str:
     """Give each task the id that every publish of it will have. Returns the last one's.
 
     Not ``freeze``, which contacts the result backend for a group. It would also fix a chord's
@@ -145,7 +145,8 @@ def fix_ids(signature: Any) -> str:
     end = last(signature)
     if end is not signature and "task_id" in signature.options:
         end.options.setdefault("task_id", signature.options["task_id"])
-    for step in (*tasks(signature), end):
+    end.options.setdefault("task_id", last_id or new_id())
+    for step in tasks(signature):
         step.options.setdefault("task_id", new_id())
     return str(end.options["task_id"])
 

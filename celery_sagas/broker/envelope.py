@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
+from celery_sagas.core.reports import CONTROLS
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
@@ -41,6 +42,33 @@ class _Origin(_Strict):
     saga: SagaAddress | None = None
 
 
+class TaskAddress(_Strict):
+    """Where the end of a task is reported, if it has a limit but no saga."""
+
+    task: Name
+    task_id: Name
+    job: SagaId | None = None
+    limit: Name | None = None
+
+
+class CallAddress(SagaAddress, TaskAddress):
+    call: SagaId
+    attempt: int
+    keep_result: bool
+
+
+class _Parent(CallAddress):
+    endpoint: Annotated[str, AfterValidator(check_endpoint)]
+
+
+class _Outcome(_Strict):
+    call: SagaId
+    attempt: int
+    job: SagaId | None = None
+    limit: Name | None = None
+    result: str | None = None
+
+
 class _Envelope(_Strict):
     version: Literal[1]
     # A blank id would make every message that has it a repeat of the first.
@@ -53,6 +81,9 @@ class _Envelope(_Strict):
     reply_to: _Origin | None = None
     saga: SagaAddress | None = None
     expires: Annotated[AwareDatetime, Field(strict=False), AfterValidator(instant)] | None = None
+    # The call that this message is, and the call that it is the outcome of.
+    parent: _Parent | None = None
+    outcome: _Outcome | None = None
 
 
 def wrap(row: OutboxRow) -> dict[str, Any]:
@@ -67,7 +98,7 @@ def wrap(row: OutboxRow) -> dict[str, Any]:
         "headers": row.headers,
         "reply_to": endpoint and {"endpoint": endpoint, "saga": origin or None},
         "saga": row.meta.get("saga") or None,
-        **({"expires": row.meta["expires"]} if "expires" in row.meta else {}),
+        **{name: row.meta[name] for name in ("expires", "parent", "outcome") if name in row.meta},
     }
 
 
@@ -90,8 +121,12 @@ def unwrap(data: object, max_bytes: int) -> MessageRow:
     row = MessageRow(found.id, "message", found.type, body, found.headers, {"reply_to": reply_to})
     if found.expires:
         row.meta["expires"] = found.expires.isoformat()
+    if found.parent:
+        row.meta["parent"] = found.parent.model_dump(exclude_none=True)
     if found.saga:
-        row.kind, row.routed = "reply", True
+        row.kind, row.routed = "control" if found.type in CONTROLS else "reply", True
+        if found.outcome:
+            row.kind, row.meta = "outcome", found.outcome.model_dump(exclude_none=True)
         row.saga_type, row.key = found.saga.saga_type, found.saga.key
         row.saga_id = found.saga.saga_id
     return row

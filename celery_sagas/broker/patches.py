@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import update_wrapper
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ import amqp
 import kombu
 import kombu.serialization
 from celery import _state
+from celery.app.trace import build_tracer
 
 Fields = Mapping[str, Any]
 
@@ -55,6 +57,22 @@ def encoder_of(serializer: str) -> object:
 def check_arguments(task: Any, args: Any, kwargs: Fields) -> None:
     """Raise the ``TypeError`` that ``task.apply_async`` would."""
     task.__header__(*args, **kwargs)
+
+
+def guard_task(task: Any, guard: Callable[..., Any]) -> None:
+    """Have a worker call ``guard(run, *args, **kwargs)`` in place of the task's ``run``.
+
+    No signal or hook can stop a task and still give it a result.
+    """
+    run = getattr(task.run, "_unguarded", task.run)
+    task.run = update_wrapper(lambda *args, **kwargs: guard(run, *args, **kwargs), run)
+    task.run._unguarded = run
+
+
+def rebuild_tracers(app: Any, hostname: str) -> None:
+    """A pool process binds each task's ``run`` before any of our code gets to run in it."""
+    for name, task in app.tasks.items():
+        task.__trace__ = build_tracer(name, task, app.loader, hostname, app=app)
 
 
 def poll_sqlalchemy_every(seconds: float) -> None:

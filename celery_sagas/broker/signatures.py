@@ -112,12 +112,17 @@ class CeleryTasks:
     def name(self, captured: bytes) -> str:
         return _name(load(self._app, captured))
 
+    def is_immutable(self, captured: bytes) -> bool:
+        signature = load(self._app, captured)
+        return bool(signature.immutable) or all(e.immutable for e in canvases.heads(signature))
+
     def prepare(
         self,
         captured: bytes,
         headers: dict[str, str],
         report_to: dict[str, Any] | None = None,
         argument: bytes | None = None,
+        task_id: str | None = None,
     ) -> PreparedTask:
         signature = load(self._app, captured)
         due = canvases.take_due(signature)
@@ -126,12 +131,15 @@ class CeleryTasks:
         else:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)
-        task_id = canvases.fix_ids(signature)
+        task_id = canvases.fix_ids(signature, report_to["task_id"] if report_to else task_id)
         if passed := {name: headers[name] for name in headers.keys() - _CELERY_HEADERS}:
             canvases.add_headers(signature, passed)
-        if report_to is not None:
-            self._report(signature, report_to | {"task_id": task_id})
-        return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
+        if report_to is None:
+            return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
+        self._report(signature, report_to | {"task_id": task_id})
+        steps = {step.options["task_id"]: step for step in canvases.tasks(signature)}
+        queues = sorted({self._check_route(step) for step in steps.values()})
+        return PreparedTask(task_id, _name(signature), self._dumps(signature), due, [*steps], queues)
 
     def _dumps(self, signature: Any) -> bytes:
         with _refusing(signature):
@@ -209,15 +217,17 @@ class CeleryTasks:
             inherits = self._app.conf.task_inherit_parent_priority
             canvases.set_parent(signature, parent.request, with_priority=inherits)
 
-    def _check_route(self, step: Any) -> None:
+    def _check_route(self, step: Any) -> str:
+        """Returns the name of its queue, or "" if it is routed by an exchange alone."""
         task = self._app.tasks.get(step.task)
         queue = {"queue": task.queue} if getattr(task, "queue", None) else {}
         try:
-            self._app.amqp.router.route(
+            route = self._app.amqp.router.route(
                 queue | step.options, step.task, step.args, step.kwargs, task
             )
         except QueueNotFound as error:
             raise InvalidArgument(f"{step.task} has an unknown route: {error.args[0]}.") from None
+        return str(getattr(route.get("queue"), "name", ""))
 
 
 @contextmanager

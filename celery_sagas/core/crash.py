@@ -14,6 +14,9 @@ Point = Literal[
     # Publishing the outbox: tasks, undos, reports and messages for other endpoints.
     "outbox_claimed",
     "published",
+    # Running a called task under its lease.
+    "leased",
+    "ran",
     # Taking in an envelope, a call's outcome or a satellite request.
     "received",
     "stored",

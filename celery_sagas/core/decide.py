@@ -8,18 +8,21 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from celery_sagas.api.message import check_message
+from celery_sagas.api.scopes import Headers
+from celery_sagas.api.times import When
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, SagasError
 from celery_sagas.api.history import Change
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import ReplyTo, SagaScope
 from celery_sagas.api.timeouts import Timeout
-from celery_sagas.core import recovery
+from celery_sagas.core import asks, journal, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Record
 from celery_sagas.core.ports import Guard
 from celery_sagas.core.route import Input, Routed
-from celery_sagas.core.rows import Address, but
+from celery_sagas.core.rows import Address, Cause, but
 from celery_sagas.core.sender import Sender
 
 logger = logging.getLogger("celery_sagas")
@@ -52,12 +55,19 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
         for program, each in steps:
             program.step(attempt, each)
 
-    token = current_attempt.set(attempt)
+    token, ask = current_attempt.set(attempt), row.meta.get("ask")
     try:
-        if "expires" in row.meta and datetime.fromisoformat(row.meta["expires"]) <= draft.now:
+        if ask and asks.is_withdrawn(draft, ask):
+            asks.answer(draft, ask, "withdrawn")
+            ask = None
+        elif "expires" in row.meta and datetime.fromisoformat(row.meta["expires"]) <= draft.now:
             _expire(draft, routed)
+        elif routed.refusal:
+            recovery.fail_parent(draft, row, routed.refusal)
+        elif not steps:
+            journal.note(draft, Address("", row.type), "unreceived", attempt.cause, body=row.body)
         elif routed.message is None:
-            problem = steps[0][0].step(attempt, steps[0][1]) if steps else None
+            problem = steps[0][0].step(attempt, steps[0][1])
         elif not (row.held and (problem := steps[0][0].refusal(attempt, steps[0][1]))):
             attempt.run(routed.message, step_all)
         draft.report()
@@ -74,8 +84,9 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
 def _expire(draft: Draft, routed: Routed) -> None:
     row = routed.row
     cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
-    names = draft.setup.registry.saga_names
-    sagas = [each for each in routed.addresses if each.saga_type == names(each.saga_type)[0]]
+    sagas = recovery.primary(draft, routed.addresses)
+    for address in sagas:
+        journal.note(draft, address, "expired", Cause(**cause), body=row.body)
     changes = [draft.change("expired", address, **cause) for address in sagas]
     for change in changes or [Change("expired", draft.now, "", None, None, **cause)]:
         draft.add(Record(change))
@@ -96,6 +107,9 @@ class Attempt:
         self.awaited = awaited
         # Set if it took over a saga's object from an earlier row, which may then be to blame.
         self.inherits = False
+        # Whether any handler has run; and whether one may yet take the row up, or reply to it.
+        self.has_run = self.is_open = False
+        self._first_effect = len(draft.effects)
         self.row = routed.row
         self.now = draft.now
         self.message_id = routed.row.message_id
@@ -105,6 +119,10 @@ class Attempt:
         self.context = Context(self)
         self._session: Any = None
         self._over = False
+
+    @property
+    def cause(self) -> Cause:
+        return Cause(self.row.type, self.row.message_id, None, None, self.timeout is not None)
 
     def run(self, message: Message, receivers: Callable[[Context], None]) -> None:
         """Run a message's receivers inside the middleware."""
@@ -131,6 +149,7 @@ class Attempt:
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Run one handler, and see that it has left the transaction whole."""
+        self.has_run = True
         function(*arguments, self.context)
         self.flush()
 
@@ -174,8 +193,20 @@ class Attempt:
         """Make a framework's session, on this transaction's connection, the context's own."""
         self._session = session
 
-    def reply_address(self) -> ReplyTo | None:
-        if self.row.kind in ("timeout", "outcome"):
+    def needs_no_mates(self) -> None:
+        """What the handler is about to read would lack the work of the batch's earlier rows."""
+        if self._first_effect:
+            raise RunAlone
+
+    def reply(self, message: Message, due: When | None, headers: Headers) -> str:
+        sender, ask = self.sender(), self.row.meta.get("ask")
+        check_message(message)
+        if ask and due is None and asks.reply(self.draft, ask, message):
+            return self.message_id
+        return sender.reply(message, self._reply_address(), due, headers)
+
+    def _reply_address(self) -> ReplyTo | None:
+        if self.row.kind in ("timeout", "outcome", "control"):
             raise InvalidArgument(
                 f"A {self.row.kind} has no sender to reply to. Use ctx.reply_to_originator."
             )

@@ -2,17 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from celery_sagas.core.rows import AnswerRow, ScheduleRow, Values
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.times import When
 from celery_sagas.core import effects as fx
 from celery_sagas.core.ports import Reader, Setup
-from celery_sagas.core.rows import Address, CallRow, OutboxRow, SagaRow, TimeoutRow, but
+from celery_sagas.core.rows import Address, CallRow, JobRow, OutboxRow, SagaRow, TimeoutRow, but
 
 _ABSENT = object()
 # A saga with no more timeouts than this has them read with those of its batch mates.
@@ -36,6 +37,10 @@ class Snapshots:
     sagas: dict[Address, SagaRow] = field(default_factory=dict)
     timeouts: dict[str, TimeoutRow | None] = field(default_factory=dict)
     calls: dict[str, CallRow] = field(default_factory=dict)
+    answers: dict[str, AnswerRow] = field(default_factory=dict)
+    # The sagas that hold each value that is looked up, and what those with timeouts are held under.
+    holders: dict[Address, set[Address]] = field(default_factory=dict)
+    values: dict[Address, Values] = field(default_factory=dict)
 
 
 class Draft:
@@ -50,7 +55,11 @@ class Draft:
         # Changed rows by saga id, then by their own. None stands for one that is gone.
         self.timeouts: defaultdict[str, dict[str, TimeoutRow | None]] = defaultdict(dict)
         self.calls: defaultdict[str, dict[str, CallRow | None]] = defaultdict(dict)
-        self.scheduled: dict[str, bool] = {}
+        self.jobs: dict[str, JobRow | None] = {}
+        self.scheduled: dict[str, bool | ScheduleRow] = {}
+        self.answers: dict[str, AnswerRow] = {}
+        self.indexed: dict[Address, Values] = {}
+        self.remembered: dict[str, Any] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
         # Sagas whose objects are newer than their rows.
@@ -70,7 +79,8 @@ class Draft:
         return self.moment.now
 
     def add(self, effect: fx.Effect) -> None:
-        self._apply(effect)
+        if apply := _APPLIERS.get(type(effect)):
+            apply(self, effect)
         self.effects.append(effect)
 
     def extend(self, effects: Iterable[fx.Effect]) -> None:
@@ -148,6 +158,21 @@ class Draft:
     def call(self, saga_id: str, call_id: str) -> CallRow | None:
         return self.calls[saga_id].get(call_id, self.loaded.calls.get(call_id))
 
+    def find_call(self, saga_id: str, call_id: str) -> CallRow | None:
+        """By its own id or by its task's, whether or not it has been loaded."""
+        changed = self.calls[saga_id]
+        if call_id in changed:
+            return changed[call_id]
+        rows = ({row.id: row for row in self.reader.find_calls(call_id)} | changed).values()
+        found = (row for row in rows if row and call_id in (row.id, row.task_id))
+        return next((row for row in found if row.saga_id == saga_id), None)
+
+    def lock_jobs(self, ids: Collection[str], statuses: Collection[str]) -> list[JobRow]:
+        """Those of the jobs that have one of the statuses, and will keep it."""
+        stored = self.reader.lock_jobs([each for each in ids if each not in self.jobs])
+        rows = [*stored, *(self.jobs.get(each) for each in ids)]
+        return [row for row in rows if row and row.status in statuses]
+
     def calls_of(self, saga_id: str, *statuses: str, most: int | None = None) -> list[CallRow]:
         """The last to have succeeded come first."""
         changed = self.calls[saga_id]
@@ -174,44 +199,44 @@ class Draft:
             self._read_whole = whole
         return self._read_whole[saga.id]
 
-    def _apply(self, effect: fx.Effect) -> None:
-        match effect:
-            case fx.Record() | fx.Sent() | fx.Post():
-                pass
-            case fx.Finish(row) | fx.Revive(row):
-                self._set(self.settled, row.seq, True)
-            case fx.Save(address, state, version):
-                self._update(address, state=state, state_version=version, updated_at=self.now)
-                self._set(self.carried, address, None)
-            case fx.Carry(address):
-                self._set(self.carried, address, effect)
-            case fx.SetTimeout(_, before, after):
-                self._set_timeout(before, after)
-            case fx.Start(address, saga_id, meta):
-                started = SagaRow(*address, saga_id, "live", meta=meta, started_at=self.now)
-                self._set(self.sagas, address, started)
-            case fx.Complete(address):
-                ended = {"completed_at": self.now, "updated_at": self.now}
-                self._update(address, status="completed", state=None, meta={}, **ended)
-                self._set(self.carried, address, None)
-            case fx.Abort(address, then):
-                meta = self.sagas[address].meta | ({"then": then} if then else {})
-                self._update(address, status="aborting", meta=meta)
-            case fx.EndTimeouts(address):
-                self._update(address, timeout_count=0)
-            case fx.SaveCall(address, call):
-                self._set(self.calls[call.saga_id], call.id, call)
-                saga = self.sagas[address]
-                if saga.is_live(call.saga_id) and "calls" not in saga.meta:
-                    self._update(address, meta=saga.meta | {"calls": True})
-            case fx.DeleteCall(call):
-                self._set(self.calls[call.saga_id], call.id, None)
-            case fx.Publish(outgoing) if outgoing.key is not None:
-                self._set(self.scheduled, outgoing.key, True)
-            case fx.Unschedule(key):
-                self._set(self.scheduled, key, False)
-            case fx.Lock(saga):
-                self._set(self.sagas, Address(saga.saga_type, saga.key), saga)
+    def _note(self, note: fx.Note) -> None:
+        address = Address(note.row.saga_type, note.row.key)
+        if note.row.expires_at is None and (saga := self.sagas.get(address)):
+            self._update(address, version=saga.version + 1)
+
+    def _start(self, start: fx.Start) -> None:
+        started = SagaRow(*start.address, start.id, "live", meta=start.meta, started_at=self.now)
+        self._set(self.sagas, start.address, started)
+
+    def _save(self, save: fx.Save) -> None:
+        self._update(save.address, state=save.state, state_version=save.version, updated_at=self.now)
+        self._set(self.carried, save.address, None)
+
+    def _index(self, index: fx.Index) -> None:
+        meta = {k: v for k, v in self.sagas[index.address].meta.items() if not k.startswith("by:")}
+        self._update(index.address, meta=meta | index.marks)
+        self._set(self.indexed, index.address, index.values)
+
+    def _abort(self, abort: fx.Abort) -> None:
+        given = {name: value for name, value in (("then", abort.then), ("why", abort.why)) if value}
+        meta = self.sagas[abort.address].meta | given
+        self._update(abort.address, status="aborting", meta=meta, paused_at=None)
+
+    def _complete(self, complete: fx.Complete) -> None:
+        times = {"completed_at": self.now, "updated_at": self.now, "paused_at": None}
+        address, ending = complete.address, complete.ending
+        self._update(address, status="completed", state=None, meta={}, ending=ending, **times)
+        self._set(self.carried, address, None)
+
+    def _publish(self, publish: fx.Publish) -> None:
+        if publish.row.key is not None:
+            self._set(self.scheduled, publish.row.key, True)
+
+    def _save_call(self, address: Address, call: CallRow) -> None:
+        self._set(self.calls[call.saga_id], call.id, call)
+        saga, flag = self.sagas[address], "doubts" if "unknown" in call.meta else "calls"
+        if saga.id == call.saga_id and saga.status != "completed" and flag not in saga.meta:
+            self._update(address, meta=saga.meta | {flag: True})
 
     def _set_timeout(self, before: TimeoutRow | None, after: TimeoutRow | None) -> None:
         row = after or before
@@ -229,3 +254,30 @@ class Draft:
     def _set(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         self._replaced.append((len(self.effects), table, key, table.get(key, _ABSENT)))
         table[key] = value
+
+
+# How each effect shows in the draft. The others are only written.
+_APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
+    fx.Note: Draft._note,
+    fx.Start: Draft._start,
+    fx.Save: Draft._save,
+    fx.Index: Draft._index,
+    fx.Abort: Draft._abort,
+    fx.Complete: Draft._complete,
+    fx.Publish: Draft._publish,
+    fx.Amend: lambda d, e: d._update(e.address, **e.columns),
+    fx.Lock: lambda d, e: d._set(d.sagas, Address(e.row.saga_type, e.row.key), e.row),
+    fx.Carry: lambda d, e: d._set(d.carried, e.address, e),
+    fx.Remember: lambda d, e: d._set(d.remembered, e.key, e.value),
+    fx.SetTimeout: lambda d, e: d._set_timeout(e.before, e.after),
+    fx.EndTimeouts: lambda d, e: d._update(e.address, timeout_count=0),
+    fx.SaveCall: lambda d, e: d._save_call(e.address, e.row),
+    fx.DeleteCall: lambda d, e: d._set(d.calls[e.row.saga_id], e.row.id, None),
+    fx.StartJob: lambda d, e: d._set(d.jobs, e.job.id, e.job),
+    fx.EndJob: lambda d, e: d._set(d.jobs, e.id, None),
+    fx.Repeat: lambda d, e: d._set(d.scheduled, e.row.key, e.row),
+    fx.Unschedule: lambda d, e: d._set(d.scheduled, e.key, False),
+    fx.Answer: lambda d, e: d._set(d.answers, e.row.message_id, e.row),
+    fx.Finish: lambda d, e: d._set(d.settled, e.row.seq, True),
+    fx.Revive: lambda d, e: d._set(d.settled, e.row.seq, True),
+}

@@ -1,5 +1,6 @@
 """Everything that a step can do, as values. None of it is written before the commit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -9,7 +10,13 @@ from celery_sagas.api.scopes import Ending
 from celery_sagas.api.times import When
 from celery_sagas.core.rows import (
     Address,
+    AnswerRow,
     CallRow,
+    PageRow,
+    ScheduleRow,
+    Values,
+    JobRow,
+    JournalRow,
     MessageRow,
     OutboxRow,
     SagaRow,
@@ -44,9 +51,51 @@ class Publish(Effect):
     expires: When | None = None
 
 
+def sending(row: MessageRow | OutboxRow, due: When | None = None) -> Post | Publish:
+    return Post(row, due) if isinstance(row, MessageRow) else Publish(row, due)
+
+
+@dataclass(slots=True)
+class StartJob(Effect):
+    """Follow a row from now on. It is sent at once, or when its limit gives it a place."""
+
+    job: JobRow
+    due: When | None = None
+
+
+@dataclass(slots=True)
+class EndJob(Effect):
+    id: str
+
+
+@dataclass(slots=True)
+class BarJob(Effect):
+    """Let none of its tasks start any more."""
+
+    id: str
+
+
 @dataclass(slots=True)
 class Unschedule(Effect):
     key: str
+
+
+@dataclass(slots=True)
+class Repeat(Effect):
+    """Store a task that repeats, in place of whatever was scheduled under its key."""
+
+    row: ScheduleRow
+
+
+@dataclass(slots=True)
+class Answer(Effect):
+    """Tell an asker. For one that has withdrawn, this deletes the row."""
+
+    row: AnswerRow
+
+
+class WakeOutbox(Effect):
+    __slots__ = ()
 
 
 @dataclass(slots=True)
@@ -90,6 +139,49 @@ class Save(Effect):
 
 
 @dataclass(slots=True)
+class Amend(Effect):
+    """Set columns of a saga's row."""
+
+    address: Address
+    columns: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Index(Effect):
+    """Replace what a saga can be looked up by. ``marks`` go in its meta, and tell of changes."""
+
+    address: Address
+    values: Values
+    marks: dict[str, int]
+
+
+@dataclass(slots=True)
+class Open(Effect):
+    """Make ready the rows that are held for a saga."""
+
+    address: Address
+
+
+@dataclass(slots=True)
+class AddPage(Effect):
+    row: PageRow
+
+
+@dataclass(slots=True)
+class DropPages(Effect):
+    saga_id: str
+
+
+@dataclass(slots=True)
+class Remember(Effect):
+    """Keep an object in this process: for the rest of the draft, and past it if it commits."""
+
+    key: str
+    value: Any
+    keep: Callable[[], None]
+
+
+@dataclass(slots=True)
 class Carry(Effect):
     """Keep a saga's object for its next row in the batch, which will save it."""
 
@@ -104,7 +196,9 @@ class AskToEnd(Effect):
     """``ctx.complete`` or ``ctx.abort``, which take effect when the handler has returned."""
 
     ending: Ending
-    then: dict[str, Any] | None
+    # The result, or the message that an abort publishes, in its stored form.
+    given: dict[str, Any] | None
+    why: str | None = None
 
 
 @dataclass(slots=True)
@@ -112,6 +206,7 @@ class Abort(Effect):
     address: Address
     # The message to publish when its undos are done.
     then: dict[str, Any] | None
+    why: str | None = None
 
 
 @dataclass(slots=True)
@@ -119,7 +214,7 @@ class Complete(Effect):
     """Erase the state, leaving the marker."""
 
     address: Address
-    aborted: bool
+    ending: str
 
 
 @dataclass(slots=True)
@@ -128,6 +223,13 @@ class Record(Effect):
 
     change: Change
     reported: bool = False
+
+
+@dataclass(slots=True)
+class Note(Effect):
+    """An entry of the journal."""
+
+    row: JournalRow
 
 
 # Timeouts and calls
@@ -170,6 +272,13 @@ class DropDeadline(Effect):
 
 
 # What becomes of a stored message
+
+
+@dataclass(slots=True)
+class Moot(Effect):
+    """Delete the failed list's entry with this id, if it has one."""
+
+    message_id: str
 
 
 @dataclass(slots=True)

@@ -1,17 +1,20 @@
 """What the engine is given, so that workers, frameworks and tests can all run the same one."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
+from celery_sagas.core.route import Looked
+from celery_sagas.core.rows import PageRow
 from celery_sagas.api.history import Change
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
 from celery_sagas.core.effects import Effect
-from celery_sagas.core.rows import Address, CallRow, OutboxRow, SagaRow, StoredMessage, TimeoutRow
+from celery_sagas.core.rows import Address, CallRow, JobRow, OutboxRow, SagaRow, StoredMessage, TimeoutRow
 
 
 class Publisher(Protocol):
@@ -36,6 +39,9 @@ class PreparedTask(NamedTuple):
     body: bytes
     # From its countdown or eta, which is waited for in the database.
     due: When | None
+    # If it reports: the ids of all its tasks, and their queues. An unknown queue is "".
+    steps: Sequence[str] = ()
+    queues: Sequence[str] = ()
 
 
 class TaskCodec(Protocol):
@@ -45,14 +51,21 @@ class TaskCodec(Protocol):
     def name(self, captured: bytes) -> str:
         """The name of the task, or of a chain's last task."""
 
+    def is_immutable(self, captured: bytes) -> bool:
+        """Whether it would ignore an argument that is put before its own."""
+
     def prepare(
         self,
         captured: bytes,
         headers: dict[str, str],
         report_to: dict[str, Any] | None = None,
         argument: bytes | None = None,
+        task_id: str | None = None,
     ) -> PreparedTask:
-        """Fix the task's id, and make it send its outcome to the address ``report_to``."""
+        """Fix the task's id, and make it send its outcome to the address ``report_to``.
+
+        The id is the signature's own, else the address's, else ``task_id``, else a new one.
+        """
 
 
 class Outbox(Protocol):
@@ -76,6 +89,14 @@ class Reader(Protocol):
 
     def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
 
+    def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
+
+    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
+        """For each input's address, the sagas that the index has under its value."""
+
+    def pages(self, saga_id: str, first: int) -> list[PageRow]:
+        """Those that hold a workflow's turns from that one on."""
+
     def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]: ...
 
     def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]: ...
@@ -87,6 +108,14 @@ class Reader(Protocol):
     def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
         """The last to have succeeded come first."""
 
+    def find_calls(self, call_id: str) -> list[CallRow]:
+        """By their own id or their task's."""
+
+    def lock_jobs(self, ids: Collection[str]) -> list[JobRow]: ...
+
+    def is_running(self, job_id: str) -> bool:
+        """Whether a worker has a lease on it. If none has, none gets one in this transaction."""
+
     def lock_schedule(self, key: str) -> bool:
         """Returns whether a task waits under that key."""
 
@@ -95,6 +124,9 @@ class Guard(Protocol):
     """The transaction, as far as a handler can reach it."""
 
     def session(self) -> Any: ...
+
+    def savepoint(self, session: Any) -> AbstractContextManager[object]:
+        """A block that is rolled back by itself if it raises, with its effects."""
 
     def check(self) -> None:
         """Raise if the code that just returned has spoiled or ended the transaction."""

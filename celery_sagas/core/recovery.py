@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from celery_sagas.core.rows import Cause
 from celery_sagas.api.errors import UnknownType, Unrecoverable
+from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
 from celery_sagas.core.route import Routed
@@ -16,7 +18,7 @@ logger = logging.getLogger("celery_sagas")
 
 # Stepping back doubles from the first of these to the second.
 _SHORTEST_STEP, _LONGEST_STEP = 0.02, 2.0
-_LONGEST_ERROR = 32_768
+_LONGEST_ERROR, _LONGEST_REASON = 32_768, 4096
 # Far more than a run of real outages or collisions would bring one message.
 MOST_DISCONNECTS, MOST_CONFLICTS = 10, 100
 MOST_DEATHS = 3
@@ -30,6 +32,7 @@ class Trouble(Enum):
     CONFLICT = auto()  # This transaction lost a deadlock or gave up on a lock.
     NEWER_STATE = auto()  # The state needs code that is still being rolled out.
     SUSPECTED = auto()  # A handler failed, perhaps over what an earlier one left behind.
+    REJECTED = auto()  # A handler refused its message.
     FAILED = auto()  # A handler raised, ran out of time or ended the transaction.
 
 
@@ -41,6 +44,7 @@ Remedy = Literal[
     "step back",  # it waits a little, uncharged; its mates run again together
     "count conflict",  # it steps back, or is charged once it has had too many
     "count disconnect",  # the same
+    "reject",  # it is finished, and its asker told; its mates run again together
     "charge",  # it spends an attempt; its mates run again together
 ]
 
@@ -58,6 +62,7 @@ RECOVERY = {
     Trouble.CONFLICT: Rule("one by one", "count conflict"),
     Trouble.NEWER_STATE: Rule("step back", "step back"),
     Trouble.SUSPECTED: Rule("alone", "charge"),
+    Trouble.REJECTED: Rule("reject", "reject"),
     Trouble.FAILED: Rule("charge", "charge"),
 }
 
@@ -77,10 +82,17 @@ def charge(
         error, UnknownType
     )
     spent = attempts >= min(asked) if asked else round_is_over and row.rounds >= len(delays)
-    if spent or isinstance(error, (Unrecoverable, *settings.unrecoverable)):
+    spent = spent or isinstance(error, (Unrecoverable, *settings.unrecoverable))
+    if spent and routed is None and "parent" in row.meta:
+        # It can start no saga, so it is the call that has failed.
+        fail_parent(draft, row, text.partition("\n")[0])
+        draft.add(Finish(row))
+        return False
+    if spent:
         park(draft, but(row, attempts=attempts), text, error, addresses)
         return False
     values = {"attempts": attempts, "error": text}
+    _note(draft, but(row, attempts=attempts), primary(draft, addresses or row.sagas), "failed", text)
     if not round_is_over:
         draft.add(HandBack(row, _SHORTEST_STEP, addresses, values) if late else Keep(row, values))
         return not late
@@ -89,6 +101,18 @@ def charge(
     names, fields = (row.type, row.message_id, type(error).__name__), log_fields(row, addresses)
     logger.warning("%s %s failed with %s, and is retried in %g s.", *names, delay, extra=fields)
     return False
+
+
+def reject(draft: Draft, routed: Routed, error: Exception) -> None:
+    row, reason = routed.row, str(error)[:_LONGEST_REASON]
+    for address in primary(draft, routed.addresses) or [Address("", row.type)]:
+        cause = Cause(row.type, row.message_id, None, reason)
+        journal.note(draft, address, "rejected", cause, body=row.body)
+    if ask := row.meta.get("ask"):
+        text = reason.encode("utf-8", "backslashreplace")
+        asks.answer(draft, ask, "rejected", type(error).__qualname__[:255], text)
+    fail_parent(draft, row, f"{row.type} was rejected: {reason}")
+    draft.add(Finish(row))
 
 
 def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: int) -> None:
@@ -113,6 +137,10 @@ def park(
         if not (stored and stored[0].trigger_id == row.message_id):
             draft.add(Finish(row))
             return
+    if addresses and not row.address:
+        row = but(row, meta=row.meta | {"sagas": primary(draft, addresses)})
+    _note(draft, row, row.sagas, "parked", error)
+    asks.fail(draft, row.meta.get("ask"), "is in the failed list. " + error.partition("\n")[0])
     draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None), cause, addresses))
     settings = draft.setup.settings
     # A copy that the broker refused must not breed another.
@@ -129,6 +157,27 @@ def park(
     meta = {"content_type": row.meta.get("content_type")}
     copy = OutboxRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
     draft.add(Publish(copy))
+
+
+def primary(draft: Draft, addresses: Sequence[Address]) -> list[Address]:
+    """One address for each saga, leaving out its aliases' and those of lookups."""
+    known = ((draft.setup.registry.saga(each.saga_type), each) for each in addresses)
+    found = {(saga.name, each.key): each for saga, each in reversed(list(known)) if saga}
+    return list(reversed(found.values()))
+
+
+def _note(draft: Draft, row: StoredMessage, sagas: list[Address], event: str, error: str) -> None:
+    for address in sagas:
+        cause, body = Cause(row.type, row.message_id), row.body if event == "parked" else None
+        details = {"attempt": row.attempts, "error": journal.error_line(draft, address[0], error)}
+        journal.note(draft, address, event, cause, saga_id=row.saga_id, body=body, **details)
+
+
+def fail_parent(draft: Draft, row: MessageRow, why: str) -> None:
+    """Tell the saga that called this message, if any did, that there will be no child."""
+    if parent := row.meta.get("parent"):
+        here = draft.setup.settings.endpoint
+        draft.add(reports.addressed(reports.failure(parent, why), parent, here))
 
 
 def describe(error: BaseException) -> str:

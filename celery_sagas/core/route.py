@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from celery_sagas.api import codec, keys
+from celery_sagas.core.rows import Values
+from celery_sagas.api import codec, keys, lookups
 from celery_sagas.api.decorators import Limits
 from celery_sagas.api.definition import Handler, SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
@@ -27,6 +28,19 @@ class Received:
     handler: Handler
     # The state that the saga starts from. A reply has none, as it never starts a saga.
     blank: Saga | None
+
+
+@dataclass(slots=True)
+class Looked:
+    """A message for every saga that holds a value in a lookup."""
+
+    # The value, as the key of a lock and of the messages that wait for it.
+    address: Address
+    field: str
+    message: Message
+    receiver: SagaDefinition
+    handler: Handler
+    is_indexed: bool = False
 
 
 @dataclass(slots=True)
@@ -56,6 +70,8 @@ class Outcome:
     attempt: int
     succeeded: bool
     deadline: bool
+    # It failed in a way that leaves open whether the task had its effect.
+    unknown: bool
     # What an undo is given back.
     result: bytes
     # Set if an operator took this outcome from the failed list.
@@ -71,7 +87,17 @@ class Requested:
     request: ChangeRequest
 
 
-Input = Received | Heard | Fired | Outcome | Requested
+@dataclass(slots=True)
+class Control:
+    """The engine's own word to one saga. ``core.reports`` lists the types."""
+
+    address: Address
+    receiver: SagaDefinition | None
+    type: str
+    body: dict[str, Any]
+
+
+Input = Received | Looked | Heard | Fired | Outcome | Requested | Control
 
 
 @dataclass(slots=True)
@@ -85,6 +111,14 @@ class Routed:
     limits: list[Limits]
     # Set for a message, whose receivers all run inside one pass through the middleware.
     message: Message | None = None
+    # Why a called message is not handled at all.
+    refusal: str | None = None
+    # Whether it waits for all the older rows of its sagas, even while they are retried.
+    is_ordered: bool = False
+    # What was so when a timed row was found to overtake nothing: whether older rows were held for
+    # its saga, and what the saga could be looked up by.
+    passed_held: bool = False
+    values: Values | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -95,7 +129,7 @@ class Routed:
 def route(registry: Registry, row: StoredMessage) -> Routed:
     if row.kind in ("unreadable", "outgoing"):
         raise Unrecoverable(row.meta.get("problem", "It is not a message for this endpoint."))
-    if row.kind in ("timeout", "outcome", "request"):
+    if row.kind in ("timeout", "outcome", "request", "control"):
         return _for_own_saga(registry.saga(row.saga_type or ""), row)
     cls = registry.message_class(row.type)
     sagas, plain = _receivers(registry, row, cls) if cls else ((), ())
@@ -103,20 +137,32 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
         if row.kind == "event":
             return Routed(row, [], [], [])
         raise _nothing_handles(registry, row, cls)
+    if "parent" in row.meta and not row.address and (refusal := registry.why_no_child(cls)):
+        return Routed(row, [], [], [], refusal=refusal)
     routed = Routed(row, [], [], [], decode(cls, row.body))
     assert routed.message is not None
     for saga, handler in sagas:
-        if row.kind == "reply" and row.address:
-            received = Received([row.address], routed.message, saga, handler, None)
-        else:
-            received = correlate(saga, handler, routed.message, row.headers)
-        routed.inputs.append(received)
-        routed.addresses += received.addresses
+        found = _for_saga(row, routed.message, saga, handler)
+        routed.inputs.append(found)
+        routed.addresses += [found.address] if isinstance(found, Looked) else found.addresses
         routed.limits.append(handler.mark.limits)
+        routed.is_ordered |= saga.ordered or "kept" in row.meta
     for function in plain:
         routed.inputs.append(Heard(routed.message, function))
         routed.limits.append(registry.limits[function])
     return routed
+
+
+def _for_saga(
+    row: StoredMessage, message: Message, saga: SagaDefinition, handler: Handler
+) -> Received | Looked:
+    field, address = handler.mark.by, row.address
+    if address and (row.saga_id or (field and address.saga_type in saga.names)):
+        return Received([address], message, saga, handler, None)
+    if field is None:
+        return correlate(saga, handler, message, row.headers)
+    lock = Address(lookups.lock_name(saga.name, field), saga.value_in(handler, message, row.headers))
+    return Looked(lock, field, message, saga, handler)
 
 
 def correlate(
@@ -154,10 +200,14 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
         found = Fired(address, saga, meta["timeout_id"])
         if saga and (cls := saga.timeout_class(row.type)):
             limits = saga.timeout_handlers[cls].mark.limits
+    elif row.kind == "control":
+        found = Control(address, saga, row.type, codec.parse(row.type, row.body))
     else:
-        how = row.type == "TaskSucceeded", "deadline" in meta, meta.get("result", "null").encode()
-        found = Outcome(address, saga, meta["call"], meta["attempt"], *how, meta.get("decision"))
-    return Routed(row, [found], [address] if address else [], [limits])
+        how = row.type == "TaskSucceeded", "deadline" in meta, "unknown" in meta
+        rest = meta.get("result", "null").encode("utf-8", "surrogatepass"), meta.get("decision")
+        found = Outcome(address, saga, meta["call"], meta["attempt"], *how, *rest)
+    ordered = row.kind in ("outcome", "control") and bool("kept" in meta or (saga and saga.ordered))
+    return Routed(row, [found], [address] if address else [], [limits], is_ordered=ordered)
 
 
 def _receivers(
@@ -166,7 +216,8 @@ def _receivers(
     everyone = registry.receivers(cls)
     if row.saga_type is None:
         return everyone.sagas, everyone.plain
-    saga = known(registry.saga(row.saga_type), row.saga_type)
+    name = row.saga_type
+    saga = known(registry.saga(name) or registry.saga(lookups.saga_name_in(name)), name)
     handler = saga.handler_for(cls)
     return ((saga, handler),) if handler else (), everyone.plain if row.kind == "reply" else ()
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from hashlib import blake2b
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from celery_sagas.api.failures import FailedMessage, Kind
+from celery_sagas.api.times import EARLIEST
 
 _R = TypeVar("_R")
 
@@ -23,6 +25,20 @@ class Address(NamedTuple):
 
     saga_type: str
     key: str
+
+
+# The fields and values that a saga can be looked up by.
+Values = frozenset[tuple[str, str]]
+
+
+class Cause(NamedTuple):
+    """Why something is done to a saga: a message, or an operator."""
+
+    type: str | None = None
+    message_id: str | None = None
+    actor: str | None = None
+    reason: str | None = None
+    is_timeout: bool = False
 
 
 def by_type(addresses: Iterable[Address]) -> Iterator[tuple[str, list[str]]]:
@@ -84,10 +100,15 @@ class StoredMessage(MessageRow):
     error: str | None
     failed_at: datetime | None
 
+    @property
+    def sagas(self) -> list[Address]:
+        """Whom a failed row was for. Its own columns would say that it is for nobody else."""
+        return [self.address] if self.address else [Address(*e) for e in self.meta.get("sagas", ())]
+
     def as_failed(self) -> FailedMessage:
         assert self.failed_at is not None
         names = self.message_id, self.type, self.kind, self.error or "", self.attempts
-        saga = self.saga_type, self.key
+        saga = next(iter(self.sagas), (self.saga_type, self.key))
         return FailedMessage(*names, self.headers, self.body, self.failed_at, *saga, self.seq)
 
 
@@ -102,8 +123,9 @@ class SagaRow:
     state_version: int = 0
     timeout_count: int = 0
     # "originator": where reply_to_originator goes. "then": what an abort publishes at its end.
-    # "calls": it has called a task. "parent": the address of the call that started it. "asks":
-    # the askers who still wait for its reply. "indexed": the fields that are in the lookups.
+    # "why": the abort's reason. "calls": it has made a call. "doubts": it has given up one that
+    # may have had its effect. "parent": the address of the call that started it. "asks": the
+    # askers who still wait for its reply. "by:<field>": a hash of a lookup's indexed values.
     # "pages": some of its record is in the pages.
     meta: dict[str, Any] = field(default_factory=dict)
     started_at: datetime | None = None
@@ -225,9 +247,9 @@ class JobRow:
     call_id: str | None
     limit_name: str | None
     share: str
-    since: datetime
+    since: datetime = EARLIEST
     # When its countdown ends, it began to wait, it is next checked on, or it stopped mattering.
-    due_at: datetime
+    due_at: datetime = EARLIEST
     checks: int = 0
     deaths: int = 0
     # No more of its tasks may start.
@@ -256,6 +278,11 @@ class LeaseRow:
     not_before: datetime | None = None
     # What a finished task of a canvas returned, for when the canvas is published again.
     result: bytes | None = None
+
+
+def lease_id(job_id: str, task_id: str) -> str:
+    digest = blake2b(task_id.encode("utf-8", "surrogatepass"), digest_size=12)
+    return f"{job_id}.{digest.hexdigest()}"
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """Checking and addressing what a caller or a handler sends, and turning it into effects."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from celery_sagas.api import codec
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api import codec, keys
+from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
@@ -11,9 +12,16 @@ from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, ReplyTo, Signature
 from celery_sagas.api.times import When
 from celery_sagas.core import lanes
-from celery_sagas.core.effects import Effect, Post, Publish, Sent
+from celery_sagas.core.effects import Effect, Post, Publish, Sent, StartJob, sending
 from celery_sagas.core.ports import Setup
-from celery_sagas.core.rows import MessageRow, OutboxRow
+from celery_sagas.core.rows import JobRow, MessageRow, OutboxRow
+
+# How the stored form of a called message begins. That of a signature never does.
+_CHILD = b'{"child":'
+
+
+def is_child(captured: bytes) -> bool:
+    return captured.startswith(_CHILD)
 
 
 class Sender:
@@ -64,13 +72,7 @@ class Sender:
         checked = []
         for message, given in zip(messages, ids, strict=True):
             names, body = self.encode(message)
-            routes = self._settings.endpoints_for(names) if to is None else (check_endpoint(to),)
-            if len(routes) > 1:
-                raise InvalidArgument(
-                    f"sagas_routes lists {len(routes)} endpoints for {names[0]}, but send has one "
-                    "destination. Use publish, or choose one with to=."
-                )
-            checked.append(self._sent(names, body, headers, routes or (self._here,), given))
+            checked.append(self._sent(names, body, headers, (self.destination(names, to),), given))
         return [
             self._post(sent, "message", message, due, expires, once=given is not None)
             for sent, message, given in zip(checked, messages, ids, strict=True)
@@ -108,15 +110,64 @@ class Sender:
         saga = {name: value for name, value in to.items() if name != "endpoint"}
         return self._post(sent, "reply" if saga else "message", due=due, saga=saga)
 
-    def enqueue(self, signature: Signature, due: When | None = None, key: str | None = None) -> str:
+    def destination(self, names: tuple[str, ...], to: str | None = None) -> str:
+        routes = self._settings.endpoints_for(names) if to is None else (check_endpoint(to),)
+        if len(routes) > 1:
+            raise InvalidArgument(
+                f"sagas_routes lists {len(routes)} endpoints for {names[0]}, but send has one "
+                "destination. Use publish, or choose one with to=."
+            )
+        return routes[0] if routes else self._here
+
+    # Tasks and calls
+
+    def enqueue(
+        self,
+        signature: Signature,
+        due: When | None = None,
+        key: str | None = None,
+        limit: str | None = None,
+        share: object = None,
+    ) -> str:
         if key is not None:
             check_name("A schedule's key", key)
+        if place := self.place(limit, share):
+            captured = self.capture(signature, called=True)
+            address = {"endpoint": self._here, "task": self.name_of(captured), "task_id": new_id()}
+            return self.post_called(captured, self.headers(None), address, place)[0]
         return self.post_task(self.capture(signature), self.headers(None), due=due, key=key)
+
+    def place(self, limit: str | None, share: object) -> dict[str, str]:
+        """The "limit" and "share" to wait in, if any."""
+        if limit is None:
+            if share is not None:
+                raise InvalidArgument("share= divides a limit, so it needs limit= too.")
+            return {}
+        if not isinstance(limit, str) or limit not in self._settings.limits:
+            guess = suggestion(str(limit), self._settings.limits)
+            raise InvalidArgument(f"sagas_limits has no limit named {limit!r:.100}.{guess}")
+        text = "" if share is None else keys.key_part(share)
+        return {"limit": limit, "share": check_name("share", text)}
 
     def capture(self, signature: Signature, *, called: bool = False) -> bytes:
         captured = self._setup.tasks.capture(signature, called=called)
         check_size("The task's signature", len(captured), self._settings.max_bytes)
         return captured
+
+    def capture_called(self, target: Signature | Message) -> bytes:
+        if not isinstance(target, Message):
+            return self.capture(target, called=True)
+        names, body = self.encode(target)
+        endpoint = self.destination(names)
+        if endpoint == self._here and (problem := self._setup.registry.why_no_child(type(target))):
+            raise InvalidArgument(problem)
+        text = body.decode("utf-8", "surrogatepass")
+        return codec.plain_json({"child": names[0], "endpoint": endpoint, "body": text})
+
+    def name_of(self, captured: bytes) -> str:
+        if is_child(captured):
+            return str(codec.parse("The call", captured)["child"])
+        return self._setup.tasks.name(captured)
 
     def post_task(
         self,
@@ -125,18 +176,60 @@ class Sender:
         *,
         due: When | None = None,
         key: str | None = None,
-        report_to: ReplyTo | None = None,
-        argument: bytes | None = None,
     ) -> str:
-        task = self._setup.tasks.prepare(captured, headers, report_to, argument)
+        task = self._setup.tasks.prepare(captured, headers)
         if due is not None and task.due is not None:
             raise InvalidArgument(
                 f"{task.name} has a countdown or eta, and at= or delay= was given too. Keep one."
             )
-        meta = {"report_to": report_to} if report_to else {}
-        row = OutboxRow(task.id, "task", task.name, None, task.body, headers, meta, key)
+        row = OutboxRow(task.id, "task", task.name, None, task.body, headers, {}, key)
         self._add(Publish(row, task.due if due is None else due))
         return task.id
+
+    def post_called(
+        self,
+        captured: bytes,
+        headers: dict[str, str],
+        address: ReplyTo,
+        place: dict[str, str],
+        argument: bytes | None = None,
+    ) -> tuple[str, str | None]:
+        """Send what must report to the address. Returns its id, and that of its job."""
+        # A plain task is listed under its job's id.
+        job_id = new_id() if "call" in address else address["task_id"]
+        followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
+        row: MessageRow | OutboxRow
+        if is_child(captured):
+            row, due, meta = self._child(captured, headers, followed if place else address), None, {}
+            if not place:
+                self._add(sending(row))
+                return row.message_id, None
+        else:
+            task = self._setup.tasks.prepare(captured, headers, followed, argument)
+            followed["task_id"] = task.id
+            about = {"report_to": followed} if "call" in address else {"job": job_id}
+            row = OutboxRow(task.id, "task", task.name, None, task.body, headers, about)
+            due, meta = task.due, {"steps": list(task.steps), "queues": list(task.queues)}
+        kind: Any = row.kind
+        content = row.type, getattr(row, "destination", None), row.body, headers
+        waits = address.get("call"), place.get("limit"), place.get("share", "")
+        status: Any = "waiting" if place else "placed"
+        job = JobRow(job_id, status, row.message_id, kind, *content, meta | {"row": row.meta}, *waits)
+        self._add(StartJob(job, due))
+        return row.message_id, job_id
+
+    def _child(
+        self, captured: bytes, headers: dict[str, str], parent: ReplyTo
+    ) -> MessageRow | OutboxRow:
+        stored = codec.parse("The call", captured)
+        name, endpoint = stored["child"], stored["endpoint"]
+        body = stored["body"].encode("utf-8", "surrogatepass")
+        self._add(Sent(parent["task_id"], name, body, headers, (endpoint,)))
+        if endpoint == self._here:
+            meta = {"reply_to": self._origin, "parent": parent}
+            return MessageRow(parent["task_id"], "message", name, body, headers, meta)
+        meta = {"reply_to": {"endpoint": self._here, **self._origin}, "parent": parent}
+        return OutboxRow(parent["task_id"], "envelope", name, endpoint, body, headers, meta)
 
     def encode(self, message: Message) -> tuple[tuple[str, ...], bytes]:
         check_message(message)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
+from celery_sagas.core.rows import AnswerRow, PageRow, ScheduleRow, Values
+from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.history import Change
 from celery_sagas.api.times import When, resolve
 from celery_sagas.core import effects as fx
@@ -14,15 +16,20 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import (
     Address,
     CallRow,
+    JobRow,
+    JournalRow,
+    LeaseRow,
     MessageRow,
     OutboxRow,
     SagaRow,
     StoredMessage,
     TimeoutRow,
     but,
+    lease_id,
 )
 
 LEASE = timedelta(seconds=1)
+_TRIM_EVERY = 500
 
 _Row = TypeVar("_Row", MessageRow, OutboxRow)
 
@@ -36,6 +43,15 @@ class Writes:
     # Sagas for which held messages should be looked at again.
     opened: set[Address] = field(default_factory=set)
     history: list[Change] = field(default_factory=list)
+    journal: list[JournalRow] = field(default_factory=list)
+    # Sagas whose journals may have grown too long.
+    trimmed: list[SagaRow] = field(default_factory=list)
+    indexes: dict[Address, Values] = field(default_factory=dict)
+    # For each saga type and lookup that messages are sent by, the names that they are held under.
+    lookup_locks: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    pages: list[PageRow] = field(default_factory=list)
+    old_pages: set[str] = field(default_factory=set)
+    answers: list[AnswerRow] = field(default_factory=list)
     old_timeouts: list[str] = field(default_factory=list)
     new_timeouts: list[TimeoutRow] = field(default_factory=list)
     # The ids of sagas that ended while they had timeouts.
@@ -45,12 +61,17 @@ class Writes:
     calls: list[CallRow] = field(default_factory=list)
     old_calls: list[str] = field(default_factory=list)
     deadlines: list[fx.DropDeadline] = field(default_factory=list)
+    jobs: list[JobRow] = field(default_factory=list)
+    leases: list[LeaseRow] = field(default_factory=list)
+    barred_jobs: set[str] = field(default_factory=set)
+    ended_jobs: set[str] = field(default_factory=set)
     messages: list[MessageRow] = field(default_factory=list)
     # Those of the messages that are dropped if their ids have been seen.
     once: dict[str, MessageRow] = field(default_factory=dict)
     outbox: list[OutboxRow] = field(default_factory=list)
     # By key. None deletes.
     scheduled: dict[str, OutboxRow | None] = field(default_factory=dict)
+    repeating: dict[str, ScheduleRow] = field(default_factory=dict)
     finished: list[StoredMessage] = field(default_factory=list)
     parked: list[StoredMessage] = field(default_factory=list)
     revived: list[StoredMessage] = field(default_factory=list)
@@ -60,7 +81,8 @@ class Writes:
     )
     # The sagas of rows that are about to wait.
     routes: list[tuple[StoredMessage, list[Address]]] = field(default_factory=list)
-    # What follows the commit: whether there is work now, and the times of later wake-ups.
+    # What follows the commit: whether there is work now, and the times of later wake-ups. A limit
+    # that may have a place to give counts as a filled outbox.
     made_ready: bool = False
     filled_outbox: bool = False
     wake_ups: set[datetime] = field(default_factory=set)
@@ -99,28 +121,54 @@ class _Fold:
     def take(self, effect: fx.Effect) -> None:
         writes = self.writes
         match effect:
-            case fx.Record(change):
-                writes.history.append(change)
-            case fx.Finish(row):
-                writes.finished.append(row)
-            case fx.Save() | fx.Sent():
+            case fx.Record():
+                writes.history.append(effect.change)
+            case fx.Note():
+                writes.journal.append(effect.row)
+            case fx.Finish():
+                writes.finished.append(effect.row)
+            case fx.Save() | fx.Sent() | fx.AskToEnd():
                 pass
             case fx.SetTimeout(change, before):
                 writes.history.append(change)
                 self._stored.setdefault(str(change.timeout_id), before)
                 if change.event == "triggered":
                     self._fired.add(change.trigger_id)
-            case fx.Start(address) | fx.Complete(address, aborted=True):
+            case fx.Start(address) | fx.Open(address) | fx.Complete(address, "aborted" | "terminated"):
                 names = self._draft.setup.registry.saga_names(address.saga_type)
                 writes.opened.update(Address(name, address.key) for name in names)
             case fx.Post():
                 self._post(effect)
             case fx.Publish():
                 self._publish(effect)
+            case fx.StartJob(job, due):
+                self._start_job(job, due)
+            case fx.EndJob(job_id) | fx.BarJob(job_id):
+                ends = isinstance(effect, fx.EndJob)
+                (writes.ended_jobs if ends else writes.barred_jobs).add(job_id)
+                writes.filled_outbox |= bool(self._settings.limits)
+            case fx.Moot(message_id):
+                writes.moot.add(message_id)
             case fx.WakeAt(at):
                 self._expect(at)
             case fx.Unschedule(key):
                 writes.scheduled[key] = None
+                writes.repeating.pop(key, None)
+            case fx.Repeat(schedule):
+                writes.scheduled[schedule.key], writes.repeating[schedule.key] = None, schedule
+            case fx.WakeOutbox():
+                writes.filled_outbox = True
+            case fx.Index(address, values):
+                writes.indexes[address] = values
+                if saga_class := self._draft.setup.registry.saga(address.saga_type):
+                    for by in saga_class.sent_by:
+                        locks = [lock_name(name, by) for name in saga_class.names]
+                        writes.lookup_locks[address.saga_type, by] = locks
+            case fx.AddPage(page):
+                writes.pages.append(page)
+            case fx.DropPages(saga_id):
+                writes.pages = [each for each in writes.pages if each.saga_id != saga_id]
+                writes.old_pages.add(saga_id)
             case fx.EndTimeouts(_, saga_id):
                 writes.ended.append(saga_id)
             case fx.DropDeadline(_, message_id, _, failed):
@@ -146,9 +194,12 @@ class _Fold:
                 writes.unused.append(address)
             elif saga is not self._locked[address]:
                 writes.sagas.append(saga)
+                if saga.version // _TRIM_EVERY > self._locked[address].version // _TRIM_EVERY:
+                    writes.trimmed.append(saga)
         for calls in draft.calls.values():
             writes.calls += [row for row in calls.values() if row]
             writes.old_calls += [call_id for call_id, row in calls.items() if not row]
+        writes.answers = list(draft.answers.values())
         old = [row for row in self._stored.values() if row]
         writes.old_timeouts = [row.id for row in old]
         # A staged timeout may have failed since it was read, so it is looked for too.
@@ -172,6 +223,24 @@ class _Fold:
         self.writes.messages.append(self._expiring(row, post.expires))
         if post.once:
             self.writes.once[row.message_id] = row
+        if row.kind == "outcome" and "job" in row.meta:
+            self.writes.ended_jobs.add(row.meta["job"])
+            self.writes.filled_outbox |= "limit" in row.meta
+
+    def _start_job(self, job: JobRow, due: When | None) -> None:
+        writes, now, at = self.writes, self._draft.now, self._time(job.type, due)
+        if job.limit_name is None:
+            self.take(fx.sending(job.row(), due))
+            at += timedelta(seconds=self._settings.call_lease)
+        elif at > now:
+            job = but(job, status="delayed")
+        else:
+            # Microseconds apart, so that a share's jobs are placed in the order of their calls.
+            at += timedelta(microseconds=len(writes.jobs))
+            writes.filled_outbox = True
+        writes.jobs.append(but(job, since=now, due_at=at))
+        steps = job.meta.get("steps", ())
+        writes.leases += [LeaseRow(lease_id(job.id, step), job.id) for step in steps]
 
     def _publish(self, publish: fx.Publish) -> None:
         at = self._time(publish.row.type, publish.due)
@@ -181,6 +250,7 @@ class _Fold:
             self.writes.outbox.append(row)
         else:
             self.writes.scheduled[row.key] = row
+            self.writes.repeating.pop(row.key, None)
 
     def _hand_back(self, back: fx.HandBack) -> None:
         values = back.values

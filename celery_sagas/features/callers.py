@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, cast
 
+from celery_sagas.features import naming
 from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument
@@ -51,17 +52,9 @@ def in_draft(runtime: Runtime, session: object, work: Callable[[Draft, Store], _
     return result
 
 
-def unschedule(key: str, draft: Draft, store: Store) -> bool:
-    waiting = draft.scheduled[key] if key in draft.scheduled else store.lock_schedule(key)
-    draft.add(Unschedule(key))
-    return waiting
-
-
 def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
-    definition = runtime.registry.saga(cls.__stored_names__[0])
-    if definition is None or definition.cls is not cls:
-        definition = SagaDefinition(cls)
-    addresses = [Address(name, key_text(cls, key)) for name in definition.names]
+    definition = naming.definition(runtime.registry, cls)
+    addresses = [Address(name, naming.key_text(cls, key)) for name in definition.names]
     attempt = runtime.attempt()
     if attempt and any(map(attempt.draft.carried.get, addresses)):
         raise RunAlone
@@ -71,13 +64,6 @@ def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
         rows += store.sagas.read([each for each in addresses if each not in locked])
     stored = (definition.load(row.state, row.state_version) for row in rows if row.state)
     return next(stored, None)
-
-
-def key_text(cls: type[Saga], key: object) -> str:
-    try:
-        return keys.key_of(keys.blank(cls, keys.spread(key, len(cls.__key_fields__))))
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{key!r:.100} is not a key of {cls.__name__}: {error}") from None
 
 
 def _post_one(

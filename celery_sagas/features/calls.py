@@ -1,43 +1,55 @@
-"""A saga's called tasks: starting them, and undoing them when it aborts."""
+"""A saga's calls: starting and withdrawing them, and the next step of undoing them."""
 
-from base64 import b64decode, b64encode
 from datetime import timedelta
 from typing import Any
 
-from celery_sagas.api import codec
+from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import ReplyTo, Signature
-from celery_sagas.core import lanes
-from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Complete, DeleteCall, Post, Record, SaveCall
-from celery_sagas.core.rows import Address, CallRow, MessageRow, but
-from celery_sagas.core.sender import Sender
+from celery_sagas.core import lanes, reports
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import (
+    BarJob,
+    DeleteCall,
+    DropDeadline,
+    EndJob,
+    Moot,
+    Post,
+    SaveCall,
+)
+from celery_sagas.core.rows import Address, CallRow, but
+from celery_sagas.core.sender import Sender, is_child
+
+_UNPLACED = ("delayed", "waiting")
 
 
 class SagaCalls:
-    def __init__(self, attempt: Attempt, address: Address) -> None:
-        self._attempt = attempt
-        self._draft = attempt.draft
+    """The calls of one locked saga."""
+
+    def __init__(self, draft: Draft, address: Address) -> None:
+        self._draft = draft
         self._address = address
 
     def start(
-        self,
-        signature: Signature,
-        handlers: dict[str, str],
-        undo: Signature | None,
-        timeout: timedelta | None,
+        self, sender: Sender, target: Signature | Message, options: CallOptions, **handlers: Any
     ) -> str:
         """``handlers`` names what takes its outcome, under "on_success" and "on_failure"."""
-        if timeout is not None and timeout <= timedelta(0):
-            raise InvalidArgument("timeout= must be more than zero. For no limit, leave it out.")
-        meta = {"timeout": None if timeout is None else timeout.total_seconds(), **handlers}
-        sender, saga_id = self._attempt.sender(), self._draft.sagas[self._address].id
-        captured = sender.capture(signature, called=True)
-        undoing = None if undo is None else sender.capture(undo, called=True)
-        headers = sender.headers(None)
-        return self.run(CallRow(new_id(), saga_id, "running", 0, captured, undoing, meta, headers))
+        meta = {"timeout": options.timeout and options.timeout.total_seconds(), **handlers}
+        meta |= sender.place(options.limit, options.share)
+        captured = sender.capture_called(target)
+        undo = None if options.undo is None else sender.capture_called(options.undo)
+        if options.if_unknown != "ignore":
+            meta["if_unknown"] = options.if_unknown
+        takes_result = undo and not (is_child(undo) or self._draft.setup.tasks.is_immutable(undo))
+        if options.if_unknown == "undo" and takes_result:
+            raise InvalidArgument(
+                'With if_unknown="undo" there may be no result to give the undo. Make it '
+                "immutable, and give it what it needs: refund.si(order)."
+            )
+        saga_id, headers = self._draft.sagas[self._address].id, sender.headers(None)
+        return self.run(CallRow(new_id(), saga_id, "running", 0, captured, undo, meta, headers))
 
     def run(self, call: CallRow) -> str:
         return self._post(but(call, status="running"), call.signature, None)
@@ -52,103 +64,167 @@ class SagaCalls:
     def delete(self, call: CallRow) -> None:
         self._draft.add(DeleteCall(call))
 
-    def farewell(self, message: Message) -> dict[str, Any]:
-        """The stored form of the message that an abort publishes when its undos are done."""
-        sender = self._attempt.sender()
-        names, body = sender.encode(message)
-        return {
-            "names": list(names),
-            "body": b64encode(body).decode(),
-            "headers": sender.headers(None),
-            "wanted": bool(self._draft.setup.registry.receivers(type(message))),
-        }
-
-    def complete(self, *, report: bool) -> None:
-        for call in self._calls("succeeded", "silent", "running"):
-            if call.status == "running":
-                # A failure that nothing handles still belongs in the failed list.
-                self.save(call, abandoned_at=self._draft.now)
-            else:
-                self.delete(call)
-        self._finish(report=report)
-
-    def continue_abort(self) -> None:
-        """Start the next undo, or end the saga, unless a task has yet to report."""
-        draft, saga = self._draft, self._draft.sagas[self._address]
-        if any(self._calls(each, most=1) for each in ("running", "undoing", "undo_parked")):
-            return
-        if newest := self._calls("succeeded", most=1):
-            self.undo(newest[0])
-            return
-        # These were given up, but one that does succeed must still be undone.
-        for call in self._calls("silent", "parked"):
-            self.save(call, status="silent", abandoned_at=draft.now)
-        if then := saga.meta.get("then"):
-            origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id}
-            Sender(draft.setup, draft.add, {}, origin).publish_encoded(
-                tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
-            )
-        self._finish(report=False)
-
-    def _calls(self, *statuses: str, most: int | None = None) -> list[CallRow]:
+    def having(self, *statuses: str, most: int | None = None) -> list[CallRow]:
         saga = self._draft.sagas[self._address]
         return self._draft.calls_of(saga.id, *statuses, most=most) if "calls" in saga.meta else []
 
-    def _finish(self, *, report: bool) -> None:
-        draft, address, row = self._draft, self._address, self._attempt.row
-        change = draft.change("completed", address, type=row.type, message_id=row.message_id)
-        draft.add(Record(change, report))
-        draft.add(Complete(address, aborted=draft.sagas[address].status == "aborting"))
+    def next_position(self, call: CallRow) -> int:
+        newest = self._draft.calls_of(call.saga_id, "succeeded", most=1)
+        return newest[0].position + 1 if newest else 1
 
-    def _post(self, call: CallRow, captured: bytes, argument: bytes | None) -> str:
-        call.attempt, call.abandoned_at = call.attempt + 1, None
-        setup = self._draft.setup
-        report_to = {
-            "endpoint": setup.settings.endpoint,
-            "saga_type": self._address.saga_type,
-            "key": self._address.key,
+    def address_of(self, call: CallRow) -> ReplyTo:
+        return {
+            "endpoint": self._draft.setup.settings.endpoint,
+            **self._address._asdict(),
             "saga_id": call.saga_id,
             "call": call.id,
             "attempt": call.attempt,
-            "task": setup.tasks.name(captured),
-            "keep_result": call.status == "running" and call.undo is not None,
+            "task": call.task or self._draft.setup.tasks.name(captured_of(call)),
+            "task_id": call.task_id or call.id,
+            "keep_result": not call.status.startswith("undo") and call.undo is not None,
         }
-        task_id = self._attempt.sender().post_task(
-            captured, call.headers, report_to=report_to, argument=argument
-        )
+
+    # Giving calls up
+
+    def cancel(self, call_id: str) -> bool:
+        call = self._draft.find_call(self._draft.sagas[self._address].id, call_id)
+        return call is not None and call.status == "running" and bool(self.withdraw([call]))
+
+    def withdraw(self, calls: list[CallRow]) -> set[str]:
+        """Delete those that still wait for a place. Returns their ids."""
+        limited = {call.job_id: call for call in calls if call.job_id and "limit" in call.meta}
+        waiting = [limited[job.id] for job in self._draft.lock_jobs(limited, _UNPLACED)]
+        for call in waiting:
+            self._draft.add(EndJob(str(call.job_id)))
+            self.drop_deadline(call)
+            self.delete(call)
+        return {call.id for call in waiting}
+
+    def time_out(self, call: CallRow) -> bool:
+        """Take back its place in its limit. Returns whether it may have started."""
+        if not (call.job_id and "limit" in call.meta):
+            return True
+        if self._draft.lock_jobs([call.job_id], _UNPLACED):
+            self._draft.add(EndJob(call.job_id))
+            return False
+        if not is_child(captured_of(call)):
+            self._draft.add(BarJob(call.job_id))
+        return True
+
+    def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
         if call.meta["timeout"] is not None:
-            call.meta = call.meta | {"hashed": call.attempt}
-            self._set_deadline(call, report_to, task_id)
+            hashed = call.meta.get("hashed") == call.attempt
+            self._draft.add(DropDeadline(self._address.key, _deadline_id(call), hashed, failed))
+
+    def abort_child(self, call: CallRow) -> bool:
+        """Returns whether it has a child, which is then bound to report."""
+        if (child := call.meta.get("child")) is None:
+            return False
+        here = self._draft.setup.settings.endpoint
+        self._draft.add(reports.addressed(reports.control(child, reports.ABORT, {}), child, here))
+        return True
+
+    # Aborting
+
+    def begin_abort(self) -> None:
+        running = self.having("running")
+        withdrawn = self.withdraw(running)
+        for call in running:
+            if call.id not in withdrawn:
+                self.abort_child(call)
+        for call in self._doubtful():
+            if self.abort_child(call):
+                self.save(call, status="running")
+
+    def undo_next(self) -> bool:
+        """Returns False when nothing is left to wait for or to undo."""
+        if any(self.having(each, most=1) for each in ("running", "undoing", "undo_parked")):
+            return True
+        doubtful = [call for call in self._doubtful() if "if_unknown" in call.meta]
+        candidates = [*self.having("succeeded", most=1), *doubtful]
+        if call := max(candidates, key=lambda each: each.position, default=None):
+            (self.undo if call.status == "succeeded" else self._take_precaution)(call)
+        return call is not None
+
+    def drop_precaution(self, call: CallRow) -> None:
+        """Its outcome is known now, so no operator need decide whether to undo it."""
+        twin_id = call.meta.get("precaution")
+        twin = twin_id and self._draft.find_call(call.saga_id, twin_id)
+        if twin and twin.meta["if_unknown"] == "park" and twin.attempt == 1:
+            self._draft.add(Moot(twin.id))
+            self.delete(twin)
+
+    def _doubtful(self) -> list[CallRow]:
+        """Calls that were given up, though they may have had their effect."""
+        if "doubts" not in self._draft.sagas[self._address].meta:
+            return []
+        return [call for call in self.having("silent", "parked") if "unknown" in call.meta]
+
+    def _take_precaution(self, call: CallRow) -> None:
+        """The undo is a call of its own, so that a late success is still undone after it."""
+        if call.job_id:
+            running = self._draft.reader.is_running(call.job_id)
+            self._draft.add(BarJob(call.job_id))
+            if running:
+                self.save(call, status="running")
+                return
+        twin = but(call, id=new_id(), attempt=0, result=b"null", status="undoing", task_id=None)
+        twin.meta = without(call.meta, "unknown", "hashed", "child")
+        self.save(call, meta=without(call.meta, "if_unknown") | {"precaution": twin.id})
+        if call.meta["if_unknown"] == "undo":
+            self.undo(twin)
+            return
+        assert twin.undo is not None
+        twin.attempt, twin.job_id, twin.since = 1, None, self._draft.now
+        twin.task = self._sender(call).name_of(twin.undo)
+        self.save(twin)
+        problem = (
+            f"It was not run, since it is not known whether {call.task} {call.id} had its effect "
+            '(if_unknown="park").'
+        )
+        self._draft.add(reports.failure(self.address_of(twin), problem))
+
+    # Publishing
+
+    def _sender(self, call: CallRow) -> Sender:
+        origin = {**self._address._asdict(), "saga_id": call.saga_id}
+        return Sender(self._draft.setup, self._draft.add, {}, origin)
+
+    def _post(self, call: CallRow, captured: bytes, argument: bytes | None) -> str:
+        sender = self._sender(call)
+        call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
+        call.meta = without(call.meta, "unknown", "child")
+        call.saga_type, call.key = self._address
+        call.task, call.task_id = sender.name_of(captured), None if call.attempt == 1 else new_id()
+        place = {name: call.meta[name] for name in ("limit", "share") if name in call.meta}
+        task_id, call.job_id = sender.post_called(
+            captured, call.headers, self.address_of(call), place, argument
+        )
+        call.task_id = None if task_id == call.id else task_id
+        if call.meta["timeout"] is not None:
+            call.meta["hashed"] = call.attempt
+            self._set_deadline(call)
         self.save(call)
         return task_id
 
-    def _set_deadline(self, call: CallRow, report_to: ReplyTo, task_id: str) -> None:
-        """An undo has one too, or its loss would leave the abort waiting, unseen, for ever."""
+    def _set_deadline(self, call: CallRow) -> None:
+        """An undo has one too, or its loss would leave the abort waiting for ever."""
         seconds = call.meta["timeout"]
         error = f"The task gave no outcome within {seconds:g} s."
-        body = {"task": report_to["task"], "task_id": task_id, "error": error, "timed_out": True}
-        row = outcome_row(report_to, "TaskFailed", body)
-        row.message_id, row.meta["deadline"] = deadline_id(call), True
-        # So that its outcome finds it among all the saga's other deadlines.
-        row.key_hash = lanes.hash_of(row.message_id)
+        row = reports.deadline(self.address_of(call), error)
+        # By the hash, its outcome finds it among all the saga's other deadlines.
+        row.message_id, row.key_hash = _deadline_id(call), lanes.hash_of(_deadline_id(call))
         self._draft.add(Post(row, timedelta(seconds=seconds)))
 
 
-def deadline_id(call: CallRow) -> str:
+def captured_of(call: CallRow) -> bytes:
+    """What it is running now: its task or its undo."""
+    return call.undo if call.undo and call.status.startswith("undo") else call.signature
+
+
+def without(meta: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in meta.items() if name not in names}
+
+
+def _deadline_id(call: CallRow) -> str:
     return f"{call.id}.{call.attempt}"
-
-
-def outcome_row(report_to: ReplyTo, type_name: str, body: dict[str, Any]) -> MessageRow:
-    """The row that tells a saga how the call at that address ended."""
-    return MessageRow(
-        body["task_id"],
-        "outcome",
-        type_name,
-        codec.plain_json(body),
-        {},
-        {"call": report_to["call"], "attempt": report_to["attempt"]},
-        saga_type=report_to["saga_type"],
-        key=report_to["key"],
-        saga_id=report_to["saga_id"],
-        routed=True,
-    )

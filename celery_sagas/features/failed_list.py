@@ -6,6 +6,8 @@ import builtins
 from collections.abc import Sequence
 from dataclasses import replace
 
+from celery_sagas.core import recovery
+from celery_sagas.features import naming
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
@@ -29,7 +31,7 @@ class FailedList:
         self, *, limit: int | None = None, after: FailedMessage | None = None
     ) -> builtins.list[FailedMessage]:
         """Failed messages, in the order in which they were stored."""
-        timeout_list.check_limit(limit)
+        naming.check_limit(limit)
         with self._runtime.connect() as store:
             return [row.as_failed() for row in store.failed.page(after.seq if after else 0, limit)]
 
@@ -101,7 +103,7 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
         )
     if row.kind == "outgoing":
         draft.add(Finish(row))
-        draft.add_outgoing(outbox.outbox_row(row))
+        outbox.send_again(draft, row)
     elif row.kind == "timeout" and edited:
         _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
     else:
@@ -115,6 +117,7 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
         # Its call has still to be closed, or an abort would wait for it for ever.
         _revive(draft, row, "discard")
     else:
+        recovery.fail_parent(draft, row, f"{row.type} failed, and was discarded.")
         draft.add(Finish(row))
 
 

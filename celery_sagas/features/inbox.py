@@ -7,12 +7,11 @@ from typing import Any
 from celery_sagas.api import results
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.scopes import ReplyTo
-from celery_sagas.core import crash
+from celery_sagas.core import crash, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Post
+from celery_sagas.core.effects import EndJob, Post
 from celery_sagas.core.rows import MessageRow, StoredMessage
-from celery_sagas.features import outbox
-from celery_sagas.features.calls import outcome_row
+from celery_sagas.features import jobs, outbox
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -25,27 +24,22 @@ def accept_message(runtime: Runtime, row: MessageRow) -> None:
 
 
 def accept_success(
-    runtime: Runtime,
-    address: ReplyTo,
-    task_id: str,
-    result: Any,
-    exact_result: str,
-    shapes: Any = None,
+    runtime: Runtime, address: ReplyTo, result: Any, exact_result: str, shapes: Any = None
 ) -> None:
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""
-    body = {"task": address["task"], "task_id": task_id, "result": result}
-    if shapes:
-        body[results.SHAPES] = shapes
-    row = outcome_row(address, "TaskSucceeded", body)
-    if address["keep_result"]:
-        row.meta["result"] = exact_result
     # A repeat needs no deduplication record: it finds that its call has moved on.
-    _store(runtime, Post(row))
+    _end(runtime, address, partial(reports.success, address, result, exact_result, shapes))
 
 
-def accept_failure(runtime: Runtime, address: ReplyTo, task_id: str, error: str) -> None:
-    body = {"task": address["task"], "task_id": task_id, "error": error}
-    _store(runtime, Post(outcome_row(address, "TaskFailed", body)))
+def accept_failure(
+    runtime: Runtime, address: ReplyTo, error: str, unstarted: str | None = None
+) -> None:
+    """``unstarted`` is the id of a task that a worker dropped, which may have been only a copy."""
+    if unstarted and "job" in address:
+        with runtime.connect() as store:
+            if jobs.has_begun(store, address["job"], unstarted):
+                return
+    _end(runtime, address, partial(reports.failure, address, error))
 
 
 def accept_request(runtime: Runtime, handle: Handle, row: MessageRow) -> None:
@@ -79,6 +73,13 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
             outbox.park_new(draft, store, row, row.meta["problem"], 1)
 
     runtime.commit(park)
+
+
+def _end(runtime: Runtime, address: ReplyTo, outcome: Callable[[], Post]) -> None:
+    if "call" in address:
+        _store(runtime, outcome())
+    else:
+        runtime.commit(lambda draft, _: draft.add(EndJob(address["job"])))
 
 
 def _store(runtime: Runtime, post: Post) -> None:

@@ -1,7 +1,8 @@
 """Keeping a row behind the older, unfinished work of its saga.
 
-A timeout waits for all of it. A message that was claimed out of turn waits only for what it can
-pull forward, as it would not have waited for a retry in its own turn either.
+A timeout waits for all of it, and so does a message for an ordered saga. Any other message that
+was claimed out of turn waits only for what it can pull forward, as it would not have waited for a
+retry in its own turn either.
 """
 
 from bisect import insort
@@ -12,6 +13,9 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from celery_sagas.api.lookups import lock_name, saga_name_in
+from celery_sagas.core.draft import Draft
+from celery_sagas.store.order import READY
 from celery_sagas.core import lanes
 from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
@@ -25,9 +29,10 @@ _MOST_READ, _MOST_DECODED = 200, 1000
 class _Older(NamedTuple):
     at: datetime
     seq: int
-    # Whether a timeout waits for it, and whether it can be claimed now.
-    holds: bool
-    free: bool
+    # "held", "timeout" or any other kind of row.
+    kind: str
+    # Whether it can be claimed now: 0, READY, or RESTING if it has only stepped back.
+    free: int
 
 
 @dataclass
@@ -45,23 +50,54 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     The batch's own rows are handled in order of time, so they cannot be overtaken.
     """
     verdict = Verdict()
-    subjects = [each for each in batch if each.is_timed or (each.addresses and not in_turn)]
+    subjects = [
+        each for each in batch if each.is_timed or each.is_ordered or (each.addresses and not in_turn)
+    ]
     if not subjects:
         return verdict
     search = _Search(runtime, subjects, [each.row.seq for each in batch])
     search.run()
+    # The sagas of the batch's own rows that are not going to run.
+    stopped: dict[Address, set[int]] = {}
     for subject in subjects:
-        row = subject.row
-        for older in search.older_than(subject):
-            if subject.is_timed and older.at == row.ordered_at:
-                continue
-            if older.free:
-                verdict.ahead.add(older[:2])
-            if older.holds if subject.is_timed else older.free:
-                (verdict.blocked if subject.is_timed else verdict.early).add(row.seq)
+        addresses = search.addresses_of(subject)
+        fate = _judge(subject, sorted(search.older_than(subject)), verdict)
+        if fate is None:
+            fate = next((stopped[each] for each in addresses if each in stopped), None)
+        if fate is not None:
+            fate.add(subject.row.seq)
+            stopped.update(dict.fromkeys(addresses, fate))
     if search.unfinished:
         (verdict.early if search.recorded else verdict.blocked).update(s.row.seq for s in subjects)
     return verdict
+
+
+def is_still_first(draft: Draft, timed: Routed) -> bool:
+    """With its saga locked: whether older rows cannot have come its way since the check."""
+    [address] = timed.addresses
+    saga = draft.sagas[address]
+    if timed.passed_held and saga.status == "live" and not saga.paused_at:
+        return False
+    values = draft.indexed.get(address, draft.loaded.values.get(address))
+    return timed.values is None or values is None or values <= timed.values
+
+
+def _judge(subject: Routed, found: list[_Older], verdict: Verdict) -> set[int] | None:
+    """Returns the set that the row belongs in, if it cannot run now."""
+    fate = None
+    for older in found:
+        if older.kind == "held":
+            subject.passed_held = True
+        elif subject.is_timed:
+            if older.at < subject.row.ordered_at:
+                verdict.ahead.update([older[:2]] if older.free == READY else [])
+                fate = fate if older.kind == "timeout" else verdict.blocked
+        elif older.free == READY or (older.free and subject.is_ordered):
+            verdict.ahead.add(older[:2])
+            fate = verdict.early
+        elif subject.is_ordered:
+            return verdict.blocked
+    return fate
 
 
 class _Search:
@@ -70,9 +106,12 @@ class _Search:
         self._own = own
         self._timed = [each.row for each in subjects if each.is_timed]
         self._before = max(each.row.ordered_at for each in subjects)
-        addresses = {address for each in subjects for address in each.addresses}
-        self._by_hash = {lanes.hash_of(address.key): address.key for address in addresses}
-        sagas = filter(None, map(runtime.registry.saga, {each.saga_type for each in addresses}))
+        self._subjects = subjects
+        # By each saga, the values under which messages by lookup would wait for it.
+        self._values: dict[Address, list[Address]] = {}
+        self._by_hash: dict[int, str] = {}
+        names = {address.saga_type for each in subjects for address in each.addresses}
+        sagas = filter(None, map(runtime.registry.saga, map(saga_name_in, names)))
         self._lanes = {saga.name: lanes.trusted(runtime.registry, [saga]) for saga in sagas}
         self._ours = {k: v for each in self._lanes.values() for k, v in each.items()}
         # By a key and a saga's name or a lane; by a key alone for rows that were left unread.
@@ -84,6 +123,7 @@ class _Search:
     def run(self) -> None:
         runtime, undecoded = self._runtime, []
         with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+            self._read_values(store)
             in_use, asked = store.sql.lanes(), self._ask(store)
             due = (lane for lane, first in in_use if first and first <= self._before)
             if unknown := [lane for lane in due if lanes.needs_decoding(lane, self._ours)]:
@@ -96,14 +136,29 @@ class _Search:
             self.unfinished = True
             self.recorded = runtime.transact_in_worker(partial(_record, routes))
 
+    def addresses_of(self, subject: Routed) -> list[Address]:
+        held_under = (value for each in subject.addresses for value in self._values.get(each, ()))
+        return [*subject.addresses, *held_under] if self._values else subject.addresses
+
+    def _read_values(self, store: Store) -> None:
+        sagas = {a: self._runtime.registry.saga(a.saga_type) for s in self._subjects for a in s.addresses}
+        sent_by = {address: saga for address, saga in sagas.items() if saga and saga.sent_by}
+        values = dict(store.lookups.values_of(sent_by))
+        for address, saga in sent_by.items():
+            used = (each for each in values[address] if each[0] in saga.sent_by)
+            self._values[address] = [Address(lock_name(saga.name, by), text) for by, text in used]
+        for subject in self._subjects:
+            subject.values = values.get(subject.addresses[0]) if subject.is_timed else None
+            self._by_hash |= {lanes.hash_of(key): key for _, key in self.addresses_of(subject)}
+
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names
         if (
             subject.is_timed
             and self._earlier.get(str(row.saga_id), row.ordered_at) < row.ordered_at
         ):
-            yield _Older(self._earlier[str(row.saga_id)], 0, holds=True, free=False)
-        for saga_type, key in subject.addresses:
+            yield _Older(self._earlier[str(row.saga_id)], 0, "earlier timeout", 0)
+        for saga_type, key in self.addresses_of(subject):
             stored = names(saga_type)
             for place in (*stored, *self._lanes.get(stored[0], {}).values(), None):
                 for older in self._found.get((key, place), ()):
@@ -126,12 +181,13 @@ class _Search:
         for source, wanted, answer in asked:
             while rows := list(answer):
                 for key, place, seq, at, kind, free in rows:
-                    older = _Older(at, seq, kind != "timeout", bool(free))
+                    older = _Older(at, seq, kind, free)
                     self._found[self._by_hash.get(key, key), place].append(older)
                 if len(rows) < _MOST_READ:
                     break
                 # The last key has more, which is taken to come straight after what was read.
-                self._found[self._by_hash.get(key, key), None].append(_Older(at, seq, True, False))
+                rest = _Older(at, seq, "held" if kind == "held" else "unread", 0)
+                self._found[self._by_hash.get(key, key), None].append(rest)
                 if not (wanted := list(set(wanted) - {row[0] for row in rows})):
                     break
                 answer = store.order.older(source, wanted, self._before, self._own, _MOST_READ)
@@ -145,7 +201,7 @@ class _Search:
             # A row that cannot be read or has no key is on its way to the failed list.
             return None
         for saga_type, key in addresses:
-            insort(self._found[key, saga_type], _Older(row.ordered_at, row.seq, True, free))
+            insort(self._found[key, saga_type], _Older(row.ordered_at, row.seq, row.kind, int(free)))
         return addresses
 
 

@@ -7,11 +7,11 @@ from datetime import timedelta
 
 from celery_sagas.api.errors import BrokerUnavailable
 from celery_sagas.api.ids import new_id
-from celery_sagas.core import crash, recovery
+from celery_sagas.core import crash, recovery, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Post
-from celery_sagas.core.rows import MessageRow, OutboxRow, StoredMessage, StoredOutboxRow, but
-from celery_sagas.features.calls import outcome_row
+from celery_sagas.core.effects import EndJob, StartJob
+from celery_sagas.core.rows import JobRow, MessageRow, OutboxRow, StoredMessage, StoredOutboxRow, but
+from celery_sagas.features import limits
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -21,6 +21,13 @@ _BATCH = 200
 _LEASE = timedelta(seconds=6)
 _TURN_SECONDS = 1.0
 _PAUSE = timedelta(seconds=1)
+
+
+def relay(runtime: Runtime, limit: str | None = None) -> bool:
+    """Give out the free places of the limits, or of that one, and publish what is due."""
+    if not limits.admit(runtime, limit).count and limit is not None:
+        return False
+    return publish_due(runtime)
 
 
 def publish_due(runtime: Runtime) -> bool:
@@ -40,12 +47,28 @@ def publish_due(runtime: Runtime) -> bool:
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
 
-def outbox_row(parked: StoredMessage) -> OutboxRow:
-    """The outbox row that an "outgoing" entry of the failed list stands for."""
+def send_again(draft: Draft, parked: StoredMessage) -> None:
+    """Retry an "outgoing" entry of the failed list."""
     kind, destination, meta = (parked.meta[name] for name in ("kind", "destination", "meta"))
-    return OutboxRow(
-        parked.message_id, kind, parked.type, destination, parked.body, parked.headers, meta
-    )
+    content = parked.type, destination, parked.body, parked.headers
+    if job := parked.meta.get("job"):
+        place = None, job["limit"], job["share"]
+        again = JobRow(job["id"], "waiting", parked.message_id, kind, *content, job["meta"], *place)
+        draft.add(StartJob(again))
+    else:
+        draft.add_outgoing(OutboxRow(parked.message_id, kind, *content, meta))
+
+
+def fail_job(draft: Draft, store: Store, job: JobRow, error: str, *, unknown: bool = False) -> None:
+    """Tell its saga. A task that has none goes to the failed list."""
+    if address := job.meta["row"].get("report_to"):
+        draft.add(reports.failure(address, error, unknown=unknown))
+        return
+    again = {"id": job.id, "meta": job.meta, "limit": job.limit_name, "share": job.share}
+    meta = {"kind": job.kind, "destination": None, "meta": job.meta["row"], "job": again}
+    draft.add(EndJob(job.id))
+    parked = MessageRow(job.message_id, "outgoing", job.type, job.body, job.headers, meta)
+    park_new(draft, store, parked, error, job.deaths + 1)
 
 
 def park_new(
@@ -125,11 +148,13 @@ class _Turn:
 def _give_up(
     draft: Draft, store: Store, row: StoredOutboxRow, error: str, attempts: int, cause: Exception
 ) -> None:
-    if address := row.meta.get("report_to"):
+    if address := row.meta.get("report_to") or row.meta.get("parent"):
         # Its saga is waiting for an outcome, and would otherwise never get one.
-        error = f"The task could not be published. {error}"
-        body = {"task": row.type, "task_id": row.message_id, "error": error}
-        draft.add(Post(outcome_row(address, "TaskFailed", body)))
+        address = {"task_id": row.message_id, **address}
+        draft.add(reports.failure(address, f"The task could not be published. {error}"))
+    elif "job" in row.meta:
+        for job in draft.lock_jobs([row.meta["job"]], ["placed"]):
+            fail_job(draft, store, job, error)
     else:
         meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
         parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from celery_sagas.features import naming
 from celery_sagas.api import codec, keys, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.api.history import Change
@@ -51,7 +52,7 @@ class TimeoutList:
         after: Timeout | str | None = None,
     ) -> builtins.list[Timeout]:
         """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
-        check_limit(limit)
+        naming.check_limit(limit)
         starts = [] if due_after is None else [times.instant(due_after, "due_after") + _TICK]
         ends = [] if due_before is None else [times.instant(due_before, "due_before")]
         with self._runtime.connect() as store:
@@ -60,8 +61,8 @@ class TimeoutList:
                 (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
             query = TimeoutQuery(
                 (*PENDING, *FAILED) if failed is None else FAILED if failed else PENDING,
-                self._saga_names(saga),
-                () if key is None else self._key_texts(saga, key),
+                naming.saga_names(self._runtime.registry, saga),
+                () if key is None else naming.key_texts(self._runtime.registry, saga, key),
                 max(starts, default=None),
                 min(ends, default=None),
                 self._position(store, after),
@@ -136,20 +137,6 @@ class TimeoutList:
         request = ChangeRequest("Cancel", timeout_id(id))
         self._change(signed(request, expected_version, actor, reason, operation_id), None, session)
 
-    def _key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
-        """How the key may be stored: as given, or as the type that a saga declares for it."""
-        if isinstance(saga, type):
-            classes = [saga]
-        else:
-            known = self._runtime.registry.sagas
-            classes = [each.cls for each in known if saga is None or saga in each.names]
-        parts = [keys.key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
-        texts = {parts[0] if len(parts) == 1 else keys.join_key(parts)}
-        for cls in classes:
-            with suppress(InvalidArgument):
-                texts.add(callers.key_text(cls, key))
-        return sorted(texts)
-
     def _change(
         self, request: ChangeRequest, message: Message | None, session: object
     ) -> Timeout | None:
@@ -190,11 +177,6 @@ class TimeoutList:
         payload = codec.dump(message, self._runtime.settings.max_bytes)
         return replace(request, payload=payload, type=stored_name(type(message)))
 
-    def _saga_names(self, saga: type[Saga] | str | None) -> tuple[str, ...]:
-        if isinstance(saga, str):
-            return self._runtime.registry.saga_names(saga)
-        return () if saga is None else saga.__stored_names__
-
     def _position(self, store: Store, after: Timeout | str | None) -> tuple[datetime, str] | None:
         if after is None or isinstance(after, Timeout):
             return (after.due_at, after.id) if after else None
@@ -220,11 +202,6 @@ def apply(
     return SagaTimeouts(draft, address).apply(request)
 
 
-def check_limit(limit: int | None) -> None:
-    if limit is not None and (type(limit) is not int or limit < 0):
-        raise InvalidArgument(f"limit={limit!r} is not a whole number from 0.")
-
-
 def signed(
     request: ChangeRequest,
     expected_version: int | None,
@@ -235,10 +212,11 @@ def signed(
     if expected_version is not None and type(expected_version) is not int:
         raise InvalidArgument(f"expected_version={expected_version!r} is not a whole number.")
     check_reason(reason)
+    who = naming.operator(actor, reason)
     return replace(
         request,
         expected_version=expected_version,
         operation_id=check_name("operation_id", operation_id or new_id()),
-        actor=actor and check_name("actor", actor),
+        actor=who.actor,
         reason=reason,
     )

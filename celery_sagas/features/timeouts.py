@@ -4,6 +4,9 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from celery_sagas.api.cron import Cron
+from celery_sagas.core import journal
+from celery_sagas.core.rows import Cause
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument
@@ -30,19 +33,28 @@ class SagaTimeouts:
         self._definition = draft.setup.registry.saga(address.saga_type)
 
     def request(
-        self, message: Message, due: When, name: str | None, headers: dict[str, str]
+        self, message: Message, due: When | Cron, name: str | None, headers: dict[str, str]
     ) -> Timeout:
-        type_name, payload, copy = self._capture(message)
-        if name is not None and (pending := self.get(self._target(None, name))):
-            request = ChangeRequest("Reschedule", pending.id, due, payload, type=type_name)
-            return self._view(self._move(pending, request, headers)[1], copy)
-        draft = self._draft
-        saga, timeout, trigger = draft.sagas[self._address], new_id(), new_id()
-        due_at = draft.setup.settings.due(type_name, due, draft.now)
+        draft, (type_name, payload, copy) = self._draft, self._capture(message)
+        rule: dict[str, Any] = {"cron": None, "zone": None, "occurs_at": None}
+        pending = None if name is None else self.get(self._target(None, name))
+        when: When | None
+        if not isinstance(due, Cron):
+            when = due
+        elif pending and (pending.cron, pending.zone) == due:
+            if (pending.type, pending.payload) == (type_name, payload):
+                return self._view(pending, copy)
+            when, rule = None, {}
+        else:
+            when = due.after(draft.now)
+            rule = {"cron": due.rule, "zone": due.zone, "occurs_at": when}
+        if pending:
+            request = ChangeRequest("Reschedule", pending.id, when, payload, type=type_name)
+            return self._view(self._move(pending, request, headers, **rule)[1], copy)
+        assert when is not None
+        saga, due_at = draft.sagas[self._address], draft.setup.settings.due(type_name, when, draft.now)
         content = type_name, payload, codec.JSON, headers
-        row = TimeoutRow(
-            timeout, saga.saga_type, saga.key, saga.id, name, *content, 1, trigger, due_at
-        )
+        row = TimeoutRow(new_id(), *self._address, saga.id, name, *content, 1, new_id(), due_at, **rule)
         self._set("requested", None, row)
         return self._view(row, copy)
 
@@ -82,8 +94,17 @@ class SagaTimeouts:
         return self._move(row, request, row.headers)
 
     def fire(self, row: TimeoutRow) -> None:
-        """Remove the timeout before its handler runs, which may then request its name again."""
+        """Remove the timeout before its handler runs, which may then request its name again.
+
+        If it repeats, the handler finds the next occurrence pending. Missed ones are passed over.
+        """
         self._set("triggered", row, None)
+        if row.cron and row.zone and row.occurs_at:
+            draft = self._draft
+            at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
+            following = but(row, id=new_id(), version=1, trigger_id=new_id(), status="waiting")
+            following.occurs_at, following.due_at = at, draft.setup.settings.due(row.type, at, draft.now)
+            self._set("requested", None, following)
 
     def end(self, start: int) -> bool:
         """End them all with the saga, whose last handler began at that place in the effects.
@@ -108,10 +129,10 @@ class SagaTimeouts:
         return (change.saga_type, change.key) == self._address
 
     def _move(
-        self, old: TimeoutRow, request: ChangeRequest, headers: dict[str, str]
+        self, old: TimeoutRow, request: ChangeRequest, headers: dict[str, str], **rule: Any
     ) -> tuple[Change, TimeoutRow]:
         draft = self._draft
-        row = but(old, version=old.version + 1, trigger_id=new_id(), status="waiting")
+        row = but(old, version=old.version + 1, trigger_id=new_id(), status="waiting", **rule)
         row.headers = headers
         if request.payload is not None:
             row.type = request.type or row.type
@@ -139,6 +160,12 @@ class SagaTimeouts:
         if after is not None:
             change.payload, change.content_type = row.payload, row.content_type
         self._draft.add(SetTimeout(change, before, after))
+        if change.operation_id is not None:
+            cause = Cause(row.type, row.id, change.actor, change.reason)
+            fires_now = after is not None and after.due_at == self._draft.now
+            due_at, body = after and str(after.due_at), request.payload if request else None
+            noted = "brought forward" if fires_now else event
+            journal.note(self._draft, self._address, noted, cause, body=body, due_at=due_at)
         return change
 
     def _target(self, timeout: object, name: str | None) -> str | None:
@@ -197,6 +224,8 @@ def view(
         row.key,
         now - row.due_at >= OVERDUE_AFTER,
         row.status == "failed",
+        row.cron,
+        row.zone,
     )
 
 

@@ -7,15 +7,29 @@ from functools import partial
 from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
+from celery_sagas.api.history import Change, Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.times import NEVER
+from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import Post, Record, Start
-from celery_sagas.core.route import Fired, Outcome, Received, Requested, decode, known
+from celery_sagas.core.route import (
+    Control,
+    Fired,
+    Looked,
+    Outcome,
+    Received,
+    Requested,
+    decode,
+    known,
+)
 from celery_sagas.core.rows import Address, CallRow, MessageRow
-from celery_sagas.features import outcomes, requests
+from celery_sagas.features import lookups, outcomes, requests
+from celery_sagas.features.calls import without
+from celery_sagas.features.endings import SagaEnding
 from celery_sagas.features.timeouts import SagaTimeouts, view
 from celery_sagas.programs import states
 from celery_sagas.programs.running import RunningSaga
@@ -24,55 +38,100 @@ logger = logging.getLogger("celery_sagas")
 
 _PRECEDENCE = ("live", "aborting", "completed", "new")
 
+SagaInput = Received | Fired | Outcome | Control
+
 
 class ClassSagas:
-    def refusal(self, attempt: Attempt, input: Received) -> str | None:
+    def refusal(self, attempt: Attempt, input: Received | Looked) -> str | None:
         """A held message is refused if it has waited in vain."""
-        saga, name = input.receiver, type(input.message).__name__
-        if (
-            attempt.draft.sagas[_stored_at(attempt, input)].status != "new"
-            or input.handler.mark.role == "starts"
-            or saga.not_found_handler_for(type(input.message))
-        ):
+        saga, draft = input.receiver, attempt.draft
+        if input.handler.mark.role == "starts" or saga.not_found_handler_for(type(input.message)):
             return None
-        return (
-            f"{name} waited {attempt.draft.setup.settings.early_wait:g} s (sagas_early_wait) for "
-            f"{saga.name} {input.addresses[0].key!r}, which did not start. Retry it once the saga "
-            'has started, or use @handles(if_missing="ignore").'
+        if isinstance(input, Looked):
+            found, wanted = bool(lookups.matches(draft, input)), f"with {input.field} {input.address.key!r}"
+        else:
+            address = _stored_at(attempt, input)
+            found, wanted = draft.sagas[address].status != "new", repr(address.key)
+        return None if found else (
+            f"{type(input.message).__name__} waited {draft.setup.settings.early_wait:g} s "
+            f"(sagas_early_wait) for {saga.name} {wanted}, which did not start. Retry it once the "
+            'saga has started, or use @handles(if_missing="ignore").'
         )
 
-    def step(self, attempt: Attempt, input: Received | Fired | Outcome | Requested) -> str | None:
-        match input:
-            case Received():
-                self._receive(attempt, input)
-            case Fired():
-                self._fire(attempt, input)
-            case Outcome():
-                return outcomes.settle(attempt, input, partial(self._tell, attempt, input))
-            case Requested():
-                requests.apply(attempt.draft, attempt.row, input)
+    def step(self, attempt: Attempt, input: SagaInput | Looked | Requested) -> str | None:
+        if isinstance(input, Requested):
+            requests.apply(attempt.draft, attempt.row, input)
+        elif isinstance(input, Looked):
+            self._look_up(attempt, input)
+        else:
+            address = _stored_at(attempt, input) if isinstance(input, Received) else input.address
+            return self._step_at(attempt, address, input)
         return None
 
-    def _receive(self, attempt: Attempt, input: Received) -> None:
-        row, mark, address = attempt.row, input.handler.mark, _stored_at(attempt, input)
-        saga = attempt.draft.sagas[address]
-        if saga.status == "live" and row.saga_id in (None, saga.id):
+    def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
+        """Give one saga its input, and tell its journal."""
+        draft, row, problem = attempt.draft, attempt.row, None
+        before, since = draft.sagas[address], len(draft.effects)
+        if before.paused_at and before.is_live(row.saga_id or before.id):
+            _keep_while_paused(attempt, address, input)
+        elif isinstance(input, Received):
+            address = self._receive(attempt, address, input)
+        elif isinstance(input, Fired):
+            self._fire(attempt, input)
+        elif isinstance(input, Outcome):
+            problem = outcomes.settle(attempt, input, partial(self._tell, attempt, input))
+        else:
+            self._obey(attempt, input)
+        if len(draft.effects) > since and problem is None:
+            journal.note_step(draft, address, before, since, attempt.cause, "handled", row)
+        return problem
+
+    def _receive(self, attempt: Attempt, address: Address, input: Received) -> Address:
+        """Returns the saga's address, which is another if the key was last used under an alias."""
+        row, mark, saga = attempt.row, input.handler.mark, attempt.draft.sagas[address]
+        barred = saga.status == "live" or (saga.status != "new" and mark.ignore)
+        if barred and mark.role == "starts" and "parent" in row.meta:
+            state = "is already live" if saga.status == "live" else "has already run"
+            why = f"{row.type} started no saga: {address.saga_type} {address.key!r} {state}."
+            recovery.fail_parent(attempt.draft, row, why)
+            attempt.draft.add(_unhandled(attempt, "ignored", address, saga.id))
+        elif saga.status == "live" and row.saga_id in (None, saga.id):
             self._run(attempt, address, input.handler, input.message)
         elif input.blank is None:
             _not_found(attempt, input, address)
         elif mark.role == "starts":
-            if saga.status != "new" and mark.ignore:
+            if barred:
                 _drop(attempt, address)
             elif saga.status == "aborting":
-                _hold(attempt, input)
+                _hold(attempt, input, input.addresses[0])
             else:
                 address = input.addresses[0]
                 start(attempt, address)
                 self._run(attempt, address, input.handler, input.message, input.blank)
         elif saga.status == "new" and not mark.ignore and not row.held:
-            _hold(attempt, input)
+            _hold(attempt, input, input.addresses[0])
         else:
             _not_found(attempt, input, address)
+        return address
+
+    def _look_up(self, attempt: Attempt, input: Looked) -> None:
+        found = lookups.matches(attempt.draft, input)
+        for address in found:
+            received = Received([address], input.message, input.receiver, input.handler, None)
+            self._step_at(attempt, address, received)
+        if not found and (input.handler.mark.ignore or attempt.row.held):
+            _not_found(attempt, input, input.address)
+        elif not found:
+            _hold(attempt, input, input.address)
+
+    def _obey(self, attempt: Attempt, input: Control) -> None:
+        draft, saga_id = attempt.draft, str(attempt.row.saga_id)
+        if input.type == reports.CHILD_STARTED:
+            outcomes.note_child(draft, input.address, saga_id, input.body)
+        elif input.type == reports.ABORT and draft.sagas[input.address].is_live(saga_id):
+            states.save_carried(draft, input.address)
+            cause = attempt.cause._replace(reason="Its parent was aborted.")
+            SagaEnding(draft, input.address, cause).abort()
 
     def _fire(self, attempt: Attempt, input: Fired) -> None:
         row, draft = attempt.row, attempt.draft
@@ -121,18 +180,29 @@ class ClassSagas:
     ) -> None:
         held = states.take(attempt, address, blank, handler.label)
         attempt.running = running = RunningSaga(attempt, address, is_new=blank is not None)
-        attempt.call(handler.function, held.saga, message)
+        self._handle(attempt, handler, held.saga, message)
         ending = running.ending()
         states.put_back(attempt, address, held, ending.ending if ending else None)
         if ending:
             running.finish(ending)
         attempt.running = None
 
+    def _handle(self, attempt: Attempt, handler: Handler, saga: Saga, message: Message) -> None:
+        attempt.call(handler.function, saga, message)
+
 
 def start(attempt: Attempt, address: Address) -> None:
-    saga, meta = attempt.draft.sagas[address], attempt.row.meta
+    draft, meta = attempt.draft, attempt.row.meta
+    saga = draft.sagas[address]
+    saga_id = saga.id if saga.status == "new" else new_id()
     origin = {"originator": meta["reply_to"]} if "reply_to" in meta else {}
-    attempt.draft.add(Start(address, saga.id if saga.status == "new" else new_id(), origin))
+    if parent := meta.get("parent"):
+        origin["parent"], here = parent, draft.setup.settings.endpoint
+        child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}
+        notice = {"call": parent["call"], "attempt": parent["attempt"], "child": child}
+        started = reports.control(parent, reports.CHILD_STARTED, notice)
+        draft.add(reports.addressed(started, parent, here))
+    draft.add(Start(address, saga_id, origin))
 
 
 def _stored_at(attempt: Attempt, input: Received) -> Address:
@@ -144,19 +214,33 @@ def _stored_at(attempt: Attempt, input: Received) -> Address:
     )
 
 
-def _hold(attempt: Attempt, input: Received) -> None:
-    row, draft = attempt.row, attempt.draft
-    share = MessageRow(row.message_id, "share", row.type, row.body, row.headers, row.meta)
-    share.saga_type, share.key = input.addresses[0]
-    share.ordered_at = row.ordered_at
+def _share(attempt: Attempt, address: Address, input: SagaInput | Looked) -> MessageRow:
+    """One saga's part of the row, to wait in the row's own place in time."""
+    row, kind, meta = attempt.row, attempt.row.kind, attempt.row.meta
+    if isinstance(input, Received | Looked):
+        kind, attempt.is_open = "share", True
+        meta = meta if input.handler.mark.role == "starts" else without(meta, "parent")
+    share = MessageRow(row.message_id, kind, row.type, row.body, row.headers, meta, row.ordered_at)
+    share.saga_type, share.key, share.saga_id = *address, row.saga_id
+    share.held = share.routed = True
+    return share
+
+
+def _hold(attempt: Attempt, input: Received | Looked, address: Address) -> None:
+    draft, share = attempt.draft, _share(attempt, address, input)
     # A start message waits out an abort however long that takes, so it must not spin.
     least = 1 if input.handler.mark.role == "starts" else 0
     share.available_at = draft.now + timedelta(seconds=max(draft.setup.settings.early_wait, least))
-    share.held = share.routed = True
     draft.add(Post(share))
 
 
-def _not_found(attempt: Attempt, input: Received, address: Address) -> None:
+def _keep_while_paused(attempt: Attempt, address: Address, input: SagaInput) -> None:
+    share = _share(attempt, address, input)
+    share.available_at, share.meta = NEVER, share.meta | {"kept": True}
+    attempt.draft.add(Post(share))
+
+
+def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> None:
     handler = input.receiver.not_found_handler_for(type(input.message))
     if handler is None:
         _drop(attempt, address)
@@ -174,8 +258,11 @@ def _drop(attempt: Attempt, address: Address) -> None:
 
 
 def _count(attempt: Attempt, address: Address) -> None:
-    row, draft = attempt.row, attempt.draft
-    late = draft.sagas[address].status != "new" or row.saga_id is not None
-    change = draft.change("late" if late else "ignored", address, type=row.type)
-    change.message_id, change.saga_id = row.message_id, row.saga_id or change.saga_id
-    draft.add(Record(change))
+    saga = attempt.draft.sagas[address]
+    saga_id = attempt.row.saga_id or (None if saga.status == "new" else saga.id)
+    attempt.draft.add(_unhandled(attempt, "late" if saga_id else "ignored", address, saga_id))
+
+
+def _unhandled(attempt: Attempt, event: Event, address: Address, saga_id: str | None) -> Record:
+    row = attempt.row
+    return Record(Change(event, attempt.now, *address, saga_id, row.type, row.message_id))

@@ -1,16 +1,17 @@
-"""What ``ctx`` does to the saga whose handler is running, and how that saga ends."""
+"""What ``ctx`` does to the saga whose handler is running."""
 
-from datetime import timedelta
 from typing import Any
 
+from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Event
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Ending, ReplyTo, Signature
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Abort, AskToEnd, Record
+from celery_sagas.core.effects import AskToEnd, Record
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
+from celery_sagas.features import endings
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
 
@@ -34,48 +35,48 @@ class RunningSaga:
     def timeouts(self) -> SagaTimeouts:
         return SagaTimeouts(self._attempt.draft, self._address, self._attempt.message_id)
 
+    @property
+    def calls(self) -> SagaCalls:
+        return SagaCalls(self._attempt.draft, self._address)
+
     def call(
-        self,
-        signature: Signature,
-        on_success: Any,
-        on_failure: Any,
-        undo: Signature | None,
-        timeout: timedelta | None,
+        self, target: Signature | Message, on_success: Any, on_failure: Any, options: CallOptions
     ) -> str:
         given = {"on_success": on_success, "on_failure": on_failure}
         names = {k: getattr(v, "__name__", v) for k, v in given.items() if v is not None}
         saga = known(self._attempt.draft.setup.registry.saga(self.saga_type), self.saga_type)
         for option, name in names.items():
             saga.outcome_handler(option, name)
-        return SagaCalls(self._attempt, self._address).start(signature, names, undo, timeout)
+        return self.calls.start(self._attempt.sender(), target, options, **names)
 
-    def end(self, ending: Ending, then: Message | None) -> None:
-        asked = self.ending()
+    def cancel_call(self, call_id: str) -> bool:
+        return self.calls.cancel(call_id)
+
+    def end(self, ending: Ending, given: Any, why: str | None = None) -> None:
+        """``given`` is a completion's result, or the message that an abort publishes."""
+        asked, draft = self.ending(), self._attempt.draft
         if asked and asked.ending != ending:
             raise InvalidArgument("One handler called both ctx.complete and ctx.abort. Keep one.")
-        farewell = asked.then if asked else None
-        if then is not None:
-            check_message(then)
-            farewell = SagaCalls(self._attempt, self._address).farewell(then)
-        self._attempt.draft.add(AskToEnd(ending, farewell))
+        if given is None:
+            stored = asked.given if asked else None
+        elif ending == "complete":
+            stored = endings.result_of(given, draft.setup.settings.max_bytes)
+        else:
+            check_message(given)
+            stored = endings.farewell(self._attempt.sender(), draft, given)
+        draft.add(AskToEnd(ending, stored, why))
 
     def ending(self) -> AskToEnd | None:
         """What the handler last asked for, outside any savepoint that it rolled back."""
         own = reversed(self._attempt.draft.effects[self._start :])
         return next((effect for effect in own if isinstance(effect, AskToEnd)), None)
 
-    def finish(self, ending: AskToEnd) -> None:
-        """End the saga. The entry for its ending takes the place of the "handled" one."""
-        attempt, draft = self._attempt, self._attempt.draft
-        had_timeouts = self.timeouts.end(self._start) or attempt.timeout is not None
-        if ending.ending == "complete":
-            SagaCalls(attempt, self._address).complete(report=had_timeouts)
-        else:
-            draft.add(Abort(self._address, ending.then))
-            draft.add(self._record("aborted", had_timeouts))
-            SagaCalls(attempt, self._address).continue_abort()
+    def finish(self, asked: AskToEnd) -> None:
+        cause = self._attempt.cause._replace(reason=asked.why) if asked.why else self._attempt.cause
+        ending = endings.SagaEnding(self._attempt.draft, self._address, cause, self._start)
+        (ending.complete if asked.ending == "complete" else ending.abort)(asked.given)
 
-    def _record(self, event: Event, reported: bool = False) -> Record:
+    def _record(self, event: Event) -> Record:
         row = self._attempt.row
         cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
-        return Record(self._attempt.draft.change(event, self._address, **cause), reported)
+        return Record(self._attempt.draft.change(event, self._address, **cause))

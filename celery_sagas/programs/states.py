@@ -2,11 +2,14 @@
 
 import gc
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from typing import Any, get_args, get_origin
 
+from celery_sagas.core import journal
+from celery_sagas.features import lookups
 from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable
@@ -46,21 +49,31 @@ def take(attempt: Attempt, address: Address, blank: Saga | None, label: str) -> 
 
 def put_back(attempt: Attempt, address: Address, held: Held, ending: Ending | None) -> None:
     _check_key(held.saga, address, held.label)
-    if not ending and address in attempt.awaited and _is_as_if_loaded(held):
-        attempt.draft.add(Carry(address, held, held.turns))
+    draft = attempt.draft
+    # The index and a full journal follow each change.
+    full = journal.is_full(draft, address.saga_type)
+    may_wait = not (ending or full or held.definition.lookups)
+    if may_wait and address in attempt.awaited and _is_as_if_loaded(held):
+        draft.add(Carry(address, held, held.turns))
     elif ending != "complete":
-        save(attempt.draft, address, held)
+        save(draft, address, held)
+    elif full:
+        # Only the journal will have this state, so it need not be one that could be stored.
+        with suppress(Unrecoverable):
+            save(draft, address, held)
 
 
-def save_carried(draft: Draft) -> None:
+def save_carried(draft: Draft, only: Address | None = None) -> None:
     """For the sagas whose later rows did not reach a handler after all."""
     for carry in list(filter(None, draft.carried.values())):
-        save(draft, carry.address, _unspoiled(carry))
+        if only in (None, carry.address):
+            save(draft, carry.address, _unspoiled(carry))
 
 
 def save(draft: Draft, address: Address, held: Held) -> None:
     try:
         state = held.definition.dump(held.saga, draft.setup.settings.max_bytes)
+        lookups.index(draft, address, held.saga)
     except InvalidArgument as error:
         raise Unrecoverable(f"{held.label} left state that cannot be stored. {error}") from None
     draft.add(Save(address, state, held.definition.version))

@@ -6,12 +6,13 @@ import sqlalchemy as sa
 
 from celery_sagas.core.rows import CallRow
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
-from celery_sagas.store.sql import MOST, among, delete_using, using
+from celery_sagas.store.sql import MOST, among, belongs_here, delete_using, using
 from celery_sagas.store.tables import calls
 
 _c = calls.c
-_SELECT = sa.select(*columns_of(calls, CallRow))
+_SELECT = sa.select(*columns_of(calls, CallRow)).where(belongs_here(calls))
 _GET = using(_SELECT.where(among(_c.id, "ids")), calls)
+_BY_TASK = using(_SELECT.where(_c.task_id == sa.bindparam("task_of")), calls, "calls_task")
 _OF_SAGA = using(
     _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),
     calls,
@@ -24,6 +25,15 @@ _DELETE = delete_using(calls).where(among(_c.id, "ids"))
 class Calls(Part):
     def get(self, ids: list[str]) -> Rows:
         return self._sql.ask(_GET, ids=ids) if ids else ()
+
+    def read(self, ids: list[str]) -> list[CallRow]:
+        return rows_as(CallRow, self.get(ids))
+
+    def find(self, call_id: str) -> list[CallRow]:
+        """By their own id, or their task's."""
+        own = self.get([call_id] if call_id.isascii() and call_id.isprintable() else [])
+        by_task = self._sql.ask(_BY_TASK, task_of=call_id)
+        return rows_as(CallRow, [*own, *by_task])
 
     def of_saga(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
         """For each status, all the calls, or only the last to have succeeded."""

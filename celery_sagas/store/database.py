@@ -84,6 +84,12 @@ class Database:
             sa.event.remove(connection, "before_cursor_execute", before)
             sa.event.remove(connection, "after_cursor_execute", after)
 
+    @contextmanager
+    def savepoint(self, session: Any) -> Iterator[None]:
+        """A part of a handler that is rolled back alone if it raises. ``session`` is its own."""
+        with session.begin_nested():
+            yield
+
     def has_caller(self, session: object) -> bool:
         """Whether the work belongs in a transaction that the caller will commit."""
         return session is not None and not self._autocommits(session)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from celery_sagas.core.rows import Address
 from celery_sagas.core import lanes
 from celery_sagas.core.rows import StoredMessage
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
@@ -31,6 +32,10 @@ _LOCK_IDS = _WITH_IDS.with_for_update()
 _DELETE = Sweep(
     delete_using(messages), using(sa.select(_m.seq).where(*_IS_WANTED), messages, "messages_failed")
 )
+_FAILED = _SELECT.where(_m.failed_at.is_not(None), belongs_here(messages))
+_NAMING = using(_FAILED.where(_m.key == sa.bindparam("of_key")), messages, "messages_key")
+_HASHED = using(_FAILED.where(among(_m.key_hash, "hashes")), messages, "messages_key_hash")
+_SEVERAL_KEYS = -1
 _THIS = update_using(messages).where(_m.seq == sa.bindparam("this"))
 _PARK = _THIS.values(token=None, leased_until=None, available_at=None, held=False, routed=True)
 _COUNTS = ("attempts", "rounds", "claims", "deaths", "disconnects", "deferrals", "conflicts")
@@ -46,13 +51,24 @@ class Failed(Part):
             StoredMessage, self._sql.ask(_LOCK_IDS if lock else _WITH_IDS, ids=list(ids))
         )
 
+    def of_saga(self, address: Address) -> list[StoredMessage]:
+        """Those that were for it, as far as was known when they failed."""
+        found = [
+            self._sql.ask(_NAMING, of_key=address.key),
+            self._sql.ask(_HASHED, hashes=[lanes.hash_of(address.key), _SEVERAL_KEYS]),
+        ]
+        rows = {row.seq: row for each in found for row in rows_as(StoredMessage, each)}
+        return [row for _, row in sorted(rows.items()) if address in row.sagas]
+
     def delete(self, ids: Collection[str]) -> None:
         if ids:
             self._sql.sweep(_DELETE, ids=list(ids))
 
     def park(self, row: StoredMessage) -> None:
         failure = {"attempts": row.attempts, "error": row.error, "failed_at": row.failed_at}
-        self._sql.do(_PARK, this=row.seq, **failure)
+        hashes = {lanes.hash_of(address.key) for address in row.sagas if not row.address}
+        key_hash = _SEVERAL_KEYS if len(hashes) > 1 else next(iter(hashes), row.key_hash)
+        self._sql.do(_PARK, this=row.seq, meta=row.meta, key_hash=key_hash, **failure)
 
     def revive(self, row: StoredMessage) -> None:
         """Make a locked row ready, at its original time and with all its retries."""

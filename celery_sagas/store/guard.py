@@ -1,8 +1,9 @@
 """The checks on a transaction that handlers share, and on their savepoints."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
+from typing import Any
 from celery_sagas.api.errors import SagasError, Unrecoverable
 from celery_sagas.core.draft import Draft
 from celery_sagas.store.database import Database
@@ -64,6 +65,9 @@ class Guard:
 
     def session(self) -> HandlerSession:
         return HandlerSession(self._sql.connection)
+
+    def savepoint(self, session: Any) -> AbstractContextManager[object]:
+        return self._database.savepoint(session)
 
     def check(self) -> None:
         """Raise if a handler spoiled the transaction, so that no later handler takes the blame."""

@@ -46,6 +46,9 @@ _ADD_NOW = (
 _NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "lane", "key_hash")
 
 UNLEASED = sa.or_(_m.leased_until.is_(None), _m.leased_until <= NOW)
+STEPPED_BACK = sa.and_(
+    _m.held == sa.false(), _m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0
+)
 FLOOR = sa.bindparam("floor", type_=UtcTime())
 _LEASE = update_using(messages).values(
     token=sa.bindparam("claim"), leased_until=LATER, claims=_m.claims + 1
@@ -53,19 +56,20 @@ _LEASE = update_using(messages).values(
 
 
 def _claiming(index: str, *conditions: Any) -> Sweep:
-    ready = _finding(index, _m.available_at <= NOW, UNLEASED, *conditions)
+    ready = _finding(index, UNLEASED, *conditions)
     return Sweep(_LEASE, ready.with_for_update(skip_locked=True), *_COLUMNS)
 
 
 def _oldest_first(index: str, *conditions: Any) -> Sweep:
-    sweep = _claiming(index, _m.endpoint == ENDPOINT, _m.available_at >= FLOOR, *conditions)
+    ready = _m.available_at.between(FLOOR, NOW)
+    sweep = _claiming(index, _m.endpoint == ENDPOINT, ready, *conditions)
     sweep.find = sweep.find.order_by(_m.available_at, _m.seq).limit(MOST)
     return sweep
 
 
 _CLAIM = _oldest_first("messages_available")
 _CLAIM_IN_LANE = _oldest_first("messages_lane", _m.lane == sa.bindparam("in_lane"))
-_CLAIM_THESE = _claiming("PRIMARY", _THESE)
+_CLAIM_THESE = _claiming("PRIMARY", _THESE, sa.or_(_m.available_at <= NOW, STEPPED_BACK))
 _GET = using(sa.select(*_COLUMNS).where(_THESE), messages)
 _MINE = _finding("PRIMARY", _THESE, _m.token == sa.bindparam("claim"))
 _LOCK_MINE = _MINE.with_for_update()
@@ -84,8 +88,7 @@ _RELEASE = Sweep(
 )
 _HASTEN = Sweep(
     _MAKE_READY,
-    _finding("messages_key", *_FOR_KEYS, _m.available_at > MOMENT, _m.held == sa.false())
-    .where(_m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0)
+    _finding("messages_key", *_FOR_KEYS, _m.available_at > MOMENT, STEPPED_BACK)
     .order_by(_m.ordered_at)
     .limit(MOST)
     .with_for_update(skip_locked=True),

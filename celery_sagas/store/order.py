@@ -12,7 +12,7 @@ from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
-from celery_sagas.store.messages import UNLEASED
+from celery_sagas.store.messages import STEPPED_BACK, UNLEASED
 from celery_sagas.store.sql import (
     ENDPOINT,
     MOST,
@@ -28,13 +28,17 @@ from celery_sagas.store.tables import messages, timeouts, waits
 _m, _w, _t = messages.c, waits.c, timeouts.c
 _BEFORE = sa.bindparam("before", type_=UtcTime())
 _OLDER = (_m.ordered_at <= _BEFORE, _m.failed_at.is_(None), sa.not_(among(_m.seq, "own")))
-_FREE = sa.case((sa.and_(_m.available_at <= NOW, UNLEASED), 1), else_=0)
+READY, RESTING = 1, 2
+_FREE = sa.case(
+    (sa.not_(UNLEASED), 0), (_m.available_at <= NOW, READY), (STEPPED_BACK, RESTING), else_=0
+)
+_KIND = sa.case((_m.held == sa.true(), "held"), else_=sa.type_coerce(_m.kind, sa.String))
 
 
 def _older(by: sa.Column[Any], name: sa.Column[Any], *conditions: Any) -> sa.Select[Any]:
-    columns = by, name, _m.seq, _m.ordered_at, _m.kind, _FREE
+    columns = by, name, _m.seq, _m.ordered_at, _KIND, _FREE
     found = sa.select(*columns).where(among(by, "keys"), *conditions, *_OLDER)
-    return found.order_by(by, _m.ordered_at).limit(MOST)
+    return found.order_by(by, _m.ordered_at, _m.seq).limit(MOST)
 
 
 # A row's saga is named in the row, in the waits, or by its hint.
@@ -43,7 +47,7 @@ _NAMED = using(_older(_m.key, _m.saga_type, _HERE), messages, "messages_key")
 _WAITING = _older(_w.key, _w.saga_type, belongs_here(waits), _m.seq == _w.message_seq)
 _HINTED = using(
     _older(_m.key_hash, _m.lane, _HERE, _m.routed == sa.false()), messages, "messages_key_hash"
-).order_by(_m.seq)
+)
 _UNDECODED = using(
     sa.select(*columns_of(messages, StoredMessage), _FREE)
     .where(_m.endpoint == ENDPOINT, among(_m.lane, "lanes"), _m.available_at <= _BEFORE)

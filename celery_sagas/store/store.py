@@ -6,14 +6,23 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from celery_sagas.store.answers import Answers
+from celery_sagas.store.lookups import Lookups
+from celery_sagas.store.schedules import Schedules
+from celery_sagas.store.pages import Pages
+from celery_sagas.core.route import Looked
+from celery_sagas.core.rows import AnswerRow, PageRow
+from celery_sagas.store.journal import Journal
 from celery_sagas.core.draft import Moment, Snapshots
 from celery_sagas.core.route import Fired, Outcome, Routed
-from celery_sagas.core.rows import Address, CallRow, SagaRow, TimeoutRow
+from celery_sagas.core.rows import Address, CallRow, JobRow, SagaRow, TimeoutRow
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.calls import Calls
 from celery_sagas.store.dialects.base import Sql, rows_as
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
+from celery_sagas.store.jobs import Jobs
+from celery_sagas.store.registers import Registers
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
 from celery_sagas.store.outbox import Outbox
@@ -38,6 +47,13 @@ class Store:
         self.history = History(sql)
         self.outbox = Outbox(sql)
         self.calls = Calls(sql)
+        self.journal = Journal(sql)
+        self.answers = Answers(sql)
+        self.lookups = Lookups(sql)
+        self.schedules = Schedules(sql)
+        self._pages = Pages(sql)
+        self.jobs = Jobs(sql)
+        self.registers = Registers(sql)
         self.slow = Slow(sql)
         self.upkeep = Upkeep(sql)
         # The server's number for this connection, once ``load`` has asked.
@@ -54,6 +70,8 @@ class Store:
         locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
         timeouts = self.timeouts.get(timeout_ids)
         calls = self.calls.get([each.call_id for each in inputs if isinstance(each, Outcome)])
+        answers = self.answers.lock({r.row.message_id for r in batch if "ask" in r.row.meta})
+        values = self.lookups.values_of([r.addresses[0] for r in batch if r.values is not None])
         self.sql.wait_for_locks(wait)
         [(now, self.session_id)] = self.sql.ask(_HERE_AND_NOW)
         return Snapshots(
@@ -62,17 +80,29 @@ class Store:
             {Address(row.saga_type, row.key): row for row in locked},
             dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
             {row.id: row for row in rows_as(CallRow, calls)},
+            {row.message_id: row for row in rows_as(AnswerRow, answers)},
+            self.holders([each for each in inputs if isinstance(each, Looked)]),
+            dict(values),
         )
 
     def write(self, writes: Writes) -> None:
         """Step four. The caller commits."""
         self.sagas.save(writes.sagas)
+        self._write_indexes(writes)
         self.sagas.delete(writes.unused)
+        self._pages.write(writes.old_pages, writes.pages)
+        self.answers.give(writes.answers)
         self.history.add(writes.history)
+        self.journal.add(writes.journal)
+        for saga in writes.trimmed:
+            self.journal.trim(saga.key, saga.id)
         self.timeouts.delete(writes.old_timeouts)
         self.timeouts.add(writes.new_timeouts)
         self.calls.delete(writes.old_calls)
         self.calls.save(writes.calls)
+        self.jobs.add(writes.jobs, writes.leases)
+        self.jobs.bar(writes.barred_jobs, writes.now)
+        self.jobs.end(writes.ended_jobs, writes.now)
         self._write_claimed(writes)
         self.timeouts.end(writes.ended, writes.now)
         self.failed.delete(writes.moot)
@@ -85,6 +115,15 @@ class Store:
         contended = {row.key for row in writes.finished if row.deferrals and row.key is not None}
         freed.append(self.messages.hasten(contended, writes.now, _MOST_HASTENED))
         writes.freed = freed
+
+    def _write_indexes(self, writes: Writes) -> None:
+        """A new value's lock waits for whoever is holding a message for it, which is then seen."""
+        added = self.lookups.replace(writes.indexes) if writes.indexes else []
+        names = ((writes.lookup_locks.get((a.saga_type, by), ()), text) for a, by, text in added)
+        if locks := {Address(name, text) for some, text in names for name in some}:
+            self.sagas.lock(locks)
+            writes.unused += locks
+            writes.opened |= locks
 
     def _write_claimed(self, writes: Writes) -> None:
         self.order.forget([*writes.finished, *writes.parked])
@@ -109,6 +148,8 @@ class Store:
             writes.made_ready &= bool(rows or writes.revived)
         self.messages.add(rows)
         self.outbox.add(writes.outbox, writes.scheduled)
+        self.schedules.delete(writes.scheduled.keys() - writes.repeating.keys())
+        self.schedules.save(list(writes.repeating.values()))
 
     # What a draft may read
 
@@ -117,6 +158,23 @@ class Store:
 
     def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
         return list(self.sagas.lock(addresses))
+
+    def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
+        return self.sagas.read(addresses)
+
+    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
+        entries = {
+            (name, each.field, each.address.key): each.address
+            for each in wanted
+            for name in each.receiver.names
+        }
+        found: dict[Address, set[Address]] = {address: set() for address in entries.values()}
+        for field, value, saga_type, key in self.lookups.holders(entries):
+            found[entries[saga_type, field, value]].add(Address(saga_type, key))
+        return found
+
+    def pages(self, saga_id: str, first: int) -> list[PageRow]:
+        return self._pages.read(saga_id, first)
 
     def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]:
         return list(self.timeouts.get(ids, lock=lock))
@@ -129,6 +187,16 @@ class Store:
 
     def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
         return self.calls.of_saga(saga_id, statuses, most)
+
+    def find_calls(self, call_id: str) -> list[CallRow]:
+        return self.calls.find(call_id)
+
+    def lock_jobs(self, ids: Collection[str]) -> list[JobRow]:
+        return self.jobs.lock(ids)
+
+    def is_running(self, job_id: str) -> bool:
+        leases = self.jobs.lock([job_id]) and self.jobs.leases([job_id], lock=True)
+        return any(lease.status == "running" for lease in leases)
 
     def lock_schedule(self, key: str) -> bool:
         return self.outbox.lock_schedule(key)

@@ -1,6 +1,6 @@
 """The dispatcher's statements: looking for work, announcing delayed rows, and pruning."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from celery_sagas.store.sql import (
     MOST,
     NOW,
     Sweep,
+    among,
     delete_using,
     update_using,
     using,
@@ -27,7 +28,10 @@ from celery_sagas.store.tables import (
     bulk,
     bulk_batches,
     calls,
+    answers,
     history,
+    schedules,
+    jobs,
     messages,
     outbox,
     sagas,
@@ -51,6 +55,8 @@ _SURVEY = sa.select(
     _first(_m.available_at, _m.available_at > NOW),
     _first(timeouts.c.due_at, timeouts.c.status == "waiting", timeouts.c.due_at >= FLOOR),
     _first(outbox.c.available_at, outbox.c.available_at >= FLOOR),
+    _first(jobs.c.due_at, jobs.c.status == "delayed"),
+    _first(schedules.c.due_at),
 )
 _ANNOUNCE = Sweep(
     update_using(messages).values(announced=True),
@@ -71,6 +77,11 @@ def _expired(age: sa.Column[Any], index: str, *columns: sa.Column[Any]) -> sa.Se
 
 
 _PRUNE = [
+    Sweep(
+        delete_using(answers).where(answers.c.endpoint == ENDPOINT),
+        # A withdrawn message is dropped only for as long as its row says so.
+        _expired(answers.c.at, "answers_at", answers.c.message_id).where(answers.c.status != "withdrawn"),
+    ),
     Sweep(delete_using(history), _expired(history.c.at, "history_at", history.c.seq)),
     Sweep(
         delete_using(seen).where(seen.c.endpoint == ENDPOINT),
@@ -88,6 +99,9 @@ _PRUNE = [
 ]
 _PRUNE_SLOW = sa.delete(slow).where(slow.c.endpoint == ENDPOINT, slow.c.alive_until < MOMENT)
 _EXPIRED_MARKERS = _expired(sagas.c.completed_at, "sagas_completed", sagas.c.saga_type, sagas.c.key)
+_OF_TYPES = among(sagas.c.saga_type, "types")
+_EXPIRED_OF_TYPES = _EXPIRED_MARKERS.where(_OF_TYPES)
+_EXPIRED_OF_OTHERS = _EXPIRED_MARKERS.where(sa.not_(_OF_TYPES))
 
 
 class Survey(NamedTuple):
@@ -98,6 +112,8 @@ class Survey(NamedTuple):
     delayed_message: datetime | None
     waiting_timeout: datetime | None
     outbox: datetime | None
+    delayed_job: datetime | None
+    occurrence: datetime | None
 
     @property
     def oldest(self) -> datetime:
@@ -118,13 +134,20 @@ class Upkeep(Part):
         """Take on the wake-ups of delayed rows that have none. Returns their times."""
         return [at for (at,) in self._sql.sweep(_ANNOUNCE, moment=now, until=until, most=most)]
 
-    def prune(self, before: datetime, most: int) -> bool:
-        """Delete up to ``most`` expired rows of each table. Returns whether more may remain."""
-        markers = self._sql.ask(_EXPIRED_MARKERS, moment=before, most=most)
+    def prune(self, before: datetime, most: int, own: Mapping[str, datetime] | None = None) -> bool:
+        """Delete up to ``most`` expired rows of each table. Returns whether more may remain.
+
+        ``own`` has the saga types whose markers are kept until another time.
+        """
+        own = own or {}
+        usual = _EXPIRED_OF_OTHERS if own else _EXPIRED_MARKERS
+        markers = [self._sql.ask(usual, moment=before, most=most, types=list(own))]
+        for name, moment in own.items():
+            markers.append(self._sql.ask(_EXPIRED_OF_TYPES, moment=moment, most=most, types=[name]))
         found = [self._sql.sweep(each, moment=before, most=most) for each in _PRUNE]
         self._sql.do(_PRUNE_SLOW, moment=before)
-        SagaRows(self._sql).delete([Address(*row) for row in markers])
-        return any(len(list(rows)) == most for rows in (markers, *found))
+        SagaRows(self._sql).delete([Address(*row) for rows in markers for row in rows])
+        return any(len(list(rows)) == most for rows in (*markers, *found))
 
 
 def _waiting(lanes: Rows, ago: Rows) -> Iterator[tuple[int, datetime]]:

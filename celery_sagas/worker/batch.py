@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
+from celery_sagas.api.errors import Rejected
+from celery_sagas.core import recovery
+from celery_sagas.features import order
+from celery_sagas.worker.watchdog import is_late
 from celery_sagas.api.errors import NewerState, SagasError, Unrecoverable
 from celery_sagas.core import crash
 from celery_sagas.core.decide import Attempt, RunAlone, decide
@@ -80,19 +84,23 @@ class Batch:
 
     def _decide(self, draft: Draft, store: Store) -> None:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
-        # A row that was taken from us may be one that a timeout has to follow.
-        ours = [each for each in mine if len(mine) == len(self._rows) or not each.is_timed]
+        # A row that was taken from us may be one that another has to follow.
+        ours = [each for each in mine if len(mine) == len(self._rows) or not (each.is_timed or each.is_ordered)]
         last = {address: each for each in ours for address in each.addresses}
+        done: set[int] = set()
         guard = Guard(self._runtime.database, store.sql)
         with guard.following(draft):
             for each in ours:
                 if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
                     break
+                done.add(each.row.seq)
+                if each.is_timed and not order.is_still_first(draft, each):
+                    recovery.step_back(draft, each, "Older work of its saga is unfinished.")
+                    continue
                 awaited = [address for address in each.addresses if last[address] is not each]
                 self._attempt(Attempt(draft, each, guard, awaited), store, guard)
         states.save_carried(draft)
-        if self.handled < len(mine):
-            done = {each.row.seq for each in ours[: self.handled]}
+        if len(done) < len(mine):
             draft.extend(HandBack(each.row) for each in mine if each.row.seq not in done)
             self.handed_back = True
 
@@ -116,8 +124,11 @@ class Batch:
         final = isinstance(error, (Unrecoverable, *self._runtime.settings.unrecoverable))
         # Asked first, since looking for the connection is itself a statement.
         conflict = not final and fault_of(error) == "conflict" and guard.has_failed_statement()
-        if isinstance(error, OutOfTime | TransactionEnded):
+        if isinstance(error, TransactionEnded) or is_late(error):
             trouble = Trouble.FAILED
+        elif isinstance(error, Rejected) and attempt.routed.message is not None:
+            # It may rest on the work of earlier rows, which has just been rolled back with it.
+            trouble = Trouble.SUSPECTED if self.handled else Trouble.REJECTED
         elif guard.is_lost():
             trouble = Trouble.DISCONNECTED
         elif conflict:

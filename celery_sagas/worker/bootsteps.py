@@ -1,12 +1,17 @@
 """Fitting into a Celery worker: its queues, the dispatcher and the satellite."""
 
+import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
 from celery.utils.text import str_to_list
 
+from celery_sagas.worker.dropped import DroppedTasks
+from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.leases import Leases
 from celery_sagas.api.errors import SagasError
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import clocks, patches, strays
@@ -29,6 +34,9 @@ class WorkerSetup:
         self._warms_children = False
         self._has_satellite = False
         self._threads: list[Supervised] = []
+        self._leases: Leases | None = None
+        self._is_prepared = False
+        self._dropped = DroppedTasks(app)
         app.steps["worker"].add(_worker_step(self))
         app.steps["consumer"].add(_consumer_step(self))
         signals.celeryd_init.connect(self._before_queues)
@@ -48,6 +56,13 @@ class WorkerSetup:
                 quieten_wake_ups()
         except SagasError as error:
             raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
+        self._is_prepared, self._leases = True, self._take_leases()
+        if self._leases:
+            parts = self._app, self._host.runtime, self._leases, worker.hostname, self._serving
+            self._host.keeper = Keeper(*parts)
+            # Before the pool's processes are forked, so that they know that there is a database.
+            with suppress(Exception):
+                self._host.keeper.check_in()
 
     def guard(self, consumer: Any) -> None:
         if self._serving:
@@ -57,23 +72,39 @@ class WorkerSetup:
             patches.survive_second_close(consumer)
 
     def start(self) -> None:
-        if not self._serving or self._threads:
+        if self._threads:
             return
+        if keeper := self._host.keeper:
+            self._threads = [Supervised("lease keeper", keeper.turn, keeper.finish)]
+        if self._serving:
+            self._start_serving()
+        for thread in self._threads:
+            thread.start()
+
+    def _start_serving(self) -> None:
         self._warms_children = False
         runtime = self._host.runtime
-        dispatching = _dispatching(Dispatcher(runtime), runtime.settings)
-        self._threads = [Supervised("dispatcher", dispatching, runtime.database.release)]
+        dispatching = _dispatching(Dispatcher(runtime))
+        self._threads.append(Supervised("dispatcher", dispatching, runtime.database.release))
         if self._has_satellite:
             satellite = Satellite(self._app, runtime, self._host.loop.handle_claimed)
             self._threads.append(Supervised("satellite", satellite.turn, satellite.close))
-        for thread in self._threads:
-            thread.start()
         # This also connects, so that the first timeout does not pay for that.
         runtime.publisher.wake()
 
-    def stop(self) -> None:
-        while self._threads:
+    def stop(self, *, but: int = 0) -> None:
+        while len(self._threads) > but:
             self._threads.pop().stop()
+
+    def stop_serving(self) -> None:
+        """The keeper goes on, since the pool has yet to finish its tasks."""
+        self.stop(but=1 if self._host.keeper else 0)
+
+    def _take_leases(self) -> Leases | None:
+        try:
+            return Leases(self._app, self._host.runtime, reached=self._serving)
+        except (SagasError, ImportError):
+            return None  # A worker that only runs tasks needs no database.
 
     def _choose_queues(self, settings: Settings) -> bool:
         """Take the satellite's queue from Celery, which would drop its raw messages."""
@@ -103,7 +134,10 @@ class WorkerSetup:
             for name in (settings.endpoint, settings.satellite_queue):
                 self._app.amqp.queues.add(queue_named(self._app, name))
 
-    def _in_child(self, **_: Any) -> None:
+    def _in_child(self, sender: Any = None, **_: Any) -> None:
+        if not self._is_prepared and patches.current_app() is self._app:
+            self._is_prepared, self._leases = True, self._take_leases()
+            patches.rebuild_tracers(self._app, str(sender or socket.gethostname()))
         # A process that was spawned, not forked, has none of its parent's log filters.
         quieten_wake_ups()
         if self._serving and self._warms_children:
@@ -112,19 +146,19 @@ class WorkerSetup:
 
     def _before_child_exits(self, **_: Any) -> None:
         """Let the wake-ups that its last task asked for go out, or that work waits for a poll."""
-        if self._serving:
+        if self._leases:
             self._host.runtime.publisher.close()
 
     def _after_pool(self, sender: Any, **_: Any) -> None:
-        if self._serving and sender.app is self._app:
+        if self._leases and sender.app is self._app:
             self.stop()
             self._host.close()
 
 
-def _dispatching(dispatcher: Dispatcher, settings: Settings) -> Callable[[], float]:
+def _dispatching(dispatcher: Dispatcher) -> Callable[[], float]:
     def turn() -> float:
         with fork_gate.working():
-            return 0 if dispatcher.tick() else settings.poll_interval
+            return 0 if dispatcher.tick() else dispatcher.pause
 
     return turn
 
@@ -140,7 +174,7 @@ def _worker_step(setup: WorkerSetup) -> type:
             setup.start()
 
         def stop(self, worker: Any) -> None:
-            setup.stop()
+            setup.stop_serving()
 
         terminate = stop
 

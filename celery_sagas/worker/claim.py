@@ -9,12 +9,13 @@ from functools import partial
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_sagas.worker.watchdog import is_late
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core import recovery
 from celery_sagas.core.recovery import RECOVERY, Trouble
 from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.features import order
+from celery_sagas.features import lookups, order
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import causes, fault_of
 from celery_sagas.worker.batch import Batch, Failure
@@ -87,6 +88,7 @@ class Claim:
         self._pace.learn(len(busy), 0)
         rows = _without(rows, {each.row.seq for each in busy})
         try:
+            lookups.resolve(self._runtime, rows)
             verdict = order.check(self._runtime, rows, in_turn=self._in_turn)
         except Exception as error:
             trouble = Trouble.OUTAGE if fault_of(error) else Trouble.UNBLAMED
@@ -161,6 +163,8 @@ class Claim:
                 again = self._count_conflict(culprit, error)
             case "count disconnect":
                 again = self._count_disconnect(culprit, error, seconds)
+            case "reject":
+                self.held.reject(culprit, error)
             case "charge":
                 again = self._charge(culprit.row, culprit, error)
         return [rows[:place], again, rows[place + 1 :]]
@@ -207,7 +211,7 @@ class Claim:
         return self._charge(row, culprit, blame)
 
     def _charge(self, row: StoredMessage, routed: Routed | None, error: Exception) -> Group:
-        late = any(isinstance(e, OutOfTime | SoftTimeLimitExceeded) for e in causes(error))
+        late = is_late(error)
         self.spent |= late
         again = self.held.charge(row, routed, error, late=late)
         self._runtime.listener.attempt_failed(row, error)

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 from functools import partial
 
+from celery_sagas.features import limits, schedules
 from celery_sagas.api.times import EARLIEST
 from celery_sagas.core import crash
 from celery_sagas.core.draft import Draft
@@ -18,6 +19,7 @@ from celery_sagas.worker.pace import MARGIN, Floor
 # Rows to a transaction: enough to outpace handlers, few enough to hold locks only briefly.
 _BATCH = 1000
 _PRUNE_SECONDS = 30.0
+_SHORTEST_PAUSE = 0.01
 # Work that has waited this long is a backlog.
 _BEHIND = timedelta(seconds=1)
 # Searches from below the floor are a second apart, and take no more than this share of the time.
@@ -30,6 +32,8 @@ class Dispatcher:
         self._horizon = timedelta(seconds=runtime.settings.eta_horizon)
         self._floor = Floor(runtime.stopwatch)
         self._next_prune = self._next_sweep = 0.0
+        # How long to wait before the next tick. A limit's rate may need it sooner than usual.
+        self.pause = runtime.settings.poll_interval
 
     def tick(self) -> bool:
         """Do a bounded amount of each job; when idle, one query. Returns whether more remains."""
@@ -43,7 +47,10 @@ class Dispatcher:
             more |= self.stage()
         if survey.delayed_message and survey.delayed_message <= soon:
             more |= self._announce()
-        if survey.outbox and survey.outbox <= survey.now:
+        occurs = survey.occurrence is not None and survey.occurrence <= survey.now
+        if occurs:
+            more |= schedules.publish_occurrences(runtime)
+        if self._admit(survey) or occurs or (survey.outbox and survey.outbox <= survey.now):
             more |= publish_due(runtime)
         if time.monotonic() >= self._next_prune:
             more |= self.prune()
@@ -68,11 +75,30 @@ class Dispatcher:
     def prune(self) -> bool:
         """Delete history, markers and deduplication records that are past the retention."""
         retention = self._runtime.settings.retention
-        more = self._runtime.transact_in_worker(
-            lambda store: store.upkeep.prune(store.now() - timedelta(seconds=retention), _BATCH)
-        )
+
+        def prune(store: Store) -> bool:
+            now = store.now()
+            before = now - timedelta(seconds=retention)
+            own = {
+                name: now - timedelta(seconds=each.retention)
+                for each in self._runtime.registry.sagas
+                for name in each.names
+                if each.retention
+            }
+            more = store.upkeep.prune(before, _BATCH, own) | store.jobs.prune(before, _BATCH)
+            return more | store.journal.prune(now, _BATCH)
+
+        more = self._runtime.transact_in_worker(prune)
         self._next_prune = 0.0 if more else time.monotonic() + min(_PRUNE_SECONDS, retention / 2)
         return more
+
+    def _admit(self, survey: Survey) -> bool:
+        if survey.delayed_job and survey.delayed_job <= survey.now:
+            limits.end_countdowns(self._runtime)
+        (count, again), usual = limits.admit(self._runtime), self._runtime.settings.poll_interval
+        wait = (again - survey.now).total_seconds() if again else usual
+        self.pause = min(max(wait, _SHORTEST_PAUSE), usual)
+        return count > 0
 
     def _survey(self) -> Survey:
         floor, began = self._floor, time.monotonic()

@@ -6,6 +6,7 @@ from typing import Any
 from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 
+from celery_sagas.features import limits
 from celery_sagas.broker import signatures
 from celery_sagas.core.ports import Publisher
 from celery_sagas.core.recovery import logger
@@ -81,9 +82,10 @@ class EagerAwarePublisher:
         runtime = self._host.runtime
         dispatcher, stuck = Dispatcher(runtime), None
         while True:
+            limits.admit(runtime)
             with runtime.connect() as store:
-                now, message, _, timeout, outbox = store.upkeep.survey()
-            due = [at if at and at <= now else None for at in (message, timeout, outbox)]
+                now, message, _, *dispatched = store.upkeep.survey()
+            due = [at if at and at <= now else None for at in (message, *dispatched)]
             # What stays due after a turn is locked by another process.
             if not any(due) or due == stuck:
                 return

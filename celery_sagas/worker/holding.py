@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
+from celery_sagas.core import asks
 from celery_sagas.core import recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack, Keep, Park
@@ -96,10 +97,18 @@ class Holding:
         self.give_up(row, plain)
         return None
 
+    def reject(self, routed: Routed, error: Exception) -> None:
+        self._each([routed.row], lambda draft, *_: recovery.reject(draft, routed, error))
+
     def give_up(self, row: StoredMessage, error: str) -> None:
         """Park a row with the least that can go wrong."""
         failed = but(row, attempts=row.attempts + 1, error=error)
-        self._each([row], lambda draft, *_: draft.add(Park(but(failed, failed_at=draft.now))))
+
+        def park(draft: Draft, *_: object) -> None:
+            asks.fail(draft, row.meta.get("ask"), "is in the failed list.")
+            draft.add(Park(but(failed, failed_at=draft.now)))
+
+        self._each([row], park)
 
     def count_death(self, rows: list[StoredMessage]) -> list[StoredMessage]:
         """Returns the rows that are to be run: those that are still ours, and have lives left."""

@@ -9,7 +9,7 @@ from celery_sagas.core import crash
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import StoredMessage
 from celery_sagas.core.writes import LEASE
-from celery_sagas.features.outbox import publish_due
+from celery_sagas.features.outbox import relay
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.worker.claim import Claim, Shared
@@ -108,5 +108,5 @@ class Loop:
         return LEASE if self.runtime.clock else pace.lease()
 
     def _relay(self) -> None:
-        if publish_due(self.runtime):
+        if relay(self.runtime):
             self.runtime.publisher.wake(outbox=True)

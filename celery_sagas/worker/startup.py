@@ -1,11 +1,13 @@
 """What a worker checks and arranges before it serves an endpoint."""
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import billiard  # type: ignore[import-untyped]
 
+from celery_sagas.features import lookups
 from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
 from celery_sagas.api.message import Message, family
 from celery_sagas.core.recovery import logger, summary
@@ -62,6 +64,7 @@ def _check_routes(runtime: Runtime) -> None:
 def _check_database(runtime: Runtime) -> None:
     try:
         schema.check(runtime.database)
+        runtime.transact(partial(lookups.forget_undeclared, runtime))
     except SagasError:
         raise
     except Exception as error:

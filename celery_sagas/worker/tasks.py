@@ -10,10 +10,14 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from celery import Task, current_task
-from celery.exceptions import Reject, SoftTimeLimitExceeded
+from celery.exceptions import ChordError, Reject, SoftTimeLimitExceeded, WorkerLostError
 from kombu.utils import json
 from pydantic import ValidationError
 
+from celery_sagas.broker import callbacks
+from celery_sagas.worker.keeper import Death, Keeper
+from celery_sagas.worker.leases import holds_lease
+from celery_sagas.worker.results import UNSTORABLE, accept_result
 from celery_sagas.api import results
 from celery_sagas.api.codec import JSON, plain_json
 from celery_sagas.api.errors import InvalidArgument, problems
@@ -29,7 +33,6 @@ from celery_sagas.worker.loop import Loop
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
-_LONGEST_ERROR = 8000
 _NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
 
 # Each is given a value, because Celery fills in None from the app's settings.
@@ -58,6 +61,9 @@ _STORING_OPTIONS = _OPTIONS | {
 class Host(Protocol):
     """An endpoint, whose settings are read only when it is first used."""
 
+    # Set in the main process of a worker that takes leases.
+    keeper: Keeper | None
+
     @property
     def settings(self) -> Settings: ...
 
@@ -68,14 +74,6 @@ class Host(Protocol):
     def loop(self) -> Loop: ...
 
     def close(self) -> None: ...
-
-
-class _CallAddress(envelope.SagaAddress):
-    call: envelope.SagaId
-    attempt: int
-    task: envelope.Name
-    task_id: envelope.Name
-    keep_result: bool
 
 
 def quieten_wake_ups() -> None:
@@ -123,7 +121,10 @@ def register_tasks(app: Any, host: Host) -> None:
 
     def succeeded(result: Any = None, *_: Any, address: Any = None, **__: Any) -> None:
         def accept(runtime: Runtime) -> None:
-            _accept_result(runtime, _checked(address), result)
+            request = current_task.request
+            serializer = str(request.kwargs.get(SENT_AS, "json"))
+            arrived = not request.is_eager
+            accept_result(app, runtime, _checked(address), result, serializer, is_delivered=arrived)
 
         _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
 
@@ -133,19 +134,18 @@ def register_tasks(app: Any, host: Host) -> None:
         trace: Any = None,
         *_: Any,
         address: Any = None,
+        unstarted: bool = False,
         **__: Any,
     ) -> None:
         if isinstance(error, BaseException):
-            # Celery runs an error callback that takes the exception on the task's own worker,
-            # which may have no database. Pass it on, in the form of a callback that does not.
-            text = _describe(error, trace)[:_LONGEST_ERROR]
-            signature = app.signature(FAILED_TASK, (request.id, text.strip()), {"address": address})
-            signature.apply_async(**callback_options(address["endpoint"]))
+            # Celery runs an error callback that takes the exception on the task's own worker.
+            _pass_on(app, host.keeper, request, error, trace, address)
             return
 
         def accept(runtime: Runtime) -> None:
-            found, text = _checked(address), str(error or _NO_DETAIL)[:_LONGEST_ERROR]
-            inbox.accept_failure(runtime, found, found["task_id"], text)
+            text = str(error or _NO_DETAIL)[: callbacks.LONGEST_ERROR]
+            copy = str(request) if unstarted else None
+            inbox.accept_failure(runtime, _checked(address), text, copy)
 
         _store(host, "TaskFailed", {"error": error, "address": address}, accept)
 
@@ -158,43 +158,26 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=FAILED_TASK, **storing)(failed)
 
 
-def _describe(error: BaseException, trace: object) -> str:
-    # For an exception that cannot be pickled, Celery passes a stand-in with the same traceback
-    # but another class and text. The real one is still being handled.
-    raised = sys.exc_info()[1]
-    if raised is not None and raised is not error and raised.__traceback__ is error.__traceback__:
-        error, trace = raised, "".join(traceback.format_exception(raised))
-    try:
-        text = str(error)
-    except Exception as problem:
-        text = f"(its __str__ raised {type(problem).__name__})"
-    return f"{type(error).__name__}: {text}\n\n{trace or ''}"
+def _pass_on(
+    app: Any, keeper: Keeper | None, request: Any, error: BaseException, trace: Any, address: Any
+) -> None:
+    text, followed = callbacks.describe(error, trace), "job" in address
+    if followed and isinstance(error, ChordError) and WorkerLostError.__name__ in text:
+        return  # The lost member has an error callback of its own.
+    if followed and isinstance(error, WorkerLostError) and keeper:
+        if request.chord:
+            # Or a backend that polls would take its old failure for the chord's.
+            with suppress(Exception):
+                app.backend.forget(request.id)
+        keeper.deaths.append(Death(address, request.id, text))
+    elif not holds_lease(request):
+        callbacks.send_failure(app, address, request.id, text)
 
 
 def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
     """Fail a call whose result is too large or too deep even to be read."""
     found = _checked(address)
-    text = f"The task succeeded, but its result cannot be stored. {problem}"
-    inbox.accept_failure(runtime, found, found["task_id"], text)
-
-
-def _accept_result(runtime: Runtime, address: dict[str, Any], result: Any) -> None:
-    """A result that cannot be stored is a failure, as it is for a result backend."""
-    app, most = current_task.app, largest_kept(runtime.settings.max_bytes)
-    serializer = str(current_task.request.kwargs.get(SENT_AS, "json"))
-    if current_task.request.is_eager:
-        with suppress(*exact.ERRORS):
-            result = exact.delivered(result, serializer)
-    try:
-        for_undo = exact.dumps(app, result, serializer) if address["keep_result"] else b"null"
-        data, shapes = results.split(result)
-        if (size := max(len(for_undo), len(plain_json(data)))) > most:
-            raise ValueError(f"it is {size} bytes, and the limit is {most}")
-    except exact.ERRORS as error:
-        problem = f"The task succeeded, but its result cannot be stored: {error}."
-        inbox.accept_failure(runtime, address, address["task_id"], problem)
-    else:
-        inbox.accept_success(runtime, address, address["task_id"], data, for_undo.decode(), shapes)
+    inbox.accept_failure(runtime, found, f"{UNSTORABLE}. {problem}")
 
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
@@ -233,7 +216,9 @@ def _accept_or_keep(
 
 def _checked(address: object) -> dict[str, Any]:
     try:
-        return dict(_CallAddress.model_validate(address))
+        plain = isinstance(address, dict) and "job" in address and "call" not in address
+        model = envelope.TaskAddress if plain else envelope.CallAddress
+        return model.model_validate(address).model_dump(exclude_none=True)
     except ValidationError as error:
         raise InvalidArgument(f"The call's address is not valid: {problems(error)}.") from None
 

@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from celery.exceptions import SoftTimeLimitExceeded
+from celery_sagas.store.faults import causes
+from celery_sagas.broker.threads import PATIENCE
 from celery_sagas.api.errors import SagasError
 from celery_sagas.broker.threads import fork_gate
 from celery_sagas.core.recovery import log_fields, summary
@@ -41,6 +44,10 @@ class OutOfTime(SagasError):
             "time-out, move slow work to a task with ctx.call, or raise time_limit= or "
             "sagas_handler_time_limit."
         )
+
+
+def is_late(error: BaseException) -> bool:
+    return any(isinstance(each, OutOfTime | SoftTimeLimitExceeded) for each in causes(error))
 
 
 @dataclass(slots=True)
@@ -96,10 +103,27 @@ class Watch:
             self._end()
             if run.expired:
                 raise OutOfTime(limit) from error
+            if store and is_late(error) and store.sql.is_server:
+                # The server would go on with an interrupted statement, and keep its locks.
+                helper = threading.Thread(target=self._sever_aside, args=(run,), daemon=True)
+                helper.start()
+                helper.join(PATIENCE)
             raise
         if run.expired:
             raise OutOfTime(limit)
         return result
+
+    def _sever_aside(self, run: _Run) -> None:
+        """In a thread, since a framework would give this one the connection that is stuck."""
+        with suppress(Exception):
+            self._sever(run)
+        self._runtime.database.release()
+
+    def _sever(self, run: _Run) -> None:
+        if run.store and run.since:
+            with self._runtime.connect() as store:
+                store.sql.sever(run.store.session_id, run.since)
+            run.store = None
 
     def _end(self) -> None:
         self._runner.disarm()
@@ -165,10 +189,8 @@ class Watch:
             names = row.seq, self._token, row.message_id, row.type, worker
             self._reported.add(row.seq)
             store.slow.report(SlowRow(*names, stack, *times))
-        if run.expired and run.store and run.since:
-            with self._runtime.connect() as store:
-                store.sql.sever(run.store.session_id, run.since)
-            run.store = None
+        if run.expired:
+            self._sever(run)
         if age >= run.limit + max(run.limit, _LEAST_PATIENCE):
             problem = f"{OutOfTime(run.limit)} It could not be interrupted, and is at:\n\n{stack}"
             self._give_up(row, problem)

@@ -21,6 +21,8 @@ RELIED_ON = {
     "consumer_tag": ["kombu.messaging:Consumer._add_tag"],
     "encoder_of": ["kombu.serialization:SerializerRegistry.register"],
     "check_arguments": ["celery.app.base:Celery._task_from_fun"],
+    "guard_task": ["celery.app.trace:build_tracer"],
+    "rebuild_tracers": ["celery.concurrency.prefork:process_initializer"],
     "poll_sqlalchemy_every": [
         "kombu.transport.virtual.base:Transport.__init__",
         "kombu.transport.virtual.base:Transport.drain_events",

@@ -69,6 +69,11 @@ class DjangoDatabase(Database):
         with self.django.execute_wrapper(watch):
             yield
 
+    @contextmanager
+    def savepoint(self, session: Any) -> Iterator[None]:
+        with transaction.atomic(self.alias), super().savepoint(session):
+            yield
+
     def has_caller(self, session: object) -> bool:
         if session is not None:
             return super().has_caller(session)

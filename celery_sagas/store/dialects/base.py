@@ -144,6 +144,9 @@ class Sql(ABC):
         """Suit a connection from ``Database.connect`` to claiming and to looking for work."""
         return nullcontext()
 
+    def prefer_indexes(self) -> None:
+        """For the rest of a transaction of our own that runs no handler."""
+
     def wait_for_locks(self, seconds: float) -> None:
         """Change the bound, where it matters because deadlocks are not noticed at once."""
 

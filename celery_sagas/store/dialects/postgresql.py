@@ -124,6 +124,12 @@ class PostgreSql(Sql):
             self.do(_BY_INDEX)
         yield
 
+    def prefer_indexes(self) -> None:
+        # A test's clock goes with a test's transaction, in which these would last too long.
+        if self.clock is None:
+            for name in ("enable_seqscan", "enable_sort", "enable_bitmapscan", "jit"):
+                self._say(f"SET LOCAL {name} = off")
+
     def wait_for_locks(self, seconds: float) -> None:
         self._say(f"SET LOCAL lock_timeout = {seconds * 1000:.0f}")
 

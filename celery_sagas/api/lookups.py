@@ -1,0 +1,87 @@
+"""The fields, other than its key, that a saga can be found by."""
+
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from celery_sagas.api import keys
+from celery_sagas.api.errors import DeclarationError, InvalidArgument, problems, suggestion
+from celery_sagas.api.limits import MAX_NAME, check_name
+from celery_sagas.api.saga import Saga
+
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+# It sorts after the names of sagas, so that a value is locked after them, wherever it is locked.
+_MARK = "~"
+
+
+def lock_name(saga_name: str, field: str) -> str:
+    """What stands for a saga type, where a value stands for a key: to lock it, or to wait for it."""
+    return f"{_MARK}{saga_name}.{field}"
+
+
+def saga_name_in(name: str) -> str:
+    return name[1:].rpartition(".")[0] if name.startswith(_MARK) else name
+
+
+def check_declared(cls: type[Saga]) -> None:
+    for field in cls.__lookups__:
+        if field not in cls.model_fields:
+            raise DeclarationError(
+                f'{cls.__name__} has the lookup "{field}", but no such field.'
+                + suggestion(field, cls.model_fields)
+            )
+        if any(len(lock_name(name, field)) > MAX_NAME for name in cls.__stored_names__):
+            raise DeclarationError(f"{cls.__name__} and {field} have too long names for a lookup.")
+
+
+def why_not_declared(cls: type[Saga], field: str) -> str | None:
+    if field in cls.__lookups__:
+        return None
+    known = ", ".join(f'"{each}"' for each in cls.__lookups__)
+    return f'{cls.__name__} has no lookup "{field}". ' + (
+        f"It has {known}." if known else f'Declare it with the class keyword lookups=("{field}",).'
+    )
+
+
+def text_of(cls: type[Saga], field: str, value: object) -> str:
+    """One value as the index holds it: converted to the field's type, and written as a key is."""
+    if problem := why_not_declared(cls, field):
+        raise InvalidArgument(problem)
+    if value is None or isinstance(value, _COLLECTIONS):
+        raise InvalidArgument(f'"{field}" is looked up by one value, not by {value!r:.80}')
+    try:
+        converted = _adapter(cls, field).validate_python(value, strict=False)
+    except ValidationError as error:
+        with suppress(ValidationError):
+            return _texts(field, _adapter(cls, field).validate_python([value], strict=False))[0]
+        raise InvalidArgument(f'{value!r:.80} is no "{field}": {problems(error)}') from None
+    return _texts(field, converted)[0]
+
+
+def held_by(saga: Saga) -> dict[str, frozenset[str]]:
+    cls = type(saga)
+    return {
+        field: frozenset(
+            _texts(field, _adapter(cls, field).validate_python(getattr(saga, field), strict=False))
+            if getattr(saga, field) is not None
+            else ()
+        )
+        for field in cls.__lookups__
+    }
+
+
+def _texts(field: str, value: Any) -> list[str]:
+    items: Iterable[object] = value if isinstance(value, (*_COLLECTIONS, dict)) else [value]
+    what = f'A value of the lookup "{field}"'
+    return [check_name(what, keys.key_part(each)) for each in items if each is not None]
+
+
+@cache
+def _adapter(cls: type[Saga], field: str) -> TypeAdapter[Any]:
+    info = cls.model_fields[field]
+    annotation: Any = Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
+    return TypeAdapter(annotation)

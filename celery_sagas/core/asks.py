@@ -1,0 +1,57 @@
+"""Answering those who wait for a message's reply.
+
+An asked row's meta has "ask": its "id", its "token", and the stored name of the "reply" class.
+"""
+
+from typing import Any
+
+from celery_sagas.api import codec
+from celery_sagas.api.message import Message
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Answer
+from celery_sagas.core.rows import AnswerRow
+
+Ask = dict[str, Any]
+
+
+def is_withdrawn(draft: Draft, ask: Ask) -> bool:
+    stored = draft.loaded.answers.get(ask["id"])
+    return stored is not None and (stored.status == "withdrawn" or stored.token != ask["token"])
+
+
+def is_answered(draft: Draft, ask: Ask) -> bool:
+    row = draft.answers.get(ask["id"]) or draft.loaded.answers.get(ask["id"])
+    return row is not None and row.status in ("replied", "rejected")
+
+
+def reply(draft: Draft, ask: Ask, message: Message) -> bool:
+    """Returns whether the message was the answer, and so is not to be sent."""
+    classes = type(message).__mro__
+    if is_answered(draft, ask) or not any(
+        ask["reply"] in getattr(cls, "__stored_names__", ()) for cls in classes
+    ):
+        return False
+    body = codec.dump(message, draft.setup.settings.max_bytes)
+    answer(draft, ask, "replied", message.__stored_names__[0], body)
+    return True
+
+
+def conclude(draft: Draft, ask: Ask, what: str) -> None:
+    """Nothing more will handle the message."""
+    if is_answered(draft, ask):
+        return
+    if ask["reply"] is None:
+        answer(draft, ask, "replied")
+    else:
+        fail(draft, ask, f"{what} without a reply of the class {ask['reply']}.")
+
+
+def fail(draft: Draft, ask: Ask | None, why: str) -> None:
+    if ask:
+        answer(draft, ask, "failed", None, why.encode("utf-8", "backslashreplace"))
+
+
+def answer(
+    draft: Draft, ask: Ask, status: Any, name: str | None = None, body: bytes | None = None
+) -> None:
+    draft.add(Answer(AnswerRow(ask["id"], ask["token"], status, draft.now, name, body)))

@@ -1,0 +1,69 @@
+"""What a saga is told of its calls, and what parents and children tell each other.
+
+A call's address has "endpoint", "saga_type", "key", "saga_id", "call", "attempt", "task" and
+"task_id". It may also have "job", "limit" and "keep_result".
+"""
+
+from typing import Any
+
+from celery_sagas.api import codec, results
+from celery_sagas.api.failures import Kind
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.scopes import ReplyTo
+from celery_sagas.core.effects import Post, Publish
+from celery_sagas.core.rows import MessageRow, OutboxRow
+
+# The types of control rows. Format 1 knows none of them, so its workers keep them.
+CHILD_STARTED = "celery_sagas.ChildStarted"
+ABORT = "celery_sagas.Abort"
+TIMEOUT_CANCELLED = "celery_sagas.TimeoutCancelled"
+CONTROLS = (CHILD_STARTED, ABORT, TIMEOUT_CANCELLED)
+
+_SAGA = ("saga_type", "key", "saga_id")
+
+
+def success(address: ReplyTo, result: Any, exact: str, shapes: Any = None) -> Post:
+    """``result`` is plain JSON data. ``exact`` is the text that an undo is given back."""
+    body = {"result": result, results.SHAPES: shapes} if shapes else {"result": result}
+    meta = {"result": exact} if address.get("keep_result") else {}
+    return _outcome(address, "TaskSucceeded", body, meta)
+
+
+def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
+    """It is ``unknown`` if the task may have had its effect all the same."""
+    return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True} if unknown else {})
+
+
+def deadline(address: ReplyTo, error: str) -> MessageRow:
+    address = {name: value for name, value in address.items() if name not in ("job", "limit")}
+    body = {"error": error, "timed_out": True}
+    return _outcome(address, "TaskFailed", body, {"deadline": True}).row
+
+
+def control(saga: ReplyTo, type_name: str, body: dict[str, Any]) -> Post:
+    return _post(saga, new_id(), "control", type_name, body, {})
+
+
+def addressed(post: Post, to: ReplyTo, here: str) -> Post | Publish:
+    """The same, in an envelope if its saga is at another endpoint."""
+    endpoint, row = to.get("endpoint", here), post.row
+    if endpoint == here:
+        return post
+    meta = {"saga": {name: to[name] for name in _SAGA}}
+    if row.kind == "outcome":
+        meta["outcome"] = row.meta
+    return Publish(OutboxRow(row.message_id, "envelope", row.type, endpoint, row.body, {}, meta))
+
+
+def _outcome(address: ReplyTo, type_name: str, body: dict[str, Any], meta: dict[str, Any]) -> Post:
+    body = {"task": address["task"], "task_id": address["task_id"], **body}
+    meta |= {name: address[name] for name in ("call", "attempt", "job", "limit") if address.get(name)}
+    return _post(address, address["task_id"], "outcome", type_name, body, meta)
+
+
+def _post(
+    saga: ReplyTo, message_id: str, kind: Kind, name: str, body: Any, meta: dict[str, Any]
+) -> Post:
+    row = MessageRow(message_id, kind, name, codec.plain_json(body), {}, meta, routed=True)
+    row.saga_type, row.key, row.saga_id = (saga[each] for each in _SAGA)
+    return Post(row)

@@ -1,0 +1,222 @@
+"""``sagas.calls``: seeing what sagas wait for, and settling it by hand."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any, get_args
+
+from celery_sagas.api import codec, times
+from celery_sagas.api.calls import Call, CallStatus
+from celery_sagas.api.errors import InvalidArgument, NotFound, suggestion
+from celery_sagas.api.ids import time_of
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.saga import Saga
+from celery_sagas.core import journal, reports
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import BarJob, Finish, Post, sending
+from celery_sagas.core.rows import Address, CallRow, Cause, JobRow, StoredMessage
+from celery_sagas.core.sender import is_child
+from celery_sagas.features import callers, endings, naming
+from celery_sagas.features.calls import SagaCalls, captured_of
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.search.calls import CallQuery, CallSearch
+from celery_sagas.store.store import Store
+
+
+class CallList:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def list(
+        self,
+        *,
+        saga: type[Saga] | str | None = None,
+        key: object = None,
+        status: CallStatus | None = None,
+        older_than: times.Delay | None = None,
+        limit: int | None = None,
+        after: Call | str | None = None,
+    ) -> builtins.list[Call]:
+        """Oldest first. With no ``status``, all but those that succeeded or were given up."""
+        naming.check_limit(limit)
+        if status is not None and status not in (known := get_args(CallStatus)):
+            raise InvalidArgument(
+                f"status={status!r} is not one of {', '.join(known)}.{suggestion(str(status), known)}"
+            )
+        registry = self._runtime.registry
+        query = CallQuery(None, naming.saga_names(registry, saga), statuses=[status] if status else ())
+        query.keys = () if key is None else naming.key_texts(registry, saga, key)
+        query.after = None if after is None else _id(after)
+        with self._runtime.connect() as store:
+            if older_than is not None:
+                query.before = store.now() - times.duration(older_than, "older_than")
+            return self._find(store, query, limit)
+
+    def get(self, id: Call | str) -> Call | None:
+        """By its own id, or by that of its task."""
+        with self._runtime.connect() as store:
+            found = _id(id)
+            calls = store.calls.find(found)
+            if not (calls or (found.isascii() and found.isprintable())):
+                return None
+            return next(iter(self._find(store, CallQuery(calls[0].id if calls else found), 1)), None)
+
+    def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
+        """Publish a queued call again under its id, or run a failed one anew."""
+        self._change(id, naming.operator(actor, reason), _Settler.retry)
+
+    def resolve(
+        self,
+        id: Call | str,
+        *,
+        result: object = None,
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Tell the saga that the call succeeded. Its task will not start any more."""
+        given = endings.result_of(result, self._runtime.settings.max_bytes)
+        self._change(id, naming.operator(actor, reason), lambda each: each.resolve(**given))
+
+    def fail(
+        self,
+        id: Call | str,
+        *,
+        error: str = "An operator failed the call.",
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Tell the saga that the call failed. Its task will not start any more."""
+        text = naming.check_text("The error", error)
+        self._change(id, naming.operator(actor, reason), lambda each: each.fail(text))
+
+    def _change(self, id: Call | str, cause: Cause, act: Callable[[_Settler], None]) -> None:
+        missing = NotFound(f"There is no call {_id(id)!r}. It may have ended.")
+        if (seen := self.get(id)) is None:
+            raise missing
+
+        def work(draft: Draft, store: Store) -> None:
+            call = None
+            if seen.saga_id is not None:
+                if seen.saga_type is None or seen.key is None:
+                    raise missing
+                draft.lock([Address(seen.saga_type, seen.key)])
+                if (call := draft.find_call(seen.saga_id, seen.id)) is None:
+                    raise missing
+            act(_Settler(draft, store, seen, call, cause))
+
+        callers.in_draft(self._runtime, None, work)
+
+    def _find(self, store: Store, query: CallQuery, limit: int | None) -> builtins.list[Call]:
+        search = CallSearch(store.sql)
+        calls, plain = search.calls(query, limit), search.plain(query, limit)
+        jobs = {job.id: job for job in store.jobs.get([c.job_id for c, _ in calls if c.job_id])}
+        leases = store.jobs.leases([*jobs, *(job.id for job, _ in plain)])
+        workers = {each.job_id: each.worker for each in leases if each.status == "running"}
+        found = [self._view(call, status, jobs.get(call.job_id or ""), workers) for call, status in calls]
+        for job, shown in plain:
+            status: Any = shown
+            place = job.limit_name, job.share or None, workers.get(job.id), job.deaths
+            found.append(Call(job.id, job.type, None, None, status, job.since, job.message_id, None, *place))
+        return sorted(found, key=lambda each: each.id)[:limit]
+
+    def _view(self, call: CallRow, status: Any, job: JobRow | None, workers: dict[str, Any]) -> Call:
+        return Call(
+            call.id,
+            call.task or self._runtime.tasks.name(captured_of(call)),
+            call.saga_type,
+            call.key,
+            status,
+            call.since or time_of(call.id),
+            call.task_id or (call.id if call.since else None),
+            call.saga_id,
+            call.meta.get("limit"),
+            call.meta.get("share") or None,
+            workers.get(call.job_id or ""),
+            job.deaths if job else 0,
+            call.meta.get("child"),
+        )
+
+
+class _Settler:
+    """An operator's change to one call, whose saga is locked. A plain task has no ``call``."""
+
+    def __init__(
+        self, draft: Draft, store: Store, seen: Call, call: CallRow | None, cause: Cause
+    ) -> None:
+        self._draft, self._store, self._seen, self._call = draft, store, seen, call
+        self._cause = cause._replace(type=seen.task, message_id=seen.id)
+        self._address = Address(str(seen.saga_type), str(seen.key))
+        self._calls = SagaCalls(draft, self._address)
+        job_id = call.job_id if call else seen.id
+        self._job = next(iter(store.jobs.lock([job_id] if job_id else [])), None)
+        # Its outcomes that are in the failed list.
+        self._failed: builtins.list[StoredMessage] = [
+            row
+            for row in (store.failed.of_saga(self._address) if call else ())
+            if call and row.kind == "outcome" and row.meta["call"] == call.id
+        ]
+
+    def retry(self) -> None:
+        call, job = self._call, self._job
+        self._refuse_if("succeeded", "silent")
+        if job and job.status in ("delayed", "waiting"):
+            raise self._refusal("still waits for a place in its limit")
+        if job and self._store.is_running(job.id):
+            raise self._refusal("is running. If its worker dies, it runs again by itself")
+        if call and "child" in call.meta and call.status in ("running", "undoing"):
+            raise self._refusal("has a live child saga. Look at what that waits for")
+        if job and job.status != "finished" and job.kind == "task" and not self._failed:
+            self._draft.add(sending(job.row()))
+        elif call is None:
+            raise self._refusal("has ended")
+        else:
+            self._close()
+            self._calls.drop_deadline(call)
+            (self._calls.undo if call.status.startswith("undo") else self._calls.run)(call)
+        self._note("call retried")
+
+    def resolve(self, data: Any, shapes: Any) -> None:
+        self._refuse_if("succeeded")
+        exact = codec.plain_json(data).decode("utf-8", "surrogatepass")
+        self._tell(lambda address: reports.success(address, data, exact, shapes))
+        self._note("call resolved")
+
+    def fail(self, error: str) -> None:
+        self._refuse_if("succeeded")
+        if self._call and self._call.status in ("parked", "undo_parked"):
+            raise self._refusal("has failed already. Retry or discard it in the failed list")
+        self._tell(lambda address: reports.failure(address, error))
+        self._note("call failed")
+
+    def _tell(self, outcome: Callable[[dict[str, Any]], Post]) -> None:
+        self._close()
+        if self._call is not None:
+            self._draft.add(outcome(self._calls.address_of(self._call)))
+
+    def _close(self) -> None:
+        call, job = self._call, self._job
+        awaited = call is not None and call.status in ("running", "undoing")
+        if awaited and job and job.status == "finished" and not (self._failed or job.barred):
+            raise self._refusal("has just ended, and its saga is about to be told")
+        if any(row.type == "TaskSucceeded" for row in self._failed):
+            raise self._refusal("has succeeded. Retry its outcome in the failed list")
+        self._draft.extend(map(Finish, self._failed))
+        if job is not None:
+            self._draft.add(BarJob(job.id))
+
+    def _refuse_if(self, *statuses: str) -> None:
+        if self._call and self._call.status in statuses:
+            succeeded = self._call.status == "succeeded"
+            raise self._refusal("has succeeded" if succeeded else "was given up by its saga")
+
+    def _refusal(self, why: str) -> InvalidArgument:
+        return InvalidArgument(f"The call of {self._seen.task}, {self._seen.id}, {why}.")
+
+    def _note(self, event: str) -> None:
+        if self._call is not None:
+            journal.note(self._draft, self._address, event, self._cause, saga_id=self._call.saga_id)
+
+
+def _id(call: Call | str) -> str:
+    return call.id if isinstance(call, Call) else check_name("A call's id", call).strip()

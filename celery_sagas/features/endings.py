@@ -1,0 +1,141 @@
+"""How a saga ends: it completes, it aborts and undoes its calls, or an operator terminates it."""
+
+from base64 import b64decode, b64encode
+from typing import Any
+
+from celery_sagas.core import asks
+from celery_sagas.features import lookups
+from celery_sagas.core.effects import DropPages
+from celery_sagas.api import codec, results
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.history import Event
+from celery_sagas.api.limits import check_size
+from celery_sagas.api.message import Message
+from celery_sagas.core import reports
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Abort, BarJob, Complete, Post, Record
+from celery_sagas.core.rows import Address, Cause
+from celery_sagas.core.sender import Sender
+from celery_sagas.features.calls import SagaCalls
+from celery_sagas.features.timeouts import SagaTimeouts
+
+
+class SagaEnding:
+    """``since`` is where the handler that asked for it began, in the draft's effects.
+
+    The history's entry for an ending takes the place of what that handler recorded.
+    """
+
+    def __init__(
+        self, draft: Draft, address: Address, cause: Cause, since: int | None = None
+    ) -> None:
+        self._draft = draft
+        self._address = address
+        self._cause = cause
+        self._since = len(draft.effects) if since is None else since
+        self._calls = SagaCalls(draft, address)
+
+    def complete(self, result: dict[str, Any] | None) -> None:
+        had_timeouts = self._wind_up()
+        for call in self._calls.having("succeeded", "silent", "running"):
+            if call.status == "running":
+                # A failure that nothing handles still belongs in the failed list.
+                self._calls.save(call, abandoned_at=self._draft.now)
+            else:
+                self._calls.delete(call)
+        if parent := self._draft.sagas[self._address].meta.get("parent"):
+            given = result or {"data": None, "shapes": None}
+            exact = codec.plain_json(given["data"]).decode("utf-8", "surrogatepass")
+            self._tell_parent(reports.success(parent, given["data"], exact, given["shapes"]))
+        self._finish("completed", report=had_timeouts)
+
+    def abort(self, then: dict[str, Any] | None = None) -> None:
+        had_timeouts = self._wind_up()
+        self._draft.add(Abort(self._address, then, self._cause.reason))
+        self._record("aborted", had_timeouts)
+        self._calls.begin_abort()
+        self.continue_abort()
+
+    def continue_abort(self) -> None:
+        """Start the next undo, or end the saga, unless a task has yet to report."""
+        if self._calls.undo_next():
+            return
+        draft, saga = self._draft, self._draft.sagas[self._address]
+        # These were given up, but one that does succeed must still be undone.
+        for call in self._calls.having("silent", "parked"):
+            self._calls.save(call, status="silent", abandoned_at=draft.now)
+        if then := saga.meta.get("then"):
+            origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id}
+            Sender(draft.setup, draft.add, {}, origin).publish_encoded(
+                tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
+            )
+        self._fail_parent("was aborted", saga.meta.get("why"))
+        self._finish("aborted", report=False)
+
+    def terminate(self) -> None:
+        """End it now. Nothing is undone, and none of its tasks starts any more."""
+        had_timeouts = self._wind_up()
+        every = "running", "parked", "silent", "succeeded", "undoing", "undo_parked"
+        for call in self._calls.having(*every):
+            if call.job_id and call.status != "succeeded":
+                self._draft.add(BarJob(call.job_id))
+            self._calls.drop_deadline(call)
+            self._calls.delete(call)
+        self._fail_parent("was terminated", self._cause.reason)
+        self._finish("terminated", report=had_timeouts)
+
+    def _wind_up(self) -> bool:
+        had_any = SagaTimeouts(self._draft, self._address).end(self._since)
+        lookups.index(self._draft, self._address, None)
+        return had_any or self._cause.is_timeout
+
+    def _fail_parent(self, how: str, why: str | None) -> None:
+        if parent := self._draft.sagas[self._address].meta.get("parent"):
+            name, key = self._address
+            error = f"{name} {key!r} {how}" + (f": {why}" if why else ".")
+            self._tell_parent(reports.failure(parent, error))
+
+    def _tell_parent(self, outcome: Post) -> None:
+        draft = self._draft
+        parent = draft.sagas[self._address].meta["parent"]
+        draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint))
+
+    def _finish(self, ending: str, *, report: bool) -> None:
+        saga = self._draft.sagas[self._address]
+        for ask in saga.meta.get("asks", ()):
+            asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
+        if "pages" in saga.meta:
+            self._draft.add(DropPages(saga.id))
+        self._record("completed", report)
+        self._draft.add(Complete(self._address, ending))
+
+    def _record(self, event: Event, reported: bool) -> None:
+        change = self._draft.change(event, self._address)
+        change.type, change.message_id, change.actor, change.reason, _ = self._cause
+        self._draft.add(Record(change, reported))
+
+
+def farewell(sender: Sender, draft: Draft, message: Message) -> dict[str, Any]:
+    """The stored form of the message that an abort publishes when its undos are done."""
+    names, body = sender.encode(message)
+    return {
+        "names": list(names),
+        "body": b64encode(body).decode(),
+        "headers": sender.headers(None),
+        "wanted": bool(draft.setup.registry.receivers(type(message))),
+    }
+
+
+def result_of(value: object, max_bytes: int) -> dict[str, Any]:
+    """The stored form of what a saga completes with."""
+    try:
+        if isinstance(value, Message):
+            found = results.Result(codec.parse("The result", codec.dump(value, max_bytes)), None)
+        else:
+            found = results.split(value)
+    except ValueError as error:
+        raise InvalidArgument(
+            f"The saga's result cannot be stored: {error}. Give a Message, or plain values."
+        ) from None
+    check_size("The saga's result", len(codec.plain_json(found.data)), max_bytes)
+    return found._asdict()

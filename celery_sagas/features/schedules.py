@@ -1,0 +1,147 @@
+"""Tasks that wait in the database: once, in the outbox, or again and again by a cron rule."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from celery_sagas.api import times
+from celery_sagas.api.cron import Cron, ScheduledTask
+from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.scopes import Signature
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Publish, Repeat, Unschedule, WakeOutbox
+from celery_sagas.core.rows import OutboxRow, ScheduleRow, but
+from celery_sagas.core.sender import Sender
+from celery_sagas.features import callers, naming
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
+
+_BATCH = 200
+
+
+def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, key: object) -> str:
+    """Returns the task id of the next occurrence."""
+    if key is None:
+        raise InvalidArgument("A task with cron= repeats until it is unscheduled, so it needs key=.")
+    name, attempt = check_name("A schedule's key", key), runtime.attempt()
+    sender = attempt.sender() if attempt else Sender(runtime, lambda _: None)
+    captured, headers = sender.capture(signature), sender.headers(None)
+    probe = new_id()
+    task = runtime.tasks.prepare(captured, headers, task_id=probe)
+    if task.due is not None or task.id != probe:
+        raise InvalidArgument(
+            f"{task.name} has a countdown, eta or task id of its own, which cannot hold for each "
+            "occurrence of cron=. Leave it out."
+        )
+
+    def work(draft: Draft, store: Store) -> str:
+        old = draft.scheduled[name] if name in draft.scheduled else store.schedules.lock(name)
+        at = cron.after(draft.now)
+        row = ScheduleRow(name, task.name, captured, headers, *cron, task.id, at, at)
+        if isinstance(old, ScheduleRow) and (old.cron, old.zone) == cron:
+            row.task_id, row.occurs_at, row.due_at = old.task_id, old.occurs_at, old.due_at
+        draft.add(Repeat(row))
+        return row.task_id
+
+    return callers.in_draft(runtime, session, work)
+
+
+def unschedule(key: str, draft: Draft, store: Store) -> bool:
+    if key in draft.scheduled:
+        waiting = bool(draft.scheduled[key])
+    else:
+        waiting = store.lock_schedule(key) or store.schedules.lock(key) is not None
+    draft.add(Unschedule(key))
+    return waiting
+
+
+def publish_occurrences(runtime: Runtime) -> bool:
+    """Put each due occurrence in the outbox, once however many were missed. True if more remain."""
+
+    def work(draft: Draft, store: Store) -> int:
+        rows = store.schedules.lock_due(draft.now, _BATCH)
+        for row in rows:
+            try:
+                body = runtime.tasks.prepare(row.body, row.headers, task_id=row.task_id).body
+            except Exception:
+                # Publishing meets the same error, and puts this occurrence in the failed list.
+                body = row.body
+            draft.add(Publish(OutboxRow(row.task_id, "task", row.type, None, body, row.headers, {})))
+            at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
+            draft.add(Repeat(but(row, task_id=new_id(), occurs_at=at, due_at=at)))
+        return len(rows)
+
+    return runtime.commit(work) == _BATCH
+
+
+class ScheduleList:
+    """``sagas.schedules``. A task is named by its key, or by the id that it will have."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def list(
+        self, *, limit: int | None = None, after: ScheduledTask | None = None
+    ) -> builtins.list[ScheduledTask]:
+        """Soonest first. For the next page, pass the last one as ``after``."""
+        naming.check_limit(limit)
+        with self._runtime.connect() as store:
+            return store.schedules.page(None, (after.due_at, after.id) if after else None, limit)
+
+    def get(self, id: ScheduledTask | str) -> ScheduledTask | None:
+        with self._runtime.connect() as store:
+            return next(iter(store.schedules.page(_name(id), None, 1)), None)
+
+    def reschedule(
+        self,
+        id: ScheduledTask | str,
+        *,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        session: Any = None,
+    ) -> ScheduledTask:
+        """Move a task. If it repeats, only its next occurrence moves."""
+        if (due := times.when(at, delay)) is None:
+            raise InvalidArgument("reschedule needs to know when: give at= or delay=.")
+        return self._change(id, due, session)
+
+    def trigger(self, id: ScheduledTask | str, *, session: Any = None) -> ScheduledTask:
+        """Reschedule a task to the present."""
+        return self.reschedule(id, delay=0, session=session)
+
+    def cancel(self, id: ScheduledTask | str, *, session: Any = None) -> None:
+        """If it repeats, this ends the repetition."""
+        self._change(id, None, session)
+
+    def _change(self, id: ScheduledTask | str, due: times.When | None, session: Any) -> ScheduledTask:
+        missing = NotFound(f"No task waits as {_name(id)!r}. It may have been published or cancelled.")
+
+        def work(draft: Draft, store: Store) -> ScheduledTask:
+            if (task := next(iter(store.schedules.page(_name(id), None, 1)), None)) is None:
+                raise missing
+            at = None if due is None else times.resolve(due, draft.now)
+            if task.cron and task.key is not None:
+                row = store.schedules.lock(task.key)
+                if row is None or row.task_id != task.id:
+                    raise missing
+                draft.add(Repeat(but(row, due_at=at)) if at else Unschedule(row.key))
+            elif not (seqs := store.schedules.lock_single(task.id)):
+                raise missing
+            elif at:
+                store.outbox.update(seqs, available_at=at, due_at=at)
+            else:
+                store.outbox.delete(seqs)
+            if at and at <= draft.now:
+                draft.add(WakeOutbox())
+            return replace(task, due_at=at or task.due_at)
+
+        return callers.in_draft(self._runtime, session, work)
+
+
+def _name(task: ScheduledTask | str) -> str:
+    return task.id if isinstance(task, ScheduledTask) else check_name("A schedule's key or id", task)

@@ -1,0 +1,55 @@
+"""The rows in which askers find their answers."""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from celery_sagas.core.rows import AnswerRow
+from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
+from celery_sagas.store.sql import ENDPOINT, NOW, among, belongs_here, delete_using, update_using, using
+from celery_sagas.store.tables import answers, seen
+
+_a = answers.c
+_THESE = (among(_a.message_id, "ids"), belongs_here(answers))
+_GET = using(sa.select(*columns_of(answers, AnswerRow)).where(*_THESE), answers)
+_LOCK = _GET.order_by(_a.message_id).with_for_update()
+_LOCK_FREE = _GET.with_for_update(skip_locked=True)
+_OPEN = sa.insert(answers).values(endpoint=ENDPOINT, at=NOW, status="waiting").inline()
+_ASKING = (*_THESE, _a.token == sa.bindparam("asking"))
+_GIVE = update_using(answers).where(*_ASKING, _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]))
+_DROP = delete_using(answers).where(*_ASKING, _a.status == "withdrawn")
+_ERASE = delete_using(answers).where(*_THESE)
+_UNSEE = delete_using(seen).where(seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids"))
+
+
+class Answers(Part):
+    def open(self, message_id: str, token: str) -> None:
+        self._sql.do(_OPEN, message_id=message_id, token=token)
+
+    def replace(self, row: AnswerRow) -> None:
+        self._sql.insert(answers, [row], "replace", ("message_id", "endpoint"))
+
+    def get(self, ids: Collection[str]) -> list[AnswerRow]:
+        return rows_as(AnswerRow, self._sql.ask(_GET, ids=list(ids)))
+
+    def lock(self, ids: Collection[str]) -> Rows:
+        return self._sql.ask(_LOCK, ids=list(ids)) if ids else ()
+
+    def give(self, rows: Sequence[AnswerRow]) -> None:
+        """None of them replaces a reply, a rejection or a withdrawal."""
+        for row in rows:
+            asking = {"ids": [row.message_id], "asking": row.token}
+            if row.status == "withdrawn":
+                self._sql.do(_DROP, **asking)
+            else:
+                self._sql.do(_GIVE, **asking, status=row.status, at=row.at, type=row.type, body=row.body)
+
+    def withdraw(self, message_id: str) -> None:
+        """Unless a handler has it in hand, or has committed. Its id can then be used again."""
+        for row in rows_as(AnswerRow, self._sql.ask(_LOCK_FREE, ids=[message_id])):
+            if row.status == "waiting":
+                self._sql.do(_GIVE, ids=[message_id], asking=row.token, status="withdrawn")
+                self._sql.do(_UNSEE, ids=[message_id])
+
+    def erase(self, ids: Collection[str]) -> None:
+        self._sql.do(_ERASE, ids=list(ids))

@@ -1,0 +1,114 @@
+"""Finding calls, and the plain tasks that hold or await a limit's places."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_sagas.api.ids import first_id_at, time_of
+from celery_sagas.core.rows import CallRow, JobRow
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
+from celery_sagas.store.sql import ENDPOINT
+from celery_sagas.store.tables import calls, jobs, leases, sagas
+
+_c, _j, _l, _s = calls.c, jobs.c, leases.c, sagas.c
+_JOINED = calls.outerjoin(jobs, _j.id == _c.job_id)
+_IS_WAITING = _j.status.in_(("delayed", "waiting"))
+_IS_RUNNING = sa.exists().where(_l.job_id == _j.id, _l.status == "running")
+_OF_JOB = sa.case((_IS_WAITING, "waiting"), (_IS_RUNNING, "running"), else_="queued")
+_HAS_CHILD = sa.type_coerce(_c.meta, sa.Text).like('%"child":%')
+_STORED = {
+    "parked": "failed",
+    "silent": "given_up",
+    "succeeded": "succeeded",
+    "undoing": "undoing",
+    "undo_parked": "undo_failed",
+}
+_OF_CALL = sa.case(
+    *((_c.status == stored, shown) for stored, shown in _STORED.items()),
+    (_HAS_CHILD, "running"),
+    else_=_OF_JOB,
+)
+_PLAIN = (
+    _j.endpoint == ENDPOINT,
+    _j.status.in_(("delayed", "waiting", "placed")),
+    _j.call_id.is_(None),
+)
+_UNSETTLED = ("running", "parked", "undoing", "undo_parked")
+
+
+@dataclass
+class CallQuery:
+    id: str | None = None
+    saga_types: Collection[str] = ()
+    keys: Collection[str] = ()
+    # With none, all that a saga or a limit still waits for.
+    statuses: Collection[str] = ()
+    before: datetime | None = None
+    after: str | None = None
+
+
+class CallSearch(Part):
+    """In the order of their ids, which is that in which they were made."""
+
+    def calls(self, query: CallQuery, limit: int | None) -> list[tuple[CallRow, str]]:
+        """Each with its status as operators see it."""
+        # Format 1 names a call's saga only by its id.
+        saga = {
+            name: sa.func.coalesce(
+                _c[name], sa.select(_s[name]).where(_s.id == _c.saga_id).scalar_subquery()
+            )
+            for name in ("saga_type", "key")
+        }
+        columns = [saga.get(each.name, each) for each in columns_of(calls, CallRow)]
+        select = sa.select(*columns, _OF_CALL).select_from(_JOINED).where(_c.endpoint == ENDPOINT)
+        if query.id is not None:
+            select = select.where(_c.id == query.id)
+        elif query.statuses:
+            stored = {v: k for k, v in _STORED.items()}
+            kinds = {stored.get(each, "running") for each in query.statuses}
+            select = select.where(_c.status.in_(kinds), _OF_CALL.in_(query.statuses))
+        else:
+            select = select.where(_c.status.in_(_UNSETTLED))
+        for name, wanted in (("saga_type", query.saga_types), ("key", query.keys)):
+            select = select.where(saga[name].in_(wanted)) if wanted else select
+        if query.before:
+            made_before = sa.and_(_c.since.is_(None), _c.id < first_id_at(query.before))
+            select = select.where(sa.or_(_c.since <= query.before, made_before))
+        return self._page(CallRow, select, _c.id, query, limit)
+
+    def plain(self, query: CallQuery, limit: int | None) -> list[tuple[JobRow, str]]:
+        if query.saga_types or query.keys:
+            return []
+        select = sa.select(*columns_of(jobs, JobRow), _OF_JOB).where(*_PLAIN)
+        if query.id is not None:
+            select = select.where(_j.id == query.id)
+        if query.statuses:
+            select = select.where(_OF_JOB.in_(query.statuses))
+        if query.before:
+            select = select.where(_j.since <= query.before)
+        return self._page(JobRow, select, _j.id, query, limit)
+
+    def tallies(self) -> dict[str, tuple[int, datetime]]:
+        """For each status of unsettled calls: how many, and since when the oldest has been so."""
+        of_calls = (
+            sa.select(_OF_CALL.label("status"), _c.since, _c.id)
+            .select_from(_JOINED)
+            .where(_c.endpoint == ENDPOINT, _c.status.in_(_UNSETTLED))
+        )
+        rows = sa.union_all(of_calls, sa.select(_OF_JOB, _j.since, _j.id).where(*_PLAIN)).subquery()
+        undated = sa.func.min(sa.case((rows.c.since.is_(None), rows.c.id)))
+        totals = sa.select(rows.c.status, sa.func.count(), sa.func.min(rows.c.since), undated)
+        return {
+            status: (count, min(filter(None, (since, first and time_of(first)))))
+            for status, count, since, first in self._sql.execute(totals.group_by(rows.c.status))
+        }
+
+    def _page(
+        self, cls: Any, select: sa.Select[Any], id: Any, query: CallQuery, limit: int | None
+    ) -> list[Any]:
+        select = select if query.after is None else select.where(id > query.after)
+        found = self._sql.execute(select.order_by(id).limit(limit)).all()
+        return list(zip(rows_as(cls, (r[:-1] for r in found)), (r[-1] for r in found), strict=True))

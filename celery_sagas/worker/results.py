@@ -1,0 +1,44 @@
+"""Storing what a called task returned."""
+
+from contextlib import suppress
+from typing import Any
+
+from celery_sagas.api import results
+from celery_sagas.api.codec import plain_json
+from celery_sagas.api.limits import largest_kept
+from celery_sagas.broker import exact
+from celery_sagas.features import inbox
+from celery_sagas.runtime import Runtime
+
+UNSTORABLE = "The task succeeded, but its result cannot be stored"
+
+
+def accept_result(
+    app: Any,
+    runtime: Runtime,
+    address: dict[str, Any],
+    result: Any,
+    serializer: str,
+    *,
+    is_delivered: bool,
+) -> None:
+    """A result that cannot be stored is a failure, as it is for a result backend.
+
+    One that has not come through the broker is first given the form in which it would have.
+    """
+    if "call" not in address:
+        inbox.accept_success(runtime, address, None, "null")
+        return
+    most = largest_kept(runtime.settings.max_bytes)
+    if not is_delivered:
+        with suppress(*exact.ERRORS):
+            result = exact.delivered(result, serializer)
+    try:
+        for_undo = exact.dumps(app, result, serializer) if address["keep_result"] else b"null"
+        data, shapes = results.split(result)
+        if (size := max(len(for_undo), len(plain_json(data)))) > most:
+            raise ValueError(f"it is {size} bytes, and the limit is {most}")
+    except exact.ERRORS as error:
+        inbox.accept_failure(runtime, address, f"{UNSTORABLE}: {error}.")
+    else:
+        inbox.accept_success(runtime, address, data, for_undo.decode(), shapes)
