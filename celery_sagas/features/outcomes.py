@@ -34,6 +34,17 @@ def settle(attempt: Attempt, outcome: Outcome, tell: Tell) -> str | None:
     return problem
 
 
+def failure_in_brief(body: bytes) -> str:
+    """A TaskFailed's task and exception. The error's text may hold personal data, so it stays out."""
+    failure = decode(TaskFailed, body)
+    assert isinstance(failure, TaskFailed)
+    if failure.timed_out:
+        return f"The task {failure.task} gave no outcome in time."
+    name, colon, _ = failure.error.partition(":")
+    cause = f" with {name}" if colon and name.isidentifier() else ""
+    return f"The task {failure.task} failed{cause}."
+
+
 class _Settling:
     def __init__(self, attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> None:
         saga = attempt.draft.sagas[outcome.address]

@@ -12,6 +12,7 @@ from celery_sagas.core.effects import Abort, AskToEnd, Record
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
 from celery_sagas.features.calls import SagaCalls
+from celery_sagas.features.outcomes import failure_in_brief
 from celery_sagas.features.timeouts import SagaTimeouts
 
 
@@ -78,4 +79,6 @@ class RunningSaga:
     def _record(self, event: Event, reported: bool = False) -> Record:
         row = self._attempt.row
         cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
+        if (row.kind, row.type) == ("outcome", "TaskFailed"):
+            cause["reason"] = failure_in_brief(row.body)
         return Record(self._attempt.draft.change(event, self._address, **cause), reported)

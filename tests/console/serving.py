@@ -1,13 +1,16 @@
 """Serve the pages from a thread, or from a command of their own."""
 
+import http.client
 import re
 import socket
+import ssl
 import subprocess
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from tests.support import wait_until
@@ -15,15 +18,39 @@ from tests.support.site import ROOT
 
 
 @contextmanager
-def serving(app):
-    server = make_server("127.0.0.1", 0, app, threaded=True)
+def serving(app, tls=None):
+    server = make_server("127.0.0.1", 0, app, threaded=True, ssl_context=tls)
     thread = threading.Thread(target=server.serve_forever, args=[0.02])
     thread.start()
     try:
-        yield f"http://127.0.0.1:{server.port}"
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.port}"
     finally:
         server.shutdown()
         thread.join()
+
+
+@contextmanager
+def tls_proxy(url, folder):
+    """As nginx does unless told otherwise, it passes on neither the scheme nor the host."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([*make.split(), *files], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+
+    @Request.application
+    def proxy(request):
+        headers = {name: value for name, value in request.headers if name != "Host"}
+        with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as upstream:
+            upstream.request(
+                request.method, request.environ["RAW_URI"], request.get_data(), headers
+            )
+            answer = upstream.getresponse()
+            return Response(answer.read(), answer.status, answer.getheaders())
+
+    with serving(proxy, tls) as address:
+        yield address
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from celery_sagas.admin.operations import Operations
 from celery_sagas.console import create_console
 from tests.console.billing import Extended, Invoice, Issued
-from tests.console.browser import chromium, new_page
+from tests.console.browser import chromium, new_page, press
 from tests.console.helpers import DUE, check_of, fail, issue
 from tests.console.serving import serving
 
@@ -16,10 +16,6 @@ def page(site):
     with chromium() as browser, serving(create_console(site.sagas)) as url:  # noqa: SIM117
         with new_page(browser, url) as page:
             yield page
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_a_timeout_is_found_by_key_and_moved_in_the_viewers_zone(site, page):
@@ -86,7 +82,9 @@ def test_trigger_now_fires_and_the_saga_page_shows_the_result(site, page):
 
     press(page, "Trigger now")
 
-    expect(page.locator(".title .badge")).to_have_text("triggered")
+    expect(page.locator(".title .badge")).to_have_text("fired")
+    expect(page.get_by_role("status")).to_have_text("It was triggered, and has fired.")
+    expect(page.locator("#history .badge")).to_have_text(["fired", "triggered", "requested"])
     page.get_by_role("link", name="Invoice A-").click()
     expect(page.locator("#state")).to_contain_text("on demand")
     expect(page.locator("#timeline")).to_contain_text("triggered")

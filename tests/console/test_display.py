@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from celery_sagas.admin.console.web.chart import Span
-from celery_sagas.admin.console.web.display import difference, is_untouched, pretty
+from celery_sagas.admin.console.web.display import difference, fingerprint, pretty
 
 DOCUMENTS = st.recursive(
     st.none() | st.integers() | st.text(),
@@ -24,7 +24,7 @@ def test_json_is_laid_out_as_usual_and_comes_back_from_a_form_as_untouched(docum
     stored = json.dumps(document, ensure_ascii=False).encode()
 
     assert pretty(stored) == json.dumps(document, ensure_ascii=False, indent=2)
-    assert is_untouched(pretty(stored).replace("\n", "\r\n"), stored)
+    assert fingerprint(pretty(stored).replace("\n", "\r\n")) == fingerprint(stored)
 
 
 def test_laying_out_rounds_no_number():

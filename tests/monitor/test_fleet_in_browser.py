@@ -68,7 +68,7 @@ def test_every_change_to_two_endpoints_timeouts_shows_in_the_monitor(fleet):
 
     # Trigger now: the handler gets the new payload.
     press(page, "Trigger now")
-    expect(page.locator(".title .badge")).to_have_text("triggered")
+    expect(page.locator(".title .badge")).to_have_text("fired")
     assert billing.sagas.state(Invoice, "A-1").checks == ["from the monitor"]
 
     # The monitor is behind, as this change is not reported, so the endpoint itself refuses.
@@ -81,7 +81,7 @@ def test_every_change_to_two_endpoints_timeouts_shows_in_the_monitor(fleet):
     # Completion ends that saga's timeouts, and no others.
     shop.sagas.send(Paid(number="B-1"))
     reload_until(page, f"/timeouts/{other.id}", ".title .badge", "ended")
-    expect(page.locator("#history")).to_contain_text("Its saga completed.")
+    expect(page.locator("#history")).to_contain_text("Its saga ended.")
     page.goto("/timeouts")
     expect(page.locator("td.lead")).to_have_text(["A-1"])
     page.goto("/operations")

@@ -40,6 +40,9 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
         "2031-03-04 12:00 a.m. -10:00",
         "2031-03-04 -10:00",
         "4 March 2031 10:00 GMT",
+        "2031-03-04 15.30 Asia/Calcutta",
+        "2031-03-04 12.00.00 Europe/Kiev",
+        "2031-03-04 19h00 Japan",
         "Mar 4th, 2031 at 10:00 UTC",
         "Tue, 04 Mar 2031 10:00:00 +0000",
     ],
@@ -60,8 +63,25 @@ def test_a_day_added_to_a_typed_time_is_24_hours_across_a_clock_change():
 
 
 @pytest.mark.parametrize(
+    ("typed", "hours"), [("+1d", 23), ("+24h", 24), ("+1.5d", 35), ("-1w", -168)]
+)
+def test_by_the_calendar_whole_days_keep_the_time_of_day(typed, hours):
+    eve = TEN.replace(day=29)
+    assert parse_time(typed, zone=BERLIN, now=eve, calendar=True) == eve + timedelta(hours=hours)
+
+
+@pytest.mark.parametrize(
     ("typed", "hours"),
-    [("now", 0), ("+3d", 72), ("in 2 hours", 2), ("now - 1h", -1), ("-2h", -2), ("1 day ago", -24)],
+    [
+        ("now", 0),
+        ("+3d", 72),
+        ("in 2 hours", 2),
+        ("now - 1h", -1),
+        ("-2h", -2),
+        ("1 day ago", -24),
+        ("Today 11.00 UTC", 1),
+        ("tomorrow 9am Asia/Tokyo", 14),
+    ],
 )
 def test_a_relative_time_counts_from_the_given_clock(typed, hours):
     assert parse_time(typed, now=TEN) == TEN + timedelta(hours=hours)
@@ -80,6 +100,8 @@ def test_a_relative_time_counts_from_the_given_clock(typed, hours):
         ("2031-02-30 10:00Z", None, "not a real time"),
         ("2031-03-04 13:00 pm Z", None, "1..12"),
         ("9999-12-31 23:00 -05:00", None, "outside the years"),
+        ("10.30", BERLIN, "has no day. Write today 10.30"),
+        ("9am", BERLIN, "has no day"),
         ("1930384800", None, "not a time"),
         ("3d", None, r"Write \+3d"),
         ("", None, "not a time"),
@@ -132,7 +154,9 @@ def test_a_shown_time_reads_back_as_the_same_instant(moment, zone):
     assert parse_time(format_time(moment, parse_zone(zone))) == moment.replace(microsecond=0)
 
 
-PIECES = "2031-03-04 0001-01-01 9999-12-31 T 10 :00 99 . , / - + Z UTC am d w now in ago May ² ٣"
+PIECES = (
+    "2031-03-04 0001-01-01 9999-12-31 T 10 :00 99 . , / - + Z UTC am d w now in ago today May ² ٣"
+)
 
 
 @settings(seeded, max_examples=400)

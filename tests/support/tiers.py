@@ -20,6 +20,7 @@ FIRST_TIER = {
     # These start Python processes, at a second or more each.
     "examples/*/test_worker.py": "usual",
     "tests/console/test_demo.py": "usual",
+    "tests/console/test_served_in_browser.py": "usual",
     "tests/contrib/test_django.py": "usual",
     "tests/contrib/test_examples.py": "usual",
     "tests/contrib/test_tracing.py": "usual",

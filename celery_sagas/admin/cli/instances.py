@@ -61,7 +61,9 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
                 "timeouts": detail.timeouts.items,
                 "more_timeouts": detail.timeouts.next is not None,
                 "messages": detail.messages,
+                "more_messages": detail.more_messages,
                 "timeline": detail.timeline,
+                "more_events": detail.more_events,
             }
         )
     else:
@@ -87,6 +89,7 @@ def _echo_saga(detail: SagaDetail, views: Views) -> None:
             "Saga": saga.type,
             "Key": saga.key,
             "Status": saga.status,
+            "Ending": saga.ending,
             "Id": saga.id,
             "Started": views.when(saga.started_at),
             "Updated": views.when(saga.updated_at),
@@ -101,8 +104,8 @@ def _echo_saga(detail: SagaDetail, views: Views) -> None:
     if detail.timeouts.next:
         echo("There are more: see sagas timeouts list --key KEY --all.")
     if detail.messages:
-        echo_section("Messages")
+        echo_section("Messages" + (", only the oldest" if detail.more_messages else ""))
         views.messages(detail.messages)
     if detail.timeline:
-        echo_section("Timeline")
+        echo_section("Timeline" + (", only the latest entries" if detail.more_events else ""))
         views.events(detail.timeline)

@@ -65,9 +65,12 @@ class Views:
 
     def sagas(self, sagas: list[SagaSummary]) -> None:
         echo_table(
-            ("saga", "key", "status", "started", "updated", "id"),
+            ("saga", "key", "status", "ending", "started", "updated", "id"),
             (
-                (s.type, s.key, s.status, self.time(s.started_at), self.when(s.updated_at), s.id)
+                (
+                    *(s.type, s.key, s.status, "aborted" if s.ending == "aborted" else None),
+                    *(self.time(s.started_at), self.when(s.updated_at), s.id),
+                )
                 for s in sagas
             ),
         )
@@ -123,4 +126,4 @@ def flag(timeout: Timeout) -> str | None:
 
 
 def _event(event: Event) -> str:
-    return f"{event.kind} ({event.rejection})" if event.rejection else event.kind
+    return f"{event.kind} ({event.rejection})" if event.rejection else event.label

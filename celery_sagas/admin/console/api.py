@@ -16,6 +16,7 @@ from celery_sagas.admin.console.queries import (
     operations,
 )
 from celery_sagas.admin.console.results import (
+    Event,
     FailedPreview,
     Saga,
     SagaDetail,
@@ -37,7 +38,7 @@ from celery_sagas.admin.console.web.inputs import (
     TimeoutSearch,
     as_text,
 )
-from celery_sagas.admin.console.web.outputs import DueBucket, Event, Page
+from celery_sagas.admin.console.web.outputs import DueBucket, Page
 
 api = Api("celery-sagas console")
 _CHANGE = (404, 409)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from flask import g
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, model_validator
 
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
 from celery_sagas.admin.console.web.inputs import Input, typed_time
@@ -28,7 +28,12 @@ class SagaQuery(Input):
 
 class SagaKey(Input):
     saga: str
-    key: str = ""
+    key: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_key_may_be_left_out(cls, given: dict[str, str]) -> dict[str, str]:
+        return {"key": "", **given}
 
 
 class FailedQuery(Input):

@@ -6,7 +6,7 @@ from typing import Generic
 from pydantic import Field
 
 from celery_sagas.admin.console.web import outputs
-from celery_sagas.admin.console.web.outputs import Event, Headers, Item, Masked, Output, Page, Text
+from celery_sagas.admin.console.web.outputs import Headers, Item, Masked, Output, Page, Text
 
 
 class Status(Output):
@@ -32,6 +32,10 @@ class Status(Output):
 class Timeout(outputs.Timeout):
     name: Text | None
     failed: bool
+
+
+class Event(outputs.Event):
+    label: str = Field(description="As `kind`, but an operator's trigger and a firing differ.")
 
 
 class TimeoutDetail(Output):
@@ -68,6 +72,7 @@ class Saga(Output):
     status: str
     started_at: datetime | None
     updated_at: datetime | None
+    ending: str | None = Field(description="completed or aborted, once its status is completed.")
 
 
 class SagaDetail(Output):
@@ -76,6 +81,8 @@ class SagaDetail(Output):
     timeouts: Page[Timeout]
     messages: list[StoredMessage]
     timeline: list[Event]
+    more_messages: bool
+    more_events: bool
 
 
 class Preview(Output, Generic[Item]):

@@ -1,5 +1,6 @@
 """Keep the passwords in connection strings out of the errors that operators see."""
 
+import json
 import re
 from contextlib import suppress
 
@@ -12,10 +13,21 @@ _PASSWORD = re.compile(
     r"""|(?P<item>(?:password|passwd|pwd)['"]: ?(?P<quote>['"]))(?:\\.|(?!(?P=quote)).)+""",
     re.IGNORECASE,
 )
+_KEPT_FAILURE = re.compile(r'("task_id":"[^"]*","error":)("(?:[^"\\]|\\.)*")')
 
 
 def masked(text: str) -> str:
     return _PASSWORD.sub(lambda m: f"{m['url'] or m['option'] or m['item']}{MASK}", text)
+
+
+def masked_state(state: str) -> str:
+    """A saga may keep the TaskFailed that it was given. The rest of its JSON stays as it is."""
+
+    def mask(found: re.Match[str]) -> str:
+        error = json.loads(found[2])
+        return found[0] if masked(error) == error else found[1] + json.dumps(masked(error))
+
+    return _KEPT_FAILURE.sub(mask, state)
 
 
 def masked_body(type_name: str, body: bytes) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from celery_sagas.admin.operations.causes import FailureKind, cause_of
 from celery_sagas.api.timeouts import Timeout
@@ -42,6 +42,21 @@ class Event:
     operation_id: str | None = None
     rejection: str | None = None
 
+    @property
+    def label(self) -> str:
+        return label(self)
+
+
+def label(event: Any) -> str:
+    """What an operator calls an event, the endpoint's or the monitor's.
+
+    A trigger is stored as a reschedule to that very moment, and a firing as "triggered".
+    """
+    if event.kind == "rescheduled" and event.operation_id:
+        asked = getattr(event, "action", None)
+        return "triggered" if asked == "trigger" or event.due_at == event.at else "rescheduled"
+    return "fired" if event.kind == "triggered" else str(event.kind)
+
 
 @dataclass(frozen=True)
 class TimeoutDetail:
@@ -68,9 +83,12 @@ class SagaSummary:
     type: str
     key: str
     status: str
-    """live, aborting, completed, or waiting (messages are held for it, and it has not started)."""
+    """live, aborting or completed. Before it starts: waiting while messages are held for it, and
+    unstarted once they have given up."""
     started_at: datetime | None
     updated_at: datetime | None
+    ending: str | None = None
+    """completed or aborted, once its status is completed."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +134,9 @@ class SagaDetail:
     """Those held for it, waiting for a retry or failed."""
     timeline: list[Event]
     """The latest events of its key, oldest first."""
+    more_messages: bool = False
+    more_events: bool = False
+    """Whether the list was cut."""
 
 
 @dataclass(frozen=True)

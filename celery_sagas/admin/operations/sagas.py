@@ -10,6 +10,7 @@ from celery_sagas.admin.operations import names, paging
 from celery_sagas.admin.operations.base import Group, event_of
 from celery_sagas.admin.operations.errors import NotFound
 from celery_sagas.admin.operations.filters import SagaFilter, TimeoutFilter
+from celery_sagas.admin.operations.passwords import masked_state
 from celery_sagas.admin.operations.plain import as_text
 from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
@@ -19,6 +20,7 @@ from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.messages import MessageSearch
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
+from celery_sagas.store.store import Store
 
 _STATUSES = {None: None, "live": ("live", "aborting"), "completed": ("completed",), "waiting": ()}
 # A saga may have any number of messages and events.
@@ -49,10 +51,10 @@ class SagaOperations(Group):
     def get_by_id(self, id: str) -> SagaDetail:
         with self._runtime.connect() as store:
             refs = [ref for each in names.ids(id) or () if (ref := store.sagas.locate(each))]
-            rows = store.sagas.read(refs)
-        if not rows:
+            found = _summaries(store, store.sagas.read(refs))
+        if not found:
             raise NotFound(f'No saga has the id "{id}". Its key may be in use by a newer one.')
-        return self._detail(_summary(rows[0]))
+        return self._detail(found[0])
 
     def _find(
         self, where: SagaFilter, after: Sequence[Any] | None, limit: int
@@ -62,12 +64,15 @@ class SagaOperations(Group):
         found: dict[Address, SagaSummary] = {}
         with self._runtime.connect() as store:
             search = SagaSearch(store.sql)
+            if where.status is None:
+                for ref in _unstarted(store, query, after, limit):
+                    found[ref] = SagaSummary(None, ref.saga_type, ref.key, "unstarted", None, None)
             if where.status in (None, "waiting"):
                 for ref in search.awaited(query, after, limit):
                     found[ref] = SagaSummary(None, ref.saga_type, ref.key, "waiting", None, None)
             if where.status != "waiting":
-                for row in search.page(query, after, limit):
-                    found[Address(row.saga_type, row.key)] = _summary(row)
+                for saga in _summaries(store, search.page(query, after, limit)):
+                    found[Address(saga.type, saga.key)] = saga
         # In the order of the stored text, which is the database's.
         return sorted(found.values(), key=lambda saga: (escape(saga.key), saga.type))[:limit]
 
@@ -77,17 +82,42 @@ class SagaOperations(Group):
         with self._runtime.connect() as store:
             now = store.now()
             state = next((row.state for row in store.sagas.read([ref])), None)
-            messages = MessageSearch(store.sql).of_saga(ref, _SHOWN)
-            events = HistorySearch(store.sql).page(history, None, _SHOWN)
+            messages = MessageSearch(store.sql).of_saga(ref, _SHOWN + 1)
+            events = HistorySearch(store.sql).page(history, None, _SHOWN + 1)
         timeouts = TimeoutOperations(self._runtime, self._actor)
         return SagaDetail(
             saga=saga,
-            state=as_text(state) if state else None,
+            state=masked_state(as_text(state)) if state else None,
             timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
-            messages=[self._stored_message(row, now) for row in messages],
-            timeline=[event_of(change) for _, change in reversed(events)],
+            messages=[self._stored_message(row, now) for row in messages[:_SHOWN]],
+            timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
+            more_messages=len(messages) > _SHOWN,
+            more_events=len(events) > _SHOWN,
         )
 
 
-def _summary(row: SagaRow) -> SagaSummary:
-    return SagaSummary(row.id, row.saga_type, row.key, row.status, row.started_at, row.updated_at)
+def _summaries(store: Store, rows: list[SagaRow]) -> list[SagaSummary]:
+    ended = {row.id: row.key for row in rows if row.status == "completed"}
+    query = HistoryQuery(keys=[*ended.values()], saga_ids=[*ended], events=["aborted"])
+    aborts = HistorySearch(store.sql).page(query, None, len(ended)) if ended else []
+    endings = dict.fromkeys(ended, "completed") | {str(c.saga_id): "aborted" for _, c in aborts}
+    return [
+        SagaSummary(
+            r.id, r.saga_type, r.key, r.status, r.started_at, r.updated_at, endings.get(r.id)
+        )
+        for r in rows
+    ]
+
+
+def _unstarted(
+    store: Store, query: SagaQuery, after: Sequence[Any] | None, limit: int
+) -> list[Address]:
+    """Keys whose early messages have failed or, in a search by key, have expired or been dropped."""
+    found = SagaSearch(store.sql).awaited(query, after, limit, in_vain=True)
+    if query.keys:
+        lost = HistoryQuery(False, query.saga_types, query.keys, events=["expired", "ignored"])
+        for _, change in HistorySearch(store.sql).page(lost, None, _SHOWN):
+            key = change.key or ""
+            if not after or (escape(key), change.saga_type) > (escape(after[0]), after[1]):
+                found.append(Address(change.saga_type, key))
+    return found

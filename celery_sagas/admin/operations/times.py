@@ -43,10 +43,14 @@ _DATES = [
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", re.I)
 _CLOCK = re.compile(
     r"(?:T|,? |,? at )(?P<hour>\d\d?)"
-    r"(?::?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,:](?P<fraction>\d+))?)?)?"
+    r"(?:(?:(?P<dot>\.)|[:h]?)(?P<minute>\d\d)"
+    r"(?:(?(dot)\.|:?)(?P<second>\d\d)(?:[.,:](?P<fraction>\d+))?)?)?"
     r"(?: ?(?P<half>[ap])\.?m\.?(?= |$))?",
     re.I | re.A,
 )
+_NEAR_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
+# Zones by these names ignore the summer time that people mean by them, or mean several things.
+_NOT_ZONES = {"EST", "MST", "HST", "CET", "EET", "MET", "WET", "Factory", "localtime"}
 _EXAMPLES = "2031-03-04T10:00Z or 2031-03-04 11:00 +01:00"
 
 
@@ -122,19 +126,21 @@ def parse_time(
     zone: tzinfo | None = None,
     now: datetime | None = None,
     zone_advice: str = "name a time zone",
+    calendar: bool = False,
 ) -> datetime:
     """Read a typed time, refusing one that could mean two instants.
 
     The result has a fixed offset, so that arithmetic on it is not bent by clock changes.
 
     `zone` is for a time that names none, and `zone_advice` tells the user how to give it.
-    With `now`, these are read too: `now`, `+3d`, `in 3 days`, `-2h`, `2 hours ago`.
+    With `now`, these are read too: `now`, `+3d`, `in 3 days`, `-2h`, `2 hours ago`,
+    `tomorrow 9:00`. With `calendar`, their whole days keep the time of day in `zone`.
     """
     typed = _tidy(text)
     try:
-        if now is not None and (distance := _distance(typed)) is not None:
-            return now.astimezone(timezone.utc) + distance
-        local, rest = _wall_time(typed)
+        if now is not None and (distance := _distance(typed, zone if calendar else None)):
+            return distance.applied_to(now)
+        local, rest = _wall_time(typed) if now is None else _near_wall_time(typed, now, zone)
         zone = parse_zone(rest) if rest else zone
         if zone is None:
             raise BadInput(
@@ -190,21 +196,30 @@ def _tidy(text: str) -> str:
 
 @functools.cache
 def _zone_names() -> dict[str, str]:
-    # Names without an area, such as EST, ignore the summer time that people mean by them.
-    return {name.lower(): name for name in available_timezones() if "/" in name}
+    return {name.lower(): name for name in available_timezones() - _NOT_ZONES}
 
 
-def _distance(typed: str) -> timedelta | None:
+def _distance(typed: str, zone: tzinfo | None) -> Shift | None:
     lower = typed.lower()
     if lower == "now":
-        return timedelta(0)
-    if re.fullmatch(r"\d+ ?[a-z]+", lower):
+        return Shift(timedelta(0))
+    if re.fullmatch(r"\d+ ?(?![ap]m$)[a-z]+", lower):
         raise BadInput(f'"{typed}" is a duration. Write +{typed} or -{typed} to count from now.')
     if lower.endswith(" ago"):
-        return -parse_duration(typed[:-4])
+        return parse_shift(typed[:-4], zone).reversed()
     if lower.startswith(("in ", "now")):
-        return parse_duration(typed[3:])
-    return parse_duration(typed) if lower.startswith(("+", "-")) else None
+        return parse_shift(typed[3:], zone)
+    return parse_shift(typed, zone) if lower.startswith(("+", "-")) else None
+
+
+def _near_wall_time(typed: str, now: datetime, zone: tzinfo | None) -> tuple[datetime, str]:
+    """As `_wall_time`, but the date may be a word such as tomorrow."""
+    word, space, after = typed.partition(" ")
+    if word.lower() not in _NEAR_DAYS:
+        return _wall_time(typed)
+    local, rest = _wall_time(f"{now.date()}{space}{after}")
+    today = now.astimezone(parse_zone(rest) if rest else zone or timezone.utc).date()
+    return datetime.combine(today + timedelta(_NEAR_DAYS[word.lower()]), local.time()), rest
 
 
 def _wall_time(typed: str) -> tuple[datetime, str]:
@@ -243,4 +258,6 @@ def _why_unreadable(typed: str) -> str:
             f'"{typed}" is ambiguous: some countries put the day first and some the month. '
             f"Write year, month, day: {_EXAMPLES}."
         )
+    if re.fullmatch(r"\d\d?([:.h]\d\d)+( ?[ap]m)?|\d\d? ?[ap]m", typed, re.I):
+        return f'"{typed}" has no day. Write today {typed}, tomorrow {typed} or 2031-03-04 {typed}.'
     return f'"{typed}" is not a time. Write it like {_EXAMPLES}.'

@@ -24,6 +24,7 @@ class HistoryQuery:
     keys: Sequence[str] | None = None
     saga_ids: Sequence[str] | None = None
     types: Sequence[str] | None = None
+    events: Sequence[str] | None = None
 
 
 class HistorySearch(Part):
@@ -38,6 +39,7 @@ class HistorySearch(Part):
                 (_h.key, query.keys),
                 (_h.saga_id, query.saga_ids),
                 (_h.type, query.types),
+                (_h.event, query.events),
             ),
         )
         if query.timeouts_only:

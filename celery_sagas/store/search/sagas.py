@@ -38,13 +38,16 @@ class SagaSearch(Part):
             SagaRow, paging.page(self._sql, select, (_s.key, _s.saga_type), after, limit)
         )
 
-    def awaited(self, query: SagaQuery, after: Sequence[Any] | None, limit: int) -> list[Address]:
-        """The sagas for which messages are held, in the same order."""
+    def awaited(
+        self, query: SagaQuery, after: Sequence[Any] | None, limit: int, *, in_vain: bool = False
+    ) -> list[Address]:
+        """The sagas for which messages are held, or were until they failed, in the same order."""
+        failed = (_m.kind == "share") & _m.available_at.is_(None)
         select = sa.select(_m.saga_type, _m.key).distinct()
         select = select.where(
             _m.endpoint == ENDPOINT,
             _m.key.is_not(None),
-            _m.held == sa.true(),
+            failed if in_vain else _m.held == sa.true(),
             *paging.matching((_m.saga_type, query.saga_types), (_m.key, query.keys)),
         )
         rows = paging.page(self._sql, select, (_m.key, _m.saga_type), after, limit)

@@ -41,12 +41,15 @@ def query_string(values: dict[str, Any]) -> str:
 
 
 def here() -> str | None:
-    """A list's filters and page, for the `back` of the links that leave it."""
-    return query_string({**request.args.to_dict(), "done": None})[1:] or None
+    """A list's address within the app, for the `back` of the links that leave it."""
+    query = query_string({**request.args.to_dict(), "done": None})
+    return request.path + query if query or request.path.endswith("/history") else None
 
 
 def back_to(endpoint: str, /, **changes: object) -> str:
-    """The list as the visitor left it."""
-    return url_for(endpoint) + query_string(
-        dict(parse_qsl(request.args.get("back", "")), **changes)
-    )
+    """The list as the visitor left it. Only that endpoint's own lists can be named."""
+    path, _, query = request.args.get("back", "").partition("?")
+    address = url_for(endpoint)
+    if request.script_root + path == f"{address}/history":
+        address += "/history"
+    return address + query_string(dict(parse_qsl(query), **changes))

@@ -141,8 +141,11 @@ def _operation(route: Route, content: dict[Any, dict[str, Any]]) -> dict[str, An
         if route.method == "POST":
             operation["requestBody"] = {"required": True, **content[model]}
             continue
-        fields = model.model_json_schema()["properties"].items()
-        operation["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in fields]
+        schema = model.model_json_schema()
+        operation["parameters"] += [
+            {"name": n, "in": "query", "required": n in schema.get("required", ()), "schema": s}
+            for n, s in schema["properties"].items()
+        ]
     return operation
 
 

@@ -12,6 +12,7 @@ from flask import g
 
 from celery_sagas.admin.console.web.passwords import masked
 from celery_sagas.admin.operations import moves
+from celery_sagas.admin.operations.results import label
 from celery_sagas.admin.operations.times import format_relative
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
@@ -36,20 +37,16 @@ def local(moment: datetime) -> datetime:
 
 
 def clock(moment: datetime) -> str:
-    return local(moment).replace(tzinfo=None).isoformat(" ", "seconds")
+    """With its offset, if the viewer's zone alone would not say which instant it is."""
+    shown = local(moment)
+    repeated = shown.replace(fold=0).utcoffset() != shown.replace(fold=1).utcoffset()
+    plain = shown.tzinfo is g.zone and not repeated
+    return (shown.replace(tzinfo=None) if plain else shown).isoformat(" ", "seconds")
 
 
 def typable(moment: datetime) -> str:
     """As short as it can be and still be read back as the same instant."""
-    shown = local(moment)
-    repeated = shown.replace(fold=0).utcoffset() != shown.replace(fold=1).utcoffset()
-    text = shown.isoformat(" ", "seconds") if repeated else clock(moment)
-    return text.removesuffix(" 00:00:00")
-
-
-def is_untouched(typed: str, stored: bytes | str) -> bool:
-    """A text box is filled with the stored JSON, laid out afresh: sending that back is no edit."""
-    return _NEWLINE.split(typed.strip()) == _NEWLINE.split(pretty(stored).strip())
+    return clock(moment).removesuffix(" 00:00:00")
 
 
 def fingerprint(payload: bytes | str) -> str:
@@ -76,7 +73,8 @@ def pretty(payload: str | bytes | None) -> str:
 def excerpt(payload: str | bytes) -> str:
     if len(payload) <= _LONGEST:
         return pretty(payload)
-    return f"{readable(payload[:_LONGEST])}\n\nThis is only its start. The JSON API gives it whole."
+    note = f"[Cut after {_LONGEST:,} of {len(payload):,} characters. The JSON API gives it whole.]"
+    return f"{note}\n\n{readable(payload[:_LONGEST])}\n\n{note}"
 
 
 def _indented(tokens: Iterable[str]) -> Iterator[str]:
@@ -94,7 +92,7 @@ def _indented(tokens: Iterable[str]) -> Iterator[str]:
 
 def is_text(payload: bytes | str | None) -> bool:
     """Whether it would come back from a text box unharmed."""
-    data = payload.encode() if isinstance(payload, str) else payload or b""
+    data = payload.encode(errors="surrogatepass") if isinstance(payload, str) else payload or b""
     return b"\0" not in data and readable(data).encode() == data
 
 
@@ -128,7 +126,12 @@ def headline(cause: str) -> str:
 
 
 def glimpse(payload: bytes) -> str:
-    return readable(payload[:120]) + ("\N{HORIZONTAL ELLIPSIS}" if len(payload) > 120 else "")
+    text = masked(readable(payload[:1000]).replace('","', '", "'))
+    return (
+        text
+        if len(payload) <= 120
+        else f"{text[:120]}\N{HORIZONTAL ELLIPSIS} ({len(payload):,} bytes)"
+    )
 
 
 def number(count: int, cap: int | None = None) -> str:
@@ -161,6 +164,8 @@ FILTERS = {
         fingerprint,
         glimpse,
         headline,
+        label,
+        local,
         number,
         pretty,
         relative,

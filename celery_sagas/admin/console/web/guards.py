@@ -115,6 +115,9 @@ def is_same_origin() -> bool:
 
 def _finish(response: Response) -> Response:
     response.headers.update(_HEADERS)
+    # Behind a TLS proxy, the scheme and host that the router knows are not the visitor's.
+    if response.status_code == 308:
+        response.location = "/" + response.location.removeprefix(request.host_url).lstrip("/")
     if request.endpoint != "static":
         response.headers["Cache-Control"] = "no-store"
     if "csrf_token" in g and response.mimetype == "text/html":

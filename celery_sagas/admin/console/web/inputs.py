@@ -107,7 +107,9 @@ def edited(name: str, stored: Callable[[], bytes]) -> str | None:
 
 def typed_time(text: str | None) -> datetime | None:
     now = g.get("typed_at", g.now)
-    return parse_time(text, zone=g.zone, now=now, zone_advice="write +2h") if text else None
+    if not text:
+        return None
+    return parse_time(text, zone=g.zone, now=now, zone_advice="write +2h", calendar=True)
 
 
 def as_text(value: str | dict[str, Any] | None) -> str | None:

@@ -52,7 +52,6 @@ def create_shell(
     app.jinja_env.filters.update(display.FILTERS, masked=passwords.masked)
     app.jinja_env.filters["masked_headers"] = passwords.masked_headers
     app.jinja_env.tests["text"] = display.is_text
-    app.jinja_env.tests["untouched"] = display.is_untouched
     app.jinja_env.globals.update(
         COUNT_CAP=COUNT_CAP,
         blueprints=app.blueprints,

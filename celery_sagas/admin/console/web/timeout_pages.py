@@ -1,6 +1,7 @@
 """The timeout pages. `g.operations.timeouts` is one endpoint's, or the monitor's whole fleet."""
 
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -8,16 +9,16 @@ from flask import Blueprint, g, redirect, request, url_for
 from werkzeug import Response
 
 from celery_sagas.admin.console.web.chart import Span
-from celery_sagas.admin.console.web.display import is_untouched
 from celery_sagas.admin.console.web.inputs import (
     Change,
     Paging,
     Reschedule,
     TimeoutQuery,
+    edited,
     read_form,
 )
 from celery_sagas.admin.console.web.shell import COUNT_CAP, page
-from celery_sagas.admin.operations import BadInput, NotFound, Page, TimeoutFilter
+from celery_sagas.admin.operations import AlreadyMade, BadInput, NotFound, Page, TimeoutFilter
 from celery_sagas.api.errors import ChangeRejected
 
 
@@ -66,38 +67,60 @@ def show(id: str) -> Response:
     return _timeout_page(id, 200)
 
 
+class _InThePast(Exception):
+    def __init__(self, due: datetime) -> None:
+        self.due = due
+
+
 def change(id: str) -> Response:
     action = request.form.get("action", "")
     try:
         _apply(id, action)
+    except AlreadyMade:
+        pass
+    except _InThePast as warning:
+        return _timeout_page(id, 409, past=warning.due)
     except BadInput as error:
-        return _timeout_page(id, 422, error=str(error), typed=request.form)
+        return _timeout_page(id, 422, error=str(error))
     except ChangeRejected as rejection:
         seen = request.form.get("expected_version", 0, type=int)
         return _timeout_page(id, 409, rejection=rejection, seen=seen)
-    return redirect(url_for(".show", id=id, done=action), 303)
+    return redirect(url_for(".show", id=id, done=action, back=request.args.get("back")), 303)
 
 
 def _apply(id: str, action: str) -> None:
     timeouts = g.operations.timeouts
+    form, timeout = read_form(Reschedule, request.form), timeouts.get(id).timeout
+    form.payload = edited("payload", lambda: timeout.payload if timeout else b"")
+    conditions = form.model_dump(include=set(Change.model_fields))
     if action == "reschedule":
-        form = read_form(Reschedule, request.form)
-        if _payload_untouched(id, form):
-            form.payload = None
-        timeouts.reschedule(id, **form.arguments())
-    elif action in ("trigger", "cancel"):
-        getattr(timeouts, action)(id, **read_form(Change, request.form).model_dump())
+        timeouts.reschedule(id, **_move(form, timeout))
+    elif action == "trigger" and (form.at or form.by):
+        raise BadInput("Trigger now would ignore the time that you typed. Clear it, or save it.")
+    elif action == "trigger":
+        timeouts.trigger(id, **form.model_dump(include={*conditions, "payload"}, exclude_none=True))
+    elif action == "cancel":
+        timeouts.cancel(id, **conditions)
     else:
         raise BadInput(f"{action!r} is not an action. Choose reschedule, trigger or cancel.")
 
 
-def _payload_untouched(id: str, form: Reschedule) -> bool:
-    timeout = g.operations.timeouts.get(id).timeout
-    return timeout is not None and is_untouched(str(form.payload), timeout.payload)
+def _move(form: Reschedule, timeout: Any) -> dict[str, Any]:
+    arguments = form.arguments()
+    if timeout is None or form.expected_version not in (None, timeout.version):
+        return arguments  # The change will be rejected, which says more than any warning.
+    if shift := form.shift():
+        due = shift.applied_to(timeout.due_at)
+        arguments |= {"at": due, "by": None, "expected_version": timeout.version}
+    # The warning holds for the time that it was about, and not for another typed since.
+    warned = request.form.get("warned", "").split() == (form.at or form.by or "").split()
+    if arguments["at"] and arguments["at"] < g.now and not warned:
+        raise _InThePast(arguments["at"])
+    return arguments
 
 
 def _timeout_page(id: str, status: int, **notes: Any) -> Response:
-    context = {"error": None, "rejection": None, "typed": {}, **notes}
+    context = {"error": None, "rejection": None, "past": None, **notes}
     return page("timeout.html", status, detail=g.operations.timeouts.get(id), **context)
 
 
