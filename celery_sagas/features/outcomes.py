@@ -35,7 +35,7 @@ def settle(attempt: Attempt, outcome: Outcome, tell: Tell) -> str | None:
 
 
 def failure_in_brief(body: bytes) -> str:
-    """A TaskFailed's task and exception. The error's text may hold personal data, so it stays out."""
+    """A TaskFailed's task and exception. The error's text may be personal, so it stays out."""
     failure = decode(TaskFailed, body)
     assert isinstance(failure, TaskFailed)
     if failure.timed_out:

@@ -1,4 +1,4 @@
-"""An endpoint with the troubles that the billing one lacks: tasks that fail, and shared messages."""
+"""An endpoint with troubles that the billing one lacks: failing tasks and shared messages."""
 
 from datetime import datetime
 

@@ -112,7 +112,7 @@ def _summaries(store: Store, rows: list[SagaRow]) -> list[SagaSummary]:
 def _unstarted(
     store: Store, query: SagaQuery, after: Sequence[Any] | None, limit: int
 ) -> list[Address]:
-    """Keys whose early messages have failed or, in a search by key, have expired or been dropped."""
+    """Keys whose early messages have failed or, in a search by key, expired or were dropped."""
     found = SagaSearch(store.sql).awaited(query, after, limit, in_vain=True)
     if query.keys:
         lost = HistoryQuery(False, query.saga_types, query.keys, events=["expired", "ignored"])
