@@ -57,7 +57,7 @@ class Runtime(Setup):
         return attempt if attempt and attempt.draft.setup is self else None
 
     def store(self, connection: sa.Connection, *, own: bool = True) -> Store:
-        return Store(self.database.dialect(connection, self.settings.endpoint, self.clock, own=own))
+        return Store(self.database.sql(connection, self.settings.endpoint, self.clock, own))
 
     @contextmanager
     def transaction(self) -> Iterator[Store]:

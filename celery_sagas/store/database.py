@@ -6,14 +6,16 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.store import liveness
 from celery_sagas.store.dialects import dialect_named
+from celery_sagas.store.dialects.base import Clock, Sql, schema_of
 from celery_sagas.store.engines import engine_for, shown
 from celery_sagas.store.sessions import callers, savepoints
 
@@ -34,6 +36,9 @@ class Database:
         self.engine = engine_for(source)
         self.owned = self.engine is not source
         self.dialect = dialect_named(self.engine.dialect.name)
+        self.dialect.check(self.engine)
+        # Where the engine's schema_translate_map puts the tables.
+        self.schema = schema_of(self.engine)
         self._transactional = self._single = self.engine
         if self.dialect.levels and not self.owned:
             self._transactional, self._single = (
@@ -51,17 +56,28 @@ class Database:
     @contextmanager
     def begin(self) -> Iterator[sa.Connection]:
         """A new transaction, committed when the block ends."""
-        with self._transactional.begin() as connection:
+        with self._open(self._transactional) as connection, connection.begin():
             self.dialect.begin(connection)
             yield connection
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
-        with self._single.begin() as connection:
+        with self._open(self._single) as connection, connection.begin():
             if self.owned:
                 self.dialect.skip_begin(connection)
             yield connection
+
+    def sql(self, connection: sa.Connection, endpoint: str, clock: Clock | None, own: bool) -> Sql:
+        """A caller may translate schemas for tables of its own, but ours stay where they are."""
+        schema = self.schema
+        if not own and schema is None and schema_of(connection) is not None:
+            schema = self.engine.dialect.default_schema_name
+        return self.dialect(connection, endpoint, clock, own=own, schema=schema)
+
+    def across_tasks(self) -> AbstractContextManager[None]:
+        """Around a Celery task of ours, whose connection should be there for the next one."""
+        return nullcontext()
 
     def is_nested(self) -> bool:
         """Whether ``begin`` would give a savepoint in a transaction that is already open."""
@@ -131,6 +147,9 @@ class Database:
         if self.owned:
             self.engine.dispose()
 
+    def _open(self, engine: sa.Engine) -> sa.Connection:
+        return liveness.connect(engine) if self.dialect.is_server else engine.connect()
+
     def _aside(self, connection: sa.Connection, work: Callable[[], _T]) -> Callable[[], _T]:
         """The work, made fit for the connection's caller, who may be in ``run_sync`` on a loop."""
         if not connection.dialect.is_async:
@@ -142,7 +161,7 @@ class Database:
     def _autocommits(self, session: object) -> bool:
         """Then it has no transaction to share, and one of our own keeps a change whole."""
         with self.join(session) as connection:
-            return self.dialect(connection, "", None, own=False).autocommits()
+            return self.sql(connection, "", None, False).autocommits()
 
     def _check_same(self, theirs: sa.Connection) -> None:
         def ours() -> tuple[object, ...]:

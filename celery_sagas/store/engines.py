@@ -31,8 +31,8 @@ def create_engine(source: object) -> sa.Engine:
     except (ImportError, sa.exc.NoSuchModuleError) as error:
         raise ConfigurationError(
             f"sagas_database_url needs a driver that is not installed ({error}). Install "
-            f'{dialect.driver_name} and start the URL with "{url.get_backend_name()}+'
-            f'{dialect.driver_name}://".'
+            f'{dialect.drivers[0]} and start the URL with "{url.get_backend_name()}+'
+            f'{dialect.drivers[0]}://".'
         ) from None
     dialect.prepare(engine)
     return engine
@@ -46,7 +46,7 @@ def shown(url: sa.URL) -> str:
 def _async_refusal(problem: str, verb: str, url: sa.URL) -> ConfigurationError:
     # We do not change the driver ourselves: its options, such as those for TLS, would be lost.
     backend = url.get_backend_name()
-    plain = url.set(drivername=f"{backend}+{dialect_named(backend).driver_name}")
+    plain = url.set(drivername=f"{backend}+{dialect_named(backend).drivers[0]}")
     return ConfigurationError(
         f"{problem}, but workers need a synchronous one. {verb} sagas_database_url to "
         f'"{shown(plain)}". Async sessions on that database can still be given to sagas.aio.'

@@ -11,6 +11,7 @@ Fault = Literal["conflict", "outage"]
 _POSTGRESQL_CONFLICTS = ("40P01", "55P03", "40001")
 # Connection errors, a full or failing disk, no free connection, shutdown, a standby, idle time-out.
 _POSTGRESQL_OUTAGES = ("08", "53100", "53300", "58030", "57P0", "25006", "25P03")
+_PG8000_OUTAGES = ("network error", "connection is closed", "Can't create a connection")
 # Lock time-out, deadlock, NOWAIT, a row that changed since it was read.
 _MYSQL_CONFLICTS = {1205, 1213, 3572, 1020}
 # A full disk, no free connection, shutdown, read-only, a killed or lost connection.
@@ -51,6 +52,17 @@ def _postgresql(error: BaseException) -> Fault | None:
         lost = any(cls.__name__ == "OperationalError" for cls in type(error).__mro__)
         # psycopg 3 uses the same class, with no code, for a query with over 65,535 parameters.
         return "outage" if closed or (lost and "number of parameters" not in str(error)) else None
+    return _by_sqlstate(code)
+
+
+def _pg8000(error: BaseException) -> Fault | None:
+    fields = error.args[0] if error.args else ""
+    if isinstance(fields, dict):
+        return _by_sqlstate(fields.get("C", ""))
+    return "outage" if str(fields).startswith(_PG8000_OUTAGES) else None
+
+
+def _by_sqlstate(code: str) -> Fault | None:
     if code in _POSTGRESQL_CONFLICTS:
         return "conflict"
     return "outage" if code.startswith(_POSTGRESQL_OUTAGES) else None
@@ -72,6 +84,7 @@ def _sqlite(error: BaseException) -> Fault | None:
 _BY_DRIVER = {
     "psycopg": _postgresql,
     "psycopg2": _postgresql,
+    "pg8000": _pg8000,
     "pymysql": _mysql,
     "MySQLdb": _mysql,
     "sqlite3": _sqlite,

@@ -1,12 +1,15 @@
 """Creating and upgrading the tables, and checking that this has been done."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from celery_sagas.api.errors import SchemaError
 from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import schema_of
 from celery_sagas.store.tables import VERSION_TABLE
 
 # The newest revision in alembic/versions. Revisions are numbered, so they compare as text.
@@ -26,17 +29,20 @@ def migrate(database: Database, scripts: Path | None = None, table: str = VERSIO
     config = Config()
     config.set_main_option("script_location", str(scripts or _scripts()).replace("%", "%%"))
     head = ScriptDirectory.from_config(config).get_current_head() or ""
-    with _alembic_in_use, database.begin() as connection, database.dialect.migrating(connection):
+    with _alembic_in_use, database.begin() as connection, _migrating(database, connection):
         # In a rolling deploy, newer code may already have gone further.
         if (stored_revision(connection, table) or "") < head:
-            config.attributes.update(connection=connection, version_table=table)
+            config.attributes.update(
+                connection=connection, version_table=table, schema=database.schema
+            )
             command.upgrade(config, "head")
 
 
 def stored_revision(connection: sa.Connection, table: str = VERSION_TABLE) -> str | None:
-    if not sa.inspect(connection).has_table(table):
+    schema = schema_of(connection)
+    if not sa.inspect(connection).has_table(table, schema):
         return None
-    return connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(table)))
+    return connection.scalar(sa.select(sa.table(table, sa.column("version_num"), schema=schema)))
 
 
 def check(database: Database) -> None:
@@ -48,6 +54,19 @@ def check(database: Database) -> None:
             f"The database has {found}, but this version needs revision {REVISION}. "
             "Run `celery -A <app> sagas migrate` (under Django, `manage.py migrate`)."
         )
+
+
+@contextmanager
+def _migrating(database: Database, connection: sa.Connection) -> Iterator[None]:
+    schema, dialect = database.schema, database.dialect
+    if schema and schema not in sa.inspect(connection).get_schema_names():
+        raise SchemaError(
+            f'The engine\'s schema_translate_map puts the saga tables in "{schema}", but there is '
+            "no such schema. Create it, and migrate again."
+        )
+    place = dialect.inside(connection, schema) if schema else nullcontext()
+    with place, dialect.migrating(connection):
+        yield
 
 
 def _scripts() -> Path:

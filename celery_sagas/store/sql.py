@@ -1,5 +1,6 @@
 """Pieces of SQL that compile differently for each database."""
 
+import re
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ from sqlalchemy.types import NullType, TypeDecorator
 
 from celery_sagas.api.limits import escape
 from celery_sagas.store.columns import MYSQL, UtcTime
-from celery_sagas.store.tables import PREFIX
+from celery_sagas.store.tables import PREFIX, metadata
 
 _S = TypeVar("_S", bound="sa.Select[Any]")
 
@@ -112,6 +113,20 @@ def _any_of_array(element: among, compiler: SQLCompiler, **kw: Any) -> str:
     return f"{compiler.process(element.column, **kw)} = ANY(CAST({values} AS {item}[]))"
 
 
+class on_tables(sa.TextClause):
+    """SQL as text, in which the names of our tables follow ``schema_translate_map``."""
+
+    inherit_cache = True
+
+
+@compiles(on_tables)
+def _with_schema(element: on_tables, compiler: Any, **kw: Any) -> str:
+    def qualified(name: re.Match[str]) -> str:
+        return str(compiler.preparer.format_table(metadata.tables[name[0]]))
+
+    return re.sub(rf"\b{PREFIX}\w+", qualified, compiler.visit_textclause(element, **kw))
+
+
 def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
     """The endpoint check for a look-up by id or key.
 
@@ -152,7 +167,7 @@ class delete_using(sa.Delete):
 
 @compiles(delete_using, *MYSQL)
 def _hinted_delete(element: Any, compiler: Any, **kw: Any) -> str:
-    name = element.table.name
+    name = compiler.preparer.format_table(element.table)
     plain: str = compiler.visit_delete(element, **kw)
     return plain.replace(f"FROM {name}", f"{name} FROM {name} {element.hint}", 1)
 

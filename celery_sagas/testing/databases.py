@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, scoped_session
 from celery_sagas.api.errors import InvalidArgument, SagasError, SchemaError
 from celery_sagas.store import schema, tables
 from celery_sagas.store.database import Database
+from celery_sagas.store.dialects.base import schema_of
 from celery_sagas.store.engines import create_engine
 from celery_sagas.store.sessions.callers import connection_of, pretend_commits
 
@@ -69,8 +70,8 @@ class SessionDatabase(Database):
         self._session = session
         connection = self._connection()
         super().__init__(connection.engine)
-        self.suits_threads = False
-        if not sa.inspect(connection).has_table(tables.messages.name):
+        self.suits_threads, self.schema = False, schema_of(connection)
+        if not sa.inspect(connection).has_table(tables.messages.name, self.schema):
             if self.dialect.ddl_commits:
                 raise SchemaError(
                     "The test database has no saga tables, and on MySQL creating them would "

@@ -111,7 +111,8 @@ def _keep_wake_options(task: Any, app: Any) -> None:
 
 def register_tasks(app: Any, host: Host) -> None:
     def wake(outbox: bool = False) -> None:
-        host.loop.work(outbox)
+        with host.runtime.database.across_tasks():
+            host.loop.work(outbox)
 
     def receive(*arguments: Any, **named: Any) -> None:
         data = arguments[0] if len(arguments) == 1 and not named else [arguments, named]
@@ -224,7 +225,8 @@ def _accept_or_keep(
     runtime: Runtime, type_name: str, data: Any, accept: Callable[[Runtime], None]
 ) -> None:
     try:
-        accept(runtime)
+        with runtime.database.across_tasks():
+            accept(runtime)
     except InvalidArgument as problem:
         message_id = data.get("id") if isinstance(data, dict) else None
         body = _dumps(data).encode()

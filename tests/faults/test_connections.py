@@ -24,8 +24,6 @@ def test_children_that_recycle_have_their_own_connections_and_all_reconnect(lab)
         lab.send(*lab.deposits(10))
         lab.database.kill()
         lab.database.start()
-        # A restart can be too quick for the sender to have pinged its own idle connection.
-        lab.sagas.close()
 
     lab.settle()
     uses = {(entry.item, entry.note) for entry in lab.ledger.read("connection")}

@@ -10,7 +10,7 @@ from django.utils.module_loading import module_has_submodule
 from celery_sagas.api.discovery import sagas_in
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.checks import check_settings
-from celery_sagas.contrib.django.database import DjangoDatabase
+from celery_sagas.contrib.django.upgrading import upgrade
 
 
 class SagasConfig(AppConfig):  # type: ignore[misc]
@@ -29,11 +29,7 @@ class SagasConfig(AppConfig):  # type: ignore[misc]
 
 
 def _migrate(using: str, **options: Any) -> None:
+    """For when our migrations are switched off or faked, or the sagas have moved to this alias."""
     # The signal also follows a flush, and then it has no plan.
-    if "plan" not in options or using != sagas.settings.database_alias:
-        return
-    # A URL of their own is not the database that Django is migrating, least of all in a test run.
-    if isinstance(database := sagas._parts.runtime.database, DjangoDatabase):
-        # With foreign keys on, SQLite deletes child rows when a table is rebuilt.
-        with database.django.constraint_checks_disabled():
-            sagas.migrate()
+    if "plan" in options:
+        upgrade(using)

@@ -13,7 +13,9 @@ from django.db import transaction
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
 from celery_sagas.contrib.django import forks
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
+from celery_sagas.contrib.django.spares import Spares
 from celery_sagas.core.recovery import logger
+from celery_sagas.store import liveness
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of
 
@@ -25,6 +27,7 @@ class DjangoDatabase(Database):
         self.alias = alias
         super().__init__(BorrowingEngine(alias, _checked_driver(alias)))
         forks.guard()
+        self._spares = Spares(alias)
 
     @property
     def django(self) -> Any:
@@ -52,6 +55,16 @@ class DjangoDatabase(Database):
         )
         with self._borrowed() as connection, block:
             yield connection
+
+    @contextmanager
+    def across_tasks(self) -> Iterator[None]:
+        # One that is open now is being kept by other means, such as CELERY_DB_REUSE_MAX.
+        if self.django.connection is not None or not self.dialect.is_server:
+            yield
+            return
+        self._spares.give_back()
+        yield
+        self._spares.keep()
 
     def is_nested(self) -> bool:
         return bool(self.django.in_atomic_block)
@@ -127,7 +140,17 @@ class DjangoDatabase(Database):
             with suppress(db.Error):
                 self.django.close()
 
-    close = release
+    def close(self) -> None:
+        self._spares.close()
+        self.release()
+
+    def _drop_if_dead(self) -> None:
+        """Django tests a connection only when a request starts, and only if it is told to."""
+        django = self.django
+        if django.connection is None or not django.autocommit or django.in_atomic_block:
+            return
+        if liveness.is_doubtful(django.connection, vars(django)) and not django.is_usable():
+            self.release()
 
     def _in_transaction(self) -> bool:
         django = self.django
@@ -138,6 +161,8 @@ class DjangoDatabase(Database):
         django = self.django
         # A child process must not inherit an open SQLite file from one of our threads.
         close = not self.dialect.is_server and django.connection is None
+        if self.dialect.is_server:
+            self._drop_if_dead()
         if not django.needs_rollback:
             django.rollback_exc = None
         try:

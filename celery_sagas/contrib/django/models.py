@@ -1,1 +1,1 @@
-"""Django sends ``post_migrate``, which creates the saga tables, only to apps with this module."""
+"""Django sends ``post_migrate`` only to apps with this module."""

@@ -1,6 +1,7 @@
 """The interface behind which each database's ways are kept. An empty method is optional."""
 # ruff: noqa: B027
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from celery_sagas.store.columns import UtcTime
-from celery_sagas.store.sql import NOW, Sweep
+from celery_sagas.store.sql import NOW, Sweep, on_tables
 from celery_sagas.store.tables import messages
 
 _R = TypeVar("_R")
@@ -26,7 +27,7 @@ SERVER_OPTIONS = {"isolation_level": "READ COMMITTED", "pool_size": 10, "max_ove
 _NOW = sa.select(NOW)
 # It steps from lane to lane in the index, however many rows each has.
 _NEXT = f"SELECT min(lane) FROM {messages.name} WHERE endpoint = :p_endpoint"
-_LANES = sa.text(
+_LANES = on_tables(
     f"WITH RECURSIVE lanes(id) AS (SELECT ({_NEXT}) UNION ALL"
     f" SELECT ({_NEXT} AND lane > id) FROM lanes WHERE id IS NOT NULL)"
     f" SELECT id, (SELECT min(available_at) FROM {messages.name}"
@@ -47,9 +48,9 @@ class OldTransaction(NamedTuple):
 class Sql(ABC):
     """One endpoint's statements on one connection."""
 
-    # What SQLAlchemy calls the database, and the driver that we advise.
+    # What SQLAlchemy calls the database, and the drivers that we test. We advise the first.
     names: ClassVar[tuple[str, ...]]
-    driver_name: ClassVar[str]
+    drivers: ClassVar[tuple[str, ...]]
     # Whether creating a table commits the transaction.
     ddl_commits: ClassVar[bool] = False
     # Whether plain reads can be older than a lock that was just taken.
@@ -65,13 +66,21 @@ class Sql(ABC):
     identity_query: ClassVar[str]
 
     def __init__(
-        self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool
+        self,
+        connection: sa.Connection,
+        endpoint: str,
+        clock: Clock | None,
+        *,
+        own: bool,
+        schema: str | None = None,
     ) -> None:
         """With no ``clock``, the time is the database's. A caller's connection is not ``own``."""
         self.connection = connection
         self.endpoint = endpoint
         self.clock = clock
         self.own = own
+        self.schema = schema
+        self._options = {"schema_translate_map": {None: schema}} if schema else {}
         self.driver: Any = connection.connection.dbapi_connection
 
     # Statements
@@ -79,7 +88,9 @@ class Sql(ABC):
     def execute(self, statement: sa.Executable, /, **parameters: Any) -> Any:
         """Run any statement now, and give SQLAlchemy's result."""
         self.flush()
-        return self.connection.execute(statement, self._complete(parameters))
+        return self.connection.execute(
+            statement, self._complete(parameters), execution_options=self._options
+        )
 
     def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
         """Run a module's constant statement, perhaps in one round trip with its neighbours."""
@@ -114,7 +125,7 @@ class Sql(ABC):
             self.flush()
             statement = _insert(type(self), table, fields_of(type(rows[0])), on_conflict, unique)
             values = [{**vars(row), "endpoint": self.endpoint} for row in rows]
-            self.connection.execute(statement, values)
+            self.connection.execute(statement, values, execution_options=self._options)
 
     def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
         """Insert the rows that are not there, and give their values of one column."""
@@ -190,6 +201,17 @@ class Sql(ABC):
         """What tells databases apart, whichever host name, socket or pooler leads to them."""
         return tuple(connection.exec_driver_sql(cls.identity_query).one())
 
+    @classmethod
+    def check(cls, engine: sa.Engine) -> None:
+        """Raise or warn if the engine is of a kind that we cannot vouch for."""
+        if engine.driver not in cls.drivers:
+            logging.getLogger("celery_sagas").warning(
+                'The database driver "%s" is not supported: its deadlocks and outages would spend '
+                "messages' retries. Use %s.",
+                engine.driver,
+                " or ".join(cls.drivers),
+            )
+
     @staticmethod
     @abstractmethod
     def engine_options(url: sa.URL) -> dict[str, Any]: ...
@@ -212,6 +234,11 @@ class Sql(ABC):
         return nullcontext()
 
     @staticmethod
+    def inside(connection: sa.Connection, schema: str) -> AbstractContextManager[None]:
+        """Make it the default schema, since most of what migrations do is not translated."""
+        return nullcontext()
+
+    @staticmethod
     @abstractmethod
     def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
         """With nothing ``changed``, a stored row is only locked."""
@@ -231,6 +258,11 @@ class Part:
 
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
+
+
+def schema_of(source: sa.Engine | sa.Connection) -> str | None:
+    """What its ``schema_translate_map`` gives a table that, like ours, names no schema."""
+    return (source.get_execution_options().get("schema_translate_map") or {}).get(None)
 
 
 def fields_of(row_class: Any) -> tuple[str, ...]:

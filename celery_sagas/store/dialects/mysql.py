@@ -1,11 +1,11 @@
 """MySQL and MariaDB."""
 
+import hashlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -13,14 +13,14 @@ from sqlalchemy.dialects import mysql
 
 from celery_sagas.api.errors import SchemaError
 from celery_sagas.api.ids import new_id
-from celery_sagas.store.columns import MYSQL
-from celery_sagas.store.dialects.base import SERVER_OPTIONS, Rows, Sql
+from celery_sagas.store.columns import MYSQL, Bytes
+from celery_sagas.store.dialects.base import SERVER_OPTIONS, OnConflict, Rows, Sql, fields_of
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import ENDPOINT, Sweep, among, using
 from celery_sagas.store.tables import messages
 
-# A pooled connection that sat idle this long is tested before use; a busy one is not.
-_PING_AFTER = 1.0
+# Half of the 1 MB at which drivers split a batch, as a byte may take two to write.
+_BATCH_BYTES = 500_000
 _IN_TRANSACTION = 1
 _NOT_IN_THIS_STATE, _UNKNOWN_SESSION = 1399, 1094
 _SAVEPOINT = "celery_sagas_seal"
@@ -37,7 +37,7 @@ _LANES = using(
 
 class MySql(Sql):
     names = MYSQL
-    driver_name = "pymysql"
+    drivers = "pymysql", "mysqldb"
     ddl_commits = True
     # A caller's transaction may be REPEATABLE READ.
     reads_snapshots = True
@@ -45,6 +45,22 @@ class MySql(Sql):
     sweeps_in_steps = True
     levels = "READ COMMITTED", "READ COMMITTED"
     identity_query = "SELECT database(), @@hostname, @@port, @@datadir"
+
+    def insert(
+        self,
+        table: sa.Table,
+        rows: Sequence[Any],
+        on_conflict: OnConflict = "fail",
+        unique: tuple[str, ...] = (),
+    ) -> None:
+        if len(rows) < 2:
+            super().insert(table, rows, on_conflict, unique)
+            return
+        many = _many(
+            self.connection.dialect, self.schema, table, fields_of(type(rows[0])), on_conflict
+        )
+        for statement, values in many.statements(self.endpoint, rows):
+            self.connection.exec_driver_sql(statement, values)
 
     def sweep(self, sweep: Sweep, /, **parameters: Any) -> Rows:
         found = self.execute(sweep.find, **parameters).all()
@@ -127,25 +143,12 @@ class MySql(Sql):
         return SERVER_OPTIONS | {"connect_args": {"connect_timeout": 10, "charset": "utf8mb4"}}
 
     @staticmethod
-    def prepare(engine: sa.Engine) -> None:
-        @sa.event.listens_for(engine, "checkin")
-        def note_idle(driver: Any, record: Any) -> None:
-            record.info["idle_since"] = time.monotonic()
-
-        @sa.event.listens_for(engine, "checkout")
-        def ping_if_idle(driver: Any, record: Any, proxy: Any) -> None:
-            now = time.monotonic()
-            if now - record.info.pop("idle_since", now) > _PING_AFTER:
-                try:
-                    engine.dialect.do_ping(driver)
-                except engine.dialect.loaded_dbapi.Error as error:
-                    raise sa.exc.InvalidatePoolError from error
-
-    @staticmethod
     @contextmanager
     def migrating(connection: sa.Connection) -> Iterator[None]:
         # MySQL commits at each DDL statement, so this lock belongs to the connection.
-        name = "CONCAT('celery_sagas.', MD5(DATABASE()))"
+        database = connection.exec_driver_sql("SELECT DATABASE()").scalar() or ""
+        # Every version must give the lock the same name. MySQL 9.6 has no MD5() of its own.
+        name = f"'celery_sagas.{hashlib.md5(database.encode(), usedforsecurity=False).hexdigest()}'"
         if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 600)").scalar():
             raise SchemaError(
                 "Another migration has been running for ten minutes. Try again later."
@@ -155,6 +158,14 @@ class MySql(Sql):
             connection.exec_driver_sql("COMMIT")
         finally:
             connection.exec_driver_sql(f"SELECT RELEASE_LOCK({name})")
+
+    @staticmethod
+    @contextmanager
+    def inside(connection: sa.Connection, schema: str) -> Iterator[None]:
+        # It must not return to the pool: it may have had no default database to go back to.
+        connection.detach()
+        connection.exec_driver_sql(f"USE {connection.dialect.identifier_preparer.quote(schema)}")
+        yield
 
     @staticmethod
     def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
@@ -181,6 +192,59 @@ class MySql(Sql):
         """Clean up, on a connection that may be lost or that SQLAlchemy has given up."""
         with suppress(Exception), self.driver.cursor() as cursor:
             cursor.execute(statement)
+
+
+class _Many:
+    """An INSERT of many rows, which drivers cannot be left to build.
+
+    Most of them send an upsert row by row if it is in the form that MySQL 8 asks for.
+    """
+
+    def __init__(
+        self,
+        dialect: Any,
+        schema: str | None,
+        table: sa.Table,
+        fields: tuple[str, ...],
+        on_conflict: OnConflict,
+    ) -> None:
+        quote, columns = dialect.identifier_preparer.quote, [table.c[name] for name in fields]
+        names = [quote(name) for name in ("endpoint", *fields)]
+        target = ".".join(map(quote, filter(None, (schema, table.name))))
+        self._head = f"INSERT INTO {target} ({', '.join(names)}) VALUES "
+        hexed = dialect.driver == "aiomysql"
+        marks = ("UNHEX(%s)" if hexed and each.type is Bytes else "%s" for each in columns)
+        self._row = f"(%s, {', '.join(marks)})"
+        self._writers = [
+            (each.name, each.type.dialect_impl(dialect).bind_processor(dialect)) for each in columns
+        ]
+        aliased = not dialect.is_mariadb and dialect.server_version_info >= (8, 0, 19)
+        alias, new = (" AS new", "new.{}") if aliased else ("", "VALUES({})")
+        changed = names if on_conflict == "replace" else names[:1]
+        changes = ", ".join(f"{name} = {new.format(name)}" for name in changed)
+        self._tail = "" if on_conflict == "fail" else f"{alias} ON DUPLICATE KEY UPDATE {changes}"
+
+    def statements(
+        self, endpoint: str, rows: Sequence[Any]
+    ) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        values: list[Any] = []
+        count = size = 0
+        for row in rows:
+            given = vars(row)
+            own = [write(given[name]) if write else given[name] for name, write in self._writers]
+            length = sum(len(each) if isinstance(each, str | bytes) else 20 for each in own)
+            if count and size + length > _BATCH_BYTES:
+                yield self._text(count), tuple(values)
+                values, count, size = [], 0, 0
+            values += [endpoint, *own]
+            count, size = count + 1, size + length
+        yield self._text(count), tuple(values)
+
+    def _text(self, count: int) -> str:
+        return self._head + ", ".join([self._row] * count) + self._tail
+
+
+_many = lru_cache(maxsize=256)(_Many)
 
 
 @cache

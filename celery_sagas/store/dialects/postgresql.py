@@ -1,7 +1,6 @@
 """PostgreSQL."""
 
 import itertools
-import selectors
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -16,14 +15,14 @@ from celery_sagas.store.columns import Bytes, Name, UtcTime
 from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
 from celery_sagas.store.dialects.script import Answer, Script, template
-from celery_sagas.store.sql import Sweep
+from celery_sagas.store.sql import Sweep, on_tables
 from celery_sagas.store.tables import metadata
 
-_IDLE, _IN_ERROR = 0, 3
+_IDLE, _OPEN, _IN_ERROR = 0, 2, 3
+_PG8000_STATUSES = {b"T": _OPEN, b"E": _IN_ERROR}
 _MIGRATION_LOCK = 0x5A6A5_5C4E3A
 _REFUSAL = "celery-sagas refuses this commit"
 _MARK = "default_transaction_read_only"
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _seals = itertools.count()
 
 # The statistics of a queue's table say that it is nearly empty, even when it has a backlog.
@@ -43,8 +42,9 @@ _OLDEST = sa.text(
 ).columns(pid=sa.Integer, horizon=sa.String, since=UtcTime, behind=sa.Integer)
 # Below 5,000 rows, a poor plan costs less than the analysis.
 _OUTGROWN = sa.text(
-    "SELECT relname FROM pg_class"
-    " WHERE oid IN (SELECT to_regclass(name) FROM unnest(CAST(:tables AS text[])) name)"
+    "SELECT CAST(CAST(oid AS regclass) AS text) FROM pg_class WHERE oid IN ("
+    " SELECT to_regclass(concat(quote_ident(:schema) || '.', name))"
+    " FROM unnest(CAST(:tables AS text[])) name)"
     " AND pg_stat_get_live_tuples(oid) > greatest(5000, 10 * reltuples)"
     " AND pg_has_role(relowner, 'USAGE')"
 )
@@ -56,14 +56,20 @@ _SEVER = sa.text(
 
 class PostgreSql(Sql):
     names = ("postgresql",)
-    driver_name = "psycopg"
+    drivers = "psycopg", "psycopg2", "pg8000"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
 
     def __init__(
-        self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool
+        self,
+        connection: sa.Connection,
+        endpoint: str,
+        clock: Clock | None,
+        *,
+        own: bool,
+        schema: str | None = None,
     ) -> None:
-        super().__init__(connection, endpoint, clock, own=own)
+        super().__init__(connection, endpoint, clock, own=own, schema=schema)
         # A caller's connection may have any driver, and listeners that expect its statements.
         scripted = own and connection.dialect.driver in ("psycopg", "psycopg2")
         self._script = Script(connection) if scripted else None
@@ -73,7 +79,7 @@ class PostgreSql(Sql):
     def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
         if self._script is None:
             return super().ask(statement, **parameters)
-        compiled = template(statement, tuple(parameters))
+        compiled = template(statement, tuple(parameters), self.schema)
         answer = Answer(self._script, compiled)
         self._script.add(compiled.text(self._complete(parameters)), answer)
         return answer
@@ -82,7 +88,7 @@ class PostgreSql(Sql):
         if self._script is None:
             super().do(statement, **parameters)
         else:
-            compiled = template(statement, tuple(parameters))
+            compiled = template(statement, tuple(parameters), self.schema)
             self._script.add(compiled.text(self._complete(parameters)))
 
     def flush(self) -> None:
@@ -140,12 +146,9 @@ class PostgreSql(Sql):
         self.flush()
 
     def state(self) -> Literal["open", "failed", "ended"]:
-        # This runs twice for each message, and psycopg builds a new ``info`` each time.
-        raw = getattr(self.driver, "pgconn", None)
-        info, mark = (raw, _MARK.encode()) if raw else (self.driver.info, _MARK)
-        if info.transaction_status in (_IDLE, _IN_ERROR):
-            return "ended" if info.transaction_status == _IDLE else "failed"
-        marked = info.parameter_status(mark) in ("on", b"on")
+        status, marked = _known_to(self.driver)
+        if status in (_IDLE, _IN_ERROR):
+            return "ended" if status == _IDLE else "failed"
         if self._marked and not marked:
             self.connection.exec_driver_sql(f"MOVE 0 IN {self._seal}")
         self._marked = marked
@@ -156,9 +159,12 @@ class PostgreSql(Sql):
         return _REFUSAL in str(error) or '"celery_sagas_seal_' in str(error)
 
     def autocommits(self) -> bool:
-        driver, info = self.driver, getattr(self.driver, "info", None)
-        idle = info is None or info.transaction_status == _IDLE
-        return idle and getattr(driver, "autocommit", False) is True
+        if getattr(self.driver, "autocommit", False) is not True:
+            return False
+        driver: Any = self.connection.connection.driver_connection
+        if self.connection.dialect.driver == "asyncpg":
+            return not driver.is_in_transaction()
+        return _known_to(driver)[0] == _IDLE
 
     def sever(self, session: int, since: datetime) -> None:
         self.execute(_SEVER, session=session, since=since)
@@ -172,13 +178,17 @@ class PostgreSql(Sql):
         Planned on an empty table's figures, a batch's statements read the whole backlog, and
         autovacuum may not come again for a minute.
         """
-        if tables := self.execute(_OUTGROWN, tables=list(metadata.tables)).scalars().all():
+        found = self.execute(_OUTGROWN, tables=list(metadata.tables), schema=self.schema)
+        if tables := found.scalars().all():
             # A tenth of the usual sample shows a backlog as well, and holds the caller up less.
             self._say("SET LOCAL default_statistics_target = 10")
             self._say(f"ANALYZE (SKIP_LOCKED) {', '.join(tables)}")
 
     @staticmethod
     def engine_options(url: sa.URL) -> dict[str, Any]:
+        if url.get_driver_name() == "pg8000":
+            # It has none of libpq's options, and its own timeout would cut long statements short.
+            return base.SERVER_OPTIONS | {"connect_args": {}}
         # Notice a server that vanished without closing the connection.
         arguments: dict[str, Any] = {"connect_timeout": 10, "tcp_user_timeout": 30_000}
         arguments |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
@@ -204,6 +214,15 @@ class PostgreSql(Sql):
         yield
 
     @staticmethod
+    @contextmanager
+    def inside(connection: sa.Connection, schema: str) -> Iterator[None]:
+        before = connection.scalar(sa.select(sa.func.current_setting("search_path")))
+        path = sa.func.quote_ident(sa.cast(schema, sa.Text))
+        connection.execute(sa.select(sa.func.set_config("search_path", path, True)))
+        yield
+        connection.execute(sa.select(sa.func.set_config("search_path", before, True)))
+
+    @staticmethod
     def upsert(table: sa.Table, unique: Sequence[str], changed: Sequence[str]) -> sa.Insert:
         return base.on_conflict_update(postgresql.insert(table), unique, changed)
 
@@ -219,12 +238,18 @@ class PostgreSql(Sql):
             self._script.add(text)
 
 
+def _known_to(driver: Any) -> tuple[int, bool]:
+    """The transaction's status, as libpq numbers it, and whether it bears a seal's mark."""
+    # This runs twice for each message, and psycopg builds a new ``info`` each time.
+    if raw := getattr(driver, "pgconn", None):
+        return raw.transaction_status, raw.parameter_status(_MARK.encode()) == b"on"
+    if info := getattr(driver, "info", None):
+        return info.transaction_status, info.parameter_status(_MARK) == "on"
+    status = _PG8000_STATUSES.get(driver._transaction_status, _IDLE)
+    return status, driver.parameter_statuses.get(_MARK) == "on"
+
+
 def _check_out(driver: Any, record: Any, proxy: Any) -> None:
-    # A server that has gone has left its last words, so no round trip is needed to ask.
-    with _Selector() as waiting:
-        waiting.register(driver.fileno(), selectors.EVENT_READ)
-        if waiting.select(0):
-            raise sa.exc.DisconnectionError
     # This undoes skip_begin. Done here, no interruption can leave a transaction without BEGIN.
     if driver.autocommit:
         driver.autocommit = False
@@ -265,13 +290,13 @@ def _from_json(
         f"FROM json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({record})"
     )
     if on_conflict == "skip":
-        skipping = sa.text(f"{sql} ON CONFLICT DO NOTHING RETURNING {unique[0]}")
+        skipping = on_tables(f"{sql} ON CONFLICT DO NOTHING RETURNING {unique[0]}")
         return skipping.columns(sa.column(unique[0], Name()))
     if on_conflict != "fail":
         target = ", ".join(f'"{name}"' for name in unique)
         changes = ", ".join(f"{name} = excluded.{name}" for name in types)
         sql += f" ON CONFLICT ({target}) DO UPDATE SET {changes}"
-    return sa.text(sql + " WHERE false" if on_conflict == "lock" else sql)
+    return on_tables(sql + " WHERE false" if on_conflict == "lock" else sql)
 
 
 def _unpacked(name: str, kind: object) -> str:

@@ -37,8 +37,11 @@ def literal(value: object) -> str:
 
 
 class Template:
-    def __init__(self, statement: Any, names: tuple[str, ...]) -> None:
-        compiled = statement.compile(dialect=_DIALECT, column_keys=list(names))
+    def __init__(self, statement: Any, names: tuple[str, ...], schema: str | None) -> None:
+        moved = {"schema_translate_map": {None: schema}, "render_schema_translate": True}
+        compiled = statement.compile(
+            dialect=_DIALECT, column_keys=list(names), **moved if schema else {}
+        )
         self._text = compiled.string
         self._binds = [
             (name, bind.value, _own(bind.type, "process_bind_param"))

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
+from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.times import utc_now
-from celery_sagas.store.dialects.base import Clock, Rows, Sql, on_conflict_update
+from celery_sagas.store.dialects.base import Clock, Rows, Sql, on_conflict_update, schema_of
 from celery_sagas.store.sql import Sweep
 
 _BUSY_SECONDS = 30
@@ -29,13 +30,19 @@ class _Seal:
 
 class Sqlite(Sql):
     names = ("sqlite",)
-    driver_name = "pysqlite"
+    drivers = ("pysqlite",)
     is_server = False
 
     def __init__(
-        self, connection: sa.Connection, endpoint: str, clock: Clock | None, *, own: bool
+        self,
+        connection: sa.Connection,
+        endpoint: str,
+        clock: Clock | None,
+        *,
+        own: bool,
+        schema: str | None = None,
     ) -> None:
-        super().__init__(connection, endpoint, clock or utc_now, own=own)
+        super().__init__(connection, endpoint, clock or utc_now, own=own, schema=schema)
 
     def sweep(self, sweep: Sweep, /, **parameters: Any) -> Rows:
         return self.ask(_at_once(sweep), **parameters)
@@ -69,6 +76,15 @@ class Sqlite(Sql):
     def identity(cls, connection: sa.Connection) -> tuple[object, ...]:
         path = connection.exec_driver_sql("PRAGMA database_list").all()[0][2]
         return (os.path.realpath(path) if path else id(connection.connection.dbapi_connection),)
+
+    @classmethod
+    def check(cls, engine: sa.Engine) -> None:
+        super().check(engine)
+        if (schema := schema_of(engine)) not in (None, "main"):
+            raise ConfigurationError(
+                f'The engine\'s schema_translate_map puts the saga tables in "{schema}", but on '
+                "SQLite they must be in the main database. Give Sagas an engine without that entry."
+            )
 
     @staticmethod
     def engine_options(url: sa.URL) -> dict[str, Any]:

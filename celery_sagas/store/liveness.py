@@ -1,0 +1,58 @@
+"""Finding, before it is used, that a connection died while it was idle.
+
+Trying again afterwards would not do: a statement that commits by itself may have got through.
+"""
+
+import selectors
+import time
+from collections.abc import MutableMapping
+from typing import Any
+
+import sqlalchemy as sa
+
+# A server that vanished, or a firewall that forgot the connection, has said nothing.
+_TRUSTED_SECONDS = 5.0
+_LAST_USE = "celery_sagas.last_use"
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+def connect(engine: sa.Engine) -> sa.Connection:
+    """A connection from the pool, whether or not that was set to test them."""
+    try:
+        return _tested(engine.connect())
+    except sa.exc.DBAPIError as error:
+        if not error.connection_invalidated:
+            raise
+    # SQLAlchemy has now given up on all of the pool's older connections.
+    return engine.connect()
+
+
+def is_doubtful(driver: Any, notes: MutableMapping[str, Any]) -> bool:
+    """Whether an idle connection is worth a round trip to test. Its use is put in ``notes``."""
+    now = time.monotonic()
+    last, notes[_LAST_USE] = notes.get(_LAST_USE, now), now
+    return now - last > _TRUSTED_SECONDS or _has_spoken(driver)
+
+
+def _tested(connection: sa.Connection) -> sa.Connection:
+    try:
+        if is_doubtful(connection.connection.dbapi_connection, connection.info):
+            connection.exec_driver_sql("SELECT 1")
+            connection.rollback()
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _has_spoken(driver: Any) -> bool:
+    """A server that shuts down or ends a session makes its socket readable."""
+    # pg8000 and PyMySQL give their sockets no public name.
+    socket = getattr(driver, "_usock", None) or getattr(driver, "_sock", None) or driver
+    try:
+        with _Selector() as waiting:
+            waiting.register(socket.fileno(), selectors.EVENT_READ)
+            return bool(waiting.select(0))
+    except Exception:
+        # It is closed, or the driver does not show it.
+        return True
