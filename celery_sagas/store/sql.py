@@ -103,7 +103,8 @@ class _Array(TypeDecorator[list[Any]]):
 @compiles(among)
 def _in_list(element: among, compiler: SQLCompiler, **kw: Any) -> str:
     values: Any = sa.bindparam(element.parameter, expanding=True, type_=element.column.type)
-    return compiler.process(element.column.in_(values), **kw)
+    # For an empty list this is two conditions, and a NOT must cover both.
+    return f"({compiler.process(element.column.in_(values), **kw)})"
 
 
 @compiles(among, "postgresql")
