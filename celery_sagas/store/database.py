@@ -39,11 +39,8 @@ class Database:
         self.dialect.check(self.engine)
         # Where the engine's schema_translate_map puts the tables.
         self.schema = schema_of(self.engine)
-        self._transactional = self._single = self.engine
-        if self.dialect.levels and not self.owned:
-            self._transactional, self._single = (
-                self.engine.execution_options(isolation_level=each) for each in self.dialect.levels
-            )
+        # An engine of our own has its isolation level already.
+        self._transactional, self._single = (not self.owned and self.dialect.levels) or (None, None)
         self._accepted: weakref.WeakSet[Any] = weakref.WeakSet([self.engine.pool])
         # Otherwise it has one connection, or in memory a separate database for each thread.
         self.suits_threads = not isinstance(
@@ -147,8 +144,14 @@ class Database:
         if self.owned:
             self.engine.dispose()
 
-    def _open(self, engine: sa.Engine) -> sa.Connection:
-        return liveness.connect(engine) if self.dialect.is_server else engine.connect()
+    def _open(self, level: str | None) -> sa.Connection:
+        engine = self.engine
+        connection = liveness.connect(engine) if self.dialect.is_server else engine.connect()
+        try:
+            return connection.execution_options(isolation_level=level) if level else connection
+        except BaseException:
+            connection.close()
+            raise
 
     def _aside(self, connection: sa.Connection, work: Callable[[], _T]) -> Callable[[], _T]:
         """The work, made fit for the connection's caller, who may be in ``run_sync`` on a loop."""

@@ -2,11 +2,19 @@ import json
 import textwrap
 
 import pytest
+import sqlalchemy as sa
+from celery import Celery
 
-from tests.contrib.processes import python
+from celery_sagas import Message, Sagas
+from tests.contrib.processes import ROOT, python
+from tests.support.brokers import isolated_settings
 
 PROJECT = "tests.contrib.django_project"
-DRIVERS = ["sqlite", "postgresql+psycopg", "postgresql+psycopg2", "mysql+pymysql"]
+DRIVERS = ["sqlite", "postgresql+psycopg", "postgresql+psycopg2", "mysql"]
+
+
+class NoteSession(Message):
+    number: int
 
 
 def environment(url, **settings):
@@ -19,11 +27,13 @@ def environment(url, **settings):
 
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
-    url = f"{driver}://{new_database(driver.partition('+')[0]).partition('://')[2]}"
+    url = new_database(driver.partition("+")[0])
+    if "+" in driver:
+        url = f"{driver}://{url.partition('://')[2]}"
     # With DEBUG on, Django formats each of our statements for its log, which can fail too.
     command = ("test", "--noinput", "--debug-mode", f"{PROJECT}.cases")
     output = python("-m", "django", *command, env=environment(url))
-    assert "Ran 29 tests" in output
+    assert "Ran 31 tests" in output
 
 
 def test_the_fixture_works_with_pytest_django(sqlite_url):
@@ -111,3 +121,81 @@ def test_a_configured_project_shares_one_endpoint_on_the_chosen_alias(own_sagas_
         own._parts.loop.work()
     """
     assert python("-c", textwrap.dedent(script), cwd=tmp_path) == "kept: True\n"
+
+
+def test_migrate_check_and_plan_know_when_the_saga_tables_are_due(sqlite_url):
+    script = """
+        import django
+        django.setup()
+        from django.core.management import call_command
+        from django.db import connection
+        from django.db.migrations.loader import MigrationLoader
+        from celery_sagas.contrib.django import sagas
+        from celery_sagas.store import schema
+
+        def passes():
+            try:
+                return call_command("migrate", check_unapplied=True) is None
+            except SystemExit:
+                return False
+
+        [(_, newest)] = MigrationLoader(None).graph.leaf_nodes("celery_sagas")
+        assert newest.startswith(schema.REVISION), "contrib/django/migrations needs a new file"
+        assert not passes()
+        call_command("migrate", plan=True)
+        assert not any("sagas" in name for name in connection.introspection.table_names())
+        call_command("migrate", verbosity=0)
+        assert passes()
+        call_command("makemigrations", "celery_sagas", check_changes=True)
+        # Going back loses nothing.
+        call_command("migrate", "celery_sagas", "zero", verbosity=0)
+        assert not passes()
+        schema.check(sagas._parts.runtime.database)
+    """
+    output = python("-c", textwrap.dedent(script), env=environment(sqlite_url))
+    assert "Create or upgrade the saga tables" in output
+
+
+@pytest.mark.parametrize(
+    ("database", "pool"),
+    [("postgresql", "prefork"), ("postgresql", "gevent"), ("mysql", "threads")],
+)
+def test_a_worker_keeps_its_connection_from_one_lone_message_to_the_next(
+    database, pool, new_database, any_broker_url, new_endpoint, saga_worker, saga_wait
+):
+    url = new_database(database)
+    celery = isolated_settings(any_broker_url, new_endpoint(any_broker_url))
+    settings = {f"CELERY_{name.upper()}": value for name, value in celery.items()}
+    env = environment(url, **settings)
+    python("-m", "django", "migrate", "--run-syncdb", "--skip-checks", env=env)
+    worker = saga_worker(PROJECT, env=env, pool=pool, concurrency=1, cwd=ROOT)
+    app = Celery(set_as_current=False, changes={**celery, "sagas_database_url": url})
+    sender, engine = Sagas(app), sa.create_engine(url, poolclass=sa.NullPool)
+
+    def sql(query):
+        with engine.connect() as connection:
+            return connection.exec_driver_sql(query).scalars().all()
+
+    def session_of_a_handler():
+        before = sql("SELECT text FROM depot_entry")
+        sender.send(NoteSession(number=len(before)))
+        [entry] = saga_wait(lambda: set(sql("SELECT text FROM depot_entry")) - set(before))
+        return entry.split()[1]
+
+    [kept] = {session_of_a_handler() for _ in range(10)}
+
+    # The app's own task gets a new connection, as Celery promises, and ours is not left beside it.
+    app.send_task("depot.note_session")
+    [entry] = saga_wait(lambda: sql("SELECT text FROM depot_entry WHERE left(text, 4) = 'task'"))
+    assert entry.split()[1] != kept
+    sessions = {
+        "postgresql": "SELECT pid FROM pg_stat_activity",
+        "mysql": "SELECT id FROM information_schema.processlist",
+    }
+    saga_wait(lambda: int(kept) not in sql(sessions[database]))
+
+    assert session_of_a_handler() != kept
+    assert worker.stop() == 0
+    assert "Traceback" not in worker.logs()
+    sender.close()
+    app.close()

@@ -39,8 +39,9 @@ class Driven:
     def __init__(self, url, *code, endpoint=None, **settings):
         app = Celery(endpoint or unique_name(), set_as_current=False)
         app.conf.update({f"sagas_{name}": value for name, value in settings.items()})
-        app.conf.sagas_database_url = url
-        self.sagas = Sagas(app)
+        engine = url if isinstance(url, sa.Engine) else None
+        app.conf.sagas_database_url = None if engine else url
+        self.sagas = Sagas(app, engine=engine)
         for each in code:
             (self.sagas.register if isinstance(each, type) else self.sagas.handler)(each)
         self.now = utc_now()
@@ -106,10 +107,10 @@ class Driven:
 
 @contextmanager
 def migrated_database(kind, folder):
-    assert kind in (*DATABASES, "psycopg2")
-    with fresh_database("postgresql" if kind == "psycopg2" else kind, folder) as url:
-        if kind == "psycopg2":
-            url = sa.make_url(url).set(drivername="postgresql+psycopg2").render_as_string(False)
+    """`kind` is a database, or one of PostgreSQL's other drivers."""
+    with fresh_database(kind if kind in DATABASES else "postgresql", folder) as url:
+        if kind not in DATABASES:
+            url = sa.make_url(url).set(drivername=f"postgresql+{kind}").render_as_string(False)
         driven = Driven(url)
         driven.sagas.migrate()
         driven.sagas.close()

@@ -37,8 +37,9 @@ class Spares:
         if django.connection is None and not django.in_atomic_block:
             with suppress(IndexError):
                 django.connection = self._kept[os.getpid()].pop()
-                # In a pool of threads or greenlets, this wrapper may never have connected.
-                django.autocommit = True
+                # As connecting would. This thread's wrapper may be new, or may have lost another.
+                django.autocommit, django.run_on_commit = True, []
+                django.closed_in_transaction = django.needs_rollback = django.errors_occurred = False
 
     def close(self) -> None:
         for driver in self._kept.pop(os.getpid(), ()):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from unittest import mock, skipIf
@@ -19,6 +20,7 @@ from django.urls import path
 from celery_sagas import ChangeRejected, InvalidArgument, signals
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.testing import SagaTestMixin
+from celery_sagas.store import liveness
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.pace import Pace
 from tests.contrib.django_project.depot.models import Entry
@@ -31,6 +33,7 @@ from tests.contrib.django_project.depot.sagas import (
     cut_connection,
     fail,
     hooks,
+    session_id,
 )
 from tests.support.servers import unique_name
 
@@ -151,6 +154,12 @@ class Sending(Case):
         transaction.rollback()
 
     @needs_a_server
+    def test_a_send_after_a_restart_works(self):
+        cut_connection()
+        sagas.send(Write(text="a"))
+        assert waiting() == 1
+
+    @needs_a_server
     def test_a_lost_connection_raises_djangos_own_error(self):
         with self.assertRaises(db.OperationalError), transaction.atomic():
             cut_connection()
@@ -235,9 +244,31 @@ class Attempt(Case):
         dispatcher = Dispatcher(sagas._parts.runtime)
         dispatcher.tick()
         cut_connection()
-        with self.assertRaisesRegex(Exception, "(?i)connection|gone away"):
-            dispatcher.tick()
         assert dispatcher.tick() is False
+        with mock.patch.object(liveness, "is_doubtful", return_value=False):
+            cut_connection()
+            with self.assertRaisesRegex(Exception, "(?i)connection|gone away"):
+                dispatcher.tick()
+            assert dispatcher.tick() is False
+
+    @needs_a_server
+    def test_a_kept_connection_serves_a_thread_that_lost_its_own_in_a_transaction(self):
+        database = sagas._parts.runtime.database
+
+        def wake_up():
+            with database.across_tasks():
+                work()
+                return session_id()
+
+        sagas.send(Write(text="a"))
+        with ThreadPoolExecutor(1) as other:
+            kept = other.submit(wake_up).result()
+        sagas.send(Write(text="b"))
+        with transaction.atomic():
+            connection.close()
+        assert wake_up() == kept
+        assert (entries(), sagas.failed.list()) == (["a", "b"], [])
+        database.close()
 
     def test_a_forked_child_uses_a_connection_of_its_own(self):
         sagas.send(Write(text="parent"))

@@ -20,7 +20,7 @@ main = {
     "PASSWORD": url.password or "",
     "HOST": url.host or "",
     "PORT": url.port or "",
-    "OPTIONS": {"init_command": "SET time_zone = '-05:00'"} if driver == "pymysql" else {},
+    "OPTIONS": {"init_command": "SET time_zone = '-05:00'"} if "mysql" in driver else {},
     "TEST": {"NAME": f"{url.database}_test"},
 }
 DATABASES = {"default": main, "other": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}

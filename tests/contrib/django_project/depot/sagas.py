@@ -3,6 +3,7 @@ from datetime import datetime
 from functools import partial
 
 import sqlalchemy as sa
+from celery import shared_task
 from django.db import IntegrityError, connection, connections, transaction
 
 from celery_sagas import Context, Message, Saga, on_timeout, starts
@@ -46,12 +47,16 @@ def fail():
     raise RuntimeError("on purpose")
 
 
-def cut_connection():
-    """End this thread's session from the server's side."""
+def session_id():
     postgresql = connection.vendor == "postgresql"
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_backend_pid()" if postgresql else "SELECT connection_id()")
-        (session,) = cursor.fetchone()
+        return cursor.fetchone()[0]
+
+
+def cut_connection():
+    """End this thread's session from the server's side."""
+    postgresql, session = connection.vendor == "postgresql", session_id()
     second = connections.create_connection("default")
     with second.cursor() as cursor:
         cursor.execute(
@@ -102,3 +107,17 @@ def write(message: Write, ctx: Context) -> None:
     if message.then == "disconnect" and attempts.count(message.text) == 1:
         cut_connection()
         Entry.objects.create(text="never")
+
+
+class NoteSession(Message):
+    number: int
+
+
+@sagas.handler
+def note_session(message: NoteSession, ctx: Context) -> None:
+    Entry.objects.create(text=f"{message.number} {session_id()}")
+
+
+@shared_task(name="depot.note_session")
+def note_a_tasks_session():
+    Entry.objects.create(text=f"task {session_id()}")

@@ -1,0 +1,55 @@
+"""Batches on MySQL and MariaDB, by the server's own count of statements."""
+
+import pytest
+import sqlalchemy as sa
+
+from celery_sagas import Message
+from celery_sagas.store.dialects.mysql import MySql
+from tests.engine.parts import Open, diary
+
+pytestmark = pytest.mark.parametrize("url", ["mysql"], indirect=True)
+
+
+def inserts_of(e, work):
+    def count():
+        assert e.engine.pool.checkedin() <= 1, "A second connection's would not be counted."
+        with e.engine.connect() as connection:
+            return int(connection.exec_driver_sql("SHOW STATUS LIKE 'Com_insert'").one()[1])
+
+    before = count()
+    work()
+    return count() - before
+
+
+def test_a_batch_of_fifty_sagas_takes_as_many_inserts_as_one_of_two(url, endpoint):
+    e = endpoint(url, diary())
+
+    def inserts(count):
+        e.sagas._parts.loop.pace.seconds_each = 0.0
+        e.send_many([Open(key=f"{count}-{n}", after=1000) for n in range(count)])
+        return inserts_of(e, e.sagas._parts.loop.step)
+
+    assert inserts(50) == inserts(2) > 0
+    assert len(e.rows("timeouts")) == 52
+
+
+def test_a_batch_that_is_larger_than_a_packet_is_split(url, endpoint):
+    class Large(Message):
+        n: int
+        text: str
+
+    e = endpoint(url)
+    [packet] = e.sql("SELECT @@max_allowed_packet")
+    messages = [Large(n=n, text="'" * 900_000) for n in range(packet // 1_800_000 + 2)]
+    e.send_many([Open(), Open(), *messages, Open()])
+    stored = [row.body for row in sorted(e.rows("messages"), key=lambda row: row.seq)]
+    assert stored[2:-1] == [each.model_dump_json().encode() for each in messages]
+    assert len(stored) == len(messages) + 3
+
+
+def test_the_migration_lock_has_the_name_that_the_release_gives_it(url):
+    engine = sa.create_engine(sa.make_url(url).set(database="mysql"), poolclass=sa.NullPool)
+    # What MD5('mysql') gives, on servers that have it.
+    used = "SELECT IS_USED_LOCK('celery_sagas.81c3b080dad537de7e10e0987a4bf52e') = connection_id()"
+    with engine.connect() as connection, MySql.migrating(connection):
+        assert connection.exec_driver_sql(used).scalar() == 1
