@@ -40,7 +40,8 @@ class Database:
         # Where the engine's schema_translate_map puts the tables.
         self.schema = schema_of(self.engine)
         # An engine of our own has its isolation level already.
-        self._transactional, self._single = (not self.owned and self.dialect.levels) or (None, None)
+        levels = None if self.owned else self.dialect.levels
+        self._transactional, self._single = levels or ("", "")
         self._accepted: weakref.WeakSet[Any] = weakref.WeakSet([self.engine.pool])
         # Otherwise it has one connection, or in memory a separate database for each thread.
         self.suits_threads = not isinstance(
@@ -144,7 +145,7 @@ class Database:
         if self.owned:
             self.engine.dispose()
 
-    def _open(self, level: str | None) -> sa.Connection:
+    def _open(self, level: str) -> sa.Connection:
         engine = self.engine
         connection = liveness.connect(engine) if self.dialect.is_server else engine.connect()
         try:

@@ -39,7 +39,9 @@ class Spares:
                 django.connection = self._kept[os.getpid()].pop()
                 # As connecting would. This thread's wrapper may be new, or may have lost another.
                 django.autocommit, django.run_on_commit = True, []
-                django.closed_in_transaction = django.needs_rollback = django.errors_occurred = False
+                django.closed_in_transaction = django.needs_rollback = django.errors_occurred = (
+                    False
+                )
 
     def close(self) -> None:
         for driver in self._kept.pop(os.getpid(), ()):
