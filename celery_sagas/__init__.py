@@ -4,30 +4,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from celery_sagas.api.calls import Call
     from celery_sagas.api.context import Context
+    from celery_sagas.api.cron import ScheduledTask
     from celery_sagas.api.decorators import handles, on_not_found, on_timeout, starts
     from celery_sagas.api.errors import (
+        AskFailed,
+        AskTimeout,
         BrokerUnavailable,
         ChangeRejected,
         ConfigurationError,
         DeclarationError,
         InvalidArgument,
         NotFound,
+        NotIndexed,
+        Rejected,
         SagasError,
         SchemaError,
         Unrecoverable,
     )
     from celery_sagas.api.failures import FailedMessage
+    from celery_sagas.api.flow import Abort, CallFailed, Flow, SleepCancelled
     from celery_sagas.api.history import Change
+    from celery_sagas.api.instances import Instance, JournalEntry
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
     from celery_sagas.api.times import local_time
+    from celery_sagas.api.workflow import Workflow, workflow
     from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
 
 __all__ = [
+    "Abort",
+    "AskFailed",
+    "AskTimeout",
     "BrokerUnavailable",
+    "Call",
+    "CallFailed",
     "Change",
     "ChangeRejected",
     "Client",
@@ -35,22 +49,31 @@ __all__ = [
     "Context",
     "DeclarationError",
     "FailedMessage",
+    "Flow",
+    "Instance",
     "InvalidArgument",
+    "JournalEntry",
     "Message",
     "NotFound",
+    "NotIndexed",
+    "Rejected",
     "Saga",
     "Sagas",
     "SagasError",
+    "ScheduledTask",
     "SchemaError",
+    "SleepCancelled",
     "TaskFailed",
     "TaskSucceeded",
     "Timeout",
     "Unrecoverable",
+    "Workflow",
     "handles",
     "local_time",
     "on_not_found",
     "on_timeout",
     "starts",
+    "workflow",
 ]
 
 # Imported on first use, since every pytest run and `celery` command loads this package.
@@ -60,6 +83,10 @@ _MODULES = {
     "api.context": ("Context",),
     "api.decorators": ("handles", "on_not_found", "on_timeout", "starts"),
     "api.errors": (
+        "AskFailed",
+        "AskTimeout",
+        "NotIndexed",
+        "Rejected",
         "BrokerUnavailable",
         "ChangeRejected",
         "ConfigurationError",
@@ -70,6 +97,11 @@ _MODULES = {
         "SchemaError",
         "Unrecoverable",
     ),
+    "api.calls": ("Call",),
+    "api.cron": ("ScheduledTask",),
+    "api.flow": ("Abort", "CallFailed", "Flow", "SleepCancelled"),
+    "api.instances": ("Instance", "JournalEntry"),
+    "api.workflow": ("Workflow", "workflow"),
     "api.failures": ("FailedMessage",),
     "api.history": ("Change",),
     "api.message": ("Message", "TaskFailed", "TaskSucceeded"),

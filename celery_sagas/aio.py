@@ -13,12 +13,12 @@ from datetime import datetime, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from celery_sagas.features.asking import Question
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Signature
+from celery_sagas.features.asking import Question
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
@@ -82,7 +82,14 @@ class AsyncSagas:
         """Store an event for this endpoint's receivers and every endpoint in its route."""
         return await self._twin("publish", locals())
 
-    async def enqueue(self, signature: Signature, *, session: AnySession | None = None, limit: str | None = None, share: object = None) -> str:
+    async def enqueue(
+        self,
+        signature: Signature,
+        *,
+        session: AnySession | None = None,
+        limit: str | None = None,
+        share: object = None,
+    ) -> str:
         """Publish a Celery task if the transaction commits. Returns the task id."""
         return await self._twin("enqueue", locals())
 
@@ -111,9 +118,9 @@ class AsyncSagas:
     async def find(
         self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
     ) -> list[_S]:
-        """The live sagas that hold all these values in their lookups, in the order of their keys."""
+        """The live sagas that hold all these values in their lookups, ordered by key."""
         find = partial(self._sagas.find, cls, limit=limit, after=after, **where)
-        return await (await self._runtime()).database.off_loop(find)
+        return cast("list[_S]", await (await self._runtime()).database.off_loop(find))
 
     @overload
     async def ask(

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery_sagas.worker.keeper import Keeper
 from celery_sagas import signals
 from celery_sagas.api.discovery import sagas_in
 from celery_sagas.api.errors import ConfigurationError
@@ -24,6 +23,7 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.worker.bootsteps import WorkerSetup
 from celery_sagas.worker.eager import EagerAwareListener, EagerAwarePublisher
+from celery_sagas.worker.keeper import Keeper
 from celery_sagas.worker.logs import tag_records
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.tasks import register_tasks

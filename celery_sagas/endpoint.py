@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
-from celery_sagas.api.cron import Cron
-from celery_sagas.api.saga import saga_class
-from celery_sagas.features import lookups, naming, schedules
-from celery_sagas.features.asking import Question
-from celery_sagas.features.schedules import ScheduleList
-from celery_sagas.features.call_list import CallList
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
 from celery_sagas.api.context import Context
+from celery_sagas.api.cron import Cron
 from celery_sagas.api.decorators import Limits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.flow import Flow
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
-from celery_sagas.api.saga import Saga
+from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
+from celery_sagas.api.workflow import Receives, Workflow, workflow
 from celery_sagas.assembly import Assembly
-from celery_sagas.features import callers
+from celery_sagas.features import callers, lookups, naming, schedules
+from celery_sagas.features.asking import Question
+from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
+from celery_sagas.features.instance_list import InstanceList
+from celery_sagas.features.schedules import ScheduleList
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store import schema
 
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 
 _S = TypeVar("_S", bound=Saga)
 _M = TypeVar("_M", bound=Message)
+_T = TypeVar("_T")
+_R = TypeVar("_R", bound="type[Saga] | Workflow[Any, Any]")
 _H = TypeVar("_H", bound=Callable[[Any, Context], None])
 _W = TypeVar("_W", bound=Middleware)
 
@@ -99,12 +102,29 @@ class Sagas:
 
     # Declaring
 
-    def register(self, saga: type[_S], /, *more: type[Saga]) -> type[_S]:
-        """Register saga classes. It also works as a class decorator."""
+    def register(self, saga: _R, /, *more: type[Saga] | Workflow[Any, Any]) -> _R:
+        """Register saga classes and workflows. It also works as a decorator."""
         self._own_parts.declared.add_saga(saga)
         for each in more:
             self._own_parts.declared.add_saga(each)
         return saga
+
+    def workflow(
+        self,
+        *,
+        key: str | Sequence[str],
+        receives: Receives = (),
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        if_completed: Literal["restart", "ignore"] = "restart",
+        attempts: int | None = None,
+        time_limit: times.Delay | None = None,
+        journal: Literal["events", "full"] | None = None,
+        retention: times.Delay | None = None,
+    ) -> Callable[[Callable[[Flow, _M], Coroutine[Any, Any, _T]]], Workflow[_M, _T]]:
+        """Declare a workflow, as ``celery_sagas.workflow`` does, and register it."""
+        options: dict[str, Any] = {k: v for k, v in locals().items() if k != "self"}
+        return lambda function: self.register(workflow(**options)(function))
 
     @overload
     def handler(self, function: _H) -> _H: ...
@@ -246,7 +266,7 @@ class Sagas:
         limit: str | None = None,
         share: object = None,
     ) -> str:
-        """Publish a Celery task if the transaction commits, when ``limit`` allows. Returns its id."""
+        """Publish a task if the transaction commits, when ``limit`` allows. Returns its id."""
         return callers.post(
             self._parts.runtime,
             session,
@@ -289,7 +309,7 @@ class Sagas:
 
     def state(self, cls: type[_S], key: object) -> _S | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
-        return cast("_S | None", callers.state(self._parts.runtime, cls, key))
+        return cast("_S | None", callers.state(self._parts.runtime, saga_class(cls), key))
 
     def find(
         self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
@@ -298,13 +318,19 @@ class Sagas:
 
         For the next page, pass the last one as ``after``.
         """
-        return cast("list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after))
+        return cast(
+            "list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after)
+        )
 
     def reindex(self, cls: type[Saga], *, progress: Callable[[int], None] | None = None) -> int:
         """Put a type's live instances in its lookups, and return how many. It can be resumed."""
         runtime = self._parts.runtime
         saga = naming.definition(runtime.registry, saga_class(cls))
         return lookups.reindex(runtime, saga, progress or (lambda _: None))
+
+    @property
+    def instances(self) -> InstanceList:
+        return InstanceList(self._parts.runtime)
 
     @property
     def schedules(self) -> ScheduleList:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
-from celery_sagas.core.decide import Attempt, current_attempt
+from celery_sagas.core.decide import Attempt, current_attempt, on_direct_effect
 from celery_sagas.core.draft import Draft, Moment
 from celery_sagas.core.effects import Effect, Remember
 from celery_sagas.core.ports import Publisher, Setup
@@ -59,6 +59,8 @@ class Runtime(Setup):
 
     def attempt(self) -> Attempt | None:
         """The message in hand, if the caller is one of this endpoint's handlers."""
+        if refuse := on_direct_effect.get():
+            refuse("the Sagas object")
         attempt = current_attempt.get()
         return attempt if attempt and attempt.draft.setup is self else None
 

@@ -28,6 +28,15 @@ def message_types(
             f"{label} takes ({', '.join(signature.parameters)}), but a handler is called with "
             f"a message and a context. Give it the parameters ({', '.join(expected)})."
         ) from None
+    return annotated_messages(label, function, parameter, default)
+
+
+def annotated_messages(
+    label: str,
+    function: Callable[..., object],
+    parameter: inspect.Parameter,
+    default: type[Message] | None = None,
+) -> tuple[type[Message], ...]:
     annotation = _evaluate(label, function, parameter.annotation)
     if annotation in (parameter.empty, Any, object) and default is not None:
         return (default,)

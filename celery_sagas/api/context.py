@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING
 
-from celery_sagas.api.cron import Cron
 from celery_sagas.api import times
 from celery_sagas.api.calls import CallOptions, IfUnknown
+from celery_sagas.api.cron import Cron
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message

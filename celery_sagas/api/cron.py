@@ -24,7 +24,9 @@ class Cron(NamedTuple):
     zone: str
 
     @classmethod
-    def checked(cls, rule: str | None, zone: str | tzinfo | None, due: When | None) -> "Cron | None":
+    def checked(
+        cls, rule: str | None, zone: str | tzinfo | None, due: When | None
+    ) -> "Cron | None":
         if rule is None:
             if zone is not None:
                 raise InvalidArgument("zone= says where a cron= rule holds, so it needs one.")

@@ -108,7 +108,8 @@ def handles(
     """
     ignore = _ignores("if_missing", if_missing, "wait")
     return _apply(
-        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit), by), method
+        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit), by),
+        method,
     )
 
 

@@ -40,6 +40,7 @@ class SagaDefinition:
         self.handlers: dict[type[Message], Handler] = {}
         self.timeout_handlers: dict[type[Message], Handler] = {}
         self.not_found_handlers: dict[type[Message], Handler] = {}
+        self._outcome_handlers: dict[tuple[str, str], tuple[Handler, type[Message]]] = {}
         self._check_fields()
         lookups.check_declared(cls)
         for name, member in _members(cls).items():
@@ -72,6 +73,11 @@ class SagaDefinition:
 
     def outcome_handler(self, option: str, name: str) -> tuple[Handler, type[Message]]:
         """The method that ``on_success`` or ``on_failure`` names, and the outcome it takes."""
+        if (option, name) not in self._outcome_handlers:
+            self._outcome_handlers[option, name] = self._find_outcome_handler(option, name)
+        return self._outcome_handlers[option, name]
+
+    def _find_outcome_handler(self, option: str, name: str) -> tuple[Handler, type[Message]]:
         members = _members(self.cls)
         function = members.get(name)
         if not inspect.isfunction(function):
@@ -109,7 +115,8 @@ class SagaDefinition:
         except Exception as error:
             cause = error if isinstance(error, InvalidArgument) else repr(error)
             raise Unrecoverable(
-                f'{type(message).__name__} gives {handler.label} no usable "{handler.mark.by}": {cause}'
+                f"{type(message).__name__} gives {handler.label} no usable "
+                f'"{handler.mark.by}": {cause}'
             ) from error
 
     def load(self, state: bytes, version: int) -> Saga:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from celery_sagas.api.decorators import marks
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import Workflow
 
 
 def sagas_in(module_name: str) -> Iterator[type[Saga]]:
-    """The saga classes that a module or package defines, without those that are only bases."""
+    """The sagas and workflows that a module or package defines, without those that are only bases."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -19,7 +20,8 @@ def sagas_in(module_name: str) -> Iterator[type[Saga]]:
         raise ConfigurationError(
             f'sagas_modules names "{module_name}", which cannot be imported: {error}.'
         ) from None
-    for cls in list(vars(module).values()):
+    for member in list(vars(module).values()):
+        cls = member.__saga__ if type(member) is Workflow else member
         if (
             isinstance(cls, type)
             and Saga in cls.__mro__[1:]

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 from difflib import get_close_matches
+from typing import TypeVar
 
 from pydantic import ValidationError
 

@@ -83,7 +83,7 @@ def key_finder(label: str, saga: type[Saga], message: type[Message], mark: Mark)
             f"{label} has key={key!r}, but the key of {saga.__name__} is {fields}. "
             "Name one message field for each."
         )
-    lacking = [name for name in names if not _has(message, str(name))]
+    lacking = [name for name in names if not has_field(message, str(name))]
     if header is not None:
         names[_header_position(label, header, names, lacking)] = None
     elif lacking:
@@ -105,7 +105,7 @@ def spread(key: object, count: int) -> Sequence[Any]:
     return (key,)
 
 
-def _has(message: type[Message], name: str) -> bool:
+def has_field(message: type[Message], name: str) -> bool:
     if name in message.model_fields or isinstance(getattr(message, name, None), property):
         return True
     children = list(family(message))[1:]

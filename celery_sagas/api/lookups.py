@@ -19,7 +19,7 @@ _MARK = "~"
 
 
 def lock_name(saga_name: str, field: str) -> str:
-    """What stands for a saga type, where a value stands for a key: to lock it, or to wait for it."""
+    """The saga type under which a value is locked and waited for, as if it were a key."""
     return f"{_MARK}{saga_name}.{field}"
 
 
@@ -83,5 +83,7 @@ def _texts(field: str, value: Any) -> list[str]:
 @cache
 def _adapter(cls: type[Saga], field: str) -> TypeAdapter[Any]:
     info = cls.model_fields[field]
-    annotation: Any = Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
+    annotation: Any = (
+        Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
+    )
     return TypeAdapter(annotation)

@@ -45,7 +45,8 @@ class Registry:
         self._derived: dict[str, type[Message]] = {}
         self._receivers: dict[type[Message], Receivers] = {}
 
-    def add_saga(self, cls: type[Saga]) -> None:
+    def add_saga(self, saga: object) -> None:
+        cls = getattr(saga, "__saga__", saga)
         if not (isinstance(cls, type) and issubclass(cls, Saga)):
             raise DeclarationError(
                 f"{cls!r} is not a saga class. Derive it from celery_sagas.Saga, or register "
@@ -116,12 +117,18 @@ class Registry:
 
     def why_no_child(self, cls: type[Message]) -> str | None:
         """Why a call of this message could not start a child saga here."""
-        found = [saga.name for saga, each in self.receivers(cls).sagas if each.mark.role == "starts"]
+        found = [
+            saga.name for saga, each in self.receivers(cls).sagas if each.mark.role == "starts"
+        ]
         if len(found) > 1:
             return f"{cls.__name__} starts {' and '.join(found)}, but a call can have one child."
-        return None if found else (
-            f"{cls.__name__} starts no saga, so a call of it would have no outcome. Register the "
-            "saga that it starts, route it with sagas_routes, or use ctx.send."
+        return (
+            None
+            if found
+            else (
+                f"{cls.__name__} starts no saga, so a call of it would have no outcome. "
+                "Register the saga that it starts, route it with sagas_routes, or use ctx.send."
+            )
         )
 
     def _declare(self, classes: Iterable[type[Message]]) -> None:

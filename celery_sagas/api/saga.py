@@ -23,6 +23,8 @@ class Saga(Stored):
     __ordered__: ClassVar[bool] = False
     __journal__: ClassVar[str | None] = None
     __retention__: ClassVar[float | None] = None
+    # Fields that are the engine's own, and neither shown as changes nor edited.
+    __unjournaled__: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(
         cls,

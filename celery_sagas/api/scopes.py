@@ -1,11 +1,11 @@
 """What a ``Context`` asks of the engine."""
 
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
-from celery_sagas.api.cron import Cron
 from celery_sagas.api.calls import CallOptions
+from celery_sagas.api.cron import Cron
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import When
@@ -45,7 +45,12 @@ class Sending(Protocol):
     ) -> str: ...
 
     def enqueue(
-        self, signature: Signature, due: When | None, key: str | None, limit: str | None, share: object
+        self,
+        signature: Signature,
+        due: When | None,
+        key: str | None,
+        limit: str | None,
+        share: object,
     ) -> str: ...
 
 

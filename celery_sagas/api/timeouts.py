@@ -12,6 +12,8 @@ from celery_sagas.api.times import When
 
 OVERDUE_AFTER = timedelta(minutes=5)
 _LONGEST_REASON = 4096
+# The type of the timeout behind a workflow's sleep, which wakes the workflow even if cancelled.
+SLEEP = "flow.sleep"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Timeout:
     overdue: bool
     # Its handler failed for good, and it is in the failed list.
     failed: bool
+    # The rule by which it repeats, if it does.
+    cron: str | None = None
+    zone: str | None = None
 
 
 @dataclass(frozen=True)

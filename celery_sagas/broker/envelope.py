@@ -13,11 +13,11 @@ from pydantic import (
     ValidationError,
 )
 
-from celery_sagas.core.reports import CONTROLS
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.times import instant
+from celery_sagas.core.reports import CONTROLS
 from celery_sagas.core.rows import MessageRow, OutboxRow
 
 RECEIVE_TASK = "celery_sagas.receive"

@@ -139,7 +139,9 @@ class CeleryTasks:
         self._report(signature, report_to | {"task_id": task_id})
         steps = {step.options["task_id"]: step for step in canvases.tasks(signature)}
         queues = sorted({self._check_route(step) for step in steps.values()})
-        return PreparedTask(task_id, _name(signature), self._dumps(signature), due, [*steps], queues)
+        return PreparedTask(
+            task_id, _name(signature), self._dumps(signature), due, [*steps], queues
+        )
 
     def _dumps(self, signature: Any) -> bytes:
         with _refusing(signature):

@@ -8,16 +8,14 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from celery_sagas.api.message import check_message
-from celery_sagas.api.scopes import Headers
-from celery_sagas.api.times import When
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, SagasError
 from celery_sagas.api.history import Change
-from celery_sagas.api.message import Message
-from celery_sagas.api.scopes import ReplyTo, SagaScope
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.scopes import Headers, ReplyTo, SagaScope
 from celery_sagas.api.timeouts import Timeout
-from celery_sagas.core import asks, journal, recovery
+from celery_sagas.api.times import When
+from celery_sagas.core import asks, journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Record
 from celery_sagas.core.ports import Guard
@@ -29,6 +27,10 @@ logger = logging.getLogger("celery_sagas")
 
 # The message that this thread or greenlet is handling.
 current_attempt: ContextVar["Attempt | None"] = ContextVar("celery_sagas.attempt", default=None)
+# Set while code runs that may have no effect of its own. It is told what was tried, and raises.
+on_direct_effect: ContextVar[Callable[[str], None] | None] = ContextVar(
+    "celery_sagas.on_direct_effect", default=None
+)
 
 
 class RunAlone(BaseException):
@@ -75,10 +77,14 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     finally:
         current_attempt.reset(token)
         attempt.close()
-    if problem is None:
-        draft.add(Finish(row))
-    else:
+    if problem is not None:
         recovery.park(draft, but(row, attempts=row.attempts + 1), problem, None, routed.addresses)
+        return
+    if ask and not attempt.is_open:
+        asks.conclude(draft, ask, "was handled")
+    elif ask and attempt.has_run and row.message_id not in draft.answers:
+        asks.answer(draft, ask, "begun")
+    draft.add(Finish(row))
 
 
 def _expire(draft: Draft, routed: Routed) -> None:
@@ -122,7 +128,13 @@ class Attempt:
 
     @property
     def cause(self) -> Cause:
-        return Cause(self.row.type, self.row.message_id, None, None, self.timeout is not None)
+        row = self.row
+        why = (
+            reports.in_brief(row.body)
+            if row.type == "TaskFailed" and row.kind == "outcome"
+            else None
+        )
+        return Cause(row.type, row.message_id, None, why, self.timeout is not None)
 
     def run(self, message: Message, receivers: Callable[[Context], None]) -> None:
         """Run a message's receivers inside the middleware."""

@@ -8,12 +8,22 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from celery_sagas.core.rows import AnswerRow, ScheduleRow, Values
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.times import When
 from celery_sagas.core import effects as fx
 from celery_sagas.core.ports import Reader, Setup
-from celery_sagas.core.rows import Address, CallRow, JobRow, OutboxRow, SagaRow, TimeoutRow, but
+from celery_sagas.core.rows import (
+    Address,
+    AnswerRow,
+    CallRow,
+    JobRow,
+    OutboxRow,
+    SagaRow,
+    ScheduleRow,
+    TimeoutRow,
+    Values,
+    but,
+)
 
 _ABSENT = object()
 # A saga with no more timeouts than this has them read with those of its batch mates.
@@ -209,7 +219,9 @@ class Draft:
         self._set(self.sagas, start.address, started)
 
     def _save(self, save: fx.Save) -> None:
-        self._update(save.address, state=save.state, state_version=save.version, updated_at=self.now)
+        self._update(
+            save.address, state=save.state, state_version=save.version, updated_at=self.now
+        )
         self._set(self.carried, save.address, None)
 
     def _index(self, index: fx.Index) -> None:

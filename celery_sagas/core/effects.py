@@ -12,16 +12,16 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    PageRow,
-    ScheduleRow,
-    Values,
     JobRow,
     JournalRow,
     MessageRow,
     OutboxRow,
+    PageRow,
     SagaRow,
+    ScheduleRow,
     StoredMessage,
     TimeoutRow,
+    Values,
 )
 
 

@@ -38,10 +38,15 @@ def note(
     details = {name: value for name, value in details.items() if value}
     body = body if body is not None and is_full(draft, address.saga_type) else None
     what = cause.type, cause.message_id, body, details
-    row = JournalRow(event, draft.now, *address, saga_id or own, *what)
+    row = JournalRow(event, draft.now, address.saga_type, address.key, saga_id or own, *what)
     if not (saga and saga.status in ("live", "aborting") and row.saga_id == own):
-        definition, retention = draft.setup.registry.saga(address.saga_type), draft.setup.settings.retention
-        row.expires_at = draft.now + timedelta(seconds=definition and definition.retention or retention)
+        definition, retention = (
+            draft.setup.registry.saga(address.saga_type),
+            draft.setup.settings.retention,
+        )
+        row.expires_at = draft.now + timedelta(
+            seconds=(definition and definition.retention) or retention
+        )
     draft.add(fx.Note(row))
 
 
@@ -55,7 +60,8 @@ def note_step(
     row: MessageRow | None = None,
 ) -> None:
     """Tell of the effects from ``since`` on, which an input's row or an operator has caused."""
-    effects, details, ending, state = draft.effects[since:], {}, None, None
+    details: dict[str, Any] = {}
+    effects, ending, state = draft.effects[since:], None, None
     for effect in effects:
         kind = type(effect)
         if kind is fx.Record or kind is fx.SetTimeout:
@@ -74,13 +80,21 @@ def note_step(
         more = [{"effect": "more", "count": len(caused) - MOST_EFFECTS}]
         details["effects"] = caused[:MOST_EFFECTS] + more * (len(caused) > MOST_EFFECTS)
     if full and state is not None:
-        details["changes"] = _changes(before.state, state)  # type: ignore[assignment]
+        saga = draft.setup.registry.saga(address.saga_type)
+        details["changes"] = _changes(before.state, state, saga.cls.__unjournaled__ if saga else ())
     if row and row.kind == "outcome":
         details |= _outcome(row, full)
-    saga_id, body = row and row.saga_id, row.body if row and event != "held" else None
+    saga_id, body = row.saga_id if row else None, row.body if row and event != "held" else None
     if ending and event not in ("handled", "aborting", ending):
-        # As if the saga were still live, so that the entry stays for as long as its last one.
-        note(draft, address, event, cause._replace(reason=None), saga_id=saga_id, body=body, **details)
+        note(
+            draft,
+            address,
+            event,
+            cause._replace(reason=None),
+            saga_id=saga_id,
+            body=body,
+            **details,
+        )
         note(draft, address, ending, cause)
     else:
         note(draft, address, ending or event, cause, saga_id=saga_id, body=body, **details)
@@ -115,10 +129,11 @@ def _caused(draft: Draft, effects: Sequence[fx.Effect]) -> Iterator[dict[str, An
                 yield {"effect": how, "type": call.task, "id": call.id}
 
 
-def _changes(before: bytes | None, after: bytes) -> dict[str, Any]:
+def _changes(before: bytes | None, after: bytes, left_out: Sequence[str]) -> dict[str, Any]:
     old = codec.parse("The state", before) if before else {}
     new = codec.parse("The state", after)
-    return {name: value for name, value in new.items() if name not in old or old[name] != value}
+    changed = (name for name in new if name not in old or old[name] != new[name])
+    return {name: new[name] for name in changed if name not in left_out}
 
 
 def _outcome(row: MessageRow, full: bool) -> dict[str, Any]:
@@ -127,4 +142,4 @@ def _outcome(row: MessageRow, full: bool) -> dict[str, Any]:
         task, error = body["task"], str(body.get("error", "")).partition("\n")[0][:500]
     except (ValueError, LookupError, TypeError):
         return {}  # An operator has edited it.
-    return {"task": task, "error": error if full else error.partition(": ")[0]}
+    return {"task": task, "error": error if full else None}

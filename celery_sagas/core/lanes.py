@@ -72,7 +72,11 @@ def _fingerprint(cls: type[Message], receivers: Receivers) -> int:
     for saga, handler in receivers.sagas:
         mark, fields = handler.mark, saga.cls.__key_fields__
         names = keys.spread(mark.key or fields, len(fields))
-        if mark.by or callable(mark.key) or any(isinstance(getattr(cls, n, None), property) for n in names):
+        if (
+            mark.by
+            or callable(mark.key)
+            or any(isinstance(getattr(cls, n, None), property) for n in names)
+        ):
             return UNROUTED
         for model, used in ((saga.cls, fields), (cls, names)):
             hooks = model.__pydantic_decorators__

@@ -2,19 +2,27 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from celery_sagas.core.route import Looked
-from celery_sagas.core.rows import PageRow
 from celery_sagas.api.history import Change
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
 from celery_sagas.core.effects import Effect
-from celery_sagas.core.rows import Address, CallRow, JobRow, OutboxRow, SagaRow, StoredMessage, TimeoutRow
+from celery_sagas.core.route import Looked
+from celery_sagas.core.rows import (
+    Address,
+    CallRow,
+    JobRow,
+    OutboxRow,
+    PageRow,
+    SagaRow,
+    StoredMessage,
+    TimeoutRow,
+)
 
 
 class Publisher(Protocol):
@@ -140,3 +148,5 @@ class Setup:
     registry: Registry
     tasks: TaskCodec
     listener: Listener
+    # Whether a program should check, at whatever cost, that users' code can be run again.
+    rehearses: bool = field(default=False, kw_only=True)

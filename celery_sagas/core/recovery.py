@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-from celery_sagas.core.rows import Cause
 from celery_sagas.api.errors import UnknownType, Unrecoverable
 from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
 from celery_sagas.core.route import Routed
-from celery_sagas.core.rows import Address, MessageRow, OutboxRow, StoredMessage, but
+from celery_sagas.core.rows import Address, Cause, MessageRow, OutboxRow, StoredMessage, but
 
 logger = logging.getLogger("celery_sagas")
 
@@ -92,7 +91,9 @@ def charge(
         park(draft, but(row, attempts=attempts), text, error, addresses)
         return False
     values = {"attempts": attempts, "error": text}
-    _note(draft, but(row, attempts=attempts), primary(draft, addresses or row.sagas), "failed", text)
+    _note(
+        draft, but(row, attempts=attempts), primary(draft, addresses or row.sagas), "failed", text
+    )
     if not round_is_over:
         draft.add(HandBack(row, _SHORTEST_STEP, addresses, values) if late else Keep(row, values))
         return not late

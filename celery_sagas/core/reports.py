@@ -7,8 +7,10 @@ A call's address has "endpoint", "saga_type", "key", "saga_id", "call", "attempt
 from typing import Any
 
 from celery_sagas.api import codec, results
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.message import TaskFailed
 from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core.effects import Post, Publish
 from celery_sagas.core.rows import MessageRow, OutboxRow
@@ -40,6 +42,20 @@ def deadline(address: ReplyTo, error: str) -> MessageRow:
     return _outcome(address, "TaskFailed", body, {"deadline": True}).row
 
 
+def in_brief(failure: bytes) -> str | None:
+    """A TaskFailed's task and exception. The error's text may be personal, so it stays out."""
+    try:
+        failed = codec.load(TaskFailed, failure)
+    except InvalidArgument:
+        return None
+    if failed.timed_out:
+        return f"The task {failed.task} gave no outcome in time."
+    name, colon, _ = failed.error.partition(":")
+    return (
+        f"The task {failed.task} failed{f' with {name}' if colon and name.isidentifier() else ''}."
+    )
+
+
 def control(saga: ReplyTo, type_name: str, body: dict[str, Any]) -> Post:
     return _post(saga, new_id(), "control", type_name, body, {})
 
@@ -57,7 +73,9 @@ def addressed(post: Post, to: ReplyTo, here: str) -> Post | Publish:
 
 def _outcome(address: ReplyTo, type_name: str, body: dict[str, Any], meta: dict[str, Any]) -> Post:
     body = {"task": address["task"], "task_id": address["task_id"], **body}
-    meta |= {name: address[name] for name in ("call", "attempt", "job", "limit") if address.get(name)}
+    meta |= {
+        name: address[name] for name in ("call", "attempt", "job", "limit") if address.get(name)
+    }
     return _post(address, address["task_id"], "outcome", type_name, body, meta)
 
 

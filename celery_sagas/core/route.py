@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
-from celery_sagas.core.rows import Values
 from celery_sagas.api import codec, keys, lookups
 from celery_sagas.api.decorators import Limits
 from celery_sagas.api.definition import Handler, SagaDefinition
@@ -14,7 +13,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.registry import PlainHandler, Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import Address, MessageRow, StoredMessage
+from celery_sagas.core.rows import Address, MessageRow, StoredMessage, Values
 
 
 @dataclass(slots=True)
@@ -161,7 +160,9 @@ def _for_saga(
         return Received([address], message, saga, handler, None)
     if field is None:
         return correlate(saga, handler, message, row.headers)
-    lock = Address(lookups.lock_name(saga.name, field), saga.value_in(handler, message, row.headers))
+    lock = Address(
+        lookups.lock_name(saga.name, field), saga.value_in(handler, message, row.headers)
+    )
     return Looked(lock, field, message, saga, handler)
 
 

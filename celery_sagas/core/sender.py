@@ -200,7 +200,11 @@ class Sender:
         followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
         row: MessageRow | OutboxRow
         if is_child(captured):
-            row, due, meta = self._child(captured, headers, followed if place else address), None, {}
+            row, due, meta = (
+                self._child(captured, headers, followed if place else address),
+                None,
+                {},
+            )
             if not place:
                 self._add(sending(row))
                 return row.message_id, None
@@ -214,7 +218,9 @@ class Sender:
         content = row.type, getattr(row, "destination", None), row.body, headers
         waits = address.get("call"), place.get("limit"), place.get("share", "")
         status: Any = "waiting" if place else "placed"
-        job = JobRow(job_id, status, row.message_id, kind, *content, meta | {"row": row.meta}, *waits)
+        job = JobRow(
+            job_id, status, row.message_id, kind, *content, meta | {"row": row.meta}, *waits
+        )
         self._add(StartJob(job, due))
         return row.message_id, job_id
 

@@ -6,24 +6,27 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from celery_sagas.core.rows import AnswerRow, PageRow, ScheduleRow, Values
-from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.history import Change
+from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.times import When, resolve
 from celery_sagas.core import effects as fx
 from celery_sagas.core import lanes
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import (
     Address,
+    AnswerRow,
     CallRow,
     JobRow,
     JournalRow,
     LeaseRow,
     MessageRow,
     OutboxRow,
+    PageRow,
     SagaRow,
+    ScheduleRow,
     StoredMessage,
     TimeoutRow,
+    Values,
     but,
     lease_id,
 )
@@ -134,7 +137,11 @@ class _Fold:
                 self._stored.setdefault(str(change.timeout_id), before)
                 if change.event == "triggered":
                     self._fired.add(change.trigger_id)
-            case fx.Start(address) | fx.Open(address) | fx.Complete(address, "aborted" | "terminated"):
+            case (
+                fx.Start(address)
+                | fx.Open(address)
+                | fx.Complete(address, "aborted" | "terminated")
+            ):
                 names = self._draft.setup.registry.saga_names(address.saga_type)
                 writes.opened.update(Address(name, address.key) for name in names)
             case fx.Post():

@@ -54,7 +54,9 @@ class Question:
             raise InvalidArgument("timeout= must be more than zero. To not wait, use send.")
         self._runtime, self._reply, self._began = runtime, reply, time.monotonic()
         self._effects: list[Effect] = []
-        self.id = Sender(runtime, self._effects.append).send(message, None, None, headers, message_id)
+        self.id = Sender(runtime, self._effects.append).send(
+            message, None, None, headers, message_id
+        )
         if not isinstance(post := self._effects[0], Post):
             raise InvalidArgument(
                 f"{type(message).__name__} is routed to another endpoint, and ask reaches only "
@@ -100,7 +102,9 @@ class Question:
     @contextmanager
     def awaited(self) -> Iterator["futures.Future[AnswerRow]"]:
         key = "answers", os.getpid()
-        poller = self._runtime.shared.get(key) or self._runtime.shared.setdefault(key, _Poller(self._runtime))
+        poller = self._runtime.shared.get(key) or self._runtime.shared.setdefault(
+            key, _Poller(self._runtime)
+        )
         with poller.watching(self.id) as future:
             yield future
 
@@ -205,7 +209,9 @@ class _Poller:
                 if not self._changed.wait_for(lambda: self._waiting, _IDLE_EXIT):
                     self._running = False
                     return {}
-                self._changed.wait(min((time.monotonic() - self._youngest) * _PAUSE_SHARE, _LONGEST_PAUSE))
+                self._changed.wait(
+                    min((time.monotonic() - self._youngest) * _PAUSE_SHARE, _LONGEST_PAUSE)
+                )
             # It rests for as long as it works, however many questions arrive.
             time.sleep(min(max(took, _SHORTEST_PAUSE), _LONGEST_PAUSE))
             with self._changed:

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.calls import Call, CallStatus
-from celery_sagas.api.errors import InvalidArgument, NotFound, suggestion
+from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.ids import time_of
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
@@ -16,7 +16,6 @@ from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import BarJob, Finish, Post, sending
 from celery_sagas.core.rows import Address, CallRow, Cause, JobRow, StoredMessage
-from celery_sagas.core.sender import is_child
 from celery_sagas.features import callers, endings, naming
 from celery_sagas.features.calls import SagaCalls, captured_of
 from celery_sagas.runtime import Runtime
@@ -40,12 +39,11 @@ class CallList:
     ) -> builtins.list[Call]:
         """Oldest first. With no ``status``, all but those that succeeded or were given up."""
         naming.check_limit(limit)
-        if status is not None and status not in (known := get_args(CallStatus)):
-            raise InvalidArgument(
-                f"status={status!r} is not one of {', '.join(known)}.{suggestion(str(status), known)}"
-            )
+        naming.check_choice("status", status, get_args(CallStatus))
         registry = self._runtime.registry
-        query = CallQuery(None, naming.saga_names(registry, saga), statuses=[status] if status else ())
+        query = CallQuery(
+            None, naming.saga_names(registry, saga), statuses=[status] if status else ()
+        )
         query.keys = () if key is None else naming.key_texts(registry, saga, key)
         query.after = None if after is None else _id(after)
         with self._runtime.connect() as store:
@@ -60,7 +58,9 @@ class CallList:
             calls = store.calls.find(found)
             if not (calls or (found.isascii() and found.isprintable())):
                 return None
-            return next(iter(self._find(store, CallQuery(calls[0].id if calls else found), 1)), None)
+            return next(
+                iter(self._find(store, CallQuery(calls[0].id if calls else found), 1)), None
+            )
 
     def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
         """Publish a queued call again under its id, or run a failed one anew."""
@@ -113,14 +113,20 @@ class CallList:
         jobs = {job.id: job for job in store.jobs.get([c.job_id for c, _ in calls if c.job_id])}
         leases = store.jobs.leases([*jobs, *(job.id for job, _ in plain)])
         workers = {each.job_id: each.worker for each in leases if each.status == "running"}
-        found = [self._view(call, status, jobs.get(call.job_id or ""), workers) for call, status in calls]
+        found = [
+            self._view(call, status, jobs.get(call.job_id or ""), workers) for call, status in calls
+        ]
         for job, shown in plain:
             status: Any = shown
             place = job.limit_name, job.share or None, workers.get(job.id), job.deaths
-            found.append(Call(job.id, job.type, None, None, status, job.since, job.message_id, None, *place))
+            found.append(
+                Call(job.id, job.type, None, None, status, job.since, job.message_id, None, *place)
+            )
         return sorted(found, key=lambda each: each.id)[:limit]
 
-    def _view(self, call: CallRow, status: Any, job: JobRow | None, workers: dict[str, Any]) -> Call:
+    def _view(
+        self, call: CallRow, status: Any, job: JobRow | None, workers: dict[str, Any]
+    ) -> Call:
         return Call(
             call.id,
             call.task or self._runtime.tasks.name(captured_of(call)),

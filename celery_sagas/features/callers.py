@@ -7,17 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, cast
 
-from celery_sagas.features import naming
-from celery_sagas.api import keys
-from celery_sagas.api.definition import SagaDefinition
-from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.saga import Saga
 from celery_sagas.core.decide import RunAlone
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Effect, Post, Sent, Unschedule
+from celery_sagas.core.effects import Effect, Post, Sent
 from celery_sagas.core.rows import Address
 from celery_sagas.core.sender import Sender
 from celery_sagas.core.writes import in_lane
+from celery_sagas.features import naming
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 

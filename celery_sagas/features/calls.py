@@ -124,6 +124,12 @@ class SagaCalls:
         self._draft.add(reports.addressed(reports.control(child, reports.ABORT, {}), child, here))
         return True
 
+    def disown(self, call: CallRow) -> None:
+        """Nothing waits for it any more. A task runs on, and a child is aborted."""
+        if call.status == "running" and is_child(call.signature):
+            self.save(call, meta=call.meta | {"disowned": True})
+            self.abort_child(call)
+
     # Aborting
 
     def begin_abort(self) -> None:
@@ -196,7 +202,9 @@ class SagaCalls:
         call.meta = without(call.meta, "unknown", "child")
         call.saga_type, call.key = self._address
         call.task, call.task_id = sender.name_of(captured), None if call.attempt == 1 else new_id()
-        place = {name: call.meta[name] for name in ("limit", "share") if name in call.meta}
+        place: dict[str, str] = {
+            name: call.meta[name] for name in ("limit", "share") if name in call.meta
+        }
         task_id, call.job_id = sender.post_called(
             captured, call.headers, self.address_of(call), place, argument
         )

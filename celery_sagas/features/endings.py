@@ -3,19 +3,17 @@
 from base64 import b64decode, b64encode
 from typing import Any
 
-from celery_sagas.core import asks
-from celery_sagas.features import lookups
-from celery_sagas.core.effects import DropPages
 from celery_sagas.api import codec, results
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Event
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
-from celery_sagas.core import reports
+from celery_sagas.core import asks, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Abort, BarJob, Complete, Post, Record
+from celery_sagas.core.effects import Abort, BarJob, Complete, DropPages, Post, Record
 from celery_sagas.core.rows import Address, Cause
 from celery_sagas.core.sender import Sender
+from celery_sagas.features import lookups
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
 

@@ -6,17 +6,16 @@ import builtins
 from collections.abc import Sequence
 from dataclasses import replace
 
-from celery_sagas.core import recovery
-from celery_sagas.features import naming
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core import journal, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
-from celery_sagas.core.rows import StoredMessage, but
-from celery_sagas.features import callers, outbox, timeout_list
+from celery_sagas.core.rows import Cause, StoredMessage, but
+from celery_sagas.features import callers, naming, outbox, timeout_list
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -79,6 +78,19 @@ def decide(
     locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
     rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
     for row in rows:
+        for address in row.sagas:
+            cause, event = (
+                Cause(row.type, row.message_id, actor),
+                "retried" if action == "retry" else "discarded",
+            )
+            journal.note(
+                draft,
+                address,
+                "corrected" if body not in (None, row.body) else event,
+                cause,
+                saga_id=row.saga_id,
+                body=body,
+            )
         if action == "retry":
             _retry(draft, row, body, actor)
         else:

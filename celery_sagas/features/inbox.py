@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery_sagas.api import results
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core import crash, reports

@@ -1,6 +1,6 @@
 """Following a published task: who may run it, and what is done when it is lost."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -156,7 +156,10 @@ class _Recovery:
             )
             outbox.fail_job(draft, store, job, problem, unknown=True)
         else:
-            names, fields = (job.type, job.message_id, lost[0].worker), {"message_id": job.message_id}
+            names, fields = (
+                (job.type, job.message_id, lost[0].worker),
+                {"message_id": job.message_id},
+            )
             logger.warning("%s %s was lost with %s, and is published again.", *names, extra=fields)
             # A retry that was waiting in that worker keeps its pause.
             due = max((each.not_before for each in lost if each.not_before), default=None)

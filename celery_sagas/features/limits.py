@@ -19,7 +19,7 @@ _SLACK = timedelta(seconds=0.05)
 
 
 class Admitted(NamedTuple):
-    count: int
+    placed: int
     # When it is worth looking again, though no job has ended.
     again: datetime | None
 
@@ -40,7 +40,7 @@ def admit(runtime: Runtime, only: str | None = None) -> Admitted:
         # The caller sees to the outbox. A child saga's message needs a worker.
         runtime.announce(written, wake=written.writes.made_ready)
     times = [each.again for each in results if each.again]
-    return Admitted(sum(each.count for each in results), min(times, default=None))
+    return Admitted(sum(each.placed for each in results), min(times, default=None))
 
 
 def end_countdowns(runtime: Runtime) -> None:
@@ -78,8 +78,8 @@ class _Places:
     def __init__(self, limit: Limit, name: str, store: Store, draft: Draft) -> None:
         counted = limit.concurrency or limit.concurrency_per_share
         placed = store.jobs.placed(name) if counted else ()
-        [(self._unstarted,)] = store.jobs.unstarted(name) if limit.rate else [(0,)]
-        self._taken = Counter({share: count for share, count in placed})
+        self._unstarted = sum(n for (n,) in store.jobs.unstarted(name)) if limit.rate else 0
+        self._taken = Counter({row[0]: row[1] for row in placed})
         self._total = self._taken.total()
         self._limit, self._store, self._settings = limit, store, draft.setup.settings
         self._backed_up = False

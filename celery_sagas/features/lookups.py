@@ -10,7 +10,6 @@ from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, NewerState, NotIndexed
 from celery_sagas.api.saga import Saga
 from celery_sagas.core import lanes
-from celery_sagas.core.decide import RunAlone
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Index
 from celery_sagas.core.route import Looked, Routed
@@ -81,7 +80,9 @@ def find(
         known = ", ".join(saga.lookups) or "none; declare some with the class keyword lookups="
         raise InvalidArgument(f"find needs a value for a lookup. {cls.__name__} has {known}.")
     wanted = {field: lookups.text_of(cls, field, value) for field, value in where.items()}
-    if (attempt := runtime.attempt()) and any(a.saga_type in saga.names for a in attempt.draft.sagas):
+    if (attempt := runtime.attempt()) and any(
+        a.saga_type in saga.names for a in attempt.draft.sagas
+    ):
         attempt.needs_no_mates()
     last = keys.key_of(after) if isinstance(after, cls) else None
     if last is None and after is not None:
@@ -133,7 +134,9 @@ def _holding(
     field, value = next(iter(wanted.items()))
     while True:
         found = sorted(
-            (key, name) for name in saga.names for key in store.lookups.keys(name, field, value, last, size)
+            (key, name)
+            for name in saga.names
+            for key in store.lookups.keys(name, field, value, last, size)
         )[:size]
         rows = store.sagas.read([Address(name, key) for key, name in found])
         for row in sorted(rows, key=lambda each: each.key):

@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api import keys
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.saga import Saga, saga_class
@@ -62,3 +62,9 @@ def check_text(what: str, text: object) -> str:
 def operator(actor: str | None, reason: str | None) -> Cause:
     reason = reason and check_text("The reason", reason)
     return Cause(actor=actor and check_name("actor", actor), reason=reason)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        guess = suggestion(str(value), choices)
+        raise InvalidArgument(f"{name}={value!r} is not one of {', '.join(choices)}.{guess}")

@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from celery_sagas.api.lookups import lock_name, saga_name_in
-from celery_sagas.core.draft import Draft
-from celery_sagas.store.order import READY
 from celery_sagas.core import lanes
+from celery_sagas.core.draft import Draft
 from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import Rows
+from celery_sagas.store.order import READY
 from celery_sagas.store.store import Store
 
 _MOST_READ, _MOST_DECODED = 200, 1000
@@ -51,7 +51,9 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     """
     verdict = Verdict()
     subjects = [
-        each for each in batch if each.is_timed or each.is_ordered or (each.addresses and not in_turn)
+        each
+        for each in batch
+        if each.is_timed or each.is_ordered or (each.addresses and not in_turn)
     ]
     if not subjects:
         return verdict
@@ -141,7 +143,9 @@ class _Search:
         return [*subject.addresses, *held_under] if self._values else subject.addresses
 
     def _read_values(self, store: Store) -> None:
-        sagas = {a: self._runtime.registry.saga(a.saga_type) for s in self._subjects for a in s.addresses}
+        sagas = {
+            a: self._runtime.registry.saga(a.saga_type) for s in self._subjects for a in s.addresses
+        }
         sent_by = {address: saga for address, saga in sagas.items() if saga and saga.sent_by}
         values = dict(store.lookups.values_of(sent_by))
         for address, saga in sent_by.items():
@@ -201,7 +205,9 @@ class _Search:
             # A row that cannot be read or has no key is on its way to the failed list.
             return None
         for saga_type, key in addresses:
-            insort(self._found[key, saga_type], _Older(row.ordered_at, row.seq, row.kind, int(free)))
+            insort(
+                self._found[key, saga_type], _Older(row.ordered_at, row.seq, row.kind, int(free))
+            )
         return addresses
 
 

@@ -10,7 +10,14 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.core import crash, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import EndJob, StartJob
-from celery_sagas.core.rows import JobRow, MessageRow, OutboxRow, StoredMessage, StoredOutboxRow, but
+from celery_sagas.core.rows import (
+    JobRow,
+    MessageRow,
+    OutboxRow,
+    StoredMessage,
+    StoredOutboxRow,
+    but,
+)
 from celery_sagas.features import limits
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -25,7 +32,7 @@ _PAUSE = timedelta(seconds=1)
 
 def relay(runtime: Runtime, limit: str | None = None) -> bool:
     """Give out the free places of the limits, or of that one, and publish what is due."""
-    if not limits.admit(runtime, limit).count and limit is not None:
+    if not limits.admit(runtime, limit).placed and limit is not None:
         return False
     return publish_due(runtime)
 

@@ -40,7 +40,7 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
         return
     calls, call = SagaCalls(draft, address), but(call, meta=call.meta | {"child": notice["child"]})
     calls.save(call)
-    aborting = saga.id == saga_id and saga.status == "aborting"
+    aborting = "disowned" in call.meta or (saga.id == saga_id and saga.status == "aborting")
     # Only an abort leaves a call both abandoned and silent.
     if call.status != "undoing" and (aborting or (call.abandoned_at and call.status == "silent")):
         calls.abort_child(call)

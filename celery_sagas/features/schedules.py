@@ -27,7 +27,9 @@ _BATCH = 200
 def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, key: object) -> str:
     """Returns the task id of the next occurrence."""
     if key is None:
-        raise InvalidArgument("A task with cron= repeats until it is unscheduled, so it needs key=.")
+        raise InvalidArgument(
+            "A task with cron= repeats until it is unscheduled, so it needs key=."
+        )
     name, attempt = check_name("A schedule's key", key), runtime.attempt()
     sender = attempt.sender() if attempt else Sender(runtime, lambda _: None)
     captured, headers = sender.capture(signature), sender.headers(None)
@@ -71,7 +73,9 @@ def publish_occurrences(runtime: Runtime) -> bool:
             except Exception:
                 # Publishing meets the same error, and puts this occurrence in the failed list.
                 body = row.body
-            draft.add(Publish(OutboxRow(row.task_id, "task", row.type, None, body, row.headers, {})))
+            draft.add(
+                Publish(OutboxRow(row.task_id, "task", row.type, None, body, row.headers, {}))
+            )
             at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
             draft.add(Repeat(but(row, task_id=new_id(), occurs_at=at, due_at=at)))
         return len(rows)
@@ -118,8 +122,12 @@ class ScheduleList:
         """If it repeats, this ends the repetition."""
         self._change(id, None, session)
 
-    def _change(self, id: ScheduledTask | str, due: times.When | None, session: Any) -> ScheduledTask:
-        missing = NotFound(f"No task waits as {_name(id)!r}. It may have been published or cancelled.")
+    def _change(
+        self, id: ScheduledTask | str, due: times.When | None, session: Any
+    ) -> ScheduledTask:
+        missing = NotFound(
+            f"No task waits as {_name(id)!r}. It may have been published or cancelled."
+        )
 
         def work(draft: Draft, store: Store) -> ScheduledTask:
             if (task := next(iter(store.schedules.page(_name(id), None, 1)), None)) is None:
@@ -144,4 +152,6 @@ class ScheduleList:
 
 
 def _name(task: ScheduledTask | str) -> str:
-    return task.id if isinstance(task, ScheduledTask) else check_name("A schedule's key or id", task)
+    return (
+        task.id if isinstance(task, ScheduledTask) else check_name("A schedule's key or id", task)
+    )

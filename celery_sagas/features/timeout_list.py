@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import builtins
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from celery_sagas.features import naming
-from celery_sagas.api import codec, keys, times
+from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
@@ -21,12 +19,11 @@ from celery_sagas.api.timeouts import (
     OVERDUE_AFTER,
     ChangeRequest,
     Timeout,
-    check_reason,
     timeout_id,
 )
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.features import callers
+from celery_sagas.features import callers, naming
 from celery_sagas.features.timeouts import SagaTimeouts, check_reschedule, view
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
@@ -211,7 +208,6 @@ def signed(
 ) -> ChangeRequest:
     if expected_version is not None and type(expected_version) is not int:
         raise InvalidArgument(f"expected_version={expected_version!r} is not a whole number.")
-    check_reason(reason)
     who = naming.operator(actor, reason)
     return replace(
         request,

@@ -4,10 +4,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from celery_sagas.api.cron import Cron
-from celery_sagas.core import journal
-from celery_sagas.core.rows import Cause
 from celery_sagas.api import codec
+from celery_sagas.api.cron import Cron
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Change, Event
@@ -15,12 +13,13 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message, family
 from celery_sagas.api.stored import stored_name
-from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
+from celery_sagas.api.timeouts import OVERDUE_AFTER, SLEEP, ChangeRequest, Timeout, timeout_id
 from celery_sagas.api.times import When, resolve
+from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Effect, EndTimeouts, Record, SetTimeout
 from celery_sagas.core.route import known
-from celery_sagas.core.rows import Address, TimeoutRow, but
+from celery_sagas.core.rows import Address, Cause, TimeoutRow, but
 
 
 class SagaTimeouts:
@@ -52,9 +51,14 @@ class SagaTimeouts:
             request = ChangeRequest("Reschedule", pending.id, when, payload, type=type_name)
             return self._view(self._move(pending, request, headers, **rule)[1], copy)
         assert when is not None
-        saga, due_at = draft.sagas[self._address], draft.setup.settings.due(type_name, when, draft.now)
+        saga, due_at = (
+            draft.sagas[self._address],
+            draft.setup.settings.due(type_name, when, draft.now),
+        )
         content = type_name, payload, codec.JSON, headers
-        row = TimeoutRow(new_id(), *self._address, saga.id, name, *content, 1, new_id(), due_at, **rule)
+        row = TimeoutRow(
+            new_id(), saga.saga_type, saga.key, saga.id, name, *content, 1, new_id(), due_at, **rule
+        )
         self._set("requested", None, row)
         return self._view(row, copy)
 
@@ -90,6 +94,9 @@ class SagaTimeouts:
             reason = "TimeoutNotFound" if row is None else "VersionMismatch"
             return reject(self._draft, blank, request, reason), row
         if request.change == "Cancel":
+            if row.type == SLEEP and request.operation_id is not None:
+                saga = {**self._address._asdict(), "saga_id": row.saga_id}
+                self._draft.add(reports.control(saga, reports.TIMEOUT_CANCELLED, {"id": row.id}))
             return self._set("cancelled", row, None, request), None
         return self._move(row, request, row.headers)
 
@@ -103,7 +110,10 @@ class SagaTimeouts:
             draft = self._draft
             at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
             following = but(row, id=new_id(), version=1, trigger_id=new_id(), status="waiting")
-            following.occurs_at, following.due_at = at, draft.setup.settings.due(row.type, at, draft.now)
+            following.occurs_at, following.due_at = (
+                at,
+                draft.setup.settings.due(row.type, at, draft.now),
+            )
             self._set("requested", None, following)
 
     def end(self, start: int) -> bool:

@@ -77,6 +77,6 @@ class RunningSaga:
         (ending.complete if asked.ending == "complete" else ending.abort)(asked.given)
 
     def _record(self, event: Event) -> Record:
-        row = self._attempt.row
-        cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
-        return Record(self._attempt.draft.change(event, self._address, **cause))
+        change = self._attempt.draft.change(event, self._address)
+        change.type, change.message_id, _, change.reason, _ = self._attempt.cause
+        return Record(change)

@@ -8,18 +8,18 @@ from enum import Enum
 from functools import cache
 from typing import Any, get_args, get_origin
 
-from celery_sagas.core import journal
-from celery_sagas.features import lookups
 from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Ending
+from celery_sagas.core import journal
 from celery_sagas.core.decide import Attempt, RunAlone
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Carry, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
+from celery_sagas.features import lookups
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 

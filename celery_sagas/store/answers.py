@@ -6,7 +6,15 @@ import sqlalchemy as sa
 
 from celery_sagas.core.rows import AnswerRow
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, NOW, among, belongs_here, delete_using, update_using, using
+from celery_sagas.store.sql import (
+    ENDPOINT,
+    NOW,
+    among,
+    belongs_here,
+    delete_using,
+    update_using,
+    using,
+)
 from celery_sagas.store.tables import answers, seen
 
 _a = answers.c
@@ -16,7 +24,10 @@ _LOCK = _GET.order_by(_a.message_id).with_for_update()
 _LOCK_FREE = _GET.with_for_update(skip_locked=True)
 _OPEN = sa.insert(answers).values(endpoint=ENDPOINT, at=NOW, status="waiting").inline()
 _ASKING = (*_THESE, _a.token == sa.bindparam("asking"))
-_GIVE = update_using(answers).where(*_ASKING, _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]))
+_GIVE = update_using(answers).where(
+    *_ASKING,
+    _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]),
+)
 _DROP = delete_using(answers).where(*_ASKING, _a.status == "withdrawn")
 _ERASE = delete_using(answers).where(*_THESE)
 _UNSEE = delete_using(seen).where(seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids"))
@@ -42,7 +53,9 @@ class Answers(Part):
             if row.status == "withdrawn":
                 self._sql.do(_DROP, **asking)
             else:
-                self._sql.do(_GIVE, **asking, status=row.status, at=row.at, type=row.type, body=row.body)
+                self._sql.do(
+                    _GIVE, **asking, status=row.status, at=row.at, type=row.type, body=row.body
+                )
 
     def withdraw(self, message_id: str) -> None:
         """Unless a handler has it in hand, or has committed. Its id can then be used again."""

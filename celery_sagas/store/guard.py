@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-
 from typing import Any
+
 from celery_sagas.api.errors import SagasError, Unrecoverable
+from celery_sagas.core.decide import on_direct_effect
 from celery_sagas.core.draft import Draft
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
@@ -53,6 +54,8 @@ class Guard:
                 draft.undo(length)
 
         def begun() -> None:
+            if refuse := on_direct_effect.get():
+                refuse("SQL")
             self._unfinished += 1
 
         def ran(statement: str) -> None:

@@ -101,9 +101,15 @@ _RENEW = _extending(_l.status == "running", _l.worker == _HOLDER)
 _HOLD = _extending(_l.status == "free")
 _UPDATE_LEASES = update_using(leases).where(among(_l.id, "ids"))
 _LET_GO = _UPDATE_LEASES.where(_l.status == "free", _l.worker == _HOLDER)
-_EXPIRED = using(
-    sa.select(_l.job_id).where(_l.endpoint == ENDPOINT, _l.held_until <= MOMENT), leases, "leases_until"
-).order_by(_l.held_until).limit(MOST)
+_EXPIRED = (
+    using(
+        sa.select(_l.job_id).where(_l.endpoint == ENDPOINT, _l.held_until <= MOMENT),
+        leases,
+        "leases_until",
+    )
+    .order_by(_l.held_until)
+    .limit(MOST)
+)
 
 _WORKERS = sa.select(*columns_of(workers, WorkerRow), _w.endpoint).order_by(_w.name)
 _PRUNE_WORKERS = sa.delete(workers).where(_w.endpoint == ENDPOINT, _w.alive_until < MOMENT)
@@ -179,7 +185,9 @@ class Jobs(Part):
         statement = _LOCK_LEASES if lock else _LEASES
         return rows_as(LeaseRow, self._sql.ask(statement, ids=list(job_ids))) if job_ids else []
 
-    def take(self, lease: str, token: str, worker: str, retries: int, wait: timedelta) -> int | None:
+    def take(
+        self, lease: str, token: str, worker: str, retries: int, wait: timedelta
+    ) -> int | None:
         """Returns the number of retries to run the task with, or None if it may not run."""
         given = {"lease": lease, "claim": token, "holder": worker, "tries": retries}
         return next((n for (n,) in self._sql.sweep(_TAKE, **given, **self._sql.after(wait))), None)

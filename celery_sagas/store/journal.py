@@ -53,7 +53,9 @@ class Journal(Part):
     ) -> list[tuple[int, JournalRow]]:
         """The entries after that number, or before it, oldest first and each with its own."""
         given = {"of_key": key, "types": list(types), "place": place, "most": most}
-        found = sorted(self._sql.ask(_BEFORE if backwards else _AFTER, **given), key=lambda r: r[-1])
+        found = sorted(
+            self._sql.ask(_BEFORE if backwards else _AFTER, **given), key=lambda r: r[-1]
+        )
         rows = rows_as(JournalRow, (row[:-1] for row in found))
         return list(zip((row[-1] for row in found), rows, strict=True))
 

@@ -13,7 +13,7 @@ from celery_sagas.store.sql import ENDPOINT, MOST, among, belongs_here, delete_u
 from celery_sagas.store.tables import lookups, sagas
 
 _l, _s = lookups.c, sagas.c
-_AFTER = sa.bindparam("after")
+_AFTER = sa.bindparam("after", type_=_l.key.type)
 _HOLDERS = using(
     sa.select(_l.field, _l.value, _l.saga_type, _l.key).where(among(_l.entry, "entries")), lookups
 )
@@ -51,7 +51,9 @@ class Lookups(Part):
 
     def keys(self, name: str, field: str, value: str, after: str | None, most: int) -> list[str]:
         statement = _FIRST_KEYS if after is None else _NEXT_KEYS
-        found = self._sql.ask(statement, wanted=self._entry(name, field, value), after=after, most=most)
+        found = self._sql.ask(
+            statement, wanted=self._entry(name, field, value), after=after, most=most
+        )
         return [key for (key,) in found]
 
     def values_of(self, addresses: Collection[Address]) -> Iterator[tuple[Address, Values]]:
@@ -73,7 +75,9 @@ class Lookups(Part):
     def has_unindexed(self, names: Collection[str], field: str) -> bool:
         """It reads the type's sagas until it finds one."""
         marked = sa.type_coerce(_s.meta, sa.Text).contains(f'"by:{field}"', autoescape=True)
-        return self._sql.execute(_LIVE.where(~marked).limit(1), types=list(names)).first() is not None
+        return (
+            self._sql.execute(_LIVE.where(~marked).limit(1), types=list(names)).first() is not None
+        )
 
     def live_from(self, names: Collection[str], key: str, most: int) -> list[Address]:
         found = self._sql.ask(_LIVE_FROM, types=list(names), after=key, most=most)

@@ -46,9 +46,7 @@ _ADD_NOW = (
 _NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "lane", "key_hash")
 
 UNLEASED = sa.or_(_m.leased_until.is_(None), _m.leased_until <= NOW)
-STEPPED_BACK = sa.and_(
-    _m.held == sa.false(), _m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0
-)
+STEPPED_BACK = sa.and_(_m.held == sa.false(), _m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0)
 FLOOR = sa.bindparam("floor", type_=UtcTime())
 _LEASE = update_using(messages).values(
     token=sa.bindparam("claim"), leased_until=LATER, claims=_m.claims + 1

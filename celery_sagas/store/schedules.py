@@ -47,7 +47,9 @@ class Schedules(Part):
     ) -> list[ScheduledTask]:
         """Soonest first. ``named`` is a key or a task id."""
         sources = (
-            sa.select(_s.task_id, _s.type, _s.due_at, _s.key, _s.cron, _s.zone).where(_s.endpoint == ENDPOINT),
+            sa.select(_s.task_id, _s.type, _s.due_at, _s.key, _s.cron, _s.zone).where(
+                _s.endpoint == ENDPOINT
+            ),
             sa.select(_o.message_id, _o.type, _o.available_at, _o.key).where(*_IS_SCHEDULED),
         )
         found: list[ScheduledTask] = []

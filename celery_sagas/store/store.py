@@ -6,27 +6,25 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.store.answers import Answers
-from celery_sagas.store.lookups import Lookups
-from celery_sagas.store.schedules import Schedules
-from celery_sagas.store.pages import Pages
-from celery_sagas.core.route import Looked
-from celery_sagas.core.rows import AnswerRow, PageRow
-from celery_sagas.store.journal import Journal
 from celery_sagas.core.draft import Moment, Snapshots
-from celery_sagas.core.route import Fired, Outcome, Routed
-from celery_sagas.core.rows import Address, CallRow, JobRow, SagaRow, TimeoutRow
+from celery_sagas.core.route import Fired, Looked, Outcome, Routed
+from celery_sagas.core.rows import Address, AnswerRow, CallRow, JobRow, PageRow, SagaRow, TimeoutRow
 from celery_sagas.core.writes import Writes
+from celery_sagas.store.answers import Answers
 from celery_sagas.store.calls import Calls
 from celery_sagas.store.dialects.base import Sql, rows_as
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
 from celery_sagas.store.jobs import Jobs
-from celery_sagas.store.registers import Registers
+from celery_sagas.store.journal import Journal
+from celery_sagas.store.lookups import Lookups
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
 from celery_sagas.store.outbox import Outbox
+from celery_sagas.store.pages import Pages
+from celery_sagas.store.registers import Registers
 from celery_sagas.store.sagas import SagaRows
+from celery_sagas.store.schedules import Schedules
 from celery_sagas.store.slow import Slow
 from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.timeouts import Timeouts

@@ -25,16 +25,16 @@ from celery_sagas.store.sql import (
     using,
 )
 from celery_sagas.store.tables import (
+    answers,
     bulk,
     bulk_batches,
     calls,
-    answers,
     history,
-    schedules,
     jobs,
     messages,
     outbox,
     sagas,
+    schedules,
     seen,
     slow,
     timeouts,
@@ -80,7 +80,9 @@ _PRUNE = [
     Sweep(
         delete_using(answers).where(answers.c.endpoint == ENDPOINT),
         # A withdrawn message is dropped only for as long as its row says so.
-        _expired(answers.c.at, "answers_at", answers.c.message_id).where(answers.c.status != "withdrawn"),
+        _expired(answers.c.at, "answers_at", answers.c.message_id).where(
+            answers.c.status != "withdrawn"
+        ),
     ),
     Sweep(delete_using(history), _expired(history.c.at, "history_at", history.c.seq)),
     Sweep(

@@ -1,13 +1,14 @@
 """Doing what workers would, on a virtual clock: each piece of work at its due time."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core.rows import StoredMessage
+from celery_sagas.features import jobs, limits
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
@@ -86,6 +87,24 @@ class Driver(Loop):
                     raise self._loop(f"More than {self.max_steps:,} steps were taken in one call")
             self.move_to(end)
 
+    def wait(self, seconds: float, is_over: Callable[[], bool]) -> None:
+        """Let time pass for an asker, one piece of work after another."""
+        __tracebackhide__ = True
+        end = self.clock.now + timedelta(seconds=seconds)
+        if self.down_until is not None:
+            self.run_until(min(end, self.down_until))
+        with self._turn, self.paused():
+            while not is_over():
+                if self.down_until is not None or self._next(end) is None:
+                    self.move_to(end)
+                    return
+                self.raise_first_error()
+
+    def recover(self) -> None:
+        self.stubs.expiries = [at for at in self.stubs.expiries if at > self.clock.now]
+        while jobs.recover(self.runtime):
+            pass
+
     def move_to(self, moment: datetime) -> None:
         if moment > self.clock.now:
             self.clock.now = moment
@@ -113,17 +132,25 @@ class Driver(Loop):
 
     def _next(self, end: datetime) -> bool | None:
         """Do the next thing that is due by ``end``, if any. Returns whether it was a step."""
-        answers = self.stubs.answers()
+        admitted = limits.admit(self.runtime)
+        self.stubs.start(self.clock.now)
+        answers, expiries = self.stubs.answers(), self.stubs.expiries
         with self.runtime.connect() as store:
             survey = store.upkeep.survey()
-        dispatch = [at for at in (survey.waiting_timeout, survey.outbox) if at]
-        due = [at for at in (*dispatch, survey.message, *(a.at for a in answers[:1])) if at]
+        later = survey.waiting_timeout, survey.outbox, survey.delayed_job, survey.occurrence
+        dispatch = [at for at in (*later, admitted.again) if at]
+        due = [
+            at for at in (*dispatch, *expiries, survey.message, *(a.at for a in answers[:1])) if at
+        ]
         if not due or min(due) > end:
             return None
         self.move_to(min(due))
         now = self.clock.now
         if answers and answers[0].at <= now:
             self.stubs.give(answers[0])
+            return False
+        if expiries and min(expiries) <= now:
+            self.recover()
             return False
         if dispatch and min(dispatch) <= now:
             self.dispatcher.tick()

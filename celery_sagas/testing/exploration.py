@@ -56,6 +56,7 @@ def explore(
     setup: Callable[[Harness], object] | None = None,
     duplicates: int = 1,
     retries: int = 1,
+    losses: int = 1,
     limit: int = 1000,
     seed: int = 0,
     replay: Sequence[str] | None = None,
@@ -65,18 +66,21 @@ def explore(
 
     ``invariant`` is checked whenever no work is in flight, and ``at_end`` once everything has
     happened. A check fails by raising, or by returning something false other than None. In each
-    ordering up to ``duplicates`` messages are sent again under a new id, and up to ``retries``
-    handlers are rolled back and rerun. Past ``limit`` orderings, a sample is run.
+    ordering up to ``duplicates`` messages are sent again under a new id, up to ``retries`` handlers
+    are rolled back and rerun, and up to ``losses`` stubbed tasks run but die with their worker.
+    Past ``limit`` orderings, a sample is run.
     """
     __tracebackhide__ = True
-    _check_arguments(messages, timeouts, invariant or at_end, limit, duplicates, retries)
+    _check_arguments(
+        messages, timeouts, invariant or at_end, limit, duplicates, min(retries, losses)
+    )
     # The same clock for each run, and a retry that needs no wait.
     options = {"now": times.utc_now().replace(microsecond=0), **options}
     options["sagas_immediate_retries"] = 1
     scenario = _Scenario(
         lambda: Harness(*sagas_and_handlers, **options),
         lambda harness: Moves(
-            harness._driver, harness.send, messages, timeouts, duplicates, retries
+            harness._driver, harness.send, messages, timeouts, duplicates, retries, losses
         ),
         setup,
         invariant,
@@ -240,4 +244,4 @@ def _check_arguments(
     if check is None:
         raise InvalidArgument("There is nothing to check. Give invariant=, at_end= or both.")
     if limit < 1 or duplicates < 0 or retries < 0:
-        raise InvalidArgument("limit= counts from 1, and duplicates= and retries= from 0.")
+        raise InvalidArgument("limit= counts from 1, and duplicates=, retries= and losses= from 0.")

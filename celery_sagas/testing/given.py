@@ -8,9 +8,10 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
+from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Record, Start
-from celery_sagas.core.rows import Address
+from celery_sagas.core.rows import Address, Cause
 from celery_sagas.features import callers
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.programs import states
@@ -38,6 +39,7 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
         draft.add(Start(address, new_id(), {"originator": {}}))
         states.save(draft, address, states.Held(definition, saga, [], "given"))
         draft.add(Record(draft.change("started", address, type="Harness.given", message_id=cause)))
+        journal.note(draft, address, "started", Cause("Harness.given", cause))
         for message, due, *name in timeouts:
             when = times.instant(due) if isinstance(due, datetime) else times.duration(due)
             SagaTimeouts(draft, address).request(message, when, name[0] if name else None, {})

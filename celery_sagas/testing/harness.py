@@ -64,11 +64,12 @@ class Harness:
             clock,
             # Real time would size batches differently in each run, and stop a debugger.
             stopwatch=lambda: 0.0,
+            rehearses=True,
         )
         self._driver = driver = Driver(runtime, recorder, clock)
         driver.raise_errors, driver.max_steps = raise_errors, max_steps
         driver.partial = endpoint is None
-        recorder.on_wake = driver.woken
+        recorder.on_wake, runtime.pass_time = driver.woken, driver.wait
         self._exits = ExitStack()
         if runtime.database is not database:
             self._exits.callback(runtime.database.close)
@@ -76,6 +77,8 @@ class Harness:
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
         self.send, self.publish = self.sagas.send, self.sagas.publish
+        self.ask, self.find, self.instances = self.sagas.ask, self.sagas.find, self.sagas.instances
+        self.calls = views.Calls(runtime)
         self.timeouts, self.failed = views.Timeouts(runtime), views.Failures(runtime)
 
     def __enter__(self) -> Harness:
@@ -155,6 +158,15 @@ class Harness:
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))
         self._driver.woken()
 
+    def lose(self, task: Any, *, times: int = 1) -> None:
+        """Kill the worker under the next runs of a called task, before it can answer.
+
+        The task runs again when its lease has run out, ``sagas_call_lease`` later.
+        """
+        __tracebackhide__ = True
+        self._driver.stubs.lose(task, times)
+        self._driver.woken()
+
     # Looking
 
     def messages(self, cls: type[_M] = Message) -> list[_M]:  # type: ignore[assignment]
@@ -172,7 +184,9 @@ class Harness:
     def held(self) -> list[Message]:
         """Messages that wait for their saga to start."""
         rows = views.unfinished(self._runtime)
-        return self._decoded([(row.type, row.body) for row in rows if row.held], Message)
+        return self._decoded(
+            [(row.type, row.body) for row in rows if row.held and row.kind == "share"], Message
+        )
 
     @property
     def reports(self) -> list[Report]:

@@ -12,6 +12,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.core.writes import LEASE
+from celery_sagas.features import limits, outbox
 from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer
@@ -43,13 +44,14 @@ class Moves:
         timeouts: Sequence[type[Message]],
         duplicates: int,
         retries: int,
+        losses: int,
     ) -> None:
         self._driver, self._runtime, self._send = driver, driver.runtime, send
         labels = _numbered(type(message).__name__ for message in messages)
         self._unsent = dict(zip(labels, messages, strict=True))
         self._sent: dict[str, Message] = {}
         self._may_fire = [stored_name(cls) for cls in timeouts]
-        self._duplicates, self._retries = duplicates, retries
+        self._duplicates, self._retries, self._losses = duplicates, retries, losses
         self._roll_back = False
         # A copy, since the registry may be the app's own.
         self._runtime.registry = registry = copy(self._runtime.registry)
@@ -71,8 +73,27 @@ class Moves:
             yield Move(f"{label} again", partial(self._second_send, label), "extra")
 
     def _answers(self) -> Iterator[Move]:
+        at = self._admit()
         for answer in self._driver.stubs.answers():
             yield Move(f"{answer.task.name} answers", partial(self._answer, answer), "due")
+            if self._losses and "call" in answer.address:
+                yield Move(
+                    f"{answer.task.name} runs and is lost", partial(self._lose, answer), "extra"
+                )
+        if at is not None:
+            yield Move("a limit's rate allows more", partial(self._driver.move_to, at), "due")
+
+    def _admit(self) -> datetime | None:
+        count, again = limits.admit(self._runtime)
+        if count:
+            outbox.publish_due(self._runtime)
+        return again
+
+    def _lose(self, answer: Answer) -> None:
+        self._losses -= 1
+        self._driver.stubs.kill(answer, self._driver.clock.now, ran=True)
+        self._driver.recover()
+        outbox.publish_due(self._runtime)
 
     def _stored(self) -> Iterator[Move]:
         """What is due, and what is next in time if the run still waits for something timed."""

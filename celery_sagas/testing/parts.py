@@ -11,10 +11,11 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.settings import PREFIX, Settings, read_settings
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.broker.config import settings_of
 from celery_sagas.endpoint import Sagas
 
-Part = Sagas | type[Saga] | Callable[[Any, Context], None]
+Part = Sagas | type[Saga] | Workflow[Any, Any] | Callable[[Any, Context], None]
 
 # A debugger may pause for long.
 _ALWAYS = {"sagas_idle_timeout": 86_400}
@@ -47,14 +48,14 @@ def registry_for(sagas: Sagas | None, parts: Sequence[Part]) -> Registry:
     for part in (*(saga.cls for saga in theirs.sagas), *theirs.handlers, *parts):
         if isinstance(part, Sagas):
             continue
-        if isinstance(part, type):
+        if isinstance(part, type | Workflow):
             registry.add_saga(part)
         elif callable(part):
             registry.add_handler(part, theirs.limits.get(part))
         else:
             raise InvalidArgument(
-                "A harness takes saga classes, handler functions and a Sagas object, not "
-                f"{part!r:.100}."
+                "A harness takes saga classes, workflows, handler functions and a Sagas object, "
+                f"not {part!r:.100}."
             )
     return registry
 

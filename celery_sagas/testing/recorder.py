@@ -9,14 +9,16 @@ from kombu.utils import json
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import exact
+from celery_sagas.broker import callbacks, exact
 from celery_sagas.broker.reports import Reporter
 from celery_sagas.broker.signatures import serializer_of
-from celery_sagas.core.effects import Effect, Park, Record, Sent, SetTimeout
+from celery_sagas.core.effects import Effect, Note, Park, Record, Sent, SetTimeout
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import OutboxRow, StoredMessage
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener
+
+_TOLD_BY_THE_JOURNAL = ("rejected", "paused", "resumed", "edited", "terminated", "erased")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Recorder(SignalListener):
         super().__init__(sender)
         self.app = app
         self._settings = settings
-        self._clock = clock
+        self.now = clock
         self._reporter = Reporter(settings) if settings.report_timeouts else None
         self.on_wake: Callable[[], None] = lambda: None
         self.timeline = Timeline()
@@ -57,12 +59,13 @@ class Recorder(SignalListener):
         self.reports: list[Report] = []
         # Called tasks that have had no answer, with the address for it.
         self.calls: list[tuple[PublishedTask, dict[str, Any]]] = []
+        self._jobs: set[str] = set()
         # For the driver to take: handlers' errors, and the ids of new messages and timeouts.
         self.errors: list[Exception] = []
         self.new_ids: list[str] = []
 
     def note(self, text: str) -> None:
-        self.timeline.add(self._clock(), text)
+        self.timeline.add(self.now(), text)
 
     # The listener
 
@@ -81,6 +84,11 @@ class Recorder(SignalListener):
                     self.sent.append(effect)
                     self.new_ids.append(message_id)
                     self.note(f"sent {name} {brief_body(body)}")
+                case Note(entry) if entry.event in _TOLD_BY_THE_JOURNAL:
+                    what = " ".join(
+                        filter(None, (entry.event, entry.type, entry.details.get("reason")))
+                    )
+                    self.note(f"{entry.saga_type} {entry.key!r} {what}")
                 case Park(row):
                     self.note(f"{row.type} is in the failed list: {_first_line(row.error or '')}")
         super().committed(effects)
@@ -118,15 +126,22 @@ class Recorder(SignalListener):
             tuple(args),
             kwargs,
             row.message_id,
-            self._clock(),
+            self.now(),
             row.headers,
             signature["options"],
         )
-        self.tasks.append(task)
         self.new_ids.append(task.id)
-        if address := row.meta.get("report_to"):
+        address = callbacks.address_in(signature["options"].get("link_error"))
+        is_copy = address is not None and address["job"] in self._jobs
+        if address and not any(each == address for _, each in self.calls):
+            self._jobs.add(address["job"])
             self.calls.append((task, address))
-        self.note(f"{'called' if address else 'enqueued'} {task.name}{task.args!r:.160}")
+        if is_copy:
+            self.note(f"published {task.name} again")
+        else:
+            self.tasks.append(task)
+            how = "called" if address and "call" in address else "enqueued"
+            self.note(f"{how} {task.name}{task.args!r:.160}")
 
 
 def _last_task(signature: dict[str, Any]) -> dict[str, Any]:

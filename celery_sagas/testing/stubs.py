@@ -1,5 +1,6 @@
 """Answers for the tasks that sagas call."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ from celery.exceptions import Retry
 
 from celery_sagas.api import results
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
 from celery_sagas.broker import exact
 from celery_sagas.broker.signatures import result_serializer
-from celery_sagas.features import inbox
+from celery_sagas.features import inbox, jobs
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 
@@ -34,11 +36,14 @@ class Stubs:
         self._runtime = runtime
         self._recorder = recorder
         self._by_name: dict[str, Stub] = {}
+        self._losses: Counter[str] = Counter()
+        # The runs that hold leases, by their jobs; and when the leases of lost runs run out.
+        self._running: dict[str, jobs.Run] = {}
+        self.expiries: list[datetime] = []
+        self._lease = timedelta(seconds=runtime.settings.call_lease)
 
     def add(self, task: Any, returns: Any, raises: Any, after: timedelta) -> None:
-        name = task if isinstance(task, str) else getattr(task, "name", None)
-        if not isinstance(name, str):
-            raise InvalidArgument(f"stub takes a Celery task or its name, not {task!r:.100}.")
+        name = _name("stub", task)
         if returns is not None and raises is not None:
             raise InvalidArgument("Both returns= and raises= were given. Give only one of them.")
         error = raises() if isinstance(raises, type) else raises
@@ -47,6 +52,9 @@ class Stubs:
         if not callable(returns):
             self._sent(name, returns, {})
         self._by_name[name] = Stub(returns, error, after)
+
+    def lose(self, task: Any, times: int) -> None:
+        self._losses[_name("lose", task)] += times
 
     def answers(self) -> list[Answer]:
         """The answers that are still to be given, soonest first."""
@@ -57,18 +65,52 @@ class Stubs:
         )
         return sorted(waiting, key=lambda answer: answer.at)
 
+    def start(self, now: datetime) -> None:
+        """Do as workers would with the tasks that take time, and with those that are to be lost."""
+        for task, address in list(self._recorder.calls):
+            stub = self._by_name.get(task.name)
+            if self._losses[task.name] > 0:
+                self._losses[task.name] -= 1
+                self.kill(Answer(now, task, address), now + self._lease)
+            elif stub and task.at + stub.after > now:
+                self._take(task, address, task.at + stub.after + self._lease - now)
+
+    def kill(self, answer: Answer, lease_ends: datetime, *, ran: bool = False) -> None:
+        _, task, address = answer
+        if self._take(task, address, timedelta()):
+            self._recorder.calls.remove((task, address))
+            run = self._running.pop(address["job"])
+            if ran:
+                self._outcome(task)
+            jobs.take(self._runtime, run, lease_ends - self._recorder.now())
+            self.expiries.append(lease_ends)
+            self._recorder.note(f"{task.name} was lost with its worker")
+
+    def _take(self, task: PublishedTask, address: dict[str, Any], length: timedelta) -> bool:
+        if address["job"] not in self._running:
+            run = jobs.Run(address["job"], task.id, new_id(), "harness")
+            if jobs.take(self._runtime, run, length).verdict not in ("leased", "unleased"):
+                self._recorder.calls.remove((task, address))
+                self._recorder.note(f"{task.name} was not started")
+                return False
+            self._running[run.job_id] = run
+        return True
+
     def give(self, answer: Answer) -> None:
         _, task, address = answer
+        if not self._take(task, address, self._lease):
+            return
         self._recorder.calls.remove((task, address))
+        del self._running[address["job"]]
         result, error = self._outcome(task)
         if error is not None:
             text = f"{type(error).__name__}: {error}"
             self._recorder.note(f"{task.name} raised {text}")
-            inbox.accept_failure(self._runtime, address, task.id, text)
+            inbox.accept_failure(self._runtime, address, text)
             return
         (data, shapes), for_undo = self._sent(task.name, result, task.options)
         self._recorder.note(f"{task.name} returned {result!r:.160}")
-        inbox.accept_success(self._runtime, address, task.id, data, for_undo, shapes)
+        inbox.accept_success(self._runtime, address, data, for_undo, shapes)
 
     def _sent(self, name: str, result: Any, options: dict[str, Any]) -> tuple[results.Result, str]:
         """The result as the saga's worker would store it, for the saga and for an undo."""
@@ -94,6 +136,13 @@ class Stubs:
             raise
         except Exception as error:
             return None, error
+
+
+def _name(method: str, task: Any) -> str:
+    name = task if isinstance(task, str) else getattr(task, "name", None)
+    if not isinstance(name, str):
+        raise InvalidArgument(f"{method} takes a Celery task or its name, not {task!r:.100}.")
+    return name
 
 
 def _run(function: Any, task: PublishedTask) -> Any:

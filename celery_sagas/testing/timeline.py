@@ -25,7 +25,7 @@ class Timeline:
 
     def add_change(self, change: Change) -> None:
         if change.event in _SAGA_EVENTS:
-            what = _SAGA_EVENTS[change.event].format(type=change.type)
+            what = _SAGA_EVENTS[change.event].format(type=change.type or "an operator")
         elif change.event == "rejected":
             what = f"rejected a timeout change: {change.rejection}"
         elif change.event in ("requested", "rescheduled") and change.due_at:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
+from celery_sagas.api.calls import Call
 from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.message import Message, family
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core.rows import StoredMessage, TimeoutRow
+from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.runtime import Runtime
@@ -50,6 +52,10 @@ class _AsList(Generic[_T]):
 
 
 class Timeouts(TimeoutList, _AsList[Timeout]):
+    pass
+
+
+class Calls(CallList, _AsList[Call]):
     pass
 
 

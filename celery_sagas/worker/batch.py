@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from functools import partial
 
-from celery_sagas.api.errors import Rejected
-from celery_sagas.core import recovery
-from celery_sagas.features import order
-from celery_sagas.worker.watchdog import is_late
-from celery_sagas.api.errors import NewerState, SagasError, Unrecoverable
-from celery_sagas.core import crash
+from celery_sagas.api.errors import NewerState, Rejected, SagasError, Unrecoverable
+from celery_sagas.core import crash, recovery
 from celery_sagas.core.decide import Attempt, RunAlone, decide
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack
 from celery_sagas.core.recovery import Trouble
 from celery_sagas.core.route import Routed
+from celery_sagas.features import order
 from celery_sagas.programs import program_for, states
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.guard import Guard, TransactionEnded
 from celery_sagas.store.store import Store
-from celery_sagas.worker.watchdog import OutOfTime, Watch
+from celery_sagas.worker.watchdog import OutOfTime, Watch, is_late
 
 # Sagas are locked in one order and cannot deadlock, so this only needs to outlast another batch.
 _SAGA_LOCK_WAIT = 0.25
@@ -85,7 +82,11 @@ class Batch:
     def _decide(self, draft: Draft, store: Store) -> None:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
         # A row that was taken from us may be one that another has to follow.
-        ours = [each for each in mine if len(mine) == len(self._rows) or not (each.is_timed or each.is_ordered)]
+        ours = [
+            each
+            for each in mine
+            if len(mine) == len(self._rows) or not (each.is_timed or each.is_ordered)
+        ]
         last = {address: each for each in ours for address in each.addresses}
         done: set[int] = set()
         guard = Guard(self._runtime.database, store.sql)

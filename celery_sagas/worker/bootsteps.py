@@ -9,9 +9,6 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.utils.text import str_to_list
 
-from celery_sagas.worker.dropped import DroppedTasks
-from celery_sagas.worker.keeper import Keeper
-from celery_sagas.worker.leases import Leases
 from celery_sagas.api.errors import SagasError
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import clocks, patches, strays
@@ -20,7 +17,11 @@ from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised, fork_gate
 from celery_sagas.worker import startup
 from celery_sagas.worker.dispatcher import Dispatcher
+from celery_sagas.worker.dropped import DroppedTasks
+from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.leases import Leases
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
+from celery_sagas.worker.watchdog import stop_watching
 
 
 class WorkerSetup:
@@ -152,6 +153,7 @@ class WorkerSetup:
     def _after_pool(self, sender: Any, **_: Any) -> None:
         if self._leases and sender.app is self._app:
             self.stop()
+            stop_watching()
             self._host.close()
 
 

@@ -7,9 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from celery.exceptions import SoftTimeLimitExceeded
-
-from celery_sagas.worker.watchdog import is_late
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core import recovery
 from celery_sagas.core.recovery import RECOVERY, Trouble
@@ -17,11 +14,11 @@ from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.features import lookups, order
 from celery_sagas.runtime import Runtime
-from celery_sagas.store.faults import causes, fault_of
+from celery_sagas.store.faults import fault_of
 from celery_sagas.worker.batch import Batch, Failure
 from celery_sagas.worker.holding import Holding
 from celery_sagas.worker.pace import BusySagas, Pace
-from celery_sagas.worker.watchdog import OutOfTime, Watch
+from celery_sagas.worker.watchdog import Watch, is_late
 
 # Rows to run in one transaction.
 Group = list[StoredMessage]

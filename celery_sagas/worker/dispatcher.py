@@ -4,12 +4,12 @@ import time
 from datetime import timedelta
 from functools import partial
 
-from celery_sagas.features import limits, schedules
 from celery_sagas.api.times import EARLIEST
 from celery_sagas.core import crash
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post, WakeAt
 from celery_sagas.core.rows import TimeoutRow
+from celery_sagas.features import limits, schedules
 from celery_sagas.features.outbox import publish_due
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store

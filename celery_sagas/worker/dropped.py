@@ -16,7 +16,9 @@ class DroppedTasks:
         signals.task_revoked.connect(self._revoked)
         signals.task_unknown.connect(self._unknown)
 
-    def _revoked(self, sender: Any, request: Any, terminated: bool, expired: bool, **_: Any) -> None:
+    def _revoked(
+        self, sender: Any, request: Any, terminated: bool, expired: bool, **_: Any
+    ) -> None:
         if sender.app is not self._app or not (address := callbacks.address_in(request.errbacks)):
             return
         if terminated:
@@ -29,7 +31,9 @@ class DroppedTasks:
         address = None
         with suppress(Exception):
             body = message.decode()
-            address = callbacks.address_in((body if isinstance(body, dict) else body[2])["errbacks"])
+            address = callbacks.address_in(
+                (body if isinstance(body, dict) else body[2])["errbacks"]
+            )
         if address and sender.app is self._app:
             text = f"The task {name} is not registered in the worker {sender.hostname}."
             callbacks.send_failure(self._app, address, id, text, unstarted=True)

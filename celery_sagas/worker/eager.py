@@ -6,11 +6,11 @@ from typing import Any
 from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 
-from celery_sagas.features import limits
 from celery_sagas.broker import signatures
 from celery_sagas.core.ports import Publisher
 from celery_sagas.core.recovery import logger
 from celery_sagas.core.rows import OutboxRow, StoredMessage
+from celery_sagas.features import limits
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.listener import SignalListener
 from celery_sagas.worker.tasks import Host

@@ -6,8 +6,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
-from celery_sagas.core import asks
-from celery_sagas.core import recovery
+from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack, Keep, Park
 from celery_sagas.core.route import Routed

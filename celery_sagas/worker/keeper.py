@@ -68,7 +68,9 @@ class Keeper:
         with self._runtime.connect() as store:
             now, life = store.now(), self._beat * _MISSES if life is None else life
             times = now, now + timedelta(seconds=life)
-            store.jobs.check_in(WorkerRow(f"{self._name} {os.getpid()}", queues, self._serves, *times))
+            store.jobs.check_in(
+                WorkerRow(f"{self._name} {os.getpid()}", queues, self._serves, *times)
+            )
         self._leases.reached = True
 
     def finish(self) -> None:
@@ -120,7 +122,9 @@ class Keeper:
             request = reference()
             if request is not None and request in state.active_requests:
                 running.add(lease)
-            elif request is None or (request.acknowledged and request not in state.reserved_requests):
+            elif request is None or (
+                request.acknowledged and request not in state.reserved_requests
+            ):
                 del self._requests[reference]
             elif request.time_start is None and now - received > tick:
                 held.add(lease)

@@ -87,7 +87,8 @@ class Leases:
             if not waits and time.monotonic() < self._tried + _REST:
                 break
             try:
-                permit = jobs.take(self._runtime, run, self._length)
+                with self._runtime.database.across_tasks():
+                    permit = jobs.take(self._runtime, run, self._length)
                 self.reached = True
                 if permit.verdict != "busy" or is_last:
                     return permit
@@ -113,7 +114,8 @@ class Leases:
         runtime, deadline = self._runtime_of(note.address), time.monotonic() + _PATIENCE
         while True:
             try:
-                self._record(runtime, task, note, state, retval)
+                with runtime.database.across_tasks():
+                    self._record(runtime, task, note, state, retval)
                 break
             except Exception as error:
                 if not fault_of(error) or time.monotonic() > deadline:
@@ -124,7 +126,7 @@ class Leases:
                 time.sleep(0.5)
         if "limit" in note.address and runtime is self._runtime:
             # Otherwise its place would be empty until the next poll.
-            with suppress(Exception):
+            with suppress(Exception), runtime.database.across_tasks():
                 outbox.relay(runtime, note.address["limit"])
 
     def _record(
@@ -146,7 +148,9 @@ class Leases:
             pause = max(wait, timedelta()) + self._length
             jobs.leave(runtime, run, pause=pause, retries=request.retries + 1)
         elif state == states.REJECTED and not retval.requeue:
-            inbox.accept_failure(runtime, address, f"The task rejected its message: {retval.reason}")
+            inbox.accept_failure(
+                runtime, address, f"The task rejected its message: {retval.reason}"
+            )
         elif state is not None:
             jobs.leave(runtime, run, loose=state == states.IGNORED)
 

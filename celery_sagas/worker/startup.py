@@ -7,10 +7,10 @@ from typing import Any
 
 import billiard  # type: ignore[import-untyped]
 
-from celery_sagas.features import lookups
 from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
 from celery_sagas.api.message import Message, family
 from celery_sagas.core.recovery import logger, summary
+from celery_sagas.features import lookups
 from celery_sagas.runtime import Runtime
 from celery_sagas.store import schema
 from celery_sagas.store.faults import fault_of

@@ -2,9 +2,7 @@
 
 import logging
 import reprlib
-import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -14,22 +12,19 @@ from celery.exceptions import ChordError, Reject, SoftTimeLimitExceeded, WorkerL
 from kombu.utils import json
 from pydantic import ValidationError
 
-from celery_sagas.broker import callbacks
-from celery_sagas.worker.keeper import Death, Keeper
-from celery_sagas.worker.leases import holds_lease
-from celery_sagas.worker.results import UNSTORABLE, accept_result
-from celery_sagas.api import results
-from celery_sagas.api.codec import JSON, plain_json
+from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument, problems
-from celery_sagas.api.limits import largest_kept
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import envelope, exact, unreadable
-from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, callback_options
+from celery_sagas.broker import callbacks, envelope, unreadable
+from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.core.recovery import logger, summary
 from celery_sagas.features import inbox
 from celery_sagas.runtime import Runtime
+from celery_sagas.worker.keeper import Death, Keeper
+from celery_sagas.worker.leases import holds_lease
 from celery_sagas.worker.loop import Loop
+from celery_sagas.worker.results import UNSTORABLE, accept_result
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300

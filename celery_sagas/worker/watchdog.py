@@ -13,13 +13,13 @@ from datetime import datetime, timedelta
 from typing import TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
-from celery_sagas.store.faults import causes
-from celery_sagas.broker.threads import PATIENCE
+
 from celery_sagas.api.errors import SagasError
-from celery_sagas.broker.threads import fork_gate
+from celery_sagas.broker.threads import PATIENCE, fork_gate
 from celery_sagas.core.recovery import log_fields, summary
 from celery_sagas.core.rows import Address, SlowRow, StoredMessage
 from celery_sagas.runtime import Runtime
+from celery_sagas.store.faults import causes
 from celery_sagas.store.store import Store
 from celery_sagas.worker.interrupts import Runner
 
@@ -206,7 +206,7 @@ class _Watchdog:
     def reset(self) -> None:
         self.watches: set[Watch] = set()
         self._lock = threading.Lock()
-        self._running = False
+        self._thread: threading.Thread | None = None
         self._idle = 0
 
     def add(self, watch: Watch) -> None:
@@ -215,11 +215,18 @@ class _Watchdog:
             self._idle = 0
             # The interpreter may be exiting, or out of threads.
             with suppress(RuntimeError):
-                if not self._running:
-                    threading.Thread(
+                if self._thread is None:
+                    thread = threading.Thread(
                         target=self._patrol, name="sagas-watchdog", daemon=True
-                    ).start()
-                    self._running = True
+                    )
+                    thread.start()
+                    self._thread = thread
+
+    def stop(self) -> None:
+        """End the thread now, if it has nothing to watch."""
+        self._idle = _IDLE_TICKS
+        if (thread := self._thread) and not self.watches:
+            thread.join(PATIENCE)
 
     def _patrol(self) -> None:
         while True:
@@ -229,10 +236,11 @@ class _Watchdog:
             with self._lock:
                 self._idle = 0 if self.watches else self._idle + 1
                 if self._idle > _IDLE_TICKS:
-                    self._running = False
+                    self._thread = None
                     return
 
 
 _watchdog = _Watchdog()
+stop_watching = _watchdog.stop
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_watchdog.reset)

@@ -1,4 +1,4 @@
-"""A backlog keeps neither timeouts nor other types waiting, and is overtaken by nothing of its own."""
+"""A backlog keeps neither timeouts nor other types waiting, and order within a saga holds."""
 
 from datetime import timedelta
 

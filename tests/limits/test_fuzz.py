@@ -4,6 +4,7 @@ import bz2
 import lzma
 import sys
 import zlib
+from dataclasses import replace
 from datetime import datetime, timezone
 from uuid import uuid4
 
@@ -102,9 +103,10 @@ def test_an_envelope_is_stored_or_refused(sagas, data):
         return
     assert (row.message_id, row.type) == (data["id"], data["type"])
     with sagas._parts.runtime.transaction() as store:
-        store.failed.add(row, "", store.now(), 0)
+        stored = store.messages.add_claimed(row, "claim", store.now())
+        store.failed.park(replace(stored, failed_at=store.now()))
         (found,) = store.failed.with_ids([row.message_id])
-        store.messages.delete([found])
+        store.messages.delete([found.seq])
     assert (found.type, found.body, found.key) == (row.type, row.body, row.key)
 
 

@@ -161,4 +161,5 @@ def test_a_search_of_the_queue_does_not_read_the_backlog(backlog, step):
         with backlog.connect() as store, store.sql.for_queue(60):
             QUEUE_STEPS[step](store)
 
-    assert 0 < cost_of(backlog, search) < 20 * BATCH
+    # No row names a saga, so that search finds its index empty.
+    assert (step != "named") <= cost_of(backlog, search) < 20 * BATCH

@@ -10,7 +10,7 @@ from celery_sagas.api.errors import suggestion
 from celery_sagas.api.limits import check_name, escape
 from celery_sagas.api.message import Message, family
 from celery_sagas.api.registry import Registry
-from celery_sagas.features.callers import key_text
+from celery_sagas.features.naming import key_text
 
 
 class Names:

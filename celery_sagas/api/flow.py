@@ -1,0 +1,316 @@
+"""What a workflow can wait for and do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from datetime import datetime
+from random import Random
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
+from uuid import UUID
+
+from celery_sagas.api import times
+from celery_sagas.api.annotations import check_synchronous
+from celery_sagas.api.calls import CallOptions, IfUnknown
+from celery_sagas.api.context import Context
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.limits import check_name
+from celery_sagas.api.message import Message, check_message
+from celery_sagas.api.scopes import Signature
+from celery_sagas.api.times import Delay
+
+_T = TypeVar("_T")
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+_C = TypeVar("_C")
+_D = TypeVar("_D")
+_M = TypeVar("_M", bound=Message)
+_P = ParamSpec("_P")
+
+
+class Abort(Exception):
+    """Raise this to undo the workflow's calls, newest first, then publish ``then`` and end."""
+
+    def __init__(self, reason: str = "", *, then: Message | None = None) -> None:
+        super().__init__(reason)
+        self.then = then
+
+
+class CallFailed(Exception):
+    """What awaiting ``flow.call`` raises if the task failed or timed out, or the child aborted."""
+
+    def __init__(self, task: str, task_id: str, error: str, timed_out: bool = False) -> None:
+        super().__init__(task, task_id, error, timed_out)
+        self.task, self.task_id, self.error, self.timed_out = task, task_id, error, timed_out
+
+    def __str__(self) -> str:
+        return f"{self.task} failed: {self.error}"
+
+
+class SleepCancelled(Exception):
+    """What awaiting ``flow.sleep`` raises if an operator cancelled its timeout."""
+
+
+class Restart(BaseException):
+    """How ``flow.restart`` leaves the code. ``except Exception`` does not stop it."""
+
+
+class Run(Protocol):
+    """The engine's side of one instance."""
+
+    key: Any
+    now: datetime
+    # False once the instance has been dropped from memory.
+    is_active: bool
+
+    @property
+    def random(self) -> Random: ...
+
+    def emit(self, method: str, *arguments: Any, **options: Any) -> None: ...
+
+    def changed(self, name: str) -> bool: ...
+
+    def forget(self, wait: Wait[Any]) -> None: ...
+
+
+class Wait(Generic[_T]):
+    """Something to await. Nothing happens until it is awaited."""
+
+    __slots__ = ("_run", "given", "is_awaited", "kind", "label", "where")
+
+    def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
+        caller = sys._getframe(2)
+        self._run, self.kind, self.label, self.given = run, kind, label, given
+        self.where = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        self.is_awaited = False
+
+    def __await__(self) -> Generator[Any, Any, _T]:
+        if not self._run.is_active:
+            # A finally block, run as the instance is dropped from memory.
+            raise GeneratorExit
+        result: _T = yield self
+        return result
+
+    def __del__(self) -> None:
+        if not self.is_awaited:
+            self._run.forget(self)
+
+    def __repr__(self) -> str:
+        return f"flow.{self.kind}({self.label or ''})"
+
+
+class Flow:
+    """Given to a workflow. Its code is run again from the start whenever a worker needs to.
+
+    So that code must get all that varies from here: results, messages, the time and chance.
+    """
+
+    __slots__ = ("_run",)
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def key(self) -> Any:
+        """The value of the key field, or a tuple if there are several."""
+        return self._run.key
+
+    @property
+    def now(self) -> datetime:
+        """The database's time, in UTC, when the workflow last woke."""
+        return self._run.now
+
+    @property
+    def random(self) -> Random:
+        """Chance that comes out the same each time this instance gets here. Not for secrets."""
+        return self._run.random
+
+    def uuid(self) -> UUID:
+        return UUID(int=self._run.random.getrandbits(128), version=4)
+
+    def changed(self, name: str) -> bool:
+        """False in instances that had passed this point before the code had it."""
+        return self._run.changed(check_name("A change's name", name))
+
+    # Waiting
+
+    @overload
+    def call(
+        self,
+        signature: Signature | Message,
+        *,
+        returns: type[_T],
+        undo: Signature | Message | None = None,
+        timeout: Delay | None = None,
+        if_unknown: IfUnknown = "ignore",
+        limit: str | None = None,
+        share: object = None,
+    ) -> Wait[_T]: ...
+    @overload
+    def call(
+        self,
+        signature: Signature | Message,
+        *,
+        returns: Any = Any,
+        undo: Signature | Message | None = None,
+        timeout: Delay | None = None,
+        if_unknown: IfUnknown = "ignore",
+        limit: str | None = None,
+        share: object = None,
+    ) -> Wait[Any]: ...
+    def call(
+        self,
+        signature: Signature | Message,
+        *,
+        returns: Any = Any,
+        undo: Signature | Message | None = None,
+        timeout: Delay | None = None,
+        if_unknown: IfUnknown = "ignore",
+        limit: str | None = None,
+        share: object = None,
+    ) -> Wait[Any]:
+        """Run a task or a child saga, as ``ctx.call`` does, and give its result as ``returns``.
+
+        A failure raises ``CallFailed``.
+        """
+        options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
+        label = _called(signature)
+        return Wait(self._run, "call", label, target=signature, returns=returns, options=options)
+
+    def sleep(
+        self, delay: Delay | None = None, *, at: datetime | None = None, name: str | None = None
+    ) -> Wait[None]:
+        """Wait on a timeout, which operators can move or trigger."""
+        if (due := times.when(at, delay)) is None:
+            raise InvalidArgument("flow.sleep needs to know how long: give a delay or at=.")
+        return Wait(self._run, "sleep", _timeout_name(name), due=due, name=name)
+
+    @overload
+    def receive(self, cls: type[_M], *, name: str | None = None) -> Wait[_M]: ...
+    @overload
+    def receive(
+        self, cls: type[_M], *, timeout: Delay | datetime | None, name: str | None = None
+    ) -> Wait[_M | None]: ...
+    def receive(
+        self, cls: type[_M], *, timeout: Delay | datetime | None = None, name: str | None = None
+    ) -> Wait[Any]:
+        """The oldest such message that has not been taken, or None at the timeout."""
+        if not (isinstance(cls, type) and issubclass(cls, Message)):
+            raise InvalidArgument(f"flow.receive takes a message class, not {cls!r:.100}.")
+        due: times.When | None = None
+        if timeout is not None:
+            convert = times.instant if isinstance(timeout, datetime) else times.duration
+            due = convert(timeout, "timeout")
+        label = cls.__stored_names__[0]
+        return Wait(self._run, "receive", label, cls=cls, due=due, name=_timeout_name(name))
+
+    def step(
+        self,
+        function: Callable[Concatenate[Context, _P], _T],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Wait[_T]:
+        """Run ``function(ctx, ...)`` in the saga's transaction. It commits once.
+
+        Its result is kept as the type that it is annotated with. If it raises, it is rolled back.
+        """
+        label = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        check_synchronous(f"The step {label}", function)
+        return Wait(self._run, "step", label, function=function, args=args, kwargs=kwargs)
+
+    @overload
+    def gather(self, a: Awaitable[_A], b: Awaitable[_B], /) -> Wait[tuple[_A, _B]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], /
+    ) -> Wait[tuple[_A, _B, _C]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], d: Awaitable[_D], /
+    ) -> Wait[tuple[_A, _B, _C, _D]]: ...
+    @overload
+    def gather(self, *awaitables: Awaitable[_T]) -> Wait[tuple[_T, ...]]: ...
+    def gather(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
+        """All the results, in order. If one raises, so does this, and the others are withdrawn."""
+        return Wait(self._run, "gather", None, parts=_parts("gather", awaitables))
+
+    @overload
+    def first(self, a: Awaitable[_A], b: Awaitable[_B], /) -> Wait[_A | _B]: ...
+    @overload
+    def first(
+        self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], /
+    ) -> Wait[_A | _B | _C]: ...
+    @overload
+    def first(self, *awaitables: Awaitable[_T]) -> Wait[_T]: ...
+    def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
+        """The result that comes first. The others are withdrawn."""
+        if not awaitables:
+            raise InvalidArgument("flow.first was given nothing, so it would wait for ever.")
+        return Wait(self._run, "first", None, parts=_parts("first", awaitables))
+
+    # Doing. Each happens once, and is not awaited.
+
+    def send(
+        self,
+        message: Message,
+        *,
+        to: str | None = None,
+        at: datetime | None = None,
+        delay: Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | Delay | None = None,
+    ) -> None:
+        self._run.emit("send", message, to=to, at=at, delay=delay, headers=headers, expires=expires)
+
+    def publish(
+        self,
+        message: Message,
+        *,
+        at: datetime | None = None,
+        delay: Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | Delay | None = None,
+    ) -> None:
+        self._run.emit("publish", message, at=at, delay=delay, headers=headers, expires=expires)
+
+    def enqueue(
+        self, signature: Signature, *, limit: str | None = None, share: object = None
+    ) -> None:
+        self._run.emit("enqueue", signature, limit=limit, share=share)
+
+    def reply(self, message: Message, *, to: Message | None = None) -> None:
+        """Answer the sender of ``to``; else of the message last received, or the first."""
+        self._run.emit("reply", message, to=to)
+
+    def restart(self, message: Message) -> NoReturn:
+        """Begin again with that message and an empty record. Messages not yet taken are kept."""
+        check_message(message)
+        raise Restart(message)
+
+
+def _called(target: Any) -> str:
+    if isinstance(target, Message):
+        return target.__stored_names__[0]
+    if not (isinstance(target, dict) and "task" in target):
+        raise InvalidArgument(
+            f"flow.call takes a Celery signature or a message, not {type(target).__name__}. Make "
+            "one with task.s(...). A plain function goes to flow.step."
+        )
+    inside = target["kwargs"] if target.get("subtask_type") in ("chain", "chord") else {}
+    last = inside.get("body") or next(reversed(list(inside.get("tasks", ()))), None)
+    return str(target["task"]) if last is None else _called(last)
+
+
+def _timeout_name(name: str | None) -> str | None:
+    return None if name is None else check_name("A timeout's name", name)
+
+
+def _parts(method: str, awaitables: tuple[Any, ...]) -> tuple[Any, ...]:
+    for each in awaitables:
+        if not isinstance(each, Awaitable):
+            raise InvalidArgument(
+                f"flow.{method} takes things to await, one by one, not a {type(each).__name__}. "
+                f"For a list, write flow.{method}(*items)."
+            )
+    return awaitables

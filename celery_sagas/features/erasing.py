@@ -1,0 +1,66 @@
+"""Removing all that is stored for a saga's key, apart from the key itself."""
+
+from contextlib import suppress
+
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import DeleteCall, EndJob, Finish
+from celery_sagas.core.route import route
+from celery_sagas.core.rows import Address, JournalRow, StoredMessage
+from celery_sagas.store.search.instances import InstanceSearch
+from celery_sagas.store.store import Store
+
+_PAGE = 5000
+
+
+def erase(draft: Draft, store: Store, address: Address) -> int:
+    """It covers earlier instances under the key too. The saga is locked, and is ending or ended.
+
+    Returns how many messages were left, because another receiver has yet to handle them.
+    """
+    names, search = draft.setup.registry.saga_names(address.saga_type), InstanceSearch(store.sql)
+    entries = _entries(store, names, address.key)
+    saga_ids = {draft.sagas[address].id, *(each.saga_id for each in entries if each.saga_id)}
+    inputs = {each.message_id for each in entries if each.message_id}
+    outputs = {e["id"] for each in entries for e in each.details.get("effects", ()) if "id" in e}
+    for call in search.calls(saga_ids):
+        draft.extend([DeleteCall(call), *([EndJob(call.job_id)] if call.job_id else [])])
+    draft.extend(EndJob(job.id) for job in store.jobs.get([e for e in outputs if e.isascii()]))
+    left = 0
+    for row in search.messages(address.key, outputs, saga_ids):
+        sender = (row.meta.get("reply_to") or {}).get("saga_id")
+        receivers = _receivers(draft, row)
+        ours = [each for each in receivers if each and each.key == address.key and each[0] in names]
+        is_from_it = sender in saga_ids or (row.message_id in outputs and row.kind == "outgoing")
+        if is_from_it or (ours and len(ours) == len(receivers)):
+            draft.add(Finish(row))
+        else:
+            left += bool(ours)
+    wanted = inputs | outputs
+    store.outbox.delete(
+        [
+            row.seq
+            for row in search.outgoing(wanted, saga_ids)
+            if row.kind != "raw"
+            or row.message_id in wanted
+            or any(e.encode() in row.body for e in saga_ids)
+        ]
+    )
+    store.answers.erase(inputs)
+    store.journal.erase(names, address.key)
+    return left
+
+
+def _entries(store: Store, names: tuple[str, ...], key: str) -> list[JournalRow]:
+    found: list[tuple[int, JournalRow]] = []
+    while page := store.journal.page(names, key, found[-1][0] if found else 0, _PAGE):
+        found += page
+    return [row for _, row in found]
+
+
+def _receivers(draft: Draft, row: StoredMessage) -> list[Address | None]:
+    """None stands for a receiver that is not found by key."""
+    if row.address is None:
+        with suppress(Exception):
+            inputs = route(draft.setup.registry, row).inputs
+            return [getattr(each, "addresses", [None])[0] for each in inputs]
+    return list(row.sagas)

@@ -1,0 +1,178 @@
+"""Storing a workflow's record turn by turn, and keeping its suspended coroutine in memory."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from functools import partial
+
+from celery_sagas.api import codec
+from celery_sagas.api.errors import UnknownType
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.workflow import WorkflowState
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import AddPage, Amend, DropPages, Remember
+from celery_sagas.core.ports import Reader
+from celery_sagas.core.route import decode
+from celery_sagas.core.rows import Address, PageRow
+from celery_sagas.programs import kept, sandbox
+from celery_sagas.programs.machine import MOST_AWAITS, Machine, Turn
+
+MOST_CACHED = 1000
+_LONGEST_TAIL = 2000
+_LONGEST_RECORD = 64 * 1024 * 1024
+
+
+class Suspended:
+    """Whoever holds this holds the machine, which is closed when nobody does."""
+
+    def __init__(self, registry: Registry, saga_id: str, state: WorkflowState) -> None:
+        values = tuple(getattr(state, field) for field in state.__key_fields__)
+        key, seed = values[0] if len(values) == 1 else values, f"{saga_id} {state.flow_run}"
+        self.machine = Machine(state.__workflow__, key, seed, partial(_read, registry))
+        self.run = state.flow_run
+        # The line of its last turn.
+        self.last: str | None = None
+        sandbox.watch_every_engine()
+        # The collector would close its coroutines with nothing to stop their effects.
+        weakref.finalize(self, self.machine.close)
+
+    def replay(self, lines: list[str], *, may_end: bool = False) -> None:
+        if lines:
+            sandbox.silence_replays()
+        for line in lines:
+            self.machine.replay(turn_in(line), may_end=may_end)
+            self.last = line
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._items: OrderedDict[str, Suspended] = OrderedDict()
+
+    def take(self, saga_id: str) -> Suspended | None:
+        with self._lock:
+            return self._items.pop(saga_id, None)
+
+    def keep(self, saga_id: str, suspended: Suspended, turns: int) -> None:
+        """Unless it has run on since, in work that was then rolled back."""
+        if suspended.machine.turns == turns and suspended.last is not None:
+            with self._lock:
+                self._items[saga_id] = suspended
+                oldest = self._items.popitem(last=False) if len(self._items) > MOST_CACHED else None
+            # Its own code runs as it is closed, which must not be under the lock.
+            del oldest
+
+    def clear(self) -> None:
+        self._items = OrderedDict()
+
+
+cache = _Cache()
+
+
+class Record:
+    """The record of one locked workflow. Its changes go in the state, and in the draft."""
+
+    def __init__(
+        self, draft: Draft, address: Address, state: WorkflowState, *, traced: bool
+    ) -> None:
+        self._draft, self._address, self._state, self._traced = draft, address, state, traced
+        self._id = draft.sagas[address].id
+
+    def resumed(self) -> Suspended:
+        """A machine that has taken every recorded turn: the cached one, caught up, or a new one."""
+        state, found = self._state, self._draft.remembered.get(self._id) or cache.take(self._id)
+        if found and found.machine.workflow is state.__workflow__ and found.run == state.flow_run:
+            lines = (
+                self.lines(found.machine.turns - 1)
+                if found.machine.turns <= state.flow_turns
+                else []
+            )
+            if lines and lines[0] == found.last:
+                found.last = None
+                found.replay(lines[1:])
+                found.last = lines[-1]
+                return found
+        return self.replayed()
+
+    def replayed(self, *, may_end: bool = False) -> Suspended:
+        fresh = Suspended(self._draft.setup.registry, self._id, self._state)
+        fresh.machine.trace = [] if self._traced else None
+        fresh.replay(self.lines(0), may_end=may_end)
+        return fresh
+
+    def lines(self, first: int) -> list[str]:
+        effects = self._draft.effects
+        if first >= self._state.flow_turns - self._state.flow_tail.count("\n"):
+            return lines_of(None, self._id, self._state, first)
+        drops = [n for n, e in enumerate(effects) if type(e) is DropPages and e.saga_id == self._id]
+        since = effects[drops[-1] :] if drops else effects
+        new = [e.row for e in since if type(e) is AddPage and e.row.saga_id == self._id]
+        return lines_of(None if drops else self._draft.reader, self._id, self._state, first, new)
+
+    def append(self, turn: Turn) -> str:
+        state, line = self._state, kept.text(codec.plain_json(turn))
+        if state.flow_turns >= 2 * MOST_AWAITS or state.flow_size + len(line) > _LONGEST_RECORD:
+            raise kept.too_long(type(state).__name__, f"{2 * MOST_AWAITS:,} inputs or 64 MiB")
+        if len(state.flow_tail) + len(line) > _LONGEST_TAIL:
+            self._turn_page()
+        state.flow_tail += line + "\n"
+        state.flow_turns, state.flow_size = state.flow_turns + 1, state.flow_size + len(line)
+        if len(line) > _LONGEST_TAIL:
+            self._turn_page()
+        return line
+
+    def keep(self, suspended: Suspended) -> None:
+        keep = partial(cache.keep, self._id, suspended, suspended.machine.turns)
+        self._draft.add(Remember(self._id, suspended, keep))
+
+    def clear(self) -> None:
+        state = self._state
+        if "pages" in self._draft.sagas[self._address].meta:
+            self._draft.add(DropPages(self._id))
+        state.flow_run, state.flow_turns, state.flow_size, state.flow_tail = (
+            state.flow_run + 1,
+            0,
+            0,
+            "",
+        )
+
+    def _turn_page(self) -> None:
+        state, meta = self._state, self._draft.sagas[self._address].meta
+        if state.flow_tail:
+            first = state.flow_turns - state.flow_tail.count("\n")
+            self._draft.add(AddPage(PageRow(self._id, first, kept.body(state.flow_tail))))
+            state.flow_tail = ""
+            if "pages" not in meta:
+                self._draft.add(Amend(self._address, {"meta": meta | {"pages": True}}))
+
+
+def lines_of(
+    reader: Reader | None,
+    saga_id: str,
+    state: WorkflowState,
+    first: int,
+    new: list[PageRow] | None = None,
+) -> list[str]:
+    """The record's lines from that one on. ``new`` pages are not yet written."""
+    tail = state.flow_tail.split("\n")[:-1]
+    start, lines = state.flow_turns - len(tail), tail
+    if first < start:
+        pages = [*(reader.pages(saga_id, first) if reader else ()), *(new or ())]
+        older = [line for page in pages for line in kept.text(page.body).split("\n")[:-1]]
+        start, lines = pages[0].first, older + tail
+    return lines[max(first - start, 0) : state.flow_turns - start]
+
+
+def turn_in(line: str) -> Turn:
+    turn: Turn = codec.parse("The workflow's record", kept.body(line))
+    return turn
+
+
+def _read(registry: Registry, name: str, body: str) -> Message:
+    if (cls := registry.message_class(name)) is None:
+        raise UnknownType(
+            f'A workflow\'s record holds a "{name}", which this worker does not know. Keep it in '
+            f'receives=; if the class was renamed, give it aliases=["{name}"].'
+        )
+    return decode(cls, kept.body(body))

@@ -1,0 +1,109 @@
+"""Catching what a workflow's own code must not do, since that code runs more than once."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+from pydantic_core import to_jsonable_python
+
+from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.api.flow import Wait
+from celery_sagas.core.decide import on_direct_effect
+
+_SIMPLE = (str, int, float, bytes, Decimal, UUID, date, time, timedelta)
+_replaying: ContextVar[bool] = ContextVar("celery_sagas.replaying", default=False)
+
+
+class entered:
+    """Around a stretch of the code. ``fail`` is told of a refusal, which the code may catch."""
+
+    __slots__ = ("_fail", "_is_replay", "_name", "_tokens")
+
+    def __init__(self, name: str, fail: Callable[[Exception], None], *, is_replay: bool) -> None:
+        self._name, self._fail, self._is_replay = name, fail, is_replay
+
+    def __enter__(self) -> None:
+        self._tokens = on_direct_effect.set(self._refuse), _replaying.set(self._is_replay)
+
+    def __exit__(self, *_: object) -> None:
+        on_direct_effect.reset(self._tokens[0])
+        _replaying.reset(self._tokens[1])
+
+    def _refuse(self, what: str) -> None:
+        error = Unrecoverable(
+            f"The workflow {self._name} used {what} in its own code, which runs again at each "
+            "replay. Move that into a function, and await flow.step(function). To send, use "
+            "flow.send, flow.publish or flow.enqueue."
+        )
+        self._fail(error)
+        raise error
+
+
+@cache
+def watch_every_engine() -> None:
+    def before(*_: object) -> None:
+        if refuse := on_direct_effect.get():
+            refuse("SQL")
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", before)
+
+
+def silence_replays() -> None:
+    """Handlers may have been added since the last time."""
+    for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
+        for handler in getattr(logger, "handlers", ()):
+            handler.addFilter(_is_new)
+    if logging.lastResort:
+        logging.lastResort.addFilter(_is_new)
+
+
+def _is_new(_: logging.LogRecord) -> bool:
+    return not _replaying.get()
+
+
+def wants_a_loop(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return "event loop" in text or "not in async context" in text
+
+
+def foreign_await(name: str, awaited: object = None, coroutine: Any = None) -> Unrecoverable:
+    if isinstance(awaited, Wait):
+        return Unrecoverable(f"{awaited!r} at {awaited.where} was awaited twice. Keep its result.")
+    frames = [each for each in _frames(coroutine) if "asyncio" not in each.f_code.co_filename]
+    where = f" at {frames[-1].f_code.co_filename}:{frames[-1].f_lineno}" if frames else ""
+    return Unrecoverable(
+        f"The workflow {name} awaited something that is not its flow's{where}. A workflow has no "
+        "event loop. Use flow.sleep to wait and flow.gather for things side by side, and put HTTP "
+        "calls in a task for flow.call."
+    )
+
+
+def plain(value: Any) -> Any:
+    """A form of it that two runs can be compared by."""
+    try:
+        return to_jsonable_python(value, bytes_mode="hex", inf_nan_mode="strings", fallback=_named)
+    except (ValueError, TypeError):
+        return _named(value)
+
+
+def variables(coroutine: Any) -> Iterator[list[Any]]:
+    for frame in _frames(coroutine):
+        for name, value in frame.f_locals.items():
+            if isinstance(value, _SIMPLE) and name not in frame.f_code.co_freevars:
+                yield [f"The variable {name} of {frame.f_code.co_name}", plain(value)]
+
+
+def _frames(coroutine: Any) -> Iterator[Any]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
+
+
+def _named(value: object) -> str:
+    return str(getattr(value, "__qualname__", type(value).__qualname__))

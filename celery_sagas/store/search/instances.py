@@ -1,0 +1,82 @@
+"""Finding sagas by how they stand, and all that is stored for one of them."""
+
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_sagas.core import lanes
+from celery_sagas.core.rows import Address, CallRow, SagaRow, StoredMessage, StoredOutboxRow
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
+from celery_sagas.store.sql import ENDPOINT, among, belongs_here
+from celery_sagas.store.tables import calls, history, messages, outbox, sagas, waits
+
+_s, _h, _m, _o, _c = sagas.c, history.c, messages.c, outbox.c, calls.c
+# Format 1 tells of an abort only in the history.
+_WAS_ABORTED = sa.exists().where(_h.key == _s.key, _h.saga_id == _s.id, _h.event == "aborted")
+ENDING = sa.case(
+    (_s.status != "completed", None),
+    (_s.ending.is_not(None), sa.type_coerce(_s.ending, sa.String)),
+    (_WAS_ABORTED, "aborted"),
+    else_="completed",
+)
+_COLUMNS = [ENDING if each is _s.ending else each for each in columns_of(sagas, SagaRow)]
+_SELECT = sa.select(*_COLUMNS).where(_s.endpoint == ENDPOINT, _s.status != "new")
+
+
+def has_status(status: str) -> Any:
+    if status in ("live", "paused"):
+        paused = _s.paused_at.is_not(None) if status == "paused" else _s.paused_at.is_(None)
+        return sa.and_(_s.status == "live", paused)
+    return _s.status == status if status == "aborting" else status == ENDING
+
+
+class InstanceSearch(Part):
+    def page(
+        self, names: Collection[str], status: str | None, after: Address | None, limit: int | None
+    ) -> list[SagaRow]:
+        """By key, and then by type."""
+        select = _SELECT.where(_s.saga_type.in_(names)) if names else _SELECT
+        if status is not None:
+            select = select.where(has_status(status))
+        if after is not None:
+            later = sa.or_(_s.key > after.key, _s.saga_type > after.saga_type)
+            select = select.where(_s.key >= after.key, later)
+        ordered = select.order_by(_s.key, _s.saga_type).limit(limit)
+        return rows_as(SagaRow, self._sql.execute(ordered))
+
+    def under(self, names: Collection[str], keys: Collection[str]) -> list[SagaRow]:
+        select = _SELECT.where(_s.saga_type.in_(names), _s.key.in_(keys))
+        return rows_as(SagaRow, self._sql.execute(select))
+
+    # For erasing. These may read a whole table.
+
+    def messages(
+        self, key: str, ids: Collection[str], saga_ids: Collection[str]
+    ) -> list[StoredMessage]:
+        """The unfinished rows that may be for the key, have those ids, or came from those sagas."""
+        meta = sa.type_coerce(_m.meta, sa.Text)
+        unknown = sa.and_(_m.key.is_(None), _m.key_hash.is_(None))
+        named = sa.exists().where(waits.c.message_seq == _m.seq, waits.c.key == key)
+        hashed = _m.key_hash.in_([lanes.hash_of(key), -1])
+        theirs = (meta.contains(each) for each in saga_ids)
+        wanted = sa.or_(_m.key == key, hashed, unknown, named, among(_m.message_id, "ids"), *theirs)
+        select = sa.select(*columns_of(messages, StoredMessage)).where(
+            _m.endpoint == ENDPOINT, wanted
+        )
+        return rows_as(StoredMessage, self._sql.execute(select, ids=list(ids)))
+
+    def outgoing(self, ids: Collection[str], saga_ids: Collection[str]) -> list[StoredOutboxRow]:
+        """Rows with those ids or from those sagas, and all reports."""
+        theirs = (sa.type_coerce(_o.meta, sa.Text).contains(each) for each in saga_ids)
+        wanted = sa.or_(_o.kind == "raw", among(_o.message_id, "ids"), *theirs)
+        select = sa.select(*columns_of(outbox, StoredOutboxRow)).where(
+            _o.endpoint == ENDPOINT, wanted
+        )
+        return rows_as(StoredOutboxRow, self._sql.execute(select, ids=list(ids)))
+
+    def calls(self, saga_ids: Collection[str]) -> list[CallRow]:
+        select = sa.select(*columns_of(calls, CallRow)).where(
+            _c.saga_id.in_(saga_ids), belongs_here(calls)
+        )
+        return rows_as(CallRow, self._sql.execute(select))

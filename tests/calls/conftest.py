@@ -1,0 +1,24 @@
+"""A harness on each database, so that leases and limits run their real SQL in virtual time."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from celery_sagas.testing import Harness
+from tests.support.driven import migrated_database
+from tests.support.servers import DATABASES, unique_name
+
+
+@pytest.fixture(scope="package", params=DATABASES)
+def url(request, tmp_path_factory):
+    with migrated_database(request.param, tmp_path_factory.mktemp("calls")) as url:
+        yield url
+
+
+@pytest.fixture
+def harness(url):
+    """`harness(*sagas, **options)`"""
+    with ExitStack() as stack:
+        yield lambda *code, **options: stack.enter_context(
+            Harness(*code, database=url, **{"sagas_endpoint": unique_name(), **options})
+        )

@@ -1,0 +1,133 @@
+"""Timeouts and tasks that repeat, and calendar months."""
+
+from datetime import datetime, time, timedelta, timezone
+from zoneinfo import ZoneInfo
+
+import pytest
+from celery import signature
+
+from celery_sagas import InvalidArgument, NotFound, local_time
+from celery_sagas.api.cron import Cron
+from tests.engine.parts import Note, Open, Ring, diary
+
+BERLIN = ZoneInfo("Europe/Berlin")
+
+
+def utc(*parts):
+    return datetime(*parts, tzinfo=timezone.utc)
+
+
+def weekly(saga, message, ctx):
+    ctx.request_timeout(Ring(), cron="0 9 * * mon", zone="Europe/Berlin", name="weekly")
+
+
+@pytest.fixture
+def e(endpoint):
+    e = endpoint(cls := diary(on_open=weekly, on_note=weekly))
+    e.now, e.cls = utc(2031, 3, 22), cls
+    return e
+
+
+def due(e):
+    return [each.due_at for each in e.timeouts.list()]
+
+
+def test_a_timeout_repeats_across_a_clock_change_until_it_is_cancelled(e):
+    e.run(Open())
+    assert due(e) == [utc(2031, 3, 24, 8)]
+    e.advance(days=3)
+    assert due(e) == [utc(2031, 3, 31, 7)]
+    e.advance(days=30)
+    assert (e.state(e.cls, "k").seen.count("ring"), due(e)) == (2, [utc(2031, 4, 28, 7)])
+    e.timeouts.cancel(e.timeouts.list()[0])
+    assert due(e) == []
+
+
+def test_moving_an_occurrence_moves_only_that_one_and_asking_again_changes_nothing(e):
+    e.run(Open())
+    moved = e.timeouts.reschedule(e.timeouts.list()[0], delay=60)
+    e.run(Note())
+    assert e.timeouts.list() == [moved] and moved.cron == "0 9 * * MON"
+    e.advance(60)
+    assert due(e) == [utc(2031, 3, 31, 7)]
+
+
+def published(e):
+    return [(row.type, row.message_id) for row in e.publisher.published]
+
+
+def test_a_task_repeats_under_one_id_for_each_occurrence(e, endpoint):
+    def schedule(*args):
+        return e.schedule(signature("nightly", args), cron="0 3 * * *", key="nightly")
+
+    first = schedule()
+    other = endpoint(endpoint=e.endpoint)
+    e.now = other.now = utc(2031, 3, 25, 4)
+    assert schedule(1) == first
+    e.run(), other.run()
+    assert published(e) + published(other) == [("nightly", first)]
+    [task] = e.schedules.list()
+    assert (task.due_at, task.cron) == (utc(2031, 3, 26, 3), "0 3 * * *") and task.id != first
+    assert e.unschedule("nightly") is True and e.schedules.list() == []
+
+
+@pytest.mark.parametrize("when", [{"cron": "@daily"}, {"delay": 86_400}])
+def test_a_scheduled_task_is_listed_moved_triggered_and_cancelled(e, when):
+    ids = [e.schedule(signature(key), key=key, **when) for key in "ab"]
+    moved = e.schedules.reschedule("a", delay=timedelta(days=2))
+    assert [each.id for each in e.schedules.list()] == ids[::-1]
+    assert e.schedules.list(after=e.schedules.get("b")) == [moved]
+    e.schedules.trigger(ids[0]), e.schedules.cancel("b"), e.run()
+    assert published(e) == [("a", ids[0])]
+    assert [each.due_at for each in e.schedules.list()] == [utc(2031, 3, 24)] * ("cron" in when)
+    with pytest.raises(NotFound):
+        e.schedules.cancel("b")
+
+
+def test_a_key_has_one_task_whether_or_not_it_repeats(e):
+    for when in ({"delay": 5}, {"cron": "@daily"}, {"delay": 5}):
+        id = e.schedule(signature("a"), key="a", **when)
+        assert [each.id for each in e.schedules.list()] == [id]
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"cron": "0 9 * *"}, "is not a rule"),
+        ({"cron": "0 0 30 2 *"}, "day-of-month"),
+        ({"cron": "@daily", "zone": "Berlin"}, "not a time zone"),
+        ({"cron": "@daily", "delay": 5}, "only one"),
+        ({"zone": "UTC", "delay": 5}, "needs one"),
+        ({"cron": "@daily", "key": None}, "needs key="),
+    ],
+)
+def test_a_bad_rule_is_refused(e, options, advice):
+    with pytest.raises(InvalidArgument, match=advice):
+        e.schedule(signature("a"), **{"key": "a", **options})
+
+
+@pytest.mark.parametrize(
+    ("rule", "start", "expected"),
+    [
+        # 02:30 is skipped on 30 March 2031, and comes twice on 26 October.
+        ("30 2 * * *", utc(2031, 3, 29, 12), [utc(2031, 3, 30, 1), utc(2031, 3, 31, 0, 30)]),
+        ("30 2 * * *", utc(2031, 10, 25, 12), [utc(2031, 10, 26, 0, 30), utc(2031, 10, 27, 1, 30)]),
+        ("30 2 * * *", utc(2031, 10, 26, 1, 10), [utc(2031, 10, 27, 1, 30)]),
+        ("0 * * * *", utc(2031, 10, 25, 23, 30), [utc(2031, 10, 26, hour) for hour in (0, 1, 2)]),
+        ("0 12 29 2 *", utc(2031, 1, 1), [utc(2032, 2, 29, 11), utc(2036, 2, 29, 11)]),
+        ("0 12 L * *", utc(2031, 2, 1), [utc(2031, 2, 28, 11), utc(2031, 3, 31, 10)]),
+    ],
+)
+def test_awkward_days(rule, start, expected):
+    cron = Cron.checked(rule, BERLIN, None)
+    assert [start := cron.after(start) for _ in expected] == expected
+
+
+@pytest.mark.parametrize(
+    ("months", "day"),
+    [(1, (2031, 2, 28)), (2, (2031, 3, 31)), (13, (2032, 2, 29)), (-2, (2030, 11, 30))],
+)
+def test_a_month_later_is_the_same_day_or_the_months_last(months, day):
+    start = datetime(2031, 1, 31, 0, 30, tzinfo=BERLIN).astimezone(timezone.utc)
+    assert local_time(start, zone=BERLIN, months=months) == datetime(*day, 0, 30, tzinfo=BERLIN)
+    assert local_time(start, zone=BERLIN, months=months, at=time(9)).hour == 9
