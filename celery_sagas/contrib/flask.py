@@ -26,6 +26,8 @@ from celery_sagas.store.store import Store
 
 __all__: list[str] = []
 
+_TRANSLATION = "schema_translate_map"
+
 
 def adopt(sagas: Sagas, web: flask.Flask) -> None:
     """``sagas.init_app(web)``. The factory may create the Celery app before or after."""
@@ -109,6 +111,11 @@ def _joined_session(db: Any, attempt: Attempt, connection: sa.Connection) -> Ite
     session = _joined_class(factory.class_)(connection, db.engine, factory.kw)
     attempt.use_session(session)
     db.session.registry.set(session)
+    # The app's tables are where its own engine translates them to, whatever ours does.
+    ours = connection.get_execution_options().get(_TRANSLATION)
+    connection.execution_options(
+        **{_TRANSLATION: db.engine.get_execution_options().get(_TRANSLATION)}
+    )
     try:
         yield
         session.flush()
@@ -118,6 +125,7 @@ def _joined_session(db: Any, attempt: Attempt, connection: sa.Connection) -> Ite
     finally:
         # The app's teardown functions may commit db.session, so they get an ordinary one.
         db.session.registry.clear()
+        connection.execution_options(**{_TRANSLATION: ours})
 
 
 @cache

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from celery_sagas import Message
 from celery_sagas.store.dialects.mysql import MySql
 from tests.engine.parts import Open, diary
+from tests.support.servers import unique_name
 
 pytestmark = pytest.mark.parametrize("url", ["mysql"], indirect=True)
 
@@ -53,3 +54,18 @@ def test_the_migration_lock_has_the_name_that_the_release_gives_it(url):
     used = "SELECT IS_USED_LOCK('celery_sagas.81c3b080dad537de7e10e0987a4bf52e') = connection_id()"
     with engine.connect() as connection, MySql.migrating(connection):
         assert connection.exec_driver_sql(used).scalar() == 1
+
+
+def test_an_accounts_first_sign_in_works_with_the_servers_default_method(url, endpoint):
+    """Without TLS, MySQL asks for RSA this once, for which PyMySQL needs its extra."""
+    admin, name = endpoint(url), unique_name()
+    [host] = admin.sql("SELECT substring_index(user(), '@', -1)")
+    admin.sql(f"CREATE USER {name}@'{host}' IDENTIFIED BY 'p@ss'")
+    try:
+        admin.sql(f"GRANT ALL ON {admin.engine.url.database}.* TO {name}@'{host}'")
+        theirs = admin.engine.url.set(username=name, password="p@ss")
+        e = endpoint(theirs.render_as_string(hide_password=False))
+        e.send(Open())
+        assert len(e.rows("messages")) == 1
+    finally:
+        admin.sql(f"DROP USER {name}@'{host}'")

@@ -1,10 +1,13 @@
 """SQLAlchemy's `schema_translate_map`, on the sagas' engine and on a caller's."""
 
+import flask
 import pytest
 import sqlalchemy as sa
+from celery import Celery
+from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import Session
 
-from celery_sagas import ConfigurationError, SchemaError
+from celery_sagas import ConfigurationError, Sagas, SchemaError
 from celery_sagas.admin.operations import Operations
 from celery_sagas.store import schema
 from celery_sagas.store.dialects.base import schema_of
@@ -109,3 +112,28 @@ def test_a_schema_that_does_not_exist_is_named(url, endpoint):
 def test_sqlite_keeps_the_tables_in_its_main_database(sqlite_url, endpoint):
     with pytest.raises(ConfigurationError, match=r'"other".*main database'):
         endpoint(translating(sqlite_url, "other"))
+
+
+@pytest.mark.parametrize("url", ["postgresql", "pg8000"], indirect=True)
+@pytest.mark.parametrize("whose", ["the app's", "ours"])
+def test_flasks_session_translates_in_a_handler_as_it_does_in_a_view(bare_url, moved, whose):
+    theirs, ours = (moved, None) if whose == "the app's" else (None, moved)
+    web, db = flask.Flask("notes"), SQLAlchemy()
+    web.config["SQLALCHEMY_DATABASE_URI"] = bare_url
+    options = {"execution_options": {"schema_translate_map": {None: theirs}}}
+    web.config["SQLALCHEMY_ENGINE_OPTIONS"] = options
+    web.extensions["celery"] = Celery("notes", broker="memory://", set_as_current=False)
+    web.extensions["celery"].conf.update(task_always_eager=True, task_eager_propagates=True)
+    notes = db.Table("notes", sa.Column("text", sa.Text))
+    db.init_app(web)
+    sagas, Diary = Sagas(web, engine=translating(bare_url, ours)), diary()
+
+    @sagas.handler
+    def note(message: Note, ctx):
+        db.session.execute(notes.insert().values(text=f"{sagas.state(Diary, 'k')}"))
+
+    with web.app_context():
+        db.create_all()
+        sagas.migrate()
+        sagas.send(Note())
+        assert db.session.scalars(sa.select(notes)).all() == ["None"]

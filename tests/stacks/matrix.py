@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from chaos.servers import MariaDB, PostgreSQL, RabbitMQ, Redis
-from tests.stacks.databases import Through
+from tests.stacks.databases import MySQL, Through
 
 
 @dataclass
@@ -19,16 +20,48 @@ class Stack:
     env: dict[str, str] = field(default_factory=dict)
 
 
-def database(kind, server, driver, pip=()):
-    """The store's contract and the engine's behaviour, on one server through one driver."""
-    tests = ["tests/store", "tests/engine", "-k", kind]
+# The folders whose tests run once for each database.
+ON_EACH = [
+    f"tests/{name}" for name in ("store", "engine", "databases", "operations", "monitor", "workers")
+]
+DJANGO = "tests/contrib/test_django.py"
+
+
+def database(kind, server, driver, *more, pip=()):
+    """One server through one driver. `more` are further tests."""
+    wanted = {"postgresql": "postgresql", "mysql": "mysql or asyncmy"}[kind]
+    # A real worker is tried on Redis alone.
+    tests = [*ON_EACH, *more, "-k", f"({wanted}) and not rabbitmq"]
     return Stack(tests, {kind: lambda: Through(driver, server()), "redis": Redis}, pip)
 
 
+def on_mysql(server, driver, *more, pip=()):
+    pip = ("mysqlclient", *pip) if driver == "mysqldb" else pip
+    return database("mysql", server, driver, DJANGO, *more, pip=pip)
+
+
+MYSQL_8_0, MYSQL_8_4, MYSQL_9 = (partial(MySQL, version) for version in ("8.0", "8.4", "9.6"))
+
 DATABASES = {
-    "sqlite": Stack(["tests/store", "tests/engine", "tests/aio", "-k", "sqlite"]),
+    "sqlite": Stack([*ON_EACH, DJANGO, "tests/aio", "-k", "sqlite"], {"redis": Redis}),
     "postgresql-psycopg": database("postgresql", PostgreSQL, "psycopg"),
-    "mariadb-pymysql": database("mysql", MariaDB, "pymysql"),
+    "postgresql-psycopg2": database("postgresql", PostgreSQL, "psycopg2"),
+    "postgresql-pg8000": database("postgresql", PostgreSQL, "pg8000"),
+    "postgresql-async": Stack(
+        ["tests/aio", "tests/contrib/test_examples.py", "-k", "asyncpg or psycopg_async"],
+        {"postgresql": PostgreSQL, "redis": Redis},
+    ),
+    "postgresql-django": Stack(
+        [DJANGO, "-k", "postgresql"], {"postgresql": PostgreSQL, "redis": Redis}
+    ),
+    "mysql-8.0-pymysql-1.1": on_mysql(MYSQL_8_0, "pymysql", "tests/aio", pip=("pymysql==1.1.*",)),
+    "mysql-8.4-mysqlclient": on_mysql(
+        MYSQL_8_4, "mysqldb", "tests/stacks/other_driver_cases.py", pip=("mysql-connector-python",)
+    ),
+    "mysql-9.6-pymysql": on_mysql(MYSQL_9, "pymysql", "tests/aio"),
+    "mysql-9.6-mysqlclient": on_mysql(MYSQL_9, "mysqldb"),
+    "mariadb-pymysql": on_mysql(MariaDB, "pymysql", "tests/aio"),
+    "mariadb-mysqlclient": on_mysql(MariaDB, "mysqldb"),
 }
 
 BROKERS: dict[str, Stack] = {}

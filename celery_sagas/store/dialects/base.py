@@ -80,7 +80,8 @@ class Sql(ABC):
         self.clock = clock
         self.own = own
         self.schema = schema
-        self._options = {"schema_translate_map": {None: schema}} if schema else {}
+        # Given with each statement, as the connection may translate for the application's tables.
+        self._options = {"schema_translate_map": {None: schema} if schema else None}
         self.driver: Any = connection.connection.dbapi_connection
 
     # Statements

@@ -129,7 +129,8 @@ class MySql(Sql):
 
     def autocommits(self) -> bool:
         driver: Any = self.connection.connection.driver_connection
-        return driver.get_autocommit() and not getattr(driver, "server_status", 0) & _IN_TRANSACTION
+        on = driver.get_autocommit() if hasattr(driver, "get_autocommit") else driver.autocommit
+        return bool(on) and not getattr(driver, "server_status", 0) & _IN_TRANSACTION
 
     def sever(self, session: int, since: datetime) -> None:
         try:
