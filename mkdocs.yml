@@ -28,6 +28,7 @@ nav:
       - Testing: testing.md
   - Operate:
       - Deploying: deploying.md
+      - Quorum queues and SQS: brokers.md
       - Runbook: runbook.md
       - Command line: command-line.md
       - Console: console.md

@@ -4,7 +4,7 @@ If not, a stand-in is delivered: what could be saved of the message, with the ca
 """
 
 import tempfile
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any
@@ -13,7 +13,7 @@ from kombu.utils import json
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_DEPTH, largest_kept
-from celery_sagas.broker import patches
+from celery_sagas.broker import patches, sqs
 from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER
 
@@ -25,7 +25,7 @@ TAIL = 256 * 1024
 _TOO_DEEP = f"they are nested more than {MAX_DEPTH} levels deep"
 _DEEP_FRAME = f"Its headers or properties cannot be read: {_TOO_DEEP}."
 _NOT_A_FRAME = (
-    "It is not in Kombu's format for Redis: a JSON object with body, headers and properties, "
+    "It is not in Kombu's format: a JSON object with body, headers and properties, "
     "which hold a delivery_tag and a delivery_info with an exchange and a routing_key."
 )
 
@@ -57,9 +57,14 @@ def guard(
     is_exempt: Callable[[Fields], bool] | None = None,
 ) -> None:
     """Screen the queue's messages, other than those for which ``is_exempt(headers)``."""
-    if getattr(channel.connection, "driver_type", None) == "redis":
-        screen = _RedisScreen(channel, queue, max_bytes, is_exempt)
+    driver = getattr(channel.connection, "driver_type", None)
+    if driver == "redis":
+        screen = _FrameScreen(channel, queue, max_bytes, is_exempt)
         patches.screen_redis_items(channel, queue, screen)
+    elif driver == sqs.DRIVER:
+        patches.screen_sqs_messages(
+            channel, queue, _SqsScreen(channel, queue, max_bytes, is_exempt).screen
+        )
     elif hasattr(channel.connection, "on_inbound_frame"):
         patches.screen_amqp_deliveries(channel, _AmqpScreen(max_bytes, is_ours, is_exempt))
 
@@ -132,7 +137,9 @@ class _AmqpScreen:
         return {"application_headers": headers}, _Ends(size, largest_kept(self._max_bytes))
 
 
-class _RedisScreen:
+class _FrameScreen:
+    """For brokers that hold each message as one JSON object, in Kombu's format."""
+
     def __init__(
         self, channel: Any, queue: str, max_bytes: int, is_exempt: Callable[[Fields], bool] | None
     ) -> None:
@@ -191,10 +198,14 @@ class _RedisScreen:
     def _passes(self, frame: Fields) -> bool:
         return bool(self._is_exempt and self._is_exempt(frame.get("headers") or {}))
 
+    def _loaded(self, item: bytes) -> dict[str, Any]:
+        frame: dict[str, Any] = json.loads(item)
+        return frame
+
     def _parsed(self, item: bytes) -> dict[str, Any] | None:
         """The item, if Kombu can make a message of it and note that as unacknowledged."""
         try:
-            frame: dict[str, Any] = json.loads(item)
+            frame = self._loaded(item)
             properties = frame["properties"]
             tag, delivery = properties["delivery_tag"], properties["delivery_info"]
             self._channel.decode_body(frame.get("body") or "", properties.get("body_encoding"))
@@ -226,6 +237,36 @@ class _RedisScreen:
         # The routing key is all that tells a consumer, or a requeue, which list an item was on.
         frame["properties"]["delivery_info"] = {"exchange": "", "routing_key": self._queue}
         return str(json.dumps(frame)).encode()
+
+
+class _SqsScreen(_FrameScreen):
+    """SQS holds a megabyte at most. A frame there may be in base64, and needs no delivery fields."""
+
+    def screen(self, text: str) -> str:
+        item = text.encode()
+        frame = None
+        with suppress(RecursionError):
+            frame = self._parsed(item)
+        if frame is None:
+            screened = self._wrapped(item, {PROBLEM_HEADER: _NOT_A_FRAME})
+        elif self._passes(frame):
+            return text
+        elif is_deeper(frame, MAX_DEPTH + 1):
+            screened = self._wrapped(item, {PROBLEM_HEADER: _DEEP_FRAME})
+        else:
+            screened = self._encoded(frame)
+        return b64encode(screened).decode()
+
+    def _loaded(self, item: bytes) -> dict[str, Any]:
+        with suppress(ValueError):
+            item = b64decode(item, validate=True)
+        frame = super()._loaded(item)
+        properties = frame["properties"]
+        properties["delivery_tag"] = ""
+        properties["delivery_info"] = {"exchange": "", "routing_key": ""} | properties.get(
+            "delivery_info", {}
+        )
+        return frame
 
 
 def _in_base64(size: int) -> int:

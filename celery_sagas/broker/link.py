@@ -13,6 +13,7 @@ import amqp
 import kombu
 
 from celery_sagas.api.errors import BrokerUnavailable
+from celery_sagas.broker import patches, sqs
 from celery_sagas.store.faults import fault_of
 
 TIMEOUT = 3.0
@@ -95,7 +96,9 @@ class Link:
             return
         if time.monotonic() < self._retry_at:
             raise BrokerUnavailable("The broker could not be reached a moment ago.")
-        options = dict(_OPTIONS.get(self._driver_type(), {}))
+        driver = self._driver_type()
+        is_sqs = driver == sqs.DRIVER
+        options = sqs.options(self._app, TIMEOUT) if is_sqs else dict(_OPTIONS.get(driver, {}))
         if self._confirmed and "read_timeout" in options:
             options["confirm_publish"] = True
         self.connection = self._make(
@@ -106,6 +109,8 @@ class Link:
             retries = max(len(self.connection.alt or ()) - 1, 0)
             self.connection.ensure_connection(max_retries=retries, interval_start=0, interval_max=0)
             self.producer = _Producer(self.connection.default_channel, auto_declare=False)
+            if is_sqs:
+                patches.keep_off_event_loop(self.connection.default_channel)
         except Exception as error:
             self.drop()
             self._retry_at = time.monotonic() + _PAUSE_AFTER_FAILURE
@@ -123,6 +128,8 @@ class Link:
             self.drop()
             if outage:
                 raise BrokerUnavailable(f"The broker did not answer: {error!r}") from error
+            if refusal := sqs.explained(error):
+                raise refusal from error
             raise
 
     def retrying(self, work: Callable[[], None]) -> None:
@@ -133,14 +140,25 @@ class Link:
         with self.using():
             return work()
 
-    def declare(self, name: str, *, consumed: bool = False) -> None:
+    def declare(self, name: str, *, consumed: bool = False, bound: bool = True) -> None:
+        """A ``bound`` queue also gets its exchange."""
         if name in self._declared:
             return
+        if self.driver == sqs.DRIVER:
+            sqs.check_name(self.connection, name)
         # An existing queue is left alone: its owner may have given it other arguments.
         if self.driver != "amqp" or not self._exists(name):
-            queue = queue_named(self._app, name, consumed=consumed)
-            queue(self.connection.default_channel).declare()
+            queue = queue_named(self._app, name, consumed=consumed)(self.connection.default_channel)
+            (queue.declare if bound else queue.queue_declare)()
         self._declared.add(name)
+
+    def to_consume(self, name: str) -> Any:
+        """Declare a queue, and return what a consumer is to be given for it."""
+        self.declare(name)
+        if self.driver == sqs.DRIVER:
+            # Outside its event loop, Kombu finds a predefined queue only by its name in SQS.
+            return kombu.Queue(self.connection.default_channel.entity_name(name))
+        return queue_named(self._app, name)
 
     def depth(self, name: str) -> int:
         """How many messages the queue holds, or 0 where the broker cannot say cheaply."""
@@ -172,6 +190,8 @@ class Link:
         # Level with the app's tasks: at any other priority, a backlog of one starves the other.
         if (priority := self._app.conf.task_default_priority) is not None:
             options["priority"] = priority
+        # The exchange is left to the endpoint's workers, who may want another type than we would.
+        self.declare(queue, bound=False)
         self.send(queue, body, headers=headers, **properties, **options)
 
     def drop(self) -> None:
@@ -218,7 +238,7 @@ class Link:
         known = (OSError, kombu.exceptions.OperationalError, amqp.exceptions.MessageNacked)
         known += (*self.connection.connection_errors, *self.connection.channel_errors)  # type: ignore[assignment]
         # A result backend on Redis is contacted at each publish, and wraps its errors.
-        return bool(fault_of(error)) or any(
+        return bool(fault_of(error) or sqs.is_outage(error)) or any(
             isinstance(each, known) or type(each).__module__ == "redis.exceptions"
             for each in (error, error.__cause__)
         )

@@ -106,6 +106,18 @@ def survive_second_close(consumer: Any) -> None:
     consumer.on_connection_error_after_connected = on_lost_tolerantly
 
 
+def after_each_connect(consumer: Any, callback: Callable[[Any], None]) -> None:
+    """No bootstep can be placed between a worker's connecting and its declaring of queues."""
+    connect = consumer.connect
+
+    def connect_and_tell() -> Any:
+        connection = connect()
+        callback(connection)
+        return connection
+
+    consumer.connect = connect_and_tell
+
+
 def withhold_queue(consumer: Any, name: str, refused: Callable[[], None]) -> None:
     """Stop the remote command ``add_consumer`` from giving this queue to the task consumer."""
     add_task_queue = consumer.add_task_queue
@@ -266,6 +278,26 @@ def _read_deliver(method: bytes) -> tuple[bytes, Fields]:
         routing_key = "".join(chr(byte) if byte < 128 else "?" for byte in key)
     tag = method[len(_DELIVER) + 1 : tag_end].decode()
     return method[:key_at] + routing_key.encode(), {"consumer_tag": tag, "routing_key": routing_key}
+
+
+def keep_off_event_loop(channel: Any) -> None:
+    """An SQS channel that is made in a worker would poll, and deliver, on the worker's loop."""
+    channel.hub = None
+
+
+def screen_sqs_messages(channel: Any, queue: str, screen: Callable[[str], str]) -> None:
+    """Give Kombu ``screen(text)`` in place of the text of each message from this queue.
+
+    An error in Kombu's own parsing ends the worker, and SQS gives the message to the next one.
+    """
+    convert = channel._message_to_python
+
+    def screen_and_convert(message: Any, name: str, url: str) -> Any:
+        if name == queue:
+            message = {**message, "Body": screen(message["Body"])}
+        return convert(message, name, url)
+
+    channel._message_to_python = screen_and_convert
 
 
 def screen_redis_items(

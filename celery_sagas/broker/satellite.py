@@ -8,7 +8,7 @@ import kombu
 
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import compression, intake, unreadable
-from celery_sagas.broker.link import Link, queue_named
+from celery_sagas.broker.link import Link
 from celery_sagas.broker.reports import reject_malformed
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.broker.threads import fork_gate
@@ -29,7 +29,6 @@ _MOST_TRIES = 5
 
 class Satellite:
     def __init__(self, app: Any, runtime: Runtime, handle: inbox.Handle) -> None:
-        self._app = app
         self._runtime = runtime
         self._handle = handle
         self._link = Link(app, reading=True)
@@ -66,14 +65,13 @@ class Satellite:
                 self._link.connection.drain_events(timeout=_WAIT_SECONDS)
 
     def _subscribe(self) -> None:
-        name = self._runtime.settings.satellite_queue
-        self._link.declare(name)
+        queue = self._link.to_consume(self._runtime.settings.satellite_queue)
         channel = self._link.connection.default_channel
         compression.limit_channel(channel, self._runtime.settings.max_bytes)
-        intake.guard(channel, name, self._runtime.settings.max_bytes)
+        intake.guard(channel, queue.name, self._runtime.settings.max_bytes)
         self._consumer = kombu.Consumer(
             channel,
-            [queue_named(self._app, name)],
+            [queue],
             auto_declare=False,
             on_message=lambda message: self._received.append((message, None)),
             # Kombu decompresses before on_message if there is a "compression" header.

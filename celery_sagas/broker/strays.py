@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import MAX_DEPTH, largest_kept
-from celery_sagas.broker import compression, intake, patches, unreadable
+from celery_sagas.broker import compression, intake, patches, queues, unreadable
 from celery_sagas.broker.envelope import RECEIVE_TASK
 from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
@@ -28,8 +29,9 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 _DEEPEST = MAX_DEPTH + 100
 # A pool's timers overflow on much more.
 _LONGEST_TIME_LIMIT = 2**31
-# Short, since the worker's loop waits too.
-_PAUSE_BEFORE_REQUEUE = 0.1
+_PAUSE = 1.0
+# Well within RabbitMQ's consumer_timeout, past which the worker would exit.
+_LONGEST_HOLD = 300.0
 _ADDRESS = b'"address":'
 
 Proceed = Callable[[], None]
@@ -47,6 +49,7 @@ def guard(
 ) -> None:
     """``refuse_result(address, problem)`` fails the call whose result is too much to read."""
     patches.screen_tasks(consumer, _Strays(consumer, runtime, wake, refuse_result))
+    queues.accept_as_found(consumer, runtime.settings.endpoint)
     satellite = runtime.settings.satellite_queue
     patches.withhold_queue(
         consumer,
@@ -67,8 +70,11 @@ class _Strays:
         self._runtime = runtime
         self._wake = wake
         self._refuse_result = refuse_result
+        self._unkept = _Unkept(consumer)
 
     def connected(self, channel: Any) -> None:
+        self._unkept.forget()
+        self._unkept = _Unkept(self._consumer)
         endpoint, max_bytes = self._runtime.settings.endpoint, self._runtime.settings.max_bytes
         compression.limit_channel(channel, largest_kept(max_bytes), self._is_limited)
         intake.guard(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
@@ -108,7 +114,9 @@ class _Strays:
     def unknown_task(self, message: Any, proceed: Proceed, error: Exception) -> None:
         """The app's own tasks may share the queue, so Celery still reports it as usual."""
         problem = f"This worker has no task {error!s:.300}. An envelope's is {RECEIVE_TASK}."
-        if not self._is_ours(message.delivery_info) or self._keep(message, problem):
+        if self._is_ours(message.delivery_info):
+            self._settle(message, problem, then=proceed)
+        else:
             proceed()
 
     def _is_ours(self, delivery: Fields) -> bool:
@@ -137,28 +145,62 @@ class _Strays:
         else:
             proceed()
 
-    def _settle(self, message: Any, problem: str, *, too_much: bool = False) -> None:
-        if self._keep(message, problem, too_much=too_much):
-            message.ack()
-
-    def _keep(self, message: Any, problem: str, *, too_much: bool = False) -> bool:
-        """Returns False if the message went back to the broker instead."""
-        headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
-        message_id = headers.get("id") or message.properties.get("message_id")
-        try:
+    def _settle(
+        self, message: Any, problem: str, *, too_much: bool = False, then: Proceed | None = None
+    ) -> None:
+        def keep() -> None:
+            headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
+            message_id = headers.get("id") or message.properties.get("message_id")
             if too_much and headers.get("task") == SUCCEEDED_TASK and _is_accepted(message):
                 with suppress(InvalidArgument):
                     self._refuse_result(_address_in(body), problem)
-                    return True
+                    return
             unreadable.keep(
                 self._runtime, "Envelope", problem, body, headers, message_id, message.content_type
             )
-        except Exception as error:
-            logger.warning("An unreadable message goes back to the broker. %s", summary(error))
-            time.sleep(_PAUSE_BEFORE_REQUEUE)
-            message.requeue()
-            return False
-        return True
+
+        self._unkept.add(message, keep, then or message.ack)
+
+
+class _Unkept:
+    """One connection's messages that wait for the database, unacknowledged.
+
+    Returning them at once would soon lose them: RabbitMQ 4 drops a message after 20 returns.
+    """
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._waiting: deque[tuple[Any, Proceed, Proceed, float]] = deque()
+
+    def add(self, message: Any, keep: Proceed, then: Proceed) -> None:
+        self._waiting.append((message, keep, then, time.monotonic() + _LONGEST_HOLD))
+        if len(self._waiting) == 1 and (error := self._try()):
+            logger.warning("An unreadable message waits for the database. %s", summary(error))
+
+    def forget(self) -> None:
+        """Their connection has ended, so the broker has them again."""
+        self._waiting.clear()
+
+    def _try(self) -> Exception | None:
+        while self._waiting:
+            _, keep, then, _ = self._waiting[0]
+            try:
+                keep()
+            except Exception as error:
+                while self._waiting and self._waiting[0][3] < time.monotonic():
+                    self._answer(self._waiting.popleft()[0].requeue)
+                if self._waiting:
+                    # The timer may have a thread of its own, and the connection is the loop's.
+                    self._consumer.timer.call_after(_PAUSE, self._consumer.call_soon, (self._try,))
+                return error
+            self._waiting.popleft()
+            self._answer(then)
+        return None
+
+    def _answer(self, answer: Proceed) -> None:
+        # The worker's loop notices a lost connection by itself, and the message comes again.
+        with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
+            answer()
 
 
 def _is_accepted(message: Any) -> bool:

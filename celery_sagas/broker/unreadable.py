@@ -78,7 +78,8 @@ def _park(
     meta = {"problem": problem, "content_type": content_type and str(content_type)[:MAX_NAME]}
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.
-    digest = hashlib.sha256(codec.plain_json([row_id, sorted(headers.items())]) + body)
+    lasting = sorted(each for each in headers.items() if each[0] != "x-delivery-count")
+    digest = hashlib.sha256(codec.plain_json([row_id, lasting]) + body)
     inbox.accept_unreadable(runtime, row, f"unreadable:{digest.hexdigest()}")
 
 

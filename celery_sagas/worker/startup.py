@@ -8,6 +8,7 @@ import billiard  # type: ignore[import-untyped]
 
 from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
 from celery_sagas.api.message import Message, family
+from celery_sagas.broker import sqs
 from celery_sagas.core.recovery import logger, summary
 from celery_sagas.runtime import Runtime
 from celery_sagas.store import schema
@@ -19,6 +20,7 @@ _MISCONFIGURED = ("authentication failed", "does not exist", "no password", "una
 
 def check_worker(app: Any, runtime: Runtime) -> None:
     _check_routes(runtime)
+    sqs.check_queues(app, runtime.settings)
     if not {"json", "application/json"} & set(app.conf.accept_content):
         logger.warning(
             'accept_content lacks "json", so messages from other endpoints and the outcomes of '

@@ -13,6 +13,7 @@ from pathlib import Path
 
 RECORD = Path(__file__).with_suffix(".json")
 CONSUMER = "celery.worker.consumer.consumer:Consumer"
+SQS = "kombu.transport.SQS:Channel"
 
 RELIED_ON = {
     "current_app": ["celery._state:_TLS", "celery._state:_get_current_app"],
@@ -29,6 +30,10 @@ RELIED_ON = {
     "survive_second_close": [
         f"{CONSUMER}.start",
         f"{CONSUMER}.on_connection_error_after_connected",
+    ],
+    "after_each_connect": [
+        f"{CONSUMER}.connect",
+        "celery.worker.consumer.connection:Connection.start",
     ],
     "withhold_queue": [f"{CONSUMER}.add_task_queue", "celery.worker.control:add_consumer"],
     "screen_tasks": [
@@ -54,6 +59,12 @@ RELIED_ON = {
         "amqp.connection:Connection.blocking_read",
         "amqp.connection:Connection.on_inbound_method",
         "amqp.channel:Channel._on_basic_deliver",
+    ],
+    "keep_off_event_loop": [f"{SQS}.basic_consume"],
+    "screen_sqs_messages": [
+        f"{SQS}._message_to_python",
+        f"{SQS}._messages_to_python",
+        f"{SQS}._on_messages_ready",
     ],
     "screen_redis_items": [
         "kombu.transport.redis:Channel._brpop_read",

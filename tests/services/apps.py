@@ -107,7 +107,7 @@ ROLE = []
 
 def register(sagas, app):
     ROLE[:] = [app.conf.role]
-    if arguments := app.conf.get("endpoint_arguments"):
+    if (arguments := app.conf.get("endpoint_arguments")) is not None:
         name = app.conf.sagas_endpoint
         app.conf.task_queues = [Queue(name, Exchange(name), name, queue_arguments=arguments)]
     sagas.register(Clock, *((Order, Audit) if app.conf.role == "shop" else (Stock,)))

@@ -193,8 +193,9 @@ def test_a_bad_envelope_is_kept_with_its_cause(firm, key, change, words):
 
 
 def test_input_too_large_for_a_database_is_cut_and_says_so(firm, key):
-    put(firm, b"\xff" * 17_000_000, {"id": key})
+    # Just under the most that RabbitMQ 4 takes.
+    put(firm, b"\xff" * 16_777_000, {"id": key})
 
     entry = firm.warehouse.wait_until(lambda: firm.warehouse.sagas.failed.get(key))
-    assert "Only the first 5242880 of its 17000000 bytes" in entry.error
+    assert "Only the first 5242880 of its 16777000 bytes" in entry.error
     assert len(entry.body) == 5_242_880

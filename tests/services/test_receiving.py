@@ -35,3 +35,27 @@ def test_each_return_to_a_quorum_queue_takes_longer(deploy, postgresql_url, rabb
         client.send(Watch(name="a"), to=site.endpoint)
 
     assert site.wait_until(lambda: site.sagas.state(Clock, "a")).started == 1
+
+
+def test_unreadable_input_is_held_and_not_returned(deploy, postgresql_url, rabbitmq_url):
+    """With a limit of no returns, the first would lose it. Each try reads the sequence twice."""
+    arguments = {"x-queue-type": "quorum", "x-delivery-limit": 0}
+    site = deploy(
+        "tests.services.apps",
+        postgresql_url,
+        rabbitmq_url,
+        role="shop",
+        endpoint_arguments=arguments,
+    )
+    site.sql("create sequence tries")
+    site.sql(
+        "alter table celery_sagas_seen add constraint unwell check (nextval('tries') > 4) not valid"
+    )
+    site.worker(pool="threads")
+
+    with Connection(rabbitmq_url) as connection:
+        for body in "one", "two":
+            connection.Producer().publish(body, routing_key=site.endpoint)
+
+    site.wait_until(lambda: len(site.sagas.failed.list()) == 2)
+    assert sorted(entry.body for entry in site.sagas.failed.list()) == [b"one", b"two"]

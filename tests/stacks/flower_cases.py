@@ -1,4 +1,4 @@
-"""The real Flower. It is no part of the dev extra, since it slows every `celery` command's start."""
+"""The real Flower, which the dev extra leaves out: it slows the start of every celery command."""
 
 import os
 import subprocess

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from chaos.servers import MariaDB, PostgreSQL, RabbitMQ, Redis
+from tests.stacks.brokers import NO_AWS, RabbitMQ4
 from tests.stacks.databases import MySQL, Through
 
 
@@ -64,7 +65,28 @@ DATABASES = {
     "mariadb-mysqlclient": on_mysql(MariaDB, "mysqldb"),
 }
 
-BROKERS: dict[str, Stack] = {}
+
+def broker(kind, server, *more, **env):
+    """Messages between endpoints, calls and the satellite, on one broker."""
+    tests = [
+        "tests/services",
+        "tests/tasks/test_calls.py",
+        "tests/workers/test_satellite.py",
+        *more,
+    ]
+    other = {"redis": "not rabbitmq and not databases", "rabbitmq": "not redis"}[kind]
+    servers = {"postgresql": PostgreSQL, "mysql": MariaDB, "redis": Redis, "rabbitmq": RabbitMQ}
+    return Stack([*tests, "-k", other], servers | {kind: server}, env=env)
+
+
+ON_4 = "tests/stacks/rabbitmq_cases.py"
+BROKERS = {
+    "redis": broker("redis", Redis),
+    "rabbitmq-3": broker("rabbitmq", RabbitMQ),
+    "rabbitmq-4-classic": broker("rabbitmq", RabbitMQ4, ON_4),
+    "rabbitmq-4-quorum": broker("rabbitmq", RabbitMQ4, ON_4, SAGAS_TEST_QUEUE_TYPE="quorum"),
+    "sqs": Stack(["tests/stacks/sqs_cases.py"], pip=("moto[server,sqs]", "pycurl"), env=NO_AWS),
+}
 
 MONITORS = {
     "sentry-2": Stack(

@@ -1,5 +1,6 @@
 """Keeping tests apart on a shared broker."""
 
+import os
 from contextlib import contextmanager
 
 from kombu import Connection
@@ -32,6 +33,8 @@ def isolated_settings(broker_url, name):
     if broker_url.startswith("redis"):
         keys = ("unacked_key", "unacked_index_key", "unacked_mutex_key")
         settings["broker_transport_options"] = {key: f"{name}.{key}" for key in keys}
+    elif os.environ.get("SAGAS_TEST_QUEUE_TYPE") == "quorum":
+        settings["task_default_queue_type"] = settings["task_create_missing_queue_type"] = "quorum"
     return settings
 
 

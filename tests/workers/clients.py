@@ -98,7 +98,9 @@ class RedisClient(Client):
 
     def __init__(self, site):
         super().__init__(site)
-        self.connection = kombu.Connection(site.broker_url)
+        self.connection = kombu.Connection(
+            site.broker_url, transport_options=site.settings["broker_transport_options"]
+        )
         self.channel = self.connection.default_channel
 
     def publish(self, queue, headers, body=b"", content_type="application/octet-stream"):

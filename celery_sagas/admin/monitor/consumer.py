@@ -14,7 +14,7 @@ from celery_sagas.admin.monitor.redis_list import Item, RedisList
 from celery_sagas.admin.monitor.reports import MAX_REPORT_BYTES
 from celery_sagas.admin.monitor.store import MonitorStore
 from celery_sagas.broker import compression, intake
-from celery_sagas.broker.link import Link, queue_named
+from celery_sagas.broker.link import Link
 from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER, raw_body, text_headers
 
 # These bound how long the one writer's lock is held, and how long a report waits for company.
@@ -31,7 +31,7 @@ _NOT_KOMBUS = "It is not in Kombu's format for Redis: a JSON object with a body 
 
 class ReportConsumer:
     def __init__(self, app: Any, store: MonitorStore, queue: str) -> None:
-        self._app, self._store, self._queue = app, store, queue
+        self._store, self._queue = store, queue
         self._link = Link(app, reading=True)
         self._list: RedisList | None = None
         # Each delivery, with the message to acknowledge or the Redis item to remove.
@@ -107,11 +107,11 @@ class ReportConsumer:
         def take(message: Any, *_: object) -> None:
             self._batch.append((_delivery(message), message))
 
-        self._link.declare(self._queue)
-        intake.guard(channel, self._queue, MAX_REPORT_BYTES)
+        queue = self._link.to_consume(self._queue)
+        intake.guard(channel, queue.name, MAX_REPORT_BYTES)
         kombu.Consumer(
             channel,
-            [queue_named(self._app, self._queue)],
+            [queue],
             auto_declare=False,
             on_message=take,
             on_decode_error=take,
