@@ -1,14 +1,25 @@
 """What the monitor's own pages say."""
 
+import html
 import re
 from datetime import timedelta
+from urllib.parse import urljoin
 
 import pytest
 
 from celery_sagas.admin.monitor import service
 from celery_sagas.admin.monitor.health import Pulse
 from tests.console.helpers import submit
-from tests.monitor.reporting import NOW, cancelled, feed, requested, text_of
+from tests.monitor.reporting import (
+    NOW,
+    SAGA,
+    TIMEOUT,
+    cancelled,
+    feed,
+    requested,
+    rescheduled,
+    text_of,
+)
 from tests.support import wait_until
 
 
@@ -85,3 +96,86 @@ def test_a_monitor_that_waits_and_never_fails_is_a_problem(rig_on, redis_url, mo
     with idle.store.writing():
         rig.publish(*requested())
         wait_until(lambda: "seconds to read reports" in text_of(pages, "/"), "the banner")
+
+
+def change(client, **fields):
+    return submit(client, f"/timeouts/{TIMEOUT}", expected_version=1, **fields)
+
+
+def operations(client):
+    return client.get("/api/operations").json["items"]
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_form_that_is_sent_twice_makes_one_change_and_says_so_twice(store, client, answered):
+    feed(store, requested())
+    form = {"action": "reschedule", "by": "1d", "form_id": "one"}
+    first = change(client, **form)
+    if answered:
+        feed(store, rescheduled(2, OperationId=operations(client)[0]["id"]))
+
+    second = change(client, **form)
+
+    assert (second.status_code, second.location) == (303, first.location)
+    assert len(operations(client)) == 1
+    assert change(client, **{**form, "form_id": "another"}).status_code == 409
+
+
+def test_a_trigger_takes_the_edited_payload(store, client):
+    feed(store, requested())
+
+    change(client, action="trigger", payload='{"reminders": 7}')
+
+    assert [(o["action"], o["payload"]) for o in operations(client)] == [
+        ("trigger", '{"reminders": 7}')
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "refusal"),
+    [
+        ('{"to": {"citty": "Rome"}}', 'no field "to.citty". Did you mean "city"?'),
+        ('{"lines": [{"sku": "a"}, {"skew": "b"}]}', 'no field "lines.skew"'),
+    ],
+)
+def test_a_field_that_the_payload_lacked_must_be_allowed(store, client, edit, refusal):
+    feed(store, requested(Payload=b'{"to":{"city":"Oslo"},"lines":[{"sku":"a"}]}'))
+
+    refused = html.unescape(change(client, action="reschedule", payload=edit).text)
+
+    assert (refusal in refused, edit in refused, operations(client)) == (True, True, [])
+    change(client, action="reschedule", payload=edit, new_fields="on")
+    assert operations(client)[0]["payload"] == edit
+
+
+def test_a_history_that_is_cut_says_so_and_links_to_the_rest(store, client):
+    moves = (rescheduled(n, ChangedAt=timedelta(seconds=n)) for n in range(2, 201))
+    feed(store, requested(), *moves)
+    assert "only the latest" not in text_of(client, f"/timeouts/{TIMEOUT}")
+
+    feed(store, rescheduled(201, ChangedAt=timedelta(hours=1)))
+
+    assert "only the latest 200" in text_of(client, f"/timeouts/{TIMEOUT}")
+    whole = client.get(f"/api/timeouts/history?saga_id={SAGA}&limit=1000").json["items"]
+    assert len(whole) == 201
+
+
+def test_any_id_can_be_opened_and_changed(store, client):
+    ids = ["bulk", "history", "chart", "/lead", "x/../y", "-", "a?b#c", "é ü", "x/cancel"]
+    feed(store, *(requested(TimeoutId=id) for id in ids))
+
+    for address in re.findall('class="lead"><a href="(.*?)"', client.get("/timeouts").text):
+        submit(client, urljoin("/", html.unescape(address)), action="cancel")
+
+    assert sorted(each["timeout_id"] for each in operations(client)) == sorted(ids)
+
+
+def test_paging_reaches_a_timeout_that_is_never_due(store, client):
+    never = "9999-12-31T23:59:59.9999999+00:00"
+    feed(store, *(requested(TimeoutId=id, DueTime=never) for id in "ab"))
+
+    after = client.get("/api/timeouts?limit=1").json["next"]
+
+    [last] = client.get("/api/timeouts", query_string={"after": after}).json["items"]
+    assert last["id"] == "b"
+    assert client.get("/api/timeouts?after=nonsense").status_code == 422

@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from flask import Flask, g
+from flask import Flask, g, request
 from jinja2 import ChoiceLoader, PackageLoader, PrefixLoader
 
 from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
 from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
+from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.selection import FleetFilter
 from celery_sagas.admin.monitor.service import Monitor
 from celery_sagas.admin.monitor.views import FleetForm, FleetQuery, api, fleet, pages
@@ -23,11 +24,18 @@ def create_monitor_console(
     allowed_hosts: Collection[str] = (),
 ) -> Flask:
     """The monitor's pages as a WSGI app. Some process must also run the monitor itself."""
+
+    def fleet_for_request() -> Fleet:
+        made = monitor.fleet(g.actor, submission=g.submission)
+        # A form is typed by hand, and has a box to tick. The API takes a payload as it is.
+        made.timeouts.allows_new_fields = not request.form or "new_fields" in request.form
+        return made
+
     app = create_shell(
         "celery_sagas.admin.monitor",
         lambda: "Saga monitor",
         Access(password, allowed_hosts, read_only),
-        lambda: monitor.fleet(g.actor, submission=g.submission),
+        fleet_for_request,
         {
             "Overview": ("/", lambda: len(fleet().health.problems)),
             "Timeouts": ("/timeouts", _overdue),

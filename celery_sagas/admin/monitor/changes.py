@@ -1,6 +1,5 @@
 """Operators' changes: stored in the outbox, sent to the endpoint, and answered by a report."""
 
-import json
 import uuid
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -8,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.admin.monitor import payloads
 from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
 from celery_sagas.admin.monitor.store import MonitorStore, Row
@@ -15,9 +15,6 @@ from celery_sagas.admin.monitor.tables import operations, reports, timeouts
 from celery_sagas.admin.operations import BadInput, NotFound, Page
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.times import instant
-
-# The endpoints' own default. Theirs has the last word, but a refusal there sends no report.
-MAX_PAYLOAD_BYTES = 1024 * 1024
 
 
 def with_payload(query: sa.Select[Any]) -> sa.Select[Any]:
@@ -77,6 +74,7 @@ class TimeoutChanges:
     ) -> None:
         self.store, self.now = store, store.now()
         self._actor, self._wake_sender, self._submission = actor, wake_sender, submission
+        self.allows_new_fields = True
 
     def reschedule(
         self,
@@ -88,13 +86,13 @@ class TimeoutChanges:
         **change: Any,
     ) -> Operation:
         def details(timeout: sa.RowMapping) -> Row:
-            return {"due_at": _due(at or timeout["due_at"], by), **_payload(timeout, payload)}
+            return {"due_at": _due(at or timeout["due_at"], by), **self._payload(timeout, payload)}
 
         return self._request(id, "reschedule", details, **change)
 
     def trigger(self, id: str, *, payload: str | None = None, **change: Any) -> Operation:
         def details(timeout: sa.RowMapping) -> Row:
-            return {"due_at": self.now, **_payload(timeout, payload)}
+            return {"due_at": self.now, **self._payload(timeout, payload)}
 
         return self._request(id, "trigger", details, **change)
 
@@ -168,6 +166,13 @@ class TimeoutChanges:
             raise ChangeRejected("ChangeUnderWay", detail)
         return timeout
 
+    def _payload(self, timeout: sa.RowMapping, text: str | None) -> Row:
+        if text is None:
+            return {}
+        content_type = timeout["content_type"] or "application/json"
+        like = None if self.allows_new_fields else timeout["payload"]
+        return {"payload": payloads.checked(text, content_type, like), "content_type": content_type}
+
     def _operation(self, row: dict[str, Any]) -> Operation:
         recent = row["requested_at"] > self.now - UNANSWERED_AFTER
         return Operation(**row, status=row["outcome"] or ("requested" if recent else "unanswered"))
@@ -178,21 +183,3 @@ def _due(due_at: datetime, by: timedelta | None) -> datetime:
         return instant(due_at + (by or timedelta()))
     except (OverflowError, BadInput):
         raise BadInput("The due time must be within the years 1000 to 9000.") from None
-
-
-def _payload(timeout: sa.RowMapping, text: str | None) -> dict[str, Any]:
-    """The monitor lacks the endpoint's classes, so it can check only the form."""
-    if text is None:
-        return {}
-    content_type = timeout["content_type"] or "application/json"
-    data = text.encode(errors="backslashreplace")
-    if not 0 < len(data) <= MAX_PAYLOAD_BYTES:
-        raise BadInput(f"The payload has {len(data):,} bytes. Give 1 to {MAX_PAYLOAD_BYTES:,}.")
-    if "json" in content_type.lower():
-        try:
-            document = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise BadInput(f"The payload is not JSON: {error}.") from None
-        if not isinstance(document, dict):
-            raise BadInput('The payload must be a JSON object, such as {"field": 1}.')
-    return {"payload": data, "content_type": content_type}

@@ -48,11 +48,13 @@ class TimeoutDetail(Output):
     id: str
     timeout: Timeout | None = Field(description="Null unless it is pending.")
     status: Literal["pending", "triggered", "cancelled", "ended", "unknown"] = Field(
-        description="`ended`: its saga completed first. `unknown`: only a rejection named it."
+        description="`ended`: its saga ended first. `unknown`: only a rejection named it."
     )
     endpoint: str
     history: Sequence[Event]
+    more_events: bool = Field(description="If so, `/api/timeouts/history` has the older ones.")
     operations: list[Operation]
+    more_operations: bool
 
 
 class TimeoutsPreview(Output):

@@ -20,6 +20,7 @@ from celery_sagas.api.times import instant
 
 # A timeout that its saga moves at every heartbeat has a history with no end.
 _MOST_EVENTS = 200
+_MOST_OPERATIONS = 10
 
 # An endpoint of the first release does not say who asked, but of our own operations we know.
 _EVENTS = sa.select(
@@ -58,6 +59,7 @@ class FleetTimeouts(changes.TimeoutChanges):
         id = normal_id(id)
         found = self.store.rows(changes.WITH_PAYLOAD.where(timeouts.c.id == id))
         history = self._history_of(id, found[0] if found else None)
+        latest = self.operations(timeout_id=id, limit=_MOST_OPERATIONS)
         if not history:
             raise NotFound(f'No report has told of a timeout with the id "{id[:100]}".')
         status: Any = found[0]["status"] if found else "unknown"
@@ -66,8 +68,10 @@ class FleetTimeouts(changes.TimeoutChanges):
             timeout=self._timeout(found[0]) if status == "pending" else None,
             status=status,
             endpoint=found[0]["endpoint"] if found else history[-1].endpoint,
-            history=history,
-            operations=self.operations(timeout_id=id, limit=10).items,
+            history=history[-_MOST_EVENTS:],
+            more_events=len(history) > _MOST_EVENTS,
+            operations=latest.items,
+            more_operations=latest.next is not None,
         )
 
     def preview(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> TimeoutsPreview:
@@ -101,8 +105,8 @@ class FleetTimeouts(changes.TimeoutChanges):
 
     def _history_of(self, id: str, row: dict[str, Any] | None) -> Sequence[Event]:
         its_own = _EVENTS.where(reports.c.timeout_id == id)
-        latest = its_own.order_by(reports.c.changed_at.desc(), reports.c.id).limit(_MOST_EVENTS)
-        rows = self.store.rows(latest)
+        latest = its_own.order_by(reports.c.changed_at.desc(), reports.c.version.desc())
+        rows = self.store.rows(latest.limit(_MOST_EVENTS + 1))
         if row and row["status"] == "ended":
             completion = (reports.c.saga_id == row["saga_id"], reports.c.kind == "completed")
             rows += self.store.rows(_EVENTS.where(*completion).order_by(reports.c.id).limit(1))

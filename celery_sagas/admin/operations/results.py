@@ -55,6 +55,8 @@ def label(event: Any) -> str:
     if event.kind == "rescheduled" and event.operation_id:
         asked = getattr(event, "action", None)
         return "triggered" if asked == "trigger" or event.due_at == event.at else "rescheduled"
+    if ending := getattr(event, "ending", None):
+        return str(ending)
     return "fired" if event.kind == "triggered" else str(event.kind)
 
 
