@@ -3,7 +3,7 @@
 import html
 import re
 from datetime import timedelta
-from urllib.parse import urljoin
+from urllib.parse import urlencode, urljoin
 
 import pytest
 
@@ -179,3 +179,23 @@ def test_paging_reaches_a_timeout_that_is_never_due(store, client):
     [last] = client.get("/api/timeouts", query_string={"after": after}).json["items"]
     assert last["id"] == "b"
     assert client.get("/api/timeouts?after=nonsense").status_code == 422
+
+
+def test_a_form_that_meets_a_colleagues_change_keeps_what_was_typed(store, client):
+    feed(store, requested())
+    client.post(f"/api/timeouts/{TIMEOUT}/trigger", json={})
+    typed = {"by": "17d", "payload": '{"reminders": 88}', "reason": "a long story"}
+
+    refusal = change(client, action="reschedule", **typed)
+
+    assert refusal.status_code == 409
+    assert [text for text in typed.values() if text not in html.unescape(refusal.text)] == []
+
+
+def test_discarding_one_stays_on_its_page(store, client):
+    feed(store, ({}, b"1"), ({}, b"2"))
+    after = client.get("/api/parked?limit=1").json["next"]
+
+    answer = submit(client, f"/parked?{urlencode({'after': after})}", id="gone")
+
+    assert urlencode({"after": after}) in answer.location

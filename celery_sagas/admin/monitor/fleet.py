@@ -47,7 +47,7 @@ class Fleet:
         return self._health(self.now())
 
     def endpoints(self) -> list[str]:
-        return sorted(self._last_reports())
+        return sorted(self._last_changes())
 
     def status(self) -> Status:
         due = timeouts.c.due_at
@@ -65,8 +65,8 @@ class Fleet:
         return Status(
             now=self.now(),
             endpoints=[
-                Endpoint(name=name, last_report=at, **busy.get(name, idle))
-                for name, at in sorted(self._last_reports().items())
+                Endpoint(name=name, last_change=at, **busy.get(name, idle))
+                for name, at in sorted(self._last_changes().items())
             ],
             last_report=last["at"],
             unsent=self._store.count(unsent),
@@ -103,7 +103,7 @@ class Fleet:
         with self._store.writing() as connection:
             connection.execute(parked.delete().where(parked.c.received_at <= as_of))
 
-    def _last_reports(self) -> dict[str, datetime]:
+    def _last_changes(self) -> dict[str, datetime]:
         """When each endpoint last changed something: one step down the index for each."""
         name, at = reports.c.endpoint, reports.c.changed_at
         first = query = sa.select(name, at).order_by(name.desc(), at.desc()).limit(1)

@@ -16,8 +16,8 @@ _SILENCE = timedelta(seconds=15)
 # Fewer reports are read before anyone could read a warning.
 _BACKLOG = 500
 _NOBODY = (
-    "No monitor is running on this database, so these pages are out of date and changes are not "
-    "sent. Start `celery sagas monitor`."
+    "No monitor is running, or none can reach this database, so these pages are out of date and "
+    'changes are not sent. Start one with "celery sagas monitor".'
 )
 
 

@@ -27,7 +27,12 @@ _SWEEPS = [
         (reports.c.kind != "completed")
         | ~sa.exists().where(timeouts.c.saga_id == reports.c.saga_id),
     ),
-    _older(operations.c.requested_at, ~sa.exists().where(timeouts.c.id == operations.c.timeout_id)),
+    _older(
+        operations.c.requested_at,
+        ~sa.exists().where(timeouts.c.id == operations.c.timeout_id),
+        # A bulk change's page counts its operations.
+        ~sa.exists().where(tables.bulk.c.id == operations.c.bulk_id),
+    ),
     _older(tables.processes.c.seen_at),
     _older(tables.bulk.c.ages_from),
     _older(tables.bulk_batches.c.ages_from),

@@ -79,7 +79,7 @@ class Endpoint(Output):
     pending: int
     overdue: int
     next_due: datetime | None
-    last_report: datetime
+    last_change: datetime
 
     def is_late(self, now: datetime) -> bool:
         """The monitor cannot see workers. This is the first sign that there are none."""

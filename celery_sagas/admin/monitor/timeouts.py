@@ -24,7 +24,9 @@ _MOST_OPERATIONS = 10
 
 # An endpoint of the first release does not say who asked, but of our own operations we know.
 _EVENTS = sa.select(
-    *(column for column in reports.c if column.name not in ("actor", "why")),
+    *(column for column in reports.c if column.name not in ("actor", "why", "key")),
+    # A rejection has no key if its saga was not found, or not looked for.
+    sa.func.coalesce(reports.c.key, operations.c.key).label("key"),
     sa.func.coalesce(operations.c.actor, reports.c.actor).label("actor"),
     sa.func.coalesce(operations.c.reason, reports.c.why).label("why"),
     operations.c.action,

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Literal
 
-from flask import Blueprint, g, redirect, request, url_for
+from flask import Blueprint, g, redirect, request
 from pydantic import AwareDatetime
 from werkzeug import Response
 
@@ -16,7 +16,7 @@ from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import Change, Input, Paging, Reschedule, read_form
 from celery_sagas.admin.console.web.metrics import gauges
 from celery_sagas.admin.console.web.outputs import DueBucket, Page
-from celery_sagas.admin.console.web.shell import page
+from celery_sagas.admin.console.web.shell import link, page
 from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.results import (
     Answers,
@@ -98,13 +98,15 @@ def download(id: str) -> Response:
 
 @pages.post("/parked")
 def discard() -> Response:
+    after = None
     if "id" in request.form:
+        after = request.args.get("after")
         # After a double click, or a colleague's, it is gone as asked.
         with suppress(NotFound):
             fleet().discard_parked(request.form["id"])
     else:
         fleet().discard_all_parked(read_form(Shown, request.form).as_of)
-    return redirect(url_for(".parked", done="discard"), 303)
+    return redirect(link(".parked", done="discard", after=after), 303)
 
 
 @pages.get("/metrics")
