@@ -58,6 +58,11 @@ def unknown_fields(saga: BaseModel) -> list[str]:
     return sorted({each.path for each in saga.__dict__.get(_KEPT, ())})
 
 
+def unknown_in(model: BaseModel, body: bytes) -> list[str]:
+    """The paths of the fields that were dropped when the model was read from that JSON."""
+    return sorted({each.path for each in _unknown(model, body, _written(model))})
+
+
 def _written(saga: BaseModel) -> bytes:
     try:
         return codec.write(saga)

@@ -7,7 +7,7 @@ import pytest
 from celery_sagas.admin.console.web import bulk_pages
 from celery_sagas.admin.operations import bulk
 from celery_sagas.console import create_console
-from tests.console.billing import Invoice, Issued, Paid
+from tests.console.billing import Extended, Invoice, Issued, Paid
 from tests.console.helpers import DUE, check_of, fail, issue
 
 
@@ -99,6 +99,25 @@ def test_a_failed_message_is_edited_and_retried(site, client):
     assert client.get(url).status_code == 404
 
 
+def test_a_failed_message_is_changed_only_as_it_was_seen_whatever_its_id(site, client):
+    number = issue(site).key
+    site.sagas.send(Extended(number=number, days=-1), message_id="x/../y")
+    site.wait_until(lambda: site.sagas.failed.get("x/../y"))
+    site.sagas.send(Paid(number=number))
+    site.wait_until(lambda: not site.sagas.state(Invoice, number))
+    odd = {"query_string": {"exact_id": "x/../y"}}
+    seen = client.get("/api/failed/-", **odd).json
+
+    refused = [
+        client.post("/api/failed/-/retry", json=body, **odd).json["reason"]
+        for body in ({"allow_ended": False}, {"expected_failed_at": seen["stored_at"]})
+    ]
+
+    assert (seen["dropped_by"], refused) == (f"Invoice {number}", ["SagaEnded", "VersionMismatch"])
+    exact = {"entry": seen["entry"], "expected_failed_at": seen["failed_at"]}
+    assert client.post("/api/failed/-/discard", json=exact, **odd).status_code == 204
+
+
 def test_failed_messages_are_discarded_by_filter_as_of_the_preview(site, client):
     number = issue(site).key
     fail(site, number)
@@ -168,4 +187,16 @@ def test_the_openapi_description_covers_every_route_and_resolves(idle_site):
     routes = {path for path in served if path.startswith("/api/")} - {"/api/", "/api/openapi.json"}
     assert set(answer.json["paths"]) == routes
     referenced = set(re.findall(r'#/components/schemas/([^"]+)', answer.text))
-    assert referenced == set(answer.json["components"]["schemas"])
+    assert {"Timeout", "Page_Timeout_"} <= referenced <= set(answer.json["components"]["schemas"])
+
+
+def test_the_openapi_description_says_which_parameters_and_bodies_are_required(idle_site):
+    paths = create_console(idle_site.sagas).test_client().get("/api/openapi.json").json["paths"]
+
+    def parameters(path):
+        return {each["name"]: each["required"] for each in paths[path]["get"]["parameters"]}
+
+    assert parameters("/api/sagas/find") == {"saga": True, "key": True}
+    assert parameters("/api/failed/{id}") == {"id": True, "entry": False, "exact_id": False}
+    bodies = ("/api/timeouts/bulk", "/api/timeouts/{id}/cancel")
+    assert [paths[path]["post"]["requestBody"]["required"] for path in bodies] == [True, False]

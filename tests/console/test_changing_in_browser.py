@@ -313,9 +313,12 @@ def test_a_bulk_move_gives_the_previewed_times_and_a_later_one_is_not_skipped(
         page.goto("/timeouts/bulk?type=Chase")
         page.get_by_label(field).fill(typed)
         press(page, "Preview")
-        expect(page.locator("#sample")).to_contain_text("New time, Europe/Berlin")
+        expect(page.locator("#sample")).to_contain_text("times in Europe/Berlin")
         shown = [each.get_attribute("datetime") for each in page.locator("td.new time").all()]
         warnings = page.locator(".notice").all_inner_texts()
+        if "this same move" in "".join(warnings):
+            press(page, "Reschedule 3 timeouts")
+            page.get_by_label("Move those 3 a second time").check()
         press(page, "Reschedule 3 timeouts")
         expect(page.get_by_role("heading", level=1)).to_have_text("Done")
         assert shown == [timeout.due_at.isoformat() for timeout in desk.sagas.timeouts.list()]

@@ -21,8 +21,9 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import FailedFilter, Operations, StoredMessage
+from celery_sagas.admin.operations import FailedFilter, NotFound, Operations, StoredMessage
 from celery_sagas.admin.operations.failed import Action
+from celery_sagas.api.errors import ChangeRejected
 
 _filters = options.together(
     click.option("--type", metavar="NAME", help="Only of this message type."),
@@ -101,7 +102,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
             "Stored": views.when(message.stored_at),
             "Failed": views.when(message.failed_at),
             "Attempts": message.attempts,
-            "Warning": message.dropped_by and _dropping(message.dropped_by),
+            "Warning": message.dropped_by and f"{message.dropped_by} has ended, and would drop it.",
         }
     )
     if message.headers:
@@ -150,10 +151,17 @@ def _change_some(
     options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
     if id is not None:
         shares = operations.failed.entries(id, entry)
-        for saga in operations.failed.decide(action, id, entry, body=body):
-            remark(_dropping(saga))
         if len(shares) > 1:
-            remark(f"That covers all {len(shares)} entries with this id. --entry picks one.")
+            options.warn(
+                f"All {len(shares)} entries with this id are meant. --entry picks one.", yes=yes
+            )
+        try:
+            operations.failed.decide(action, id, entry, body=body, allow_ended=False)
+        except ChangeRejected as rejection:
+            if rejection.reason != "SagaEnded":
+                raise NotFound(rejection.detail) from None
+            options.warn(rejection.detail, yes=yes)
+            operations.failed.decide(action, id, entry, body=body)
         return True
     if entry is not None:
         raise click.UsageError("--entry is about one message. Give its ID.")
@@ -183,10 +191,6 @@ def _change_some(
 
 def _owner(message: StoredMessage) -> str | None:
     return None if message.key is None else f"{message.saga_type} {message.key}"
-
-
-def _dropping(saga: str) -> str:
-    return f"{saga} has ended, so on a retry it drops the message unhandled."
 
 
 def _filter(

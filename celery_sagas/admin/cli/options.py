@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from datetime import datetime, tzinfo
 from typing import Any, TypeVar
 
 import click
 
+from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import BadInput
 from celery_sagas.admin.operations.times import parse_duration, parse_time, parse_zone
 
@@ -44,6 +46,17 @@ def typed_time(text: str | None, zone: tzinfo | None, now: datetime) -> datetime
     return parse_time(text, zone=zone, now=now, zone_advice="pass --tz Europe/Berlin")
 
 
+def at_terminal() -> bool:
+    return sys.stdin.isatty()
+
+
+def warn(warning: str, *, yes: bool) -> None:
+    """A person is asked whether to go on. A script is only told, and goes on."""
+    remark(warning)
+    if at_terminal() and not yes:
+        click.confirm("Go on?", abort=True, err=True)
+
+
 def id_or_filter(id: str | None, *, filtered: bool, everything: bool, dry_run: bool) -> None:
     """A shell variable that came up empty must not turn one change into a change to all."""
     if id is None and not (filtered or everything):
@@ -72,5 +85,5 @@ listing = together(
 bulk = together(
     click.option("--all", "everything", is_flag=True, help="Apply to all, with no filter."),
     click.option("--dry-run", is_flag=True, help="Show what matches, and stop."),
-    click.option("--yes", "-y", is_flag=True, help="Do not ask before changing many."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
 )

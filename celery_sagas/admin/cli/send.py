@@ -66,13 +66,21 @@ def send(
     sending.check_destination(cls)
     reader = MessageReader(cls, Conventions(zone, date_order, decimal), sending.check)
     if path is not None:
-        _send_file(sending, _load(reader, path, encoding, _pairs(columns, "--column")), dry_run)
+        load = _load(reader, path, encoding, _pairs(columns, "--column"))
+        _note_ignored(reader)
+        _send_file(sending, load, dry_run)
         return
     message, due = _typed(reader, content), options.typed_time(at, zone, now)
+    _note_ignored(reader)
     if dry_run:
         echo(f"Would send {message.model_dump_json()}")
     else:
         echo(sending.send(message, message_id=message_id, at=due))
+
+
+def _note_ignored(reader: MessageReader[Message]) -> None:
+    if reader.ignored:
+        remark(f"Ignored, as the message has no such field: {', '.join(sorted(reader.ignored))}.")
 
 
 def _typed(reader: MessageReader[Message], content: tuple[str, ...]) -> Message:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from functools import partial
@@ -21,10 +22,9 @@ from celery_sagas.admin.cli.output import (
     echo_fields,
     echo_json,
     echo_section,
-    remark,
 )
 from celery_sagas.admin.cli.views import Views, flag
-from celery_sagas.admin.operations import BulkChange, Operations, TimeoutFilter
+from celery_sagas.admin.operations import BulkChange, NotFound, Operations, TimeoutFilter
 from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.plain import plain
 from celery_sagas.admin.operations.times import Shift
@@ -110,12 +110,11 @@ def reschedule(at: str | None, by: timedelta | None, payload: str | None, **give
         shift = None if by is None else Shift(by)
         request.change_all(BulkChange("reschedule", due, shift, request.run), ("Move", "Moved"))
         return
+    request.warn_if_past(due, by)
     moved = request.operations.timeouts.reschedule(
         request.id, at=due, by=by, payload=inline_or_file(payload), **request.conditions
     )
     echo(f"Timeout {moved.id} is due {request.views.when(moved.due_at)}, version {moved.version}.")
-    if (at or by) and moved.due_at < request.now:
-        remark("That time is in the past, so the next free worker fires it.")
 
 
 @timeouts.command()
@@ -181,6 +180,14 @@ class _Request:
         now = operations.now()
         views = Views(now, filters["zone"])
         return cls(operations, now, views, id, where, filters, conditions, run, dry_run, yes)
+
+    def warn_if_past(self, at: datetime | None, by: timedelta | None) -> None:
+        with suppress(NotFound):  # The change itself says so.
+            if timeout := self.operations.timeouts.get(str(self.id)).timeout:
+                due = at or (Shift(by).applied_to(timeout.due_at) if by else self.now)
+                if due < self.now:
+                    warning = f"{self.views.when(due)} is in the past, so it fires at once."
+                    options.warn(warning, yes=self.yes)
 
     def change_all(self, change: BulkChange, verb: tuple[str, str]) -> None:
         timeouts = self.operations.timeouts

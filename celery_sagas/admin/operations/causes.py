@@ -11,11 +11,12 @@ from celery_sagas.admin.operations.passwords import masked
 from celery_sagas.store.search.messages import Failure
 
 _OF_A_TASK = re.compile(r"(The (?:task|undo) .+? failed)\. .*\n(.+)")
+_NAMES = re.compile(r"(The (?:task|undo) \S+ failed: )?([\w.]+(: |$))?")
 # Words with a digit or an @ differ from one message to the next, but a status code tells failures
 # apart. When in doubt it is safer to split a kind than to join two.
 _PARTICULAR = re.compile(
     r"(?P<code>(?:^|\b(?:HTTP|status|code|errno|error)\W{0,3})[1-5]\d\d\b|Errno \d+)"
-    r"|(?<![\w.@-])[\w.-]{0,100}?[\d@][\w.@-]*",
+    r"|(?<![\w.-])[\w.-]{0,100}?(?:\d|\w@)[\w.@-]*",
     re.IGNORECASE,
 )
 _ANY = "\N{HORIZONTAL ELLIPSIS}"
@@ -55,8 +56,9 @@ def _general(failure: Failure) -> str:
 
 @lru_cache(1000)
 def _without_particulars(cause: str) -> str:
-    name, colon, text = masked(cause).partition(": ")
-    return name + colon + _PARTICULAR.sub(lambda found: found["code"] or _ANY, text)
+    text = masked(cause)
+    start = names.end() if (names := _NAMES.match(text)) else 0
+    return text[:start] + _PARTICULAR.sub(lambda found: found["code"] or _ANY, text[start:])
 
 
 def _id(type_name: str, cause: str) -> str:

@@ -81,13 +81,10 @@ class FailedOperations(Group):
         body: str | None = None,
         failed_at: datetime | None = None,
         allow_ended: bool = True,
-    ) -> builtins.list[str]:
-        """Retry or discard. Returns the sagas that have ended, and so will drop what is retried.
+    ) -> None:
+        """`body` is edited JSON, which is validated first. `failed_at` is of the failure seen."""
 
-        `body` is edited JSON, which is validated first. `failed_at` is that of the failure seen.
-        """
-
-        def work(draft: Draft, store: Store) -> builtins.list[str]:
+        def work(draft: Draft, store: Store) -> None:
             receipt = f"console-{self._submission}"
             if self._submission and not store.messages.unseen({receipt: draft.now}):
                 raise AlreadyMade
@@ -95,15 +92,14 @@ class FailedOperations(Group):
             if failed_at is not None and any(row.failed_at != failed_at for row in found):
                 raise ChangeRejected("VersionMismatch", _OVERTAKEN)
             edited = None if body is None else self._checked(found[0], body)
-            retried = [rows.but(row, body=edited or row.body) for row in found if action == "retry"]
-            ended = [*filter(None, fates.dropped_by(store, self._runtime.registry, retried))]
-            if ended and not allow_ended:
-                raise ChangeRejected("SagaEnded", f"{ended[0]} has ended, so it would drop this.")
+            if action == "retry" and not allow_ended:
+                retried = [rows.but(row, body=edited or row.body) for row in found]
+                for saga in filter(None, fates.dropped_by(store, self._runtime.registry, retried)):
+                    raise ChangeRejected("SagaEnded", f"{saga} has ended, and would drop this.")
             if not failed_list.decide(draft, store, found, action, edited, self._actor):
                 raise ChangeRejected("VersionMismatch", "It has just been retried or discarded.")
-            return ended
 
-        return callers.in_draft(self._runtime, None, work)
+        callers.in_draft(self._runtime, None, work)
 
     def preview(self, where: FailedFilter, action: Action, as_of: datetime) -> FailedPreview:
         """What `order` would select. `as_of` is a moment ago, by the database's clock."""

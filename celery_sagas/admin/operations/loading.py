@@ -16,6 +16,7 @@ from pydantic_core import to_json
 from celery_sagas.admin.operations.cells import Conventions, Kind, convert, kind_of
 from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.rows import Row, Table, read_csv, read_json_lines, simplified
+from celery_sagas.api import state
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 
@@ -45,6 +46,8 @@ class MessageReader(Generic[M]):
         self._conventions = conventions
         self._check = check
         self._fields = cls.model_fields
+        # The nested fields that were given, and that the class does not have.
+        self.ignored: set[str] = set()
         self._kinds: dict[str, Kind] = {n: kind_of(f.annotation) for n, f in self._fields.items()}
         self._names = {simplified(f.alias): n for n, f in self._fields.items() if f.alias}
         self._names.update({simplified(name): name for name in self._fields})
@@ -109,6 +112,8 @@ class MessageReader(Generic[M]):
         except ValidationError as error:
             raise BadInput(describe(error)) from None
         self._check(message)
+        if any(isinstance(value, dict | list) for value in values.values()):
+            self.ignored.update(state.unknown_in(message, to_json(values)))
         return message
 
     def _load(self, table: Table, build: Callable[[Mapping[str, Any], Conventions], M]) -> Load[M]:

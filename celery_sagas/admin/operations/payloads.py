@@ -29,6 +29,6 @@ def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
             f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], known)}'
         )
     body = codec.plain_json(values)
-    if nested := state.unknown_fields(state.load(cls, body)):
+    if nested := state.unknown_in(codec.load(cls, body), body):
         raise BadInput(f'{cls.__name__} has no field "{nested[0]}", so its value would be lost.')
     return codec.load(cls, body)

@@ -5,13 +5,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any, TypeVar, get_type_hints
 
-from flask import Blueprint, Response, jsonify, render_template, request
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from flask import Blueprint, Flask, Response, jsonify, render_template, request
+from pydantic import BaseModel, Field, create_model
 
 from celery_sagas.admin.console.web.addresses import ID_PARAMETER
 from celery_sagas.admin.console.web.inputs import read
@@ -20,6 +18,10 @@ from celery_sagas.admin.operations import BadInput
 
 View = TypeVar("View", bound=Callable[..., object])
 _ARGUMENT = re.compile(r"<(?:\w+:)?(\w+)>")
+
+
+class AnyId(BaseModel):
+    exact_id: str | None = Field(None, description="An id that no path can hold. Put - there.")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,26 @@ class Route:
     @property
     def summary(self) -> str:
         return " ".join((inspect.getdoc(self.view) or "").split())
+
+    def documented(self, tree: Any) -> Any:
+        """A view that does nothing, marked with this route's models."""
+        import spectree
+
+        query, body = [*self.takes.values()], None
+        if self.method == "POST":
+            query, body = [], self.takes.get("body")
+        query += [AnyId] if "<path:" in self.rule else []
+        answers = {self.status: self.returns, **dict.fromkeys((*self.errors, 503), Problem)}
+
+        def view() -> None: ...
+
+        view.__doc__, name = self.summary, self.view.__name__
+        return tree.validate(
+            query=create_model(f"{name}_query", __base__=tuple(query)) if query else None,
+            json=body,
+            resp=spectree.Response(**{f"HTTP_{code}": model for code, model in answers.items()}),
+            operation_id=name,
+        )(view)
 
     def answer(self, **path: str) -> Response:
         result = self.view(**path, **self._arguments())
@@ -91,62 +113,32 @@ class Api:
         return register
 
     def describe(self) -> dict[str, Any]:
-        models: list[type[BaseModel]] = [
-            Problem,
-            *(model for route in self.routes for model in _bodies(route)),
-        ]
-        references, schemas = models_json_schema(
-            [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+        # Imported here, so that a site which has only Flask can still mount the pages.
+        from spectree import SpecTree
+
+        tree = SpecTree(
+            "flask",
+            app=(app := Flask(__name__)),
+            mode="strict",
+            title=self.title,
+            version=version("celery-sagas"),
+            servers=[{"url": request.script_root or "/"}],
+            security_schemes=[{"name": "password", "data": {"type": "http", "scheme": "basic"}}],
+            security=[{}, {"password": []}],
+            validation_error_model=Problem,
+            naming_strategy=lambda model: re.sub(r"\W", "_", model.__name__),
+            nested_naming_strategy=lambda parent, child: child,
         )
-        content = {
-            model: {"content": {"application/json": {"schema": reference}}}
-            for (model, _), reference in references.items()
-        }
-        paths: dict[str, dict[str, Any]] = {}
         for route in self.routes:
-            paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, content)
-        return {
-            "openapi": "3.1.0",
-            "info": {"title": self.title, "version": version("celery-sagas")},
-            "servers": [{"url": request.script_root or "/"}],
-            "paths": paths,
-            "security": [{}, {"password": []}],
-            "components": {
-                "schemas": schemas["$defs"],
-                "securitySchemes": {"password": {"type": "http", "scheme": "basic"}},
-            },
-        }
-
-
-def _bodies(route: Route) -> list[type[BaseModel]]:
-    taken = route.takes.values() if route.method == "POST" else ()
-    return [*taken, *([route.returns] if route.returns else [])]
-
-
-def _operation(route: Route, content: dict[Any, dict[str, Any]]) -> dict[str, Any]:
-    answers = {route.status: route.returns, **dict.fromkeys((*route.errors, 422, 503), Problem)}
-    operation: dict[str, Any] = {
-        "operationId": route.view.__name__,
-        "summary": route.summary,
-        "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in _ARGUMENT.findall(route.rule)
-        ],
-        "responses": {
-            str(status): {"description": HTTPStatus(status).phrase, **content.get(model, {})}
-            for status, model in answers.items()
-        },
-    }
-    for model in route.takes.values():
-        if route.method == "POST":
-            operation["requestBody"] = {"required": True, **content[model]}
-            continue
-        schema = model.model_json_schema()
-        operation["parameters"] += [
-            {"name": n, "in": "query", "required": n in schema.get("required", ()), "schema": s}
-            for n, s in schema["properties"].items()
-        ]
-    return operation
+            view, methods = route.documented(tree), [route.method]
+            app.add_url_rule(f"/api{route.rule}", route.view.__name__, view, methods=methods)
+        with app.app_context():
+            document: dict[str, Any] = tree.spec
+        # No body counts as an empty object.
+        for route in self.routes:
+            if body := document["paths"][route.path][route.method.lower()].get("requestBody"):
+                body["required"] = "required" in route.takes["body"].model_json_schema()
+        return document
 
 
 def _json_body() -> object:
