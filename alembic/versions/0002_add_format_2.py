@@ -125,7 +125,7 @@ def _calls() -> None:
         _required("barred", sa.Boolean),
     )
     _index("jobs", "due", "endpoint", "status", "due_at")
-    in_limit = "limit_name", "endpoint", "status", "share", "due_at"
+    in_limit = "limit_name", "endpoint", "status", "share", "due_at", "id"
     _index("jobs", "limit", *in_limit, having="limit_name")
     _create(
         "leases",

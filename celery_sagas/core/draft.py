@@ -69,6 +69,7 @@ class Draft:
         self.scheduled: dict[str, bool | ScheduleRow] = {}
         self.answers: dict[str, AnswerRow] = {}
         self.indexed: dict[Address, Values] = {}
+        self.held: dict[Address | None, bool] = {}
         self.remembered: dict[str, Any] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
@@ -277,6 +278,7 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.Abort: Draft._abort,
     fx.Complete: Draft._complete,
     fx.Publish: Draft._publish,
+    fx.Post: lambda d, e: d._set(d.held, e.row.address, True) if e.row.held else None,
     fx.Amend: lambda d, e: d._update(e.address, **e.columns),
     fx.Lock: lambda d, e: d._set(d.sagas, Address(e.row.saga_type, e.row.key), e.row),
     fx.Carry: lambda d, e: d._set(d.carried, e.address, e),

@@ -114,9 +114,9 @@ class Routed:
     refusal: str | None = None
     # Whether it waits for all the older rows of its sagas, even while they are retried.
     is_ordered: bool = False
-    # What was so when a timed row was found to overtake nothing: whether older rows were held for
-    # its saga, and what the saga could be looked up by.
-    passed_held: bool = False
+    # What was so when the row was found to overtake nothing: the addresses for which older rows
+    # were held and, if it is timed, what its saga could be looked up by.
+    held_for: frozenset[Address] = frozenset()
     values: Values | None = None
 
     @property

@@ -242,8 +242,6 @@ class _Fold:
         elif at > now:
             job = but(job, status="delayed")
         else:
-            # Microseconds apart, so that a share's jobs are placed in the order of their calls.
-            at += timedelta(microseconds=len(writes.jobs))
             writes.filled_outbox = True
         writes.jobs.append(but(job, since=now, due_at=at))
         steps = job.meta.get("steps", ())

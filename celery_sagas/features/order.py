@@ -74,23 +74,27 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     return verdict
 
 
-def is_still_first(draft: Draft, timed: Routed) -> bool:
-    """With its saga locked: whether older rows cannot have come its way since the check."""
-    [address] = timed.addresses
-    saga = draft.sagas[address]
-    if timed.passed_held and saga.status == "live" and not saga.paused_at:
-        return False
-    values = draft.indexed.get(address, draft.loaded.values.get(address))
-    return timed.values is None or values is None or values <= timed.values
+def is_still_first(draft: Draft, routed: Routed) -> bool:
+    """With its sagas locked: whether no held row can have become ready for them since the check."""
+    for address in routed.addresses:
+        if address in routed.held_for or address in draft.held:
+            saga, is_value = (
+                draft.sagas[address],
+                address.saga_type != saga_name_in(address.saga_type),
+            )
+            if (saga.status == "live" and not saga.paused_at) or (is_value and draft.indexed):
+                return False
+    if routed.values is None:
+        return True
+    [address] = routed.addresses
+    return draft.indexed.get(address, draft.loaded.values[address]) <= routed.values
 
 
 def _judge(subject: Routed, found: list[_Older], verdict: Verdict) -> set[int] | None:
     """Returns the set that the row belongs in, if it cannot run now."""
     fate = None
     for older in found:
-        if older.kind == "held":
-            subject.passed_held = True
-        elif subject.is_timed:
+        if subject.is_timed:
             if older.at < subject.row.ordered_at:
                 verdict.ahead.update([older[:2]] if older.free == READY else [])
                 fate = fate if older.kind == "timeout" else verdict.blocked
@@ -168,7 +172,10 @@ class _Search:
                 for older in self._found.get((key, place), ()):
                     if older[:2] >= (row.ordered_at, row.seq):
                         break
-                    yield older
+                    if older.kind == "held":
+                        subject.held_for |= {Address(saga_type, key)}
+                    else:
+                        yield older
 
     def _ask(self, store: Store) -> tuple[list[tuple[str, list[Any], Rows]], Rows]:
         """In the order that rows move between them, so that none slips through."""

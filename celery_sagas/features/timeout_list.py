@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -50,26 +51,25 @@ class TimeoutList:
     ) -> builtins.list[Timeout]:
         """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
         naming.check_limit(limit)
-        starts = [] if due_after is None else [times.instant(due_after, "due_after") + _TICK]
-        ends = [] if due_before is None else [times.instant(due_before, "due_before")]
+        registry = self._runtime.registry
         with self._runtime.connect() as store:
             now = store.now()
-            if overdue is not None:
-                (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
             query = TimeoutQuery(
                 (*PENDING, *FAILED) if failed is None else FAILED if failed else PENDING,
-                naming.saga_names(self._runtime.registry, saga),
-                () if key is None else naming.key_texts(self._runtime.registry, saga, key),
-                max(starts, default=None),
-                min(ends, default=None),
+                naming.saga_names(registry, saga),
+                () if key is None else naming.key_texts(registry, saga, key),
+                None if due_after is None else times.instant(due_after, "due_after") + _TICK,
+                None if due_before is None else times.instant(due_before, "due_before"),
                 self._position(store, after),
+                overdue_before=None if overdue is None else now - OVERDUE_AFTER + _TICK,
+                overdue=bool(overdue),
             )
-            return [self._view(row, now) for row in TimeoutSearch(store.sql).page(query, limit)]
+            return views(self._runtime, store, TimeoutSearch(store.sql).page(query, limit), now)
 
     def get(self, id: Timeout | str) -> Timeout | None:
         with self._runtime.connect() as store:
             rows = store.read_timeouts([timeout_id(id)])
-            return self._view(rows[0], store.now()) if rows else None
+            return views(self._runtime, store, rows, store.now())[0] if rows else None
 
     def history(self, id: Timeout | str) -> builtins.list[Change]:
         """What happened to a timeout within the retention, oldest first."""
@@ -188,6 +188,14 @@ class TimeoutList:
 
     def _view(self, row: TimeoutRow, now: datetime) -> Timeout:
         return view(row, now, self._runtime.registry.saga(row.saga_type))
+
+
+def views(
+    runtime: Runtime, store: Store, rows: Sequence[TimeoutRow], now: datetime
+) -> builtins.list[Timeout]:
+    found = [view(row, now, runtime.registry.saga(row.saga_type)) for row in rows]
+    paused = TimeoutSearch(store.sql).paused([each.id for each in found if each.overdue])
+    return [replace(each, overdue=False) if each.id in paused else each for each in found]
 
 
 def apply(

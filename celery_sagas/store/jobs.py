@@ -53,8 +53,8 @@ def _in_limit(status: str, *columns: Any) -> sa.Select[Any]:
     return using(sa.select(*columns).select_from(jobs).where(*found), jobs, "jobs_limit")
 
 
-_ANY_WAITING = _in_limit("waiting", _j.id).order_by(_j.share, _j.due_at).limit(1)
-_FIRST = _in_limit("waiting", *_COLUMNS).order_by(_j.share, _j.due_at).limit(1)
+_ANY_WAITING = _in_limit("waiting", _j.id).order_by(_j.share, _j.due_at, _j.id).limit(1)
+_FIRST = _in_limit("waiting", *_COLUMNS).order_by(_j.share, _j.due_at, _j.id).limit(1)
 _FIRST = _FIRST.with_for_update(skip_locked=True)
 _NEXT = _FIRST.where(_j.share > sa.bindparam("after"))
 _PLACED = _in_limit("placed", _j.share, sa.func.count()).group_by(_j.share)

@@ -242,7 +242,14 @@ jobs = _table(
     _required("barred", sa.Boolean),
     _index("jobs_due", "endpoint", "status", "due_at"),
     _index(
-        "jobs_limit", "limit_name", "endpoint", "status", "share", "due_at", having="limit_name"
+        "jobs_limit",
+        "limit_name",
+        "endpoint",
+        "status",
+        "share",
+        "due_at",
+        "id",
+        having="limit_name",
     ),
 )
 

@@ -10,6 +10,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack
 from celery_sagas.core.recovery import Trouble
 from celery_sagas.core.route import Routed
+from celery_sagas.core.rows import Address
 from celery_sagas.features import order
 from celery_sagas.programs import program_for, states
 from celery_sagas.runtime import Runtime, Written, write
@@ -89,13 +90,18 @@ class Batch:
         ]
         last = {address: each for each in ours for address in each.addresses}
         done: set[int] = set()
+        stopped: set[Address] = set()
         guard = Guard(self._runtime.database, store.sql)
         with guard.following(draft):
             for each in ours:
                 if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
                     break
                 done.add(each.row.seq)
-                if each.is_timed and not order.is_still_first(draft, each):
+                waits = each.is_timed or each.is_ordered
+                if waits and not (
+                    stopped.isdisjoint(each.addresses) and order.is_still_first(draft, each)
+                ):
+                    stopped.update(each.addresses)
                     recovery.step_back(draft, each, "Older work of its saga is unfinished.")
                     continue
                 awaited = [address for address in each.addresses if last[address] is not each]

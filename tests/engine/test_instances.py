@@ -7,7 +7,7 @@ from celery import signature
 
 from celery_sagas import BrokerUnavailable, ChangeRejected, InvalidArgument, NotFound, Unrecoverable
 from celery_sagas.admin.operations.status import read_status
-from celery_sagas.api.times import duration
+from celery_sagas.api.times import UTC, duration
 from celery_sagas.core import writes
 from celery_sagas.features import inbox
 from celery_sagas.store import journal
@@ -106,7 +106,7 @@ def test_a_paused_saga_keeps_its_messages_and_timeouts_in_order(endpoint, shift)
     e.run(Note(text="a")), e.advance(200), e.run(Note(text="b")), e.advance(4000)
     assert (e.state(cls, "k").seen, len(got), e.failed.list()) == (["open"], 2, [])
     assert [each.key for each in e.instances.list(status="paused")] == ["k"]
-    status = read_status(e.runtime, duration(60), None)
+    status = read_status(e.runtime, duration(60), None, UTC)
     assert (status.problems, status.overdue_timeouts) == ([], 0)
     assert [each.overdue for each in e.timeouts.list()] == [False] and not e.timeouts.list(
         overdue=True

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.parts import Note, Open, diary, fails
+from tests.engine.parts import Note, Open, diary
 from tests.support import wait_until
 
 
@@ -19,13 +19,17 @@ def notes(*texts, key="k"):
     return [Note(key=key, text=text) for text in texts]
 
 
-@pytest.mark.parametrize(("failures", "seen"), [(1, ["a", "bad", "c", "d"]), (2, ["a", "c", "d"])])
+@pytest.mark.parametrize(
+    ("broken_for", "seen"), [(30, ["a", "bad", "c", "d"]), (99, ["a", "c", "d"])]
+)
 def test_a_retried_message_holds_back_the_later_ones_until_it_succeeds_or_is_parked(
-    endpoint, failures, seen
+    endpoint, broken_for, seen
 ):
-    fail = fails(failures)
-    cls = ordered(on_note=lambda saga, message, ctx: message.text == "bad" and fail())
-    e = endpoint(cls, immediate_retries=0, retry_delays=[60])
+    def note(saga, message, ctx):
+        assert message.text != "bad" or (ctx.now - began).total_seconds() > broken_for
+
+    e = endpoint(cls := ordered(on_note=note), immediate_retries=0, retry_delays=[60])
+    began = e.now
     e.run(Open(), Open(key="other"))
     e.batch(*notes("a", "bad", "c"), *notes("free", key="other"))
     e.run(*notes("d")), e.advance(59)
@@ -37,7 +41,7 @@ def test_a_retried_message_holds_back_the_later_ones_until_it_succeeds_or_is_par
 def test_a_held_message_blocks_nothing_and_a_delayed_one_counts_from_its_delivery(endpoint):
     e = endpoint(cls := ordered())
     e.run(*notes("early")), e.send(*notes("delayed"), delay=10)
-    e.run(Open(), *notes("after")), e.advance(10)
+    e.run(Open(), *notes("after")), e.advance(1), e.advance(9)
     assert e.state(cls, "k").seen == ["open", "early", "after", "delayed"]
 
 

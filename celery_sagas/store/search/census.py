@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.search.paging import Condition
-from celery_sagas.store.search.timeouts import FAILED, PENDING
+from celery_sagas.store.search.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.store.sql import ENDPOINT, among
 from celery_sagas.store.tables import messages, outbox, sagas, seen, timeouts
 
@@ -44,9 +44,11 @@ class Census(Part):
             held=self._tally(_m.ordered_at, later, _m.held == sa.true()),
             failed=self._tally(_m.failed_at, _m.available_at.is_(None)),
             pending_timeouts=self._tally(_t.due_at, _t.status.in_(PENDING)),
-            due_timeouts=self._tally(_t.due_at, _t.status.in_(PENDING), _t.due_at <= now),
+            due_timeouts=self._tally(
+                _t.due_at, _t.status.in_(PENDING), _t.due_at <= now, ~IS_PAUSED
+            ),
             overdue_timeouts=self._tally(
-                _t.due_at, _t.status.in_(PENDING), _t.due_at <= now - OVERDUE_AFTER
+                _t.due_at, _t.status.in_(PENDING), _t.due_at <= now - OVERDUE_AFTER, ~IS_PAUSED
             ),
             failed_timeouts=self._tally(_t.due_at, _t.status.in_(FAILED)),
             unsent=self._tally(_o.due_at, _o.due_at <= now),

@@ -19,6 +19,7 @@ PENDING = ("waiting", "staged")
 FAILED = ("failed",)
 
 _t, _h = timeouts.c, history.c
+IS_PAUSED = _t.saga_id.in_(sa.select(sagas.c.id).where(sagas.c.paused_at.is_not(None)))
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class TimeoutQuery:
     unchanged_since: datetime | None = None
     # With spared_by: keep those that the operation changed and that have failed since.
     unless_failed: bool = False
+    # Only those that are overdue, or only those that are not. A paused saga's never are.
+    overdue_before: datetime | None = None
+    overdue: bool = True
 
 
 class TimeoutSearch(Part):
@@ -54,6 +58,11 @@ class TimeoutSearch(Part):
         merged = heapq.merge(*ranges, key=lambda row: (row.due_at, row.id))
         # A timeout whose status changed between two of the statements was read twice.
         return list(islice({row.id: row for row in merged}.values(), limit))
+
+    def paused(self, ids: Sequence[str]) -> set[str]:
+        """Those of the timeouts whose sagas are paused."""
+        found = sa.select(_t.id).where(_t.id.in_(ids), IS_PAUSED)
+        return set(self._sql.execute(found).scalars()) if ids else set()
 
     def count(self, query: TimeoutQuery, up_to: int | None = None) -> int:
         return self._count(_counters(self._ranges(query), up_to), up_to)
@@ -99,6 +108,9 @@ def _conditions(query: TimeoutQuery) -> list[paging.Condition]:
         conditions.append(_t.due_at >= query.due_from)
     if query.due_before is not None:
         conditions.append(_t.due_at < query.due_before)
+    if query.overdue_before is not None:
+        late = (_t.due_at < query.overdue_before) & ~IS_PAUSED
+        conditions.append(late if query.overdue else ~late)
     if query.spared_by is not None:
         spared = ~_changed(_h.operation_id == query.spared_by)
         conditions.append(spared | (_t.status == "failed") if query.unless_failed else spared)
