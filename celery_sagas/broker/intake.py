@@ -240,7 +240,7 @@ class _FrameScreen:
 
 
 class _SqsScreen(_FrameScreen):
-    """SQS holds a megabyte at most. A frame there may be in base64, and needs no delivery fields."""
+    """A message there is small, may be in base64, and needs no delivery fields."""
 
     def screen(self, text: str) -> str:
         item = text.encode()

@@ -3,6 +3,7 @@
 import ast
 import configparser
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -59,5 +60,26 @@ def test_no_other_module_imports_a_private_name_of_a_patched_package():
                 for name in (prefix + alias.name for alias in node.names):
                     if upstream.package_of(name) in PACKAGES and "._" in name:
                         found.add(path.relative_to(ROOT))
+
+    assert found == {Path("celery_sagas/broker/patches.py")}
+
+
+def test_no_other_module_changes_their_classes_and_the_broker_reads_nothing_private():
+    found = set()
+    for path in (ROOT / "celery_sagas").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        theirs = {
+            alias.asname or alias.name
+            for node in nodes
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+            if upstream.package_of(getattr(node, "module", None) or alias.name) in PACKAGES
+        }
+        for node in (each for each in nodes if isinstance(each, ast.Attribute)):
+            owner = ast.unparse(node.value)
+            changed = isinstance(node.ctx, ast.Store) and owner.partition(".")[0] in theirs
+            private = re.match("_[a-z]", node.attr) and owner not in ("self", "super()")
+            if changed or (private and path.parent.name == "broker"):
+                found.add(path.relative_to(ROOT))
 
     assert found == {Path("celery_sagas/broker/patches.py")}

@@ -4,9 +4,12 @@ import json
 import uuid
 from base64 import b64encode
 from contextlib import closing
+from types import SimpleNamespace
 
 import boto3
+import botocore.handlers
 import pytest
+from botocore.exceptions import ClientError
 from celery import Celery
 
 from celery_sagas import BrokerUnavailable, Client, InvalidArgument
@@ -169,7 +172,7 @@ def test_a_call_brings_its_outcome_back_and_a_task_too_large_fails_it(moto, sqli
 
 def test_a_message_too_large_for_sqs_is_refused_with_the_cause(moto):
     with Client(moto.url()) as client:
-        client.send(Issued(number="x" * 550_000, due=from_now()), to="large")
+        client.send(Issued(number="x" * 580_000, due=from_now()), to="large")
         with pytest.raises(InvalidArgument, match=r"SQS refused it as too large.*1048576"):
             client.send(Issued(number="x" * 900_000, due=from_now()), to="large")
 
@@ -183,9 +186,33 @@ def test_a_name_that_sqs_does_not_allow_is_refused(moto, name):
 def test_a_worker_does_not_start_if_its_satellites_name_is_too_long(moto, sqlite_url):
     with (
         deployed(BILLING, sqlite_url, moto.url(), sagas_endpoint="x" * 70) as site,
-        pytest.raises(WorkerExited, match="SagaTimeouts.*80 letters, digits"),
+        pytest.raises(WorkerExited, match=r"SagaTimeouts.*80 letters, digits"),
     ):
         site.worker(pool="solo")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "raised"),
+    [
+        (503, "ServiceUnavailable", BrokerUnavailable),
+        (400, "RequestThrottled", BrokerUnavailable),
+        (403, "ExpiredToken", BrokerUnavailable),
+        (400, "InvalidMessageContents", ClientError),
+    ],
+)
+def test_an_answer_that_is_not_about_the_message_is_an_outage(
+    moto, monkeypatch, status, code, raised
+):
+    """Moto gives none of these, so they are put in the place of its answer."""
+    handlers = botocore.handlers.BUILTIN_HANDLERS
+    answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    refuse = (
+        "before-call.sqs.SendMessage",
+        lambda **_: (SimpleNamespace(status_code=status), answer),
+    )
+    monkeypatch.setattr(botocore.handlers, "BUILTIN_HANDLERS", [*handlers, refuse])
+    with Client(moto.url()) as client, pytest.raises(raised, match=code):
+        client.send(Issued(number="1", due=from_now()), to="refusing")
 
 
 def test_an_outage_is_one_and_a_lost_queue_is_made_again(moto):

@@ -155,3 +155,8 @@ def test_the_same_tasks_run_with_the_same_arguments_in_the_same_order(outcomes, 
     elif way == "call" and not ours.refused:
         failed = theirs.result["is"] in ("FAILURE", "PENDING")
         assert ours.result == [{"is": "failed"} if failed else theirs.result]
+
+
+def test_the_controls_ran(outcomes):
+    controls = [outcomes["apply_async", shape] for shape in ALL_SHAPES]
+    assert sum(bool(each.ran) for each in controls) > 0.9 * len(controls)
