@@ -103,6 +103,12 @@ def test_failures_are_searched_by_text_not_by_pattern(desk):
     desk.handle(Charge(card="100%"), Charge(card="1000"))
     (found,) = desk.ops.failed.list(FailedFilter(type="Charge", error="declined: 100%")).items
     assert found.cause.endswith("Declined: 100%")
+    for text, counts in (("billing.py", [2, 0]), ("DECLINED", [2, 2]), ("a\0\\", [0, 0])):
+        filters = (FailedFilter(error=text, in_traceback=deep) for deep in (True, False))
+        assert [desk.ops.failed.count(each) for each in filters] == counts
+    first = desk.ops.failed.list(FailedFilter(error="declined"), limit=1)
+    rest = desk.ops.failed.list(FailedFilter(error="declined"), after=first.next)
+    assert first.items + rest.items == desk.ops.failed.list(FailedFilter()).items
     assert desk.ops.failed.get(found.id.upper()) == found
     assert desk.ops.failed.count(FailedFilter(failed_after=desk.ops.now() + DAY)) == 0
 

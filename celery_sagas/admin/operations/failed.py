@@ -129,10 +129,12 @@ class FailedOperations(Group):
     def _scan(self, where: FailedFilter, as_of: datetime | None = None) -> Iterator[Failure]:
         """In the order in which they were stored."""
         query, whole = self._query(where, as_of), where.error is not None and where.in_traceback
-        after = 0
+        # The database narrows the search by one word. `_matches` has the last say.
+        words = (where.error or "").replace(MASK, " ").replace(":", " ").split()
+        word, after = max(filter(str.isascii, words), key=len, default=None), 0
         while True:
             with self._runtime.connect() as store:
-                found = MessageSearch(store.sql).failures(query, after, _SCANNED_AT_ONCE, whole)
+                found = MessageSearch(store.sql).failures(query, after, _SCANNED_AT_ONCE, whole=whole, containing=word)
             yield from (each for each in found if _matches(each, where))
             if len(found) < _SCANNED_AT_ONCE:
                 return
@@ -159,11 +161,8 @@ class FailedOperations(Group):
             raise BadInput("The error text to look for is empty, so it would match every message.")
         ends = [bound(where.failed_before, "failed_before")]
         ends.append(as_of and times.instant(as_of, "as_of") + timedelta.resolution)
-        # The database narrows the search by one word. `_matches` has the last say.
-        words = (where.error or "").replace(MASK, " ").replace(":", " ").split()
         return FailedQuery(
             types=self._names.types(where.type),
-            error=max(filter(str.isascii, words), key=len, default=None),
             failed_from=bound(where.failed_after, "failed_after"),
             failed_before=min(filter(None, ends), default=None),
             saga_types=self._names.sagas(where.saga),
@@ -210,7 +209,7 @@ def _matches(failure: Failure, where: FailedFilter) -> bool:
     """Only what an operator is shown can match, or a search would give a password away."""
     if where.error is not None:
         cause = causes.cause_of(failure.error)
-        text = f"{cause}\n{failure.error}" if where.in_traceback else cause
-        if where.error.lower() not in masked(text).lower():
+        texts = (cause, failure.error) if where.in_traceback else (cause,)
+        if not any(where.error.lower() in masked(text).lower() for text in texts):
             return False
     return where.kind is None or where.kind == causes.kind_of(failure)

@@ -25,7 +25,6 @@ class FailedQuery:
     """None means any."""
 
     types: Sequence[str] | None = None
-    error: str | None = None
     failed_from: datetime | None = None
     failed_before: datetime | None = None
     saga_types: Sequence[str] | None = None
@@ -51,9 +50,17 @@ class MessageSearch(Part):
         found = paging.page(self._sql, _failed(query), order, after, limit, descending=True)
         return rows_as(StoredMessage, found)
 
-    def failures(self, query: FailedQuery, after: int, limit: int, whole: bool) -> list[Failure]:
-        """In stored order. Unless ``whole``, each has only the start of its error."""
-        error = _m.error if whole else _START_OF_ERROR
+    def failures(
+        self, query: FailedQuery, after: int, limit: int, *, whole: bool, containing: str | None
+    ) -> list[Failure]:
+        """In stored order. Unless ``whole``, each has only the start of its error.
+
+        An error that lacks the text ``containing`` comes back empty. Were such rows left out,
+        PostgreSQL would expect few others, and read all that remain for each page.
+        """
+        error: Any = _m.error if whole else _START_OF_ERROR
+        if containing is not None:
+            error = sa.case((error.icontains(containing, autoescape=True), error))
         select = _failed(query).with_only_columns(_m.failed_at, _m.seq, _m.type, _m.key, error)
         select = select.where(_m.seq > after).order_by(_m.available_at, _m.seq).limit(limit)
         found = self._sql.execute(select)
@@ -98,8 +105,6 @@ def _failed(query: FailedQuery) -> sa.Select[Any]:
         )
         linked = sa.select(waits.c.message_seq).where(belongs_here(waits), *noted)
         select = select.where(sa.and_(*own) | _m.seq.in_(linked))
-    if query.error is not None:
-        select = select.where(_m.error.icontains(query.error, autoescape=True))
     if query.failed_from is not None:
         select = select.where(_m.failed_at >= query.failed_from)
     if query.failed_before is not None:
