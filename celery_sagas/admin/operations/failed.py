@@ -134,7 +134,9 @@ class FailedOperations(Group):
         word, after = max(filter(str.isascii, words), key=len, default=None), 0
         while True:
             with self._runtime.connect() as store:
-                found = MessageSearch(store.sql).failures(query, after, _SCANNED_AT_ONCE, whole=whole, containing=word)
+                found = MessageSearch(store.sql).failures(
+                    query, after, _SCANNED_AT_ONCE, whole=whole, containing=word
+                )
             yield from (each for each in found if _matches(each, where))
             if len(found) < _SCANNED_AT_ONCE:
                 return
