@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from celery_sagas import Message
 from celery_sagas.store.dialects.mysql import MySql
+from celery_sagas.testing import Harness
 from tests.engine.parts import Open, diary
 from tests.support.servers import unique_name
 
@@ -69,3 +70,41 @@ def test_an_accounts_first_sign_in_works_with_the_servers_default_method(url, en
         assert len(e.rows("messages")) == 1
     finally:
         admin.sql(f"DROP USER {name}@'{host}'")
+
+
+def test_a_connection_goes_back_to_the_application_with_its_own_settings(url, endpoint):
+    e = endpoint(sa.create_engine(url, pool_size=1, max_overflow=0), diary())
+
+    def settings():
+        names = "'wait_timeout', 'innodb_lock_wait_timeout', 'xa_detach_on_prepare'"
+        with e.engine.connect() as connection:
+            return connection.exec_driver_sql(
+                f"SHOW VARIABLES WHERE variable_name IN ({names})"
+            ).all()
+
+    before = settings()
+    e.run(Open(after=10))
+    e.advance(20)
+    assert e.state(diary(), "k").seen == ["open", "ring"]
+    assert settings() == before
+
+
+def test_a_harness_runs_in_a_transaction_that_has_written(url):
+    Diary = diary()
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        connection.exec_driver_sql("UPDATE celery_sagas_version SET version_num = version_num")
+        with Harness(Diary, session=connection) as harness:
+            harness.send(Open())
+            assert harness.state(Diary, "k").seen == ["open"]
+
+
+def test_a_handler_may_use_a_temporary_table(url, endpoint):
+    def on_open(saga, message, ctx):
+        ctx.session.execute(sa.text("CREATE TEMPORARY TABLE scratch SELECT 'from scratch' AS text"))
+        saga.seen += ctx.session.scalars(sa.text("SELECT text FROM scratch"))
+        ctx.session.execute(sa.text("DROP TEMPORARY TABLE scratch"))
+
+    Diary = diary(on_open=on_open)
+    e = endpoint(url, Diary)
+    e.run(Open())
+    assert e.state(Diary, "k").seen == ["open", "from scratch"]

@@ -83,19 +83,14 @@ class MySql(Sql):
     @contextmanager
     def bounded(self, lock_wait: float, idle: float) -> Iterator[None]:
         # These settings outlast the transaction, and the connection may be the application's.
-        # While the last is on, MySQL allows no temporary table in an XA transaction.
         self.connection.exec_driver_sql(
             "SET @sagas_lock = @@innodb_lock_wait_timeout, @sagas_idle = @@wait_timeout, "
             f"innodb_lock_wait_timeout = {math.ceil(lock_wait)}, wait_timeout = {math.ceil(idle)}"
-            "/*!80029 , @sagas_xa = @@xa_detach_on_prepare, xa_detach_on_prepare = OFF */"
         )
         try:
             yield
         finally:
-            self._try(
-                "SET innodb_lock_wait_timeout = @sagas_lock, wait_timeout = @sagas_idle"
-                "/*!80029 , xa_detach_on_prepare = @sagas_xa */"
-            )
+            self._try("SET innodb_lock_wait_timeout = @sagas_lock, wait_timeout = @sagas_idle")
 
     def for_queue(self, idle: float) -> AbstractContextManager[None]:
         return self.bounded(1, idle)
@@ -118,6 +113,8 @@ class MySql(Sql):
             self._try(f"XA END {name}")
             self._try(f"XA ROLLBACK {name}")
             raise
+        finally:
+            self._restore_detaching()
 
     def state(self) -> Literal["open"]:
         return "open"
@@ -182,12 +179,29 @@ class MySql(Sql):
     def _start(self, name: str) -> bool:
         """Returns False if the server, as in some clusters, has no XA."""
         try:
+            if self._detaches():
+                self.connection.exec_driver_sql(
+                    "SET @sagas_xa = @@xa_detach_on_prepare, xa_detach_on_prepare = OFF"
+                )
             self.connection.exec_driver_sql(f"XA START {name}")
         except sa.exc.DBAPIError as error:
             if fault_of(error):
                 raise
+            self._restore_detaching()
             return False
         return True
+
+    def _detaches(self) -> bool:
+        """Whether the server has a setting that forbids temporary tables in an XA transaction.
+
+        It can be changed only between transactions.
+        """
+        dialect: Any = self.connection.dialect
+        return not dialect.is_mariadb and dialect.server_version_info >= (8, 0, 29)
+
+    def _restore_detaching(self) -> None:
+        if self._detaches():
+            self._try("SET xa_detach_on_prepare = @sagas_xa")
 
     def _try(self, statement: str) -> None:
         """Clean up, on a connection that may be lost or that SQLAlchemy has given up."""

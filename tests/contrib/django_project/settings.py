@@ -21,7 +21,7 @@ main = {
     "HOST": url.host or "",
     "PORT": url.port or "",
     "OPTIONS": {"init_command": "SET time_zone = '-05:00'"} if "mysql" in driver else {},
-    "TEST": {"NAME": f"{url.database}_test"},
+    "TEST": {"NAME": f"{url.database}_test", "CHARSET": "utf8mb4" if "mysql" in driver else None},
 }
 DATABASES = {"default": main, "other": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
 # No connection here is in UTC.
