@@ -48,11 +48,13 @@ class TimeoutDetail(Output):
     id: str
     timeout: Timeout | None = Field(description="Null unless it is pending.")
     status: Literal["pending", "triggered", "cancelled", "ended", "unknown"] = Field(
-        description="`ended`: its saga completed first. `unknown`: only a rejection named it."
+        description="`ended`: its saga ended first. `unknown`: only a rejection named it."
     )
     endpoint: str
     history: Sequence[Event]
+    more_events: bool = Field(description="If so, `/api/timeouts/history` has the older ones.")
     operations: list[Operation]
+    more_operations: bool
 
 
 class TimeoutsPreview(Output):
@@ -77,7 +79,7 @@ class Endpoint(Output):
     pending: int
     overdue: int
     next_due: datetime | None
-    last_report: datetime
+    last_change: datetime
 
     def is_late(self, now: datetime) -> bool:
         """The monitor cannot see workers. This is the first sign that there are none."""
