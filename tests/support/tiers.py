@@ -19,6 +19,7 @@ FIRST_TIER = {
     "tests/workers/test_demo.py::*from_a_wheel": "all",
     # These start Python processes, at a second or more each.
     "examples/*/test_worker.py": "usual",
+    "tests/calls/test_workers.py": "all",
     "tests/console/test_demo.py": "usual",
     "tests/console/test_served_in_browser.py": "usual",
     "tests/contrib/test_django.py": "usual",

@@ -39,9 +39,7 @@ _SELECTED_AT_ONCE = 1000
 
 
 def timeout_query(known: names.Names, where: TimeoutFilter, now: datetime) -> TimeoutQuery:
-    before = bound(where.due_before, "due_before")
-    if where.status == "overdue":
-        before = min(before or now, now - OVERDUE_AFTER + timedelta.resolution)
+    late = now - OVERDUE_AFTER + timedelta.resolution
     return TimeoutQuery(
         statuses=_STATUSES[where.status],
         saga_types=known.sagas(where.saga),
@@ -50,7 +48,8 @@ def timeout_query(known: names.Names, where: TimeoutFilter, now: datetime) -> Ti
         types=known.types(where.type),
         names=names.exact("A timeout's name", where.name),
         due_from=bound(where.due_after, "due_after"),
-        due_before=before,
+        due_before=bound(where.due_before, "due_before"),
+        overdue_before=late if where.status == "overdue" else None,
     )
 
 
