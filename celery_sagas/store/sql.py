@@ -42,7 +42,7 @@ def _spell(element: spelled, compiler: SQLCompiler, **kw: Any) -> str:
     postgresql, mysql, name = element.texts
     text = {"postgresql": postgresql, **dict.fromkeys(MYSQL, mysql)}.get(compiler.dialect.name)
     if text and name:
-        return text.format(compiler.process(sa.bindparam(name, type_=sa.Integer), **kw))
+        return text.format(compiler.process(sa.bindparam(name, type_=sa.BigInteger), **kw))
     return text or "NULL"
 
 

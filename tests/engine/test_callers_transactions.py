@@ -82,7 +82,7 @@ def test_a_two_phase_session_counts_at_its_second_phase(scene, commit):
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 def test_a_commit_that_fails_tells_nobody(scene, ledger):
     scene.e.sql(f"CREATE TABLE {ledger}_d (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
-    with Session(scene.engine) as session, pytest.raises(sa.exc.IntegrityError):
+    with Session(scene.engine) as session, pytest.raises(sa.exc.DBAPIError, match="duplicate"):
         session.execute(sa.text(f"INSERT INTO {ledger}_d VALUES (1), (1)"))
         scene.trigger(session)
         session.commit()

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_sagas.admin.operations.status import read_status
-from celery_sagas.api.times import duration
+from celery_sagas.api.times import UTC, duration
 from celery_sagas.worker import watchdog
 from tests.engine.parts import Note
 from tests.support import wait_until
@@ -108,7 +108,7 @@ def test_a_thread_that_cannot_be_stopped_is_shown_runs_once_and_frees_its_mates(
         try:
             pool.submit(stuck.batch, *(Note(text=text) for text in ["a", "bad", "c"]))
             [slow] = wait_until(
-                lambda: read_status(other.runtime, duration(60), None).slow_handlers
+                lambda: read_status(other.runtime, duration(60), None, UTC).slow_handlers
             )
             assert [slow.message_id] == entered and "in block" in slow.stack
             wait_until(lambda: other.run() or len(other.sql(f"SELECT entry FROM {ledger}")) == 2)
@@ -117,7 +117,7 @@ def test_a_thread_that_cannot_be_stopped_is_shown_runs_once_and_frees_its_mates(
             gate.set()
     assert len(entered) == 1
     assert_only_it_failed(other, ledger)
-    assert read_status(other.runtime, duration(60), None).slow_handlers == []
+    assert read_status(other.runtime, duration(60), None, UTC).slow_handlers == []
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
@@ -125,7 +125,7 @@ def test_status_names_a_transaction_that_stays_open(endpoint):
     e = endpoint()
     with e.engine.connect() as other:
         session = other.scalar(sa.text("SELECT pg_backend_pid() WHERE txid_current() > 0"))
-        assert read_status(e.runtime, duration(60), None).notes == []
+        assert read_status(e.runtime, duration(60), None, UTC).notes == []
         e.now += duration(120)
-        [note] = read_status(e.runtime, duration(60), None).notes
+        [note] = read_status(e.runtime, duration(60), None, UTC).notes
     assert f"session {session} has kept a transaction open" in note

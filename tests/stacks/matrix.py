@@ -21,48 +21,54 @@ class Stack:
     env: dict[str, str] = field(default_factory=dict)
 
 
-# The folders whose tests run once for each database.
-ON_EACH = [
-    f"tests/{name}" for name in ("store", "engine", "databases", "operations", "monitor", "workers")
+def under(folder, *names):
+    return [f"{folder}/{name}" for name in names]
+
+
+# Most of the tests that run once for each database, and those of them in which a driver matters.
+SERVER = under("tests", "store", "databases", "engine", "operations", "monitor", "workers")
+DRIVER = under("tests", "store", "databases", "workers/test_pools.py") + [
+    f"tests/engine/test_{name}.py"
+    for name in ("callers_transactions", "ended_transactions", "giving_up", "time_limits")
 ]
-DJANGO = "tests/contrib/test_django.py"
+DJANGO, ASYNC = "tests/contrib/test_django.py", "tests/aio"
+# These are about psycopg's scripts and options.
+NOT_FOR_PG8000 = "script or backslashes or share_a_round_trip or connection_cannot_store"
 
 
-def database(kind, server, driver, *more, pip=()):
-    """One server through one driver. `more` are further tests."""
-    wanted = {"postgresql": "postgresql", "mysql": "mysql or asyncmy"}[kind]
-    # A real worker is tried on Redis alone.
-    tests = [*ON_EACH, *more, "-k", f"({wanted}) and not rabbitmq"]
-    return Stack(tests, {kind: lambda: Through(driver, server()), "redis": Redis}, pip)
+def postgresql(driver, tests, wanted="postgresql"):
+    servers = {"postgresql": lambda: Through(driver, PostgreSQL()), "redis": Redis}
+    return Stack([*tests, "-k", f"({wanted}) and not rabbitmq"], servers)
 
 
-def on_mysql(server, driver, *more, pip=()):
+def mysql(server, driver, tests, pip=()):
+    servers = {"mysql": lambda: Through(driver, server()), "redis": Redis}
     pip = ("mysqlclient", *pip) if driver == "mysqldb" else pip
-    return database("mysql", server, driver, DJANGO, *more, pip=pip)
+    return Stack([*tests, DJANGO, "-k", "(mysql or asyncmy) and not rabbitmq"], servers, pip)
 
 
 MYSQL_8_0, MYSQL_8_4, MYSQL_9 = (partial(MySQL, version) for version in ("8.0", "8.4", "9.6"))
 
 DATABASES = {
-    "sqlite": Stack([*ON_EACH, DJANGO, "tests/aio", "-k", "sqlite"], {"redis": Redis}),
-    "postgresql-psycopg": database("postgresql", PostgreSQL, "psycopg"),
-    "postgresql-psycopg2": database("postgresql", PostgreSQL, "psycopg2"),
-    "postgresql-pg8000": database("postgresql", PostgreSQL, "pg8000"),
-    "postgresql-async": Stack(
-        ["tests/aio", "tests/contrib/test_examples.py", "-k", "asyncpg or psycopg_async"],
-        {"postgresql": PostgreSQL, "redis": Redis},
+    "sqlite": Stack([*SERVER, DJANGO, ASYNC, "-k", "sqlite and not rabbitmq"], {"redis": Redis}),
+    "postgresql-psycopg": postgresql("psycopg", SERVER),
+    "postgresql-psycopg2": postgresql("psycopg2", DRIVER),
+    "postgresql-pg8000": postgresql("pg8000", DRIVER, f"postgresql and not ({NOT_FOR_PG8000})"),
+    "postgresql-async": postgresql(
+        "psycopg", [ASYNC, "tests/contrib/test_examples.py"], "asyncpg or psycopg_async"
     ),
-    "postgresql-django": Stack(
-        [DJANGO, "-k", "postgresql"], {"postgresql": PostgreSQL, "redis": Redis}
+    "postgresql-django": postgresql("psycopg", [DJANGO]),
+    "mysql-8.0-pymysql-1.1": mysql(MYSQL_8_0, "pymysql", [*SERVER, ASYNC], ("pymysql==1.1.*",)),
+    "mysql-8.4-mysqlclient": mysql(
+        MYSQL_8_4,
+        "mysqldb",
+        [*DRIVER, "tests/stacks/other_driver_cases.py"],
+        ("mysql-connector-python",),
     ),
-    "mysql-8.0-pymysql-1.1": on_mysql(MYSQL_8_0, "pymysql", "tests/aio", pip=("pymysql==1.1.*",)),
-    "mysql-8.4-mysqlclient": on_mysql(
-        MYSQL_8_4, "mysqldb", "tests/stacks/other_driver_cases.py", pip=("mysql-connector-python",)
-    ),
-    "mysql-9.6-pymysql": on_mysql(MYSQL_9, "pymysql", "tests/aio"),
-    "mysql-9.6-mysqlclient": on_mysql(MYSQL_9, "mysqldb"),
-    "mariadb-pymysql": on_mysql(MariaDB, "pymysql", "tests/aio"),
-    "mariadb-mysqlclient": on_mysql(MariaDB, "mysqldb"),
+    "mysql-9.6-pymysql": mysql(MYSQL_9, "pymysql", [*SERVER, ASYNC]),
+    "mysql-9.6-mysqlclient": mysql(MYSQL_9, "mysqldb", DRIVER),
+    "mariadb-pymysql": mysql(MariaDB, "pymysql", [*SERVER, ASYNC]),
+    "mariadb-mysqlclient": mysql(MariaDB, "mysqldb", DRIVER),
 }
 
 

@@ -203,8 +203,9 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
     rows = [timeout(3), timeout(1, name="n"), timeout(2, new_id()), timeout(900)]
     with runtime.transaction() as store:
         store.timeouts.add(rows)
-        assert store.timeouts.stage(at(5), 2) == [rows[1], rows[2]]
-        assert store.timeouts.stage(at(5), 2) == [rows[0]]
+        staged = [replace(row, status="staged") for row in rows]
+        assert store.timeouts.stage(at(5), 2) == [staged[1], staged[2]]
+        assert store.timeouts.stage(at(5), 2) == [staged[0]]
         store.timeouts.set_status(rows[2].id, rows[2].trigger_id, "failed")
         store.timeouts.set_status(rows[0].id, "an old trigger", "failed")
         page = TimeoutSearch(store.sql).page(TimeoutQuery(after=(at(1), rows[1].id)), 3)
