@@ -22,13 +22,14 @@ pytestmark = pytest.mark.parametrize("broker", ["rabbitmq"], indirect=True)
 HANDLING = ("claimed", "before_commit", "committed")
 STAGING = ("before_staging_commit", "staged")
 PUBLISHING = ("outbox_claimed", "published")
+RUNNING = ("leased", "ran")
 RECEIVING = ("received", "stored", "before_acknowledge")
 
 
 def die_at_traps():
     def hook(point, rows):
         for row in rows:
-            bank.RIG.traps.kill_worker_if(f"{point} {row.type}")
+            bank.RIG.traps.kill_worker_if(f"{point} {getattr(row, 'type', 'a run')}")
 
     crash.hook = hook
     # Only to save time: what a dead worker was publishing waits this long.
@@ -67,7 +68,7 @@ class Gauntlet:
 
 
 def test_these_tests_cover_every_named_point(broker):
-    assert {*HANDLING, *STAGING, *PUBLISHING, *RECEIVING} == set(crash.POINTS)
+    assert {*HANDLING, *STAGING, *PUBLISHING, *RUNNING, *RECEIVING} == set(crash.POINTS)
 
 
 def test_a_message_from_another_endpoint_and_its_timeout_commit_once(new_lab):
@@ -131,10 +132,12 @@ def reschedule(timeout, due):
     return {f"NServiceBus.SagaTimeoutManagement.{name}": value for name, value in fields.items()}
 
 
-def test_a_called_task_runs_under_one_id_and_its_outcome_commits_once(lab):
+def test_a_called_task_runs_under_one_id_and_its_outcome_commits_once(new_lab):
+    lab = new_lab(sagas_call_lease=1)
     gauntlet = Gauntlet(lab)
     gauntlet.set(PUBLISHING, "faults.reserve")
-    gauntlet.set(RECEIVING + HANDLING, "TaskSucceeded")
+    gauntlet.set(RUNNING, "a run")
+    gauntlet.set(RECEIVING[1:] + HANDLING, "TaskSucceeded")
 
     lab.send(Book(item="book", saga="trip"))
     gauntlet.run()
@@ -143,7 +146,8 @@ def test_a_called_task_runs_under_one_id_and_its_outcome_commits_once(lab):
     assert lab.items("handled") == ["book", "trip-reserved"]
 
 
-def test_an_undo_runs_under_one_id_and_the_abort_ends_once(lab):
+def test_an_undo_runs_under_one_id_and_the_abort_ends_once(new_lab):
+    lab = new_lab(sagas_call_lease=1)
     gauntlet = Gauntlet(lab)
     lab.send(Book(item="book", saga="trip"))
     lab.wait_for("handled", "trip-reserved")

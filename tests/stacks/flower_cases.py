@@ -1,4 +1,4 @@
-"""The real Flower, which the dev extra leaves out: it slows the start of every celery command."""
+"""What the real Flower shows of sagas."""
 
 import os
 import subprocess
