@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import page, servers
-from benchmarks.plan import HEADLINE, RUN_ONCE, SUITES, WORKLOADS, narrowed
+from benchmarks.plan import HEADLINE, ONLY_BY_NAME, SUITES, WORKLOADS, narrowed
 from benchmarks.released import MissingHistory
 from benchmarks.results import Results
 from benchmarks.runner import DBOS_PYTHON, ROOT, Case, TrialFailed, run_case
@@ -22,7 +22,9 @@ PUBLISHED = ROOT / "benchmarks" / "results.json"
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"suites ({', '.join(SUITES)}) or single cases; default: all"
+        "names",
+        nargs="*",
+        help=f"suites ({', '.join(SUITES)}) or cases; default: all but steady",
     )
     parser.add_argument("--repeats", type=int, default=3, help="0 only redraws the page")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies counts and durations")
@@ -87,7 +89,8 @@ def measure(case: Case, scale: float, results: Results) -> bool:
 
 
 def choose(suite: str, options: argparse.Namespace) -> list[Case]:
-    cases = [c for c in SUITES[suite] if not options.names or {suite, c.name} & set(options.names)]
+    names = set(options.names) or SUITES.keys() - ONLY_BY_NAME
+    cases = [case for case in SUITES[suite] if {suite, case.name} & names]
     if options.workload:
         cases = [each for case in cases if (each := narrowed(case, options.workload))]
     return [case for case in cases if options.repeats and can_run(case)]
@@ -101,9 +104,10 @@ def main(arguments: list[str] | None = None) -> int:
         results.machine = describe_machine()
     for suite in SUITES:
         chosen, began = choose(suite, options), time.time()
-        for _ in range(1 if suite in RUN_ONCE else options.repeats):
+        for repeat in range(options.repeats):
             for case in chosen:
-                passed &= measure(case, options.scale, results)
+                if not (repeat and case.once):
+                    passed &= measure(case, options.scale, results)
         for case in chosen:
             if case.kept and not options.keep:
                 servers.drop_database(case.database, case.kept)

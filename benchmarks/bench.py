@@ -102,15 +102,16 @@ class Bench:
         return self.wait(
             lambda: marks.count(kind) >= count,
             lambda: f"{count} {kind!r} handlers, of which {marks.count(kind)} ran",
+            self.trial.options.get("patience", PATIENCE),
         )
 
     def finish(
-        self, kind: str, numbers: list[str], *, waiting=0, finished=0, handled=0, alerts=0
+        self, kind: str, numbers: list[str], *, waiting=0, finished=0, handled=0, rows=0
     ) -> float:
         """Wait until each number's handler ran and the database shows it; return when that was."""
         ended = self.wait_for_marks(kind, len(numbers))
         if self.expected is not None:
-            written = alerts + (handled if "effect" in self.trial.options else 0)
+            written = rows + (handled if "effect" in self.trial.options else 0)
             self.expected = Stored(
                 self.expected.waiting + waiting,
                 self.expected.finished + finished,

@@ -31,5 +31,5 @@ def times(kind: str) -> dict[str, float]:
 
 
 def clear() -> None:
-    for kind in ("issued", "paid", "overdue", "alert", "ordered"):
+    for kind in ("issued", "paid", "overdue", "alert", "ordered", "begun", "step", "done"):
         os.ftruncate(_file(kind), 0)

@@ -22,7 +22,13 @@ SHORT = {"invoices": 500}
 LONG = {"invoices": 5000}
 UNBATCHED = {"settings": {"sagas_batch_size": 1}}
 PROXY = {"proxy": True}
-NO_POLLING = {"settings": {"sagas_poll_interval": 3600}}
+COUNTED = PROXY | {"settings": {"sagas_poll_interval": 3600}}
+# A ratio near 1 shows only in a run that is long beside the machine's own swings.
+LONGEST = {"invoices": 10_000}
+MILLION, KEPT = {"waiting": 1_000_000}, "sagas_bench_million"
+FIVE_TASKS, FIVE_ROWS = "steps.five_tasks", "steps.five_rows"
+JOURNAL = [*BACKLOG, "scale.journal_bodies"]
+LOOKUPS = ["asking.fill", "asking.lookups"]
 
 SUITES = {
     "comparison": [
@@ -31,6 +37,39 @@ SUITES = {
         Case("released", "sagas", COMPARISON, released=True),
         Case("by_hand", "by_hand", COMPARISON, SHORT),
         Case("dbos", "dbos_workflows", COMPARISON, DBOS | HALF),
+        Case("trips_sagas", "sagas", LONE, COUNTED, once=True),
+        Case("trips_released", "sagas", LONE, COUNTED, released=True, once=True),
+    ],
+    "calls": [
+        Case("five_calls", "calls", [FIVE_TASKS]),
+        Case("five_chained", "result_backend", [FIVE_TASKS]),
+        Case("five_dbos", "dbos_workflows", [FIVE_TASKS], DBOS),
+        Case("fan_out", "calls", ["limits.fan_out"], {"patience": 600}),
+        Case("limit", "calls", ["limits.saturated", "limits.shares"], {"processes": 8}),
+        Case("ordinary", "calls", ["trips.ordinary_tasks"], COUNTED, once=True),
+    ],
+    "asking": [
+        Case("ask", "asking", ["asking.one_at_a_time"]),
+        Case("get", "result_backend", ["asking.one_at_a_time"]),
+        Case("ask_together", "asking", ["asking.together"], {"pool": 5}),
+        Case("find_million", "asking", LOOKUPS, MILLION, kept="sagas_bench_find"),
+        Case("find_few", "asking", LOOKUPS, {"waiting": 10_000}),
+        Case("ordered", "sagas", BACKLOG, LONGEST | {"keywords": {"ordered": True}}),
+        Case("unordered", "sagas", BACKLOG, LONGEST),
+        Case("beside_features", "asking", [*LONE, "trips.lone_ask"], COUNTED, once=True),
+        Case("without_features", "sagas", LONE, COUNTED, once=True),
+    ],
+    "workflows": [
+        Case("flow", "workflows", [*DRAIN, FIVE_ROWS, FIVE_TASKS]),
+        Case("flow_class", "sagas", DRAIN),
+        Case("flow_dbos", "dbos_workflows", [*DRAIN, FIVE_ROWS, "steps.five_queued"], DBOS | HALF),
+        # With one process, an instance that has had an input is certain to be in its cache.
+        Case("flow_long", "workflows", ["flows.late_steps"], {"processes": 1}),
+        Case("flow_sleeping", "workflows", ["flows.sleeping"], once=True),
+    ],
+    "journal": [
+        Case("journal_full", "sagas", JOURNAL, LONGEST | {"settings": {"sagas_journal": "full"}}),
+        Case("journal_events", "sagas", JOURNAL, LONGEST),
     ],
     "apps": [
         Case("session", "sagas", DRAIN + TRICKLE, ROW),
@@ -43,25 +82,14 @@ SUITES = {
         Case("contended", "sagas", BACKLOG, {"effect": "counter"} | SHORT),
         Case("contended_unbatched", "sagas", BACKLOG, {"effect": "counter"} | SHORT | UNBATCHED),
         Case("slow_handlers", "sagas", ["scale.slow_handlers"], {"processes": 4}),
+        Case("postgresql", "sagas", BACKLOG),
         Case("mariadb", "sagas", BACKLOG, database="mysql"),
         Case("sqlite", "sagas", BACKLOG, database="sqlite"),
     ],
     "scale": [
-        Case("empty", "sagas", BACKLOG, LONG),
-        Case(
-            "million",
-            "sagas",
-            ["scale.fill", *BACKLOG],
-            LONG | {"waiting": 1_000_000},
-            kept="sagas_bench_million",
-        ),
-        Case(
-            "ten_thousand",
-            "sagas",
-            ["scale.fill", *BACKLOG],
-            LONG | {"waiting": 10_000},
-            kept="sagas_bench_ten_thousand",
-        ),
+        Case("million", "sagas", ["scale.fill", *BACKLOG], LONG | MILLION, kept=KEPT),
+        Case("ten_thousand", "sagas", ["scale.fill", *BACKLOG], LONG | {"waiting": 10_000}),
+        Case("scans", "sagas", ["scale.fill", "scale.table_scans"], MILLION, kept=KEPT, once=True),
         Case("backlog", "sagas", [*BACKLOG, "scale.big_saga"]),
         Case("backlog_tenfold", "sagas", BACKLOG, {"invoices": 20_000}),
         *(
@@ -69,34 +97,33 @@ SUITES = {
             for n in (1, 2, 4)
         ),
     ],
-    "steady": [Case("steady", "sagas", ["steady.load"], {"settings": {"sagas_retention": 60}})],
     "footprint": [
-        Case("parked_sagas", "sagas", PARKED),
-        Case("parked_noop", "noop", PARKED, {"hold_etas": True}),
-        Case("parked_dbos", "dbos_workflows", PARKED, DBOS),
-        Case("idle", "sagas", ["trips.idle"], PROXY),
-        Case("trips_sagas", "sagas", LONE, PROXY | NO_POLLING),
-        Case("trips_released", "sagas", LONE, PROXY | NO_POLLING, released=True),
-        Case(
-            "scans",
-            "sagas",
-            ["scale.fill", "scale.table_scans"],
-            {"waiting": 1_000_000},
-            kept="sagas_bench_million",
-        ),
+        Case("parked_sagas", "sagas", PARKED, once=True),
+        Case("parked_noop", "noop", PARKED, {"hold_etas": True}, once=True),
+        Case("parked_dbos", "dbos_workflows", PARKED, DBOS, once=True),
+        Case("idle", "sagas", ["trips.idle"], PROXY, once=True),
+    ],
+    "steady": [
+        Case("steady", "sagas", ["steady.load"], {"settings": {"sagas_retention": 60}}, once=True)
     ],
 }
 
-RUN_ONCE = {"steady", "footprint"}
-"""One is a series in itself, and the other counts things that do not depend on timing."""
+ONLY_BY_NAME = {"steady"}
+"""It takes ten minutes, and needs autovacuum."""
 
 HEADLINE = ["sagas", "noop", "released", "trips_sagas", "trips_released"]
-"""The cases behind the page's first two tables."""
+"""The cases behind the page's first table."""
 
 WORKLOADS = sorted(
     {name.split(".")[1] for cases in SUITES.values() for case in cases for name in case.workloads}
 )
-_PREPARED_BY = {"burst": "end_to_end", "backlog": "fill", "table_scans": "fill"}
+_PREPARED_BY = {
+    "burst": "end_to_end",
+    "backlog": "fill",
+    "table_scans": "fill",
+    "lookups": "fill",
+    "journal_bodies": "backlog",
+}
 
 
 def narrowed(case: Case, workload: str) -> Case | None:

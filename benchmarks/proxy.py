@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
@@ -20,6 +21,27 @@ class Trip:
 
     answered: bool = False
     committed: bool = False
+    statements: list[str] = field(default_factory=list)
+
+
+class _Requests:
+    """Reads one client's side of PostgreSQL's protocol, for the SQL that it runs."""
+
+    def __init__(self) -> None:
+        # Only the first message has no letter before its length, so it is given one.
+        self._unread = b"_"
+        self._prepared: dict[bytes, bytes] = {}
+
+    def statements_in(self, data: bytes) -> Iterator[str]:
+        self._unread += data
+        while 5 <= len(self._unread) > (length := int.from_bytes(self._unread[1:5], "big")):
+            letter, fields = self._unread[:1], self._unread[5 : length + 1].split(b"\0", 2)
+            self._unread = self._unread[length + 1 :]
+            if letter == b"P":
+                self._prepared[fields[0]] = fields[1]
+            elif letter in b"BQ":
+                sql = self._prepared[fields[1]] if letter == b"B" else fields[0]
+                yield from filter(str.strip, sql.decode().split(";"))
 
 
 class CountingProxy:
@@ -38,7 +60,7 @@ class CountingProxy:
     async def _serve(self, client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         address = (self._target.host or HOST, self._target.port or 5432)
         server, to_server = await asyncio.open_connection(*address)
-        trip = Trip(answered=True)
+        trip, reader = Trip(answered=True), _Requests()
 
         async def requests() -> None:
             nonlocal trip
@@ -46,6 +68,7 @@ class CountingProxy:
                 if trip.answered:
                     trip = Trip()
                     self.trips.append(trip)
+                trip.statements += reader.statements_in(data)
                 to_server.write(data)
 
         async def replies() -> None:

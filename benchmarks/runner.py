@@ -27,6 +27,8 @@ class Case:
     """The name of a database that outlives the trial, because filling it takes minutes."""
     released: bool = False
     """Measure the released commit's `celery_sagas` in place of this tree's."""
+    once: bool = False
+    """Not repeated, as it is a series in itself or counts what does not depend on timing."""
 
     def missing_servers(self) -> list[str]:
         return [server for server in (self.database, self.broker) if not servers.url_of(server)]

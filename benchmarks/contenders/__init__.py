@@ -9,6 +9,8 @@ Every contender is a module with these functions:
     pay(number)                complete an invoice and drop its timeout
     order(account, number)     add a 30-day timeout to an account
     stored()                   what its database has committed, or None if it keeps nothing
+
+Those that run the processes of `workloads.steps` also have `begin(process, number)`.
 """
 
 from typing import NamedTuple

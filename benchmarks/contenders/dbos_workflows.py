@@ -1,6 +1,6 @@
 """DBOS workflows. Runs in an environment of its own: see requirements-dbos.txt.
 
-Workflows are coroutines, so that a waiting one holds no thread, and the queue is polled ten times
+Workflows that wait are coroutines, so that they hold no thread, and the queue is polled ten times
 as often as by default.
 """
 
@@ -10,9 +10,10 @@ import time
 from datetime import datetime
 from functools import cache
 
-from dbos import DBOS, DBOSClient, run_dbos_database_migrations
+from dbos import DBOS, DBOSClient, SQLAlchemyDatasource, run_dbos_database_migrations
 
 from benchmarks.contenders import Stored, tables
+from benchmarks.contenders.counting import STEPS, next_step
 from benchmarks.marks import mark
 from benchmarks.trial import current
 
@@ -51,6 +52,48 @@ async def account(name: str) -> None:
         await DBOS.start_workflow_async(expiry, name, number)
 
 
+@DBOS.step()
+def count_up(done: int, number: str) -> int:
+    return next_step(done, number)
+
+
+@DBOS.workflow(name="five_tasks")
+def five_steps(number: str) -> None:
+    """DBOS's own way: the steps run in the workflow's process, with no queue between them."""
+    done = 0
+    for _ in range(STEPS):
+        done = count_up(done, number)
+
+
+@DBOS.workflow(name="queued_step")
+async def queued_step(done: int, number: str) -> int:
+    return next_step(done, number)
+
+
+@DBOS.workflow(name="five_queued")
+async def five_queued(number: str) -> None:
+    done = 0
+    for _ in range(STEPS):
+        handle = await DBOS.enqueue_workflow_async("work", queued_step, done, number)
+        done = await handle.get_result(polling_interval_sec=0.5)
+
+
+def declare_five_rows() -> None:
+    """A datasource's transaction commits a step's row once, as `flow.step` does."""
+    source = SQLAlchemyDatasource.create(trial.database_url)
+
+    @source.transaction(isolation_level="READ COMMITTED")
+    def write_row(done: int, number: str) -> int:
+        source.sql_session().execute(tables.ledger.insert(), {"number": number})
+        return next_step(done, number)
+
+    @DBOS.workflow(name="five_rows")
+    def five_rows(number: str) -> None:
+        done = 0
+        for _ in range(STEPS):
+            done = write_row(done, number)
+
+
 @cache
 def client() -> DBOSClient:
     return DBOSClient(system_database_url=trial.database_url)
@@ -63,6 +106,7 @@ def start(workflow: str, workflow_id: str, *arguments: object) -> None:
 
 def prepare() -> None:
     run_dbos_database_migrations(trial.database_url)
+    SQLAlchemyDatasource.create(trial.database_url)
     start("account", "hot", "hot")
 
 
@@ -82,8 +126,12 @@ def order(account: str, number: str) -> None:
     client().send(account, number)
 
 
+def begin(process: str, number: str) -> None:
+    start(process, number, number)
+
+
 def stored() -> Stored:
-    workflows = "dbos.workflow_status WHERE name <> 'account' AND status ="
+    workflows = "dbos.workflow_status WHERE name NOT IN ('account', 'queued_step') AND status ="
     waiting = tables.count(f"{workflows} 'PENDING'")
     return Stored(waiting, tables.count(f"{workflows} 'SUCCESS'"), tables.written())
 
@@ -97,6 +145,7 @@ async def serve(index: str) -> None:
         "max_executor_threads": trial.options.get("threads", 4),
     }
     DBOS(config=config)
+    declare_five_rows()
     DBOS.launch()
     await DBOS.register_queue_async("work", polling_interval_sec=0.1)
     await asyncio.Event().wait()

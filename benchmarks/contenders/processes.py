@@ -38,7 +38,7 @@ class InvoiceOverdue(Message):
     number: str
 
 
-class Invoice(Saga, key="number"):
+class Invoice(Saga, key="number", **current().options.get("keywords", {})):
     number: str
 
     @starts

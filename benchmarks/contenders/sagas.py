@@ -4,6 +4,8 @@ import zlib
 from datetime import datetime
 from pathlib import Path
 
+import sqlalchemy as sa
+
 import celery_sagas
 from benchmarks.contenders import processes, tables
 from benchmarks.contenders.celery_app import app, trial, worker_command
@@ -16,8 +18,11 @@ __all__ = ["app", "stored", "worker_command"]
 app.conf.sagas_database_url = trial.database_url
 app.conf.sagas_report_queue = f"{trial.name}.reports"
 app.conf.update(trial.options.get("settings", {}))
-sagas = Sagas(app)
-processes.register(sagas)
+pool = trial.options.get("pool")
+engine = sa.create_engine(trial.database_url, pool_size=pool, max_overflow=0) if pool else None
+sagas = Sagas(app, engine=engine)
+if trial.contender != "workflows":
+    processes.register(sagas)
 
 # The sender and every worker come this way, so no figure can be credited to the wrong code.
 if not Path(celery_sagas.__file__).parents[1].samefile(trial.tree):

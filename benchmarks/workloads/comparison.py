@@ -86,7 +86,7 @@ def lateness(bench: Bench) -> dict:
     due = {number: first + index / 20 for index, number in enumerate(numbers)}
     for number in numbers:
         bench.contender.issue(number, moment(due[number]), alert=True)
-    bench.finish("alert", numbers, finished=len(numbers), alerts=len(numbers))
+    bench.finish("alert", numbers, finished=len(numbers), rows=len(numbers))
     late = lateness_ms("overdue", due)
     return {
         "late_p50_ms": percentile(late, 50),

@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 
 import sqlalchemy as sa
 
-from benchmarks import marks
-from benchmarks.bench import Bench, in_a_month
+from benchmarks import copies, marks
+from benchmarks.bench import Bench, WorkNotDone, in_a_month
 from benchmarks.contenders import tables
 from benchmarks.contenders.processes import InvoiceIssued, InvoicePaid, OrderPlaced, has_rows
 
@@ -34,39 +34,29 @@ def backlog(bench: Bench) -> dict:
     return {"backlog": rate, "memory_mb": bench.memory_mb(), **used}
 
 
+def journal_bodies(bench: Bench) -> dict:
+    """Follows a backlog, to show that the journal kept as much as the trial asked of it."""
+    is_full = bench.trial.options.get("settings", {}).get("sagas_journal") == "full"
+    bodies = tables.count("celery_sagas_journal WHERE body IS NOT NULL")
+    if bodies < 2 * bench.expected.finished if is_full else bodies:
+        raise WorkNotDone(f"{bench.expected.finished} invoices left {bodies} journal bodies.")
+    return {"journal_bodies": bodies}
+
+
 def fill(bench: Bench) -> dict:
-    """Park 10,000 invoices, and copy their rows in SQL until the trial's "waiting" is reached."""
+    """Park one invoice, and copy its rows until the trial's "waiting" is reached."""
     wanted = bench.sized(bench.trial.options["waiting"])
     if bench.expected.waiting < wanted:
         bench.warm_up()
-        numbers = bench.numbers(bench.sized(10_000))
-        bench.contender.sagas.send_many(invoices(numbers))
-        bench.finish("issued", numbers, waiting=len(numbers))
+        original, *others = bench.numbers(wanted)
+        bench.contender.issue(original, in_a_month())
+        bench.finish("issued", [original], waiting=1)
         bench.stop_workers()
-        _copy_waiting_sagas(copies=wanted // len(numbers) - 1)
+        copies.make(original, len(others), "sagas", "timeouts", "history", "journal")
         bench.expected = bench.contender.stored()
+    if bench.expected.waiting < wanted:
+        raise WorkNotDone(f"Only {bench.expected.waiting} of {wanted} sagas are waiting.")
     return {"waiting": bench.expected.waiting}
-
-
-def _copy_waiting_sagas(copies: int) -> None:
-    # A copy's id is a version 8 UUID that ends in the copy's number, so it can equal no other.
-    changed = dict.fromkeys(
-        ("id", "saga_id", "timeout_id", "trigger_id"),
-        "overlay(overlay(t.{0} placing '8' from 15) placing lpad(to_hex(n), 4, '0') from 33)",
-    ) | {"key": "t.{0} || '-' || n", "due_at": "t.{0} + n * interval '1 minute'"}
-    live = "(SELECT id FROM celery_sagas_sagas WHERE status = 'live')"
-    with tables.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        for name, saga_id in (("history", "saga_id"), ("timeouts", "saga_id"), ("sagas", "id")):
-            table = f"celery_sagas_{name}"
-            columns = [c["name"] for c in sa.inspect(connection).get_columns(table)]
-            columns = [column for column in columns if column != "seq"]
-            values = ", ".join(changed.get(column, "t.{0}").format(column) for column in columns)
-            connection.exec_driver_sql(
-                f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values}"
-                f" FROM {table} t, generate_series(1, {copies}) n WHERE t.{saga_id} IN {live}"
-            )
-            connection.exec_driver_sql(f"VACUUM ANALYZE {table}")
-        connection.exec_driver_sql("CHECKPOINT")
 
 
 def _rows_scanned() -> int:
@@ -77,7 +67,7 @@ def _rows_scanned() -> int:
         time.sleep(0.05)
     query = (
         "SELECT sum(seq_tup_read) FROM pg_stat_user_tables"
-        " WHERE relname ~ '^celery_sagas_(sagas|timeouts|history)$'"
+        " WHERE relname ~ '^celery_sagas_(sagas|timeouts|history|journal)$'"
     )
     with tables.engine.connect() as connection:
         return int(connection.scalar(sa.text(query)))
@@ -98,7 +88,7 @@ def table_scans(bench: Bench) -> dict:
     bench.stop_workers()
     sagas.close()
     scanned = _rows_scanned() - before
-    bench.finish("paid", paid, finished=len(paid) + len(unpaid), alerts=len(unpaid))
+    bench.finish("paid", paid, finished=len(paid) + len(unpaid), rows=len(unpaid))
     return {"rows_scanned": scanned}
 
 

@@ -1,0 +1,30 @@
+"""Plain Celery with a Redis result backend: a chain, and a task whose result is awaited."""
+
+from celery import chain
+
+from benchmarks.contenders.celery_app import app, trial, worker_command
+from benchmarks.contenders.counting import STEPS, next_step
+from benchmarks.contenders.noop import issue, pay, prepare, stored
+
+__all__ = ["app", "issue", "pay", "prepare", "stored", "worker_command"]
+
+app.conf.result_backend = trial.broker_url
+app.conf.result_backend_transport_options = {"global_keyprefix": trial.name}
+
+
+@app.task
+def count_up(done: int, number: str) -> int:
+    return next_step(done, number)
+
+
+@app.task
+def echo(number: str) -> str:
+    return number
+
+
+def begin(process: str, number: str) -> None:
+    chain(count_up.s(0, number), *(count_up.s(number) for _ in range(STEPS - 1))).delay()
+
+
+def ask(number: str) -> str:
+    return echo.delay(number).get(timeout=30)

@@ -1,0 +1,122 @@
+"""Waiting for an answer, and finding a saga by a lookup. Times are medians, in milliseconds."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable
+from hashlib import blake2b
+
+import sqlalchemy as sa
+
+from benchmarks import copies, marks
+from benchmarks.bench import Bench, WorkNotDone
+from benchmarks.contenders import tables
+from celery_sagas import AskTimeout
+from celery_sagas.api import codec
+from celery_sagas.core import lanes
+
+_UNTIMED = 20
+
+
+def _timed(bench: Bench, name: str, numbers: list[str], answer: Callable[[str], str]) -> dict:
+    """`answer` must give each number back."""
+    times = []
+    for index, number in enumerate(numbers):
+        if index == _UNTIMED:
+            times, cpu = [], bench.cpu()
+        began = time.perf_counter()
+        given = answer(number)
+        times.append((time.perf_counter() - began) * 1000)
+        if given != number:
+            raise WorkNotDone(f"The answer for {number} was {given}.")
+    return {name: statistics.median(times), **bench.cpu_since(cpu, name, len(times))}
+
+
+def one_at_a_time(bench: Bench) -> dict:
+    bench.warm_up()
+    return _timed(bench, "ask", bench.numbers(_UNTIMED + bench.sized(300)), bench.contender.ask)
+
+
+def together(bench: Bench) -> dict:
+    """200 questions at once from one event loop, whose engine has the trial's "pool"."""
+    bench.warm_up()
+    app, numbers, borrowed = bench.contender, bench.numbers(bench.sized(200)), []
+    sa.event.listen(
+        app.engine, "checkout", lambda *_: borrowed.append(app.engine.pool.checkedout())
+    )
+
+    async def is_answered(number: str) -> bool:
+        try:
+            answer = await app.sagas.aio.ask(app.Question(number=number), app.Answer)
+        except (AskTimeout, sa.exc.TimeoutError):
+            return False
+        return answer.number == number
+
+    async def ask_all() -> list[bool]:
+        return await asyncio.gather(*map(is_answered, numbers))
+
+    cpu, began = bench.cpu(), time.time()
+    answered = sum(asyncio.run(ask_all()))
+    return {
+        "together": len(numbers) / (time.time() - began),
+        "unanswered": len(numbers) - answered,
+        "connections": max(borrowed),
+        **bench.cpu_since(cpu, "together", len(numbers)),
+    }
+
+
+def fill(bench: Bench) -> dict:
+    """Ship one parcel, and copy it. PostgreSQL lacks the index's hash, so those are loaded."""
+    app, wanted = bench.contender, bench.sized(bench.trial.options["waiting"]) + 2 * _UNTIMED
+    if tables.count("celery_sagas_lookups") < wanted:
+        bench.warm_up()
+        original, *others = bench.numbers(wanted)
+        app.sagas.send(app.Shipped(number=original))
+        bench.finish("begun", [original])
+        bench.stop_workers()
+        _load_hashes(bench.trial.name, [app.code_of(number) for number in others])
+        copies.make(
+            original,
+            len(others),
+            "sagas",
+            "lookups",
+            source="hashes",
+            entry="hashes.entry",
+            value="hashes.code",
+            meta="jsonb_set(t.meta::jsonb, '{{by:code}}', to_jsonb(hashes.mark))::json",
+        )
+    return {"waiting": tables.count("celery_sagas_lookups")}
+
+
+def _load_hashes(endpoint: str, codes: list[str]) -> None:
+    with tables.engine.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE UNLOGGED TABLE hashes (n integer, code text, entry text, mark bigint)"
+        )
+        with connection.connection.cursor().copy("COPY hashes FROM STDIN") as copy:
+            for n, code in enumerate(codes, 1):
+                entry = blake2b(
+                    codec.plain_json([endpoint, "Parcel", "code", code]), digest_size=16
+                )
+                copy.write_row((n, code, entry.hexdigest(), lanes.hash_of(repr([code]))))
+
+
+def lookups(bench: Bench) -> dict:
+    """Each parcel is picked at random and used once, so that none is favoured by a cache."""
+    bench.warm_up()
+    app = bench.contender
+    numbers = copies.some_keys("Parcel", 2 * _UNTIMED + bench.sized(600))
+
+    def find(number: str) -> str:
+        [parcel] = app.sagas.find(app.Parcel, code=app.code_of(number))
+        return parcel.number
+
+    def scan(number: str) -> str:
+        app.sagas.ask(app.Scanned(code=app.code_of(number)))
+        return number
+
+    found = _timed(bench, "find", numbers[::2], find)
+    scanned = _timed(bench, "by_lookup", numbers[1::2], scan)
+    if marks.times("done").keys() != set(numbers[1::2]):
+        raise WorkNotDone("The messages by lookup did not reach just their own parcels.")
+    return found | scanned
