@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import page, servers
+from benchmarks.measures import TABLES
 from benchmarks.plan import HEADLINE, ONLY_BY_NAME, SUITES, WORKLOADS, narrowed
 from benchmarks.released import MissingHistory
-from benchmarks.results import Results
+from benchmarks.results import Results, this_code
 from benchmarks.runner import DBOS_PYTHON, ROOT, Case, TrialFailed, run_case
 
 PUBLISHED = ROOT / "benchmarks" / "results.json"
@@ -33,7 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--headline",
         action="store_true",
-        help="print no-op Celery against the release and this code, and leave the page alone",
+        help="run no-op Celery, the release and this code, and leave the page alone",
     )
     parser.add_argument(
         "--workload", choices=WORKLOADS, help="run only this one, and leave the page alone"
@@ -57,8 +58,10 @@ def describe_machine() -> dict[str, str]:
     cpu = next(x for x in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in x)
     memory = psutil.virtual_memory().total / 2**30
     return {
-        "Machine": f"{os.cpu_count()} cores ({cpu.split(': ')[1]}), {memory:.0f} GiB",
-        "PostgreSQL": ", ".join(f"{name} {value.split()[0]}" for name, value in settings.items()),
+        "Machine": f"{os.cpu_count()} cores ({cpu.split(': ')[1]}) and {memory:.0f} GiB",
+        "PostgreSQL": ", ".join(
+            f"{name} {value.split()[0]}" for name, value in settings.items()
+        ).removeprefix("server_version "),
         "Python": platform.python_version(),
         "Libraries": ", ".join(
             f"{name} {version(name)}" for name in ("Celery", "SQLAlchemy", "psycopg", "Django")
@@ -98,7 +101,7 @@ def choose(suite: str, options: argparse.Namespace) -> list[Case]:
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
-    results = Results(PUBLISHED if options.publish else options.results)
+    results = Results(PUBLISHED if options.publish else options.results, this_code())
     passed = True
     if options.repeats:
         results.machine = describe_machine()
@@ -113,10 +116,11 @@ def main(arguments: list[str] | None = None) -> int:
                 servers.drop_database(case.database, case.kept)
         if chosen:
             print(f"The {suite} suite took {time.time() - began:.0f} s.", flush=True)
-    if options.headline:
-        for table in (page.headline, page.cpu):
-            print(f"\n{page.markdown(row for row in table(results) if page.was_run(row))}", end="")
+    for each in (each for measures in TABLES.values() for each in measures):
+        if page.judged(results, each) and results.is_new(each.ours.split(".")[0]):
+            print("{:44}{:>18}{:>18}{:>8}  {}".format(*page.row(results, each)))
     if options.publish:
+        results.save()
         page.redraw(results, ROOT / "docs")
     return 0 if passed else 1
 

@@ -1,207 +1,91 @@
-"""Fills the tables of docs/performance.md, each between its pair of comments, from the results."""
+"""Fills the parts of docs/performance.md that are between pairs of comments, from the results."""
 
 import re
-import statistics
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import chart
+from benchmarks.measures import TABLES, Measure
 from benchmarks.results import Results
 
-Rows = Iterator[list[str]]
-ABSENT = "not run"
-NAMES = [name for name, _ in chart.CONTENDERS.values()]
+_HEAD = ["Measure", "Result", "Against", "Ratio", "Target"]
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 20 or value == int(value) else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def cell(results: Results, figure: str) -> str:
-    """The median and range of a figure named like "sagas.drain"."""
-    values = results.values(*figure.split("."))
-    if not values:
-        return ABSENT
-    median = number(results.median(*figure.split(".")))
-    low, high = number(min(values)), number(max(values))
-    return median if low == high else f"{median} ({low} to {high})"
+def _cell(results: Results, name: str, unit: str) -> str:
+    case, figure = name.split(".")
+    cpu = results.cpu_ms(case, figure) if unit == "/s" else None
+    return number(results.median(case, figure)) + unit + (f" ({cpu:.2f})" if cpu else "")
 
 
-def ratio(results: Results, figure: str, baseline: str) -> float | None:
-    ours, theirs = results.median(*figure.split(".")), results.median(*baseline.split("."))
-    return ours / theirs if ours is not None and theirs else None
+def judged(results: Results, measure: Measure) -> tuple[float, bool | None] | None:
+    """The row's ratio or count, and whether it meets its target.
+
+    None unless the current code was measured, and both sides in one run.
+    """
+    sides = [name.split(".") for name in (measure.ours, measure.other) if name]
+    values = [results.median(*side) for side in sides]
+    if None in values or not all(results.is_current(case) for case, _ in sides):
+        return None
+    if len({results.runs[case]["began"] for case, _ in sides}) > 1:
+        return None
+    # One repeat over a limit is enough to miss a target of none.
+    if measure.target and measure.target.most == 0:
+        values = [max(results.values(*sides[0]))]
+    value = values[0] / values[1] if measure.other else values[0]
+    return value, measure.target.is_met(value) if measure.target else None
 
 
-def times(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.{1 if value >= 3 else 2}f}"
+def row(results: Results, measure: Measure, *, repeats: bool = False) -> list[str]:
+    """It `repeats` the figure of the row above it."""
+    if (found := judged(results, measure)) is None:
+        return [measure.label, "not measured", "", "", str(measure.target or "")]
+    value, is_met = found
+    verdict = f"{measure.target} {'met' if is_met else '**missed**'}" if measure.target else ""
+    if measure.other is None:
+        return [measure.label, number(value) + measure.unit, "", "", verdict]
+    ours, other = (_cell(results, name, measure.unit) for name in (measure.ours, measure.other))
+    return [measure.label, "same" if repeats else ours, other, number(value), verdict]
 
 
-def machine(results: Results) -> Rows:
-    yield ["Part", "Detail"]
-    yield from map(list, results.machine.items())
+def table(results: Results, name: str) -> str:
+    rows, above = [_HEAD, ["---", "--:", "--:", "--:", "---"]], None
+    for measure in TABLES[name]:
+        rows.append(row(results, measure, repeats=measure.ours == above))
+        above = measure.ours if judged(results, measure) else None
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
-def headline(results: Results) -> Rows:
-    yield ["Against no-op Celery, in one run", "Released", "This code"]
-    versions = ("released", "sagas")
-    for label, figure in {
-        "Round trips for a lone message that starts a saga": "trips_to_start",
-        "Round trips for a lone message that completes one": "trips_to_complete",
-    }.items():
-        yield [label, *(cell(results, f"trips_{case}.{figure}") for case in versions)]
-    for label, figure in {
-        "Drain": "drain",
-        "Burst of due timeouts": "burst",
-        "Hot key": "hot_key",
-        "End to end, one sender": "end_to_end",
-        "One `send`, against `delay()`": "send",
-        "Due time to event handler, p95, against an ETA task (lower is better)": "alert_p95_ms",
-    }.items():
-        yield [label, *(times(ratio(results, f"{c}.{figure}", f"noop.{figure}")) for c in versions)]
+def summary(results: Results) -> str:
+    aimed = [judged(results, m) for measures in TABLES.values() for m in measures if m.target]
+    met, missed = (sum(each[1] is wanted for each in aimed if each) for wanted in (True, False))
+    unknown = f" and {aimed.count(None)} not measured" if None in aimed else ""
+    return (
+        f"Of {len(aimed)} targets, commit {results.code['commit']} has {met} met"
+        f"{',' if unknown else ' and'} **{missed} missed**{unknown}.\n"
+    )
 
 
-def cpu(results: Results) -> Rows:
-    yield ["Workload", "System", "Messages a second", "Python CPU, µs", "Database CPU, µs"]
-    systems = {"noop": "No-op Celery", "released": "Released", "sagas": "This code"}
-    for workload, label in {**chart.WORKLOADS, "send": "Send"}.items():
-        # In these two the sender has finished, and its process only watches the worker.
-        parts = ["worker"] if workload in ("drain", "burst") else ["worker", "sender"]
-        for case, system in systems.items():
-            python = _cost(results, case, [f"{workload}_{part}_us" for part in parts])
-            database = _cost(results, case, [f"{workload}_database_us"])
-            yield [label, system, cell(results, f"{case}.{workload}"), python, database]
-
-
-def _cost(results: Results, case: str, figures: list[str]) -> str:
-    """The median of the figures' sum."""
-    repeats = zip(*(results.values(case, figure) for figure in figures), strict=True)
-    sums = [sum(repeat) for repeat in repeats]
-    return number(statistics.median(sums)) if sums else ABSENT
-
-
-def rates(results: Results) -> Rows:
-    yield ["Messages a second", *NAMES]
-    for figure, label in {**chart.WORKLOADS, "send": "Send"}.items():
-        yield [label, *(cell(results, f"{case}.{figure}") for case in chart.CONTENDERS)]
-
-
-def ratios(results: Results) -> Rows:
-    yield ["celery-sagas, as a multiple of", *NAMES[1:]]
-    for figure, label in {**chart.WORKLOADS, "send": "Send"}.items():
-        peers = [f"{case}.{figure}" for case in list(chart.CONTENDERS)[1:]]
-        yield [label, *(times(ratio(results, f"sagas.{figure}", peer)) for peer in peers)]
-
-
-def costs(results: Results) -> Rows:
-    yield ["Lower is better", *NAMES]
-    for label, figure in {
-        "Lateness, p50, ms": "{}.late_p50_ms",
-        "Lateness, p99, ms": "{}.late_p99_ms",
-        "Due time to alert row, p95, ms": "{}.alert_p95_ms",
-        "Worker CPU a drained message, µs": "{}.drain_worker_us",
-        "Database CPU a drained message, µs": "{}.drain_database_us",
-        "Worker memory, 1,000 parked, MB": "parked_{}.parked_1k_mb",
-        "Worker memory, 10,000 parked, MB": "parked_{}.parked_10k_mb",
-    }.items():
-        yield [label, *(cell(results, figure.format(case)) for case in chart.CONTENDERS)]
-
-
-def _pairs(results: Results, pairs: list[tuple[str, str, str, str]]) -> Rows:
-    yield ["Case", "Result", "Compared with", "Its result", "Ratio"]
-    for label, figure, other, baseline in pairs:
-        quotient = times(ratio(results, figure, baseline))
-        yield [label, cell(results, figure), other, cell(results, baseline), quotient]
-
-
-def apps(results: Results) -> Rows:
-    hand, plain = "By hand", ("Plain backlog", "backlog.backlog")
-    trickle = [
-        (f"Ten slow senders: {label}", f"session.{figure}", hand, f"session_by_hand.{figure}")
-        for label, figure in (
-            ("send to handler, p95, ms", "trickle_p95_ms"),
-            ("worker CPU a message, µs", "trickle_worker_us"),
-        )
-    ]
-    pairs = [
-        ("Drain, a row through `ctx.session`", "session.drain", hand, "session_by_hand.drain"),
-        ("Drain, a row through Django's ORM", "django.drain", hand, "django_by_hand.drain"),
-        ("Drain on RabbitMQ", "rabbitmq.drain", "No-op tasks", "rabbitmq_noop.drain"),
-        ("Backlog, reports on", "reports.backlog", *plain),
-        ("Backlog on MariaDB", "mariadb.backlog", *plain),
-        ("Backlog on SQLite", "sqlite.backlog", *plain),
-        ("Backlog, shared rows", "contended.backlog", "Unbatched", "contended_unbatched.backlog"),
-    ]
-    return _pairs(results, pairs + trickle)
-
-
-def scale(results: Results) -> Rows:
-    one = ("One worker", "workers_1.backlog")
-    pairs = [
-        ("A million waiting", "million.backlog", "Empty database", "empty.backlog"),
-        ("Its worker memory, MB", "million.memory_mb", "10,000 waiting", "ten_thousand.memory_mb"),
-        ("Backlog of 40,000", "backlog_tenfold.backlog", "Backlog of 4,000", "backlog.backlog"),
-        ("Saga with 100,000 timeouts", "backlog.big_saga", "With 10", "backlog.small_saga"),
-        ("Two workers", "workers_2.backlog", *one),
-        ("Four workers", "workers_4.backlog", *one),
-    ]
-    return _pairs(results, pairs)
-
-
-def counts(results: Results) -> Rows:
-    yield ["Measure", "Result"]
-    for label, figure in {
-        "Rows read by table scans, with a million waiting": "scans.rows_scanned",
-        "An idle worker's queries a second": "idle.idle_queries",
-        "An idle worker's share of a core, %": "idle.idle_cpu_percent",
-    }.items():
-        yield [label, cell(results, figure)]
-
-
-def slow(results: Results) -> Rows:
-    yield ["Measure", "Result"]
-    spread = results.median("slow_handlers", "slow_handlers_spread")
-    yield ["Time taken, as a multiple of a perfect spread over the pool", times(spread)]
-
-
-def steady(results: Results) -> Rows:
-    yield ["Minute", *map(str, range(1, 11))]
-    series = {"Messages a second": "rates", "Worker, MB": "memory_mb", "Disk, MB": "database_mb"}
-    for label, figure in series.items():
-        for values in results.values("steady", figure):
-            yield [label, *map(number, values)]
-
-
-def ceiling(results: Results) -> Rows:
-    yield ["Load", "Database CPU a message, µs", "Calculated: messages a second for each core"]
-    for label, figure in {
-        "Full batches, sent in bulk, with pruning and vacuum": "steady.steady_database_us",
-        "Single sends, as in End to end": "sagas.end_to_end_database_us",
-        "Single sends and batches of one, as with slow senders": "session.trickle_database_us",
-    }.items():
-        cost = results.median(*figure.split("."))
-        yield [label, cell(results, figure), number(round(1e6 / cost, -2)) if cost else ABSENT]
-
-
-TABLES = (machine, headline, cpu, rates, ratios, costs, apps, slow, scale, counts, steady, ceiling)
-
-
-def was_run(row: list[str]) -> bool:
-    return row[-2:] != [ABSENT, ABSENT]
-
-
-def markdown(rows: Rows) -> str:
-    head, *body = rows
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
+def machine(results: Results) -> str:
+    current = filter(results.is_current, results.runs)
+    repeats = max((len(results.cases[case]) for case in current), default=1)
+    figures = f"medians of up to {repeats} runs" if repeats > 1 else "from one run"
+    return (
+        f"Everything shares {results.machine['Machine']}, with Python {results.machine['Python']}, "
+        f"Redis and PostgreSQL ({results.machine['PostgreSQL']}). Figures are {figures}.\n"
+    )
 
 
 def filled(text: str, results: Results) -> str:
-    tables = {table.__name__: table for table in TABLES}
-    return re.sub(
-        r"<!-- table: (\w+) -->\n.*?<!-- end -->",
-        lambda at: f"<!-- table: {at[1]} -->\n\n{markdown(tables[at[1]](results))}\n<!-- end -->",
-        text,
-        flags=re.DOTALL,
-    )
+    def part(at: re.Match) -> str:
+        name = at[1]
+        prose = {"summary": summary, "machine": machine}.get(name)
+        drawn = prose(results) if prose else table(results, name)
+        return f"<!-- generated: {name} -->\n\n{drawn}\n<!-- end -->"
+
+    return re.sub(r"<!-- generated: (\w+) -->\n.*?<!-- end -->", part, text, flags=re.DOTALL)
 
 
 def redraw(results: Results, docs: Path) -> None:

@@ -1,9 +1,26 @@
+import pytest
+
 from benchmarks import chart, page
 from benchmarks.__main__ import PUBLISHED
+from benchmarks.measures import TABLES, Measure, Target
+from benchmarks.plan import SUITES
 from benchmarks.results import Results
 from benchmarks.runner import ROOT
 
 DOCS = ROOT / "docs"
+OLD, NEW = {"digest": "a", "commit": "1111111"}, {"digest": "b", "commit": "2222222"}
+DRAIN = Measure("Drain", "sagas.drain", "noop.drain", Target(8))
+UNMEASURED = ["Drain", "not measured", "", "", "≥8"]
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    results = Results(tmp_path / "results.json", OLD)
+    for rate in (1200.4, 900, 5000):
+        cpu = {"drain_worker_us": 200, "drain_database_us": 90, "drain_sender_us": 50}
+        results.record("sagas", {"drain": rate, **cpu})
+    results.record("noop", {"drain": 300})
+    return results
 
 
 def test_the_performance_page_shows_the_saved_results():
@@ -12,37 +29,47 @@ def test_the_performance_page_shows_the_saved_results():
 
     assert page.filled(text, results) == text
     assert chart.draw(results) == (DOCS / "performance.svg").read_text(encoding="utf-8")
+    assert all(page.table(results, name) in text for name in TABLES)
 
 
-def test_a_figure_is_the_median_and_range_of_its_repeats(tmp_path):
-    results = Results(tmp_path / "results.json")
-    for rate in (1200.4, 900, 5000):
-        results.record("sagas", {"drain": rate})
-    results.record("noop", {"drain": 300})
+def test_a_row_has_the_median_its_cpu_time_and_the_verdict(earlier):
+    saved = Results(earlier.path)
 
-    saved = Results(results.path)
-
-    assert page.cell(saved, "sagas.drain") == "1,200 (900 to 5,000)"
-    assert page.times(page.ratio(saved, "sagas.drain", "noop.drain")) == "4.0"
-    assert page.times(page.ratio(saved, "sagas.drain", "dbos.drain")) == "not run"
+    assert page.row(saved, DRAIN) == ["Drain", "1,200/s (0.29)", "300/s", "4", "≥8 **missed**"]
+    assert page.row(saved, DRAIN._replace(target=Target(4)))[-1] == "≥4 met"
+    assert page.row(saved, DRAIN._replace(target=Target(most=4)))[-1] == "≤4 **missed**"
+    assert "0 met, **1 missed** and" in page.summary(saved)
+    assert "1,200/s" in chart.draw(saved)
 
 
-def test_the_headline_sets_each_version_against_no_op_tasks():
+def test_a_figure_of_older_code_is_not_shown(earlier):
+    later = Results(earlier.path, NEW)
+
+    assert page.row(later, DRAIN) == UNMEASURED
+    assert "1,200" not in chart.draw(later)
+    assert "2222222 has 0 met, **0 missed**" in page.summary(later)
+
+
+def test_figures_of_different_runs_are_not_compared(earlier):
+    Results(earlier.path, OLD).record("sagas", {"drain": 2})
+    later = Results(earlier.path)
+
+    assert later.cases == {"sagas": [{"drain": 2}], "noop": [{"drain": 300}]}
+    assert page.row(later, DRAIN) == UNMEASURED
+    assert "300/s" not in chart.draw(later)
+
+
+def test_one_repeat_over_a_limit_misses_the_target():
     results = Results(None)
-    results.record("noop", {"hot_key": 100})
-    results.record("released", {"hot_key": 150})
-    costs = {"hot_key_worker_us": 200, "hot_key_sender_us": 50, "hot_key_database_us": 90}
-    results.record("sagas", {"hot_key": 400, **costs})
+    for over in (0, 1, 0):
+        results.record("limit", {"over_limit": over})
 
-    assert list(filter(page.was_run, page.headline(results)))[1:] == [["Hot key", "1.50", "4.0"]]
-    assert ["Hot key", "This code", "400", "250", "90"] in page.cpu(results)
+    assert page.judged(results, Measure("", "limit.over_limit", None, Target(most=0))) == (1, False)
 
 
-def test_a_new_run_replaces_only_the_cases_it_measures(tmp_path):
-    earlier = Results(tmp_path / "results.json")
-    for case in ("sagas", "sagas", "noop"):
-        earlier.record(case, {"drain": 1})
+def test_each_row_can_be_measured_by_one_suite():
+    suites = [{case.name for case in cases} for cases in SUITES.values()]
+    for measure in (each for measures in TABLES.values() for each in measures):
+        cases = {name.split(".")[0] for name in (measure.ours, measure.other) if name}
 
-    Results(earlier.path).record("sagas", {"drain": 2})
-
-    assert Results(earlier.path).cases == {"sagas": [{"drain": 2}], "noop": [{"drain": 1}]}
+        assert any(cases <= suite for suite in suites), measure.label

@@ -22,11 +22,12 @@ def test_the_comparison_yields_its_figures():
 
 @pytest.mark.usefixtures("released_tree")
 def test_the_proxy_counts_the_round_trips_that_the_release_is_known_to_make():
-    [case] = (case for case in SUITES["footprint"] if case.name == "trips_released")
+    [case] = (case for case in SUITES["comparison"] if case.name == "trips_released")
 
     figures = run_case(case, scale=0.01)
 
     assert figures["trips_to_start"] in (13, 14)
+    assert figures["statements"] >= figures["trips_to_start"] + figures["trips_to_complete"]
 
 
 def test_a_contender_that_skips_its_writes_gets_no_figure(capfd):
