@@ -91,6 +91,7 @@ def fill(bench: Bench) -> dict:
 def _load_hashes(endpoint: str, codes: list[str]) -> None:
     with tables.engine.begin() as connection:
         connection.exec_driver_sql(
+            "DROP TABLE IF EXISTS hashes;"
             "CREATE UNLOGGED TABLE hashes (n integer, code text, entry text, mark bigint)"
         )
         with connection.connection.cursor().copy("COPY hashes FROM STDIN") as copy:

@@ -32,6 +32,8 @@ def _fan_out(bench: Bench, name: str, count: int) -> dict:
 def saturated(bench: Bench) -> dict:
     """Tasks of 0.25 s, with processes to spare. A place is used only while a task's code runs."""
     bench.warm_up()
+    _fan_out(bench, "warm_up", 50)
+    marks.clear()
     numbers, leases = bench.numbers(max(4 * PLACES, bench.sized(100))), []
 
     def sample() -> bool:
