@@ -189,7 +189,7 @@ class _Fold:
                 writes.revived.append(row)
                 writes.made_ready = True
             case fx.Keep(row, values):
-                values = values | {"leased_until": self._draft.now + LEASE}
+                values = {"leased_until": self._draft.now + LEASE} | values
                 writes.updated[False, tuple(values.items())].append(row.seq)
             case fx.HandBack():
                 self._hand_back(effect)

@@ -73,7 +73,7 @@ _MINE = _finding("PRIMARY", _THESE, _m.token == sa.bindparam("claim"))
 _LOCK_MINE = _MINE.with_for_update()
 _UPDATE = update_using(messages).where(_THESE)
 _HAND_BACK = _UPDATE.values(token=None, leased_until=None, claims=_m.claims - 1)
-_TAKE_BACK_DEATH = _UPDATE.values(deaths=_m.deaths - 1)
+_TAKE_BACK_DEATH = _UPDATE.where(_m.deaths > 0).values(deaths=_m.deaths - 1)
 _DELETE = delete_using(messages).where(_THESE)
 
 _FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))

@@ -36,16 +36,21 @@ class Shared:
     # Suspects run one at a time: in a thread pool, a crash would count against all of them.
     running_alone: threading.Lock = field(default_factory=threading.Lock)
     # Rows that were charged a death in advance, by a run that this process survived.
-    survived: list[list[int]] = field(default_factory=list)
+    survived: list[int] = field(default_factory=list)
 
     def take_back_deaths(self) -> None:
         """If the database is down, they are kept for the next call."""
         with suppress(IndexError):
-            seqs = self.survived.pop()
-            try:
-                self.runtime.transact_in_worker(lambda store: store.messages.take_back_death(seqs))
-            except Exception:
-                self.survived.append(seqs)
+            while self._take_back(self.survived.pop()):
+                pass
+
+    def _take_back(self, seq: int) -> bool:
+        try:
+            self.runtime.transact_in_worker(lambda store: store.messages.take_back_death([seq]))
+        except Exception:
+            self.survived.append(seq)
+            return False
+        return True
 
 
 class Claim:
@@ -215,16 +220,16 @@ class Claim:
         return [again] if again else []
 
     def _run_suspects(self, group: Group) -> list[Group]:
-        """Run rows whose earlier claimant vanished, counting a death in advance."""
+        """Run rows whose earlier claimant vanished. A lone one is charged a death in advance."""
+        counted: set[int] = set()
         with self._shared.running_alone:
-            alive = self.held.count_death(group)
-            seqs = [row.seq for row in alive]
             try:
-                rest = self._run(alive)
+                runs = len(group) > 1 or self.held.count_death(group[0], counted.add)
+                rest = self._run(group) if runs else []
             except Exception:
-                self._shared.survived.append(seqs)
+                self._shared.survived.extend(counted)
                 raise
-        self._shared.survived.append(seqs)
+        self._shared.survived.extend(counted)
         self._shared.take_back_deaths()
         return rest
 

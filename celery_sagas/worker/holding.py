@@ -11,11 +11,16 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack, Keep, Park
 from celery_sagas.core.route import Routed
 from celery_sagas.core.rows import StoredMessage, but
+from celery_sagas.core.writes import LEASE
 from celery_sagas.runtime import Runtime, Written
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
 
 _T = TypeVar("_T")
+
+# Each of a row's lives has a longer lease, so that claimants who were only slow, or cut off, can
+# take their counts back before it is parked.
+_LEASE_GROWTH = 3
 
 
 class Holding:
@@ -109,21 +114,28 @@ class Holding:
 
         self._each([row], park)
 
-    def count_death(self, rows: list[StoredMessage]) -> list[StoredMessage]:
-        """Returns the rows that are to be run: those that are still ours, and have lives left."""
+    def count_death(self, row: StoredMessage, on_count: Callable[[int], None]) -> bool:
+        """Returns whether the row is to be run: it is still ours, and has a life left.
 
-        def count(draft: Draft, _: Store, row: StoredMessage) -> StoredMessage | None:
-            if row.deaths < recovery.MOST_DEATHS:
-                draft.add(Keep(row, {"deaths": row.deaths + 1}))
-                return row
-            problem = (
-                f"The worker process died {row.deaths} times while handling this message. Look "
-                "for a crash, exhausted memory or a hard time limit."
-            )
-            recovery.park(draft, but(row, attempts=row.attempts + row.deaths), problem)
-            return None
+        ``on_count`` is called before the commit, whose answer may never come.
+        """
 
-        return list(filter(None, self._each(rows, count)))
+        def count(draft: Draft, store: Store, _: StoredMessage) -> bool:
+            # An earlier claimant may have taken its count back since the row was claimed.
+            deaths = store.messages.get([row.seq])[0].deaths
+            if deaths >= recovery.MOST_DEATHS:
+                problem = (
+                    f"The worker process died {deaths} times while handling this message. Look "
+                    "for a crash, exhausted memory or a hard time limit."
+                )
+                recovery.park(draft, but(row, attempts=row.attempts + deaths), problem)
+                return False
+            lease = draft.now + LEASE * _LEASE_GROWTH**deaths
+            draft.add(Keep(row, {"deaths": deaths + 1, "leased_until": lease}))
+            on_count(row.seq)
+            return True
+
+        return any(self._each([row], count))
 
     def _each(
         self, rows: list[StoredMessage], work: Callable[[Draft, Store, StoredMessage], _T]

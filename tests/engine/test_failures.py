@@ -171,11 +171,12 @@ def test_a_message_that_keeps_killing_its_process_is_parked_and_its_neighbours_a
     e = endpoint(writer(ledger, die))
     with pytest.raises(Death):
         e.batch(*(Note(text=text) for text in ["a", "bad", "c"]))
-    for _ in range(3):
+    for _ in range(4):
         with pytest.raises(Death):
-            e.advance(2)
-    e.advance(2)
-    assert die.calls == 4
+            e.advance(10)
+    e.advance(10)
+    # Twice with its neighbours, then three times alone.
+    assert die.calls == 5
     assert sorted(e.sql(f"SELECT entry FROM {ledger}")) == ["a", "c"]
     assert ["died 3 times" in each.error for each in e.failed.list()] == [True]
 

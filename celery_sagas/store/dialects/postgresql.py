@@ -48,6 +48,13 @@ _OUTGROWN = sa.text(
     " AND pg_stat_get_live_tuples(oid) > greatest(5000, 10 * reltuples)"
     " AND pg_has_role(relowner, 'USAGE')"
 )
+# The server would go on with a dead worker's statement, and keep its batch locked until that ended.
+# The setting came with version 14, and other systems may refuse it.
+_WATCH_CLIENT = (
+    "SELECT set_config('client_connection_check_interval', '1000', true)"
+    " WHERE current_setting('client_connection_check_interval', true) = '0'"
+    " AND strpos(version(), 'linux') > 0"
+)
 _SEVER = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(:session)"
     " WHERE timezone('UTC', xact_start) <= :since"
@@ -147,6 +154,7 @@ class PostgreSql(Sql):
         self._say(f"DECLARE {self._seal} NO SCROLL CURSOR WITH HOLD FOR {failing}")
         # The server tells the driver when this reverts, as it does when the transaction ends.
         self._say(f"SET LOCAL {_MARK} = on")
+        self._say(_WATCH_CLIENT)
         yield
         self._say(f"CLOSE {self._seal}")
         self.flush()
