@@ -6,7 +6,7 @@ from benchmarks.contenders.counting import STEPS
 
 
 def five_tasks(bench: Bench) -> dict:
-    return _drain(bench, "five_tasks", 400)
+    return _drain(bench, "five_tasks", 200)
 
 
 def five_queued(bench: Bench) -> dict:

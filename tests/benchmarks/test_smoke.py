@@ -38,3 +38,11 @@ def test_a_contender_that_skips_its_writes_gets_no_figure(capfd):
         run_case(lazy, scale=0.001)
 
     assert "Gave up waiting for Stored(waiting=0, finished=2, written=4)" in capfd.readouterr().err
+
+
+def test_the_proxy_sees_queries_for_a_called_task_and_none_for_an_ordinary_one():
+    [case] = (case for case in SUITES["calls"] if case.name == "ordinary")
+
+    figures = run_case(case, scale=0.01)
+
+    assert figures["ordinary_task_queries"] == 0 < figures["called_task_queries"]
