@@ -77,9 +77,11 @@ class Bench:
         self.workers.clear()
 
     def send_invoices(self, numbers: list[str]) -> None:
-        due = in_a_month()
+        due, issue = in_a_month(), self.contender.issue
+        if not self.workers:
+            issue = getattr(self.contender, "issue_into_backlog", issue)
         for number in numbers:
-            self.contender.issue(number, due)
+            issue(number, due)
         for number in numbers:
             self.contender.pay(number)
 

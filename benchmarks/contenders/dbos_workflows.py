@@ -99,8 +99,8 @@ def client() -> DBOSClient:
     return DBOSClient(system_database_url=trial.database_url)
 
 
-def start(workflow: str, workflow_id: str, *arguments: object) -> None:
-    options = {"queue_name": "work", "workflow_name": workflow, "workflow_id": workflow_id}
+def start(workflow: str, workflow_id: str, *arguments: object, queue: str = "work") -> None:
+    options = {"queue_name": queue, "workflow_name": workflow, "workflow_id": workflow_id}
     client().enqueue(options, *arguments)
 
 
@@ -118,6 +118,10 @@ def issue(number: str, due: datetime, alert: bool = False) -> None:
     start("invoice", number, number, due.timestamp(), alert)
 
 
+def issue_into_backlog(number: str, due: datetime) -> None:
+    start("invoice", number, number, due.timestamp(), False, queue="backlog")
+
+
 def pay(number: str) -> None:
     client().send(number, "paid")
 
@@ -127,7 +131,7 @@ def order(account: str, number: str) -> None:
 
 
 def begin(process: str, number: str) -> None:
-    start(process, number, number)
+    start(process, number, number, queue="backlog")
 
 
 def stored() -> Stored:
@@ -148,6 +152,9 @@ async def serve(index: str) -> None:
     declare_five_rows()
     DBOS.launch()
     await DBOS.register_queue_async("work", polling_interval_sec=0.1)
+    # With no bound, the first process to poll takes a whole backlog, and the other stays idle.
+    # Workflows that wait for long would fill the bound, so they have the queue above.
+    await DBOS.register_queue_async("backlog", polling_interval_sec=0.1, worker_concurrency=50)
     await asyncio.Event().wait()
 
 
