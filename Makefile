@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so one process more than a small machine has cores pays off.
 JOBS ?= 3
 
-.PHONY: demo test-fast test test-all lint docs versions stacks chaos bench headline
+.PHONY: demo test-fast test test-all lint docs reference versions stacks chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
@@ -43,6 +43,9 @@ lint: docs
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/make_reference.py
 
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15

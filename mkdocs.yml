@@ -2,7 +2,7 @@ site_name: celery-sagas
 strict: true
 hooks: [docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 validation:
   omitted_files: warn

@@ -33,7 +33,19 @@ _T = TypeVar("_T")
 
 
 class AsyncSagas:
-    """The awaitable forms of a ``Sagas`` object's methods. None of them blocks the event loop."""
+    """The awaitable forms of a ``Sagas`` object's methods. None of them blocks the event loop.
+
+    Given an ``AsyncSession``, ``async_scoped_session`` or ``AsyncConnection``, the statements run
+    on it. Workers are woken and signals are sent once it really commits; the signals' receivers run
+    in a thread, and the commit waits for them. A savepoint that is rolled back takes its messages
+    with it. Messages are then validated and encoded on the loop, so split a very long
+    ``send_many``. A synchronous session, or one on another database, is refused.
+
+    With no session, or one in autocommit mode, a call commits at once on a connection of the sagas'
+    own, in one of ten threads. It may still commit after its task is cancelled, so give a
+    ``message_id`` if you will try again. On SQLite it waits for any transaction that has written,
+    including your own: pass that session.
+    """
 
     def __init__(self, sagas: Any) -> None:
         self._sagas = sagas

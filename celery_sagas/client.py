@@ -21,8 +21,10 @@ from celery_sagas.core.rows import OutboxRow
 class Client:
     """Publishes straight to the broker, and waits for its confirmation.
 
-    ``broker`` is a URL, or a Celery app whose broker, ``sagas_routes`` and ``sagas_max_bytes``
-    are used. One client may be shared by threads, and made before a fork.
+    ``broker`` is a URL, or a Celery app whose broker, ``sagas_routes`` and ``sagas_max_bytes`` are
+    used. One client may be shared by threads, made before a fork, and used in a ``with`` block. It
+    has no transaction to join, cannot delay a message, and cannot be replied to. If the broker does
+    not confirm, it raises ``BrokerUnavailable`` within seconds.
     """
 
     def __init__(

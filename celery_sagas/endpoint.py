@@ -51,7 +51,12 @@ def sagas_of(app: Any) -> Sagas | None:
 
 
 class Sagas:
-    """Gives a Celery app sagas. Settings are read, and the database is reached, on first use."""
+    """Gives a Celery app sagas. Settings are read, and the database is reached, on first use.
+
+    ``session`` is a SQLAlchemy ``Session``, ``scoped_session`` or ``Connection`` on the sagas'
+    database, and is never committed or closed. With none, or one in autocommit mode, a change
+    commits at once. Inside a handler, every change joins the handler's transaction.
+    """
 
     # Whether it may become one endpoint with another Sagas object on the same app.
     _shares_app = False
@@ -149,7 +154,11 @@ class Sagas:
         return register if function is None else register(function)
 
     def middleware(self, function: _W) -> _W:
-        """Register ``function(message, ctx, call_next)`` to run around each message."""
+        """Register ``function(message, ctx, call_next)`` to run around each message.
+
+        That includes timeouts and outcomes. The first registered is outermost. Not calling
+        ``call_next`` skips the handlers. A handler's exception fails the attempt even if caught.
+        """
         self._own_parts.declared.add_middleware(function)
         return function
 
@@ -167,7 +176,12 @@ class Sagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store a message for ``to``, else for its route, else for here. Returns its id."""
+        """Store a message for ``to``, else for its route, else for here. Returns its id.
+
+        A ``message_id`` that was seen within ``sagas_retention`` does nothing. So it is safe to try
+        again if the connection breaks, when the driver's error is raised and the message may or may
+        not be stored. After ``expires``, a time or a delay, it is recorded and not handled.
+        """
         due = times.when(at, delay)
         return callers.post(
             self._parts.runtime,
@@ -296,7 +310,10 @@ class Sagas:
         )
 
     def unschedule(self, key: str, *, session: Any = None) -> bool:
-        """Returns False if no task with that key was still waiting."""
+        """Returns False if no task with that key was still waiting.
+
+        A key is free again once a worker has begun to publish its task.
+        """
         check_name("A schedule's key", key)
         return callers.in_draft(self._parts.runtime, session, partial(schedules.unschedule, key))
 

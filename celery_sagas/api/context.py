@@ -127,7 +127,9 @@ class Context:
     ) -> Timeout:
         """Have ``message`` given to this saga later. A pending ``name`` is rescheduled.
 
-        With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is cancelled.
+        The message is captured now. A time in the past fires promptly. A timeout is removed before
+        its handler runs, so that handler can request the same name again. With ``cron``, a rule
+        that holds in ``zone`` or in UTC, it repeats until it is cancelled.
         """
         timeouts = self._attempt.saga("request_timeout").timeouts
         once = times.when(at, delay)
@@ -179,9 +181,14 @@ class Context:
     ) -> str:
         """Run a Celery task, or start a child saga, and bring its outcome to the named methods.
 
-        Returns the task id. If the saga aborts after a success, ``undo`` runs with the result.
-        ``if_unknown`` says what an abort does about a call that never reported. With ``limit``,
-        the call waits for a place in that entry of ``sagas_limits``, and shares take turns.
+        Returns the task id, which the outcome carries too. A method's name is stored, so keep the
+        method while calls that name it are running. A result that does not fit ``on_success`` goes
+        to the failed list, and the task is not run again: fix the annotation or the body, and
+        retry.
+
+        If the saga aborts after a success, ``undo`` runs with the result, unless it is immutable.
+        ``if_unknown`` says what an abort does about a call that never reported. With ``limit``, the
+        call waits for a place in that entry of ``sagas_limits``, and shares take turns.
         """
         options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
         return self._attempt.saga("call").call(signature, on_success, on_failure, options)

@@ -70,7 +70,13 @@ def starts(
     attempts: int | None = None,
     time_limit: Delay | None = None,
 ) -> Any:
-    """Handle a message that starts the saga, or continues it if it is live."""
+    """Handle a message that starts the saga, or continues it if it is live.
+
+    The key is in the message's field of the same name, unless ``key`` names other fields or is a
+    function of the message, or ``header`` names a header. With a key of several fields, the header
+    fills the part that the message lacks. ``attempts`` and ``time_limit`` replace the settings for
+    this handler.
+    """
     ignore = _ignores("if_completed", if_completed, "restart")
     return _apply(
         Mark("starts", key, header, ignore, limits=Limits.checked(attempts, time_limit)), method
@@ -104,7 +110,8 @@ def handles(
 ) -> Any:
     """Handle a message for a live saga. With ``reply=True`` it takes only replies.
 
-    With ``by``, the message goes to every saga that holds its value in that lookup.
+    The other options are as for ``starts``. With ``by``, the message goes to every saga that holds
+    its value in that lookup, and ``key`` says where the message has that value.
     """
     ignore = _ignores("if_missing", if_missing, "wait")
     return _apply(
@@ -122,7 +129,7 @@ def on_timeout(
 def on_timeout(
     method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None
 ) -> Any:
-    """Handle a timeout, of exactly the annotated type, that this saga requested."""
+    """Handle a timeout that this saga requested, of exactly the annotated class or classes."""
     return _apply(Mark("on_timeout", limits=Limits.checked(attempts, time_limit)), method)
 
 
@@ -131,7 +138,10 @@ def on_not_found(method: _F, /) -> _F: ...
 @overload
 def on_not_found() -> Callable[[_F], _F]: ...
 def on_not_found(method: Any = None, /) -> Any:
-    """Mark a class method that takes the messages which found no live saga."""
+    """Mark a class method that takes the messages which found no live saga.
+
+    With no annotation, it takes all of them.
+    """
     return _apply(Mark("on_not_found"), method)
 
 

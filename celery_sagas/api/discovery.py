@@ -11,7 +11,7 @@ from celery_sagas.api.workflow import Workflow
 
 
 def sagas_in(module_name: str) -> Iterator[type[Saga]]:
-    """The sagas and workflows that a module or package defines, without those that are only bases."""
+    """The sagas and workflows that a module or package defines, apart from mere bases."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

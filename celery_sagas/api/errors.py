@@ -86,9 +86,9 @@ class BrokerUnavailable(SagasError):
 
 
 class ChangeRejected(SagasError):
-    """A timeout was not changed.
+    """A timeout or a saga was not changed.
 
-    ``reason`` is ``SagaNotFound``, ``TimeoutNotFound`` or ``VersionMismatch``.
+    ``reason`` is ``SagaNotFound``, ``TimeoutNotFound``, ``VersionMismatch`` or ``SagaNotLive``.
     """
 
     def __init__(self, reason: str, detail: str) -> None:

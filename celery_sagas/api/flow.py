@@ -126,6 +126,7 @@ class Flow:
         return self._run.random
 
     def uuid(self) -> UUID:
+        """A UUID that is the same each time this instance gets here."""
         return UUID(int=self._run.random.getrandbits(128), version=4)
 
     def changed(self, name: str) -> bool:
@@ -244,7 +245,11 @@ class Flow:
     @overload
     def first(self, *awaitables: Awaitable[_T]) -> Wait[_T]: ...
     def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
-        """The result that comes first. The others are withdrawn."""
+        """The result that comes first. The others are withdrawn.
+
+        A withdrawn timeout is cancelled and a child saga is aborted. A task that has been published
+        runs on.
+        """
         if not awaitables:
             raise InvalidArgument("flow.first was given nothing, so it would wait for ever.")
         return Wait(self._run, "first", None, parts=_parts("first", awaitables))
@@ -261,6 +266,7 @@ class Flow:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> None:
+        """As ``ctx.send``. It happens once, and is not awaited."""
         self._run.emit("send", message, to=to, at=at, delay=delay, headers=headers, expires=expires)
 
     def publish(
@@ -272,11 +278,13 @@ class Flow:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> None:
+        """As ``ctx.publish``. It happens once, and is not awaited."""
         self._run.emit("publish", message, at=at, delay=delay, headers=headers, expires=expires)
 
     def enqueue(
         self, signature: Signature, *, limit: str | None = None, share: object = None
     ) -> None:
+        """As ``ctx.enqueue``. It happens once, and is not awaited."""
         self._run.emit("enqueue", signature, limit=limit, share=share)
 
     def reply(self, message: Message, *, to: Message | None = None) -> None:

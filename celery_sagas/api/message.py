@@ -28,7 +28,12 @@ class TaskSucceeded(Message, Generic[_T]):
 
 
 class TaskFailed(Message):
-    """What ``on_failure`` of ``ctx.call`` receives."""
+    """What ``on_failure`` of ``ctx.call`` receives.
+
+    ``error`` is text for people. It has the exception and its traceback if the task's worker has
+    ``Sagas(app)``, with or without a database, and otherwise points to that worker's log. To branch
+    on an expected cause, such as a declined card, have the task return it as its result.
+    """
 
     task: str
     task_id: str

@@ -50,37 +50,67 @@ _Endpoints = Annotated[tuple[_Endpoint, ...], BeforeValidator(_several)]
 
 
 class Settings(BaseModel):
-    """Each field is the setting ``sagas_<field>``. Durations are in seconds."""
+    """Each field is the setting ``sagas_<field>``. Durations are seconds or a ``timedelta``.
+
+    They are read from the Celery configuration, so under a namespace they are ``CELERY_SAGAS_*``.
+    An unknown ``sagas_*`` key or a bad value stops a worker at start-up.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
+    # Names the queues `<endpoint>` and `<endpoint>.SagaTimeouts`. By default, the app's name.
     endpoint: _Endpoint
-    # Text or a SQLAlchemy URL. It holds a password, so it is never shown.
+    # A SQLAlchemy URL, which Django and Flask-SQLAlchemy can do without. Its password is not shown.
     database_url: Any = Field(default=None, repr=False)
+    # Which of Django's databases holds the sagas.
     database_alias: _Name = "default"
+    # Modules whose sagas and workflows are registered.
     modules: _Names = ()
+    # A message's name, to a list of endpoints.
     routes: Annotated[dict[_Name, _Endpoints], BeforeValidator(_by_name)] = {}
+    # Headers that pass from message to message.
     propagate_headers: _Names = ()
+    # Whether to publish the management protocol's reports.
     report_timeouts: bool = False
+    # Where reports go.
     report_queue: _Name = "Particular.ServiceControl"
+    # Which messages Flower is told of: "failed", "all" or "none".
     task_events: Literal["none", "failed", "all"] = "failed"
+    # A broker queue that also gets each failed message.
     error_queue: _Name | None = None
+    # Whether `-Q <endpoint>.SagaTimeouts` leaves the endpoint itself to other workers.
     satellite_only: bool = False
+    # Retries at once, in each round.
     immediate_retries: int = Field(default=2, ge=0, le=1000)
+    # The wait before each further round.
     retry_delays: Annotated[tuple[_Seconds, ...], BeforeValidator(_several)] = (10, 20, 30)
+    # Exception classes, or their dotted paths, that skip the retries.
     unrecoverable: Annotated[tuple[_ErrorClass, ...], BeforeValidator(_several)] = ()
+    # How long one attempt may take, or None for no limit.
     handler_time_limit: _Positive | None = 600
+    # How long before it is due a timeout gets its wake-up.
     eta_horizon: _Seconds = 5
+    # How often a dispatcher looks for work that no wake-up announced.
     poll_interval: _Positive = 0.25
+    # The most messages in one transaction, up to 1,000. With 1, batching is off.
     batch_size: int = Field(default=100, ge=1, le=1000)
+    # How long a message waits for its saga to start.
     early_wait: _Seconds = 3600
+    # How long history, ended sagas, answers and message ids are kept.
     retention: _Positive = 7 * 86_400
+    # How long a handler's transaction may run no SQL.
     idle_timeout: Annotated[_Seconds, Field(ge=1, le=86_400)] = 60
+    # The largest message, payload or state.
     max_bytes: int = Field(default=1024 * 1024, ge=1)
+    # With "full", the journal also keeps bodies and changed values.
     journal: Literal["events", "full"] = "events"
+    # A task that was lost with its worker runs again within about twice this.
     call_lease: Annotated[_Seconds, Field(ge=0.5, le=86_400)] = 30
+    # Queues, or "*", whose consumers all take leases. Only there is an unstarted task sent again.
     leased_queues: _Names = ()
+    # A name, to its `concurrency`, `rate` and `concurrency_per_share`.
     limits: Annotated[dict[_Name, Limit], BeforeValidator(lambda given: given or {})] = {}
+    # For tests: a message's name, to its longest wait. A time that an operator sets is kept.
     shorten: Annotated[dict[_Name, _Seconds], BeforeValidator(_by_name)] = {}
 
     @property

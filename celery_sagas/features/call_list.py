@@ -24,6 +24,8 @@ from celery_sagas.store.store import Store
 
 
 class CallList:
+    """``sagas.calls``. A change that cannot be made raises ``InvalidArgument``, with the cause."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 

@@ -21,7 +21,11 @@ from celery_sagas.store.store import Store
 
 
 class FailedList:
-    """An id is the message's own. If two sagas' shares of one message failed, it means both."""
+    """An id is the message's own. If two sagas' shares of one message failed, it means both.
+
+    Pass the entry itself to mean one. A failed timeout also stays in ``sagas.timeouts``, and its
+    entry here goes when it is moved or cancelled, or its saga ends.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

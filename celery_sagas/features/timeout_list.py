@@ -34,6 +34,12 @@ _TICK = timedelta(microseconds=1)
 
 
 class TimeoutList:
+    """``sagas.timeouts``. A change runs no handler. A refused one raises ``ChangeRejected``.
+
+    Each reschedule adds 1 to the version, so pass ``expected_version`` to change only what you saw.
+    ``actor``, ``reason`` and ``operation_id`` go in the history.
+    """
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 

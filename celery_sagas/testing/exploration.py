@@ -64,11 +64,22 @@ def explore(
 ) -> Exploration:
     """Run every ordering on a fresh harness, and raise for the shortest that breaks a check.
 
-    ``invariant`` is checked whenever no work is in flight, and ``at_end`` once everything has
-    happened. A check fails by raising, or by returning something false other than None. In each
-    ordering up to ``duplicates`` messages are sent again under a new id, up to ``retries`` handlers
-    are rolled back and rerun, and up to ``losses`` stubbed tasks run but die with their worker.
-    Past ``limit`` orderings, a sample is run.
+    Messages that handlers send to each other, and the answers of stubs, are reordered too.
+    Orderings that the guarantees rule out are skipped. Other keywords go to ``Harness``.
+
+    - ``setup`` runs first on each harness. Reset your own mocks there too.
+    - Each of ``messages`` is sent once.
+    - Each class in ``timeouts``, of a timeout or a delayed message, may fall due once for each
+      mention. Whatever is due sooner happens first. ``TaskFailed`` stands for a call's timeout.
+    - ``invariant`` is checked whenever no work is in flight, and ``at_end`` once everything has
+      happened. A check fails by raising, or by returning something false other than None. A
+      handler's exception is a failure too.
+    - Up to ``duplicates`` messages come again under a new id, as a repeated webhook does. Use 0 if
+      senders pass ``message_id=``.
+    - Up to ``retries`` handlers are rolled back and run again, which finds effects outside the
+      transaction. Up to ``losses`` stubbed tasks run, but die with their worker.
+    - Past ``limit`` orderings, a sample is run, chosen by ``seed``. The result says which it was.
+    - ``replay``, which the error gives, runs one ordering alone.
     """
     __tracebackhide__ = True
     _check_arguments(

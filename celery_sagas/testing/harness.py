@@ -30,11 +30,25 @@ _LINES_ON_FAILURE = 60
 
 
 class Harness:
-    """Runs saga classes, handler functions, or everything that a ``Sagas`` object has.
+    """Runs saga classes, workflows, handler functions, or all that a ``Sagas`` object has.
 
-    Inside ``with``, that object's own methods go to the harness. The database is in memory,
-    unless the test gives its SQLAlchemy ``session``, or a ``database`` URL or engine. Other
-    keywords are settings, such as ``sagas_retry_delays``.
+    Inside ``with``, that object's own methods go to the harness, and a command that nothing handles
+    or routes is an error. Given classes, a message that a handler sends needs no receiver. The
+    database is in memory, unless the test gives its SQLAlchemy ``session``, or the URL or engine of
+    a throwaway ``database``. Other keywords are settings, such as ``sagas_retry_delays``. Each
+    message has a transaction of its own, whatever ``sagas_batch_size`` is.
+
+    With ``session``, messages are handled when it commits. Handlers share its connection, so commit
+    before you advance, or its rollback undoes their work too. Missing saga tables are created
+    inside the transaction; on MySQL, call ``sagas.migrate()`` beforehand.
+
+    A handler's exception is raised into the test after the immediate retries. With
+    ``raise_errors=False``, the delayed retries follow as time advances, and then the failed list.
+    ``EndlessLoop`` is raised after ``max_steps`` messages in one call, or a tenth as many that each
+    cause the next with no time passing.
+
+    ``send``, ``publish``, ``ask``, ``find`` and ``instances`` are as on ``Sagas``, and ``sagas``
+    has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
     """
 
     def __init__(
@@ -101,6 +115,7 @@ class Harness:
 
     @property
     def now(self) -> datetime:
+        """The virtual clock. It starts at the present, unless ``now=`` was given."""
         return self._clock.now
 
     def advance(self, duration: times.Delay) -> None:
@@ -151,8 +166,10 @@ class Harness:
     ) -> None:
         """Answer waiting and future calls of a task, each that long ``after`` it was made.
 
-        A function given as ``returns`` is called with the task's arguments, and may raise.
-        A Celery task given there runs with the call's id, and its own retries happen at once.
+        ``task`` is a task or its name; a chain or chord counts as its last task. A function given
+        as ``returns`` is called with the task's arguments, and may raise. A Celery task given there
+        runs with the call's id, and its own retries happen at once. A later stub replaces an
+        earlier one, and a call with no stub waits.
         """
         __tracebackhide__ = True
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))
@@ -178,6 +195,7 @@ class Harness:
 
     @property
     def tasks(self) -> list[PublishedTask]:
+        """Enqueued and called tasks. To run one, give its arguments to the task's ``apply``."""
         return list(self._recorder.tasks)
 
     @property
@@ -190,6 +208,7 @@ class Harness:
 
     @property
     def reports(self) -> list[Report]:
+        """The reports of the management protocol that were published."""
         return list(self._recorder.reports)
 
     @property

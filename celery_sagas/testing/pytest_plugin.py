@@ -49,7 +49,11 @@ def saga_worker(request: pytest.FixtureRequest) -> Iterator[Callable[..., LocalW
 
 @pytest.fixture
 def saga_wait(request: pytest.FixtureRequest) -> Callable[..., Any]:
-    """``wait_until``, whose time-out shows the logs of this test's workers, in Docker or not."""
+    """Wait for a true value: ``saga_wait(condition, timeout=60, sagas=sagas)``.
+
+    A time-out shows the last outcome, failed messages, pending timeouts, and the logs of this
+    test's workers, including those of pytest-celery's ``celery_setup``.
+    """
     from celery_sagas.testing.waiting import wait_until
 
     def wait(condition: Callable[[], Any], what: str = "", **options: Any) -> Any:

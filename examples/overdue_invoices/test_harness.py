@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from examples.overdue_invoices.app import alert_accounts, sagas
+from examples.overdue_invoices.app import alert, alert_accounts
 from examples.overdue_invoices.saga import (
     InvoiceIssued,
     InvoiceOverdue,
@@ -10,17 +10,18 @@ from examples.overdue_invoices.saga import (
     OverdueInvoice,
     PaymentTermsChanged,
 )
+from examples.overdue_invoices.workflow import overdue_invoice
 
 DAY = timedelta(days=1)
 
 
-@pytest.fixture
-def harness(saga_harness):
-    return saga_harness(sagas)
+@pytest.fixture(params=[OverdueInvoice, overdue_invoice], ids=["class", "workflow"])
+def harness(saga_harness, request):
+    return saga_harness(request.param, alert)
 
 
 def issue(harness, country="DE"):
-    sagas.send(InvoiceIssued(number="A-1", due=harness.now + 30 * DAY, country=country))
+    harness.send(InvoiceIssued(number="A-1", due=harness.now + 30 * DAY, country=country))
 
 
 @pytest.mark.parametrize(("country", "days"), [("DE", 30), ("IT", 50)])
@@ -33,7 +34,7 @@ def test_an_unpaid_invoice_raises_an_alert_at_its_deadline(harness, country, day
 
     assert harness.messages(InvoiceOverdue) == [InvoiceOverdue(number="A-1")]
     assert [(task.name, task.args) for task in harness.tasks] == [(alert_accounts.name, ("A-1",))]
-    assert harness.state(OverdueInvoice, "A-1") is None
+    assert harness.instances.list(status="live") == []
 
 
 def test_a_paid_invoice_is_never_overdue(harness):
@@ -61,5 +62,5 @@ def test_a_payment_made_in_time_counts_though_the_workers_were_down(harness):
     with harness.outage(3 * DAY):
         harness.send(InvoicePaid(number="A-1"))
 
-    assert harness.state(OverdueInvoice, "A-1") is None
+    assert harness.instances.list(status="live") == []
     assert harness.messages(InvoiceOverdue) == []

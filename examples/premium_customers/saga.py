@@ -30,6 +30,12 @@ class OrderPriced(Message):
     price: Decimal
 
 
+def priced(order: OrderPlaced, recent_total: Decimal) -> OrderPriced:
+    rate = DISCOUNT if recent_total > THRESHOLD else Decimal(0)
+    discount = (order.amount * rate).quantize(CENT, ROUND_HALF_UP)
+    return OrderPriced(order=order.order, discount=discount, price=order.amount - discount)
+
+
 class PremiumCustomer(Saga, key="account"):
     """Sub-accounts may order at the same moment: an account handles one message at a time."""
 
@@ -38,10 +44,7 @@ class PremiumCustomer(Saga, key="account"):
 
     @starts
     def ordered(self, message: OrderPlaced, ctx: Context) -> None:
-        rate = DISCOUNT if self.total > THRESHOLD else Decimal(0)
-        discount = (message.amount * rate).quantize(CENT, ROUND_HALF_UP)
-        price = message.amount - discount
-        ctx.publish(OrderPriced(order=message.order, discount=discount, price=price))
+        ctx.publish(priced(message, self.total))
         self.total += message.amount
         ctx.request_timeout(OrderExpired(amount=message.amount), delay=WINDOW)
 

@@ -3,12 +3,13 @@ from decimal import Decimal
 
 import pytest
 
+from examples.premium_customers import workflow
 from examples.premium_customers.saga import OrderPlaced, OrderPriced, PremiumCustomer
 
 
-@pytest.fixture
-def harness(saga_harness):
-    return saga_harness(PremiumCustomer)
+@pytest.fixture(params=[PremiumCustomer, workflow.premium_customer], ids=["class", "workflow"])
+def harness(saga_harness, request):
+    return saga_harness(request.param)
 
 
 def price_of(harness, amount, account="acme"):
@@ -18,7 +19,7 @@ def price_of(harness, amount, account="acme"):
 
 @pytest.mark.parametrize(("total", "price"), [("300.00", 100), ("300.01", 90)])
 def test_the_discount_starts_past_300(harness, total, price):
-    harness.given(PremiumCustomer(account="acme", total=Decimal(total)))
+    price_of(harness, total)
 
     assert price_of(harness, 100) == price
 
@@ -38,5 +39,13 @@ def test_each_order_counts_for_30_days(harness):
     assert price_of(harness, 10) == 9
     harness.advance(timedelta(days=1))
 
-    assert harness.state(PremiumCustomer, "acme").total == 110
     assert price_of(harness, 10) == 10
+
+
+def test_a_busy_accounts_workflow_restarts_and_keeps_its_total(saga_harness, monkeypatch):
+    monkeypatch.setattr(workflow, "ORDERS_PER_RECORD", 2)
+    harness = saga_harness(workflow.premium_customer)
+
+    assert [price_of(harness, 100) for _ in range(6)] == [100, 100, 100, 100, 90, 90]
+    harness.advance(timedelta(days=30))
+    assert harness.instances.get(workflow.premium_customer, "acme").status == "completed"

@@ -99,7 +99,7 @@ def test_values_compare_as_keys_do(endpoint):
 def test_a_lookup_that_is_not_declared_is_refused(endpoint):
     with pytest.raises(DeclarationError, match='Did you mean "invoice"'):
         endpoint(approval(lookups=("invoce",)))
-    with pytest.raises(DeclarationError, match='has no lookup "invoice". It has "seen"'):
+    with pytest.raises(DeclarationError, match=r'has no lookup "invoice"\. It has "seen"'):
         endpoint(approval(lookups="seen"))
 
 

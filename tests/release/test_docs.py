@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from celery_sagas.api.settings import Settings
+from docs import make_reference
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,8 +59,10 @@ def test_the_pages_pass_mypy_strict_and_a_wrong_argument_does_not(tmp_path):
     assert errors[0].startswith('page_wrong.py:5: error: Argument "at"')
 
 
-def test_the_reference_lists_exactly_the_settings_that_exist():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `sagas_(\w+)`", reference, re.MULTILINE)) == set(
-        Settings.model_fields
-    )
+def test_the_reference_is_up_to_date():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "Run `make reference`."
+
+
+def test_the_reference_explains_each_setting():
+    explained = re.findall(r"(?m)^\| `sagas_(\w+)` \|.*\| \S.* \|$", make_reference.page())
+    assert explained == list(Settings.model_fields)

@@ -102,7 +102,9 @@ def pytest_runtest_makereport():
         for worker in (worker for site in open_sites for worker in site.workers):
             report.sections.append((f"Log of {worker!r}", worker.logs()[-20_000:]))
     # xdist cannot send half a surrogate pair, which some tests put in errors that are logged.
-    report.sections = [(n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections]
+    report.sections = [
+        (n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections
+    ]
     return report
 
 

@@ -1,0 +1,1 @@
+"""Short, complete answers to common needs. `docs/recipes.md` explains each."""
