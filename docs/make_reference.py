@@ -12,8 +12,9 @@ PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
 
 This page is generated from the source by `make reference`. Import these names from `celery_sagas`,
-unless a section says otherwise. In every call, `at` is an aware datetime, and `delay` is a `timedelta`
-or seconds. For a list's next page, pass its last item as `after`. Generated ids are lower-case UUIDs.
+unless a section says otherwise. In every call, `at` is an aware datetime, and `delay` is a
+`timedelta` or seconds. For a list's next page, pass its last item as `after`. Generated ids are
+lower-case UUIDs.
 """
 # What a Sagas object has, under the attribute that holds it.
 PARTS = {
@@ -64,7 +65,7 @@ def entry(module, path):
         # A decorated one is a fixture, whose parameters are not what its user passes.
         parts += ["" if found.decorators else f"`{signature(found)}`", text(found)]
     else:
-        made_by_users = found.name in "Sagas Client Abort Harness LocalWorker".split()
+        made_by_users = found.name in ("Sagas", "Client", "Abort", "Harness", "LocalWorker")
         parts += [f"`{found.name}{parameters(found['__init__'])}`" if made_by_users else ""]
         parts += [text(found), "\n".join(map(field, fields(found)))]
         methods = (each for each in public(found) if each.is_function)
