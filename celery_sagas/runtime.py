@@ -83,6 +83,19 @@ class Runtime(Setup):
             yield (store := self.store(connection))
             store.sql.flush()
 
+    @contextmanager
+    def at_once(self) -> Iterator[Store]:
+        """For a few writes that commit together, at the least cost. It never holds locks idly."""
+        if self.database.dialect.joins_statements(self.database.engine.dialect.driver):
+            with self.connect() as store:
+                yield store
+        else:
+            with (
+                self.transaction() as store,
+                store.sql.bounded(_LOCK_WAIT, self.settings.idle_timeout),
+            ):
+                yield store
+
     def transact(self, work: Callable[[Store], _T]) -> _T:
         """Do the work in a transaction of our own, again from its start after a deadlock."""
         for tries in range(1, _CONFLICT_TRIES):

@@ -55,6 +55,7 @@ class CallAddress(SagaAddress, TaskAddress):
     call: SagaId
     attempt: int
     keep_result: bool
+    forks: bool | None = None
 
 
 class _Parent(CallAddress):

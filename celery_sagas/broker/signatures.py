@@ -136,7 +136,10 @@ class CeleryTasks:
             canvases.add_headers(signature, passed)
         if report_to is None:
             return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
-        self._report(signature, report_to | {"task_id": task_id})
+        forks = any(part.subtask_type in ("group", "chord") for part in canvases.walk(signature))
+        self._report(
+            signature, report_to | {"task_id": task_id} | ({"forks": True} if forks else {})
+        )
         steps = {step.options["task_id"]: step for step in canvases.tasks(signature)}
         queues = sorted({self._check_route(step) for step in steps.values()})
         return PreparedTask(

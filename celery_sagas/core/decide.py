@@ -80,7 +80,9 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     if problem is not None:
         recovery.park(draft, but(row, attempts=row.attempts + 1), problem, None, routed.addresses)
         return
-    if ask and not attempt.is_open:
+    if ask and not (attempt.is_open or attempt.has_run):
+        asks.fail(draft, ask, "was not handled: it has no live saga.")
+    elif ask and not attempt.is_open:
         asks.conclude(draft, ask, "was handled")
     elif ask and attempt.has_run and row.message_id not in draft.answers:
         asks.answer(draft, ask, "begun")

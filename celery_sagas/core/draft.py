@@ -212,7 +212,9 @@ class Draft:
 
     def _note(self, note: fx.Note) -> None:
         address = Address(note.row.saga_type, note.row.key)
-        if note.row.expires_at is None and (saga := self.sagas.get(address)):
+        # What arrives during a pause must not spoil the edit that it was paused for.
+        counts = note.row.expires_at is None and note.row.event != "held"
+        if counts and (saga := self.sagas.get(address)):
             self._update(address, version=saga.version + 1)
 
     def _start(self, start: fx.Start) -> None:

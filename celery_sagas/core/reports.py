@@ -1,7 +1,8 @@
 """What a saga is told of its calls, and what parents and children tell each other.
 
 A call's address has "endpoint", "saga_type", "key", "saga_id", "call", "attempt", "task" and
-"task_id". It may also have "job", "limit" and "keep_result".
+"task_id". It may also have "job", "limit", "keep_result", and "forks" if some of its tasks run side
+by side.
 """
 
 from typing import Any
@@ -33,7 +34,14 @@ def success(address: ReplyTo, result: Any, exact: str, shapes: Any = None) -> Po
 
 def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
     """It is ``unknown`` if the task may have had its effect all the same."""
+    if goes_on_after_failure(address):
+        address = {name: value for name, value in address.items() if name != "job"}
     return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True} if unknown else {})
+
+
+def goes_on_after_failure(address: ReplyTo) -> bool:
+    """As in Celery, the other members of a chord still run. In a limit, they would have no place."""
+    return bool(address.get("forks")) and "limit" not in address
 
 
 def deadline(address: ReplyTo, error: str) -> MessageRow:

@@ -268,7 +268,7 @@ class LeaseRow:
 
     id: str
     job_id: str
-    status: Literal["free", "running", "done"] = "free"
+    status: Literal["free", "running", "done", "failed"] = "free"
     worker: str | None = None
     token: str | None = None
     # A worker renews this while it runs the task, or holds its message unstarted.

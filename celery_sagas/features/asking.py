@@ -82,7 +82,7 @@ class Question:
         if self._post.once:
             runtime.announce(runtime.transact(partial(runtime.drafting, self._send_once))[1])
         else:
-            with runtime.connect() as store:
+            with runtime.at_once() as store:
                 store.answers.open(self.id, self._token)
                 store.messages.add_now(row, in_lane(row))
             runtime.listener.committed(self._effects)

@@ -24,7 +24,7 @@ def erase(draft: Draft, store: Store, address: Address) -> int:
     outputs = {e["id"] for each in entries for e in each.details.get("effects", ()) if "id" in e}
     for call in search.calls(saga_ids):
         draft.extend([DeleteCall(call), *([EndJob(call.job_id)] if call.job_id else [])])
-    draft.extend(EndJob(job.id) for job in store.jobs.get([e for e in outputs if e.isascii()]))
+    draft.extend(map(EndJob, search.jobs(outputs)))
     left = 0
     for row in search.messages(address.key, outputs, saga_ids):
         sender = (row.meta.get("reply_to") or {}).get("saga_id")

@@ -8,8 +8,9 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core import crash, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import EndJob, Post
+from celery_sagas.core.effects import Post
 from celery_sagas.core.rows import MessageRow, StoredMessage
+from celery_sagas.core.writes import in_lane
 from celery_sagas.features import jobs, outbox
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -75,10 +76,18 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
 
 
 def _end(runtime: Runtime, address: ReplyTo, outcome: Callable[[], Post]) -> None:
-    if "call" in address:
-        _store(runtime, outcome())
-    else:
-        runtime.commit(lambda draft, _: draft.add(EndJob(address["job"])))
+    """It needs no draft: the outcome is ready at once, and its job ends with it."""
+    row = outcome().row if "call" in address else None
+    job = row.meta.get("job") if row else address["job"]
+    crash.reach("received", [row] if row else [])
+    with runtime.at_once() as store:
+        store.jobs.end([job] if job else [])
+        if row:
+            store.messages.add_now(row, in_lane(row))
+    crash.reach("stored", [row] if row else [])
+    if row or "limit" in address:
+        runtime.publisher.wake("limit" in address)
+    crash.reach("before_acknowledge", [row] if row else [])
 
 
 def _store(runtime: Runtime, post: Post) -> None:

@@ -40,11 +40,13 @@ class Permit(NamedTuple):
 
 
 def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
-    with runtime.connect() as store:
+    with runtime.at_once() as store:
         retries = store.jobs.take(run.lease, run.token, run.worker, run.retries, length)
         if retries is not None:
             return Permit("leased", retries)
         lease = next((e for e in store.jobs.leases([run.job_id]) if e.id == run.lease), None)
+        if lease is not None and lease.status == "failed":
+            return Permit("barred")
         if lease is not None:
             return Permit("done", 0, lease.result) if lease.status == "done" else Permit("busy")
         over = any(job.barred or job.status == "finished" for job in store.jobs.get([run.job_id]))
@@ -185,7 +187,7 @@ class _Recovery:
         if job.limit_name is None:
             self._store.jobs.update(job.id, status="loose", due_at=self._draft.now)
         else:
-            self._store.jobs.bar([job.id], self._draft.now)
+            self._store.jobs.bar([job.id])
 
     def _check_later(self, job: JobRow, checks: int, **values: Any) -> None:
         lease = timedelta(seconds=self._settings.call_lease)
@@ -196,7 +198,7 @@ class _Recovery:
 def _close_barred(draft: Draft, store: Store, job: JobRow, others: list[LeaseRow]) -> None:
     """An abort may be waiting for this job to stop, and would otherwise never hear of it."""
     if any(each.status == "running" for each in others):
-        store.jobs.bar([job.id], draft.now)
+        store.jobs.bar([job.id])
     elif address := job.meta["row"].get("report_to"):
         draft.add(failure(address, "The task stopped with no outcome.", unknown=True))
     else:

@@ -43,14 +43,18 @@ def publish_due(runtime: Runtime) -> bool:
         runtime.publisher.connect()
     except BrokerUnavailable:
         return False
-    rows = runtime.transact_in_worker(_claim)
+    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        rows = store.outbox.claim(_BATCH, _LEASE)
     if not rows:
         return False
     crash.reach("outbox_claimed", rows)
     turn = _Turn(runtime, rows)
     turn.publish()
     crash.reach("published", rows)
-    runtime.commit(turn.record)
+    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        store.outbox.forget(turn.confirmed)
+    if len(turn.confirmed) < len(rows):
+        runtime.commit(turn.record_the_rest)
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
 
@@ -91,17 +95,12 @@ def park_new(
     recovery.park(draft, but(stored, attempts=attempts), error, cause)
 
 
-def _claim(store: Store) -> list[StoredOutboxRow]:
-    now = store.now()
-    return store.outbox.claim(_BATCH, now, now + _LEASE)
-
-
 class _Turn:
     def __init__(self, runtime: Runtime, rows: list[StoredOutboxRow]) -> None:
         self._runtime = runtime
         self.untried = deque(rows)
         self.unconfirmed: StoredOutboxRow | None = None
-        self._confirmed: list[int] = []
+        self.confirmed: list[int] = []
         self._refused: list[tuple[StoredOutboxRow, Exception]] = []
 
     def publish(self) -> None:
@@ -116,13 +115,12 @@ class _Turn:
             except Exception as error:
                 self._refused.append((row, error))
             else:
-                self._confirmed.append(row.seq)
+                self.confirmed.append(row.seq)
 
-    def record(self, draft: Draft, store: Store) -> None:
-        store.outbox.delete(self._confirmed)
+    def record_the_rest(self, draft: Draft, store: Store) -> None:
         if self.untried:
             seqs = [row.seq for row in self.untried]
-            store.outbox.update(seqs, available_at=self.untried[0].available_at)
+            store.outbox.update(seqs, available_at=self.untried[0].due_at)
         if self.unconfirmed:
             # Behind the others, in case it is only this row's queue that is full.
             store.outbox.update([self.unconfirmed.seq], available_at=draft.now + _PAUSE)

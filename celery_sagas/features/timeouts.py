@@ -106,6 +106,10 @@ class SagaTimeouts:
         If it repeats, the handler finds the next occurrence pending. Missed ones are passed over.
         """
         self._set("triggered", row, None)
+        self.repeat(row)
+
+    def repeat(self, row: TimeoutRow) -> None:
+        """Request the occurrence after that one, if it repeats."""
         if row.cron and row.zone and row.occurs_at:
             draft = self._draft
             at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))

@@ -105,6 +105,18 @@ class JsonObject(TypeDecorator[dict[str, Any]]):
         return {} if value is None or value == "{}" else dict(json.loads(unescape(value)))
 
 
+class AsciiJson(JsonObject):
+    """For what must be stored whatever the connection's character set."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: dict[str, Any] | None, dialect: Dialect) -> str:
+        return json.dumps(value or {})
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> dict[str, Any]:
+        return dict(json.loads(value or "{}"))
+
+
 class UtcTime(TypeDecorator[datetime]):
     """An instant, stored as UTC with no zone, so that no connection setting can shift it."""
 

@@ -29,7 +29,7 @@ _GET = using(sa.select(*_COLUMNS).where(_THESE).order_by(_j.id), jobs)
 _LOCK, _LOCK_FREE = _GET.with_for_update(), _GET.with_for_update(skip_locked=True)
 _UPDATE = update_using(jobs).where(_THESE)
 _OPEN = _UPDATE.where(_j.status != "finished")
-_END = _OPEN.values(status="finished", due_at=MOMENT, body=b"", headers={}, meta={})
+_END = _OPEN.values(status="finished", due_at=NOW, body=b"", headers={}, meta={})
 _END_IF_IDLE = _END.where(~sa.exists().where(_l.job_id == _j.id))
 _DELETE = delete_using(jobs).where(_THESE)
 _DELETE_LEASES = delete_using(leases, "leases_job").where(_OF_JOBS)
@@ -77,7 +77,7 @@ _TAKE = Sweep(
         retries=sa.case((_l.retries < _RETRIES, _RETRIES), else_=_l.retries),
     ),
     using(sa.select(_l.id), leases)
-    .where(_l.id == sa.bindparam("lease"), _l.status != "done")
+    .where(_l.id == sa.bindparam("lease"), _l.status != "done", _l.status != "failed")
     .where(
         sa.or_(
             _MINE,
@@ -132,18 +132,18 @@ class Jobs(Part):
     def update(self, job_id: str, **values: Any) -> None:
         self._sql.do(_OPEN, ids=[job_id], **values)
 
-    def end(self, ids: Collection[str], now: datetime) -> None:
+    def end(self, ids: Collection[str]) -> None:
         """Leave only the mark by which later copies of the task know not to run."""
         if ids:
-            self._sql.do(_END, ids=sorted(ids), moment=now)
+            self._sql.do(_END, ids=sorted(ids))
             self._sql.do(_DELETE_LEASES, ids=sorted(ids))
 
-    def bar(self, ids: Collection[str], now: datetime) -> None:
+    def bar(self, ids: Collection[str]) -> None:
         """Let no more of their tasks start. Each keeps its place until none is running."""
         if ids:
             self._sql.do(_OPEN, ids=sorted(ids), barred=True)
             self._sql.do(_DELETE_UNUSED_LEASES, ids=sorted(ids))
-            self._sql.do(_END_IF_IDLE, ids=sorted(ids), moment=now)
+            self._sql.do(_END_IF_IDLE, ids=sorted(ids))
 
     def needing_attention(self, now: datetime, most: int) -> set[str]:
         """Those with a lease that has run out, and those whose next check is due."""

@@ -40,10 +40,13 @@ def _finding(index: str, *conditions: Any) -> sa.Select[Any]:
 _ADD_NOW = (
     sa.insert(messages)
     .values(endpoint=ENDPOINT, ordered_at=NOW, available_at=NOW)
-    .values(routed=sa.false(), held=sa.false(), announced=sa.true())
+    .values(held=sa.false(), announced=sa.true())
     .inline()
 )
-_NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "lane", "key_hash")
+_NOW_FIELDS = (
+    *("message_id", "kind", "type", "body", "headers", "meta", "lane", "key_hash"),
+    *("routed", "saga_type", "key", "saga_id"),
+)
 
 UNLEASED = sa.or_(_m.leased_until.is_(None), _m.leased_until <= NOW)
 STEPPED_BACK = sa.and_(_m.held == sa.false(), _m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0)
@@ -109,7 +112,7 @@ class Messages(Part):
         self._sql.insert(messages, rows)
 
     def add_now(self, row: MessageRow, lane: int) -> None:
-        """Store one unaddressed message as ready, without first asking the time."""
+        """Store one message as ready, without first asking the time."""
         self._sql.do(
             _ADD_NOW, **{name: getattr(row, name) for name in _NOW_FIELDS} | {"lane": lane}
         )

@@ -1,26 +1,36 @@
 """Rows that wait for the broker."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_sagas.core.rows import OutboxRow, StoredOutboxRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, MOMENT, MOST, among, delete_using, update_using, using
+from celery_sagas.store.sql import (
+    ENDPOINT,
+    LATER,
+    MOST,
+    NOW,
+    Sweep,
+    among,
+    delete_using,
+    update_using,
+    using,
+)
 from celery_sagas.store.tables import outbox
 
 _o = outbox.c
 _THESE = among(_o.seq, "seqs")
-_DUE = using(
-    sa.select(*columns_of(outbox, StoredOutboxRow))
-    .where(_o.endpoint == ENDPOINT, _o.available_at <= MOMENT)
+_CLAIM = Sweep(
+    update_using(outbox).values(available_at=LATER, key=None),
+    using(sa.select(_o.seq), outbox, "outbox_available")
+    .where(_o.endpoint == ENDPOINT, _o.available_at <= NOW)
     .order_by(_o.available_at, _o.seq)
     .limit(MOST)
     .with_for_update(skip_locked=True),
-    outbox,
-    "outbox_available",
+    *columns_of(outbox, StoredOutboxRow),
 )
 _UPDATE = update_using(outbox).where(_THESE)
 _DELETE = delete_using(outbox).where(_THESE)
@@ -37,11 +47,17 @@ class Outbox(Part):
         if gone := [key for key, row in keyed.items() if row is None]:
             self._sql.do(_UNSCHEDULE, keys=gone)
 
-    def claim(self, most: int, now: datetime, until: datetime) -> list[StoredOutboxRow]:
+    def claim(self, most: int, lease: timedelta) -> list[StoredOutboxRow]:
         """Lease the oldest due rows. They give up their keys: it is too late to move them."""
-        rows = rows_as(StoredOutboxRow, self._sql.ask(_DUE, moment=now, most=most))
-        self.update([row.seq for row in rows], available_at=until, key=None)
-        return rows
+        rows = rows_as(
+            StoredOutboxRow, self._sql.sweep(_CLAIM, most=most, **self._sql.after(lease))
+        )
+        return sorted(rows, key=lambda row: (row.due_at, row.seq))
+
+    def forget(self, seqs: Collection[int]) -> None:
+        """As ``delete``, at less cost, since it does not count them."""
+        if seqs:
+            self._sql.do(_DELETE, seqs=list(seqs))
 
     def update(self, seqs: Collection[int], **values: Any) -> None:
         if seqs:

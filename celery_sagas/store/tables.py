@@ -5,7 +5,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.limits import MAX_ENDPOINT
-from celery_sagas.store.columns import Bytes, JsonObject, LongText, Name, Serial, Token, UtcTime
+from celery_sagas.store.columns import (
+    AsciiJson,
+    Bytes,
+    JsonObject,
+    LongText,
+    Name,
+    Serial,
+    Token,
+    UtcTime,
+)
 
 PREFIX = "celery_sagas_"
 VERSION_TABLE = PREFIX + "version"
@@ -346,7 +355,7 @@ journal = _table(
     sa.Column("type", Name()),
     sa.Column("message_id", Name()),
     sa.Column("body", Bytes),
-    _required("details", JsonObject),
+    _required("details", AsciiJson),
     sa.Column("expires_at", UtcTime),
     _index("journal_key", "key", "seq"),
     _index("journal_expires", "endpoint", "expires_at", having="expires_at"),

@@ -11,7 +11,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.testing.driver import EndlessLoop
 from celery_sagas.testing.harness import Harness
-from celery_sagas.testing.moves import RETRIED, Moves, Overtaking
+from celery_sagas.testing.moves import LOST, RETRIED, Moves, Overtaking
 from celery_sagas.testing.parts import Part
 
 Check = Callable[[Harness], object]
@@ -240,7 +240,7 @@ class _Scenario:
 
 
 def _length(ordering: Iterable[str]) -> int:
-    return sum(2 if step.endswith(RETRIED) else 1 for step in ordering)
+    return sum(2 if step.endswith(RETRIED) or LOST in step else 1 for step in ordering)
 
 
 def _check_arguments(

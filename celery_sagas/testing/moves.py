@@ -17,7 +17,7 @@ from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer
 
-RETRIED = ", retried"
+RETRIED, LOST = ", retried", " runs and is lost"
 
 
 class Move(NamedTuple):
@@ -77,9 +77,7 @@ class Moves:
         for answer in self._driver.stubs.answers():
             yield Move(f"{answer.task.name} answers", partial(self._answer, answer), "due")
             if self._losses and "call" in answer.address:
-                yield Move(
-                    f"{answer.task.name} runs and is lost", partial(self._lose, answer), "extra"
-                )
+                yield Move(answer.task.name + LOST, partial(self._lose, answer), "extra")
         if at is not None:
             yield Move("a limit's rate allows more", partial(self._driver.move_to, at), "due")
 

@@ -65,7 +65,7 @@ class Keeper:
 
     def check_in(self, life: float | None = None) -> None:
         queues = {"queues": sorted(self._app.amqp.queues.consume_from)}
-        with self._runtime.connect() as store:
+        with self._runtime.at_once() as store:
             now, life = store.now(), self._beat * _MISSES if life is None else life
             times = now, now + timedelta(seconds=life)
             store.jobs.check_in(
@@ -78,7 +78,7 @@ class Keeper:
         with suppress(Exception):
             if self._leases.reached:
                 self._bury()
-                with self._runtime.connect() as store:
+                with self._runtime.at_once() as store:
                     store.jobs.let_go(self._hostname, sorted(self._marked))
                 self.check_in(0)
         self._runtime.database.release()
@@ -97,7 +97,7 @@ class Keeper:
         else:
             running, held = set(), held - self._marked
         if running or held:
-            with self._runtime.connect() as store:
+            with self._runtime.at_once() as store:
                 length = timedelta(seconds=self._lease)
                 store.jobs.extend(self._hostname, sorted(running), sorted(held), length)
         self._marked = held if is_beat else self._marked | held

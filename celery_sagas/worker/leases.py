@@ -22,7 +22,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker import callbacks, exact, patches
 from celery_sagas.broker.signatures import SUCCEEDED_TASK, result_serializer
-from celery_sagas.core import crash
+from celery_sagas.core import crash, reports
 from celery_sagas.core.recovery import logger, summary
 from celery_sagas.features import inbox, jobs, outbox
 from celery_sagas.runtime import Runtime
@@ -142,6 +142,8 @@ class Leases:
                 jobs.leave(runtime, run, **self._memory(runtime, retval, serializer))
         elif state == states.FAILURE:
             inbox.accept_failure(runtime, address, _describe(retval))
+            if reports.goes_on_after_failure(address):
+                jobs.leave(runtime, run, loose=True, status="failed")
         elif state == states.RETRY:
             when = getattr(retval, "when", None) or 0
             wait = when - utc_now() if isinstance(when, datetime) else timedelta(seconds=when)

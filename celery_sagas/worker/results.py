@@ -1,6 +1,5 @@
 """Storing what a called task returned."""
 
-from contextlib import suppress
 from typing import Any
 
 from celery_sagas.api import results
@@ -30,10 +29,8 @@ def accept_result(
         inbox.accept_success(runtime, address, None, "null")
         return
     most = largest_kept(runtime.settings.max_bytes)
-    if not is_delivered:
-        with suppress(*exact.ERRORS):
-            result = exact.delivered(result, serializer)
     try:
+        result = result if is_delivered else exact.delivered(result, serializer)
         for_undo = exact.dumps(app, result, serializer) if address["keep_result"] else b"null"
         data, shapes = results.split(result)
         if (size := max(len(for_undo), len(plain_json(data)))) > most:

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_sagas import AskFailed, AskTimeout, InvalidArgument, Message, Rejected, Unrecoverable
-from tests.engine.parts import Note, Open, collector, diary
+from tests.engine.parts import Close, Note, Open, collector, diary
 from tests.support import wait_until
 
 
@@ -105,6 +105,12 @@ def test_a_timeouts_handler_cannot_reject(endpoint):
 def test_the_asker_hears_at_once_that_there_will_be_no_reply(e, text, why):
     with pytest.raises(AskFailed, match=why):
         ask(e, text)
+
+
+def test_a_question_for_a_saga_that_has_ended_fails(e):
+    e.run(Close())
+    with pytest.raises(AskFailed, match="no live saga"):
+        served(e, lambda: e.ask(Note()))
 
 
 @pytest.mark.parametrize("key", ["k", "unstarted"])

@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery import signature
 
-from celery_sagas import InvalidArgument, NotFound, local_time
+from celery_sagas import InvalidArgument, NotFound, Unrecoverable, local_time
 from celery_sagas.api.cron import Cron
-from tests.engine.parts import Note, Open, Ring, diary
+from tests.engine.parts import Note, Open, Ring, diary, fails
 
 BERLIN = ZoneInfo("Europe/Berlin")
 
@@ -49,6 +49,14 @@ def test_moving_an_occurrence_moves_only_that_one_and_asking_again_changes_nothi
     e.run(Note())
     assert e.timeouts.list() == [moved] and moved.cron == "0 9 * * MON"
     e.advance(60)
+    assert due(e) == [utc(2031, 3, 31, 7)]
+
+
+def test_discarding_a_failed_occurrence_keeps_the_rule(endpoint):
+    e = endpoint(diary(on_open=weekly, on_ring=fails(1, Unrecoverable)))
+    e.now = utc(2031, 3, 22)
+    e.run(Open()), e.advance(days=3)
+    e.failed.discard(e.failed.list()[0])
     assert due(e) == [utc(2031, 3, 31, 7)]
 
 

@@ -3,9 +3,17 @@
 import json
 
 import pytest
+import sqlalchemy as sa
 from celery import signature
 
-from celery_sagas import BrokerUnavailable, ChangeRejected, InvalidArgument, NotFound, Unrecoverable
+from celery_sagas import (
+    BrokerUnavailable,
+    ChangeRejected,
+    InvalidArgument,
+    NotFound,
+    Rejected,
+    Unrecoverable,
+)
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.times import UTC, duration
 from celery_sagas.core import writes
@@ -13,6 +21,7 @@ from celery_sagas.features import inbox
 from celery_sagas.store import journal
 from celery_sagas.store.tables import metadata
 from tests.engine.parts import Close, Note, Open, Rang, Ring, collector, diary, fails
+from tests.support.driven import Driven
 
 WHO = {"actor": "ann", "reason": "ticket 7"}
 
@@ -142,7 +151,8 @@ def test_ending_a_paused_saga_with_its_undos_or_without(endpoint, act, tasks):
 def test_an_edit_is_validated_and_applies_to_the_version_that_was_seen(endpoint):
     e = endpoint(cls := diary(), journal="full")
     e.run(Open())
-    seen = e.instances.get(cls, "k")
+    seen = e.instances.pause(cls, "k")
+    e.run(Note())
     edited = e.instances.edit(cls, "k", state={"seen": ["x"]}, expected_version=seen.version, **WHO)
     assert edited.state.seen == e.state(cls, "k").seen == ["x"]
     assert e.instances.journal(cls, "k")[-1].changes == {"seen": ["x"]}
@@ -217,3 +227,17 @@ def test_erasing_leaves_the_marker_in_no_table(endpoint):
     assert [(each.event, each.actor) for each in e.instances.journal(Indexed, "k")] == [
         ("erased", "ann")
     ]
+
+
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
+def test_the_journal_takes_text_that_the_connection_cannot_carry(url):
+    def picky(saga, message, ctx):
+        if len(saga.seen) > 2:
+            raise Rejected(message.text)
+
+    narrow = sa.make_url(url).update_query_dict({"charset": "utf8mb3"})
+    e = Driven(narrow, cls := diary(on_note=picky), journal="full")
+    e.run(Open(), *[Note(text="\N{PILE OF POO}")] * 2)
+    _, handled, rejected = e.instances.journal(cls, "k")
+    assert handled.changes["seen"][1] == rejected.reason == "\N{PILE OF POO}"
+    e.close()

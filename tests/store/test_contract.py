@@ -228,9 +228,10 @@ def test_the_outbox_replaces_a_pending_key_and_leases_what_is_due(runtime):
         assert store.lock_schedule("j")
         store.outbox.add([], {"k": outgoing("new", "k", 5), "j": None})
         assert not store.lock_schedule("j")
-        claimed = store.outbox.claim(10, at(9), at(20))
+        set_clock(store, 9)
+        claimed = store.outbox.claim(10, SECOND)
         assert ids(claimed) == ["a", "b", "new"]
-        assert (store.outbox.claim(10, at(9), at(20)), store.lock_schedule("k")) == ([], False)
+        assert (store.outbox.claim(10, SECOND), store.lock_schedule("k")) == ([], False)
         assert store.outbox.delete([each.seq for each in claimed]) == 3
 
 

@@ -97,7 +97,8 @@ def analyse(driven):
 def assert_level(cost, size, slack=1.1):
     small, large = cost(size), cost(10 * size)
     print(f"{small} at {size}, {large} at {10 * size}")
-    assert 0 < large <= slack * small
+    # An index that is one level deeper costs one block more.
+    assert 0 < large <= slack * small + 1
 
 
 @pytest.mark.parametrize("kind", DATABASES)
@@ -109,9 +110,11 @@ def test_an_outcome_does_not_read_its_sagas_other_deadlines(endpoint, kind):
             loop.step()
             deadline = driven.rows("messages")[outstanding // 2]
             saga = {"saga_type": deadline.saga_type, "key": "1", "saga_id": deadline.saga_id}
-            address = saga | deadline.meta | {"task": "work", "keep_result": False}
+            address = (
+                saga | deadline.meta | {"task": "work", "task_id": new_id(), "keep_result": False}
+            )
             analyse(driven)
-            inbox.accept_success(driven.runtime, address, new_id(), None, "null")
+            inbox.accept_success(driven.runtime, address, None, "null")
             found = cost_of(driven.runtime, loop.step)
             assert driven.state(Grown, 1).handled == 1
             assert len(driven.rows("messages")) == outstanding - 1

@@ -14,6 +14,7 @@ from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.faults import fault_of
 from tests.store.rows import (
+    SECOND,
     T0,
     at,
     call,
@@ -22,6 +23,7 @@ from tests.store.rows import (
     message,
     on_servers,
     outgoing,
+    set_clock,
     stored,
     timeout,
 )
@@ -58,7 +60,9 @@ def test_load_gives_the_rows_still_ours_their_sagas_and_what_their_inputs_name(r
         taken, mine = claim(store)
         claim(store, "thief", most=1, now=101)
     inputs = [Fired(HERE, None, each) for each in (due.id, gone)]
-    inputs += [Outcome(HERE, None, each, 1, True, False, b"", None) for each in (running.id, gone)]
+    inputs += [
+        Outcome(HERE, None, each, 1, True, False, False, b"", None) for each in (running.id, gone)
+    ]
     batch = [Routed(taken, [], [ELSEWHERE], []), Routed(mine, inputs, [HERE], [])]
     with runtime.transaction() as store, store.sql.bounded(1, 60):
         before = store.now()
@@ -134,7 +138,8 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
         assert store.history.of_timeout(first.id) == [change]
         assert store.timeouts_of([saga.id], None) == [moved]
         assert store.calls_of(saga.id, ["running"], None) == [kept]
-        assert ids(store.outbox.claim(10, at(9), at(10))) == ["task", "keyed"]
+        set_clock(store, 9)
+        assert ids(store.outbox.claim(10, SECOND)) == ["task", "keyed"]
 
 
 def test_write_finishes_hands_back_and_keeps_claimed_rows(runtime):

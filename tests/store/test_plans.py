@@ -57,7 +57,6 @@ STEPS = {
     "end timeouts": lambda store: store.timeouts.end(IDS, NOW),
     "get calls": lambda store: store.calls.get(IDS),
     "newest call": lambda store: store.calls_of("s", ["running"], 1),
-    "outbox": lambda store: store.outbox.claim(BATCH, NOW, LATER),
     "lock schedule": lambda store: store.lock_schedule("k1"),
     "unschedule": lambda store: store.outbox.add([], {"k1": None}),
     "survey": lambda store: store.upkeep.survey(),
@@ -79,6 +78,7 @@ QUEUE_STEPS = {
         [QUIET_LANE], NOW, SEQS, BATCH
     ),
     "hinted": lambda store: store.order.older("hinted", HASHES, NOW, SEQS, BATCH),
+    "outbox": lambda store: store.outbox.claim(BATCH, NO_LEASE),
     "waiting": lambda store: store.order.older("waiting", KEYS, NOW, SEQS, BATCH),
     "named": lambda store: store.order.older("named", KEYS, NOW, SEQS, BATCH),
     "earlier timeouts": lambda store: store.order.earlier_timeouts(IDS, NOW, []),

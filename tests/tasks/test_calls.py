@@ -94,10 +94,11 @@ def test_an_unhandled_failure_is_parked_and_retrying_runs_the_task_again(job):
 
 
 def test_silence_becomes_a_failure(shop, job):
-    job.call(shop.app.signature("nobody_has_this"), on_failure="failed", timeout=0.2)
+    job.call(job.work("book", waits_for="late"), on_failure="failed", timeout=0.2)
 
     (failure,) = job.wait_for("failures")
-    assert (failure.timed_out, failure.task) == (True, "nobody_has_this")
+    assert (failure.timed_out, failure.task) == (True, "work")
+    job.open("late")
 
 
 def test_an_outcome_in_time_removes_the_deadline(shop, job):

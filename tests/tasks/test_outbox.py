@@ -43,9 +43,7 @@ def published(site, queue=None):
 def waits(site):
     """Whole hours until each outbox row is due."""
     now = datetime.now(timezone.utc)
-    with site.sagas._parts.runtime.transaction() as store:
-        rows = store.outbox.claim(100, now + timedelta(days=999), now + timedelta(days=999))
-    return [round((row.available_at - now) / timedelta(hours=1)) for row in rows]
+    return [round((each.due_at - now) / timedelta(hours=1)) for each in site.sagas.schedules.list()]
 
 
 def test_routes_options_and_argument_types_are_kept(start, broker_url, new_endpoint):

@@ -102,6 +102,11 @@ class Sql(ABC):
         """The same, for a statement with no result."""
         self.execute(statement, **parameters)
 
+    @staticmethod
+    def joins_statements(driver: str) -> bool:
+        """Whether statements that are kept back go as one, and so commit together."""
+        return False
+
     def flush(self) -> None:
         """Send what ``ask`` and ``do`` have kept back."""
 

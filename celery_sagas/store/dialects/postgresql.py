@@ -78,7 +78,7 @@ class PostgreSql(Sql):
     ) -> None:
         super().__init__(connection, endpoint, clock, own=own, schema=schema)
         # A caller's connection may have any driver, and listeners that expect its statements.
-        scripted = own and connection.dialect.driver in ("psycopg", "psycopg2")
+        scripted = own and self.joins_statements(connection.dialect.driver)
         self._script = Script(connection) if scripted else None
         self._seal = ""
         self._marked: bool | None = None
@@ -97,6 +97,10 @@ class PostgreSql(Sql):
         else:
             compiled = template(statement, tuple(parameters), self.schema)
             self._script.add(compiled.text(self._complete(parameters)))
+
+    @staticmethod
+    def joins_statements(driver: str) -> bool:
+        return driver in ("psycopg", "psycopg2")
 
     def flush(self) -> None:
         if self._script is not None:

@@ -9,7 +9,7 @@ from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, CallRow, SagaRow, StoredMessage, StoredOutboxRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here
-from celery_sagas.store.tables import calls, history, messages, outbox, sagas, waits
+from celery_sagas.store.tables import calls, history, jobs, messages, outbox, sagas, waits
 
 _s, _h, _m, _o, _c = sagas.c, history.c, messages.c, outbox.c, calls.c
 # Format 1 tells of an abort only in the history.
@@ -74,6 +74,13 @@ class InstanceSearch(Part):
             _o.endpoint == ENDPOINT, wanted
         )
         return rows_as(StoredOutboxRow, self._sql.execute(select, ids=list(ids)))
+
+    def jobs(self, ids: Collection[str]) -> list[str]:
+        """Those with these ids, and those of calls with these ids."""
+        wanted = sa.or_(among(jobs.c.id, "ids"), among(jobs.c.call_id, "of_calls"))
+        select = sa.select(jobs.c.id).where(jobs.c.endpoint == ENDPOINT, wanted)
+        ours = [each for each in ids if each.isascii() and each.isprintable()]
+        return list(self._sql.execute(select, ids=ours, of_calls=ours).scalars())
 
     def calls(self, saga_ids: Collection[str]) -> list[CallRow]:
         select = sa.select(*columns_of(calls, CallRow)).where(

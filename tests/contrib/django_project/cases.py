@@ -17,7 +17,7 @@ from django.http import JsonResponse
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.urls import path
 
-from celery_sagas import ChangeRejected, InvalidArgument, signals
+from celery_sagas import ChangeRejected, InvalidArgument, Unrecoverable, signals
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.testing import SagaTestMixin
 from celery_sagas.store import liveness
@@ -28,6 +28,8 @@ from tests.contrib.django_project.depot.sagas import (
     ENDINGS,
     Opened,
     Parcel,
+    Weigh,
+    Weighed,
     Write,
     attempts,
     cut_connection,
@@ -332,6 +334,16 @@ class VirtualTime(SagaTestMixin, TestCase):
     @with_urls
     async def test_an_async_views_messages_are_handled_at_once(self):
         assert (await self.async_client.post("/parcels/")).json() == {"started": True}
+
+    def test_a_workflows_steps_use_the_orm_and_its_own_code_may_not(self):
+        assert sagas.ask(Weigh(number="1"), Weighed).entries == 1
+        assert entries() == hooks[-1:] == ["once"] and "twice" not in hooks
+        with self.assertRaisesRegex(Unrecoverable, "used SQL"):
+            sagas.send(Weigh(number="2", directly=True))
+
+    def test_asking_inside_a_block_is_refused(self):
+        with self.assertRaisesRegex(InvalidArgument, "non_atomic_requests"), transaction.atomic():
+            sagas.ask(Weigh(number="1"), Weighed)
 
     def test_a_handlers_error_reaches_the_test(self):
         with self.assertRaisesRegex(RuntimeError, "on purpose"):

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from celery import shared_task
 from django.db import IntegrityError, connection, connections, transaction
 
-from celery_sagas import Context, Message, Saga, on_timeout, starts
+from celery_sagas import Context, Flow, Message, Saga, on_timeout, starts
 from celery_sagas.contrib.django import sagas
 from tests.contrib.django_project.depot.models import Entry
 
@@ -121,3 +121,30 @@ def note_session(message: NoteSession, ctx: Context) -> None:
 @shared_task(name="depot.note_session")
 def note_a_tasks_session():
     Entry.objects.create(text=f"task {session_id()}")
+
+
+class Weigh(Message):
+    number: str
+    directly: bool = False
+
+
+class Weighed(Message):
+    entries: int
+
+
+def weigh(ctx: Context, text: str) -> int:
+    Entry.objects.create(text=text)
+    transaction.on_commit(partial(hooks.append, text))
+    if text == "twice":
+        Entry.objects.create(text=text)
+    return Entry.objects.count()
+
+
+@sagas.workflow(key="number")
+async def weighing(flow: Flow, message: Weigh) -> None:
+    if message.directly:
+        Entry.objects.count()
+    with suppress(IntegrityError):
+        await flow.step(weigh, "twice")
+    await flow.sleep(1)
+    flow.reply(Weighed(entries=await flow.step(weigh, "once")))
