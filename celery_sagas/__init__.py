@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
     from celery_sagas.api.times import local_time
-    from celery_sagas.api.workflow import Workflow, workflow
+    from celery_sagas.api.workflow import ReceiveTimeout, Sleep, Workflow, workflow
     from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
 
@@ -56,12 +56,14 @@ __all__ = [
     "Message",
     "NotFound",
     "NotIndexed",
+    "ReceiveTimeout",
     "Rejected",
     "Saga",
     "Sagas",
     "SagasError",
     "ScheduledTask",
     "SchemaError",
+    "Sleep",
     "SleepCancelled",
     "TaskFailed",
     "TaskSucceeded",
@@ -101,7 +103,7 @@ _MODULES = {
     "api.cron": ("ScheduledTask",),
     "api.flow": ("Abort", "CallFailed", "Flow", "SleepCancelled"),
     "api.instances": ("Instance", "JournalEntry"),
-    "api.workflow": ("Workflow", "workflow"),
+    "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
     "api.failures": ("FailedMessage",),
     "api.history": ("Change",),
     "api.message": ("Message", "TaskFailed", "TaskSucceeded"),

@@ -18,6 +18,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Signature
+from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.features.asking import Question
 
 if TYPE_CHECKING:
@@ -123,7 +124,11 @@ class AsyncSagas:
         """Returns False if no task with that key was still waiting."""
         return await self._twin("unschedule", locals())
 
-    async def state(self, cls: type[_S], key: object) -> _S | None:
+    @overload
+    async def state(self, cls: type[_S], key: object) -> _S | None: ...
+    @overload
+    async def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    async def state(self, cls: Any, key: object) -> Saga | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
         return await self._twin("state", locals())
 

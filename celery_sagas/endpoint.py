@@ -21,7 +21,7 @@ from celery_sagas.api.registry import Middleware
 from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
-from celery_sagas.api.workflow import Receives, Workflow, workflow
+from celery_sagas.api.workflow import Receives, Workflow, WorkflowState, workflow
 from celery_sagas.assembly import Assembly
 from celery_sagas.features import callers, lookups, naming, schedules
 from celery_sagas.features.asking import Question
@@ -324,9 +324,13 @@ class Sagas:
 
     # Looking and operating
 
-    def state(self, cls: type[_S], key: object) -> _S | None:
+    @overload
+    def state(self, cls: type[_S], key: object) -> _S | None: ...
+    @overload
+    def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    def state(self, cls: Any, key: object) -> Saga | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
-        return cast("_S | None", callers.state(self._parts.runtime, saga_class(cls), key))
+        return callers.state(self._parts.runtime, saga_class(cls), key)
 
     def find(
         self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
@@ -339,7 +343,9 @@ class Sagas:
             "list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after)
         )
 
-    def reindex(self, cls: type[Saga], *, progress: Callable[[int], None] | None = None) -> int:
+    def reindex(
+        self, cls: type[Saga] | Workflow[Any, Any], *, progress: Callable[[int], None] | None = None
+    ) -> int:
         """Put a type's live instances in its lookups, and return how many. It can be resumed."""
         runtime = self._parts.runtime
         saga = naming.definition(runtime.registry, saga_class(cls))

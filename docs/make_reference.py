@@ -28,7 +28,7 @@ PARTS = {
 SECTIONS = {
     "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Workflow local_time",
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
-    "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed",
+    "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Values": "Timeout ScheduledTask Call api.calls.CallStatus Instance JournalEntry FailedMessage "
     "api.failures.Kind Change api.history.Event",
 }

@@ -15,7 +15,7 @@ CallStatus = Literal[
     "waiting",  # for a place in its limit
     "queued",  # published, and not known to have started
     "running",
-    "failed",  # its failure is in the failed list
+    "failed",  # its outcome is in the failed list
     "given_up",  # its saga has gone on, but would still undo a late success
     "succeeded",  # and kept for its undo
     "undoing",

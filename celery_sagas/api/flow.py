@@ -70,6 +70,9 @@ class Run(Protocol):
 
     def changed(self, name: str) -> bool: ...
 
+    def unwinds(self) -> bool:
+        """Whether an await in a dropped instance should still raise, to get out of the code."""
+
     def forget(self, wait: Wait[Any]) -> None: ...
 
 
@@ -85,7 +88,7 @@ class Wait(Generic[_T]):
         self.is_awaited = False
 
     def __await__(self) -> Generator[Any, Any, _T]:
-        if not self._run.is_active:
+        if not self._run.is_active and self._run.unwinds():
             # A finally block, run as the instance is dropped from memory.
             raise GeneratorExit
         result: _T = yield self
@@ -216,6 +219,11 @@ class Flow:
 
         Its result is kept as the type that it is annotated with. If it raises, it is rolled back.
         """
+        if not callable(function) or hasattr(function, "apply_async"):
+            raise InvalidArgument(
+                "flow.step takes a plain function, and then its arguments: flow.step(save, order). "
+                "A Celery task goes to flow.call(task.s(...))."
+            )
         label = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         check_synchronous(f"The step {label}", function)
         return Wait(self._run, "step", label, function=function, args=args, kwargs=kwargs)
@@ -242,6 +250,10 @@ class Flow:
     def first(
         self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], /
     ) -> Wait[_A | _B | _C]: ...
+    @overload
+    def first(
+        self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], d: Awaitable[_D], /
+    ) -> Wait[_A | _B | _C | _D]: ...
     @overload
     def first(self, *awaitables: Awaitable[_T]) -> Wait[_T]: ...
     def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:

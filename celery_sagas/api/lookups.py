@@ -1,10 +1,11 @@
 """The fields, other than its key, that a saga can be found by."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -56,8 +57,9 @@ def text_of(cls: type[Saga], field: str, value: object) -> str:
     try:
         converted = _adapter(cls, field).validate_python(value, strict=False)
     except ValidationError as error:
-        with suppress(ValidationError):
-            return _texts(field, _adapter(cls, field).validate_python([value], strict=False))[0]
+        for adapter in _element_adapters(cls, field):
+            with suppress(ValidationError):
+                return _texts(field, adapter.validate_python(value, strict=False))[0]
         raise InvalidArgument(f'{value!r:.80} is no "{field}": {problems(error)}') from None
     return _texts(field, converted)[0]
 
@@ -78,6 +80,23 @@ def _texts(field: str, value: Any) -> list[str]:
     items: Iterable[object] = value if isinstance(value, (*_COLLECTIONS, dict)) else [value]
     what = f'A value of the lookup "{field}"'
     return [check_name(what, keys.key_part(each)) for each in items if each is not None]
+
+
+@cache
+def _element_adapters(cls: type[Saga], field: str) -> list[TypeAdapter[Any]]:
+    return [TypeAdapter(each) for each in _element_types(cls.model_fields[field].annotation)]
+
+
+def _element_types(annotation: Any) -> list[Any]:
+    """Of a collection's elements, or a dict's keys."""
+    origin, inside = get_origin(annotation) or annotation, get_args(annotation)
+    if origin in (Union, UnionType, Annotated):
+        return [found for each in inside for found in _element_types(each)]
+    if not (isinstance(origin, type) and issubclass(origin, Collection)) or issubclass(
+        origin, str | bytes
+    ):
+        return []
+    return [e for e in (inside if origin is tuple else inside[:1]) if e is not ...] or [Any]
 
 
 @cache

@@ -23,7 +23,7 @@ Receives = Sequence[type[Message]] | Mapping[type[Message], KeyArgument]
 
 
 class Sleep(Message, name=SLEEP):
-    """The payload of the timeout behind ``flow.sleep``."""
+    """The payload of the timeout behind ``flow.sleep``. Name it in ``explore(timeouts=)``."""
 
 
 class ReceiveTimeout(Message, name="flow.receive"):

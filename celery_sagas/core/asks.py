@@ -46,6 +46,11 @@ def conclude(draft: Draft, ask: Ask, what: str) -> None:
         fail(draft, ask, f"{what} without a reply of the class {ask['reply']}.")
 
 
+def reject(draft: Draft, ask: Ask, cls: type[Exception], reason: str) -> None:
+    text = reason.encode("utf-8", "backslashreplace")
+    answer(draft, ask, "rejected", cls.__qualname__[:255], text)
+
+
 def fail(draft: Draft, ask: Ask | None, why: str) -> None:
     if ask:
         answer(draft, ask, "failed", None, why.encode("utf-8", "backslashreplace"))

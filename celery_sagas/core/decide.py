@@ -1,7 +1,7 @@
 """Step three, decide: run a row's inputs through their programs, adding effects to the draft."""
 
 import logging
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from celery_sagas.api.context import Context
-from celery_sagas.api.errors import InvalidArgument, SagasError
+from celery_sagas.api.errors import InvalidArgument, Rejected, SagasError
 from celery_sagas.api.history import Change
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, ReplyTo, SagaScope
@@ -54,8 +54,13 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     problem = None
 
     def step_all(_: Context) -> None:
-        for program, each in steps:
-            program.step(attempt, each)
+        if len(steps) == 1:
+            steps[0][0].step(attempt, steps[0][1])
+            return
+        for n, (program, each) in enumerate(steps):
+            name = getattr(each.receiver, "name", None) or getattr(each.receiver, "__name__", "")
+            addresses = getattr(each, "addresses", ())
+            attempt.offer(f"{n} {name}", addresses, partial(program.step, attempt, each))
 
     token, ask = current_attempt.set(attempt), row.meta.get("ask")
     try:
@@ -80,13 +85,20 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     if problem is not None:
         recovery.park(draft, but(row, attempts=row.attempts + 1), problem, None, routed.addresses)
         return
-    if ask and not (attempt.is_open or attempt.has_run):
-        asks.fail(draft, ask, "was not handled: it has no live saga.")
-    elif ask and not attempt.is_open:
-        asks.conclude(draft, ask, "was handled")
-    elif ask and attempt.has_run and row.message_id not in draft.answers:
-        asks.answer(draft, ask, "begun")
+    if ask:
+        _answer(attempt, ask)
     draft.add(Finish(row))
+
+
+def _answer(attempt: "Attempt", ask: asks.Ask) -> None:
+    draft = attempt.draft
+    if not (attempt.is_open or attempt.has_run):
+        asks.fail(draft, ask, "was not handled: it has no live saga.")
+    elif not attempt.is_open:
+        asks.conclude(draft, ask, "was handled")
+    # A withdrawal is forgotten when one row has been dropped, so it cannot cover several.
+    elif (attempt.has_run or attempt.shares > 1) and ask["id"] not in draft.answers:
+        asks.answer(draft, ask, "begun")
 
 
 def _expire(draft: Draft, routed: Routed) -> None:
@@ -117,6 +129,8 @@ class Attempt:
         self.inherits = False
         # Whether any handler has run; and whether one may yet take the row up, or reply to it.
         self.has_run = self.is_open = False
+        # How many sagas the row has been put aside for.
+        self.shares = 0
         self._first_effect = len(draft.effects)
         self.row = routed.row
         self.now = draft.now
@@ -160,6 +174,21 @@ class Attempt:
         # Half of a handler's work must not commit because middleware hid its error.
         if outcomes and outcomes[0] is not None:
             raise outcomes[0]
+        if not outcomes:
+            recovery.fail_parent(
+                self.draft, self.row, f"{self.row.type} was skipped by middleware."
+            )
+
+    def offer(self, receiver: str, sagas: Sequence[Address], step: Callable[[], object]) -> None:
+        """Give a message to one of its several receivers, unless that one has rejected it."""
+        if (reason := self.row.meta.get("rejections", {}).get(receiver)) is not None:
+            recovery.note_rejection(self.draft, self.row, sagas, reason)
+            return
+        try:
+            step()
+        except Rejected:
+            self.routed.rejecter = self.routed.rejecter or receiver
+            raise
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Run one handler, and see that it has left the transaction whole."""

@@ -119,6 +119,9 @@ class Reader(Protocol):
     def find_calls(self, call_id: str) -> list[CallRow]:
         """By their own id or their task's."""
 
+    def lock_failed(self, address: Address) -> list[StoredMessage]:
+        """A locked saga's entries in the failed list."""
+
     def lock_jobs(self, ids: Collection[str]) -> list[JobRow]: ...
 
     def is_running(self, job_id: str) -> bool:

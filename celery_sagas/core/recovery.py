@@ -43,7 +43,7 @@ Remedy = Literal[
     "step back",  # it waits a little, uncharged; its mates run again together
     "count conflict",  # it steps back, or is charged once it has had too many
     "count disconnect",  # the same
-    "reject",  # it is finished, and its asker told; its mates run again together
+    "reject",  # it is finished, or runs again for its other receivers; so do its mates
     "charge",  # it spends an attempt; its mates run again together
 ]
 
@@ -104,16 +104,32 @@ def charge(
     return False
 
 
+def without_rejecter(routed: Routed, error: Exception) -> StoredMessage | None:
+    """The row to run again for its other receivers. An asker or a parent hears one answer only."""
+    row = routed.row
+    if routed.rejecter is None or "ask" in row.meta or "parent" in row.meta:
+        return None
+    rejections = row.meta.get("rejections", {}) | {routed.rejecter: reason_for(error)}
+    return but(row, meta=row.meta | {"rejections": rejections})
+
+
 def reject(draft: Draft, routed: Routed, error: Exception) -> None:
-    row, reason = routed.row, str(error)[:_LONGEST_REASON]
-    for address in primary(draft, routed.addresses) or [Address("", row.type)]:
-        cause = Cause(row.type, row.message_id, None, reason)
-        journal.note(draft, address, "rejected", cause, body=row.body)
+    row, reason = routed.row, reason_for(error)
+    note_rejection(draft, row, routed.addresses, reason)
     if ask := row.meta.get("ask"):
-        text = reason.encode("utf-8", "backslashreplace")
-        asks.answer(draft, ask, "rejected", type(error).__qualname__[:255], text)
+        asks.reject(draft, ask, type(error), reason)
     fail_parent(draft, row, f"{row.type} was rejected: {reason}")
     draft.add(Finish(row))
+
+
+def note_rejection(draft: Draft, row: MessageRow, sagas: Sequence[Address], reason: str) -> None:
+    for address in primary(draft, sagas) or [Address("", row.type)]:
+        cause = Cause(row.type, row.message_id, None, reason)
+        journal.note(draft, address, "rejected", cause, body=row.body)
+
+
+def reason_for(rejection: Exception) -> str:
+    return str(rejection)[:_LONGEST_REASON]
 
 
 def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: int) -> None:
@@ -141,7 +157,7 @@ def park(
     if addresses and not row.address:
         row = but(row, meta=row.meta | {"sagas": primary(draft, addresses)})
     _note(draft, row, row.sagas, "parked", error)
-    asks.fail(draft, row.meta.get("ask"), "is in the failed list. " + error.partition("\n")[0])
+    _tell_askers(draft, row, error.partition("\n")[0])
     draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None), cause, addresses))
     settings = draft.setup.settings
     # A copy that the broker refused must not breed another.
@@ -158,6 +174,15 @@ def park(
     meta = {"content_type": row.meta.get("content_type")}
     copy = OutboxRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
     draft.add(Publish(copy))
+
+
+def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
+    """A saga's own input may be what those who still wait for its reply depend on."""
+    asks.fail(draft, row.meta.get("ask"), f"is in the failed list. {error}")
+    if row.address and row.kind in ("timeout", "outcome", "control"):
+        for saga in draft.reader.read_sagas([row.address]):
+            for ask in saga.meta.get("asks", ()) if saga.is_live(row.saga_id) else ():
+                asks.fail(draft, ask, f"waits for {row.type}, which is in the failed list. {error}")
 
 
 def primary(draft: Draft, addresses: Sequence[Address]) -> list[Address]:

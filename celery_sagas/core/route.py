@@ -118,6 +118,8 @@ class Routed:
     # were held and, if it is timed, what its saga could be looked up by.
     held_for: frozenset[Address] = frozenset()
     values: Values | None = None
+    # Which of several receivers has just raised ``Rejected``.
+    rejecter: str | None = None
 
     @property
     def is_timed(self) -> bool:

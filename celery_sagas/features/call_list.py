@@ -12,10 +12,12 @@ from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.ids import time_of
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import BarJob, Finish, Post, sending
 from celery_sagas.core.rows import Address, CallRow, Cause, JobRow, StoredMessage
+from celery_sagas.core.sender import is_child
 from celery_sagas.features import callers, endings, naming
 from celery_sagas.features.calls import SagaCalls, captured_of
 from celery_sagas.runtime import Runtime
@@ -32,7 +34,7 @@ class CallList:
     def list(
         self,
         *,
-        saga: type[Saga] | str | None = None,
+        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
         key: object = None,
         status: CallStatus | None = None,
         older_than: times.Delay | None = None,
@@ -172,9 +174,15 @@ class _Settler:
             raise self._refusal("still waits for a place in its limit")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")
-        if call and "child" in call.meta and call.status in ("running", "undoing"):
-            raise self._refusal("has a live child saga. Look at what that waits for")
-        if job and job.status != "finished" and job.kind == "task" and not self._failed:
+        has_failed = any("deadline" not in row.meta for row in self._failed)
+        if (
+            call
+            and call.status in ("running", "undoing")
+            and is_child(captured_of(call))
+            and not has_failed
+        ):
+            self._retry_child(call)
+        elif job and job.status != "finished" and job.kind == "task" and not self._failed:
             self._draft.add(sending(job.row()))
         elif call is None:
             raise self._refusal("has ended")
@@ -183,6 +191,20 @@ class _Settler:
             self._calls.drop_deadline(call)
             (self._calls.undo if call.status.startswith("undo") else self._calls.run)(call)
         self._note("call retried")
+
+    def _retry_child(self, call: CallRow) -> None:
+        """Not as a new attempt: the first may yet start a child, whose outcome must count."""
+        if "child" in call.meta:
+            raise self._refusal("has a live child saga. Look at what that waits for")
+        endpoint = codec.parse("The call", captured_of(call))["endpoint"]
+        if endpoint == self._draft.setup.settings.endpoint:
+            raise self._refusal(
+                "has yet to start its child saga. Its message waits here, or is in the failed list"
+            )
+        if self._job is None:
+            self._calls.resend(call)
+        else:
+            self._draft.add(sending(self._job.row()))
 
     def resolve(self, data: Any, shapes: Any) -> None:
         self._refuse_if("succeeded")

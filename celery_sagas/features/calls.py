@@ -17,6 +17,7 @@ from celery_sagas.core.effects import (
     EndJob,
     Moot,
     Post,
+    Revive,
     SaveCall,
 )
 from celery_sagas.core.rows import Address, CallRow, but
@@ -57,6 +58,10 @@ class SagaCalls:
     def undo(self, call: CallRow) -> None:
         assert call.undo is not None
         self._post(but(call, status="undoing"), call.undo, call.result)
+
+    def resend(self, call: CallRow) -> None:
+        """Send the message that starts a child again. Its endpoint drops a second copy."""
+        self._sender(call).post_called(captured_of(call), call.headers, self.address_of(call), {})
 
     def save(self, call: CallRow, **changes: Any) -> None:
         self._draft.add(SaveCall(self._address, but(call, **changes)))
@@ -138,6 +143,11 @@ class SagaCalls:
         for call in running:
             if call.id not in withdrawn:
                 self.abort_child(call)
+        # No handler is told of an outcome from now on, so one that failed there can pass.
+        awaited = {call.id for call in running}
+        for row in self._draft.reader.lock_failed(self._address) if awaited else ():
+            if row.meta.get("call") in awaited and row.seq not in self._draft.settled:
+                self._draft.add(Revive(row))
         for call in self._doubtful():
             if self.abort_child(call):
                 self.save(call, status="running")

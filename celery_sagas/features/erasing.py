@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 
+from celery_sagas.core import recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import DeleteCall, EndJob, Finish
-from celery_sagas.core.route import route
+from celery_sagas.core.route import Looked, route
 from celery_sagas.core.rows import Address, JournalRow, StoredMessage
 from celery_sagas.store.search.instances import InstanceSearch
 from celery_sagas.store.store import Store
@@ -26,13 +27,16 @@ def erase(draft: Draft, store: Store, address: Address) -> int:
         draft.extend([DeleteCall(call), *([EndJob(call.job_id)] if call.job_id else [])])
     draft.extend(map(EndJob, search.jobs(outputs)))
     left = 0
-    for row in search.messages(address.key, outputs, saga_ids):
+    values = [text for _, held in store.lookups.values_of([address]) for _, text in held]
+    for row in search.messages(address.key, values, outputs, saga_ids):
         sender = (row.meta.get("reply_to") or {}).get("saga_id")
-        receivers = _receivers(draft, row)
+        receivers = _receivers(draft, store, row)
         ours = [each for each in receivers if each and each.key == address.key and each[0] in names]
         is_from_it = sender in saga_ids or (row.message_id in outputs and row.kind == "outgoing")
         if is_from_it or (ours and len(ours) == len(receivers)):
             draft.add(Finish(row))
+            if not is_from_it:
+                recovery.fail_parent(draft, row, f"{row.type} was erased.")
         else:
             left += bool(ours)
     wanted = inputs | outputs
@@ -57,10 +61,16 @@ def _entries(store: Store, names: tuple[str, ...], key: str) -> list[JournalRow]
     return [row for _, row in found]
 
 
-def _receivers(draft: Draft, row: StoredMessage) -> list[Address | None]:
-    """None stands for a receiver that is not found by key."""
+def _receivers(draft: Draft, store: Store, row: StoredMessage) -> list[Address | None]:
+    """None stands for a plain handler, or for a saga that has yet to hold a lookup's value."""
     if row.address is None:
         with suppress(Exception):
-            inputs = route(draft.setup.registry, row).inputs
-            return [getattr(each, "addresses", [None])[0] for each in inputs]
+            found: list[Address | None] = []
+            for each in route(draft.setup.registry, row).inputs:
+                if isinstance(each, Looked):
+                    matched = {saga for saga in row.sagas if saga.saga_type in each.receiver.names}
+                    found += store.holders([each])[each.address] or matched or [None]
+                else:
+                    found.append(getattr(each, "addresses", [None])[0])
+            return found
     return list(row.sagas)

@@ -11,7 +11,7 @@ from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core import journal, recovery
+from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
 from celery_sagas.core.rows import Address, Cause, StoredMessage, but
@@ -75,13 +75,27 @@ def decide(
     action: str,
     body: bytes | None,
     actor: str | None,
+    *,
+    in_bulk: bool = False,
 ) -> int:
-    """Retry or discard the entries that are still as they were seen. Returns how many were."""
+    """Retry or discard the entries that are still as they were seen. Returns how many were.
+
+    One that cannot be discarded is refused; or, ``in_bulk``, passed over.
+    """
     # A timeout's saga is locked before its entry, as a handler that cancels it does.
     draft.lock(row.address for row in seen if row.kind == "timeout" and row.address)
     wanted = {(row.seq, row.failed_at) for row in seen if row.seq not in draft.settled}
     locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
     rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
+    if action != "retry":
+        awaited = [row for row in rows if _is_awaited(draft, row)]
+        if awaited and not in_bulk:
+            raise InvalidArgument(
+                f"Without {awaited[0].type} {awaited[0].message_id}, the workflow "
+                f"{awaited[0].saga_type} {awaited[0].key!r} would wait for ever. Retry it, "
+                "retry or resolve its call, or abort or terminate the workflow."
+            )
+        rows = [row for row in rows if row not in awaited]
     for row in rows:
         for address in row.sagas:
             cause, event = (
@@ -125,6 +139,18 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
         _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
     else:
         _revive(draft, row if body is None else but(row, body=body), "retry")
+
+
+def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
+    """Whether it is what an await of a live workflow is to give."""
+    if row.kind == "outcome":
+        call = draft.find_call(str(row.saga_id), row.meta["call"])
+        is_running = call and (call.status, call.attempt) == ("running", row.meta["attempt"])
+        if not (call and is_running and "wait" in call.meta):
+            return False
+    elif row.type != reports.TIMEOUT_CANCELLED:
+        return False
+    return any(saga.is_live(row.saga_id) for saga in draft.reader.read_sagas(row.sagas))
 
 
 def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from celery_sagas.api import codec, keys
 from celery_sagas.api import state as saga_state
@@ -259,6 +259,7 @@ class InstanceList:
             raise InvalidArgument("Say which saga: give its class, its workflow or its name.")
         names, texts = naming.saga_names(registry, saga), naming.key_texts(registry, saga, key)
         rows = InstanceSearch(store.sql).under(names, texts)
+        rows.sort(key=lambda row: row.id, reverse=True)  # The newest, if it has had several names.
         return min(rows, key=lambda row: _PRECEDENCE.index(row.status), default=None)
 
     def _view(self, row: SagaRow) -> Instance:
@@ -321,7 +322,12 @@ def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
                 "The state",
                 definition.dump(definition.load(row.state or b"", row.state_version), most),
             )
-        body = codec.plain_json(stored | to_jsonable_python(dict(given), bytes_mode="base64"))
+        try:
+            body = codec.plain_json(stored | to_jsonable_python(dict(given), bytes_mode="base64"))
+        except PydanticSerializationError as error:
+            raise InvalidArgument(
+                f"The state of {change.name} cannot be stored: {error}."
+            ) from None
     else:
         body = given.encode() if isinstance(given, str) else given
     saga = definition.load(body, definition.version)

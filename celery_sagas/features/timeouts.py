@@ -37,6 +37,11 @@ class SagaTimeouts:
         draft, (type_name, payload, copy) = self._draft, self._capture(message)
         rule: dict[str, Any] = {"cron": None, "zone": None, "occurs_at": None}
         pending = None if name is None else self.get(self._target(None, name))
+        if name is None and isinstance(due, Cron):
+            # A handler that asks for its own rule again would double the timeouts each time.
+            others = draft.timeouts_of(draft.sagas[self._address], [type_name])
+            twins = (e for e in others if (e.name, e.cron, e.zone) == (None, *due))
+            pending = next((each for each in twins if each.payload == payload), None)
         when: When | None
         if not isinstance(due, Cron):
             when = due

@@ -125,7 +125,8 @@ class ClassSagas:
         found = lookups.matches(attempt.draft, input)
         for address in found:
             received = Received([address], input.message, input.receiver, input.handler, None)
-            self._step_at(attempt, address, received)
+            step = partial(self._step_at, attempt, address, received)
+            attempt.offer(repr(tuple(address)), [address], step)
         if not found and (input.handler.mark.ignore or attempt.row.held):
             _not_found(attempt, input, input.address)
         elif not found:
@@ -225,7 +226,8 @@ def _share(attempt: Attempt, address: Address, input: SagaInput | Looked) -> Mes
     """One saga's part of the row, to wait in the row's own place in time."""
     row, kind, meta = attempt.row, attempt.row.kind, attempt.row.meta
     if isinstance(input, Received | Looked):
-        kind, attempt.is_open = "share", True
+        kind, attempt.is_open, attempt.shares = "share", True, attempt.shares + 1
+        meta = without(meta, "rejections")
         meta = meta if input.handler.mark.role == "starts" else without(meta, "parent")
     share = MessageRow(row.message_id, kind, row.type, row.body, row.headers, meta, row.ordered_at)
     share.saga_type, share.key, share.saga_id = *address, row.saga_id

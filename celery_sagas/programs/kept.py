@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, get_type_hints
 
-from pydantic import PydanticUserError
+from pydantic import PydanticUserError, ValidationError
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable, subclasses
@@ -16,6 +18,8 @@ from celery_sagas.api.stored import Stored
 _T = TypeVar("_T")
 # Gives the message that a stored name and a body stand for.
 Read = Callable[[str, str], Message]
+# An OSError keeps these outside its ``__dict__``.
+_OS_FIELDS = ("errno", "strerror", "filename")
 
 
 class _Step(Stored, Generic[_T], name="Step"):
@@ -76,16 +80,20 @@ def step_success(wait: Wait[Any], result: Any, max_bytes: int) -> Any:
         ) from None
 
 
-def step_failure(error: Exception) -> Any:
-    """Its class, and as much of its arguments and attributes as JSON holds."""
-    fields = {name: value for name, value in vars(error).items() if _is_json(value)}
-    args = list(error.args) if _is_json(list(error.args)) else [str(error)]
-    return {
+def step_failure(error: Exception) -> dict[str, Any] | None:
+    """Its class, and as much of it as JSON holds. None if a replay could not raise it again."""
+    fields = dict(vars(error))
+    if isinstance(error, OSError):
+        fields |= {name: found for name in _OS_FIELDS if (found := getattr(error, name))}
+    data = {
         "module": type(error).__module__,
         "name": type(error).__qualname__,
-        "args": args,
-        "fields": fields,
+        "args": list(error.args) if _is_json(list(error.args)) else [str(error)],
+        "fields": {name: value for name, value in fields.items() if _is_json(value)},
     }
+    if isinstance(error, ValidationError):
+        data["args"] = [error.title, [[e["type"], e["msg"], e["loc"]] for e in error.errors()]]
+    return None if _restored(type(error), data) is None else data
 
 
 def step_result(wait: Wait[Any], data: Any) -> tuple[Any, Exception | None]:
@@ -103,10 +111,26 @@ def step_result(wait: Wait[Any], data: Any) -> tuple[Any, Exception | None]:
         raise Unrecoverable(
             f"The step {wait.label} at {wait.where} raised {data['name']}, a class that is gone."
         )
-    restored = found[-1].__new__(found[-1])
-    restored.args = tuple(data["args"])
-    vars(restored).update(data["fields"])
-    return None, restored
+    return None, _restored(found[-1], data)
+
+
+def _restored(cls: type[Exception], data: dict[str, Any]) -> Exception | None:
+    """Its own constructor is passed over, since what that was given is not known."""
+    if cls is ValidationError:
+        title, errors = data["args"]
+        details = [
+            InitErrorDetails(type=PydanticCustomError(kind, text), loc=tuple(place), input=None)
+            for kind, text, place in errors
+        ]
+        return ValidationError.from_exception_data(title, details)
+    for base in cls.__mro__:
+        if issubclass(base, Exception):
+            with suppress(TypeError, AttributeError):
+                restored = base.__new__(cls)
+                for name, value in {"args": tuple(data["args"]), **data["fields"]}.items():
+                    object.__setattr__(restored, name, value)
+                return restored
+    return None
 
 
 def _result_class(function: Any) -> Any:

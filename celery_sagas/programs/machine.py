@@ -2,16 +2,14 @@
 
 A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of
 ``["start", letter, letters]``, ``["message", letter]``, ``["outcome", number, succeeded, body]``,
-``["due", timeout id]`` and ``["cancelled", timeout id]``. An entry is ``[kind, label, data]``, for
-each await, withdrawal and ``changed``. A letter is ``[type, body, where a reply goes]``.
+``["due", timeout id]``, ``["cancelled", timeout id]`` and ``["rejected", place in the mailbox]``.
+An entry is ``[kind, label, data]``, for each await, withdrawal and ``changed``. A letter is
+``[type, body, where a reply goes]``.
 """
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from datetime import datetime
-from functools import partial
 from random import Random
 from typing import Any, NoReturn, Protocol
 
@@ -20,8 +18,11 @@ from celery_sagas.api.flow import Abort, Flow, Restart, SleepCancelled, Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
 from celery_sagas.programs import kept, sandbox
+from celery_sagas.programs.strands import Pending, Strand, Strands, Withdrawn
 
 MOST_AWAITS = 50_000
+# Code that catches everything in a loop would never finish being closed.
+_MOST_UNWINDINGS = 100
 Turn = dict[str, Any]
 
 
@@ -43,41 +44,6 @@ class World(Protocol):
     def emit(self, method: str, arguments: Any, options: Any, reply_to: Any) -> None: ...
 
 
-class _Withdrawn(BaseException):
-    """Raised in the other parts of a ``first`` or a failed ``gather``."""
-
-
-@dataclass(eq=False, slots=True)
-class _Strand:
-    """The workflow's coroutine, or one part of a ``gather`` or ``first``."""
-
-    coroutine: Coroutine[Any, Any, Any]
-    join: "_Join | None" = None
-    on: "Pending | _Join | None" = None
-    # The part, until it has begun.
-    part: Any = None
-    result: Any = None
-    is_done: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class _Join:
-    owner: _Strand
-    is_first: bool
-    left: int
-    strands: list[_Strand] = field(default_factory=list)
-
-
-@dataclass(eq=False, slots=True)
-class Pending:
-    wait: Wait[Any]
-    strand: _Strand
-    number: int
-    # Of its call or its timeout; and that timeout's name.
-    id: str | None
-    name: str | None = None
-
-
 class Machine:
     def __init__(self, workflow: Workflow[Any, Any], key: Any, seed: str, read: kept.Read) -> None:
         self.workflow, self.key, self.is_active = workflow, key, False
@@ -85,6 +51,8 @@ class Machine:
         self.turns = 0
         self.pending: dict[int, Pending] = {}
         self.mailbox: list[tuple[Message, list[Any]]] = []
+        # The letter that this turn took last.
+        self.last_taken: list[Any] | None = None
         # Set when the code has ended: its result, or the Abort or Restart that it raised.
         self.ending: tuple[Any, BaseException | None] | None = None
         # Set by a harness: everything that the code has shown of itself.
@@ -92,8 +60,7 @@ class Machine:
         self._seed, self._read, self._awaits = seed, read, 0
         self._random: Random | None = None
         self._changes: dict[str, bool] = {}
-        self._strands: dict[_Strand, None] = {}
-        self._ready: deque[tuple[_Strand, Any, BaseException | None]] = deque()
+        self._strands, self._unwindings = Strands(self._withdraw), 0
         # The messages taken that can be replied to, and where a reply to the last one goes.
         self._taken: deque[tuple[Message, Any]] = deque(maxlen=100)
         self._world: World | None = None
@@ -119,6 +86,10 @@ class Machine:
         if self._did:
             self._mismatch(kept.described(self._did[0]), "waits for " + "; ".join(self.waits()))
 
+    @property
+    def is_receiving(self) -> bool:
+        return any(each.wait.kind == "receive" for each in self.pending.values())
+
     def waits(self) -> Iterator[str]:
         for each in self.pending.values():
             named = f' "{each.name}"' if each.name and each.wait.kind != "sleep" else ""
@@ -128,11 +99,8 @@ class Machine:
         """Drop it from memory. Whatever its ``finally`` blocks then do has no effect."""
         self.is_active = False
         with sandbox.entered(self.workflow.__name__, lambda _: None, is_replay=True):
-            for strand in reversed(self._strands):
-                with suppress(Exception, Restart):
-                    _discard(strand)
-        self._strands, self.pending = {}, {}
-        self._ready.clear()
+            self._strands.close()
+        self.pending = {}
 
     # What a flow asks of it
 
@@ -164,6 +132,10 @@ class Machine:
                 self._did.remove(entry)
         return self._changes.get(name, False)
 
+    def unwinds(self) -> bool:
+        self._unwindings += 1
+        return self._unwindings <= _MOST_UNWINDINGS
+
     def forget(self, wait: Wait[Any]) -> None:
         if self.is_active:
             self._forgotten = self._forgotten or f"{wait!r} at {wait.where}"
@@ -171,13 +143,13 @@ class Machine:
     # Turns
 
     def _turn(self, given: list[Any], now: datetime, world: World | None) -> bool:
-        self.now, self._world, self.is_active = now, world, True
+        self.now, self._world, self.is_active, self.last_taken = now, world, True, None
         try:
             if not self._deliver(*given):
                 return False
             self.turns += 1
-            while self._ready and self.ending is None:
-                self._advance(*self._ready.popleft())
+            while self._strands.ready:
+                self._advance(*self._strands.ready.popleft())
         finally:
             self._world, self.is_active = None, False
         while world is None and self._did and self._did[0][0] == "changed":
@@ -198,7 +170,7 @@ class Machine:
         if kind == "start":
             self.mailbox = [(self._read(*letter[:2]), letter) for letter in rest[1]]
             message = self._take((self._read(*rest[0][:2]), rest[0]))
-            self._spawn(self.workflow.function(Flow(self), message))
+            self._strands.start(self.workflow.function(Flow(self), message))
         elif kind == "message":
             entry = self._read(*rest[0][:2]), rest[0]
             receiving = (e for e in self.pending.values() if e.wait.kind == "receive")
@@ -210,6 +182,8 @@ class Machine:
                 self._resume(found, self._take(entry))
             else:
                 self.mailbox.append(entry)
+        elif kind == "rejected":
+            del self.mailbox[rest[0]]
         elif kind == "outcome":
             if (found := self.pending.get(rest[0])) is None or found.wait.kind != "call":
                 return False
@@ -222,30 +196,23 @@ class Machine:
 
     def _take(self, entry: tuple[Message, list[Any]]) -> Message:
         self._taken.append((entry[0], entry[1][2]))
+        self.last_taken = entry[1]
         return entry[0]
 
     def _resume(self, pending: Pending, value: Any, error: BaseException | None = None) -> None:
         del self.pending[pending.number]
         pending.strand.on = None
-        self._ready.append((pending.strand, value, error))
+        self._strands.ready.append((pending.strand, value, error))
 
-    def _spawn(self, coroutine: Any, join: _Join | None = None, part: Any = None) -> _Strand:
-        self._strands[strand := _Strand(coroutine, join, part=part)] = None
-        if join is None:
-            self._ready.append((strand, None, None))
-        return strand
-
-    def _advance(self, strand: _Strand, value: Any, error: BaseException | None) -> None:
-        if strand.is_done:
-            return
+    def _advance(self, strand: Strand, value: Any, error: BaseException | None) -> None:
         strand.part = wait = None
         try:
             with sandbox.entered(self.workflow.__name__, self._fail, is_replay=self._world is None):
-                coroutine = strand.coroutine
-                wait = coroutine.send(value) if error is None else coroutine.throw(error)
+                run, coroutine = strand.variables.run, strand.coroutine
+                wait = run(coroutine.send, value) if error is None else run(coroutine.throw, error)
         except StopIteration as stop:
             self._finish(strand, stop.value, None)
-        except (Exception, Restart, _Withdrawn) as raised:
+        except (Exception, Restart, Withdrawn) as raised:
             if self._fatal is None and sandbox.wants_a_loop(raised):
                 raise sandbox.foreign_await(self.workflow.__name__) from raised
             self._finish(strand, None, raised)
@@ -258,56 +225,28 @@ class Machine:
         if wait is not None:
             self._begin(strand, wait)
 
-    def _finish(self, strand: _Strand, result: Any, error: BaseException | None) -> None:
-        join, strand.result, strand.is_done = strand.join, result, True
-        del self._strands[strand]
-        if self._fatal is not None or isinstance(error, _Withdrawn):
+    def _finish(self, strand: Strand, result: Any, error: BaseException | None) -> None:
+        if self._fatal is not None:
             return
-        if join is None:
+        self._strands.finish(strand, result, error)
+        if strand.join is None:
             if not isinstance(error, Abort | Restart | None):
                 raise error
             self.ending = result, error
-        elif join.owner.on is not join:
-            # It was withdrawn, and its clean-up has ended.
-            if error is not None:
-                raise error
-        else:
-            join.left -= 1
-            if error or join.is_first or not join.left:
-                self._leave(join)
-                results = result if join.is_first else tuple(e.result for e in join.strands)
-                self._ready.append((join.owner, results, error))
 
-    def _leave(self, join: _Join) -> None:
-        """Withdraw its unfinished parts, whose own clean-up then runs."""
-        join.owner.on = None
-        for strand in join.strands:
-            if strand.is_done:
-                continue
-            if strand.part is not None:
-                _discard(strand)
-                strand.is_done = True
-                del self._strands[strand]
-                continue
-            if isinstance(on := strand.on, _Join):
-                self._leave(on)
-            elif on is not None:
-                del self.pending[on.number]
-                strand.on = None
-                self._entry(on.wait, "withdrawn", partial(_withdraw, on))
-            self._ready = deque(each for each in self._ready if each[0] is not strand)
-            self._ready.append((strand, None, _Withdrawn()))
+    def _withdraw(self, pending: Pending) -> None:
+        def withdraw(world: World) -> None:
+            if pending.id:
+                world.withdraw(pending.wait.kind, pending.id)
+
+        del self.pending[pending.number]
+        self._entry(pending.wait, "withdrawn", withdraw)
 
     # Awaits
 
-    def _begin(self, strand: _Strand, wait: Wait[Any]) -> None:
+    def _begin(self, strand: Strand, wait: Wait[Any]) -> None:
         if wait.kind in ("gather", "first"):
-            parts = wait.given.pop("parts")
-            strand.on = join = _Join(strand, wait.kind == "first", len(parts))
-            join.strands = [self._spawn(_awaiting(each), join, each) for each in parts]
-            self._ready.extendleft((each, None, None) for each in reversed(join.strands))
-            if not parts:
-                self._ready.appendleft((strand, (), None))
+            self._strands.fork(strand, wait.given.pop("parts"), is_first=wait.kind == "first")
             return
         self._awaits, self._random = self._awaits + 1, None
         if self._awaits > MOST_AWAITS:
@@ -315,10 +254,10 @@ class Machine:
         if self.trace is not None:
             self.trace.append([f"{wait!r} at {wait.where}", sandbox.plain(wait.given)])
         if wait.kind == "step":
-            self._ready.appendleft((strand, *self._step(wait)))
+            self._strands.ready.appendleft((strand, *strand.variables.show(self._step, wait)))
         elif wait.kind == "receive" and (early := self._early(wait)):
             self._entry(wait, wait.kind, lambda _: None)
-            self._ready.appendleft((strand, self._take(early), None))
+            self._strands.ready.appendleft((strand, self._take(early), None))
         else:
             number, name = self._awaits, self._free_name(wait.given.get("name"))
             id = self._entry(wait, wait.kind, lambda world: _start(world, wait, number, name))
@@ -332,7 +271,7 @@ class Machine:
             return data
 
         value, error = kept.step_result(wait, self._entry(wait, "step", run))
-        return value, raised[0] or error
+        return value, error if raised[0] is None else raised[0]
 
     def _early(self, wait: Wait[Any]) -> tuple[Message, list[Any]] | None:
         cls = wait.given["cls"]
@@ -382,23 +321,3 @@ def _start(world: World, wait: Wait[Any], number: int, name: str | None) -> str 
     if wait.kind == "call":
         return world.call(wait, number)
     return None if wait.given["due"] is None else world.set_timeout(wait, name)
-
-
-def _withdraw(pending: Pending, world: World) -> None:
-    if pending.id:
-        world.withdraw(pending.wait.kind, pending.id)
-
-
-async def _awaiting(part: Awaitable[Any]) -> Any:
-    return await part
-
-
-def _discard(strand: _Strand) -> None:
-    parts = [strand.part]
-    while parts:
-        if isinstance(part := parts.pop(), Wait):
-            part.is_awaited = True
-            parts += part.given.get("parts", ())
-        elif isinstance(part, Coroutine):
-            part.close()
-    strand.coroutine.close()

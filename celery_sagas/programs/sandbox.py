@@ -1,7 +1,9 @@
 """Catching what a workflow's own code must not do, since that code runs more than once."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -65,6 +67,19 @@ def silence_replays() -> None:
 
 def _is_new(_: logging.LogRecord) -> bool:
     return not _replaying.get()
+
+
+@contextmanager
+def awaiting_every_helper() -> Iterator[None]:
+    """Python only warns of a coroutine that is dropped unawaited. This is for one thread only."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for each in caught:
+        if str(each.message).endswith("was never awaited"):
+            raise Unrecoverable(
+                f"At {each.filename}:{each.lineno}, {each.message}, so it did nothing. Add await."
+            )
 
 
 def wants_a_loop(error: BaseException) -> bool:

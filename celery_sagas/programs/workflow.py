@@ -1,23 +1,24 @@
 """Workflows: each input is a turn of a coroutine, whose awaits become calls and timeouts."""
 
 import logging
+from itertools import islice
 from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_sagas.api import codec
+from celery_sagas.api import codec, keys
 from celery_sagas.api.definition import Handler
-from celery_sagas.api.errors import InvalidArgument, Unrecoverable
+from celery_sagas.api.errors import InvalidArgument, Rejected, Unrecoverable
 from celery_sagas.api.flow import Abort, Restart, Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep, WorkflowState
-from celery_sagas.core import asks, reports
+from celery_sagas.core import asks, journal, recovery, reports
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import Amend
 from celery_sagas.core.route import Control, known
-from celery_sagas.core.rows import Address
-from celery_sagas.programs import kept
+from celery_sagas.core.rows import Address, Cause
+from celery_sagas.programs import kept, sandbox
 from celery_sagas.programs.class_saga import ClassSagas
 from celery_sagas.programs.machine import Machine
 from celery_sagas.programs.records import Record, Suspended
@@ -56,10 +57,15 @@ class _Turn:
         self._record = Record(self._draft, self._address, state, traced=self._rehearses)
 
     def take(self, message: Message, _: object) -> None:
+        if not (self._saga.is_new or self._state.flow_turns):
+            raise Unrecoverable(
+                f"{self._address.saga_type} {self._address.key!r} was started by a saga class, so "
+                "the workflow has no record of it. Keep that class until its instances have ended, "
+                "and give the workflow another name=."
+            )
         given = self._input(message)
         while given is not None:
-            suspended = self._record.resumed()
-            given = self._play(suspended, given)
+            given = self._play_guarded(self._record.resumed(), given)
 
     def _input(self, message: Message) -> list[Any] | None:
         attempt, row, state = self._attempt, self._attempt.row, self._state
@@ -83,6 +89,33 @@ class _Turn:
         letter = [row.type, kept.text(row.body), back]
         return ["start", letter, []] if self._saga.is_new else ["message", letter]
 
+    def _play_guarded(self, suspended: Suspended, given: list[Any]) -> list[Any] | None:
+        """If the code rejects an early message, take the input again without that message."""
+        machine, attempt = suspended.machine, self._attempt
+        early = given[2] if given[0] == "start" else [letter for _, letter in machine.mailbox]
+        if not early or (given[0] == "message" and not machine.is_receiving):
+            return self._play(suspended, given)
+        try:
+            with attempt.guard.savepoint(attempt.session()):
+                return self._play(suspended, given)
+        except Rejected as error:
+            place = next((n for n, each in enumerate(early) if each is machine.last_taken), None)
+            if place is None:
+                raise
+            self._reject(early.pop(place), error)
+        if given[0] != "start":
+            self._play(self._record.resumed(), ["rejected", place])
+        return given
+
+    def _reject(self, letter: list[Any], error: Rejected) -> None:
+        name, body, back = letter
+        ask, reason = back.get("ask"), recovery.reason_for(error)
+        cause = Cause(name, ask and ask["id"], reason=reason)
+        journal.note(self._draft, self._address, "rejected", cause, body=kept.body(body))
+        if ask in self._asks:
+            asks.reject(self._draft, ask, type(error), reason)
+            self._set_asks([each for each in self._asks if each != ask])
+
     def _play(self, suspended: Suspended, given: list[Any]) -> list[Any] | None:
         """Returns the next input, if the workflow has restarted."""
         machine, last = suspended.machine, suspended.last
@@ -91,16 +124,11 @@ class _Turn:
         turn = machine.play(given, self._draft.now, self)
         is_recorded = turn and (self._rehearses or not machine.ending)
         suspended.last = self._record.append(turn) if turn and is_recorded else last
-        if (
-            turn
-            and self._rehearses
-            and (machine.turns <= _REHEARSALS or not machine.turns % _REHEARSALS)
-        ):
+        is_sampled = machine.turns <= _REHEARSALS or not machine.turns % _REHEARSALS
+        if turn and self._rehearses and is_sampled:
             self._rehearse(machine)
         if machine.ending is None:
-            self._state.flow_waits = [
-                w for w, _ in zip(machine.waits(), range(_MOST_SHOWN), strict=False)
-            ]
+            self._state.flow_waits = list(islice(machine.waits(), _MOST_SHOWN))
             self._record.keep(suspended)
             return None
         result, raised = machine.ending
@@ -122,9 +150,13 @@ class _Turn:
         if not isinstance(message, machine.workflow.starts):
             wanted = " or ".join(cls.__name__ for cls in machine.workflow.starts)
             raise Unrecoverable(f"flow.restart takes a {wanted}, not a {type(message).__name__}.")
-        for each in machine.pending.values():
-            if each.id:
-                self.withdraw(each.wait.kind, each.id)
+        for field in self._state.__key_fields__:
+            old, new = (keys.key_part(getattr(each, field)) for each in (self._state, message))
+            if old != new:
+                raise Unrecoverable(
+                    f'flow.restart cannot change the key "{field}" from {old!r} to {new!r}. To '
+                    "start another instance, use flow.send."
+                )
         for call in self._saga.calls.having("succeeded", "silent"):
             self._saga.calls.delete(call)
         self._record.clear()
@@ -132,7 +164,8 @@ class _Turn:
         return ["start", [names[0], kept.text(body), {}], [letter for _, letter in machine.mailbox]]
 
     def _rehearse(self, machine: Machine) -> None:
-        again = self._record.replayed(may_end=True)
+        with sandbox.awaiting_every_helper():
+            again = self._record.replayed(may_end=True)
         for first, second in zip(machine.trace or (), again.machine.trace or (), strict=False):
             if first != second:
                 raise Unrecoverable(
@@ -176,7 +209,9 @@ class _Turn:
             if fault_of(error) or any(isinstance(e, SoftTimeLimitExceeded) for e in causes(error)):
                 raise
             attempt.guard.check()
-            return kept.step_failure(error), error
+            if (data := kept.step_failure(error)) is None:
+                raise
+            return data, error
         return kept.step_success(wait, result, self._draft.setup.settings.max_bytes), None
 
     def withdraw(self, kind: str, id: str) -> None:

@@ -8,7 +8,16 @@ import sqlalchemy as sa
 
 from celery_sagas.core.draft import Moment, Snapshots
 from celery_sagas.core.route import Fired, Looked, Outcome, Routed
-from celery_sagas.core.rows import Address, AnswerRow, CallRow, JobRow, PageRow, SagaRow, TimeoutRow
+from celery_sagas.core.rows import (
+    Address,
+    AnswerRow,
+    CallRow,
+    JobRow,
+    PageRow,
+    SagaRow,
+    StoredMessage,
+    TimeoutRow,
+)
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.answers import Answers
 from celery_sagas.store.calls import Calls
@@ -188,6 +197,11 @@ class Store:
 
     def find_calls(self, call_id: str) -> list[CallRow]:
         return self.calls.find(call_id)
+
+    def lock_failed(self, address: Address) -> list[StoredMessage]:
+        ids = {row.message_id for row in self.failed.of_saga(address)}
+        locked = self.failed.with_ids(ids, lock=True) if ids else ()
+        return [row for row in locked if address in row.sagas]
 
     def lock_jobs(self, ids: Collection[str]) -> list[JobRow]:
         return self.jobs.lock(ids)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import sqlalchemy as sa
 
@@ -13,6 +13,7 @@ from celery_sagas.api import codec, times
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.broker.signatures import CeleryTasks
 from celery_sagas.endpoint import Sagas
 from celery_sagas.runtime import Runtime
@@ -190,8 +191,12 @@ class Harness:
         """Every message of that class or a subclass that was sent or published, oldest first."""
         return self._decoded([(sent.type, sent.body) for sent in self._recorder.sent], cls)
 
-    def state(self, cls: type[_S], key: object) -> _S | None:
-        return self.sagas.state(cls, key)
+    @overload
+    def state(self, cls: type[_S], key: object) -> _S | None: ...
+    @overload
+    def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    def state(self, cls: Any, key: object) -> Saga | None:
+        return cast("Saga | None", self.sagas.state(cls, key))
 
     @property
     def tasks(self) -> list[PublishedTask]:

@@ -166,7 +166,10 @@ class Claim:
             case "count disconnect":
                 again = self._count_disconnect(culprit, error, seconds)
             case "reject":
-                self.held.reject(culprit, error)
+                if rest := recovery.without_rejecter(culprit, error):
+                    again = [rest]
+                else:
+                    self.held.reject(culprit, error)
             case "charge":
                 again = self._charge(culprit.row, culprit, error)
         return [rows[:place], again, rows[place + 1 :]]

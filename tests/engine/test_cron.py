@@ -52,6 +52,16 @@ def test_moving_an_occurrence_moves_only_that_one_and_asking_again_changes_nothi
     assert due(e) == [utc(2031, 3, 31, 7)]
 
 
+def test_asking_again_for_a_rule_with_no_name_does_not_double_it(endpoint):
+    def daily(saga, message, ctx):
+        for text in "ab":
+            ctx.request_timeout(Ring(text=text), cron="@daily")
+
+    e = endpoint(diary(on_open=daily, on_ring=daily))
+    e.run(Open()), e.advance(days=1)
+    assert sorted(each.message.text for each in e.timeouts.list()) == ["a", "b"]
+
+
 def test_discarding_a_failed_occurrence_keeps_the_rule(endpoint):
     e = endpoint(diary(on_open=weekly, on_ring=fails(1, Unrecoverable)))
     e.now = utc(2031, 3, 22)

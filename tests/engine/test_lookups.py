@@ -79,10 +79,12 @@ def test_find_follows_each_change_of_live_sagas(endpoint):
 
 
 def test_values_compare_as_keys_do(endpoint):
-    class Typed(Saga, key="id", lookups=("owners", "token")):
+    class Typed(Saga, key="id", lookups=("owners", "token", "votes", "pair")):
         id: int
         owners: set[int] = {7}
         token: UUID = UUID(int=0xABC)
+        votes: dict[int, str] | None = {3: "yes"}
+        pair: tuple[str, str] = ("a", "b")
 
         @starts
         def set(self, message: Set, ctx):
@@ -91,6 +93,7 @@ def test_values_compare_as_keys_do(endpoint):
     e = endpoint(Typed)
     e.run(Set(id=1))
     assert ids(e.find(Typed, owners="7", token=str(UUID(int=0xABC)).upper())) == [1]
+    assert ids(e.find(Typed, votes="3", pair="b")) == [1]
     for where, advice in (({"owners": "x"}, 'is no "owners"'), ({"id": 1}, '"owners", "token"')):
         with pytest.raises(InvalidArgument, match=advice):
             e.find(Typed, **where)

@@ -19,6 +19,7 @@ PAGES = {
     for page in MANUAL
     if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
 }
+TYPED = Path(__file__).with_name("typed_usage.py").read_text(encoding="utf-8")
 WRONG = """
 from celery_sagas import Context, Message
 
@@ -39,7 +40,7 @@ def test_a_pages_code_runs(page, tmp_path):
 
 
 def test_the_pages_pass_mypy_strict_and_a_wrong_argument_does_not(tmp_path):
-    for page, code in {**PAGES, "wrong": WRONG}.items():
+    for page, code in {**PAGES, "wrong": WRONG, "typed": TYPED}.items():
         excused = re.sub(r"(?m)^@app\.task.*", r"\g<0>  # type: ignore[untyped-decorator]", code)
         (tmp_path / f"page_{page}.py").write_text(excused, encoding="utf-8")
     # Celery has no annotations, so any strict project excuses its decorator, imports and calls.

@@ -30,6 +30,15 @@ async def forgotten(flow, h):
     await flow.sleep(1)
 
 
+async def forgotten_helper(flow, h):
+    twice(flow, h)
+    await flow.sleep(1)
+
+
+async def other_key(flow, h):
+    flow.restart(Placed(order="other"))
+
+
 async def twice(flow, h):
     await (wait := flow.step(lambda ctx: 1)), await wait
 
@@ -76,6 +85,11 @@ async def chance(flow, h):
         (real_sleep, "not its flow's.*flow.sleep"),
         (bare_yield, r"not its flow's at .*test_mistakes.py:\d+"),
         (forgotten, r"flow.call\(a\) at .*test_mistakes.py:\d+ was never awaited"),
+        pytest.param(
+            *(forgotten_helper, r"test_mistakes.py:\d+, coroutine 'twice' was never awaited"),
+            marks=pytest.mark.filterwarnings("ignore:coroutine 'twice'"),
+        ),
+        (other_key, 'cannot change the key "order"'),
         (twice, "awaited twice"),
         (direct_send, "used the Sagas object.*flow.step"),
         (direct_sql, "used SQL.*flow.step"),

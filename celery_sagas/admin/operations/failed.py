@@ -186,7 +186,7 @@ def decide_failed(writing: Writing, row: BulkRow, targets: list[Target]) -> int:
     (draft, store), seen = writing, dict(targets)
     found = MessageSearch(store.sql).entries(list(seen))
     same = [each for each in found if each.as_failed().failed_at.isoformat() == seen[each.seq]]
-    return failed_list.decide(draft, store, same, row.action, None, row.actor)
+    return failed_list.decide(draft, store, same, row.action, None, row.actor, in_bulk=True)
 
 
 def _found(store: Store, id: str, entry: int | None) -> list[rows.StoredMessage]:

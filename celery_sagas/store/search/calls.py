@@ -11,7 +11,7 @@ from celery_sagas.api.ids import first_id_at, time_of
 from celery_sagas.core.rows import CallRow, JobRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
-from celery_sagas.store.tables import calls, jobs, leases, sagas
+from celery_sagas.store.tables import calls, jobs, leases, messages, sagas
 
 _c, _j, _l, _s = calls.c, jobs.c, leases.c, sagas.c
 _JOINED = calls.outerjoin(jobs, _j.id == _c.job_id)
@@ -19,6 +19,13 @@ _IS_WAITING = _j.status.in_(("delayed", "waiting"))
 _IS_RUNNING = sa.exists().where(_l.job_id == _j.id, _l.status == "running")
 _OF_JOB = sa.case((_IS_WAITING, "waiting"), (_IS_RUNNING, "running"), else_="queued")
 _HAS_CHILD = sa.type_coerce(_c.meta, sa.Text).like('%"child":%')
+# Its saga still waits, because the handler of its outcome has failed.
+_IS_UNTOLD = sa.exists().where(
+    messages.c.message_id == sa.func.coalesce(_c.task_id, sa.type_coerce(_c.id, _c.task_id.type)),
+    messages.c.failed_at.is_not(None),
+    messages.c.kind == "outcome",
+    messages.c.saga_id == _c.saga_id,
+)
 _STORED = {
     "parked": "failed",
     "silent": "given_up",
@@ -28,6 +35,7 @@ _STORED = {
 }
 _OF_CALL = sa.case(
     *((_c.status == stored, shown) for stored, shown in _STORED.items()),
+    (_IS_UNTOLD, "failed"),
     (_HAS_CHILD, "running"),
     else_=_OF_JOB,
 )
@@ -69,6 +77,7 @@ class CallSearch(Part):
         elif query.statuses:
             stored = {v: k for k, v in _STORED.items()}
             kinds = {stored.get(each, "running") for each in query.statuses}
+            kinds |= {"running"} if "failed" in query.statuses else set()
             select = select.where(_c.status.in_(kinds), _OF_CALL.in_(query.statuses))
         else:
             select = select.where(_c.status.in_(_UNSETTLED))

@@ -52,13 +52,13 @@ class InstanceSearch(Part):
     # For erasing. These may read a whole table.
 
     def messages(
-        self, key: str, ids: Collection[str], saga_ids: Collection[str]
+        self, key: str, values: Collection[str], ids: Collection[str], saga_ids: Collection[str]
     ) -> list[StoredMessage]:
-        """The unfinished rows that may be for the key, have those ids, or came from those sagas."""
+        """Unfinished rows that may be for the key or values, have the ids, or are the sagas'."""
         meta = sa.type_coerce(_m.meta, sa.Text)
         unknown = sa.and_(_m.key.is_(None), _m.key_hash.is_(None))
         named = sa.exists().where(waits.c.message_seq == _m.seq, waits.c.key == key)
-        hashed = _m.key_hash.in_([lanes.hash_of(key), -1])
+        hashed = _m.key_hash.in_([*map(lanes.hash_of, (key, *values)), -1])
         theirs = (meta.contains(each) for each in saga_ids)
         wanted = sa.or_(_m.key == key, hashed, unknown, named, among(_m.message_id, "ids"), *theirs)
         select = sa.select(*columns_of(messages, StoredMessage)).where(
