@@ -99,6 +99,12 @@ def choose(suite: str, options: argparse.Namespace) -> list[Case]:
     return [case for case in cases if options.repeats and can_run(case)]
 
 
+def drop_filled(cases: list[Case], options: argparse.Namespace) -> None:
+    for case in cases:
+        if case.kept and not options.keep:
+            servers.drop_database(case.database, case.kept)
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     results = Results(PUBLISHED if options.publish else options.results, this_code())
@@ -107,13 +113,13 @@ def main(arguments: list[str] | None = None) -> int:
         results.machine = describe_machine()
     for suite in SUITES:
         chosen, began = choose(suite, options), time.time()
+        # A run that was interrupted may have left one half filled.
+        drop_filled(chosen, options)
         for repeat in range(options.repeats):
             for case in chosen:
                 if not (repeat and case.once):
                     passed &= measure(case, options.scale, results)
-        for case in chosen:
-            if case.kept and not options.keep:
-                servers.drop_database(case.database, case.kept)
+        drop_filled(chosen, options)
         if chosen:
             print(f"The {suite} suite took {time.time() - began:.0f} s.", flush=True)
     for each in (each for measures in TABLES.values() for each in measures):
