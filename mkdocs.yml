@@ -10,37 +10,46 @@ validation:
   anchors: warn
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
-  - Set up:
-      - Django: django.md
-      - Flask: flask.md
-      - FastAPI and async code: fastapi.md
-      - Plain Celery: plain-celery.md
-      - Moving in: moving.md
-  - Build:
-      - Sagas: sagas.md
-      - Timeouts: timeouts.md
-      - Tasks: tasks.md
-      - Calls and undo: calls.md
-      - Values: values.md
-      - Several services: services.md
-      - Failures: failures.md
-      - Testing: testing.md
-  - Operate:
-      - Deploying: deploying.md
-      - Quorum queues and SQS: brokers.md
-      - Runbook: runbook.md
-      - Command line: command-line.md
-      - Console: console.md
-      - Monitor: monitor.md
-      - Sentry, Flower and metrics: monitoring.md
-      - Tracing and logs: tracing.md
-  - Look up:
-      - Reference: reference.md
-      - What is supported: supported.md
-      - Celery's settings: celery-settings.md
-      - Limits: limits.md
-      - Protocol: protocol.md
+  - Tutorial:
+      - An overdue invoice: tutorial.md
+      - Recipes: recipes.md
+  - Tasks:
+      - Set up:
+          - Django: django.md
+          - Flask: flask.md
+          - FastAPI and async code: fastapi.md
+          - Plain Celery: plain-celery.md
+          - Moving in: moving.md
+      - Build:
+          - Workflows: workflows.md
+          - Saga classes: sagas.md
+          - Timeouts: timeouts.md
+          - Enqueue and schedule: tasks.md
+          - Calls and undo: calls.md
+          - Rate limits: rate-limits.md
+          - Ask, find and order: asking.md
+          - Several services: services.md
+          - Failures: failures.md
+          - Testing: testing.md
+      - Operate:
+          - Deploying: deploying.md
+          - Upgrading: upgrading.md
+          - Quorum queues and SQS: brokers.md
+          - Journal and repairs: operating.md
+          - Runbook: runbook.md
+          - Console: console.md
+          - Monitor: monitor.md
+          - Sentry, Flower and metrics: monitoring.md
+          - Tracing and logs: tracing.md
+  - Explanation:
       - Guarantees: guarantees.md
       - Architecture: architecture.md
       - Performance: performance.md
+  - Reference:
+      - API and settings: reference.md
+      - Command line: command-line.md
+      - What is supported: supported.md
+      - Celery's settings: celery-settings.md
+      - Values: values.md
+      - Size limits: limits.md
+      - Protocol: protocol.md

@@ -1,9 +1,17 @@
-"""For MkDocs: the built manual has no test files, so a link to a test becomes its name."""
+"""For MkDocs: the built manual has no other files, so it takes in the examples that it links to."""
 
 import re
+from pathlib import Path
 
-_TEST_LINK = re.compile(r'\[([^\]]+)\]\(\.\./(tests/[^ )]+)(?: "\w+")?\)')
+_ROOT = Path(__file__).parents[1]
+_LINK = re.compile(r"\[([^\]]+)\]\(\.\./([^ )]+)[^)]*\)")
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    return _TEST_LINK.sub(r"\1 (`\2`)", markdown)
+    paths = dict.fromkeys(path for _, path in _LINK.findall(markdown))
+    listings = [
+        f"## `{path}`\n\n```python\n{(_ROOT / path).read_text('utf-8')}```"
+        for path in paths
+        if path.startswith("examples/")
+    ]
+    return "\n\n".join([_LINK.sub(r"\1 (`\2`)", markdown), *listings])

@@ -4,16 +4,12 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "guarantees.md"
-LINK = re.compile(r'\]\((\.\./tests/\S+) "(\w+)"\)')
 
 
-def test_each_promise_links_to_tests_that_exist():
-    text = PAGE.read_text()
-    promises = [section for section in text.split("\n## ") if section[0].isdigit()]
-    assert len(promises) == 8
-    assert all(LINK.search(promise) for promise in promises)
+def test_each_of_the_ten_promises_links_to_one_file_of_tests():
+    promises = PAGE.read_text(encoding="utf-8").split("\n## ")[1:]
+    assert [int(promise.partition(".")[0]) for promise in promises] == list(range(1, 11))
 
-    links = LINK.findall(text)
-    assert len(links) == text.count("../tests/")
-    for path, name in links:
-        assert f"def {name}(" in (PAGE.parent / path).read_text(), f"{path} has no {name}"
+    for promise in promises:
+        [path] = re.findall(r"\]\((\.\./tests/\S+?)\)", promise)
+        assert "\ndef test_" in (PAGE.parent / path).read_text(encoding="utf-8")

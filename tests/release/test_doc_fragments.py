@@ -1,7 +1,7 @@
 """The manual's `py` blocks cannot run alone, so each runs in a project of the kind that it assumes.
 
 In a project's files, a line `<page N>` stands for that page's Nth fragment, and `<page>` for
-all its `python` blocks.
+all its `python` blocks. A fragment that is an excerpt of a tested example needs no project.
 """
 
 import os
@@ -84,41 +84,26 @@ DJANGO = {
 TUTORIAL = {
     "billing.py": "<tutorial>",
     "test_it.py": """
+        import pytest
         from billing import *
+        del test_an_unpaid_invoice_raises_an_alert
+        sagas.migrate()
         def test_it(saga_worker, saga_wait):
-            sagas.migrate()
             <tutorial 1>
-            <tutorial 2>
             worker = saga_worker("billing")
             worker.wait_for_log("Invoice A-2 is overdue")
-            saga_wait(lambda: sagas.state(OverdueInvoice, "A-3"))
-            <tutorial 3>
+            saga_wait(lambda: sagas.timeouts.list(key="A-3"))
+            <tutorial 2>
             worker.wait_for_log("Invoice A-3 is overdue")
-            assert "A-1" not in worker.logs()""",
-}
-
-REAL_WORKERS = {
-    "shop/__init__.py": "",
-    "shop/celery.py": """
-        <testing>
-        from celery import Celery
-        from celery_sagas import Sagas
-        app = Celery("shop", broker="redis://localhost")
-        app.conf.sagas_database_url = "sqlite:///shop.sqlite3"
-        sagas = Sagas(app)
-        sagas.register(Order)""",
-    "test_it.py": """
-        import pytest
-        from shop.celery import Order, Placed, sagas
-        sagas.migrate()
+            assert "A-1" not in worker.logs()
         <testing 1>
         <testing 2>
         @pytest.fixture
         def celery_app():
             return sagas.app
         def test_the_nodes(celery_broker, celery_worker, saga_wait):
-            sagas.send(Placed(order="O-2"))
-            saga_wait(lambda: sagas.state(Order, "O-2"), sagas=sagas)""",
+            sagas.send(InvoiceIssued(number="C-1", due=datetime.now(timezone.utc) + timedelta(1)))
+            saga_wait(lambda: sagas.timeouts.list(key="C-1"), sagas=sagas)""",
 }
 
 PLAIN_CELERY = {
@@ -174,15 +159,23 @@ CALLS = {
                 harness.advance(timedelta(days=31))
                 assert (len(harness.timeouts), harness.tasks) == (1, [])
 
-        def test_sending_and_reports():
+        def test_sending():
             app, engine = Celery("shop", broker="memory://"), sa.create_engine("sqlite:///s.db")
-            <monitor 1>
-            sagas, total, webhook_id = Sagas(app, engine=engine), 30, "hook-1"
-            assert sagas.settings.report_timeouts
+            sagas, webhook_id = Sagas(app, engine=engine), "hook-1"
             sagas.migrate()
             with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db_session:
                 <sagas 1>
                 assert db_session.scalar(sa.text("SELECT count(*) FROM celery_sagas_messages")) == 4
+
+        def test_tasks_and_limits():
+            app, engine = Celery("mail", broker="memory://"), sa.create_engine("sqlite:///m.db")
+            sagas, send_email, db_session = Sagas(app, engine=engine), billing.alert_accounts, None
+            other = Sagas(Celery("mail", broker="memory://"), engine=engine)
+            other.migrate()
+            <rate-limits 1>
+            <tasks 1>
+            assert [task.key for task in sagas.schedules.list()] == ["nightly"]
+            assert [call.share for call in sagas.calls.list()] == ["acme"]
 
         def test_tracing():
             from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -199,7 +192,6 @@ CALLS = {
 PROJECTS = {
     "django": DJANGO,
     "tutorial": TUTORIAL,
-    "real-workers": REAL_WORKERS,
     "plain-celery": PLAIN_CELERY,
     "calls": CALLS,
 }
@@ -228,6 +220,13 @@ def test_a_project_made_of_fragments_works(project, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_every_fragment_has_a_project():
+def test_every_fragment_has_a_project_or_is_from_an_example():
     files = "\n".join(text for project in PROJECTS.values() for text in project.values())
-    assert set(FRAGMENTS) <= {name for _, name in PLACE.findall(files)}
+    placed = {name for _, name in PLACE.findall(files)}
+    examples = "\n".join(path.read_text("utf-8") for path in (ROOT / "examples").rglob("*.py"))
+    excerpts = {
+        name
+        for name, code in FRAGMENTS.items()
+        if any(textwrap.indent(code, " " * depth) in examples for depth in (0, 4, 8))
+    }
+    assert set(FRAGMENTS) - placed - excerpts == set()

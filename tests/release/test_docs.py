@@ -34,7 +34,8 @@ def test_a_pages_code_runs(page, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:celery", f"page_{page}.py"]
     if "def test_" not in PAGES[page]:
         command = [sys.executable, f"page_{page}.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -57,6 +58,12 @@ def test_the_pages_pass_mypy_strict_and_a_wrong_argument_does_not(tmp_path):
     errors = [line for line in done.stdout.splitlines() if ": error:" in line]
     assert len(errors) == 1, done.stdout + done.stderr
     assert errors[0].startswith('page_wrong.py:5: error: Argument "at"')
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)# ]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_reference_is_up_to_date():
