@@ -8,9 +8,10 @@ from celery import Celery
 
 from celery_sagas import Context, Sagas
 from celery_sagas.broker import patches
+from celery_sagas.demo.checkout import checkout
 from celery_sagas.demo.sagas import CourierPickup, Outcome, OverdueInvoice, PremiumCustomer
 
-PICKUP_SECONDS = 2
+PICKUP_SECONDS = 1
 
 # The default is a second.
 patches.poll_sqlalchemy_every(0.05)
@@ -21,8 +22,7 @@ outcomes = sa.Table(
 
 app = Celery("demo", set_as_current=False)
 sagas = Sagas(app)
-for saga in (OverdueInvoice, PremiumCustomer, CourierPickup):
-    sagas.register(saga)
+sagas.register(checkout, OverdueInvoice, PremiumCustomer, CourierPickup)
 
 
 @sagas.handler
@@ -35,6 +35,9 @@ def settings_for(folder: Path) -> dict[str, Any]:
         "broker_url": f"sqla+sqlite:///{folder / 'broker.sqlite3'}",
         "broker_connection_retry_on_startup": True,
         "sagas_database_url": f"sqlite:///{folder / 'sagas.sqlite3'}",
+        "sagas_call_lease": 2,
+        "sagas_leased_queues": "*",
+        "sagas_journal": "full",
         "sagas_report_timeouts": True,
         "sagas_report_queue": "reports",
         "sagas_shorten": {"PickupDeadline": PICKUP_SECONDS},

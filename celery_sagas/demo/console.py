@@ -9,6 +9,7 @@ from functools import partial
 from celery_sagas import Message
 from celery_sagas.admin.cli.serving import Site, checked_site
 from celery_sagas.admin.operations import Operations
+from celery_sagas.demo.checkout import CheckedOut
 from celery_sagas.demo.sagas import InvoiceIssued, InvoicePaid, OrderPlaced, PickupRequested
 from celery_sagas.demo.stage import Stage
 from celery_sagas.testing.waiting import wait_until
@@ -24,7 +25,7 @@ def console_scene(port: int) -> Callable[[Stage], None]:
 def _show_console(stage: Stage, site: Site) -> None:
     from celery_sagas.console import create_console
 
-    print("Issuing invoices and placing orders, so that there is something to look at.", flush=True)
+    stage.heading("Adding invoices and orders, so that there is more to look at")
     operations = Operations(stage.sagas, actor="demo")
     stage.sagas.send_many(list(_messages()))
     wait_until(lambda: operations.status().backlog == 0, "the sample data", workers=[stage.worker])
@@ -44,6 +45,7 @@ def _messages() -> Iterator[Message]:
     for number in range(1, 13):
         amount = Decimal(dice.randrange(20, 200))
         yield OrderPlaced(order=f"O-{number}", account=dice.choice(_ACCOUNTS), amount=amount)
+    yield CheckedOut(order="C-3")
     yield PickupRequested(parcel="P-1")
     # This payment is held, as its invoice was never issued. The orders fail until they are edited.
     yield InvoicePaid(number="INV-2000")

@@ -1,4 +1,4 @@
-"""The demo's three sagas. Each tells the audience what it decided by publishing ``Outcome``."""
+"""The demo's saga classes. Each tells the audience what it decided by publishing ``Outcome``."""
 
 from datetime import datetime, timedelta
 from decimal import Decimal

@@ -1,6 +1,7 @@
 """A running worker in a temporary folder, and the means to watch it."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import sqlalchemy as sa
 
 from celery_sagas import Sagas
 from celery_sagas.demo.app import app, outcomes, sagas, settings_for
+from celery_sagas.demo.checkout import STALL_VARIABLE
 from celery_sagas.demo.operator_client import Operator, Report
 from celery_sagas.testing.waiting import wait_until
 from celery_sagas.testing.workers import LocalWorker
@@ -38,12 +40,23 @@ class Stage:
         """Wait for what the worker commits about ``subject``, and say it."""
         query = sa.select(outcomes.c.text).where(outcomes.c.subject == subject)
         with self.database.connect() as connection:
-            self.say("worker", self._wait(lambda: connection.scalar(query), f"news of {subject}"))
+            self.say("worker", self.wait(lambda: connection.scalar(query), f"news of {subject}"))
+
+    def tell_task(self, name: str, order: str, run: int = 1) -> None:
+        """Wait for the worker to log that run of a task, and say it."""
+        line = re.compile(rf"Task {name}\({order}\) runs.*")
+        runs = self.wait(lambda: line.findall(self.worker.logs())[run - 1 :], f"the task {name}")
+        self.say("worker", runs[0])
+
+    def replace_worker(self) -> None:
+        self.worker.kill()
+        del self.worker.env[STALL_VARIABLE]
+        self.worker.start()
 
     def report(self, **fields: object) -> Report:
-        return self._wait(lambda: self.operator.find(**fields), f"a report with {fields}")
+        return self.wait(lambda: self.operator.find(**fields), f"a report with {fields}")
 
-    def _wait(self, condition: Callable[[], T | None], what: str) -> T:
+    def wait(self, condition: Callable[[], T | None], what: str) -> T:
         return wait_until(condition, what, sagas=self.sagas, workers=[self.worker])
 
 
@@ -63,4 +76,5 @@ def open_stage() -> Iterator[Stage]:
         connection = stack.enter_context(app.connection_for_write())
         operator = Operator(connection, settings["sagas_report_queue"])
         worker = LocalWorker("celery_sagas.demo.app", settings=settings, pool="solo", cwd=folder)
+        worker.env[STALL_VARIABLE] = "1"
         yield Stage(sagas, operator, stack.enter_context(worker), database)

@@ -1,18 +1,58 @@
-"""The scenes. Lines from "worker" and "report" are read back from the database and the broker."""
+"""The scenes. Lines from "worker" and "report" are read from the log, database and broker."""
 
+import inspect
+import textwrap
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
 from celery_sagas.demo.app import PICKUP_SECONDS
+from celery_sagas.demo.checkout import Approved, CheckedOut, checkout
 from celery_sagas.demo.operator_client import Report
 from celery_sagas.demo.sagas import InvoiceIssued, InvoicePaid, OrderPlaced, PickupRequested
 from celery_sagas.demo.stage import Stage
 
 
+def crash(stage: Stage) -> None:
+    stage.heading("A checkout is one async function, whose steps are Celery tasks")
+    print(f"\n{textwrap.indent(inspect.getsource(checkout.function), '    ')}")
+    stage.say("app", "Check out C-1.")
+    stage.sagas.send(CheckedOut(order="C-1"))
+    stage.tell_task("reserve", "C-1")
+    stage.tell_task("charge", "C-1")
+    stage.heading("The worker is killed during the charge, and nothing is lost")
+    stage.say("demo", "kill -9 the worker, and start another.")
+    stage.replace_worker()
+    stage.tell_task("charge", "C-1", run=2)
+
+
+def operator(stage: Stage) -> None:
+    stage.heading("An operator moves its timeout, with only a broker connection")
+    first = _tell(stage, stage.report(CorrelationPropertyValue="C-1"))
+    _move(stage, first, "Allow 7 days for the approval", days=7)
+    _move(stage, first, "From a stale screen, make it 60 days", days=60)
+    stage.say("app", "Approve C-1.")
+    stage.sagas.send(Approved(order="C-1"))
+    stage.tell_task("ship", "C-1")
+
+
+def undo(stage: Stage) -> None:
+    stage.heading("Nobody approves the next order, so its steps are undone, newest first")
+    stage.say("app", "Check out C-2.")
+    stage.sagas.send(CheckedOut(order="C-2"))
+    _move(stage, stage.report(CorrelationPropertyValue="C-2"), "Trigger its timeout now", days=0)
+    stage.tell_task("refund", "C-2")
+    stage.tell_task("release", "C-2")
+    instances = stage.sagas.instances
+    stage.wait(lambda: instances.list(saga=checkout, status="aborted"), "the end of the abort")
+    for entry in instances.journal(checkout, "C-2"):
+        about = entry.reason or entry.task or entry.type
+        stage.say("journal", f"{entry.event}: {about}" if about else entry.event)
+
+
 def invoices(stage: Stage) -> None:
-    stage.heading("An invoice is overdue unless it is paid in time")
-    stage.say("app", "Issue A-1 and A-2, both due in 2 seconds. Pay A-1.")
-    due = _from_now(seconds=2)
+    stage.heading("Sagas can be classes too: an invoice is overdue unless it is paid in time")
+    stage.say("app", "Issue A-1 and A-2, both due in a second. Pay A-1.")
+    due = _from_now(seconds=1)
     issued = [InvoiceIssued(number=number, due=due) for number in ("A-1", "A-2")]
     stage.sagas.send_many([*issued, InvoicePaid(number="A-1")])
     stage.tell_outcome("A-1")
@@ -30,25 +70,14 @@ def discount(stage: Stage) -> None:
 
 
 def pickup(stage: Stage) -> None:
-    stage.heading(f"A courier has 5 hours, which a setting shortens to {PICKUP_SECONDS} seconds")
+    stage.heading(f"A courier has 5 hours, which a setting shortens to {PICKUP_SECONDS} second")
     stage.say("app", "Request a pickup of P-1.")
     stage.sagas.send(PickupRequested(parcel="P-1"))
     stage.tell_outcome("P-1")
 
 
-def operator(stage: Stage) -> None:
-    stage.heading("An operator manages a timeout, with only a broker connection")
-    stage.say("app", "Issue A-3, due in 30 days.")
-    stage.sagas.send(InvoiceIssued(number="A-3", due=_from_now(days=30)))
-    first = _tell(stage, stage.report(CorrelationPropertyValue="A-3"))
-    moved = _move(stage, first, "Give the customer 45 days", days=45)
-    _move(stage, first, "From a stale screen, make it 60 days", days=60)
-    _move(stage, moved, "Trigger it now", days=0)
-    _tell(stage, stage.report(Report="SagaTimeoutTriggered", TimeoutId=first["TimeoutId"]))
-    stage.tell_outcome("A-3")
-
-
-SCENES = (invoices, discount, pickup, operator)
+CHECKOUT_SCENES = (crash, operator, undo)
+SCENES = (*CHECKOUT_SCENES, invoices, discount, pickup)
 
 
 def _move(stage: Stage, seen: Report, intent: str, days: int) -> Report:

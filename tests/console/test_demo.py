@@ -17,6 +17,7 @@ def test_the_demo_keeps_running_with_something_on_every_page():
 
         status = get("status")
         assert (status["pending_timeouts"] > 100, status["held"], status["failed"]) == (True, 1, 2)
+        assert get("sagas?key=C-1&status=completed")["items"]
         [timeout] = get("timeouts?key=INV-1020")["items"]
         requests.post(f"{served.url}/api/timeouts/{timeout['id']}/trigger", json={})
         wait_until(lambda: get("sagas?key=INV-1020&status=completed")["items"], "the worker")

@@ -12,17 +12,23 @@ import pytest
 from tests.support.site import ROOT
 
 STORY = [
+    "Task reserve(C-1) runs",
+    "Task charge(C-1) runs",
+    "kill -9",
+    "Task charge(C-1) runs",
+    "SagaTimeoutRequested: version 1",
+    "SagaTimeoutRescheduled: version 2",
+    "SagaTimeoutChangeRejected: VersionMismatch",
+    "Task ship(C-1) runs",
+    "Task refund(C-2) runs",
+    "Task release(C-2) runs",
+    "nobody approved",
     "Invoice A-1 is paid",
     "Invoice A-2 is overdue",
     "Order O-2 costs $150.00",
     "Order O-3 costs $90.00",
     "3 timeouts wait",
     "Nobody collected P-1",
-    "SagaTimeoutRequested: version 1",
-    "SagaTimeoutRescheduled: version 2",
-    "SagaTimeoutChangeRejected: VersionMismatch",
-    "SagaTimeoutTriggered: version 3",
-    "Invoice A-3 is overdue",
 ]
 
 
@@ -69,13 +75,15 @@ def test_the_demo_tells_its_story_from_a_wheel_and_leaves_nothing(tmp_path, home
 
     assert (demo.returncode, errors) == (0, ""), output
     assert re.search(".*".join(map(re.escape, STORY)), output, re.DOTALL), output
+    lost, again = re.findall(r"Task charge\(C-1\).*", output)
+    assert lost == again
     assert list(home.iterdir()) == []
     assert processes_in(home) == []
 
 
 def test_an_interrupted_demo_leaves_nothing(home):
     with start_demo(sys.executable, home) as demo:
-        assert any("Issue A-1" in line for line in demo.stdout)
+        assert any("Task reserve" in line for line in demo.stdout)
         assert len(processes_in(home)) == 2
         demo.send_signal(signal.SIGTERM)
         _, errors = demo.communicate()
