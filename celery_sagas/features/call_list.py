@@ -12,6 +12,7 @@ from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.ids import time_of
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import BarJob, Finish, Post, sending
@@ -32,7 +33,7 @@ class CallList:
     def list(
         self,
         *,
-        saga: type[Saga] | str | None = None,
+        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
         key: object = None,
         status: CallStatus | None = None,
         older_than: times.Delay | None = None,

@@ -9,6 +9,7 @@ from celery_sagas.api import keys, lookups
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, NewerState, NotIndexed
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.core import lanes
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Index
@@ -76,6 +77,11 @@ def find(
 ) -> list[Saga]:
     naming.check_limit(limit)
     saga = naming.definition(runtime.registry, cls)
+    if issubclass(cls, WorkflowState):
+        raise InvalidArgument(
+            f"{saga.name} is a workflow, which has no lookups. Use sagas.instances, or write it as "
+            "a saga class."
+        )
     if not where:
         known = ", ".join(saga.lookups) or "none; declare some with the class keyword lookups="
         raise InvalidArgument(f"find needs a value for a lookup. {cls.__name__} has {known}.")

@@ -22,6 +22,7 @@ from celery_sagas.api.timeouts import (
     Timeout,
     timeout_id,
 )
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.features import callers, naming
@@ -46,7 +47,7 @@ class TimeoutList:
     def list(
         self,
         *,
-        saga: type[Saga] | str | None = None,
+        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
         key: object = None,
         overdue: bool | None = None,
         failed: bool | None = None,

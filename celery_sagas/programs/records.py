@@ -33,7 +33,7 @@ class Suspended:
         self.run = state.flow_run
         # The line of its last turn.
         self.last: str | None = None
-        sandbox.watch_every_engine()
+        sandbox.watch_sql_and_tasks()
         # The collector would close its coroutines with nothing to stop their effects.
         weakref.finalize(self, self.machine.close)
 

@@ -10,10 +10,11 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
+from celery.signals import before_task_publish
 from pydantic_core import to_jsonable_python
 
 from celery_sagas.api.errors import Unrecoverable
-from celery_sagas.api.flow import Wait
+from celery_sagas.api.flow import Restart, Wait
 from celery_sagas.core.decide import on_direct_effect
 
 _SIMPLE = (str, int, float, bytes, Decimal, UUID, date, time, timedelta)
@@ -46,12 +47,22 @@ class entered:
 
 
 @cache
-def watch_every_engine() -> None:
+def watch_sql_and_tasks() -> None:
     def before(*_: object) -> None:
         if refuse := on_direct_effect.get():
             refuse("SQL")
 
     sa.event.listen(sa.Engine, "before_cursor_execute", before)
+    before_task_publish.connect(_refuse_task)
+
+
+def _refuse_task(**_: object) -> None:
+    if refuse := on_direct_effect.get():
+        try:
+            refuse("a task's delay or apply_async")
+        except Unrecoverable:
+            # Celery would log an ordinary exception and publish. The refusal is raised later.
+            raise Restart from None
 
 
 def silence_replays() -> None:

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
+from celery import Celery
 
-from celery_sagas import DeclarationError, Unrecoverable, workflow
+from celery_sagas import DeclarationError, InvalidArgument, Unrecoverable, workflow
 from celery_sagas.testing import Harness
 from tests.calls.parts import task
 from tests.support.servers import unique_name
@@ -183,3 +184,26 @@ def test_changed_keeps_the_old_path_for_old_instances(deploy):
     h = deploy(guarded)
     h.send(Placed(order="new")), h.send(Approved()), h.send(Approved(order="new"))
     assert said(h) == [False, True]
+
+
+def test_a_task_sent_straight_to_the_broker_is_refused_and_not_published():
+    app, queue = Celery(broker="memory://", set_as_current=False), unique_name()
+
+    @workflow(key="order")
+    async def hasty(flow, placed: Placed):
+        app.send_task("mail", queue=queue)
+
+    with Harness(hasty) as harness, pytest.raises(Unrecoverable, match=r"delay.*flow\.enqueue"):
+        harness.send(Placed())
+    with app.connection_for_read() as connection:
+        assert connection.SimpleQueue(queue).qsize() == 0
+
+
+def test_find_does_not_advise_a_keyword_that_workflows_lack():
+    @workflow(key="order")
+    async def quiet(flow, placed: Placed): ...
+
+    with Harness(quiet) as harness:
+        for where in ({}, {"order": "k"}):
+            with pytest.raises(InvalidArgument, match="is a workflow"):
+                harness.find(quiet, **where)
