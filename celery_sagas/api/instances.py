@@ -15,7 +15,7 @@ class Instance:
     key: str
     id: str
     status: InstanceStatus
-    # It grows with each input that it takes, and each change. ``edit`` takes it as ``expected_version``.
+    # It grows with each input and each change. ``edit`` takes it as ``expected_version``.
     version: int
     started_at: datetime | None
     updated_at: datetime | None

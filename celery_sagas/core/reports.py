@@ -40,7 +40,7 @@ def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
 
 
 def goes_on_after_failure(address: ReplyTo) -> bool:
-    """As in Celery, the other members of a chord still run. In a limit, they would have no place."""
+    """As in Celery, a chord's other members still run. In a limit, they would have no place."""
     return bool(address.get("forks")) and "limit" not in address
 
 
