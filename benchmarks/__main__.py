@@ -25,7 +25,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "names",
         nargs="*",
-        help=f"suites ({', '.join(SUITES)}) or cases; default: all but steady",
+        help=f"suites ({', '.join(SUITES)}) or cases; default: all but the last two",
     )
     parser.add_argument("--repeats", type=int, default=3, help="0 only redraws the page")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies counts and durations")

@@ -108,8 +108,8 @@ SUITES = {
     ],
 }
 
-ONLY_BY_NAME = {"steady"}
-"""It takes ten minutes, and needs autovacuum."""
+ONLY_BY_NAME = {"footprint", "steady"}
+"""They are long, and the page shows neither. The second also needs autovacuum."""
 
 HEADLINE = ["sagas", "noop", "released", "trips_sagas", "trips_released"]
 """The cases behind the page's first table."""
