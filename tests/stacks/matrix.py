@@ -34,23 +34,27 @@ DRIVER = under("tests", "store", "databases", "workers/test_pools.py") + [
 DJANGO, ASYNC = "tests/contrib/test_django.py", "tests/aio"
 # These are about psycopg's scripts and options.
 NOT_FOR_PG8000 = "script or backslashes or share_a_round_trip or connection_cannot_store"
+# The release cannot migrate on MySQL 9.6, and the others need further servers or a browser.
+ELSEWHERE = "what_the_release or rabbitmq or in_browser"
 
 
 def postgresql(driver, tests, wanted="postgresql"):
     servers = {"postgresql": lambda: Through(driver, PostgreSQL()), "redis": Redis}
-    return Stack([*tests, "-k", f"({wanted}) and not rabbitmq"], servers)
+    return Stack([*tests, "-k", f"({wanted}) and not ({ELSEWHERE})"], servers)
 
 
 def mysql(server, driver, tests, pip=()):
     servers = {"mysql": lambda: Through(driver, server()), "redis": Redis}
     pip = ("mysqlclient", *pip) if driver == "mysqldb" else pip
-    return Stack([*tests, DJANGO, "-k", "(mysql or asyncmy) and not rabbitmq"], servers, pip)
+    return Stack([*tests, DJANGO, "-k", f"(mysql or asyncmy) and not ({ELSEWHERE})"], servers, pip)
 
 
 MYSQL_8_0, MYSQL_8_4, MYSQL_9 = (partial(MySQL, version) for version in ("8.0", "8.4", "9.6"))
 
 DATABASES = {
-    "sqlite": Stack([*SERVER, DJANGO, ASYNC, "-k", "sqlite and not rabbitmq"], {"redis": Redis}),
+    "sqlite": Stack(
+        [*SERVER, DJANGO, ASYNC, "-k", f"sqlite and not ({ELSEWHERE})"], {"redis": Redis}
+    ),
     "postgresql-psycopg": postgresql("psycopg", SERVER),
     "postgresql-psycopg2": postgresql("psycopg2", DRIVER),
     "postgresql-pg8000": postgresql("pg8000", DRIVER, f"postgresql and not ({NOT_FOR_PG8000})"),
