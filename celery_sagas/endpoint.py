@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime, tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
 from celery_sagas.api.context import Context
+from celery_sagas.api.cron import Cron
 from celery_sagas.api.decorators import Limits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
+from celery_sagas.api.flow import Flow
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
-from celery_sagas.api.saga import Saga
+from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
+from celery_sagas.api.workflow import Receives, Workflow, workflow
 from celery_sagas.assembly import Assembly
-from celery_sagas.features import callers
+from celery_sagas.features import callers, lookups, naming, schedules
+from celery_sagas.features.asking import Question
+from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
+from celery_sagas.features.instance_list import InstanceList
+from celery_sagas.features.schedules import ScheduleList
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store import schema
 
@@ -29,6 +36,9 @@ if TYPE_CHECKING:
     from sqlalchemy import Engine
 
 _S = TypeVar("_S", bound=Saga)
+_M = TypeVar("_M", bound=Message)
+_T = TypeVar("_T")
+_R = TypeVar("_R", bound="type[Saga] | Workflow[Any, Any]")
 _H = TypeVar("_H", bound=Callable[[Any, Context], None])
 _W = TypeVar("_W", bound=Middleware)
 
@@ -92,12 +102,29 @@ class Sagas:
 
     # Declaring
 
-    def register(self, saga: type[_S], /, *more: type[Saga]) -> type[_S]:
-        """Register saga classes. It also works as a class decorator."""
+    def register(self, saga: _R, /, *more: type[Saga] | Workflow[Any, Any]) -> _R:
+        """Register saga classes and workflows. It also works as a decorator."""
         self._own_parts.declared.add_saga(saga)
         for each in more:
             self._own_parts.declared.add_saga(each)
         return saga
+
+    def workflow(
+        self,
+        *,
+        key: str | Sequence[str],
+        receives: Receives = (),
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        if_completed: Literal["restart", "ignore"] = "restart",
+        attempts: int | None = None,
+        time_limit: times.Delay | None = None,
+        journal: Literal["events", "full"] | None = None,
+        retention: times.Delay | None = None,
+    ) -> Callable[[Callable[[Flow, _M], Coroutine[Any, Any, _T]]], Workflow[_M, _T]]:
+        """Declare a workflow, as ``celery_sagas.workflow`` does, and register it."""
+        options: dict[str, Any] = {k: v for k, v in locals().items() if k != "self"}
+        return lambda function: self.register(workflow(**options)(function))
 
     @overload
     def handler(self, function: _H) -> _H: ...
@@ -194,9 +221,57 @@ class Sagas:
             lambda sender: sender.publish(message, due, headers, message_id, times.expiry(expires)),
         )
 
-    def enqueue(self, signature: Signature, *, session: Any = None) -> str:
-        """Publish a Celery task if the transaction commits. Returns the task id."""
-        return callers.post(self._parts.runtime, session, lambda sender: sender.enqueue(signature))
+    @overload
+    def ask(
+        self,
+        message: Message,
+        reply: type[_M],
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> _M: ...
+    @overload
+    def ask(
+        self,
+        message: Message,
+        reply: None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None: ...
+    def ask(
+        self,
+        message: Message,
+        reply: type[Message] | None = None,
+        *,
+        timeout: times.Delay = 30,
+        message_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Message | None:
+        """Send a message, and return its handler's first reply of that class.
+
+        With no class, it returns once the message has been handled. Raises ``Rejected``,
+        ``AskFailed`` or ``AskTimeout``. The same ``message_id`` gets the same answer again.
+        """
+        question = Question(self._parts.runtime, message, reply, timeout, message_id, headers)
+        return cast("Message | None", question.wait())
+
+    def enqueue(
+        self,
+        signature: Signature,
+        *,
+        session: Any = None,
+        limit: str | None = None,
+        share: object = None,
+    ) -> str:
+        """Publish a task if the transaction commits, when ``limit`` allows. Returns its id."""
+        return callers.post(
+            self._parts.runtime,
+            session,
+            lambda sender: sender.enqueue(signature, None, None, limit, share),
+        )
 
     def schedule(
         self,
@@ -206,9 +281,16 @@ class Sagas:
         delay: times.Delay | None = None,
         key: str | None = None,
         session: Any = None,
+        cron: str | None = None,
+        zone: str | tzinfo | None = None,
     ) -> str:
-        """Keep a task in the database until it is due. A pending ``key`` is replaced."""
+        """Keep a task in the database until it is due. A pending ``key`` is replaced.
+
+        With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is unscheduled.
+        """
         due = times.when(at, delay)
+        if rule := Cron.checked(cron, zone, due):
+            return schedules.repeat(self._parts.runtime, session, signature, rule, key)
         return callers.post(
             self._parts.runtime, session, lambda sender: sender.enqueue(signature, due, key)
         )
@@ -216,7 +298,7 @@ class Sagas:
     def unschedule(self, key: str, *, session: Any = None) -> bool:
         """Returns False if no task with that key was still waiting."""
         check_name("A schedule's key", key)
-        return callers.in_draft(self._parts.runtime, session, partial(callers.unschedule, key))
+        return callers.in_draft(self._parts.runtime, session, partial(schedules.unschedule, key))
 
     @property
     def aio(self) -> AsyncSagas:
@@ -227,7 +309,32 @@ class Sagas:
 
     def state(self, cls: type[_S], key: object) -> _S | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
-        return cast("_S | None", callers.state(self._parts.runtime, cls, key))
+        return cast("_S | None", callers.state(self._parts.runtime, saga_class(cls), key))
+
+    def find(
+        self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
+    ) -> list[_S]:
+        """The live sagas that hold all these values in their lookups, in the order of their keys.
+
+        For the next page, pass the last one as ``after``.
+        """
+        return cast(
+            "list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after)
+        )
+
+    def reindex(self, cls: type[Saga], *, progress: Callable[[int], None] | None = None) -> int:
+        """Put a type's live instances in its lookups, and return how many. It can be resumed."""
+        runtime = self._parts.runtime
+        saga = naming.definition(runtime.registry, saga_class(cls))
+        return lookups.reindex(runtime, saga, progress or (lambda _: None))
+
+    @property
+    def instances(self) -> InstanceList:
+        return InstanceList(self._parts.runtime)
+
+    @property
+    def schedules(self) -> ScheduleList:
+        return ScheduleList(self._parts.runtime)
 
     @property
     def timeouts(self) -> TimeoutList:
@@ -236,6 +343,10 @@ class Sagas:
     @property
     def failed(self) -> FailedList:
         return FailedList(self._parts.runtime)
+
+    @property
+    def calls(self) -> CallList:
+        return CallList(self._parts.runtime)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. It is safe to run again, or twice at once."""

@@ -11,10 +11,11 @@ from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core import journal, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
-from celery_sagas.core.rows import StoredMessage, but
-from celery_sagas.features import callers, outbox, timeout_list
+from celery_sagas.core.rows import Cause, StoredMessage, but
+from celery_sagas.features import callers, naming, outbox, timeout_list
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -29,7 +30,7 @@ class FailedList:
         self, *, limit: int | None = None, after: FailedMessage | None = None
     ) -> builtins.list[FailedMessage]:
         """Failed messages, in the order in which they were stored."""
-        timeout_list.check_limit(limit)
+        naming.check_limit(limit)
         with self._runtime.connect() as store:
             return [row.as_failed() for row in store.failed.page(after.seq if after else 0, limit)]
 
@@ -77,6 +78,19 @@ def decide(
     locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
     rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
     for row in rows:
+        for address in row.sagas:
+            cause, event = (
+                Cause(row.type, row.message_id, actor),
+                "retried" if action == "retry" else "discarded",
+            )
+            journal.note(
+                draft,
+                address,
+                "corrected" if body not in (None, row.body) else event,
+                cause,
+                saga_id=row.saga_id,
+                body=body,
+            )
         if action == "retry":
             _retry(draft, row, body, actor)
         else:
@@ -101,7 +115,7 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
         )
     if row.kind == "outgoing":
         draft.add(Finish(row))
-        draft.add_outgoing(outbox.outbox_row(row))
+        outbox.send_again(draft, row)
     elif row.kind == "timeout" and edited:
         _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
     else:
@@ -115,6 +129,7 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
         # Its call has still to be closed, or an abort would wait for it for ever.
         _revive(draft, row, "discard")
     else:
+        recovery.fail_parent(draft, row, f"{row.type} failed, and was discarded.")
         draft.add(Finish(row))
 
 

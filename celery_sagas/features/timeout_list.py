@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from celery_sagas.api import codec, keys, times
+from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
@@ -20,12 +20,11 @@ from celery_sagas.api.timeouts import (
     OVERDUE_AFTER,
     ChangeRequest,
     Timeout,
-    check_reason,
     timeout_id,
 )
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.features import callers
+from celery_sagas.features import callers, naming
 from celery_sagas.features.timeouts import SagaTimeouts, check_reschedule, view
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
@@ -51,27 +50,26 @@ class TimeoutList:
         after: Timeout | str | None = None,
     ) -> builtins.list[Timeout]:
         """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
-        check_limit(limit)
-        starts = [] if due_after is None else [times.instant(due_after, "due_after") + _TICK]
-        ends = [] if due_before is None else [times.instant(due_before, "due_before")]
+        naming.check_limit(limit)
+        registry = self._runtime.registry
         with self._runtime.connect() as store:
             now = store.now()
-            if overdue is not None:
-                (ends if overdue else starts).append(now - OVERDUE_AFTER + _TICK)
             query = TimeoutQuery(
                 (*PENDING, *FAILED) if failed is None else FAILED if failed else PENDING,
-                self._saga_names(saga),
-                () if key is None else self._key_texts(saga, key),
-                max(starts, default=None),
-                min(ends, default=None),
+                naming.saga_names(registry, saga),
+                () if key is None else naming.key_texts(registry, saga, key),
+                None if due_after is None else times.instant(due_after, "due_after") + _TICK,
+                None if due_before is None else times.instant(due_before, "due_before"),
                 self._position(store, after),
+                overdue_before=None if overdue is None else now - OVERDUE_AFTER + _TICK,
+                overdue=bool(overdue),
             )
-            return [self._view(row, now) for row in TimeoutSearch(store.sql).page(query, limit)]
+            return views(self._runtime, store, TimeoutSearch(store.sql).page(query, limit), now)
 
     def get(self, id: Timeout | str) -> Timeout | None:
         with self._runtime.connect() as store:
             rows = store.read_timeouts([timeout_id(id)])
-            return self._view(rows[0], store.now()) if rows else None
+            return views(self._runtime, store, rows, store.now())[0] if rows else None
 
     def history(self, id: Timeout | str) -> builtins.list[Change]:
         """What happened to a timeout within the retention, oldest first."""
@@ -136,20 +134,6 @@ class TimeoutList:
         request = ChangeRequest("Cancel", timeout_id(id))
         self._change(signed(request, expected_version, actor, reason, operation_id), None, session)
 
-    def _key_texts(self, saga: type[Saga] | str | None, key: object) -> builtins.list[str]:
-        """How the key may be stored: as given, or as the type that a saga declares for it."""
-        if isinstance(saga, type):
-            classes = [saga]
-        else:
-            known = self._runtime.registry.sagas
-            classes = [each.cls for each in known if saga is None or saga in each.names]
-        parts = [keys.key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
-        texts = {parts[0] if len(parts) == 1 else keys.join_key(parts)}
-        for cls in classes:
-            with suppress(InvalidArgument):
-                texts.add(callers.key_text(cls, key))
-        return sorted(texts)
-
     def _change(
         self, request: ChangeRequest, message: Message | None, session: object
     ) -> Timeout | None:
@@ -190,11 +174,6 @@ class TimeoutList:
         payload = codec.dump(message, self._runtime.settings.max_bytes)
         return replace(request, payload=payload, type=stored_name(type(message)))
 
-    def _saga_names(self, saga: type[Saga] | str | None) -> tuple[str, ...]:
-        if isinstance(saga, str):
-            return self._runtime.registry.saga_names(saga)
-        return () if saga is None else saga.__stored_names__
-
     def _position(self, store: Store, after: Timeout | str | None) -> tuple[datetime, str] | None:
         if after is None or isinstance(after, Timeout):
             return (after.due_at, after.id) if after else None
@@ -211,6 +190,14 @@ class TimeoutList:
         return view(row, now, self._runtime.registry.saga(row.saga_type))
 
 
+def views(
+    runtime: Runtime, store: Store, rows: Sequence[TimeoutRow], now: datetime
+) -> builtins.list[Timeout]:
+    found = [view(row, now, runtime.registry.saga(row.saga_type)) for row in rows]
+    paused = TimeoutSearch(store.sql).paused([each.id for each in found if each.overdue])
+    return [replace(each, overdue=False) if each.id in paused else each for each in found]
+
+
 def apply(
     draft: Draft, seen: TimeoutRow, request: ChangeRequest
 ) -> tuple[Change, TimeoutRow | None]:
@@ -218,11 +205,6 @@ def apply(
     address = Address(seen.saga_type, seen.key)
     draft.lock([address])
     return SagaTimeouts(draft, address).apply(request)
-
-
-def check_limit(limit: int | None) -> None:
-    if limit is not None and (type(limit) is not int or limit < 0):
-        raise InvalidArgument(f"limit={limit!r} is not a whole number from 0.")
 
 
 def signed(
@@ -234,11 +216,11 @@ def signed(
 ) -> ChangeRequest:
     if expected_version is not None and type(expected_version) is not int:
         raise InvalidArgument(f"expected_version={expected_version!r} is not a whole number.")
-    check_reason(reason)
+    who = naming.operator(actor, reason)
     return replace(
         request,
         expected_version=expected_version,
         operation_id=check_name("operation_id", operation_id or new_id()),
-        actor=actor and check_name("actor", actor),
+        actor=who.actor,
         reason=reason,
     )

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
-from celery_sagas.api.errors import NewerState, SagasError, Unrecoverable
-from celery_sagas.core import crash
+from celery_sagas.api.errors import NewerState, Rejected, SagasError, Unrecoverable
+from celery_sagas.core import crash, recovery
 from celery_sagas.core.decide import Attempt, RunAlone, decide
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import HandBack
 from celery_sagas.core.recovery import Trouble
 from celery_sagas.core.route import Routed
+from celery_sagas.core.rows import Address
+from celery_sagas.features import order
 from celery_sagas.programs import program_for, states
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.guard import Guard, TransactionEnded
 from celery_sagas.store.store import Store
-from celery_sagas.worker.watchdog import OutOfTime, Watch
+from celery_sagas.worker.watchdog import OutOfTime, Watch, is_late
 
 # Sagas are locked in one order and cannot deadlock, so this only needs to outlast another batch.
 _SAGA_LOCK_WAIT = 0.25
@@ -80,19 +82,32 @@ class Batch:
 
     def _decide(self, draft: Draft, store: Store) -> None:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
-        # A row that was taken from us may be one that a timeout has to follow.
-        ours = [each for each in mine if len(mine) == len(self._rows) or not each.is_timed]
+        # A row that was taken from us may be one that another has to follow.
+        ours = [
+            each
+            for each in mine
+            if len(mine) == len(self._rows) or not (each.is_timed or each.is_ordered)
+        ]
         last = {address: each for each in ours for address in each.addresses}
+        done: set[int] = set()
+        stopped: set[Address] = set()
         guard = Guard(self._runtime.database, store.sql)
         with guard.following(draft):
             for each in ours:
                 if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
                     break
+                done.add(each.row.seq)
+                waits = each.is_timed or each.is_ordered
+                if waits and not (
+                    stopped.isdisjoint(each.addresses) and order.is_still_first(draft, each)
+                ):
+                    stopped.update(each.addresses)
+                    recovery.step_back(draft, each, "Older work of its saga is unfinished.")
+                    continue
                 awaited = [address for address in each.addresses if last[address] is not each]
                 self._attempt(Attempt(draft, each, guard, awaited), store, guard)
         states.save_carried(draft)
-        if self.handled < len(mine):
-            done = {each.row.seq for each in ours[: self.handled]}
+        if len(done) < len(mine):
             draft.extend(HandBack(each.row) for each in mine if each.row.seq not in done)
             self.handed_back = True
 
@@ -116,8 +131,11 @@ class Batch:
         final = isinstance(error, (Unrecoverable, *self._runtime.settings.unrecoverable))
         # Asked first, since looking for the connection is itself a statement.
         conflict = not final and fault_of(error) == "conflict" and guard.has_failed_statement()
-        if isinstance(error, OutOfTime | TransactionEnded):
+        if isinstance(error, TransactionEnded) or is_late(error):
             trouble = Trouble.FAILED
+        elif isinstance(error, Rejected) and attempt.routed.message is not None:
+            # It may rest on the work of earlier rows, which has just been rolled back with it.
+            trouble = Trouble.SUSPECTED if self.handled else Trouble.REJECTED
         elif guard.is_lost():
             trouble = Trouble.DISCONNECTED
         elif conflict:

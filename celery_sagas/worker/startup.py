@@ -1,6 +1,7 @@
 """What a worker checks and arranges before it serves an endpoint."""
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
 from celery_sagas.api.message import Message, family
 from celery_sagas.broker import sqs
 from celery_sagas.core.recovery import logger, summary
+from celery_sagas.features import lookups
 from celery_sagas.runtime import Runtime
 from celery_sagas.store import schema
 from celery_sagas.store.faults import fault_of
@@ -64,6 +66,7 @@ def _check_routes(runtime: Runtime) -> None:
 def _check_database(runtime: Runtime) -> None:
     try:
         schema.check(runtime.database)
+        runtime.transact(partial(lookups.forget_undeclared, runtime))
     except SagasError:
         raise
     except Exception as error:

@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from celery.exceptions import SoftTimeLimitExceeded
+
 from celery_sagas.api.errors import SagasError
-from celery_sagas.broker.threads import fork_gate
+from celery_sagas.broker.threads import PATIENCE, fork_gate
 from celery_sagas.core.recovery import log_fields, summary
 from celery_sagas.core.rows import Address, SlowRow, StoredMessage
 from celery_sagas.runtime import Runtime
+from celery_sagas.store.faults import causes
 from celery_sagas.store.store import Store
 from celery_sagas.worker.interrupts import Runner
 
@@ -41,6 +44,10 @@ class OutOfTime(SagasError):
             "time-out, move slow work to a task with ctx.call, or raise time_limit= or "
             "sagas_handler_time_limit."
         )
+
+
+def is_late(error: BaseException) -> bool:
+    return any(isinstance(each, OutOfTime | SoftTimeLimitExceeded) for each in causes(error))
 
 
 @dataclass(slots=True)
@@ -96,10 +103,27 @@ class Watch:
             self._end()
             if run.expired:
                 raise OutOfTime(limit) from error
+            if store and is_late(error) and store.sql.is_server:
+                # The server would go on with an interrupted statement, and keep its locks.
+                helper = threading.Thread(target=self._sever_aside, args=(run,), daemon=True)
+                helper.start()
+                helper.join(PATIENCE)
             raise
         if run.expired:
             raise OutOfTime(limit)
         return result
+
+    def _sever_aside(self, run: _Run) -> None:
+        """In a thread, since a framework would give this one the connection that is stuck."""
+        with suppress(Exception):
+            self._sever(run)
+        self._runtime.database.release()
+
+    def _sever(self, run: _Run) -> None:
+        if run.store and run.since:
+            with self._runtime.connect() as store:
+                store.sql.sever(run.store.session_id, run.since)
+            run.store = None
 
     def _end(self) -> None:
         self._runner.disarm()
@@ -165,10 +189,8 @@ class Watch:
             names = row.seq, self._token, row.message_id, row.type, worker
             self._reported.add(row.seq)
             store.slow.report(SlowRow(*names, stack, *times))
-        if run.expired and run.store and run.since:
-            with self._runtime.connect() as store:
-                store.sql.sever(run.store.session_id, run.since)
-            run.store = None
+        if run.expired:
+            self._sever(run)
         if age >= run.limit + max(run.limit, _LEAST_PATIENCE):
             problem = f"{OutOfTime(run.limit)} It could not be interrupted, and is at:\n\n{stack}"
             self._give_up(row, problem)
@@ -184,7 +206,7 @@ class _Watchdog:
     def reset(self) -> None:
         self.watches: set[Watch] = set()
         self._lock = threading.Lock()
-        self._running = False
+        self._thread: threading.Thread | None = None
         self._idle = 0
 
     def add(self, watch: Watch) -> None:
@@ -193,11 +215,18 @@ class _Watchdog:
             self._idle = 0
             # The interpreter may be exiting, or out of threads.
             with suppress(RuntimeError):
-                if not self._running:
-                    threading.Thread(
+                if self._thread is None:
+                    thread = threading.Thread(
                         target=self._patrol, name="sagas-watchdog", daemon=True
-                    ).start()
-                    self._running = True
+                    )
+                    thread.start()
+                    self._thread = thread
+
+    def stop(self) -> None:
+        """End the thread now, if it has nothing to watch."""
+        self._idle = _IDLE_TICKS
+        if (thread := self._thread) and not self.watches:
+            thread.join(PATIENCE)
 
     def _patrol(self) -> None:
         while True:
@@ -207,10 +236,11 @@ class _Watchdog:
             with self._lock:
                 self._idle = 0 if self.watches else self._idle + 1
                 if self._idle > _IDLE_TICKS:
-                    self._running = False
+                    self._thread = None
                     return
 
 
 _watchdog = _Watchdog()
+stop_watching = _watchdog.stop
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_watchdog.reset)
