@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -33,7 +34,15 @@ def passes(stack, pytest_arguments):
     with ExitStack() as running:
         for kind, make in stack.servers.items():
             env[variable(kind)] = running.enter_context(make()).url()
-        command = [sys.executable, "-m", "pytest", "-q", *stack.tests, *pytest_arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--as-stack",
+            *stack.tests,
+            *pytest_arguments,
+        ]
         return subprocess.run(command, cwd=ROOT, env=env).returncode == 0
 
 
@@ -74,4 +83,6 @@ def main(arguments):
 
 
 if __name__ == "__main__":
+    # The servers are in sessions of their own, so only our clean-up stops them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main(sys.argv[1:]))

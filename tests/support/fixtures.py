@@ -102,12 +102,22 @@ def pytest_runtest_makereport():
         for worker in (worker for site in open_sites for worker in site.workers):
             report.sections.append((f"Log of {worker!r}", worker.logs()[-20_000:]))
     # xdist cannot send half a surrogate pair, which some tests put in errors that are logged.
-    report.sections = [(n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections]
+    report.sections = [
+        (n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections
+    ]
     return report
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-stack", action="store_true", help="only some servers are wanted")
+
+
 def pytest_terminal_summary(terminalreporter, config):
-    if config.option.tier != "fast" and (missing := missing_servers()):
+    if (
+        config.option.tier != "fast"
+        and not config.option.as_stack
+        and (missing := missing_servers())
+    ):
         verb = "failed" if os.environ.get("CI") == "true" else "were left out"
         terminalreporter.section("missing servers", yellow=True)
         for server in missing:
