@@ -22,6 +22,7 @@ from celery_sagas.api.timeouts import (
     Timeout,
     timeout_id,
 )
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, TimeoutRow
 from celery_sagas.features import callers, naming
@@ -34,13 +35,19 @@ _TICK = timedelta(microseconds=1)
 
 
 class TimeoutList:
+    """``sagas.timeouts``. A change runs no handler. A refused one raises ``ChangeRejected``.
+
+    Each reschedule adds 1 to the version, so pass ``expected_version`` to change only what you saw.
+    ``actor``, ``reason`` and ``operation_id`` go in the history.
+    """
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
     def list(
         self,
         *,
-        saga: type[Saga] | str | None = None,
+        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
         key: object = None,
         overdue: bool | None = None,
         failed: bool | None = None,

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from celery_sagas.api.settings import Settings
+from docs import make_reference
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,7 +34,8 @@ def test_a_pages_code_runs(page, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:celery", f"page_{page}.py"]
     if "def test_" not in PAGES[page]:
         command = [sys.executable, f"page_{page}.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -58,8 +60,16 @@ def test_the_pages_pass_mypy_strict_and_a_wrong_argument_does_not(tmp_path):
     assert errors[0].startswith('page_wrong.py:5: error: Argument "at"')
 
 
-def test_the_reference_lists_exactly_the_settings_that_exist():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `sagas_(\w+)`", reference, re.MULTILINE)) == set(
-        Settings.model_fields
-    )
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)# ]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_up_to_date():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "Run `make reference`."
+
+
+def test_the_reference_explains_each_setting():
+    explained = re.findall(r"(?m)^\| `sagas_(\w+)` \|.*\| \S.* \|$", make_reference.page())
+    assert explained == list(Settings.model_fields)

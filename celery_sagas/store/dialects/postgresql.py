@@ -48,6 +48,13 @@ _OUTGROWN = sa.text(
     " AND pg_stat_get_live_tuples(oid) > greatest(5000, 10 * reltuples)"
     " AND pg_has_role(relowner, 'USAGE')"
 )
+# The server would go on with a dead worker's statement, and keep its batch locked until that ended.
+# The setting came with version 14, and other systems may refuse it.
+_WATCH_CLIENT = (
+    "SELECT set_config('client_connection_check_interval', '1000', true)"
+    " WHERE current_setting('client_connection_check_interval', true) = '0'"
+    " AND strpos(version(), 'linux') > 0"
+)
 _SEVER = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(:session)"
     " WHERE timezone('UTC', xact_start) <= :since"
@@ -71,7 +78,7 @@ class PostgreSql(Sql):
     ) -> None:
         super().__init__(connection, endpoint, clock, own=own, schema=schema)
         # A caller's connection may have any driver, and listeners that expect its statements.
-        scripted = own and connection.dialect.driver in ("psycopg", "psycopg2")
+        scripted = own and self.joins_statements(connection.dialect.driver)
         self._script = Script(connection) if scripted else None
         self._seal = ""
         self._marked: bool | None = None
@@ -90,6 +97,10 @@ class PostgreSql(Sql):
         else:
             compiled = template(statement, tuple(parameters), self.schema)
             self._script.add(compiled.text(self._complete(parameters)))
+
+    @staticmethod
+    def joins_statements(driver: str) -> bool:
+        return driver in ("psycopg", "psycopg2")
 
     def flush(self) -> None:
         if self._script is not None:
@@ -147,6 +158,7 @@ class PostgreSql(Sql):
         self._say(f"DECLARE {self._seal} NO SCROLL CURSOR WITH HOLD FOR {failing}")
         # The server tells the driver when this reverts, as it does when the transaction ends.
         self._say(f"SET LOCAL {_MARK} = on")
+        self._say(_WATCH_CLIENT)
         yield
         self._say(f"CLOSE {self._seal}")
         self.flush()
