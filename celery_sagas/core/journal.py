@@ -6,6 +6,7 @@ from typing import Any
 
 from celery_sagas.api import codec
 from celery_sagas.core import effects as fx
+from celery_sagas.core import reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import Address, Cause, JournalRow, MessageRow, SagaRow
 
@@ -76,7 +77,7 @@ def note_step(
         elif isinstance(effect, fx.Complete):
             ending = effect.ending
     full = is_full(draft, address.saga_type)
-    if caused := list(_caused(draft, effects)):
+    if caused := list(_caused(draft, effects, row)):
         more = [{"effect": "more", "count": len(caused) - MOST_EFFECTS}]
         details["effects"] = caused[:MOST_EFFECTS] + more * (len(caused) > MOST_EFFECTS)
     if full and state is not None:
@@ -106,14 +107,20 @@ def error_line(draft: Draft, saga_type: str, error: str) -> str:
     return line if is_full(draft, saga_type) else line.partition(": ")[0]
 
 
-def _caused(draft: Draft, effects: Sequence[fx.Effect]) -> Iterator[dict[str, Any]]:
+def _caused(
+    draft: Draft, effects: Sequence[fx.Effect], row: MessageRow | None
+) -> Iterator[dict[str, Any]]:
     called: set[str] = set()
+    if row and row.type == reports.CHILD_STARTED:
+        yield _relative("child", codec.parse(row.type, row.body)["child"])
     for effect in effects:
         if isinstance(effect, fx.SetTimeout):
             change = effect.change
             if change.event != "triggered":
                 what = {"effect": f"timeout {change.event}", "type": change.type}
                 yield what | {"id": change.timeout_id, "due_at": str(change.due_at)}
+        elif isinstance(effect, fx.Start) and "parent" in effect.meta:
+            yield _relative("parent", effect.meta["parent"])
         elif isinstance(effect, fx.Sent):
             how = "sent" if effect.endpoints else "published to nobody"
             yield {"effect": how, "type": effect.type, "id": effect.message_id}
@@ -127,6 +134,12 @@ def _caused(draft: Draft, effects: Sequence[fx.Effect]) -> Iterator[dict[str, An
                 called.add(call.id)
                 how = "undo called" if call.status == "undoing" else "called"
                 yield {"effect": how, "type": call.task, "id": call.id}
+
+
+def _relative(role: str, saga: dict[str, Any]) -> dict[str, Any]:
+    """Once either has ended, only this ties a parent to its child."""
+    where = {name: saga[name] for name in ("endpoint", "key", "saga_id")}
+    return {"effect": role, "type": saga["saga_type"], **where}
 
 
 def _changes(before: bytes | None, after: bytes, left_out: Sequence[str]) -> dict[str, Any]:

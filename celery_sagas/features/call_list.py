@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.calls import Call, CallStatus
@@ -21,6 +21,8 @@ from celery_sagas.features.calls import SagaCalls, captured_of
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.calls import CallQuery, CallSearch
 from celery_sagas.store.store import Store
+
+_T = TypeVar("_T")
 
 
 class CallList:
@@ -105,7 +107,10 @@ class CallList:
                     raise missing
             act(_Settler(draft, store, seen, call, cause))
 
-        callers.in_draft(self._runtime, None, work)
+        self._transact(None, work)
+
+    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
+        return callers.in_draft(self._runtime, session, work)
 
     def _find(self, store: Store, query: CallQuery, limit: int | None) -> builtins.list[Call]:
         search = CallSearch(store.sql)

@@ -1,11 +1,15 @@
 """Removing all that is stored for a saga's key, apart from the key itself."""
 
 from contextlib import suppress
+from functools import partial
 
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import DeleteCall, EndJob, Finish
 from celery_sagas.core.route import route
 from celery_sagas.core.rows import Address, JournalRow, StoredMessage
+from celery_sagas.features import naming
+from celery_sagas.store.bulk import BulkRows
 from celery_sagas.store.search.instances import InstanceSearch
 from celery_sagas.store.store import Store
 
@@ -47,7 +51,17 @@ def erase(draft: Draft, store: Store, address: Address) -> int:
     )
     store.answers.erase(inputs)
     store.journal.erase(names, address.key)
+    BulkRows(store.sql).forget_key(partial(_stands_for, draft, address))
     return left
+
+
+def _stands_for(draft: Draft, address: Address, typed: str) -> bool:
+    """Whether an operator who typed that as a key would have found the saga."""
+    for key in (typed, typed.strip(), tuple(part.strip() for part in typed.split(","))):
+        with suppress(InvalidArgument):
+            if address.key in naming.key_texts(draft.setup.registry, address.saga_type, key):
+                return True
+    return False
 
 
 def _entries(store: Store, names: tuple[str, ...], key: str) -> list[JournalRow]:

@@ -251,6 +251,9 @@ class InstanceList:
             act(_Change(draft, store, address, cause))
             return self._view(draft.sagas[address])
 
+        return self._transact(session, work)
+
+    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
         return callers.in_draft(self._runtime, session, work)
 
     def _find(self, store: Store, saga: object, key: object) -> SagaRow | None:

@@ -48,7 +48,7 @@ def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:
 def matches(draft: Draft, looked: Looked) -> list[Address]:
     """The live sagas that hold the value, locked. Nobody can add it while we have its own lock."""
     if not looked.is_indexed:
-        raise NewerState(_not_indexed(looked.receiver, looked.field))
+        raise NewerState(not_indexed(looked.receiver, looked.field))
     stored = draft.loaded.holders[looked.address]
     if not stored <= draft.loaded.sagas.keys():
         draft.lock(stored)
@@ -90,7 +90,7 @@ def find(
     with runtime.connect() as store:
         for field in wanted:
             if not is_indexed(runtime, store, saga, field):
-                raise NotIndexed(_not_indexed(saga, field))
+                raise NotIndexed(not_indexed(saga, field))
         return list(islice(_holding(store, saga, wanted, last, min(limit or _PAGE, _PAGE)), limit))
 
 
@@ -149,7 +149,7 @@ def _holding(
         last, size = found[-1][0], _PAGE
 
 
-def _not_indexed(saga: SagaDefinition, field: str) -> str:
+def not_indexed(saga: SagaDefinition, field: str) -> str:
     return (
         f'Some live {saga.name} sagas are older than the lookup "{field}". Once no older worker '
         f"runs, index them with `sagas reindex {saga.name}`."

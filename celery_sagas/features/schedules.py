@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_sagas.api import times
 from celery_sagas.api.cron import Cron, ScheduledTask
@@ -21,6 +22,7 @@ from celery_sagas.features import callers, naming
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
+_T = TypeVar("_T")
 _BATCH = 200
 
 
@@ -148,6 +150,9 @@ class ScheduleList:
                 draft.add(WakeOutbox())
             return replace(task, due_at=at or task.due_at)
 
+        return self._transact(session, work)
+
+    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
         return callers.in_draft(self._runtime, session, work)
 
 

@@ -1,6 +1,6 @@
 """Stored bulk changes: a row for each, and a row for each batch that it has still to change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -91,6 +91,14 @@ class BulkRows(Part):
         names = ("status", "changed", "skipped", "stopped_by", "updated_at")
         update = sa.update(self._changes).where(self._here, self._changes.c.id == row.id)
         self._sql.execute(update.values({name: getattr(row, name) for name in names}))
+
+    def forget_key(self, is_erased: Callable[[str], bool]) -> None:
+        """Take an erased saga's key out of the filters that name it."""
+        named = sa.type_coerce(self._changes.c.filters, sa.Text).contains('"key"')
+        for row in rows_as(BulkRow, self._sql.execute(self._select.where(named))):
+            if "key" in row.filters and is_erased(row.filters["key"]):
+                update = sa.update(self._changes).where(self._here, self._changes.c.id == row.id)
+                self._sql.execute(update.values(filters=row.filters | {"key": "(erased)"}))
 
     def take_batch(self, id: str) -> str | None:
         """Remove the next batch of a locked change, and return it."""

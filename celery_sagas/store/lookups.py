@@ -46,13 +46,13 @@ class _Entry:
 class Lookups(Part):
     def holders(self, wanted: Iterable[tuple[str, str, str]]) -> Rows:
         """For each saga type, field and value: the field, the value and a holder's address."""
-        entries = [self._entry(*each) for each in wanted]
+        entries = [self.entry(*each) for each in wanted]
         return self._sql.ask(_HOLDERS, entries=entries) if entries else ()
 
     def keys(self, name: str, field: str, value: str, after: str | None, most: int) -> list[str]:
         statement = _FIRST_KEYS if after is None else _NEXT_KEYS
         found = self._sql.ask(
-            statement, wanted=self._entry(name, field, value), after=after, most=most
+            statement, wanted=self.entry(name, field, value), after=after, most=most
         )
         return [key for (key,) in found]
 
@@ -65,10 +65,10 @@ class Lookups(Part):
         """Returns the entries that are new."""
         added = []
         for address, old in dict(self.values_of(wanted)).items():
-            if gone := [self._entry(address.saga_type, *each) for each in old - wanted[address]]:
+            if gone := [self.entry(address.saga_type, *each) for each in old - wanted[address]]:
                 self._sql.do(_DELETE, entries=gone, of_key=address.key)
             added += [(address, *each) for each in sorted(wanted[address] - old)]
-        rows = [_Entry(*a, self._entry(a.saga_type, *rest), *rest) for a, *rest in added]
+        rows = [_Entry(*a, self.entry(a.saga_type, *rest), *rest) for a, *rest in added]
         self._sql.insert(lookups, rows)
         return added
 
@@ -83,7 +83,7 @@ class Lookups(Part):
         found = self._sql.ask(_LIVE_FROM, types=list(names), after=key, most=most)
         return [Address(*row) for row in found]
 
-    def _entry(self, saga_type: str, field: str, value: str) -> str:
+    def entry(self, saga_type: str, field: str, value: str) -> str:
         text = codec.plain_json([self._sql.endpoint, saga_type, field, value])
         return blake2b(text, digest_size=16).hexdigest()
 

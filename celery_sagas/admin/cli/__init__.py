@@ -15,12 +15,21 @@ import click
 _COMMANDS = {
     "migrate": ("deploy", "migrate"),
     "check": ("deploy", "check"),
+    "reindex": ("deploy", "reindex"),
     "status": ("status", "status"),
     "timeouts": ("timeouts", "timeouts"),
+    "calls": ("calls", "calls"),
+    "schedules": ("schedules", "schedules"),
     "failed": ("failed", "failed"),
     "bulk": ("bulk", "bulk"),
     "list": ("instances", "list_sagas"),
     "show": ("instances", "show"),
+    "journal": ("instances", "journal"),
+    **{
+        name: ("settling", name)
+        for name in ("pause", "resume", "abort", "terminate", "edit", "erase")
+    },
+    "unreceived": ("instances", "unreceived"),
     "send": ("send", "send"),
     "diagram": ("instances", "diagram"),
     "console": ("console", "console"),
@@ -48,4 +57,4 @@ class _Group(click.Group):
 
 @click.group(cls=_Group)
 def sagas(**preload_options: object) -> None:
-    """Look at and change sagas, their timeouts and failed messages."""
+    """Look at and change sagas, their timeouts, calls and failed messages."""

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from celery_sagas.admin.cli.output import remark
-from celery_sagas.admin.operations import Operations
+from celery_sagas.admin.operations import Operations, SagaSummary
+from celery_sagas.admin.operations.rows import simplified
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.api.errors import ConfigurationError, suggestion
 from celery_sagas.endpoint import Sagas, sagas_of
@@ -40,6 +41,14 @@ def note_unknown_saga(name: str | None) -> None:
     if (names := Names(registry).sagas(name)) and registry.saga(names[0]) is None:
         known = [saga.name for saga in registry.sagas]
         remark(f'No saga is registered as "{name}".{suggestion(names[0], known)}')
+
+
+def named_saga(operations: Operations, saga: str, key: str | None) -> SagaSummary:
+    """For the arguments SAGA KEY, or ID."""
+    if key is None and simplified(saga) in map(simplified, operations.sagas.types()):
+        command = click.get_current_context().info_name
+        raise click.UsageError(f"Give the key too: sagas {command} {saga} KEY")
+    return operations.sagas.find(saga, key)
 
 
 def _find(given: Any) -> Sagas:

@@ -87,7 +87,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
     operations = current_operations()
     message, *others = operations.failed.entries(id, entry)
     for other in others:
-        remark(f"{_owner(other) or 'Another entry'} has this id too: see --entry {other.entry}.")
+        remark(f"{other.owner or 'Another entry'} has this id too: see --entry {other.entry}.")
     if as_json:
         echo_json(message)
         return
@@ -97,7 +97,8 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
             "Id": message.id,
             "Entry": message.entry if others else None,
             "Type": message.type,
-            "Saga": _owner(message),
+            "Saga": message.owner,
+            "Call": message.call_id,
             "Came before": " or ".join(message.awaits),
             "Stored": views.when(message.stored_at),
             "Failed": views.when(message.failed_at),
@@ -187,10 +188,6 @@ def _change_some(
         yes=yes,
     )
     return False
-
-
-def _owner(message: StoredMessage) -> str | None:
-    return None if message.key is None else f"{message.saga_type} {message.key}"
 
 
 def _filter(

@@ -1,19 +1,22 @@
-"""`sagas list`, `show` and `diagram`."""
+"""`sagas list`, `show`, `journal`, `unreceived` and `diagram`."""
 
 from __future__ import annotations
 
 from datetime import tzinfo
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations, current_sagas, note_unknown_saga
-from celery_sagas.admin.cli.many import echo_list
-from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section
-from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import NotFound, SagaDetail, SagaFilter
+from celery_sagas.admin.cli.context import current_operations, current_sagas, named_saga, note_unknown_saga
+from celery_sagas.admin.cli.many import echo_list, items_of
+from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section, echo_table, remark
+from celery_sagas.admin.cli.views import Views, key_of
+from celery_sagas.admin.operations import NotFound, Page, SagaDetail, SagaFilter
+from celery_sagas.admin.operations.results import StoryEntry
+from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.admin.operations.diagram import mermaid
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.plain import plain
@@ -22,14 +25,7 @@ from celery_sagas.api.errors import suggestion
 
 
 @click.command("list")
-@click.option("--saga", metavar="NAME", help="Only of this saga type.")
-@click.option("--key", help="Only those with this key.")
-@click.option(
-    "--status",
-    type=click.Choice(["live", "completed", "waiting"], case_sensitive=False),
-    help="Waiting: messages are held for it, and it has not started.",
-)
-@options.zone
+@options.saga_filters
 @options.listing
 def list_sagas(
     zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool, **filters: Any
@@ -48,11 +44,9 @@ def list_sagas(
 @options.zone
 @options.as_json
 def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None:
-    """Show a saga's state, timeouts, waiting messages and timeline."""
+    """Show a saga's state, what it waits for, and the latest of its story."""
     operations = current_operations()
-    if key is None and saga in operations.sagas.types():
-        raise click.UsageError(f"Give the key too: sagas show {saga} KEY")
-    detail = operations.sagas.get_by_id(saga) if key is None else operations.sagas.get(saga, key)
+    detail = operations.sagas.detail(named_saga(operations, saga, key), timeline=as_json)
     if as_json:
         echo_json(
             {
@@ -64,10 +58,49 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
                 "more_messages": detail.more_messages,
                 "timeline": detail.timeline,
                 "more_events": detail.more_events,
+                "calls": detail.calls.items,
+                "more_calls": detail.calls.next is not None,
+                "waits_for": detail.waits_for,
+                "workflow": detail.workflow,
             }
         )
     else:
-        _echo_saga(detail, Views(operations.now(), zone))
+        _echo_saga(detail, operations.stories.of(detail.saga), Views(operations.now(), zone))
+
+
+@click.command()
+@click.argument("saga", metavar="{SAGA KEY | ID}")
+@click.argument("key", required=False, metavar="")
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the latest N entries.")
+@options.zone
+@options.as_json
+def journal(saga: str, key: str | None, limit: int | None, zone: tzinfo | None, as_json: bool) -> None:
+    """Tell a saga's whole story, oldest first."""
+    operations = current_operations()
+    found = named_saga(operations, saga, key)
+    latest = items_of(partial(operations.stories.of, found), min(limit or 500, 500))
+    entries = list(islice(latest, limit))[::-1]
+    if as_json:
+        echo_json(entries)
+    else:
+        Views(operations.now(), zone).story(entries)
+    if next(latest, None):
+        remark("There are earlier entries. Leave out --limit to see them.")
+    _remark_on_journal(operations.sagas.detail(found, timeline=False))
+
+
+@click.command()
+@click.option("--type", metavar="NAME", help="Only of this message type.")
+@options.zone
+@options.listing
+def unreceived(
+    type: str | None, zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool
+) -> None:
+    """List published events that no saga or handler took, newest first."""
+    operations = current_operations()
+    pages = partial(operations.stories.unreceived, type)
+    table = Views(operations.now(), zone).unreceived
+    echo_list(pages, table, "unreceived event", limit=limit, everything=everything, as_json=as_json)
 
 
 @click.command()
@@ -82,15 +115,19 @@ def diagram(saga: str | None) -> None:
     echo(mermaid(registry, only))
 
 
-def _echo_saga(detail: SagaDetail, views: Views) -> None:
+def _echo_saga(detail: SagaDetail, story: Page[StoryEntry], views: Views) -> None:
     saga = detail.saga
     echo_fields(
         {
             "Saga": saga.type,
-            "Key": saga.key,
+            "Key": key_of(saga),
             "Status": saga.status,
             "Ending": saga.ending,
+            "Waits for": "; ".join(detail.waits_for),
+            "Parent": views.relative(saga.parent),
             "Id": saga.id,
+            "Version": saga.version or None,
+            "Paused": views.when(saga.paused_at),
             "Started": views.when(saga.started_at),
             "Updated": views.when(saga.updated_at),
         }
@@ -98,6 +135,15 @@ def _echo_saga(detail: SagaDetail, views: Views) -> None:
     if detail.state:
         echo_section("State")
         echo_body(detail.state)
+    if flow := detail.workflow:
+        echo_section("Steps" + (", only the latest" if flow.more_steps else ""))
+        rows = [(views.time(step.at), step.text) for step in flow.steps]
+        echo_table(("at", "step"), rows + [("now", f"waits for {each}") for each in flow.waits])
+    if detail.calls.items:
+        echo_section("Calls")
+        views.calls(detail.calls.items)
+    if detail.calls.next:
+        echo("There are more: see sagas calls list --key KEY --all.")
     if detail.timeouts.items:
         echo_section("Timeouts")
         views.timeouts(detail.timeouts.items)
@@ -106,6 +152,13 @@ def _echo_saga(detail: SagaDetail, views: Views) -> None:
     if detail.messages:
         echo_section("Messages" + (", only the oldest" if detail.more_messages else ""))
         views.messages(detail.messages)
-    if detail.timeline:
-        echo_section("Timeline" + (", only the latest entries" if detail.more_events else ""))
-        views.events(detail.timeline)
+    if story.items:
+        echo_section("Story" + (", only the latest entries: see sagas journal" if story.next else ""))
+        views.story(reversed(story.items))
+
+
+def _remark_on_journal(detail: SagaDetail) -> None:
+    if detail.trimmed:
+        remark(f"A journal keeps its latest {MOST_ENTRIES:,} entries, and this saga has had more.")
+    if detail.journal != "full":
+        remark('To keep bodies and changed values too, set sagas_journal = "full".')

@@ -40,7 +40,7 @@ def echo_list(
 ) -> None:
     if limit is None and not (everything or as_json):
         limit = _TABLE_ROWS
-    items = _items(pages, min(limit + 1, _PAGE) if limit else _PAGE)
+    items = items_of(pages, min(limit + 1, _PAGE) if limit else _PAGE)
     if as_json:
         _echo_array(islice(items, limit))
     elif shown := list(islice(items, limit)):
@@ -110,7 +110,7 @@ def follow(steps: Iterator[Progress], total: int, label: str, advice: str = _AGA
     return done
 
 
-def _items(pages: Pages[T], size: int) -> Iterator[T]:
+def items_of(pages: Pages[T], size: int) -> Iterator[T]:
     page = pages(limit=size, after=None)
     yield from page.items
     while page.next is not None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from datetime import datetime, tzinfo
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
 from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import BadInput
+from celery_sagas.admin.operations.filters import SagaStatus
 from celery_sagas.admin.operations.times import parse_duration, parse_time, parse_zone
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,6 +82,27 @@ listing = together(
     ),
     click.option("--all", "everything", is_flag=True, help="List all."),
     as_json,
+)
+signed = together(
+    click.option("--reason", help="Why, for the journal."),
+    click.option("--actor", help="Who, for the journal. Default: your login and host."),
+)
+saga_filters = together(
+    click.option("--saga", metavar="NAME", help="Only of this saga type."),
+    click.option("--key", help="Only those with this key."),
+    click.option(
+        "--status",
+        type=click.Choice(get_args(SagaStatus), case_sensitive=False),
+        help="Live includes paused and aborting, and completed every ending. "
+        "Waiting: messages are held for it, and it has not started.",
+    ),
+    click.option(
+        "--where",
+        metavar="FIELD=VALUE",
+        multiple=True,
+        help="Only live sagas whose lookup holds this value. Repeat it for more.",
+    ),
+    zone,
 )
 bulk = together(
     click.option("--all", "everything", is_flag=True, help="Apply to all, with no filter."),

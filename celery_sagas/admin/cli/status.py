@@ -27,11 +27,16 @@ from celery_sagas.admin.operations.plain import plain
     metavar="N",
     help="Also fail above N failed messages.",
 )
+@click.option(
+    "--max-call-age",
+    type=options.DURATION,
+    help="Also fail if a call has not reported after this long.",
+)
 @options.zone
 @options.as_json
-def status(max_age: timedelta, max_failed: int | None, zone: tzinfo | None, as_json: bool) -> None:
+def status(max_age: timedelta, max_failed: int | None, max_call_age: timedelta | None, zone: tzinfo | None, as_json: bool) -> None:
     """Count the waiting work, and fail if any is overdue. For probes."""
-    now = current_operations().status(max_age=max_age, max_failed=max_failed, zone=zone)
+    now = current_operations().status(max_age=max_age, max_failed=max_failed, max_call_age=max_call_age, zone=zone)
     if as_json:
         echo_json({"ok": now.ok, **plain(now)})
     else:
@@ -47,6 +52,14 @@ def status(max_age: timedelta, max_failed: int | None, zone: tzinfo | None, as_j
                 ("Timeouts due", f"{now.due_timeouts:,}", when(now.oldest_due)),
                 ("Timeouts failed", f"{now.failed_timeouts:,}", None),
                 ("Unsent", f"{now.unsent:,}", when(now.oldest_unsent)),
+                *(
+                    (f"Calls {status.replace('_', ' ')}", f"{each.count:,}", when(each.oldest))
+                    for status, each in now.calls.items()
+                    if each.count or status in ("queued", "running")
+                ),
+                ("Sagas paused", f"{now.paused_sagas:,}", None),
+                ("Kept for them", f"{now.kept:,}", None),
+                ("Workers", f"{now.workers:,}", None),
             ],
         )
         for note in now.notes:

@@ -23,7 +23,7 @@ from celery_sagas.admin.cli.output import (
     echo_json,
     echo_section,
 )
-from celery_sagas.admin.cli.views import Views, flag
+from celery_sagas.admin.cli.views import Views, flag, rule
 from celery_sagas.admin.operations import BulkChange, NotFound, Operations, TimeoutFilter
 from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.plain import plain
@@ -245,6 +245,7 @@ def _echo_timeout(timeout: Timeout, failure_id: str | None, views: Views) -> Non
             "Type": timeout.type,
             "Name": timeout.name,
             "Due": views.when(timeout.due_at),
+            "Repeats": rule(timeout),
             "Version": timeout.version,
             "Status": flag(timeout) or "pending",
             "Error": failure_id and f"see: sagas failed show {failure_id}",

@@ -1,18 +1,24 @@
-"""How timeouts, events, sagas and messages look in a terminal."""
+"""How timeouts, events, sagas, calls and messages look in a terminal."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
 from datetime import datetime, timezone, tzinfo
 from itertools import zip_longest
 
 from celery_sagas import Timeout
-from celery_sagas.admin.cli.output import echo_table, shortened
+from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
 from celery_sagas.admin.operations import Event, SagaSummary, StoredMessage
 from celery_sagas.admin.operations.causes import FailureKind
 from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.times import format_relative, format_time
+from celery_sagas.admin.cli.context import current_sagas
+from celery_sagas.admin.operations.plain import as_text
+from celery_sagas.admin.operations.results import CallEntry, StoryEntry
+from celery_sagas.admin.operations.story import due_time
+from celery_sagas.api.cron import ScheduledTask
 from celery_sagas.store.bulk import BulkRow
 
 
@@ -29,7 +35,7 @@ class Views:
 
     def timeouts(self, timeouts: list[Timeout], new_times: Sequence[datetime] = ()) -> None:
         echo_table(
-            ("id", "saga", "key", "type", "name", "due", "new time", "version", "status"),
+            ("id", "saga", "key", "type", "name", "due", "repeats", "new time", "version", "status"),
             (
                 (
                     t.id,
@@ -38,6 +44,7 @@ class Views:
                     t.type,
                     t.name,
                     self.when(t.due_at),
+                    rule(t),
                     new,
                     t.version,
                     flag(t),
@@ -68,7 +75,7 @@ class Views:
             ("saga", "key", "status", "ending", "started", "updated", "id"),
             (
                 (
-                    *(s.type, s.key, s.status, "aborted" if s.ending == "aborted" else None),
+                    *(s.type, key_of(s), s.status, None if s.ending == "completed" else s.ending),
                     *(self.time(s.started_at), self.when(s.updated_at), s.id),
                 )
                 for s in sagas
@@ -81,12 +88,65 @@ class Views:
             ("id", "entry", "type", "saga", "key", "failed", "attempts", "error"),
             (
                 (
-                    *(m.id, m.entry if ids[m.id] > 1 else None, m.type, m.saga_type, m.key),
+                    *(m.id, m.entry if ids[m.id] > 1 else None, m.subject, m.saga_type, key_of(m)),
                     *(self.when(m.failed_at), m.attempts, shortened(m.cause)),
                 )
                 for m in messages
             ),
         )
+
+    def calls(self, calls: list[CallEntry]) -> None:
+        echo_table(
+            ("id", "task", "saga", "key", "status", "since", "deadline", "limit", "worker", "child"),
+            (
+                (
+                    *(c.id, c.task, c.saga_type, c.key, c.status, self.when(c.since)),
+                    *(self.when(c.deadline), c.limit, c.worker, self.relative(c.child)),
+                )
+                for c in calls
+            ),
+        )
+
+    def relative(self, saga: Mapping[str, str] | None) -> str | None:
+        """A parent or a child."""
+        if saga is None:
+            return None
+        elsewhere = saga["endpoint"] != current_sagas().settings.endpoint
+        name = saga.get("saga_type") or saga["type"]
+        return f"{name} {saga['key']}" + f" at {saga['endpoint']}" * elsewhere
+
+    def schedules(self, tasks: list[ScheduledTask]) -> None:
+        rows = ((t.key, t.task, self.when(t.due_at), rule(t), t.id) for t in tasks)
+        echo_table(("key", "task", "due", "repeats", "id"), rows)
+
+    def unreceived(self, entries: list[StoryEntry]) -> None:
+        rows = ((self.when(e.at), e.type, e.message_id, e.body and as_text(e.body)) for e in entries)
+        echo_table(("at", "type", "id", "body"), rows)
+
+    def story(self, entries: Iterable[StoryEntry]) -> None:
+        for entry in entries:
+            who = entry.actor and f"by {entry.actor}"
+            heading = self.time(entry.at), f"{entry.label:11}", entry.subject, who
+            echo(printable("  ".join(filter(None, heading)).rstrip()))
+            for line in self._details(entry):
+                echo(f"    {printable(line)}")
+
+    def _details(self, entry: StoryEntry) -> Iterator[str]:
+        facts = {
+            "reason": entry.reason,
+            f"attempt {entry.attempt}" if entry.attempt else "error": entry.error,
+            "due": self.time(due_time(entry)),
+            "body": entry.body and as_text(entry.body),
+            "see": entry.failure_entry and f"sagas failed show {entry.message_id}",
+        }
+        yield from (f"{name}: {text}" for name, text in facts.items() if text)
+        for name, value in entry.changes.items():
+            yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
+        for effect in entry.effects:
+            what = self.relative(effect) if "endpoint" in effect else effect.get("type")
+            due = self.time(due_time(effect))
+            words = effect["effect"], what, effect.get("count"), due and f"for {due}"
+            yield "-> " + " ".join(str(word) for word in words if word)
 
     def kinds(self, kinds: list[FailureKind]) -> None:
         rows = ((k.id, f"{k.count:,}", k.type, shortened(k.cause, 120)) for k in kinds)
@@ -97,7 +157,7 @@ class Views:
             ("id", "type", "status", "stored", "awaits", "until", "error"),
             (
                 (
-                    *(m.id, m.type, m.status, self.when(m.stored_at), " or ".join(m.awaits)),
+                    *(m.id, m.subject, m.status, self.when(m.stored_at), " or ".join(m.awaits)),
                     *(self.when(m.until), shortened(m.cause)),
                 )
                 for m in messages
@@ -117,6 +177,14 @@ class Views:
                 for r in rows
             ),
         )
+
+
+def rule(repeating: Timeout | ScheduledTask) -> str | None:
+    return repeating.cron and f"{repeating.cron} in {repeating.zone}"
+
+
+def key_of(of: SagaSummary | StoredMessage) -> str | None:
+    return f"(any whose {of.lookup} is {of.key})" if of.lookup else of.key
 
 
 def flag(timeout: Timeout) -> str | None:

@@ -1,11 +1,12 @@
 """The console's JSON API."""
 
+import json
 from datetime import timezone
 
 from flask import g
 
 from celery_sagas.admin.console.queries import (
-    ApplyToFailed,
+    ApplyToFailed, ApplyToSagas, CallQuery, Edit, Erase, Fail, OfType, Resolve, Resume, SagasChange, ScheduleQuery,
     ApplyToTimeouts,
     Decision,
     Entry,
@@ -16,7 +17,7 @@ from celery_sagas.admin.console.queries import (
     operations,
 )
 from celery_sagas.admin.console.results import (
-    Event,
+    Event, Call, JournalEntry, Preview, ScheduledTask,
     FailedPreview,
     Saga,
     SagaDetail,
@@ -32,13 +33,14 @@ from celery_sagas.admin.console.web.bulk_pages import TimeoutsChange
 from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import (
     Change,
-    Paging,
+    Paging, Move, Reasoned,
     Reschedule,
     TimeoutQuery,
     TimeoutSearch,
     as_text,
 )
 from celery_sagas.admin.console.web.outputs import DueBucket, Page
+from celery_sagas.admin.operations.settling import SagaChange
 
 api = Api("celery-sagas console")
 _CHANGE = (404, 409)
@@ -106,15 +108,15 @@ def cancel(id: str, body: Change) -> None:
     operations().timeouts.cancel(id, **body.model_dump())
 
 
-@api.route("GET", "/sagas", Page[Saga])
+@api.route("GET", "/sagas", Page[Saga], errors=(409,))
 def list_sagas(query: SagaQuery, paging: Paging) -> object:
     """Sagas, by key."""
-    return operations().sagas.list(query.where(), **paging.model_dump())
+    return operations().sagas.list(query.selection(), **paging.model_dump())
 
 
 @api.route("GET", "/sagas/find", SagaDetail, errors=(404,))
 def find_saga(query: SagaKey) -> object:
-    """A saga's state, timeouts, unfinished messages and timeline, by its type and key."""
+    """A saga's state, timeouts, calls, unfinished messages and timeline, by its type and key."""
     return operations().sagas.get(query.saga, query.key)
 
 
@@ -122,6 +124,133 @@ def find_saga(query: SagaKey) -> object:
 def get_saga(id: str) -> object:
     """The same, by its id."""
     return operations().sagas.get_by_id(id)
+
+
+@api.route("GET", "/sagas/journal", Page[JournalEntry], errors=(404,))
+def saga_journal(query: SagaKey, paging: Paging) -> object:
+    """A saga's story, newest first."""
+    saga = operations().sagas.find(query.saga, query.key)
+    return operations().stories.of(saga, **paging.model_dump())
+
+
+@api.route("POST", "/sagas/<id>/pause", Saga, errors=_CHANGE)
+def pause(id: str, body: Change) -> object:
+    """Make a saga's messages, timeouts and outcomes wait."""
+    return _settle(id, SagaChange("pause"), body)
+
+
+@api.route("POST", "/sagas/<id>/resume", Saga, errors=_CHANGE)
+def resume(id: str, body: Resume) -> object:
+    """Let a paused saga go on."""
+    return _settle(id, SagaChange("resume", body.shift_timeouts), body)
+
+
+@api.route("POST", "/sagas/<id>/abort", Saga, errors=_CHANGE)
+def abort(id: str, body: Change) -> object:
+    """Undo a saga's calls, and end it."""
+    return _settle(id, SagaChange("abort"), body)
+
+
+@api.route("POST", "/sagas/<id>/terminate", Saga, errors=_CHANGE)
+def terminate(id: str, body: Change) -> object:
+    """End a saga at once, undoing nothing."""
+    return _settle(id, SagaChange("terminate"), body)
+
+
+@api.route("POST", "/sagas/<id>/edit", Saga, errors=_CHANGE)
+def edit(id: str, body: Edit) -> object:
+    """Set some fields of a saga's state, or replace it."""
+    return _settle(id, SagaChange("edit", fields=body.fields, state=as_text(body.state)), body)
+
+
+@api.route("POST", "/sagas/<id>/erase", Saga, errors=_CHANGE)
+def erase(id: str, body: Change) -> object:
+    """End a saga, and remove all that is stored for its key."""
+    return _settle(id, SagaChange("erase"), body)
+
+
+@api.route("POST", "/sagas/erase", Saga, errors=_CHANGE)
+def erase_key(body: Erase) -> object:
+    """The same by type and key, which also reaches a saga that never started."""
+    saga = operations().sagas.find(body.saga, body.key)
+    return operations().sagas.change(saga, SagaChange("erase"), reason=body.reason)
+
+
+def _settle(id: str, change: SagaChange, body: Change) -> object:
+    sagas = operations().sagas
+    return sagas.change(sagas.find(id), change, expected_version=body.expected_version, reason=body.reason)
+
+
+@api.route("POST", "/sagas/bulk/preview", Preview[Saga], errors=(409,))
+def preview_sagas(body: SagasChange) -> object:
+    """What a change to every matching saga would touch."""
+    return body.preview(g.now)
+
+
+@api.route("POST", "/sagas/bulk", Progress, errors=(409,))
+def change_sagas(body: ApplyToSagas) -> object:
+    """Make a previewed change. Repeat the request until it is done."""
+    return progress_of(body, body, SagaQuery)
+
+
+@api.route("GET", "/unreceived", Page[JournalEntry])
+def list_unreceived(query: OfType, paging: Paging) -> object:
+    """Published events that no saga or handler took, newest first."""
+    return operations().stories.unreceived(query.type, **paging.model_dump())
+
+
+@api.route("GET", "/calls", Page[Call])
+def list_calls(query: CallQuery, paging: Paging) -> object:
+    """Calls and limited tasks, oldest first."""
+    return operations().calls.list(query.where(), **paging.model_dump())
+
+
+@api.route("GET", "/calls/<id>", Call, errors=(404,))
+def get_call(id: str) -> object:
+    """A call, by its id or its task's."""
+    return operations().calls.get(id)
+
+
+@api.route("POST", "/calls/<id>/retry", errors=(404,))
+def retry_call(id: str, body: Reasoned) -> None:
+    """Publish a queued call again, or run a failed one anew."""
+    operations().calls.retry(id, reason=body.reason)
+
+
+@api.route("POST", "/calls/<id>/resolve", errors=(404,))
+def resolve_call(id: str, body: Resolve) -> None:
+    """Tell the saga that a call succeeded."""
+    operations().calls.resolve(id, result=json.dumps(body.result), reason=body.reason)
+
+
+@api.route("POST", "/calls/<id>/fail", errors=(404,))
+def fail_call(id: str, body: Fail) -> None:
+    """Tell the saga that a call failed."""
+    operations().calls.fail(id, error=body.error, reason=body.reason)
+
+
+@api.route("GET", "/schedules", Page[ScheduledTask])
+def list_schedules(query: ScheduleQuery, paging: Paging) -> object:
+    """Scheduled tasks, soonest first."""
+    return operations().schedules.list(query.key, **paging.model_dump())
+
+
+@api.route("POST", "/schedules/<path:id>/reschedule", ScheduledTask, errors=(404,))
+def reschedule_task(id: str, body: Move) -> object:
+    """Move a task, named by its key or id. If it repeats, only its next occurrence moves."""
+    return operations().schedules.reschedule(id, **body.times())
+
+
+@api.route("POST", "/schedules/<path:id>/trigger", ScheduledTask, errors=(404,))
+def trigger_task(id: str) -> object:
+    """Make a scheduled task due now."""
+    return operations().schedules.trigger(id)
+
+
+@api.route("POST", "/schedules/<path:id>/cancel", errors=(404,))
+def cancel_task(id: str) -> None:
+    """Cancel a scheduled task, and any repetition."""
+    operations().schedules.cancel(id)
 
 
 @api.route("GET", "/failed", Page[StoredMessage])

@@ -9,7 +9,9 @@ from flask import Flask, g
 from celery_sagas.admin.console import pages
 from celery_sagas.admin.console.api import api
 from celery_sagas.admin.console.failed_pages import failed
-from celery_sagas.admin.console.queries import FAILED, operations
+from celery_sagas.admin.console.queries import FAILED, SAGAS, operations
+from celery_sagas.admin.console.saga_pages import sagas as saga_pages
+from celery_sagas.admin.console.task_pages import calls, schedules
 from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.inputs import TimeoutQuery
@@ -46,13 +48,16 @@ def create_console(
             "Overview": ("/", None),
             "Timeouts": ("/timeouts", _overdue),
             "Sagas": ("/sagas", None),
+            "Calls": ("/calls", None),
+            "Schedules": ("/schedules", None),
             "Failed": ("/failed", _failed),
             "Bulk": ("/bulk", lambda: len(operations().bulk.unfinished())),
         },
     )
     timeouts = TimeoutPages(TimeoutQuery, ("pending", "overdue", "failed")).blueprint
-    bulk = BulkPages([TIMEOUTS, FAILED]).blueprint
-    for blueprint in (pages.overview, timeouts, pages.sagas, failed, bulk, api.blueprint):
+    bulk = BulkPages([TIMEOUTS, SAGAS, FAILED]).blueprint
+    sections = pages.overview, timeouts, saga_pages, calls, schedules, failed, bulk
+    for blueprint in (*sections, api.blueprint):
         app.register_blueprint(blueprint)
     return app
 

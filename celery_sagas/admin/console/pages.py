@@ -1,15 +1,14 @@
-"""The overview and the sagas."""
+"""The overview, the metrics, and the events that nobody received."""
 
 from flask import Blueprint, g, request
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import SagaQuery, operations
+from celery_sagas.admin.console.queries import OfType, operations
 from celery_sagas.admin.console.web.inputs import Paging, read_form
-from celery_sagas.admin.console.web.metrics import gauges
+from celery_sagas.admin.console.web.metrics import Figure, gauges
 from celery_sagas.admin.console.web.shell import page
 
 overview = Blueprint("overview", __name__)
-sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 
 
 @overview.get("/", endpoint="index")
@@ -25,7 +24,9 @@ def show_status() -> Response:
 def metrics() -> Response:
     status = operations().status()
     unhandled, late = status.age(status.oldest_unhandled), status.age(status.oldest_due)
-    figures = {
+    calls = {name: each.count for name, each in status.calls.items()}
+    ages = {name: status.age(each.oldest) for name, each in status.calls.items()}
+    figures: dict[str, tuple[Figure, str]] = {
         "backlog_messages": (status.backlog, "Messages that a worker could handle now."),
         "oldest_unhandled_seconds": (unhandled, "How long the oldest of those has waited."),
         "delayed_messages": (status.delayed, "Messages that wait for their time or a retry."),
@@ -37,6 +38,11 @@ def metrics() -> Response:
         "timeout_lateness_seconds": (late, "How late the latest pending timeout is."),
         "unsent_messages": (status.unsent, "Outbox rows that the broker should have by now."),
         "oldest_unsent_seconds": (status.age(status.oldest_unsent), "The oldest one's wait."),
+        "calls": (calls, "Calls and limited tasks that something waits for."),
+        "oldest_call_seconds": (ages, "How long ago the oldest of those was made."),
+        "paused_sagas": (status.paused_sagas, "Sagas that an operator has paused."),
+        "kept_messages": (status.kept, "Messages, timeouts and outcomes that wait for those."),
+        "workers": (status.workers, "Live workers that handle the endpoint's messages."),
     }
     return gauges(
         {name: meaning for name, (_, meaning) in figures.items()},
@@ -44,18 +50,8 @@ def metrics() -> Response:
     )
 
 
-@sagas.get("", endpoint="index")
-def list_sagas() -> Response:
-    where, paging = read_form(SagaQuery, request.args).where(), read_form(Paging, request.args)
-    return page("sagas.html", found=operations().sagas.list(where, **paging.model_dump()))
-
-
-@sagas.get("/find", endpoint="find")
-def find_saga() -> Response:
-    detail = operations().sagas.get(request.args["saga"], request.args["key"])
-    return page("saga.html", detail=detail)
-
-
-@sagas.get("/<id>", endpoint="show")
-def show_saga(id: str) -> Response:
-    return page("saga.html", detail=operations().sagas.get_by_id(id))
+@overview.get("/unreceived")
+def unreceived() -> Response:
+    query, paging = read_form(OfType, request.args), read_form(Paging, request.args)
+    found = operations().stories.unreceived(query.type, **paging.model_dump())
+    return page("unreceived.html", found=found)

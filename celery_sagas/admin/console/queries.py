@@ -7,9 +7,13 @@ from flask import g
 from pydantic import AwareDatetime, Field, model_validator
 
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
-from celery_sagas.admin.console.web.inputs import Input, typed_time
-from celery_sagas.admin.operations import FailedFilter, Operations, Preview, SagaFilter
+from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, typed_time
+from celery_sagas.admin.operations import CallFilter, FailedFilter, Operations, Preview, SagaFilter
 from celery_sagas.admin.operations.bulk import Order
+from celery_sagas.admin.operations.filters import SagaStatus
+from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
+from celery_sagas.admin.operations.times import parse_duration
+from celery_sagas.api.calls import CallStatus
 
 
 def operations() -> Operations:
@@ -18,12 +22,16 @@ def operations() -> Operations:
 
 
 class SagaQuery(Input):
-    status: Literal["live", "completed", "waiting"] | None = None
+    status: SagaStatus | None = Field(
+        None, description="Live includes paused and aborting, and completed every ending."
+    )
     saga: str | None = None
     key: str | None = None
+    where: str | None = Field(None, description="A lookup and its value, as in invoice=A-1.")
 
-    def where(self) -> SagaFilter:
-        return SagaFilter(**self.model_dump())
+    def selection(self) -> SagaFilter:
+        lookups = () if self.where is None else (self.where,)
+        return SagaFilter(self.status, self.saga, self.key, lookups)
 
 
 class SagaKey(Input):
@@ -34,6 +42,86 @@ class SagaKey(Input):
     @classmethod
     def _empty_key_may_be_left_out(cls, given: dict[str, str]) -> dict[str, str]:
         return {"key": "", **given}
+
+
+class OfType(Input):
+    type: str | None = None
+
+
+class Resume(Change):
+    shift_timeouts: bool = Field(False, description="Put its timeouts off by the pause's length.")
+
+
+class Edit(Change):
+    fields: dict[str, Any] = Field({}, description="The fields to set. The others stay.")
+    state: str | dict[str, Any] | None = Field(None, description="Or else a whole new state.")
+
+
+class Erase(SagaKey, Reasoned):
+    pass
+
+
+class SagasMany(SagaQuery, Many):
+    action: Action
+    shift_timeouts: bool = False
+
+    def change(self) -> SagaChange:
+        raise NotImplementedError
+
+    def preview(self, as_of: datetime) -> Preview[Any]:
+        return operations().sagas.preview(self.selection(), self.change(), as_of)
+
+    def order(self, as_of: datetime) -> Order:
+        return operations().sagas.order(self.selection(), self.change(), as_of)
+
+
+class SagasChange(SagasMany):
+    fields: dict[str, Any] = Field({}, description="For an edit: the fields to set.")
+
+    def change(self) -> SagaChange:
+        return SagaChange(self.action, self.shift_timeouts, self.fields)
+
+
+class SagasForm(SagasMany):
+    # A field=value on each line.
+    assignments: str = ""
+
+    def is_complete(self) -> bool:
+        return self.action != "edit" or bool(self.assignments)
+
+    def change(self) -> SagaChange:
+        lines = [line for line in self.assignments.splitlines() if line.strip()]
+        fields = operations().sagas.fields(self.saga, lines) if lines else {}
+        return SagaChange(self.action, self.shift_timeouts, fields)
+
+
+class ApplyToSagas(SagasChange, Previewed):
+    pass
+
+
+class CallQuery(Input):
+    status: CallStatus | None = Field(
+        None, description="Left out, all but those that succeeded or were given up."
+    )
+    saga: str | None = None
+    key: str | None = None
+    older_than: str | None = Field(None, description="A duration, such as 2h.")
+
+    def where(self) -> CallFilter:
+        age = parse_duration(self.older_than) if self.older_than else None
+        return CallFilter(self.status, self.saga, self.key, age)
+
+
+class Resolve(Reasoned):
+    result: Any = Field(None, description="What the task returned.")
+
+
+class Fail(Reasoned):
+    error: str | None = Field(None, description="The error that the saga is given.")
+
+
+class ScheduleQuery(Input):
+    key: str | None = Field(None, description="A schedule's key, or its task's id.")
 
 
 class FailedQuery(Input):
@@ -97,6 +185,7 @@ class ApplyToFailed(FailedChange, Previewed):
     pass
 
 
+SAGAS = BulkKind("sagas", "sagas", SagaQuery, SagasForm, MEANINGS)
 FAILED = BulkKind(
     "failed",
     "failed messages",

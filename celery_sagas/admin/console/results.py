@@ -6,7 +6,12 @@ from typing import Generic
 from pydantic import Field
 
 from celery_sagas.admin.console.web import outputs
-from celery_sagas.admin.console.web.outputs import Headers, Item, Masked, Output, Page, Text
+from celery_sagas.admin.console.web.outputs import Headers, Item, Masked, Object, Output, Page, Text
+
+
+class CallTally(Output):
+    count: int
+    oldest: datetime | None
 
 
 class Status(Output):
@@ -27,11 +32,80 @@ class Status(Output):
     oldest_due: datetime | None
     unsent: int
     oldest_unsent: datetime | None
+    calls: dict[str, CallTally] = Field(description="By status.")
+    workers: int
+    paused_sagas: int
+    kept: int
 
 
 class Timeout(outputs.Timeout):
     name: Text | None
     failed: bool
+    cron: str | None = Field(description="The rule by which it repeats, in `zone`.")
+    zone: str | None
+
+
+class ScheduledTask(Output):
+    id: Text
+    task: Text
+    due_at: datetime
+    key: Text | None
+    cron: str | None
+    zone: str | None
+
+
+class Call(Output):
+    id: str
+    task: Text
+    task_id: Text | None
+    saga_type: Text | None = Field(description="Null for a limited task that no saga called.")
+    key: Text | None
+    saga_id: str | None
+    status: str
+    since: datetime
+    deadline: datetime | None
+    limit: Text | None
+    share: Text | None
+    worker: Text | None
+    deaths: int = Field(description="How many workers have died while running it.")
+    child: Object | None
+    failure_id: Text | None
+
+
+class JournalEntry(Output):
+    seq: int = Field(description="Negative if it is from the history, before the journal began.")
+    event: str
+    label: str = Field(description="As `event`, in the words of the pages.")
+    at: datetime
+    saga_type: Text
+    key: Text
+    saga_id: str | None
+    type: Text | None
+    message_id: Text | None
+    body: Text | None
+    changes: Object
+    effects: list[Object]
+    actor: Text | None
+    reason: Text | None
+    error: Text | None
+    attempt: int | None
+    task: Text | None
+    due_at: str | None
+    timeout_id: Text | None
+    call_id: Text | None
+    failure_entry: int | None
+
+
+class FlowStep(Output):
+    at: datetime
+    text: Text
+    failed: bool
+
+
+class FlowPlace(Output):
+    steps: list[FlowStep]
+    more_steps: bool
+    waits: list[Text]
 
 
 class Event(outputs.Event):
@@ -63,6 +137,10 @@ class StoredMessage(Output):
     dropped_by: Text | None = Field(
         description="The saga that has ended and would drop it. Null in lists."
     )
+    sagas: list[Object] = Field(description="Each saga that it is known to be for.")
+    lookup: str | None = Field(description="It is for any saga whose field of this name has `key`.")
+    call_id: str | None
+    timeout_id: str | None
 
 
 class Saga(Output):
@@ -72,7 +150,11 @@ class Saga(Output):
     status: str
     started_at: datetime | None
     updated_at: datetime | None
-    ending: str | None = Field(description="completed or aborted, once its status is completed.")
+    ending: str | None = Field(description="completed, aborted or terminated, once it has ended.")
+    version: int
+    paused_at: datetime | None
+    parent: Object | None
+    lookup: str | None = Field(description="Messages wait for any whose field so named has `key`.")
 
 
 class SagaDetail(Output):
@@ -83,6 +165,9 @@ class SagaDetail(Output):
     timeline: list[Event]
     more_messages: bool
     more_events: bool
+    calls: Page[Call]
+    waits_for: list[Text] = Field(description="What keeps its abort from ending.")
+    workflow: FlowPlace | None
 
 
 class Preview(Output, Generic[Item]):

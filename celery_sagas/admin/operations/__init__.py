@@ -1,7 +1,12 @@
 """The queries and changes that the command line, the console and its JSON API share."""
 
 from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
-from celery_sagas.admin.operations.filters import FailedFilter, SagaFilter, TimeoutFilter
+from celery_sagas.admin.operations.filters import (
+    CallFilter,
+    FailedFilter,
+    SagaFilter,
+    TimeoutFilter,
+)
 from celery_sagas.admin.operations.moves import BulkChange
 from celery_sagas.admin.operations.results import (
     DueBucket,
@@ -21,6 +26,7 @@ __all__ = [
     "AlreadyMade",
     "BadInput",
     "BulkChange",
+    "CallFilter",
     "DueBucket",
     "Event",
     "FailedFilter",

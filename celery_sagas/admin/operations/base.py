@@ -1,19 +1,25 @@
 """What the groups of operations share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from typing import Any, TypeVar
 
 from celery_sagas.admin.operations import fates
-from celery_sagas.admin.operations.names import Names
+from celery_sagas.admin.operations.errors import AlreadyMade, NotFound
+from celery_sagas.admin.operations.names import Names, type_and_lookup
 from celery_sagas.admin.operations.passwords import masked, masked_body
 from celery_sagas.admin.operations.results import Event, StoredMessage
 from celery_sagas.api import times
 from celery_sagas.api.history import Change
-from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core import rows
 from celery_sagas.core.draft import Draft
-from celery_sagas.features.timeouts import view
+from celery_sagas.features import callers
 from celery_sagas.runtime import Runtime
+from celery_sagas.store.search.census import Census
 from celery_sagas.store.store import Store
+
+_T = TypeVar("_T")
 
 # How many of its matches a preview shows.
 SAMPLE = 5
@@ -22,22 +28,46 @@ SAMPLE = 5
 Writing = tuple[Draft, Store]
 
 
-class Group:
-    def __init__(self, runtime: Runtime, actor: str | None, submission: str | None = None) -> None:
+class Once:
+    """Makes a change in a transaction that also records which form asked for it."""
+
+    def __init__(self, runtime: Runtime, submission: str | None) -> None:
         self._runtime = runtime
+        self._receipt = submission and f"console-{submission}"
+
+    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
+        def once(draft: Draft, store: Store) -> _T:
+            if self._receipt and not store.messages.unseen({self._receipt: draft.now}):
+                raise AlreadyMade
+            return work(draft, store)
+
+        return callers.in_draft(self._runtime, session, once)
+
+    def check_not_made(self) -> None:
+        """Ask this first: the first request of a double click may have removed its subject."""
+        if self._receipt:
+            with self._runtime.connect() as store:
+                if Census(store.sql).count_seen([self._receipt]):
+                    raise AlreadyMade
+
+
+class Group(Once):
+    def __init__(self, runtime: Runtime, actor: str | None, submission: str | None = None) -> None:
+        super().__init__(runtime, submission)
         self._actor = actor
         self._submission = submission
         self._names = Names(runtime.registry)
-
-    def _timeout(self, row: rows.TimeoutRow, now: datetime) -> Timeout:
-        return view(row, now, self._runtime.registry.saga(row.saga_type))
 
     def _stored_message(self, row: rows.StoredMessage, now: datetime) -> StoredMessage:
         if row.available_at is None:
             status = "failed"
         else:
             status = "ready" if row.available_at <= now else "held" if row.held else "delayed"
-        early = row.saga_type if row.kind == "share" else None
+        if status == "held" and row.available_at == times.NEVER:
+            status = "kept"
+        owner = next(iter(row.sagas), None)
+        saga_type, lookup = type_and_lookup(owner.saga_type) if owner else (row.saga_type, None)
+        early = saga_type if row.kind == "share" and not (lookup or "kept" in row.meta) else None
         return StoredMessage(
             id=row.message_id,
             type=row.type,
@@ -48,11 +78,15 @@ class Group:
             error=row.error and masked(row.error),
             headers=row.headers,
             body=masked_body(row.type, row.body),
-            saga_type=row.saga_type,
-            key=row.key,
+            saga_type=saga_type,
+            key=owner.key if owner else row.key,
             entry=row.seq,
             until=row.available_at if status in ("held", "delayed") else None,
             awaits=fates.starters(self._runtime.registry, early) if early else [],
+            sagas=[] if lookup else [each._asdict() for each in row.sagas],
+            lookup=lookup,
+            call_id=row.meta.get("call") if row.kind == "outcome" else None,
+            timeout_id=row.meta.get("timeout_id") if row.kind == "timeout" else None,
         )
 
 

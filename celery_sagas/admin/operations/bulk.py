@@ -125,7 +125,7 @@ class Bulk(Generic[Transaction]):
                 kind=order.kind,
                 action=order.action,
                 details=order.details,
-                filters=dict(filters or {}),
+                filters=_kept(filters or {}),
                 status="unfinished" if selected else "done",
                 total=total,
                 changed=0,
@@ -215,6 +215,15 @@ class Bulk(Generic[Transaction]):
             earlier = row.started_at <= done.started_at
             if earlier and all(getattr(row, name) == getattr(done, name) for name in same):
                 self.stop(row.id)
+
+
+def _kept(filters: Mapping[str, Any]) -> dict[str, Any]:
+    """A lookup's value may be personal, and erasing a saga that has ended could not find it."""
+    kept = dict(filters)
+    if where := kept.pop("where", None):
+        conditions = [where] if isinstance(where, str) else where
+        kept["lookup"] = ", ".join(each.partition("=")[0].strip() for each in conditions)
+    return kept
 
 
 def _found(rows: BulkRows, id: str, *, lock: bool = False) -> BulkRow:

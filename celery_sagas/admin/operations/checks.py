@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery_sagas.admin.operations.stranded import stranded, undeclared
 from celery_sagas.admin.operations.times import format_duration
+from celery_sagas.admin.operations.workflows import mismatches, workflows_of
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
 from celery_sagas.core.recovery import summary
+from celery_sagas.features.lookups import not_indexed
 from celery_sagas.store import schema
+from celery_sagas.store.search.calls import CallSearch
 
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas
@@ -85,6 +88,11 @@ def run_checks(sagas: Sagas) -> list[Finding]:
         compared = f"Workers that answered: {len(skews) - 1}."
         passes("clocks", _clocks(skews), f"None differs from the database's. {compared}")
         passes("stored types", _stored(sagas), "This code knows them all.")
+        findings.extend(Finding("calls", *result) for result in _calls(sagas))
+        if any(saga.lookups for saga in sagas._parts.registry.sagas):
+            passes("lookups", _lookups(sagas), "Every live saga is indexed.")
+        if workflows_of(sagas._parts.registry):
+            passes("workflows", _workflows(sagas), "Every live one replays on this code.")
     return findings
 
 
@@ -156,3 +164,42 @@ def _stored(sagas: Sagas) -> _Results:
         doubts = list(undeclared(store, sagas._parts.registry))
     yield from (("error", problem) for problem in problems)
     yield from (("warning", doubt) for doubt in doubts)
+
+
+def _calls(sagas: Sagas) -> _Results:
+    with sagas._parts.runtime.connect() as store:
+        waiting = CallSearch(store.sql).waiting_by_limit()
+    for name, count in waiting:
+        if name not in sagas.settings.limits:
+            yield (
+                "warning",
+                (
+                    f'sagas_limits has no "{name}", so the tasks that wait for it cannot start: '
+                    f"{count:,}. Put the limit back, or end them with sagas calls fail."
+                ),
+            )
+    yield "ok", _leases(sagas)
+
+
+def _leases(sagas: Sagas) -> str:
+    """Advice, and no warning: only the user knows whether every consumer takes leases."""
+    if queues := sagas.settings.leased_queues:
+        return f"One that the broker loses is published again on: {', '.join(queues)}."
+    return (
+        "One that the broker loses is not published again. If every worker of its queue has this "
+        'app and its database, name that queue in sagas_leased_queues, or set it to "*".'
+    )
+
+
+def _lookups(sagas: Sagas) -> _Results:
+    with sagas._parts.runtime.connect() as store:
+        for saga in sagas._parts.registry.sagas:
+            for field in saga.lookups:
+                if store.lookups.has_unindexed(saga.names, field):
+                    yield "warning", not_indexed(saga, field)
+
+
+def _workflows(sagas: Sagas) -> _Results:
+    with sagas._parts.runtime.connect() as store:
+        problems = list(mismatches(store, sagas._parts.registry))
+    yield from (("error", problem) for problem in problems)

@@ -15,6 +15,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
+from celery_sagas.api.workflow import Workflow, WorkflowState
 
 _SHAPES = {"saga": '[["{}"]]', "message": '(["{}"])', "handler": '["{}"]', "task": '[/"{}"/]'}
 _ARROWS = {
@@ -48,6 +49,9 @@ def mermaid(registry: Registry, only: Sequence[str] | None = None) -> str:
 
 def _saga_edges(definition: SagaDefinition) -> Iterator[_Edge]:
     saga = ("saga", definition.name)
+    if issubclass(definition.cls, WorkflowState):
+        yield from _workflow_edges(saga, definition.cls.__workflow__)
+        return
     for cls, handler in (*definition.handlers.items(), *definition.timeout_handlers.items()):
         role = {"starts": "starts", "handles": "continues"}.get(handler.mark.role, "fires")
         completes = any(name == "complete" for name, _ in _calls(handler.function))
@@ -57,6 +61,23 @@ def _saga_edges(definition: SagaDefinition) -> Iterator[_Edge]:
     own = (base for base in definition.cls.__mro__ if base not in Saga.__mro__)
     for member in (member for base in own for member in vars(base).values()):
         yield from _output_edges(saga, getattr(member, "__func__", member))
+
+
+def _workflow_edges(saga: _Node, workflow: Workflow[Any, Any]) -> Iterator[_Edge]:
+    yield from ((_message(cls), '== "starts" ==>', saga) for cls in workflow.starts)
+    yield from ((_message(cls), '-- "continues" -->', saga) for cls in workflow.receives)
+    functions: list[Any] = [workflow.function]
+    for function in functions:
+        yield from _output_edges(saga, function)
+        # Its helper coroutines, and the functions that it runs as steps.
+        for call in _all_calls(function):
+            is_step = (
+                isinstance(call.func, ast.Attribute) and call.func.attr == "step" and call.args
+            )
+            used = _named(call.args[0] if is_step else call.func, function)
+            used = used.function if isinstance(used, Workflow) else used
+            if (is_step or inspect.iscoroutinefunction(used)) and used not in functions:
+                functions.append(used)
 
 
 def _output_edges(source: _Node, function: Any) -> Iterator[_Edge]:
@@ -72,14 +93,18 @@ def _output_edges(source: _Node, function: Any) -> Iterator[_Edge]:
 
 def _calls(function: Callable[..., object]) -> list[tuple[str, ast.Call]]:
     """The method calls in a function's source, by method name."""
+    calls = _all_calls(function)
+    return [(call.func.attr, call) for call in calls if isinstance(call.func, ast.Attribute)]
+
+
+def _all_calls(function: Callable[..., object]) -> list[ast.Call]:
     if not inspect.isfunction(function):
         return []
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):
         return []
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return [(call.func.attr, call) for call in calls if isinstance(call.func, ast.Attribute)]
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
 def _named(expression: ast.expr, function: Any) -> object:

@@ -13,7 +13,7 @@ from typing import Literal
 from celery_sagas.admin.operations import causes, fates, paging
 from celery_sagas.admin.operations.base import SAMPLE, Group, Writing, bound
 from celery_sagas.admin.operations.bulk import BATCH, Order, Target
-from celery_sagas.admin.operations.errors import AlreadyMade, BadInput, NotFound
+from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import FailedFilter
 from celery_sagas.admin.operations.passwords import MASK, masked
 from celery_sagas.admin.operations.payloads import typed_message, typed_object
@@ -22,7 +22,7 @@ from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.core import rows
 from celery_sagas.core.draft import Draft
-from celery_sagas.features import callers, failed_list
+from celery_sagas.features import failed_list
 from celery_sagas.store.bulk import BulkRow
 from celery_sagas.store.search.messages import FailedQuery, Failure, MessageSearch
 from celery_sagas.store.store import Store
@@ -85,9 +85,6 @@ class FailedOperations(Group):
         """`body` is edited JSON, which is validated first. `failed_at` is of the failure seen."""
 
         def work(draft: Draft, store: Store) -> None:
-            receipt = f"console-{self._submission}"
-            if self._submission and not store.messages.unseen({receipt: draft.now}):
-                raise AlreadyMade
             found = _found(store, id, entry)
             if failed_at is not None and any(row.failed_at != failed_at for row in found):
                 raise ChangeRejected("VersionMismatch", _OVERTAKEN)
@@ -99,7 +96,7 @@ class FailedOperations(Group):
             if not failed_list.decide(draft, store, found, action, edited, self._actor):
                 raise ChangeRejected("VersionMismatch", "It has just been retried or discarded.")
 
-        callers.in_draft(self._runtime, None, work)
+        self._transact(None, work)
 
     def preview(self, where: FailedFilter, action: Action, as_of: datetime) -> FailedPreview:
         """What `order` would select. `as_of` is a moment ago, by the database's clock."""
@@ -167,7 +164,7 @@ class FailedOperations(Group):
             types=self._names.types(where.type),
             failed_from=bound(where.failed_after, "failed_after"),
             failed_before=min(filter(None, ends), default=None),
-            saga_types=self._names.sagas(where.saga),
+            saga_types=self._names.sagas_and_lookups(where.saga),
             keys=self._names.keys(where.saga, where.key),
         )
 

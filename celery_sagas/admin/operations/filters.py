@@ -1,10 +1,14 @@
-"""Which timeouts, sagas or failed messages are meant. Fields left out match everything."""
+"""Which timeouts, sagas, calls or failed messages are meant. Fields left out match everything."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
+
+from celery_sagas.api.calls import CallStatus
+
+SagaStatus = Literal["live", "paused", "aborting", "waiting", "completed", "aborted", "terminated"]
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,21 @@ class TimeoutFilter:
 
 @dataclass(frozen=True)
 class SagaFilter:
-    status: Literal["live", "completed", "waiting"] | None = None
+    status: SagaStatus | None = None
+    """Live includes paused and aborting. Completed includes aborted and terminated."""
     saga: str | None = None
     key: str | None = None
+    where: tuple[str, ...] = ()
+    """Each is a lookup and one of its values, as in invoice=A-1."""
+
+
+@dataclass(frozen=True)
+class CallFilter:
+    status: CallStatus | None = None
+    """Left out, all but those that succeeded or were given up."""
+    saga: str | None = None
+    key: str | None = None
+    older_than: timedelta | None = None
 
 
 @dataclass(frozen=True)

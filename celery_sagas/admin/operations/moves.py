@@ -73,6 +73,10 @@ class BulkChange:
 
 def describe(details: dict[str, Any], show: Callable[[datetime], str | None]) -> str:
     """What follows "Reschedule 3 timeouts", for a change's stored details."""
+    if "fields" in details:
+        return f", setting {', '.join(details['fields'])}"
+    if details.get("shift_timeouts"):
+        return ", putting off their timeouts"
     if "at" in details:
         return f" to {show(datetime.fromisoformat(details['at']))}"
     return f" by {format_duration(timedelta(seconds=details['by']), 4)}" if "by" in details else ""

@@ -8,6 +8,7 @@ from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.rows import simplified
 from celery_sagas.api.errors import suggestion
 from celery_sagas.api.limits import check_name, escape
+from celery_sagas.api.lookups import lock_name, saga_name_in
 from celery_sagas.api.message import Message, family
 from celery_sagas.api.registry import Registry
 from celery_sagas.features.naming import key_text
@@ -21,6 +22,12 @@ class Names:
 
     def sagas(self, typed: str | None) -> Sequence[str] | None:
         return _spellings(typed, [saga.names for saga in self._registry.sagas])
+
+    def sagas_and_lookups(self, typed: str | None) -> Sequence[str] | None:
+        """With the names under which messages wait for a value of one of the saga's lookups."""
+        names = self.sagas(typed)
+        saga = self._registry.saga(names[0]) if names else None
+        return [*saga.names, *(lock_name(saga.name, e) for e in saga.lookups)] if saga else names
 
     def types(self, typed: str | None) -> Sequence[str] | None:
         return _spellings(typed, [cls.__stored_names__ for cls in self.message_classes()])
@@ -56,6 +63,11 @@ class Names:
             f'No message type is named "{typed}".{suggestion(typed, known)} '
             f"This endpoint knows: {', '.join(known) or 'none'}."
         )
+
+
+def type_and_lookup(stored: str) -> tuple[str, str | None]:
+    name = saga_name_in(stored)
+    return name, None if name == stored else stored.rpartition(".")[2]
 
 
 def exact(what: str, typed: str | None) -> Sequence[str] | None:

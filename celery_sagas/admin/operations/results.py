@@ -7,9 +7,20 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from celery_sagas.admin.operations.causes import FailureKind, cause_of
+from celery_sagas.api.calls import Call
+from celery_sagas.api.instances import JournalEntry
+from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.timeouts import Timeout
+from celery_sagas.core import reports
+from celery_sagas.core.rows import Address
 
 T = TypeVar("T")
+
+_CONTROLS = {
+    reports.CHILD_STARTED: "the start of a child",
+    reports.ABORT: "its parent's request to abort",
+    reports.TIMEOUT_CANCELLED: "a cancelled sleep",
+}
 
 
 @dataclass(frozen=True)
@@ -85,12 +96,22 @@ class SagaSummary:
     type: str
     key: str
     status: str
-    """live, aborting or completed. Before it starts: waiting while messages are held for it, and
-    unstarted once they have given up."""
+    """live, paused, aborting or completed. Before it starts: waiting while messages are held for
+    it, and unstarted once they have given up."""
     started_at: datetime | None
     updated_at: datetime | None
     ending: str | None = None
-    """completed or aborted, once its status is completed."""
+    """completed, aborted or terminated, once its status is completed."""
+    version: int = 0
+    paused_at: datetime | None = None
+    parent: dict[str, str] | None = None
+    """Until it ends, the "endpoint", "saga_type", "key" and "saga_id" of its caller."""
+    lookup: str | None = None
+    """Set if messages wait for any saga whose field of this name holds `key`."""
+
+    @property
+    def address(self) -> Address:
+        return Address(lock_name(self.type, self.lookup) if self.lookup else self.type, self.key)
 
 
 @dataclass(frozen=True)
@@ -100,7 +121,7 @@ class StoredMessage:
     id: str
     type: str
     status: str
-    """ready, delayed, held or failed."""
+    """ready, delayed, held, failed, or kept by a paused saga."""
     stored_at: datetime
     failed_at: datetime | None
     attempts: int
@@ -119,26 +140,108 @@ class StoredMessage:
     """If it came before its saga, the types of message that start that."""
     dropped_by: str | None = None
     """The saga that has ended, and would drop it. Set only by `failed.get` and `entries`."""
+    sagas: list[dict[str, str]] = field(default_factory=list)
+    """The "saga_type" and "key" of each saga that it is known to be for."""
+    lookup: str | None = None
+    """Set if it is for any saga whose field of this name holds `key`."""
+    call_id: str | None = None
+    timeout_id: str | None = None
 
     @property
     def cause(self) -> str:
         return cause_of(self.error or "")
+
+    @property
+    def subject(self) -> str:
+        return in_words(self.type)
+
+    @property
+    def owner(self) -> str:
+        """Whom it is for, in words."""
+        if self.lookup:
+            return f"any {self.saga_type} whose {self.lookup} is {self.key}"
+        return ", ".join(f"{each['saga_type']} {each['key']}" for each in self.sagas)
+
+
+@dataclass(frozen=True)
+class CallEntry(Call):
+    deadline: datetime | None = None
+    """When it is taken to have failed, if it has not reported."""
+    failure_id: str | None = None
+    """Its entry in the failed list."""
+
+
+@dataclass(frozen=True)
+class StoryEntry(JournalEntry):
+    """An entry of the journal or, with a negative `seq`, of the history from before that."""
+
+    timeout_id: str | None = None
+    call_id: str | None = None
+    """Set while the call is stored."""
+    failure_entry: int | None = None
+    """Set while its message is in the failed list."""
+
+    @property
+    def label(self) -> str:
+        return {"triggered": "fired", "brought forward": "triggered"}.get(self.event, self.event)
+
+    @property
+    def subject(self) -> str:
+        return self.task or in_words(self.type or "")
+
+
+def in_words(type_name: str) -> str:
+    """A message's type, unless it is one that only the engine sends."""
+    return _CONTROLS.get(type_name, type_name)
+
+
+@dataclass(frozen=True)
+class FlowStep:
+    at: datetime
+    text: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class FlowPlace:
+    """Where a workflow is."""
+
+    steps: list[FlowStep]
+    """The latest that it has finished, oldest first."""
+    more_steps: bool
+    waits: list[str]
+    """What it waits for, each with its file and line."""
 
 
 @dataclass(frozen=True)
 class SagaDetail:
     saga: SagaSummary
     state: str | None
-    """JSON text, as stored. None unless it is live."""
+    """JSON text, as stored. None unless it is live, and for a workflow."""
     timeouts: Page[Timeout]
     """The first page. `timeouts.list` with `saga_id` continues it."""
     messages: list[StoredMessage]
-    """Those held for it, waiting for a retry or failed."""
+    """Those held or kept for it, waiting for a retry or failed."""
     timeline: list[Event]
-    """The latest events of its key, oldest first."""
+    """The latest events in its key's history, oldest first."""
     more_messages: bool = False
     more_events: bool = False
     """Whether the list was cut."""
+    calls: Page[CallEntry] = field(default_factory=lambda: Page([]))
+    """The first page of those that it waits for."""
+    waits_for: list[str] = field(default_factory=list)
+    """What keeps an abort from ending."""
+    workflow: FlowPlace | None = None
+    journal: str = "events"
+    """How much its journal keeps: events or full."""
+    trimmed: bool = False
+    """Whether it has had more entries than a journal keeps."""
+
+
+@dataclass(frozen=True)
+class CallTally:
+    count: int
+    oldest: datetime | None
 
 
 @dataclass(frozen=True)
@@ -178,6 +281,13 @@ class Status:
     slow_handlers: list[SlowHandler] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """A sentence for each thing that slows the work down, though nothing may be overdue yet."""
+    calls: dict[str, CallTally] = field(default_factory=dict)
+    """For each status in which something waits for a call."""
+    workers: int = 0
+    """Those that are alive, and handle the endpoint's messages."""
+    paused_sagas: int = 0
+    kept: int = 0
+    """Messages, timeouts and outcomes that wait for a paused saga."""
 
     @property
     def ok(self) -> bool:

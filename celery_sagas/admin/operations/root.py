@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone, tzinfo
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from celery_sagas.admin.operations.base import Writing
-from celery_sagas.admin.operations.bulk import Bulk
+from celery_sagas.admin.operations.bulk import Apply, Bulk
+from celery_sagas.admin.operations.calls import CallOperations
 from celery_sagas.admin.operations.failed import FailedOperations, decide_failed
 from celery_sagas.admin.operations.moves import change_timeouts
 from celery_sagas.admin.operations.results import Status
-from celery_sagas.admin.operations.sagas import SagaOperations
+from celery_sagas.admin.operations.schedules import ScheduleOperations
+from celery_sagas.admin.operations.settling import Settling, change_sagas
 from celery_sagas.admin.operations.status import read_status
+from celery_sagas.admin.operations.story import Stories
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.features import callers
@@ -24,7 +28,11 @@ if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas
 
 _T = TypeVar("_T")
-_BULK_KINDS = {"timeouts": change_timeouts, "failed messages": decide_failed}
+
+
+def _bulk_kinds(runtime: Runtime) -> dict[str, Apply[Writing]]:
+    sagas = partial(change_sagas, runtime)
+    return {"timeouts": change_timeouts, "failed messages": decide_failed, "sagas": sagas}
 
 
 class Operations:
@@ -40,9 +48,12 @@ class Operations:
         self._runtime = runtime = sagas._parts.runtime
         self.endpoint = runtime.settings.endpoint
         self.timeouts = TimeoutOperations(runtime, actor, submission)
-        self.sagas = SagaOperations(runtime, actor)
+        self.sagas = Settling(runtime, actor, submission)
+        self.stories = Stories(runtime, actor)
+        self.calls = CallOperations(runtime, actor, submission)
+        self.schedules = ScheduleOperations(runtime, actor, submission)
         self.failed = FailedOperations(runtime, actor, submission)
-        self.bulk = Bulk(_Ledger(runtime), _BULK_KINDS, actor)
+        self.bulk = Bulk(_Ledger(runtime), _bulk_kinds(runtime), actor)
 
     def now(self) -> datetime:
         """The database's clock."""
@@ -54,10 +65,11 @@ class Operations:
         *,
         max_age: timedelta = OVERDUE_AFTER,
         max_failed: int | None = None,
+        max_call_age: timedelta | None = None,
         zone: tzinfo | None = None,
     ) -> Status:
         """`zone` is for the times within its sentences."""
-        return read_status(self._runtime, max_age, max_failed, zone or timezone.utc)
+        return read_status(self._runtime, max_age, max_failed, max_call_age, zone or timezone.utc)
 
 
 class _Ledger:

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from celery_sagas.admin.operations import names, paging
+from celery_sagas.admin.operations import names, paging, workflows
 from celery_sagas.admin.operations.base import Group, event_of
-from celery_sagas.admin.operations.errors import NotFound
+from celery_sagas.admin.operations.calls import CallOperations, awaited_by_abort
+from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import SagaFilter, TimeoutFilter
 from celery_sagas.admin.operations.passwords import masked_state
 from celery_sagas.admin.operations.plain import as_text
 from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
-from celery_sagas.api.errors import suggestion
+from celery_sagas.api.errors import NotIndexed, suggestion
 from celery_sagas.api.limits import escape
+from celery_sagas.api.lookups import text_of, why_not_declared
+from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.features import lookups
+from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.messages import MessageSearch
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
 
-_STATUSES = {None: None, "live": ("live", "aborting"), "completed": ("completed",), "waiting": ()}
+_STORED = {None: None, "live": ("live", "aborting"), "completed": ("completed",)}
 # A saga may have any number of messages and events.
 _SHOWN = 200
 
@@ -31,82 +38,158 @@ class SagaOperations(Group):
     def types(self) -> builtins.list[str]:
         return sorted(saga.name for saga in self._runtime.registry.sagas)
 
+    def lookups(self) -> builtins.list[str]:
+        return sorted({field for saga in self._runtime.registry.sagas for field in saga.lookups})
+
     def list(
         self, where: SagaFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[SagaSummary]:
         """By key, then type."""
         start = paging.position(after, paging.TWO_NAMES)
         found = self._find(where, start, paging.with_one_more(limit))
-        return paging.page_of(found, limit, lambda saga: saga, lambda saga: (saga.key, saga.type))
+        return paging.page_of(found, limit, lambda saga: saga, lambda saga: saga.address[::-1])
 
-    def get(self, saga: str, key: str) -> SagaDetail:
-        found = self._find(SagaFilter(saga=saga, key=key), None, _SHOWN)
-        if not found:
+    def count(self, where: SagaFilter) -> int:
+        """Of those that have started."""
+        with self._runtime.connect() as store:
+            return SagaSearch(store.sql).count(self.query(store, where))
+
+    def lookups_holding(self, where: SagaFilter) -> Iterator[str]:
+        """The conditions that find a saga if the filter's key is taken for a lookup's value."""
+        typed = where.key or ""
+        for condition in (typed, *(f"{field}={typed}" for field in self.lookups())):
+            with suppress(BadInput, NotIndexed):
+                if self._find(replace(where, key=None, where=(condition,)), None, 1):
+                    yield condition
+
+    def find(self, saga: str, key: str | None = None, lookup: str | None = None) -> SagaSummary:
+        """By type and key; or, with no key, by id."""
+        if key is None:
+            with self._runtime.connect() as store:
+                rows = SagaSearch(store.sql).page(SagaQuery(ids=names.ids(saga)), None, 1)
+            if not rows:
+                raise NotFound(
+                    f'No saga has the id "{saga}". Its key may be in use by a newer one.'
+                )
+            return summary_of(rows[0])
+        where = SagaFilter(saga=saga, key=key)
+        with self._runtime.connect() as store:
+            rows = (
+                [] if lookup else SagaSearch(store.sql).page(self.query(store, where), None, _SHOWN)
+            )
+        found = [*map(summary_of, rows)] or self._find(where, None, _SHOWN)
+        if not (found := [each for each in found if lookup in (None, each.lookup)]):
             known = self._runtime.registry.saga((self._names.sagas(saga) or [saga])[0])
             hint = "" if known else f" This code has no such saga.{suggestion(saga, self.types())}"
             raise NotFound(f'No {saga} has the key "{key}".{hint}')
         # After a rename, a key may have a completed row under the old name and a live one too.
-        return self._detail(min(found, key=lambda s: (s.key != key, s.status == "completed")))
+        return min(found, key=lambda s: (bool(s.lookup), s.key != key, s.status == "completed"))
+
+    def get(self, saga: str, key: str) -> SagaDetail:
+        return self.detail(self.find(saga, key))
 
     def get_by_id(self, id: str) -> SagaDetail:
+        return self.detail(self.find(id))
+
+    def detail(self, saga: SagaSummary, *, timeline: bool = True) -> SagaDetail:
+        ref, registry = saga.address, self._runtime.registry
+        history = HistoryQuery(saga_types=registry.saga_names(ref.saga_type), keys=[saga.key])
+        calls = CallOperations(self._runtime, self._actor)
         with self._runtime.connect() as store:
-            refs = [ref for each in names.ids(id) or () if (ref := store.sagas.locate(each))]
-            found = _summaries(store, store.sagas.read(refs))
-        if not found:
-            raise NotFound(f'No saga has the id "{id}". Its key may be in use by a newer one.')
-        return self._detail(found[0])
+            now = store.now()
+            row = next(iter(store.sagas.read([ref])), None)
+            workflow = workflows.place_of(store, row) if row else None
+            messages = MessageSearch(store.sql).of_saga(ref, _SHOWN + 1)
+            events = HistorySearch(store.sql).page(history, None, _SHOWN + 1) if timeline else []
+            called = calls.page(store, CallQuery(saga_id=saga.id)) if saga.id else Page([])
+        timeouts, definition = (
+            TimeoutOperations(self._runtime, self._actor),
+            registry.saga(saga.type),
+        )
+        awaited = map(awaited_by_abort, called.items if saga.status == "aborting" else ())
+        return SagaDetail(
+            saga=saga,
+            state=masked_state(as_text(row.state)) if row and row.state and not workflow else None,
+            timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
+            messages=[self._stored_message(each, now) for each in messages[:_SHOWN]],
+            timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
+            more_messages=len(messages) > _SHOWN,
+            more_events=len(events) > _SHOWN,
+            calls=called,
+            waits_for=[*dict.fromkeys(filter(None, awaited))],
+            workflow=workflow,
+            journal=(definition and definition.journal) or self._runtime.settings.journal,
+            trimmed=saga.version > MOST_ENTRIES,
+        )
+
+    def query(self, store: Store, where: SagaFilter) -> SagaQuery:
+        """For the sagas that have started."""
+        return SagaQuery(
+            statuses=_STORED.get(where.status),
+            saga_types=self._names.sagas(where.saga),
+            keys=self._names.keys(where.saga, where.key),
+            standing=None if where.status in _STORED else where.status,
+            holding=[self._entries(store, where.saga, each) for each in where.where],
+        )
 
     def _find(
         self, where: SagaFilter, after: Sequence[Any] | None, limit: int
     ) -> builtins.list[SagaSummary]:
-        keys = self._names.keys(where.saga, where.key)
-        query = SagaQuery(_STATUSES[where.status], self._names.sagas(where.saga), keys)
         found: dict[Address, SagaSummary] = {}
         with self._runtime.connect() as store:
-            search = SagaSearch(store.sql)
-            if where.status is None:
-                for ref in _unstarted(store, query, after, limit):
-                    found[ref] = SagaSummary(None, ref.saga_type, ref.key, "unstarted", None, None)
-            if where.status in (None, "waiting"):
-                for ref in search.awaited(query, after, limit):
-                    found[ref] = SagaSummary(None, ref.saga_type, ref.key, "waiting", None, None)
+            search, query = SagaSearch(store.sql), self.query(store, where)
+            early = replace(query, saga_types=self._names.sagas_and_lookups(where.saga))
+            if where.status is None and not where.where:
+                found |= _absent(_unstarted(store, early, after, limit), "unstarted")
+            if where.status in (None, "waiting") and not where.where:
+                found |= _absent(search.awaited(early, after, limit), "waiting")
             if where.status != "waiting":
-                for saga in _summaries(store, search.page(query, after, limit)):
-                    found[Address(saga.type, saga.key)] = saga
+                found |= {e.address: e for e in map(summary_of, search.page(query, after, limit))}
+            if query.keys and not (found or after or where.status or where.where):
+                found = _absent(search.in_journal(query), "unstarted")
         # In the order of the stored text, which is the database's.
-        return sorted(found.values(), key=lambda saga: (escape(saga.key), saga.type))[:limit]
+        return [found[ref] for ref in sorted(found, key=lambda r: (escape(r.key), r[0]))][:limit]
 
-    def _detail(self, saga: SagaSummary) -> SagaDetail:
-        ref = Address(saga.type, saga.key)
-        history = HistoryQuery(saga_types=self._names.sagas(saga.type), keys=[saga.key])
-        with self._runtime.connect() as store:
-            now = store.now()
-            state = next((row.state for row in store.sagas.read([ref])), None)
-            messages = MessageSearch(store.sql).of_saga(ref, _SHOWN + 1)
-            events = HistorySearch(store.sql).page(history, None, _SHOWN + 1)
-        timeouts = TimeoutOperations(self._runtime, self._actor)
-        return SagaDetail(
-            saga=saga,
-            state=masked_state(as_text(state)) if state else None,
-            timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
-            messages=[self._stored_message(row, now) for row in messages[:_SHOWN]],
-            timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
-            more_messages=len(messages) > _SHOWN,
-            more_events=len(events) > _SHOWN,
-        )
+    def _entries(self, store: Store, saga: str | None, condition: str) -> builtins.list[str]:
+        """What the index holds for the sagas that meet a condition such as invoice=A-1."""
+        field, equals, value = (part.strip() for part in condition.partition("="))
+        wanted = self._names.sagas(saga)
+        among = [e for e in self._runtime.registry.sagas if wanted is None or e.name in wanted]
+        known = ", ".join(sorted({name for each in among for name in each.lookups})) or "none"
+        if not (equals and field and value):
+            raise BadInput(f'Write "{condition:.100}" as field=value. The lookups are: {known}.')
+        if not (declaring := [each for each in among if field in each.lookups]):
+            named = why_not_declared(among[0].cls, field) if wanted and among else None
+            raise BadInput(named or f'No saga has the lookup "{field:.100}". There are: {known}.')
+        entries, refusals = [], []
+        for each in declaring:
+            if not lookups.is_indexed(self._runtime, store, each, field):
+                raise NotIndexed(lookups.not_indexed(each, field))
+            try:
+                text = text_of(each.cls, field, value)
+                entries += [store.lookups.entry(name, field, text) for name in each.names]
+            except BadInput as refusal:
+                refusals.append(refusal)
+        if not entries:
+            raise refusals[0]
+        return entries
 
 
-def _summaries(store: Store, rows: list[SagaRow]) -> list[SagaSummary]:
-    ended = {row.id: row.key for row in rows if row.status == "completed"}
-    query = HistoryQuery(keys=[*ended.values()], saga_ids=[*ended], events=["aborted"])
-    aborts = HistorySearch(store.sql).page(query, None, len(ended)) if ended else []
-    endings = dict.fromkeys(ended, "completed") | {str(c.saga_id): "aborted" for _, c in aborts}
-    return [
-        SagaSummary(
-            r.id, r.saga_type, r.key, r.status, r.started_at, r.updated_at, endings.get(r.id)
-        )
-        for r in rows
-    ]
+def summary_of(row: SagaRow) -> SagaSummary:
+    parent = row.meta.get("parent")
+    status = "paused" if row.status == "live" and row.paused_at else row.status
+    called_by = parent and {n: parent[n] for n in ("endpoint", "saga_type", "key", "saga_id")}
+    since = row.started_at, row.updated_at
+    rest = row.ending, row.version, row.paused_at
+    return SagaSummary(row.id, row.saga_type, row.key, status, *since, *rest, called_by)
+
+
+def _absent(refs: Sequence[Address], status: str) -> dict[Address, SagaSummary]:
+    named = ((ref, *names.type_and_lookup(ref.saga_type)) for ref in refs)
+    return {
+        ref: SagaSummary(None, name, ref.key, status, None, None, lookup=lookup)
+        for ref, name, lookup in named
+    }
 
 
 def _unstarted(

@@ -2,18 +2,26 @@
 
 from datetime import datetime, timedelta, tzinfo
 
-from celery_sagas.admin.operations.results import SlowHandler, Status
+from celery_sagas.admin.operations.results import CallTally, SlowHandler, Status
 from celery_sagas.admin.operations.times import format_duration, format_time
+from celery_sagas.core.rows import WorkerRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import OldTransaction
+from celery_sagas.store.search.calls import CallSearch
 from celery_sagas.store.search.census import Census
 
 # A transaction is named at this age or, if its age is hidden, after this many others.
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
+_UNDER_WAY = ("waiting", "queued", "running", "undoing")
+CALL_STATUSES = (*_UNDER_WAY, "failed", "undo_failed")
 
 
 def read_status(
-    runtime: Runtime, max_age: timedelta, max_failed: int | None, zone: tzinfo
+    runtime: Runtime,
+    max_age: timedelta,
+    max_failed: int | None,
+    max_call_age: timedelta | None,
+    zone: tzinfo,
 ) -> Status:
     with runtime.connect() as store:
         now = store.now()
@@ -22,6 +30,8 @@ def read_status(
             SlowHandler(r.message_id, r.type, r.worker, r.since, r.stack)
             for r in store.slow.alive()
         ]
+        tallies = CallSearch(store.sql).tallies()
+        serving = [each for each in store.jobs.workers() if each.serves]
         oldest_open = [OldTransaction(*row) for row in store.sql.oldest_transaction()]
     workers = f"Check that a worker serves the queue {runtime.settings.endpoint}."
     waits = (
@@ -42,6 +52,21 @@ def read_status(
         problems.append(
             f"The failed list holds {totals.failed.total:,}; the limit is {max_failed:,}."
         )
+    calls = {each: CallTally(*tallies.get(each, (0, None))) for each in CALL_STATUSES}
+    alive = sum(each.alive_until > now for each in serving)
+    notes = [] if alive else [_no_worker(serving, runtime.settings.endpoint, now)]
+    for status in _UNDER_WAY:
+        if (since := calls[status].oldest) is None:
+            continue
+        sentence = (
+            f"The oldest {status} call was made {format_duration(now - since)} ago. "
+            f"See sagas calls list --status {status}."
+        )
+        # A task may be meant to take hours, so only the operator can say what is too long.
+        if max_call_age is not None and now - since > max_call_age:
+            problems.append(sentence)
+        elif status == "queued" and now - since > max_age:
+            notes.append(sentence)
     return Status(
         endpoint=runtime.settings.endpoint,
         now=now,
@@ -59,8 +84,19 @@ def read_status(
         oldest_unsent=totals.unsent.oldest,
         problems=problems,
         slow_handlers=slow,
-        notes=_notes(slow, oldest_open, now),
+        notes=notes + _notes(slow, oldest_open, now),
+        calls=calls,
+        workers=alive,
+        paused_sagas=totals.paused_sagas.total,
+        kept=totals.kept.total,
     )
+
+
+def _no_worker(seen: list[WorkerRow], endpoint: str, now: datetime) -> str:
+    if not seen:
+        return f"No worker is running for {endpoint}, or only ones too old to report."
+    last = format_duration(now - max(each.seen_at for each in seen))
+    return f"No worker is running for {endpoint}. The last one was seen {last} ago."
 
 
 def _notes(slow: list[SlowHandler], oldest_open: list[OldTransaction], now: datetime) -> list[str]:

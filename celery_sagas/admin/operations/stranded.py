@@ -6,6 +6,7 @@ from contextlib import suppress
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.state import unknown_fields
+from celery_sagas.api.workflow import ReceiveTimeout, Sleep
 from celery_sagas.core.rows import Address
 from celery_sagas.features.timeouts import view
 from celery_sagas.store.search.census import Census
@@ -29,6 +30,8 @@ def stranded(store: Store, registry: Registry) -> Iterator[str]:
             yield from _unreadable_state(store, saga, name)
     for owner, name, count in census.timeout_types():
         saga = registry.saga(owner)
+        if saga is None and name in Sleep.__stored_names__ + ReceiveTimeout.__stored_names__:
+            continue  # A workflow's own waits. The workflow has been named already.
         if saga is None or saga.timeout_class(name) is None:
             yield f"{owner} has no handler for {name} timeouts: {count:,} pending. {_alias(name)}"
         else:

@@ -28,7 +28,7 @@ from celery_sagas.api import times
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import OVERDUE_AFTER, ChangeRequest, Timeout, timeout_id
-from celery_sagas.features.timeout_list import TimeoutList
+from celery_sagas.features.timeout_list import TimeoutList, views
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.timeouts import FAILED, PENDING, TimeoutQuery, TimeoutSearch
 from celery_sagas.store.store import Store
@@ -65,9 +65,8 @@ class TimeoutOperations(Group):
             rows = TimeoutSearch(store.sql).page(
                 replace(query, after=start), paging.with_one_more(limit)
             )
-        return paging.page_of(
-            rows, limit, lambda r: self._timeout(r, now), lambda r: (r.due_at, r.id)
-        )
+            found = views(self._runtime, store, rows, now)
+        return paging.page_of(found, limit, lambda each: each, lambda each: (each.due_at, each.id))
 
     def count(self, where: TimeoutFilter, *, up_to: int | None = None) -> int:
         """Stops counting at `up_to`, so that a page can say "1,000+" at a fixed cost."""
@@ -110,7 +109,7 @@ class TimeoutOperations(Group):
         with self._runtime.connect() as store:
             row = next(iter(store.timeouts.get([id])), None)
             history = [event_of(change) for change in store.history.of_timeout(id)]
-            timeout = self._timeout(row, store.now()) if row else None
+            timeout = views(self._runtime, store, [row], store.now())[0] if row else None
         if row is None and not any(event.kind != "rejected" for event in history):
             raise NotFound(f'No timeout has the id "{id}", now or within the history that is kept.')
         return TimeoutDetail(
@@ -168,7 +167,7 @@ class TimeoutOperations(Group):
             search = TimeoutSearch(store.sql)
             count = search.count(query)
             done = search.count(other) - count
-            sample = [self._timeout(row, as_of) for row in search.page(query, SAMPLE)]
+            sample = views(self._runtime, store, search.page(query, SAMPLE), as_of)
             in_past = count if change.at and change.at <= as_of else 0
             if change.by:
                 edge = max(change.by.reversed().applied_to(as_of), times.EARLIEST)

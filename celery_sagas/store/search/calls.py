@@ -48,6 +48,7 @@ class CallQuery:
     statuses: Collection[str] = ()
     before: datetime | None = None
     after: str | None = None
+    saga_id: str | None = None
 
 
 class CallSearch(Part):
@@ -74,13 +75,15 @@ class CallSearch(Part):
             select = select.where(_c.status.in_(_UNSETTLED))
         for name, wanted in (("saga_type", query.saga_types), ("key", query.keys)):
             select = select.where(saga[name].in_(wanted)) if wanted else select
+        if query.saga_id:
+            select = select.where(_c.saga_id == query.saga_id)
         if query.before:
             made_before = sa.and_(_c.since.is_(None), _c.id < first_id_at(query.before))
             select = select.where(sa.or_(_c.since <= query.before, made_before))
         return self._page(CallRow, select, _c.id, query, limit)
 
     def plain(self, query: CallQuery, limit: int | None) -> list[tuple[JobRow, str]]:
-        if query.saga_types or query.keys:
+        if query.saga_types or query.keys or query.saga_id:
             return []
         select = sa.select(*columns_of(jobs, JobRow), _OF_JOB).where(*_PLAIN)
         if query.id is not None:
@@ -105,6 +108,13 @@ class CallSearch(Part):
             status: (count, min(filter(None, (since, first and time_of(first)))))
             for status, count, since, first in self._sql.execute(totals.group_by(rows.c.status))
         }
+
+    def waiting_by_limit(self) -> list[tuple[str, int]]:
+        waiting = sa.select(_j.limit_name, sa.func.count()).where(
+            _j.endpoint == ENDPOINT, _IS_WAITING, _j.limit_name.is_not(None)
+        )
+        found = self._sql.execute(waiting.group_by(_j.limit_name).order_by(_j.limit_name))
+        return [(name, count) for name, count in found]
 
     def _page(
         self, cls: Any, select: sa.Select[Any], id: Any, query: CallQuery, limit: int | None

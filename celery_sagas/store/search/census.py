@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.api.times import NEVER
 from celery_sagas.store.dialects.base import Part
+from celery_sagas.store.search.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.search.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.store.sql import ENDPOINT, among
@@ -31,6 +33,8 @@ class Totals(NamedTuple):
     overdue_timeouts: Tally
     failed_timeouts: Tally
     unsent: Tally
+    kept: Tally
+    paused_sagas: Tally
 
 
 class Census(Part):
@@ -40,8 +44,8 @@ class Census(Part):
         later = _m.available_at > now
         return Totals(
             ready=self._tally(_m.available_at, _m.available_at <= now, ours),
-            delayed=self._tally(_m.available_at, later, ours, _m.held == sa.false()),
-            held=self._tally(_m.ordered_at, later, _m.held == sa.true()),
+            delayed=self._tally(_m.available_at, later, ours, _m.held == sa.false(), ~IS_DEADLINE),
+            held=self._tally(_m.ordered_at, later, IS_EARLY),
             failed=self._tally(_m.failed_at, _m.available_at.is_(None)),
             pending_timeouts=self._tally(_t.due_at, _t.status.in_(PENDING)),
             due_timeouts=self._tally(
@@ -52,6 +56,8 @@ class Census(Part):
             ),
             failed_timeouts=self._tally(_t.due_at, _t.status.in_(FAILED)),
             unsent=self._tally(_o.due_at, _o.due_at <= now),
+            kept=self._tally(_m.ordered_at, _m.available_at == NEVER, _m.held == sa.true()),
+            paused_sagas=self._tally(_s.paused_at, _s.paused_at.is_not(None)),
         )
 
     def saga_types(self) -> list[tuple[str, int, int]]:

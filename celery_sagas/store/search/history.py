@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,6 +26,7 @@ class HistoryQuery:
     saga_ids: Sequence[str] | None = None
     types: Sequence[str] | None = None
     events: Sequence[str] | None = None
+    times: Sequence[datetime] | None = None
 
 
 class HistorySearch(Part):
@@ -42,6 +44,8 @@ class HistorySearch(Part):
                 (_h.event, query.events),
             ),
         )
+        if query.times:
+            select = select.where(_h.at.in_(query.times))
         if query.timeouts_only:
             select = select.where(_h.timeout_id.is_not(None))
         rows = paging.page(self._sql, select, (_h.at, _h.seq), after, limit, descending=True)

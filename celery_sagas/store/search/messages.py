@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from celery_sagas.api.times import NEVER
+from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.store.columns import LongText
+from celery_sagas.store.columns import LongText, json_text
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
@@ -18,6 +20,13 @@ _m = messages.c
 _SELECT = sa.select(*columns_of(messages, StoredMessage)).where(_m.endpoint == ENDPOINT)
 # An error starts with its cause, which is cut at 2,000 characters.
 _START_OF_ERROR = sa.func.substr(_m.error, 1, 2500, type_=LongText())
+_META = sa.type_coerce(_m.meta, sa.Text)
+# Held for a saga to start. One that a paused saga keeps is held too, with no end.
+IS_EARLY = (_m.held == sa.true()) & (_m.available_at < NEVER)
+# The failure that a call will be given if its task does not report in time.
+IS_DEADLINE = sa.and_(
+    _m.kind == "outcome", _m.held == sa.false(), _m.error.is_(None), _META.contains('"deadline"')
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class MessageSearch(Part):
         return int(self._sql.execute(paging.counting(_failed(query), up_to)).scalar_one())
 
     def of_saga(self, ref: Address, limit: int) -> list[StoredMessage]:
-        """The oldest rows known to be for the saga, leaving out its timeouts' own."""
+        """The oldest rows known to be for the saga, leaving out its timeouts and deadlines."""
         retrying = sa.select(waits.c.message_seq).where(
             waits.c.endpoint == ENDPOINT, waits.c.key == ref.key, waits.c.saga_type == ref.saga_type
         )
@@ -85,7 +94,8 @@ class MessageSearch(Part):
         rows = {
             row.seq: row
             for conditions in (
-                (*own, (_m.kind != "timeout") | _m.error.is_not(None)),
+                (*own, (_m.kind != "timeout") | _m.error.is_not(None), ~IS_DEADLINE),
+                (_m.failed_at.is_not(None), _failed_for([ref.saga_type], [ref.key])),
                 (_m.seq.in_(retrying),),
             )
             for row in rows_as(
@@ -104,9 +114,25 @@ def _failed(query: FailedQuery) -> sa.Select[Any]:
             for table in (messages, waits)
         )
         linked = sa.select(waits.c.message_seq).where(belongs_here(waits), *noted)
-        select = select.where(sa.and_(*own) | _m.seq.in_(linked))
+        select = select.where(
+            sa.and_(*own) | _m.seq.in_(linked) | _failed_for(query.saga_types, query.keys)
+        )
     if query.failed_from is not None:
         select = select.where(_m.failed_at >= query.failed_from)
     if query.failed_before is not None:
         select = select.where(_m.failed_at < query.failed_before)
     return select
+
+
+def _failed_for(saga_types: Sequence[str] | None, keys: Sequence[str] | None) -> paging.Condition:
+    """``StoredMessage.sagas`` as a condition, which can be paged and counted."""
+    starts = [f"[{_quoted(name)}, " for name in saga_types or ()] or [", "]
+    ends = [f"{_quoted(key)}]" for key in keys or ()] or [""]
+    # Unlike LIKE, REPLACE minds letter case on every database.
+    named = (sa.func.replace(_META, start + end, "") != _META for start in starts for end in ends)
+    hashed = [_m.key_hash.in_([*map(lanes.hash_of, keys), -1])] if keys else []
+    return sa.and_(*hashed, _META.contains('"sagas"'), sa.or_(*named))
+
+
+def _quoted(text: str) -> str:
+    return json_text({"": text}).removeprefix('{"": ').removesuffix("}")

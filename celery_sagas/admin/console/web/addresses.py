@@ -11,7 +11,7 @@ from celery_sagas.admin.console.web.display import readable
 # Browsers, proxies and our own routes each give a meaning to some paths: "x/../y", "/a", "bulk".
 # Such an id goes in the query string, under this name, and a dash takes its place in the path.
 ID_PARAMETER = "exact_id"
-_PLAIN_ID = re.compile(r"(?!(?:bulk|chart|find|history)\Z)\w[\w.:@-]*", re.ASCII)
+_PLAIN_ID = re.compile(r"(?!(?:bulk|chart|erase|find|history|journal)\Z)\w[\w.:@-]*", re.ASCII)
 
 
 def carry_any_id(app: Flask) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_pages import Many, Previewed, bulk, work_on
 from celery_sagas.admin.console.web.inputs import Input, Paging
-from celery_sagas.admin.console.web.outputs import Output, Page, Text
+from celery_sagas.admin.console.web.outputs import Object, Output, Page, Text
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
 
@@ -18,7 +18,7 @@ class StoredBulk(Output):
     id: str
     kind: str
     action: str
-    details: dict[str, Any]
+    details: Object
     filters: dict[str, Text | bool]
     status: str = Field(description="unfinished, done or stopped.")
     total: int

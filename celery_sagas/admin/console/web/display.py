@@ -13,6 +13,7 @@ from flask import g
 from celery_sagas.admin.console.web.passwords import masked
 from celery_sagas.admin.operations import moves
 from celery_sagas.admin.operations.results import label
+from celery_sagas.admin.operations.story import due_time
 from celery_sagas.admin.operations.times import format_relative
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
@@ -134,6 +135,10 @@ def glimpse(payload: bytes) -> str:
     )
 
 
+def as_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+
+
 def number(count: int, cap: int | None = None) -> str:
     return f"{count:,}+" if cap is not None and count >= cap else f"{count:,}"
 
@@ -160,6 +165,8 @@ FILTERS = {
         clock,
         compact,
         counted,
+        due_time,
+        as_json,
         excerpt,
         fingerprint,
         glimpse,

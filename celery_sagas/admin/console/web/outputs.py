@@ -1,13 +1,24 @@
 """The shapes of JSON that the console and the monitor both return."""
 
 from datetime import datetime
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from celery_sagas.admin.console.web.display import readable
 from celery_sagas.admin.console.web.passwords import masked, masked_headers
 
+
+
+def _readable_throughout(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {readable(name): _readable_throughout(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_readable_throughout(item) for item in value]
+    return readable(value) if isinstance(value, str) else value
+
+
+Object = Annotated[dict[str, Any], BeforeValidator(_readable_throughout)]
 Text = Annotated[str, BeforeValidator(readable)]
 Masked = Annotated[Text, AfterValidator(masked)]
 Headers = Annotated[dict[Text, Text], BeforeValidator(masked_headers)]

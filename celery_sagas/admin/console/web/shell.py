@@ -19,7 +19,7 @@ from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.admin.operations.times import parse_zone
-from celery_sagas.api.errors import ChangeRejected, SchemaError
+from celery_sagas.api.errors import ChangeRejected, NotIndexed, SchemaError
 from celery_sagas.store.faults import fault_of
 
 logger = logging.getLogger("celery_sagas.console")
@@ -28,7 +28,7 @@ _PACKAGE = "celery_sagas.admin.console"
 # Tabs and badges stop counting here, so that a page costs the same however much is stored.
 COUNT_CAP = 1000
 _NEEDS_NO_DATABASE = ("static", "api.openapi", None)
-_TYPED = ("at", "by", "payload", "body", "reason")
+_TYPED = ("at", "by", "payload", "body", "state", "result", "error", "reason")
 
 
 def create_shell(
@@ -142,7 +142,7 @@ def _typed(error: Exception) -> dict[str, str]:
 def _diagnose(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.code or 500, error.description or error.name
-    for kind, status in ((BadInput, 422), (NotFound, 404), (ChangeRejected, 409)):
+    for kind, status in ((BadInput, 422), (NotFound, 404), (ChangeRejected, 409), (NotIndexed, 409)):
         if isinstance(error, kind):
             return status, str(error)
     if isinstance(error, SchemaError):

@@ -1,0 +1,75 @@
+"""`sagas schedules`: the tasks that wait in the database for their time."""
+
+from __future__ import annotations
+
+from datetime import timedelta, tzinfo
+from functools import partial
+
+import click
+
+from celery_sagas.admin.cli import options
+from celery_sagas.admin.cli.context import current_operations
+from celery_sagas.admin.cli.many import echo_list
+from celery_sagas.admin.cli.output import echo
+from celery_sagas.admin.cli.views import Views, rule
+from celery_sagas.admin.operations.times import Shift
+
+_task = click.argument("id", metavar="{KEY | ID}")
+_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+
+@click.group()
+def schedules() -> None:
+    """Find, move, fire and cancel scheduled tasks."""
+
+
+@schedules.command("list")
+@click.option("--key", help="Only the one with this key or id.")
+@options.zone
+@options.listing
+def list_schedules(
+    key: str | None, zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool
+) -> None:
+    """List scheduled tasks, soonest first."""
+    operations = current_operations()
+    pages, table = partial(operations.schedules.list, key), Views(operations.now(), zone).schedules
+    echo_list(pages, table, "scheduled task", limit=limit, everything=everything, as_json=as_json)
+
+
+@schedules.command()
+@_task
+@click.option("--at", metavar="TIME", help="The new due time: 2031-03-04T10:00Z, or +2h from now.")
+@click.option("--by", type=options.DURATION, help="Move the due time: 3d later, -2h earlier.")
+@options.zone
+@_yes
+def reschedule(
+    id: str, at: str | None, by: timedelta | None, zone: tzinfo | None, yes: bool
+) -> None:
+    """Move a task. If it repeats, only its next occurrence moves."""
+    operations = current_operations()
+    task, now = operations.schedules.get(id), operations.now()
+    given, views = options.typed_time(at, zone, now), Views(now, zone)
+    due = given if by is None else Shift(by).applied_to(task.due_at)
+    if due and due < now:
+        options.warn(f"{views.time(due)} is in the past, so it runs at once.", yes=yes)
+    moved = operations.schedules.reschedule(task.id, at=given, by=by)
+    echo(f"Task {moved.task} is due {views.when(moved.due_at)}.")
+
+
+@schedules.command()
+@_task
+def trigger(id: str) -> None:
+    """Make a task due now. If it repeats, this takes the place of its next occurrence."""
+    task = current_operations().schedules.trigger(id)
+    echo(f"Task {task.task} is due now. The next free worker publishes it.")
+
+
+@schedules.command()
+@_task
+@_yes
+def cancel(id: str, yes: bool) -> None:
+    """Cancel a task. If it repeats, this ends the repetition."""
+    tasks = current_operations().schedules
+    if (task := tasks.get(id)).cron:
+        options.warn(f"It repeats ({rule(task)}), and this ends every occurrence.", yes=yes)
+    echo(f"Task {tasks.cancel(task.id).task} is cancelled.")

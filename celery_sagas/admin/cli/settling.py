@@ -1,0 +1,130 @@
+"""`sagas pause`, `resume`, `abort`, `terminate`, `edit` and `erase`."""
+
+from __future__ import annotations
+
+from datetime import tzinfo
+from typing import Any
+
+import click
+
+from celery_sagas.admin.cli import options
+from celery_sagas.admin.cli.context import current_operations, named_saga, note_unknown_saga
+from celery_sagas.admin.cli.files import inline_or_file
+from celery_sagas.admin.cli.many import run_bulk
+from celery_sagas.admin.cli.output import echo
+from celery_sagas.admin.cli.views import Views
+from celery_sagas.admin.operations import SagaFilter
+from celery_sagas.admin.operations.moves import describe
+from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
+
+_PAST = {"abort": "Aborted", "edit": "Edited"}
+_change = options.together(
+    click.argument("names", nargs=-1, metavar="[SAGA KEY | ID]"),
+    click.option(
+        "--expected-version",
+        type=click.IntRange(0, 2**31 - 1),
+        metavar="N",
+        help="Change nothing unless the saga is at this version, as `show` gives it.",
+    ),
+    options.signed,
+    options.saga_filters,
+    options.bulk,
+)
+
+
+@click.command()
+@_change
+def pause(**given: Any) -> None:
+    """Make a saga's messages and timeouts wait, or those of all that match."""
+    _settle("pause", **given)
+
+
+@click.command()
+@click.option("--shift-timeouts", is_flag=True, help="Put its timeouts off by the pause's length.")
+@_change
+def resume(**given: Any) -> None:
+    """Let a paused saga go on, or all that match."""
+    _settle("resume", **given)
+
+
+@click.command()
+@_change
+def abort(**given: Any) -> None:
+    """Undo a saga's calls and end it, or all that match."""
+    _settle("abort", **given)
+
+
+@click.command()
+@_change
+def terminate(**given: Any) -> None:
+    """End a saga at once, undoing nothing, or all that match."""
+    _settle("terminate", **given)
+
+
+@click.command()
+@click.option("--set", "assignments", metavar="FIELD=VALUE", multiple=True, help="A field to set. Repeat it for more.")
+@click.option("--state", metavar="JSON", help="A whole new state, or @FILE that holds one.")
+@_change
+def edit(state: str | None, **given: Any) -> None:
+    """Change a saga's state, or set fields in all that match."""
+    _settle("edit", state=inline_or_file(state), **given)
+
+
+@click.command()
+@_change
+def erase(**given: Any) -> None:
+    """End a saga and remove all that is stored for it, or all that match."""
+    _settle("erase", **given)
+
+
+def _settle(
+    action: Action,
+    *,
+    names: tuple[str, ...],
+    expected_version: int | None,
+    reason: str | None,
+    actor: str | None,
+    everything: bool,
+    dry_run: bool,
+    yes: bool,
+    zone: tzinfo | None,
+    shift_timeouts: bool = False,
+    assignments: tuple[str, ...] = (),
+    state: str | None = None,
+    **filters: Any,
+) -> None:
+    operations, where = current_operations(actor), SagaFilter(**filters)
+    if len(names) > 2:
+        advice = "Set fields with --set FIELD=VALUE." * (action == "edit")
+        raise click.UsageError(f"Name one saga, and put a key with spaces in quotes. {advice}")
+    first, key = (*names, None, None)[:2]
+    options.id_or_filter(first, filtered=where != SagaFilter(), everything=everything, dry_run=dry_run)
+    saga = None if first is None else named_saga(operations, first, key)
+    saga_type = saga.type if saga else where.saga
+    fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
+    change = SagaChange(action, shift_timeouts, fields, state)
+    if saga is not None:
+        if action in ("abort", "terminate", "erase") and options.at_terminal() and not yes:
+            options.warn(f"This will {action} {saga.type} {saga.key}. {MEANINGS[action]}", yes=yes)
+        after = operations.sagas.change(saga, change, expected_version=expected_version, reason=reason)
+        outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
+        echo(f"{saga.type} {saga.key} is {outcome.get(action) or after.ending or after.status}.")
+        return
+    if expected_version is not None:
+        raise click.UsageError("--expected-version is about one saga. Give its type and key.")
+    note_unknown_saga(where.saga)
+    now = operations.now()
+    order = operations.sagas.order(where, change, now)
+    run_bulk(
+        operations.bulk,
+        order,
+        operations.sagas.preview(where, change, now),
+        Views(now, zone).sagas,
+        filters=filters,
+        verb=(action.capitalize(), _PAST.get(action, f"{action.capitalize()}d")),
+        detail=describe(order.details, str),
+        warnings=[MEANINGS[action]],
+        reason=reason,
+        dry_run=dry_run,
+        yes=yes,
+    )

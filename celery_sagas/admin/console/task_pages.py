@@ -1,0 +1,100 @@
+"""The calls that sagas wait for, and the tasks that wait for their time."""
+
+from typing import Any, Literal
+
+from flask import Blueprint, g, redirect, request
+from werkzeug import Response
+
+from celery_sagas.admin.console.queries import CallQuery, Fail, ScheduleQuery, operations
+from celery_sagas.admin.console.web.addresses import back_to
+from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
+from celery_sagas.admin.console.web.shell import page
+from celery_sagas.admin.operations import AlreadyMade, BadInput, Page
+
+calls = Blueprint("calls", __name__, url_prefix="/calls")
+schedules = Blueprint("schedules", __name__, url_prefix="/schedules")
+
+
+class _CallForm(Fail):
+    action: Literal["retry", "resolve", "fail"]
+    result: str | None = None
+
+
+class _ScheduleForm(Move):
+    action: Literal["reschedule", "trigger", "cancel"]
+    # The due time that the page showed, and the time in the past that it warned of.
+    seen: str | None = None
+    warned: str | None = None
+
+
+@calls.get("", endpoint="index")
+def list_calls() -> Response:
+    try:
+        where = read_form(CallQuery, request.args).where()
+        found = operations().calls.list(where, **read_form(Paging, request.args).model_dump())
+    except BadInput as error:
+        return page("calls.html", 422, found=Page([]), error=str(error))
+    return page("calls.html", found=found, error=None)
+
+
+@calls.get("/<id>", endpoint="show")
+def show_call(id: str) -> Response:
+    return page("call.html", call=operations().calls.get(id), error=None)
+
+
+@calls.post("/<id>", endpoint="change")
+def change_call(id: str) -> Response:
+    try:
+        form = read_form(_CallForm, request.form)
+        operations().calls.check_not_made()
+        if form.action == "resolve":
+            operations().calls.resolve(id, result=form.result, reason=form.reason)
+        elif form.action == "fail":
+            operations().calls.fail(id, error=form.error, reason=form.reason)
+        else:
+            operations().calls.retry(id, reason=form.reason)
+    except AlreadyMade:
+        pass
+    except BadInput as error:
+        return page("call.html", 422, call=operations().calls.get(id), error=str(error))
+    return redirect(back_to(".index", done=form.action), 303)
+
+
+@schedules.get("", endpoint="index")
+def list_schedules() -> Response:
+    query, paging = read_form(ScheduleQuery, request.args), read_form(Paging, request.args)
+    return page("schedules.html", found=operations().schedules.list(query.key, **paging.model_dump()))
+
+
+@schedules.get("/<path:id>", endpoint="show")
+def show_schedule(id: str) -> Response:
+    return _schedule_page(id, 200)
+
+
+@schedules.post("/<path:id>", endpoint="change")
+def change_schedule(id: str) -> Response:
+    tasks = operations().schedules
+    try:
+        form = read_form(_ScheduleForm, request.form)
+        tasks.check_not_made()
+        if form.seen not in (None, (task := tasks.get(id)).due_at.isoformat()):
+            problem = "Nothing was changed: the task has moved since your page was shown."
+            return _schedule_page(id, 409, error=problem)
+        if form.action == "reschedule":
+            shift = form.shift()
+            due = shift.applied_to(task.due_at) if shift else typed_time(form.at)
+            if due and due < g.now and form.warned != (typed := f"{form.at or form.by}"):
+                return _schedule_page(id, 200, past=due, warned=typed)
+            tasks.reschedule(id, at=due)
+        else:
+            (tasks.trigger if form.action == "trigger" else tasks.cancel)(id)
+    except AlreadyMade:
+        pass
+    except BadInput as error:
+        return _schedule_page(id, 422, error=str(error))
+    return redirect(back_to(".index", done=form.action), 303)
+
+
+def _schedule_page(id: str, status: int, **notes: Any) -> Response:
+    context = {"error": None, "past": None, "warned": None, **notes}
+    return page("schedule.html", status, task=operations().schedules.get(id), **context)

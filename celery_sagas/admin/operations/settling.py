@@ -1,0 +1,260 @@
+"""Pausing, repairing and ending sagas: one, or all that match a filter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal, TypeVar
+
+from pydantic import TypeAdapter
+
+from celery_sagas.admin.operations.base import SAMPLE, Writing
+from celery_sagas.admin.operations.bulk import Order, Target
+from celery_sagas.admin.operations.errors import BadInput, NotFound
+from celery_sagas.admin.operations.filters import SagaFilter
+from celery_sagas.admin.operations.passwords import masked_state
+from celery_sagas.admin.operations.payloads import typed_object
+from celery_sagas.admin.operations.plain import as_text
+from celery_sagas.admin.operations.results import Preview, SagaSummary
+from celery_sagas.admin.operations.rows import parse_json
+from celery_sagas.admin.operations.sagas import SagaOperations, summary_of
+from celery_sagas.api import codec, times
+from celery_sagas.api.errors import ChangeRejected, suggestion
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.rows import SagaRow
+from celery_sagas.features.instance_list import InstanceList, status_of
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.bulk import BulkRow
+from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
+from celery_sagas.store.store import Store
+
+Action = Literal["pause", "resume", "abort", "terminate", "edit", "erase"]
+_T = TypeVar("_T")
+
+MEANINGS: dict[str, str] = {
+    "pause": "Messages, timeouts and outcomes wait, in order. Running tasks go on.",
+    "resume": "Whatever was kept is handled, in order.",
+    "abort": "Calls that succeeded are undone, newest first. This cannot be taken back.",
+    "terminate": "Nothing is undone, and children go on. This cannot be taken back.",
+    "edit": "No handler runs, and no timeout moves.",
+    "erase": "A live saga is terminated. All that is stored but the key goes, for good.",
+}
+# The sagas that an action changes: their stored statuses, and whether they are paused.
+_APPLIES: dict[str, tuple[tuple[str, ...], str | None]] = {
+    "pause": (("live",), "live"),
+    "resume": (("live",), "paused"),
+    "abort": (("live",), None),
+    "terminate": (("live", "aborting"), None),
+    "edit": (("live",), None),
+    "erase": (("live", "aborting", "completed"), None),
+}
+# These can be taken back, and are most needed for the sagas that keep changing.
+_HARMLESS = ("pause", "resume")
+_SELECTED_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class SagaChange:
+    action: Action
+    shift_timeouts: bool = False
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """For an edit: the fields to set, with their values in JSON's shapes."""
+    state: str | None = None
+    """For an edit of one saga: its whole new state, as JSON."""
+
+    def __post_init__(self) -> None:
+        if self.action == "edit" and bool(self.fields) == (self.state is not None):
+            raise BadInput("Give either fields to set, as field=value, or a whole new state.")
+        if self.action != "edit" and (self.fields or self.state is not None):
+            raise BadInput("Only an edit takes fields or a state.")
+        if self.shift_timeouts and self.action != "resume":
+            raise BadInput("Only a resume can shift timeouts.")
+
+
+class Settling(SagaOperations):
+    def change(
+        self,
+        saga: SagaSummary,
+        change: SagaChange,
+        *,
+        expected_version: int | None = None,
+        reason: str | None = None,
+    ) -> SagaSummary:
+        """It is refused if the key has since passed to another instance."""
+        if saga.lookup or (saga.id is None and change.action != "erase"):
+            raise ChangeRejected("SagaNotLive", f"{saga.type} {saga.key!r} has not started.")
+
+        def work(draft: Draft, store: Store) -> None:
+            draft.lock([saga.address])
+            row = draft.sagas[saga.address]
+            if (None if row.status == "new" else row.id) != saga.id:
+                raise ChangeRejected("VersionMismatch", "Another instance has its key now.")
+            if expected_version not in (None, row.version):
+                detail = f"It is at version {row.version}, not {expected_version}."
+                raise ChangeRejected("VersionMismatch", detail)
+            _Within(self._runtime, (draft, store)).make(change, row, self._actor, reason)
+
+        self._transact(None, work)
+        return self.find(saga.type, saga.key)
+
+    def editable(self, saga: SagaSummary) -> str:
+        """The state that an edit starts from."""
+        with self._runtime.connect() as store:
+            rows = store.sagas.read([saga.address])
+        return masked_state(as_text(_upgraded(self._runtime, rows[0]))) if rows else "{}"
+
+    def fields(self, saga: str | None, typed: Sequence[str]) -> dict[str, Any]:
+        """From texts such as amount=5. A value is JSON, unless its field takes it as text."""
+        definition = self._runtime.registry.saga((self._names.sagas(saga) or [""])[0])
+        if definition is None:
+            raise BadInput("Setting fields needs the type of a saga that this code has.")
+        if definition.cls.__unjournaled__:
+            raise BadInput(f"{definition.name} is a workflow, whose record cannot be edited.")
+        declared, fields = definition.cls.model_fields, dict[str, Any]()
+        for each in typed:
+            name, equals, text = (part.strip() for part in each.partition("="))
+            if not equals or name in fields:
+                raise BadInput(f'Write "{each:.100}" as field=value, and each field once.')
+            if name not in declared:
+                hint = suggestion(name, declared)
+                raise BadInput(f'{definition.name} has no field "{name:.100}".{hint}')
+            fields[name] = _value(declared[name].annotation, text)
+        return fields
+
+    def preview(
+        self, where: SagaFilter, change: SagaChange, as_of: datetime
+    ) -> Preview[SagaSummary]:
+        """What `order` would select. `as_of` is a moment ago, by the database's clock."""
+        with self._runtime.connect() as store:
+            search, query = SagaSearch(store.sql), self._selection(store, where, change, as_of)
+            count = search.count(query) if query else 0
+            sample = [*map(summary_of, search.page(query, None, SAMPLE))] if query else []
+        if change.action == "edit" and sample:
+            self._rehearse(sample[0], change)
+        return Preview(count, sample, as_of)
+
+    def order(self, where: SagaFilter, change: SagaChange, as_of: datetime) -> Order:
+        as_of = times.instant(as_of, "as_of")
+        with self._runtime.connect() as store:
+            query = self._selection(store, where, change, as_of)
+        given = {"shift_timeouts": change.shift_timeouts, "fields": dict(change.fields)}
+        details = {name: value for name, value in given.items() if value}
+        return Order("sagas", change.action, where, as_of, self._targets(query), details)
+
+    def _selection(
+        self, store: Store, where: SagaFilter, change: SagaChange, as_of: datetime
+    ) -> SagaQuery | None:
+        if change.state is not None:
+            raise BadInput("A whole state is for one saga. For many, give fields to set.")
+        if where.status == "waiting":
+            raise BadInput("A saga that has not started can only be erased, one at a time.")
+        query, (statuses, standing) = self.query(store, where), _APPLIES[change.action]
+        statuses = tuple(each for each in statuses if each in (query.statuses or statuses))
+        if not statuses or (standing and query.standing not in (None, standing)):
+            return None
+        return replace(
+            query,
+            statuses=statuses,
+            standing=standing or query.standing,
+            started_by=as_of,
+            unchanged_since=None if change.action in _HARMLESS else as_of,
+        )
+
+    def _targets(self, query: SagaQuery | None) -> Iterator[Target]:
+        after = None
+        while query:
+            with self._runtime.connect() as store:
+                rows = SagaSearch(store.sql).page(query, after, _SELECTED_AT_ONCE)
+            if not rows:
+                return
+            yield from ((row.id, _mark(row)) for row in rows)
+            after = rows[-1].key, rows[-1].saga_type
+
+    def _rehearse(self, saga: SagaSummary, change: SagaChange) -> None:
+        """Raises what the edit would, and changes nothing."""
+
+        def work(draft: Draft, store: Store) -> None:
+            draft.lock([saga.address])
+            before = len(draft.effects)
+            with suppress(ChangeRejected, NotFound):
+                _Within(self._runtime, (draft, store)).make(change, draft.sagas[saga.address])
+            draft.undo(before)
+
+        self._runtime.commit(work)
+
+
+def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list[Target]) -> int:
+    (draft, store), marks, changed = writing, dict(targets), 0
+    change = SagaChange(row.action, **row.details)  # type: ignore[arg-type]
+    found = SagaSearch(store.sql).page(SagaQuery(ids=list(marks)), None, len(marks))
+    draft.lock(addresses := [summary_of(each).address for each in found])
+    statuses, standing = _APPLIES[row.action]
+    for address in addresses:
+        saga, before = draft.sagas[address], len(draft.effects)
+        same = saga.id in marks and (row.action in _HARMLESS or _mark(saga) == marks[saga.id])
+        if same and saga.status in statuses and standing in (None, status_of(saga)):
+            try:
+                _Within(runtime, writing).make(change, saga, row.actor, row.reason)
+                changed += 1
+            except BadInput:  # The new fields do not fit the rest of this one's state.
+                draft.undo(before)
+    return changed
+
+
+class _Within(InstanceList):
+    """Changes a locked saga, in a transaction that is open."""
+
+    def __init__(self, runtime: Runtime, writing: Writing) -> None:
+        super().__init__(runtime)
+        self._writing = writing
+
+    def make(
+        self, change: SagaChange, row: SagaRow, actor: str | None = None, reason: str | None = None
+    ) -> None:
+        self._row = row
+        options: dict[str, Any] = {"shift_timeouts": True} if change.shift_timeouts else {}
+        if change.action == "edit":
+            options["state"] = change.fields or self._whole(row, change.state or "")
+        getattr(self, change.action)(row.saga_type, row.key, actor=actor, reason=reason, **options)
+
+    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
+        return work(*self._writing)
+
+    def _find(self, store: Store, saga: object, key: object) -> SagaRow:
+        return self._row
+
+    def _whole(self, row: SagaRow, typed: str) -> bytes:
+        """A field that is as it was shown keeps the passwords that were masked in it."""
+        stored = _upgraded(self._runtime, row)
+        given = typed_object(typed, self._runtime.settings.max_bytes)
+        real, shown = codec.parse("The state", stored), parse_json(masked_state(as_text(stored)))
+        same = {name for name in given if name in shown and repr(shown[name]) == repr(given[name])}
+        return codec.plain_json(given | {name: real[name] for name in same})
+
+
+def _mark(row: SagaRow) -> str:
+    """Unlike its version, a worker of any release changes this when it saves the saga."""
+    return f"{row.status} {row.updated_at and row.updated_at.isoformat()}"
+
+
+def _upgraded(runtime: Runtime, row: SagaRow) -> bytes:
+    if row.state and (saga := runtime.registry.saga(row.saga_type)):
+        with suppress(Exception):  # State that cannot be loaded is repaired as it is stored.
+            return saga.dump(saga.load(row.state, row.state_version), runtime.settings.max_bytes)
+    return row.state or b"{}"
+
+
+def _value(annotation: Any, text: str) -> Any:
+    try:
+        value = parse_json(text)
+    except ValueError:
+        return text
+    if isinstance(value, int | float):
+        # 1042 may be meant for a str, and 0.10 for a Decimal.
+        with suppress(Exception):
+            if isinstance(TypeAdapter(annotation).validate_python(text), str | Decimal):
+                return text
+    return value
