@@ -26,6 +26,8 @@ _T = TypeVar("_T")
 
 
 class CallList:
+    """``sagas.calls``. A change that cannot be made raises ``InvalidArgument``, with the cause."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
