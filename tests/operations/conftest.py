@@ -1,5 +1,6 @@
 import pytest
 
+from tests.operations import orders
 from tests.operations.desk import open_desk
 from tests.support.servers import DATABASES, fresh_database
 
@@ -14,4 +15,10 @@ def shared_database(request, tmp_path_factory):
 def desk(shared_database):
     """An endpoint of its own among the other tests' rows, which it must never see."""
     with open_desk(shared_database) as desk:
+        yield desk
+
+
+@pytest.fixture
+def shop(shared_database):
+    with open_desk(shared_database, orders.__name__, **orders.SETTINGS) as desk:
         yield desk

@@ -11,8 +11,8 @@ import click
 
 from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import Operations, SagaSummary
-from celery_sagas.admin.operations.rows import simplified
 from celery_sagas.admin.operations.names import Names
+from celery_sagas.admin.operations.rows import simplified
 from celery_sagas.api.errors import ConfigurationError, suggestion
 from celery_sagas.endpoint import Sagas, sagas_of
 from celery_sagas.store import schema

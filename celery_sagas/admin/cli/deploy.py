@@ -7,8 +7,8 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
-from celery_sagas.admin.operations.checks import run_checks
 from celery_sagas.admin.operations import BadInput, NotFound, SagaFilter
+from celery_sagas.admin.operations.checks import run_checks
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.api.errors import suggestion
 
@@ -49,11 +49,15 @@ def reindex(saga: str | None) -> None:
             hint = suggestion(names[0], operations.sagas.types())
             raise NotFound(f'No saga is registered as "{saga}".{hint}')
         if not named.lookups:
-            raise BadInput(f"{named.name} has no lookups. The class keyword lookups= declares them.")
+            raise BadInput(
+                f"{named.name} has no lookups. The class keyword lookups= declares them."
+            )
         chosen = [named]
     for each in chosen:
         total = operations.sagas.count(SagaFilter("live", each.name))
-        with click.progressbar(length=total, label=each.name, show_pos=True, file=sys.stderr) as bar:
+        with click.progressbar(
+            length=total, label=each.name, show_pos=True, file=sys.stderr
+        ) as bar:
             done = sagas.reindex(each.cls, progress=lambda count: bar.update(count - bar.pos))
         echo(f"Indexed {counted(done, f'{each.name} saga')} by {', '.join(each.lookups)}.")
     if not chosen:

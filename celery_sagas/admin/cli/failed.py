@@ -21,7 +21,7 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import FailedFilter, NotFound, Operations, StoredMessage
+from celery_sagas.admin.operations import FailedFilter, NotFound, Operations
 from celery_sagas.admin.operations.failed import Action
 from celery_sagas.api.errors import ChangeRejected
 

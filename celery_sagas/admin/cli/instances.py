@@ -10,18 +10,31 @@ from typing import Any
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations, current_sagas, named_saga, note_unknown_saga
+from celery_sagas.admin.cli.context import (
+    current_operations,
+    current_sagas,
+    named_saga,
+    note_unknown_saga,
+)
 from celery_sagas.admin.cli.many import echo_list, items_of
-from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section, echo_table, remark
+from celery_sagas.admin.cli.output import (
+    echo,
+    echo_body,
+    echo_fields,
+    echo_json,
+    echo_section,
+    echo_table,
+    remark,
+)
 from celery_sagas.admin.cli.views import Views, key_of
 from celery_sagas.admin.operations import NotFound, Page, SagaDetail, SagaFilter
-from celery_sagas.admin.operations.results import StoryEntry
-from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.admin.operations.diagram import mermaid
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.plain import plain
+from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api import codec
 from celery_sagas.api.errors import suggestion
+from celery_sagas.core.journal import MOST_ENTRIES
 
 
 @click.command("list")
@@ -74,7 +87,9 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the latest N entries.")
 @options.zone
 @options.as_json
-def journal(saga: str, key: str | None, limit: int | None, zone: tzinfo | None, as_json: bool) -> None:
+def journal(
+    saga: str, key: str | None, limit: int | None, zone: tzinfo | None, as_json: bool
+) -> None:
     """Tell a saga's whole story, oldest first."""
     operations = current_operations()
     found = named_saga(operations, saga, key)
@@ -153,7 +168,9 @@ def _echo_saga(detail: SagaDetail, story: Page[StoryEntry], views: Views) -> Non
         echo_section("Messages" + (", only the oldest" if detail.more_messages else ""))
         views.messages(detail.messages)
     if story.items:
-        echo_section("Story" + (", only the latest entries: see sagas journal" if story.next else ""))
+        echo_section(
+            "Story" + (", only the latest entries: see sagas journal" if story.next else "")
+        )
         views.story(reversed(story.items))
 
 

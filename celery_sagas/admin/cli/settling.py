@@ -62,7 +62,13 @@ def terminate(**given: Any) -> None:
 
 
 @click.command()
-@click.option("--set", "assignments", metavar="FIELD=VALUE", multiple=True, help="A field to set. Repeat it for more.")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="FIELD=VALUE",
+    multiple=True,
+    help="A field to set. Repeat it for more.",
+)
 @click.option("--state", metavar="JSON", help="A whole new state, or @FILE that holds one.")
 @_change
 def edit(state: str | None, **given: Any) -> None:
@@ -98,7 +104,9 @@ def _settle(
         advice = "Set fields with --set FIELD=VALUE." * (action == "edit")
         raise click.UsageError(f"Name one saga, and put a key with spaces in quotes. {advice}")
     first, key = (*names, None, None)[:2]
-    options.id_or_filter(first, filtered=where != SagaFilter(), everything=everything, dry_run=dry_run)
+    options.id_or_filter(
+        first, filtered=where != SagaFilter(), everything=everything, dry_run=dry_run
+    )
     saga = None if first is None else named_saga(operations, first, key)
     saga_type = saga.type if saga else where.saga
     fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
@@ -106,7 +114,9 @@ def _settle(
     if saga is not None:
         if action in ("abort", "terminate", "erase") and options.at_terminal() and not yes:
             options.warn(f"This will {action} {saga.type} {saga.key}. {MEANINGS[action]}", yes=yes)
-        after = operations.sagas.change(saga, change, expected_version=expected_version, reason=reason)
+        after = operations.sagas.change(
+            saga, change, expected_version=expected_version, reason=reason
+        )
         outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
         echo(f"{saga.type} {saga.key} is {outcome.get(action) or after.ending or after.status}.")
         return

@@ -34,9 +34,17 @@ from celery_sagas.admin.operations.plain import plain
 )
 @options.zone
 @options.as_json
-def status(max_age: timedelta, max_failed: int | None, max_call_age: timedelta | None, zone: tzinfo | None, as_json: bool) -> None:
+def status(
+    max_age: timedelta,
+    max_failed: int | None,
+    max_call_age: timedelta | None,
+    zone: tzinfo | None,
+    as_json: bool,
+) -> None:
     """Count the waiting work, and fail if any is overdue. For probes."""
-    now = current_operations().status(max_age=max_age, max_failed=max_failed, max_call_age=max_call_age, zone=zone)
+    now = current_operations().status(
+        max_age=max_age, max_failed=max_failed, max_call_age=max_call_age, zone=zone
+    )
     if as_json:
         echo_json({"ok": now.ok, **plain(now)})
     else:

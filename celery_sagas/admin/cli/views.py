@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-import json
 from datetime import datetime, timezone, tzinfo
 from itertools import zip_longest
 
 from celery_sagas import Timeout
+from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
 from celery_sagas.admin.operations import Event, SagaSummary, StoredMessage
 from celery_sagas.admin.operations.causes import FailureKind
 from celery_sagas.admin.operations.moves import describe
-from celery_sagas.admin.operations.times import format_relative, format_time
-from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.operations.plain import as_text
 from celery_sagas.admin.operations.results import CallEntry, StoryEntry
 from celery_sagas.admin.operations.story import due_time
+from celery_sagas.admin.operations.times import format_relative, format_time
 from celery_sagas.api.cron import ScheduledTask
 from celery_sagas.store.bulk import BulkRow
 
@@ -35,7 +35,18 @@ class Views:
 
     def timeouts(self, timeouts: list[Timeout], new_times: Sequence[datetime] = ()) -> None:
         echo_table(
-            ("id", "saga", "key", "type", "name", "due", "repeats", "new time", "version", "status"),
+            (
+                "id",
+                "saga",
+                "key",
+                "type",
+                "name",
+                "due",
+                "repeats",
+                "new time",
+                "version",
+                "status",
+            ),
             (
                 (
                     t.id,
@@ -97,7 +108,18 @@ class Views:
 
     def calls(self, calls: list[CallEntry]) -> None:
         echo_table(
-            ("id", "task", "saga", "key", "status", "since", "deadline", "limit", "worker", "child"),
+            (
+                "id",
+                "task",
+                "saga",
+                "key",
+                "status",
+                "since",
+                "deadline",
+                "limit",
+                "worker",
+                "child",
+            ),
             (
                 (
                     *(c.id, c.task, c.saga_type, c.key, c.status, self.when(c.since)),
@@ -120,7 +142,9 @@ class Views:
         echo_table(("key", "task", "due", "repeats", "id"), rows)
 
     def unreceived(self, entries: list[StoryEntry]) -> None:
-        rows = ((self.when(e.at), e.type, e.message_id, e.body and as_text(e.body)) for e in entries)
+        rows = (
+            (self.when(e.at), e.type, e.message_id, e.body and as_text(e.body)) for e in entries
+        )
         echo_table(("at", "type", "id", "body"), rows)
 
     def story(self, entries: Iterable[StoryEntry]) -> None:

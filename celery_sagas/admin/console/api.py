@@ -6,21 +6,35 @@ from datetime import timezone
 from flask import g
 
 from celery_sagas.admin.console.queries import (
-    ApplyToFailed, ApplyToSagas, CallQuery, Edit, Erase, Fail, OfType, Resolve, Resume, SagasChange, ScheduleQuery,
+    ApplyToFailed,
+    ApplyToSagas,
     ApplyToTimeouts,
+    CallQuery,
     Decision,
+    Edit,
     Entry,
+    Erase,
+    Fail,
     FailedQuery,
+    OfType,
+    Resolve,
+    Resume,
     Retry,
     SagaKey,
     SagaQuery,
+    SagasChange,
+    ScheduleQuery,
     operations,
 )
 from celery_sagas.admin.console.results import (
-    Event, Call, JournalEntry, Preview, ScheduledTask,
+    Call,
+    Event,
     FailedPreview,
+    JournalEntry,
+    Preview,
     Saga,
     SagaDetail,
+    ScheduledTask,
     Status,
     StoredMessage,
     Timeout,
@@ -33,7 +47,9 @@ from celery_sagas.admin.console.web.bulk_pages import TimeoutsChange
 from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import (
     Change,
-    Paging, Move, Reasoned,
+    Move,
+    Paging,
+    Reasoned,
     Reschedule,
     TimeoutQuery,
     TimeoutSearch,
@@ -178,7 +194,9 @@ def erase_key(body: Erase) -> object:
 
 def _settle(id: str, change: SagaChange, body: Change) -> object:
     sagas = operations().sagas
-    return sagas.change(sagas.find(id), change, expected_version=body.expected_version, reason=body.reason)
+    return sagas.change(
+        sagas.find(id), change, expected_version=body.expected_version, reason=body.reason
+    )
 
 
 @api.route("POST", "/sagas/bulk/preview", Preview[Saga], errors=(409,))

@@ -77,7 +77,9 @@ def _change(saga: SagaSummary) -> Response:
             raise BadInput("The state in the box is as it was, so there is nothing to save.")
         # A busy saga must be easy to pause.
         version = None if form.action in ("pause", "resume") else form.expected_version
-        change = SagaChange(form.action, form.shift_timeouts and form.action == "resume", state=state)
+        change = SagaChange(
+            form.action, form.shift_timeouts and form.action == "resume", state=state
+        )
         operations().sagas.change(saga, change, expected_version=version, reason=form.reason)
     except AlreadyMade:
         pass

@@ -63,7 +63,9 @@ def change_call(id: str) -> Response:
 @schedules.get("", endpoint="index")
 def list_schedules() -> Response:
     query, paging = read_form(ScheduleQuery, request.args), read_form(Paging, request.args)
-    return page("schedules.html", found=operations().schedules.list(query.key, **paging.model_dump()))
+    return page(
+        "schedules.html", found=operations().schedules.list(query.key, **paging.model_dump())
+    )
 
 
 @schedules.get("/<path:id>", endpoint="show")

@@ -1,12 +1,11 @@
 """What the groups of operations share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
 
 from celery_sagas.admin.operations import fates
-from celery_sagas.admin.operations.errors import AlreadyMade, NotFound
+from celery_sagas.admin.operations.errors import AlreadyMade
 from celery_sagas.admin.operations.names import Names, type_and_lookup
 from celery_sagas.admin.operations.passwords import masked, masked_body
 from celery_sagas.admin.operations.results import Event, StoredMessage

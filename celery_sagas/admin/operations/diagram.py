@@ -10,6 +10,8 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from celery import signature
+
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
@@ -87,6 +89,9 @@ def _output_edges(source: _Node, function: Any) -> Iterator[_Edge]:
             continue
         if isinstance(made.func, ast.Attribute) and made.func.attr in ("s", "si", "signature"):
             yield source, _ARROWS[name], ("task", ast.unparse(made.func.value))
+        elif _named(made.func, function) is signature and made.args:
+            if isinstance(task := made.args[0], ast.Constant):
+                yield source, _ARROWS[name], ("task", str(task.value))
         elif isinstance(cls := _named(made.func, function), type) and issubclass(cls, Message):
             yield source, _ARROWS[name], _message(cls)
 

@@ -69,7 +69,7 @@ class Operations:
         zone: tzinfo | None = None,
     ) -> Status:
         """`zone` is for the times within its sentences."""
-        return read_status(self._runtime, max_age, max_failed, max_call_age, zone or timezone.utc)
+        return read_status(self._runtime, max_age, max_failed, zone or timezone.utc, max_call_age)
 
 
 class _Ledger:

@@ -179,9 +179,8 @@ def summary_of(row: SagaRow) -> SagaSummary:
     parent = row.meta.get("parent")
     status = "paused" if row.status == "live" and row.paused_at else row.status
     called_by = parent and {n: parent[n] for n in ("endpoint", "saga_type", "key", "saga_id")}
-    since = row.started_at, row.updated_at
-    rest = row.ending, row.version, row.paused_at
-    return SagaSummary(row.id, row.saga_type, row.key, status, *since, *rest, called_by)
+    rest = row.started_at, row.updated_at, row.ending, row.version, row.paused_at, called_by
+    return SagaSummary(row.id, row.saga_type, row.key, status, *rest)
 
 
 def _absent(refs: Sequence[Address], status: str) -> dict[Address, SagaSummary]:

@@ -20,8 +20,8 @@ def read_status(
     runtime: Runtime,
     max_age: timedelta,
     max_failed: int | None,
-    max_call_age: timedelta | None,
     zone: tzinfo,
+    max_call_age: timedelta | None = None,
 ) -> Status:
     with runtime.connect() as store:
         now = store.now()

@@ -1,7 +1,6 @@
 """Stored bulk changes in the JSON API."""
 
 from datetime import datetime
-from typing import Any
 
 from flask import g
 from pydantic import Field

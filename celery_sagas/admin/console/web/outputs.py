@@ -9,7 +9,6 @@ from celery_sagas.admin.console.web.display import readable
 from celery_sagas.admin.console.web.passwords import masked, masked_headers
 
 
-
 def _readable_throughout(value: Any) -> Any:
     if isinstance(value, dict):
         return {readable(name): _readable_throughout(item) for name, item in value.items()}

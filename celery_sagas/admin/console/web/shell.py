@@ -142,7 +142,12 @@ def _typed(error: Exception) -> dict[str, str]:
 def _diagnose(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.code or 500, error.description or error.name
-    for kind, status in ((BadInput, 422), (NotFound, 404), (ChangeRejected, 409), (NotIndexed, 409)):
+    for kind, status in (
+        (BadInput, 422),
+        (NotFound, 404),
+        (ChangeRejected, 409),
+        (NotIndexed, 409),
+    ):
         if isinstance(error, kind):
             return status, str(error)
     if isinstance(error, SchemaError):
