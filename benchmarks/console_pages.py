@@ -1,6 +1,7 @@
-"""python -m benchmarks.console_pages: do the console's pages slow down as timeouts pile up?
+"""python -m benchmarks.console_pages: do the console's pages slow down as data piles up?
 
-It times whole requests, templates included, at 10,000 and at a million timeouts on PostgreSQL.
+It times whole requests on PostgreSQL, templates included: the lists at 10,000 and at a million
+timeouts, and one saga's page at 100 and at 10,000 entries of its journal.
 """
 
 import argparse
@@ -13,12 +14,14 @@ from datetime import datetime, timedelta, timezone
 import sqlalchemy as sa
 from celery import Celery
 
-from celery_sagas import Sagas
+from celery_sagas import Context, Message, Saga, Sagas, handles, starts
 from celery_sagas.console import create_console
+from tests.support.driven import Driven
 from tests.support.servers import fresh_database, missing_servers
 
 SMALL = 10_000
 ALLOWED_RATIO = 3
+SHORT_STORY, LONG_STORY, ALLOWED_FOR_STORY = 100, 10_000, 1.2
 # These give exact totals, so they grow with the table. They are shown, and not held to the ratio.
 COUNTING = {
     "Due chart, loaded after the list": ("/timeouts/chart", "due_after"),
@@ -62,19 +65,35 @@ def fill(
         connection.exec_driver_sql("VACUUM ANALYZE")
 
 
-class Console:
+class Pages:
+    """`pages` has the address of each page, and some text that it must show."""
+
+    pages: dict[str, tuple[str, str]]
+
+    def __init__(self, sagas: Sagas) -> None:
+        self.sagas, self._client = sagas, create_console(sagas).test_client()
+
+    def milliseconds(self, page: str) -> float:
+        address, expected = self.pages[page]
+        began = time.perf_counter()
+        response = self._client.get(address)
+        took = time.perf_counter() - began
+        if response.status_code != 200 or expected not in response.text:
+            sys.exit(f"{address} answered {response.status} and does not show {expected}.")
+        return took * 1000
+
+
+class Console(Pages):
     def __init__(self, url: str, count: int) -> None:
         app = Celery("pages", broker="memory://", set_as_current=False)
         app.conf.sagas_database_url = url
-        self.sagas = Sagas(app)
+        super().__init__(Sagas(app))
         self.sagas.migrate()
         first_due = datetime.now(timezone.utc) + timedelta(hours=1)
         fill(sa.create_engine(url, poolclass=sa.NullPool), "pages", count, first_due, SPAN / count)
-        self._client = create_console(self.sagas).test_client()
         deep = (first_due + 0.9 * SPAN).isoformat()
         before, found = self._timeouts(due_after=deep, limit=2)["items"]
         after = self._timeouts(due_after=deep, limit=1)["next"]
-        # The address of each page, and a key that it must show.
         self.pages = {
             "First page": ("/timeouts", "A-0"),
             "Page 90% of the way in": (f"/timeouts?after={after}", found["key"]),
@@ -87,17 +106,55 @@ class Console:
     def _timeouts(self, **query: object) -> dict:
         return self._client.get("/api/timeouts", query_string=query).json
 
-    def milliseconds(self, page: str) -> float:
-        address, expected = self.pages[page]
-        began = time.perf_counter()
-        response = self._client.get(address)
-        took = time.perf_counter() - began
-        if response.status_code != 200 or expected not in response.text:
-            sys.exit(f"{address} answered {response.status} and does not show {expected}.")
-        return took * 1000
+
+class Opened(Message):
+    account: str
 
 
-def compare(small: Console, large: Console, repeats: int) -> dict[str, tuple[float, float]]:
+class Booked(Message):
+    account: str
+    amount: int
+
+
+class Account(Saga, key="account", journal="full"):
+    account: str
+    balance: int = 0
+
+    @starts
+    def opened(self, message: Opened, ctx: Context) -> None:
+        pass
+
+    @handles
+    def booked(self, message: Booked, ctx: Context) -> None:
+        self.balance += message.amount
+
+
+class Story(Pages):
+    """One saga, whose journal the engine writes as it handles `count` messages."""
+
+    def __init__(self, url: str, count: int) -> None:
+        driven = Driven(url, Account)
+        super().__init__(driven.sagas)
+        self.sagas.migrate()
+        driven.run(Opened(account="A"))
+        self.sagas.send_many(Booked(account="A", amount=n) for n in range(1, count))
+        driven.run()
+        if len(self.sagas.instances.journal(Account, "A")) != count:
+            sys.exit(f"The journal does not have {count:,} entries.")
+        driven.sql("ANALYZE")
+        query, left = {"saga": "Account", "key": "A"}, count - 50
+        while left:
+            query["limit"] = min(left, 1000)
+            answer = self._client.get("/api/sagas/journal", query_string=query).json
+            query["after"], left = answer["next"], left - query["limit"]
+        page = "/sagas/find?saga=Account&key=A"
+        self.pages = {
+            "A saga's page": (page, f":{count - 1}}}"),
+            "Its oldest entries": (f"{page}&after={query['after']}", "Opened"),
+        }
+
+
+def compare(small: Pages, large: Pages, repeats: int) -> dict[str, tuple[float, float]]:
     medians = {}
     for page in small.pages:
         # In turns, so that other load on the machine falls on both alike.
@@ -107,25 +164,38 @@ def compare(small: Console, large: Console, repeats: int) -> dict[str, tuple[flo
     return medians
 
 
+def measure(kind: type[Console | Story], sizes: tuple[int, int], noun: str, repeats: int) -> float:
+    """Prints a table, and returns the worst ratio of the pages that are held to one."""
+    with ExitStack() as stack:
+        consoles = []
+        for count in sizes:
+            consoles.append(kind(stack.enter_context(fresh_database("postgresql")), count))
+            stack.callback(consoles[-1].sagas.close)
+        medians = compare(*consoles, repeats)
+    print(f"| Page | {sizes[0]:,} {noun} | {sizes[1]:,} {noun} | Ratio |\n|---|--:|--:|--:|")
+    for page, (small, large) in medians.items():
+        print(f"| {page} | {small:.1f} ms | {large:.1f} ms | {large / small:.2f} |")
+    print()
+    return max(large / small for page, (small, large) in medians.items() if page not in COUNTING)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1_000_000, help="timeouts at the large size")
     parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--only", choices=("timeouts", "entries"), help="run one workload")
     options = parser.parse_args()
     if "postgresql" in missing_servers():
         sys.exit("Set SAGAS_TEST_POSTGRESQL to the URL of a local server.")
-    with ExitStack() as stack:
-        consoles = []
-        for count in (SMALL, options.count):
-            consoles.append(Console(stack.enter_context(fresh_database("postgresql")), count))
-            stack.callback(consoles[-1].sagas.close)
-        medians = compare(*consoles, options.repeats)
-    print(f"| Page | {SMALL:,} timeouts | {options.count:,} timeouts | Ratio |\n|---|--:|--:|--:|")
-    for page, (small, large) in medians.items():
-        print(f"| {page} | {small:.1f} ms | {large:.1f} ms | {large / small:.1f} |")
-    held = [pair for page, pair in medians.items() if page not in COUNTING]
-    if any(large > ALLOWED_RATIO * small for small, large in held):
-        sys.exit(f"A page took over {ALLOWED_RATIO} times as long.")
+    misses = [
+        f"With more {noun}, a page took over {allowed} times as long."
+        for noun, kind, sizes, allowed in (
+            ("timeouts", Console, (SMALL, options.count), ALLOWED_RATIO),
+            ("entries", Story, (SHORT_STORY, LONG_STORY), ALLOWED_FOR_STORY),
+        )
+        if options.only in (None, noun) and measure(kind, sizes, noun, options.repeats) > allowed
+    ]
+    sys.exit(" ".join(misses) or None)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
 
 _BATCHES_AT_ONCE = 200
+_ERASED = "(erased)"
 
 
 @dataclass
@@ -93,12 +94,15 @@ class BulkRows(Part):
         self._sql.execute(update.values({name: getattr(row, name) for name in names}))
 
     def forget_key(self, is_erased: Callable[[str], bool]) -> None:
-        """Take an erased saga's key out of the filters that name it."""
+        """Take an erased saga's key out of the changes that name it, with any values they set."""
         named = sa.type_coerce(self._changes.c.filters, sa.Text).contains('"key"')
         for row in rows_as(BulkRow, self._sql.execute(self._select.where(named))):
             if "key" in row.filters and is_erased(row.filters["key"]):
                 update = sa.update(self._changes).where(self._here, self._changes.c.id == row.id)
-                self._sql.execute(update.values(filters=row.filters | {"key": "(erased)"}))
+                values = {"filters": row.filters | {"key": _ERASED}}
+                if "fields" in row.details and row.status != "unfinished":
+                    values["details"] = {"fields": dict.fromkeys(row.details["fields"], _ERASED)}
+                self._sql.execute(update.values(values))
 
     def take_batch(self, id: str) -> str | None:
         """Remove the next batch of a locked change, and return it."""

@@ -115,10 +115,23 @@ def test_many_are_changed_as_previewed(shop):
     assert [each["key"] for each in shop.json("list", "--status", "live")] == ["b", "e"]
 
 
+def test_a_saga_that_comes_to_match_after_the_preview_is_left_alone(shop):
+    shop.handle(Placed(id="a"), Placed(id="b"), Do(id="b", what="charge"))
+    client, as_of = create_console(shop.sagas).test_client(), shop.ops.now().isoformat()
+    shop.run("pause", "Order", "a")
+    shop.run("abort", "Order", "b")
+
+    for change in ({"action": "resume"}, {"action": "terminate", "status": "aborting"}):
+        for moment, changed in ((as_of, 0), (shop.ops.now().isoformat(), 1)):
+            answer = client.post("/api/sagas/bulk", json={**change, "as_of": moment})
+            assert answer.json["changed"] == changed
+
+
 def test_erasing_leaves_nothing_of_a_saga_in_stored_bulk_changes(shop):
     shop.handle(Placed(id="ann@x", invoice="secret"), Placed(id="bo@x"))
     for selection in (("--key", " ann@x"), ("--where", "invoice=secret"), ("--key", "bo@x")):
         shop.run("edit", "--saga", "Order", *selection, "--set", "total=1", "--yes")
+    shop.run("edit", "--saga", "Order", "--key", "ann@x", "--set", "invoice=secret-2", "--yes")
 
     assert "Erased 1 saga." in shop.run("erase", "--key", "ann@x", "--yes").stdout
 

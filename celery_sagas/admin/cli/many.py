@@ -86,7 +86,8 @@ def run_bulk(
     row = finish(bulk, row, _AGAIN, proposal)
     echo(f"{verb[1]} {counted(row.changed, noun)}{detail}.")
     if row.skipped:
-        echo(f"Left alone: {row.skipped:,} that something else changed after the preview.")
+        unfit = ", or that the new values do not fit" * (row.action == "edit")
+        echo(f"Left alone: {row.skipped:,} that something else changed after the preview{unfit}.")
 
 
 def finish(bulk: Bulk[Any], row: BulkRow, advice: str, label: str = "") -> BulkRow:

@@ -159,7 +159,7 @@ class Settling(SagaOperations):
             query,
             statuses=statuses,
             standing=standing or query.standing,
-            started_by=as_of,
+            as_of=as_of,
             unchanged_since=None if change.action in _HARMLESS else as_of,
         )
 

@@ -84,9 +84,12 @@ def _linked(store: Store, history: HistoryQuery, entries: list[StoryEntry]) -> l
 
     def linked(entry: StoryEntry) -> StoryEntry:
         id = entry.message_id
+        # Calling a child also sends its message, which need not be told twice.
+        called = {e["id"] for e in entry.effects if e["effect"].endswith("called")}
+        effects = [e for e in entry.effects if not (e["effect"] == "sent" and e["id"] in called)]
         return replace(
             entry,
-            effects=[e | {"open": True} if e.get("id") in calls else e for e in entry.effects],
+            effects=[e | {"open": True} if e.get("id") in calls else e for e in effects],
             timeout_id=id if entry.event in _TO_TIMEOUTS else firings.get(id),
             call_id=id if id in calls and entry.event.startswith("call ") else None,
             failure_entry=failures.get(str(id)) if entry.event == "parked" else None,

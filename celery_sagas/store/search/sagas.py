@@ -13,9 +13,9 @@ from celery_sagas.store.search import paging
 from celery_sagas.store.search.instances import ENDING, has_status
 from celery_sagas.store.search.messages import IS_EARLY
 from celery_sagas.store.sql import ENDPOINT, belongs_here
-from celery_sagas.store.tables import journal, lookups, messages, sagas
+from celery_sagas.store.tables import history, journal, lookups, messages, sagas
 
-_s, _m, _l, _j = sagas.c, messages.c, lookups.c, journal.c
+_s, _m, _l, _j, _h = sagas.c, messages.c, lookups.c, journal.c, history.c
 _INSTEAD: dict[str, Any] = {"state": sa.null(), "ending": ENDING}
 _COLUMNS = [_INSTEAD.get(each.name, each) for each in columns_of(sagas, SagaRow)]
 
@@ -32,7 +32,8 @@ class SagaQuery:
     standing: str | None = None
     # For each lookup, the entries in the index of which a saga must have one.
     holding: Sequence[Sequence[str]] = ()
-    started_by: datetime | None = None
+    # Leave out those that started or were paused later; and those that changed at all.
+    as_of: datetime | None = None
     unchanged_since: datetime | None = None
 
 
@@ -90,8 +91,13 @@ def _select(query: SagaQuery) -> sa.Select[Any]:
         select = select.where(sa.exists().where(_l.entry.in_(entries), *own))
     if query.standing:
         select = select.where(has_status(query.standing))
-    if query.started_by:
-        select = select.where(_s.started_at <= query.started_by)
-    if query.unchanged_since:
-        select = select.where(_s.updated_at <= query.unchanged_since)
+    if query.as_of:
+        select = select.where(sa.func.coalesce(_s.paused_at, _s.started_at) <= query.as_of)
+    if since := query.unchanged_since:
+        # Beginning to abort saves no state, so only the history has its time.
+        aborted = sa.exists().where(_h.key == _s.key, _h.at > since, _h.saga_id == _s.id)
+        select = select.where(
+            sa.func.coalesce(_s.updated_at, _s.started_at) <= since,
+            (_s.status != "aborting") | ~aborted,
+        )
     return select
