@@ -55,6 +55,13 @@ def dumps(app: Any, value: Any, serializer: str, choose: Chooser = lambda _: Non
     return str(json.dumps(stored)).encode()
 
 
+def dumps_as(earlier: bytes, app: Any, value: Any, choose: Chooser) -> bytes:
+    """For a signature that has gained only plain options since it was stored as ``earlier``."""
+    if earlier.startswith(_PREFIX):
+        return dumps(app, value, "json", choose)
+    return str(json.dumps(value)).encode()
+
+
 def loads(app: Any, body: bytes) -> Any:
     if not body.startswith(_PREFIX):
         return json.loads(body)

@@ -144,7 +144,7 @@ class Draft:
     def timeout(self, saga: SagaRow, timeout_id: str) -> TimeoutRow | None:
         if timeout_id in self.timeouts[saga.id]:
             return self.timeouts[saga.id][timeout_id]
-        if saga.timeout_count:
+        if saga.timeout_count and timeout_id not in self._read and self._few_timeouts(saga) is None:
             self.read_timeouts([timeout_id])
         row = self._read.get(timeout_id) if saga.timeout_count else None
         return row if row and row.saga_id == saga.id else None

@@ -167,6 +167,8 @@ class _Poller:
         self._waiting: dict[futures.Future[AnswerRow], str] = {}
         self._youngest = -math.inf
         self._running = False
+        # About the least that an answer takes. Looking sooner would only slow the workers.
+        self._quickest = 0.0
 
     @contextmanager
     def watching(self, message_id: str) -> Iterator["futures.Future[AnswerRow]"]:
@@ -198,9 +200,14 @@ class _Poller:
                 if message_id in found and found[message_id].status not in _OPEN:
                     with self._changed, suppress(futures.InvalidStateError):
                         self._waiting.pop(future, None)
+                        self._learn(began - self._youngest)
                         future.set_result(found[message_id])
             took = time.monotonic() - began
         self._runtime.database.release()
+
+    def _learn(self, seconds: float) -> None:
+        """It falls at once and rises slowly, and stays below the answers that it has delayed."""
+        self._quickest = min(max(seconds, 0) * 0.85, self._quickest + _SHORTEST_PAUSE)
 
     def _next(self, took: float) -> dict["futures.Future[AnswerRow]", str]:
         """Wait until it is time to look. With nobody to look for, the thread ends."""
@@ -209,11 +216,11 @@ class _Poller:
                 if not self._changed.wait_for(lambda: self._waiting, _IDLE_EXIT):
                     self._running = False
                     return {}
-                self._changed.wait(
-                    min((time.monotonic() - self._youngest) * _PAUSE_SHARE, _LONGEST_PAUSE)
-                )
+                age = time.monotonic() - self._youngest
+                self._changed.wait(min(age * _PAUSE_SHARE, _LONGEST_PAUSE))
+                early = self._youngest + self._quickest - time.monotonic()
             # It rests for as long as it works, however many questions arrive.
-            time.sleep(min(max(took, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            time.sleep(min(max(took, early, _SHORTEST_PAUSE), _LONGEST_PAUSE))
             with self._changed:
                 if self._waiting:
                     return dict(self._waiting)

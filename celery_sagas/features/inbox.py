@@ -1,11 +1,14 @@
 """Storing what arrives from the broker. Once one of these returns, it is safe to acknowledge."""
 
+import time
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from celery_sagas.api.ids import new_id
+from celery_sagas.api.ids import new_id, time_of
 from celery_sagas.api.scopes import ReplyTo
+from celery_sagas.api.times import EARLIEST, utc_now
 from celery_sagas.core import crash, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post
@@ -14,6 +17,8 @@ from celery_sagas.core.writes import in_lane
 from celery_sagas.features import jobs, outbox
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
+
+_GATHERING = timedelta(seconds=0.1)
 
 # Handles a row that has been claimed under a token.
 Handle = Callable[[str, StoredMessage], None]
@@ -86,8 +91,26 @@ def _end(runtime: Runtime, address: ReplyTo, outcome: Callable[[], Post]) -> Non
             store.messages.add_now(row, in_lane(row))
     crash.reach("stored", [row] if row else [])
     if row or "limit" in address:
-        runtime.publisher.wake("limit" in address)
+        runtime.shared.setdefault(_Stream, _Stream()).announce(runtime, address)
     crash.reach("before_acknowledge", [row] if row else [])
+
+
+class _Stream:
+    """The outcomes that this process stores. A wake-up for each would cost more than its task."""
+
+    def __init__(self) -> None:
+        self._last = EARLIEST
+        self._wakes_at = 0.0
+
+    def announce(self, runtime: Runtime, address: ReplyTo) -> None:
+        last, self._last = self._last, utc_now()
+        # A task that was called before the last one ended has queued, and others will follow it.
+        is_busy = self._last - last < _GATHERING and time_of(address.get("job") or new_id()) < last
+        if not is_busy or runtime.clock is not None:
+            runtime.publisher.wake("limit" in address)
+        elif time.monotonic() > self._wakes_at:
+            self._wakes_at = time.monotonic() + _GATHERING.total_seconds()
+            runtime.publisher.wake_at(self._wakes_at)
 
 
 def _store(runtime: Runtime, post: Post) -> None:

@@ -29,8 +29,9 @@ def admit(runtime: Runtime, only: str | None = None) -> Admitted:
     names = [name for name in runtime.settings.limits if only in (None, name)]
     if not names:
         return Admitted(0, None)
-    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
-        names = store.jobs.limits_with_waiting(names)
+    if only is None:
+        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+            names = store.jobs.limits_with_waiting(names)
     results = []
     for name in names:
         result, written = runtime.transact_in_worker(
