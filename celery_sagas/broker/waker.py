@@ -18,7 +18,7 @@ from celery_sagas.core.recovery import logger
 
 WAKE_TASK = "celery_sagas.wake"
 
-# The pause after a wake-up doubles while more keep being asked for. A lone message is announced
+# The pause after a wake-up doubles while several are asked for in each. A lone message is announced
 # at once, and a stream of them is handled in fewer, fuller batches.
 _LEAST_GAP, _LONGEST_GAP = 0.005, 0.02
 # With this many in the queue, a worker will look anyway...
@@ -42,6 +42,7 @@ class Waker:
 
     def wake(self, outbox: bool = False) -> None:
         if self._pid == os.getpid() and self._wanted and not outbox:
+            self._is_stream = True
             return
         with self._lock():
             self._wanted = True
@@ -64,7 +65,7 @@ class Waker:
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._wanted = self._outbox = self._closing = False
+        self._wanted = self._outbox = self._closing = self._is_stream = False
         self._requested: list[float] = []
         # Deadlines that we wait for ourselves, where ETA messages would starve other tasks.
         self._timers: list[float] = []
@@ -96,8 +97,9 @@ class Waker:
                     self._publish(*work)
             except Exception as error:
                 logger.debug("A wake-up was not sent, so a dispatcher will send one: %s", error)
+            self._is_stream = False
             time.sleep(gap)
-            gap = min(2 * gap, _LONGEST_GAP) if self._wanted else _LEAST_GAP
+            gap = min(2 * gap, _LONGEST_GAP) if self._is_stream else _LEAST_GAP
 
     def _next(self) -> tuple[bool, bool, list[float]] | None:
         """Wait for something to publish. None ends the thread."""
