@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from datetime import datetime
 from random import Random
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
@@ -62,6 +62,8 @@ class Run(Protocol):
     now: datetime
     # False once the instance has been dropped from memory.
     is_active: bool
+    # How often an error or a withdrawal has broken into its code.
+    interruptions: int
 
     @property
     def random(self) -> Random: ...
@@ -79,27 +81,39 @@ class Run(Protocol):
 class Wait(Generic[_T]):
     """Something to await. Nothing happens until it is awaited."""
 
-    __slots__ = ("_run", "given", "is_awaited", "kind", "label", "where")
+    __slots__ = ("_made_at", "_run", "given", "is_awaited", "kind", "label", "where")
 
     def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
         caller = sys._getframe(2)
         self._run, self.kind, self.label, self.given = run, kind, label, given
         self.where = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-        self.is_awaited = False
+        self.is_awaited, self._made_at = False, run.interruptions
 
     def __await__(self) -> Generator[Any, Any, _T]:
         if not self._run.is_active and self._run.unwinds():
             # A finally block, run as the instance is dropped from memory.
+            discard(self)
             raise GeneratorExit
         result: _T = yield self
         return result
 
     def __del__(self) -> None:
-        if not self.is_awaited:
+        # After an interruption, code that meant to await it may not have got that far.
+        if not self.is_awaited and self._made_at == self._run.interruptions:
             self._run.forget(self)
 
     def __repr__(self) -> str:
         return f"flow.{self.kind}({self.label or ''})"
+
+
+def discard(awaitable: object) -> None:
+    """It will never begin, which is not a mistake to be warned of."""
+    if isinstance(awaitable, Wait):
+        awaitable.is_awaited = True
+        for part in awaitable.given.get("parts", ()):
+            discard(part)
+    elif isinstance(awaitable, Coroutine):
+        awaitable.close()
 
 
 class Flow:

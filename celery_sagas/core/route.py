@@ -193,7 +193,11 @@ def known(saga: SagaDefinition | None, name: str | None) -> SagaDefinition:
 
 
 def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
-    address, meta, limits = row.address, row.meta, Limits()
+    address, meta, limits = (
+        row.address,
+        row.meta,
+        (saga and saga.cls.__outcome_limits__) or Limits(),
+    )
     found: Input
     if row.kind == "request" or address is None:
         due = meta["due"] and datetime.fromisoformat(meta["due"])

@@ -143,8 +143,8 @@ class SagaCalls:
         for call in running:
             if call.id not in withdrawn:
                 self.abort_child(call)
-        # No handler is told of an outcome from now on, so one that failed there can pass.
-        awaited = {call.id for call in running}
+        # A workflow's code is told no more outcomes, so those that it failed on can now pass.
+        awaited = {call.id for call in running if "wait" in call.meta}
         for row in self._draft.reader.lock_failed(self._address) if awaited else ():
             if row.meta.get("call") in awaited and row.seq not in self._draft.settled:
                 self._draft.add(Revive(row))

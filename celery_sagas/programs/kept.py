@@ -57,6 +57,13 @@ def too_long(name: str, limit: str) -> Unrecoverable:
     )
 
 
+def no_record(name: str, key: str) -> Unrecoverable:
+    return Unrecoverable(
+        f"{name} {key!r} was started by a saga class, so the workflow has no record of it. Keep "
+        "that class until its instances have ended, and give the workflow another name=."
+    )
+
+
 def outcome(wait: Wait[Any], succeeded: bool, stored: str) -> tuple[Any, Exception | None]:
     try:
         if not succeeded:

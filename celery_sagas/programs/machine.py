@@ -9,6 +9,7 @@ An entry is ``[kind, label, data]``, for each await, withdrawal and ``changed``.
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from datetime import datetime
 from random import Random
 from typing import Any, NoReturn, Protocol
@@ -48,7 +49,7 @@ class Machine:
     def __init__(self, workflow: Workflow[Any, Any], key: Any, seed: str, read: kept.Read) -> None:
         self.workflow, self.key, self.is_active = workflow, key, False
         self.now: datetime
-        self.turns = 0
+        self.turns = self.interruptions = 0
         self.pending: dict[int, Pending] = {}
         self.mailbox: list[tuple[Message, list[Any]]] = []
         # The letter that this turn took last.
@@ -98,6 +99,10 @@ class Machine:
     def close(self) -> None:
         """Drop it from memory. Whatever its ``finally`` blocks then do has no effect."""
         self.is_active = False
+        # The collector may call this in the middle of a change to the current context.
+        Context().run(self._unwind)
+
+    def _unwind(self) -> None:
         with sandbox.entered(self.workflow.__name__, lambda _: None, is_replay=True):
             self._strands.close()
         self.pending = {}
@@ -206,6 +211,7 @@ class Machine:
 
     def _advance(self, strand: Strand, value: Any, error: BaseException | None) -> None:
         strand.part = wait = None
+        self.interruptions += error is not None
         try:
             with sandbox.entered(self.workflow.__name__, self._fail, is_replay=self._world is None):
                 run, coroutine = strand.variables.run, strand.coroutine
@@ -228,6 +234,7 @@ class Machine:
     def _finish(self, strand: Strand, result: Any, error: BaseException | None) -> None:
         if self._fatal is not None:
             return
+        self.interruptions += strand.join is not None
         self._strands.finish(strand, result, error)
         if strand.join is None:
             if not isinstance(error, Abort | Restart | None):

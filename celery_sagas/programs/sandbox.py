@@ -1,6 +1,8 @@
 """Catching what a workflow's own code must not do, since that code runs more than once."""
 
+import linecache
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,7 +89,9 @@ def awaiting_every_helper() -> Iterator[None]:
         warnings.simplefilter("always")
         yield
     for each in caught:
-        if str(each.message).endswith("was never awaited"):
+        found = re.search(r"(\w+)' was never awaited", str(each.message))
+        # One that is dropped far from its call may just have been passed over by an error.
+        if found and f"{found[1]}(" in linecache.getline(each.filename, each.lineno):
             raise Unrecoverable(
                 f"At {each.filename}:{each.lineno}, {each.message}, so it did nothing. Add await."
             )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery_sagas.api.flow import Restart, Wait
+from celery_sagas.api.flow import Restart, Wait, discard
 from celery_sagas.programs.variables import Variables
 
 
@@ -124,11 +124,5 @@ async def _awaiting(part: Awaitable[Any]) -> Any:
 
 
 def _discard(strand: Strand) -> None:
-    parts = [strand.part]
-    while parts:
-        if isinstance(part := parts.pop(), Wait):
-            part.is_awaited = True
-            parts += part.given.get("parts", ())
-        elif isinstance(part, Coroutine):
-            part.close()
+    discard(strand.part)
     strand.variables.run(strand.coroutine.close)

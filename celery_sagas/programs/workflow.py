@@ -58,11 +58,7 @@ class _Turn:
 
     def take(self, message: Message, _: object) -> None:
         if not (self._saga.is_new or self._state.flow_turns):
-            raise Unrecoverable(
-                f"{self._address.saga_type} {self._address.key!r} was started by a saga class, so "
-                "the workflow has no record of it. Keep that class until its instances have ended, "
-                "and give the workflow another name=."
-            )
+            raise kept.no_record(*self._address)
         given = self._input(message)
         while given is not None:
             given = self._play_guarded(self._record.resumed(), given)
@@ -135,6 +131,9 @@ class _Turn:
         self._state.flow_waits = []
         if isinstance(raised, Restart):
             return self._restart(machine, raised.args[0])
+        if left := sorted({letter[0] for _, letter in machine.mailbox}):
+            text = "%s %r has ended without receiving the %s that it was sent."
+            logger.warning(text, *self._address, " and ".join(left))
         try:
             if isinstance(raised, Abort):
                 self._saga.end("abort", raised.then, str(raised)[:4096] or None)

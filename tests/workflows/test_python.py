@@ -1,12 +1,13 @@
 """A workflow's code means what a Python reader expects, though it is suspended and replayed."""
 
 import decimal
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
 from pydantic import ValidationError
 
-from celery_sagas import Abort
+from celery_sagas import Abort, CallFailed
 from celery_sagas.programs import records
 from celery_sagas.testing import Harness
 from tests.calls.parts import task
@@ -134,3 +135,21 @@ def test_a_withdrawn_parts_finally_block_runs_to_its_end_before_the_code_goes_on
     with Harness(flow_of(code)) as h:
         h.send(Placed()), h.advance(2)
         assert (said(h), h.timeouts) == (["tidied", "went on"], [])
+
+
+def test_a_wait_that_an_error_or_a_withdrawal_passes_over_is_no_mistake():
+    async def later(wait):
+        return await wait
+
+    async def in_turn(flow):
+        for wait in [flow.call(task("a")), flow.call(task("b"))]:
+            await wait
+
+    async def code(flow, placed):
+        with suppress(CallFailed):
+            await in_turn(flow)
+        await flow.first(flow.step(lambda ctx: 1), later(flow.sleep(5)))
+
+    with Harness(flow_of(code)) as h:
+        h.stub("a", raises=ValueError), h.send(Placed())
+        assert h.instances.get("wf", "k").status == "completed"

@@ -96,6 +96,21 @@ def test_rejecting_an_early_message_refuses_that_one_and_not_what_woke_the_workf
     assert [e.type for e in h.instances.journal("wf", "k") if e.event == "rejected"] == ["Approved"]
 
 
+def test_its_attempts_hold_when_a_call_has_woken_it():
+    with Harness(flow_of(checkout, attempts=1), raise_errors=False) as h:
+        h.stub("reserve", raises=ValueError), h.send(Placed())
+        assert [each.attempts for each in h.failed] == [1]
+
+
+def test_messages_that_it_never_took_are_logged_when_it_ends(caplog):
+    async def code(flow, placed):
+        await flow.sleep(1)
+
+    with Harness(flow_of(code)) as h:
+        h.send(Placed()), h.send(Approved()), h.advance(1)
+    assert "wf 'k' has ended without receiving the Approved that it was sent." in caplog.messages
+
+
 def test_a_workflow_stands_wherever_a_saga_class_does():
     with Harness(code := flow_of(checkout)) as h:
         h.send(Placed())

@@ -10,11 +10,14 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from celery import signature
+
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.stored import stored_name
+from celery_sagas.api.workflow import Workflow, WorkflowState
 
 _SHAPES = {"saga": '[["{}"]]', "message": '(["{}"])', "handler": '["{}"]', "task": '[/"{}"/]'}
 _ARROWS = {
@@ -48,6 +51,9 @@ def mermaid(registry: Registry, only: Sequence[str] | None = None) -> str:
 
 def _saga_edges(definition: SagaDefinition) -> Iterator[_Edge]:
     saga = ("saga", definition.name)
+    if issubclass(definition.cls, WorkflowState):
+        yield from _workflow_edges(saga, definition.cls.__workflow__)
+        return
     for cls, handler in (*definition.handlers.items(), *definition.timeout_handlers.items()):
         role = {"starts": "starts", "handles": "continues"}.get(handler.mark.role, "fires")
         completes = any(name == "complete" for name, _ in _calls(handler.function))
@@ -59,6 +65,23 @@ def _saga_edges(definition: SagaDefinition) -> Iterator[_Edge]:
         yield from _output_edges(saga, getattr(member, "__func__", member))
 
 
+def _workflow_edges(saga: _Node, workflow: Workflow[Any, Any]) -> Iterator[_Edge]:
+    yield from ((_message(cls), '== "starts" ==>', saga) for cls in workflow.starts)
+    yield from ((_message(cls), '-- "continues" -->', saga) for cls in workflow.receives)
+    functions: list[Any] = [workflow.function]
+    for function in functions:
+        yield from _output_edges(saga, function)
+        # Its helper coroutines, and the functions that it runs as steps.
+        for call in _all_calls(function):
+            is_step = (
+                isinstance(call.func, ast.Attribute) and call.func.attr == "step" and call.args
+            )
+            used = _named(call.args[0] if is_step else call.func, function)
+            used = used.function if isinstance(used, Workflow) else used
+            if (is_step or inspect.iscoroutinefunction(used)) and used not in functions:
+                functions.append(used)
+
+
 def _output_edges(source: _Node, function: Any) -> Iterator[_Edge]:
     for name, call in _calls(function):
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -66,20 +89,27 @@ def _output_edges(source: _Node, function: Any) -> Iterator[_Edge]:
             continue
         if isinstance(made.func, ast.Attribute) and made.func.attr in ("s", "si", "signature"):
             yield source, _ARROWS[name], ("task", ast.unparse(made.func.value))
+        elif _named(made.func, function) is signature and made.args:
+            if isinstance(task := made.args[0], ast.Constant):
+                yield source, _ARROWS[name], ("task", str(task.value))
         elif isinstance(cls := _named(made.func, function), type) and issubclass(cls, Message):
             yield source, _ARROWS[name], _message(cls)
 
 
 def _calls(function: Callable[..., object]) -> list[tuple[str, ast.Call]]:
     """The method calls in a function's source, by method name."""
+    calls = _all_calls(function)
+    return [(call.func.attr, call) for call in calls if isinstance(call.func, ast.Attribute)]
+
+
+def _all_calls(function: Callable[..., object]) -> list[ast.Call]:
     if not inspect.isfunction(function):
         return []
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):
         return []
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return [(call.func.attr, call) for call in calls if isinstance(call.func, ast.Attribute)]
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
 def _named(expression: ast.expr, function: Any) -> object:
