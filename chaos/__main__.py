@@ -7,11 +7,12 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
 from chaos import campaign, planted
 from chaos.checker import Verdict
+from chaos.load import Mix
 from chaos.servers import MariaDB, PostgreSQL, RabbitMQ, Redis
 
 CONFIGURATIONS = {
@@ -25,24 +26,44 @@ def main() -> int:
     options = _parser().parse_args()
     # Leave through the `with` blocks, which stop the servers.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
-    plan = campaign.Plan(options.seed, options.deposits, options.faults, rate=options.rate)
-    plan = replace(plan, mischief_every=options.mischief_every)
+    mix = Mix(
+        options.seed, options.deposits, rate=options.rate, mischief_every=options.mischief_every
+    )
+    plan = campaign.Plan(mix, options.faults)
     if options.plant:
         plan = planted.plan(options.plant, options.seed)
     logs = Path(tempfile.mkdtemp(prefix="chaos-logs-"))
-    print(f"Seed {plan.seed}. Logs are in {logs}")
-    verdicts = [_run(name, plan, logs / name) for name in options.only or CONFIGURATIONS]
-    return 0 if all(verdict.is_clean for verdict in verdicts) else 1
+    print(f"Seed {options.seed}. Logs are in {logs}")
+    names = dict.fromkeys(options.only or CONFIGURATIONS)
+    verdicts = {name: _run(name, plan, logs / name) for name in names}
+    print("", *table(verdicts, plan.faults), sep="\n")
+    return 0 if all(verdict.is_clean for verdict in verdicts.values()) else 1
+
+
+def table(verdicts: dict[str, Verdict], faults: int) -> Iterator[str]:
+    """The figures, as the lines of a Markdown table."""
+    rows = {}
+    for name, each in verdicts.items():
+        title = ", ".join(server.__name__ for server in CONFIGURATIONS[name])
+        work = each.messages, each.timeouts, each.tasks, each.orders, each.workflows
+        rows[title] = [*work, faults, sum(map(len, each.findings.values()))]
+    rows["Total"] = [sum(column) for column in zip(*rows.values(), strict=True)]
+    yield "| Configuration | Messages | Timeouts | Tasks | Orders | Workflows | Faults | Findings |"
+    yield "|---|" + "--:|" * 7
+    for title, figures in rows.items():
+        yield f"| {title} | {' | '.join(f'{figure:,}' for figure in figures)} |"
 
 
 def _parser() -> argparse.ArgumentParser:
     plan = campaign.Plan()
     parser = argparse.ArgumentParser("python -m chaos", description="Sizes are per configuration.")
     parser.add_argument("--only", action="append", choices=CONFIGURATIONS)
-    parser.add_argument("--seed", type=int, default=plan.seed)
-    parser.add_argument("--deposits", type=int, default=plan.deposits, help="each sets a timeout")
+    parser.add_argument("--seed", type=int, default=plan.mix.seed)
+    parser.add_argument(
+        "--deposits", type=int, default=plan.mix.deposits, help="each sets a timeout"
+    )
     parser.add_argument("--faults", type=int, default=plan.faults)
-    parser.add_argument("--rate", type=float, default=plan.rate, help="new messages a second")
+    parser.add_argument("--rate", type=float, default=plan.mix.rate, help="new messages a second")
     parser.add_argument(
         "--mischief-every",
         type=int,
@@ -50,7 +71,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="one handler in N hundred hangs, undoes a savepoint or ends the transaction; 0: none",
     )
-    parser.add_argument("--plant", choices=planted.BUGS, help="a short run with this bug put in")
+    parser.add_argument(
+        "--plant", nargs="+", choices=planted.BUGS, help="a short run with these bugs put in"
+    )
     return parser
 
 
@@ -61,11 +84,7 @@ def _run(name: str, plan: campaign.Plan, folder: Path) -> Verdict:
     make_database, make_broker = CONFIGURATIONS[name]
     with make_database() as database, make_broker() as broker:
         verdict = campaign.run(plan, database, broker, folder)
-    print(
-        f"{name}: {verdict.messages:,} messages, {verdict.timeouts:,} timeouts and "
-        f"{verdict.tasks:,} tasks through {plan.faults} faults "
-        f"in {time.monotonic() - started:.0f} s"
-    )
+    print(f"{name} took {time.monotonic() - started:.0f} s, and found:")
     for kind, findings in verdict.findings.items():
         print(f"{len(findings):8,} {kind}", *findings[:5], sep="\n           ")
     return verdict

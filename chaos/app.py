@@ -139,7 +139,7 @@ class Account(Counting, Saga, key="saga"):
                 ctx.complete()
                 savepoint.rollback()
 
-    @handles(time_limit=2, attempts=2)
+    @handles(time_limit=1, attempts=2)
     def audit(self, message: Audit, ctx: Context) -> None:
         ctx.request_timeout(Due(item=message.item), delay=0)
         self.record(ctx, "handled", message.item, at_once=True)

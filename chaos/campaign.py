@@ -6,15 +6,16 @@ import contextlib
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from celery_sagas import Sagas
-from celery_sagas.testing.waiting import wait_until
+from celery_sagas.testing.waiting import WaitTimeout, wait_until
 from chaos import faults
-from chaos.checker import Verdict, check, wrongly_parked
+from chaos.checker import UNFINISHED, Verdict, check, wrongly_parked
 from chaos.faults import ALL, WORKERS, Fault, Site
 from chaos.ledger import Ledger
+from chaos.load import Mix
 from chaos.processes import Process
 from chaos.proxy import Proxy
 from chaos.rig import Rig
@@ -23,16 +24,14 @@ from chaos.servers import Broker, Database
 
 @dataclass(frozen=True)
 class Plan:
-    seed: int = 1
-    deposits: int = 34_000  # Each is a message and a timeout.
-    faults: int = 39
+    mix: Mix = field(default_factory=Mix)
+    faults: int = 3 * len(ALL)
     kinds: tuple[Fault, ...] = ALL
-    rate: float = 400  # New messages a second, while the workers keep up.
-    longest_term: float = 8  # Seconds until a timeout: some within the ETA horizon, some beyond.
     longest_fault: float = 2.5
     patience: float = 60  # Seconds without a new effect before what is missing counts as lost.
-    patch: str | None = None
-    mischief_every: int = 0  # One group of messages in this many has a bad neighbour.
+    bugs: tuple[str, ...] = ()  # Names in chaos.planted.
+    # Findings, as kinds and patterns, for which the load goes on: a race may take time to show.
+    seeks: tuple[tuple[str, str], ...] = ()
 
 
 def run(
@@ -45,7 +44,9 @@ def run(
     """The processes' logs are left in `folder`."""
     database.use_new_database()
     with Proxy(database) as database_link, Proxy(broker) as broker_link:
-        rig = Rig("chaos.app:build", folder, database_link.url, broker_link.url, patch=plan.patch)
+        rig = Rig("chaos.shop:build", folder, database_link.url, broker_link.url)
+        if plan.bugs:
+            rig = replace(rig, patch="chaos.planted:plant", patch_arguments=plan.bugs)
         site = Site(
             rig,
             Ledger(database.url()),
@@ -53,7 +54,7 @@ def run(
             broker,
             database_link,
             broker_link,
-            random.Random(plan.seed),
+            random.Random(plan.mix.seed),
             plan.longest_fault,
         )
         return _run(plan, site, say)
@@ -68,12 +69,13 @@ def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
         stack.callback(site.ledger.engine.dispose)
         stack.callback(lambda: [worker.kill() for worker in site.workers])
         site.workers.extend(map(site.start_worker, range(WORKERS)))
-        pace = (plan.seed, plan.rate, plan.deposits, plan.longest_term, plan.mischief_every)
-        load = Process(site.rig.folder / "load.log", "chaos.load:run", site.rig, *pace)
+        load = Process(site.rig.folder / "load.log", "chaos.load:run", site.rig, plan.mix)
         stack.callback(load.kill)
         _strike_all(plan, site, say)
+        _seek(plan, site.ledger)
         site.rig.traps.set("stop-load")
-        if load.wait(timeout=120 + 4 * plan.deposits / plan.rate):
+        _wait(site, lambda: load.exit_code is not None, "the sender to finish")
+        if load.exit_code:
             raise RuntimeError(f"The sender failed:\n{load.log.read_text()[-3000:]}")
         return _settle(plan, site.ledger, sagas)
 
@@ -82,7 +84,7 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
     started = time.monotonic()
     for number, fault in enumerate(faults.schedule(site.dice, plan.kinds, plan.faults), 1):
         _wait_for_work(site, workers=1)
-        handled = _wait_for_count(site, plan.deposits * (number - 1) // plan.faults)
+        handled = _wait_for_count(site, plan.mix.deposits * (number - 1) // plan.faults)
         elapsed = time.monotonic() - started
         say(f"{elapsed:6.1f} s {handled:8,} handled  fault {number}: {fault.__name__}")
         faults.strike(site, fault)
@@ -91,14 +93,23 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
 
 def _wait_for_count(site: Site, least: int) -> int:
     """Faults are spread over the messages, however fast the machine is."""
-    wait_until(
-        lambda: site.ledger.count("handled") >= least,
-        f"{least} messages to be handled",
-        timeout=120,
-        interval=0.3,
-        progress=lambda: site.ledger.count("handled"),
-    )
+    _wait(site, lambda: site.ledger.count("handled") >= least, f"{least} messages to be handled")
     return site.ledger.count("handled")
+
+
+def _wait(site: Site, condition: Callable[[], bool], what: str) -> None:
+    wait_until(condition, what, timeout=120, interval=0.2, progress=site.ledger.position)
+
+
+def _seek(plan: Plan, ledger: Ledger) -> None:
+    def all_show() -> bool:
+        verdict = check(ledger.read())
+        return all(verdict.shows(*each) for each in plan.seeks)
+
+    if plan.seeks:
+        # The verdict then says which did not.
+        with contextlib.suppress(WaitTimeout):
+            wait_until(all_show, timeout=90, interval=0.5)
 
 
 def _wait_for_work(site: Site, workers: int) -> None:
@@ -116,7 +127,7 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
     """Wait until nothing is missing, or nothing has happened for too long."""
     position, last_effect = None, time.monotonic()
     while True:
-        time.sleep(1)
+        time.sleep(0.5)
         if position != (position := ledger.position()):
             last_effect = time.monotonic()
             continue
@@ -124,6 +135,6 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
         doomed = ledger.read("doomed")
         parked = [(each.body, each.error) for each in sagas.failed.list(limit=len(doomed) + 100)]
         verdict.findings["parked"] = [*wrongly_parked(doomed, parked)]
-        missing = verdict.findings["lost"] + verdict.findings["parked"]
+        missing = any(verdict.findings[kind] for kind in UNFINISHED)
         if not missing or time.monotonic() - last_effect > plan.patience:
             return verdict

@@ -10,11 +10,21 @@ fired      a timeout's effect
 enqueued   a handler enqueued a task; the item is new for each run of the handler
 ran        that task ran, under the Celery id in `note`
 unsafe     until `at`, the broker may have lost what it had been given
+lined-up   a message was accepted for an ordered saga, after those of earlier entries
+looks-up   a message was accepted that finds its saga by a lookup
+begun      an order or a workflow was accepted, which must end with `note`
+regretted  it was told to abort, and so must end with "aborted" instead
+stepped    its first step drew the ticket in `note`
+did        one of its tasks had its effect; the item says which
+undid      the undo of that task had its effect
+ended      it ended, with the result in `note`
+counted    a limited task saw so many live leases in each share of its limit
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -23,17 +33,27 @@ from chaos.ledger import Entry
 
 Events = dict[str, list[Entry]]
 
+PLACES, PLACES_PER_SHARE = 3, 2
+
+#: The findings that more time may yet clear.
+UNFINISHED = ("lost", "waiting", "stranded", "parked")
+
 
 @dataclass
 class Verdict:
     messages: int
     timeouts: int
     tasks: int
+    orders: int
+    workflows: int
     findings: dict[str, list[str]]
 
     @property
     def is_clean(self) -> bool:
         return not any(self.findings.values())
+
+    def shows(self, kind: str, pattern: str) -> bool:
+        return any(re.search(pattern, finding) for finding in self.findings[kind])
 
 
 def check(entries: Iterable[Entry]) -> Verdict:
@@ -44,7 +64,9 @@ def check(entries: Iterable[Entry]) -> Verdict:
     return Verdict(
         messages=len(_items(events["handled"])),
         timeouts=len(_items(events["fired"])),
-        tasks=len(_items(events["ran"])),
+        tasks=len(_items(events["ran"])) + len({e[:3] for e in events["did"] + events["undid"]}),
+        orders=len(_items(events["ended"]) - _items(events["stepped"])),
+        workflows=len(_items(events["ended"]) & _items(events["stepped"])),
         findings={
             "lost": [*_lost(events, due)],
             "doubled": [*_doubled(events)],
@@ -52,6 +74,12 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "overtaking": [*_overtaking(events, due)],
             "overlapping": [*_overlapping(events)],
             "uncommitted": [*_uncommitted(events, due)],
+            "waiting": [*_waiting(events)],
+            "over limit": [*_over_limit(events)],
+            "not undone": [*_not_undone(events)],
+            "wrong result": [*_wrong_results(events)],
+            "out of order": [*_out_of_order(events)],
+            "stranded": [*_stranded(events)],
         },
     )
 
@@ -79,7 +107,7 @@ def _due_times(events: Events) -> dict[str, float]:
 
 
 def _lost(events: Events, due: dict[str, float]) -> Iterator[str]:
-    for item in _items(events["sent"]) - _items(events["handled"]):
+    for item in _items(events["sent"]) - _items(events["handled"] + events["looks-up"]):
         yield f"message {item} was never handled"
     for item in due.keys() - _items(events["fired"]):
         if due[item] != math.inf:
@@ -90,7 +118,7 @@ def _lost(events: Events, due: dict[str, float]) -> Iterator[str]:
 
 
 def _doubled(events: Events) -> Iterator[str]:
-    for event in "handled", "fired":
+    for event in "handled", "fired", "stepped", "ended":
         for item, times in Counter(entry.item for entry in events[event]).items():
             if times > 1:
                 yield f"{item} was {event} {times} times"
@@ -141,3 +169,55 @@ def _uncommitted(events: Events, due: dict[str, float]) -> Iterator[str]:
         yield f"timeout {item} fired, though requesting it was rolled back"
     for item in _items(events["ran"]) - _items(events["enqueued"]):
         yield f"task {item} ran, though enqueuing it was rolled back"
+
+
+def _waiting(events: Events) -> Iterator[str]:
+    for item in _items(events["begun"]) - _items(events["ended"]):
+        yield f"{item} never ended"
+
+
+def _over_limit(events: Events) -> Iterator[str]:
+    for entry in events["counted"]:
+        shares = [int(count) for count in entry.note.split()]
+        if sum(shares) > PLACES or max(shares, default=0) > PLACES_PER_SHARE:
+            yield f"{entry.item} ran while its limit's shares had {shares} live leases"
+
+
+def _not_undone(events: Events) -> Iterator[str]:
+    aborted = {entry.item for entry in events["ended"] if entry.note == "aborted"}
+    # A task that lost its lease may have its effect again at any time, so the first one counts.
+    done = {(entry.saga, entry.item): entry.at for entry in reversed(events["did"])}
+    undone = {(entry.saga, entry.item): entry.at for entry in events["undid"]}
+    for (saga, task), at in done.items():
+        if saga in aborted and undone.get((saga, task), -math.inf) < at:
+            yield f"{saga} was aborted, and its {task} was not undone"
+
+
+def _wrong_results(events: Events) -> Iterator[str]:
+    expected = {entry.item: entry.note for entry in events["begun"]}
+    expected |= dict.fromkeys(_items(events["regretted"]), "aborted")
+    tickets = {entry.item: entry.note for entry in events["stepped"]}
+    undone = {entry.saga for entry in events["undid"]}
+    for entry in events["ended"]:
+        right = expected.get(entry.item, "nothing").format(ticket=tickets.get(entry.item))
+        if entry.note != right:
+            yield f"{entry.item} ended with {entry.note!r}, not {right!r}"
+        elif right != "aborted" and entry.item in undone:
+            yield f"{entry.item} was undone, though it completed"
+
+
+def _out_of_order(events: Events) -> Iterator[str]:
+    steps = {entry.item: entry.step for entry in events["handled"]}
+    previous: dict[str, str] = {}
+    for entry in events["lined-up"]:
+        if entry.item in steps:
+            if (older := previous.get(entry.saga)) and steps[older] > steps[entry.item]:
+                yield f"{entry.item} was handled before {older}"
+            previous[entry.saga] = entry.item
+
+
+def _stranded(events: Events) -> Iterator[str]:
+    handled, started = _items(events["handled"]), {entry.saga for entry in events["handled"]}
+    for entry in events["looks-up"]:
+        if entry.saga in started and entry.item not in handled:
+            yield f"message {entry.item} never reached {entry.saga}"

@@ -58,6 +58,12 @@ def kill_child_in_handler(site: Site) -> None:
     site.rig.traps.wait("kill-child")
 
 
+def kill_child_in_task(site: Site) -> None:
+    """A called task dies after its effect, or an undo before it."""
+    site.rig.traps.set("kill-task")
+    site.rig.traps.wait("kill-task")
+
+
 def kill_worker(site: Site) -> None:
     _replace_workers(site, [site.dice.randrange(WORKERS)])
 
@@ -144,6 +150,7 @@ Fault = Callable[[Site], None]
 ALL: tuple[Fault, ...] = (
     kill_child,
     kill_child_in_handler,
+    kill_child_in_task,
     kill_worker,
     kill_all_workers,
     freeze_worker_in_transaction,

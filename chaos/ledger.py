@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
+
+_T = TypeVar("_T")
 
 # The moment of the insert itself, not the start of its transaction.
 _CLOCKS = {
@@ -81,26 +84,36 @@ class Ledger:
         query = sa.select(*TABLE.c[Entry._fields]).order_by(TABLE.c.id)
         if event:
             query = query.where(TABLE.c.event == event)
-        return [Entry(*row) for row in self._rows(query)]
+        return [Entry(*row) for row in self.rows(query)]
 
     def now(self) -> float:
-        return self._rows(sa.select(self._clock))[0][0]
+        return self.rows(sa.select(self._clock))[0][0]
 
     def count(self, event: str) -> int:
-        return self._rows(sa.select(sa.func.count()).where(TABLE.c.event == event))[0][0]
+        return self.rows(sa.select(sa.func.count()).where(TABLE.c.event == event))[0][0]
 
     def position(self) -> int:
-        return self._rows(sa.select(sa.func.max(TABLE.c.id)))[0][0] or 0
+        return self.rows(sa.select(sa.func.max(TABLE.c.id)))[0][0] or 0
 
     def workers_since(self, position: int) -> set[int]:
         """The process groups that committed a saga's handler after this position."""
         recent = (TABLE.c.id > position, TABLE.c.step.is_not(None))
         query = sa.select(TABLE.c.process_group).where(*recent).distinct()
-        return {group for (group,) in self._rows(query)}
+        return {group for (group,) in self.rows(query)}
 
-    def _rows(self, query: sa.Select) -> list[sa.Row]:
+    def rows(self, query: sa.Select) -> list[sa.Row]:
         with self.engine.connect() as connection:
             return connection.execute(query).all()
+
+
+def until_done(action: Callable[[], _T]) -> _T:
+    """Outlast an outage of the database."""
+    for _ in range(600):
+        try:
+            return action()
+        except sa.exc.DBAPIError:
+            time.sleep(0.2)
+    raise TimeoutError("The database has been out of reach for two minutes.")
 
 
 def _insert_all(connection: sa.Connection, rows: list[dict]) -> None:

@@ -7,110 +7,117 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from celery_sagas import Message
 from chaos import mischief
 from chaos.app import Audit, Deposit, Extended, Forgery, Issued, Item, Paid, Transfer
-from chaos.ledger import Entry
+from chaos.customers import Customers, expectations
+from chaos.ledger import Entry, until_done
 from chaos.rig import Rig
+from chaos.shop import Dispatched
 
-GROUP_SIZE = 100
 ACCOUNTS = 5000
-HOT_ACCOUNTS = 2  # These take one deposit in a hundred, so that workers meet at their locks.
+HOT_ACCOUNTS = 2
 FORGERY_EVERY = 1000
 WITNESSES = 4  # On each side of a bad neighbour.
-# A slow machine would otherwise handle most messages only after the last fault.
-LONGEST_BACKLOG = 2000
+# In groups. A slow machine would otherwise handle most messages only after the last fault.
+LONGEST_BACKLOG = 10
 
 
-def run(
-    rig: Rig, seed: int, rate: float, deposits: int, longest_term: float, mischief_every: int
-) -> None:
-    """Send at least `deposits` deposits, and go on until the trap "stop-load" is set."""
-    load = Load(rig, random.Random(seed), longest_term, mischief_every)
-    while load.deposits < deposits or not rig.traps.is_set("stop-load"):
+@dataclass(frozen=True)
+class Mix:
+    seed: int = 1
+    deposits: int = 34_000  # Each is a message and a timeout.
+    group_size: int = 100  # The bank's messages in one transaction. The shop adds its own.
+    rate: float = 400  # The bank's messages a second, while the workers keep up.
+    longest_term: float = 8  # Seconds until a timeout: some within the ETA horizon, some beyond.
+    hot_share: float = 0.01  # Of deposits, for the hot accounts, at whose locks workers meet.
+    mischief_every: int = 0  # One group in this many has a bad neighbour.
+
+
+def run(rig: Rig, mix: Mix) -> None:
+    """Send at least the mix's deposits, and go on until the trap "stop-load" is set."""
+    load = Load(rig, mix)
+    while load.deposits < mix.deposits or not rig.traps.is_set("stop-load"):
         started = time.monotonic()
         if load.workers_keep_up():
             load.send_group()
-        time.sleep(max(0, started + GROUP_SIZE / rate - time.monotonic()))
+        time.sleep(max(0, started + mix.group_size / mix.rate - time.monotonic()))
 
 
 class Load:
-    def __init__(
-        self, rig: Rig, dice: random.Random, longest_term: float, mischief_every: int
-    ) -> None:
+    def __init__(self, rig: Rig, mix: Mix) -> None:
         self.deposits = self._handled = self._groups = 0
-        self._sagas, self._ledger, self._dice = rig.build(), rig.ledger, dice
-        self._longest_term, self._mischief_every = longest_term, mischief_every
+        self._sagas, self._ledger = rig.build(), rig.ledger
+        self._mix, self._dice = mix, random.Random(mix.seed)
+        self._customers = Customers(self._dice, self._term)
         self._numbers, self._made = itertools.count(), itertools.count()
         self._later: list[tuple[float, str, Item]] = []
 
     def workers_keep_up(self) -> bool:
-        if self.deposits - self._handled > LONGEST_BACKLOG:
+        longest = LONGEST_BACKLOG * self._mix.group_size
+        if self.deposits - self._handled > longest:
             with contextlib.suppress(sa.exc.DBAPIError):
                 self._handled = self._ledger.count("handled")
-        return self.deposits - self._handled <= LONGEST_BACKLOG
+        return self.deposits - self._handled <= longest
 
     def send_group(self) -> None:
-        group = f"group-{next(self._numbers)}"
-        messages = [*self._follow_ups(), *(self._new_message() for _ in range(GROUP_SIZE))]
-        messages += self._bad_neighbourhood()
+        group, size = f"group-{next(self._numbers)}", self._mix.group_size
+        messages = [*self._follow_ups(), *(self._new_message() for _ in range(size))]
+        messages = self._customers.around(self._groups, messages) + self._bad_neighbourhood()
         try:
             self._send_in_transaction(group, messages)
         except sa.exc.DBAPIError:
             # Even if the commit went through unheard, the ledger went with it and is right.
             return
-        self._until_done(lambda: self._ledger.commit(Entry("stored", group)))
+        until_done(lambda: self._ledger.commit(Entry("stored", group)))
         self._groups += 1
         self.deposits += sum(isinstance(message, Deposit) for message in messages)
         for message in messages:
             self._plan_follow_ups(message)
         self._send_alone(self._deposit())
 
-    def _send_in_transaction(self, group: str, messages: list[Item]) -> None:
+    def _send_in_transaction(self, group: str, messages: list[Message]) -> None:
         with Session(self._ledger.engine) as session:
             if self._dice.random() < 0.1:
                 self._sagas.send(self._deposit(), session=session)
                 session.rollback()
             self._sagas.send_many(messages, session=session)
-            self._ledger.write(session, *(_accepted(message, group) for message in messages))
+            self._ledger.write(
+                session,
+                *(_accepted(each, group) for each in messages if isinstance(each, Item)),
+                *(entry for each in messages for entry in expectations(each)),
+            )
             session.commit()
 
     def _send_alone(self, message: Item) -> None:
         """Outside a transaction, under an id, and again later as a webhook's sender would."""
         self._repeat(message)
-        self._until_done(lambda: self._ledger.commit(Entry("sent", message.item)))
+        until_done(lambda: self._ledger.commit(Entry("sent", message.item)))
         self._plan(message)
 
     def _repeat(self, message: Item) -> None:
-        self._until_done(lambda: self._sagas.send(message, message_id=message.item))
-
-    def _until_done(self, action: Callable[[], object]) -> None:
-        for _ in range(600):
-            try:
-                action()
-                return
-            except sa.exc.DBAPIError:
-                time.sleep(0.2)
-        raise TimeoutError("The database has been out of reach for two minutes.")
+        until_done(lambda: self._sagas.send(message, message_id=message.item))
 
     def _new_message(self) -> Item:
-        if next(self._made) % FORGERY_EVERY == GROUP_SIZE:
+        if next(self._made) % FORGERY_EVERY == self._mix.group_size:
             return Forgery(item=f"forgery-{next(self._numbers)}", saga=self._account())
         if self._dice.random() < 0.04:
             number = f"invoice-{next(self._numbers)}"
             return Issued(item=number, saga=number, due=_from_now(self._term()))
         return self._deposit()
 
-    def _bad_neighbourhood(self) -> list[Item]:
+    def _bad_neighbourhood(self) -> list[Message]:
         """Each kind of mischief in turn, between transfers of which two are to its own account."""
-        if not self._mischief_every or self._groups % self._mischief_every:
+        if not self._mix.mischief_every or self._groups % self._mix.mischief_every:
             return []
-        does = mischief.ALL[self._groups // self._mischief_every % len(mischief.ALL)]
+        does = mischief.ALL[self._groups // self._mix.mischief_every % len(mischief.ALL)]
         account = self._account()
         kind = Audit if does in mischief.HANGS else Transfer
         guilty = kind(item=f"{does}-{next(self._numbers)}", saga=account, does=does)
@@ -125,13 +132,15 @@ class Load:
         return Deposit(item=item, saga=self._account(), term=self._term())
 
     def _account(self) -> str:
-        is_hot = self._dice.random() < 0.01
+        is_hot = self._dice.random() < self._mix.hot_share
         return f"account-{self._dice.randrange(HOT_ACCOUNTS if is_hot else ACCOUNTS)}"
 
     def _term(self) -> float:
-        return self._dice.uniform(0, self._longest_term)
+        return self._dice.uniform(0, self._mix.longest_term)
 
-    def _plan_follow_ups(self, message: Item) -> None:
+    def _plan_follow_ups(self, message: Message) -> None:
+        if isinstance(message, Dispatched):
+            self._plan(self._customers.scan(message.saga, "later"))
         if not isinstance(message, Issued):
             return
         number = message.saga
@@ -145,7 +154,7 @@ class Load:
     def _plan(self, message: Item) -> None:
         heapq.heappush(self._later, (time.monotonic() + self._term(), message.item, message))
 
-    def _follow_ups(self) -> Iterator[Item]:
+    def _follow_ups(self) -> Iterator[Message]:
         while self._later and self._later[0][0] < time.monotonic():
             _, _, message = heapq.heappop(self._later)
             if isinstance(message, Deposit):

@@ -1,24 +1,51 @@
-"""Three bugs, patched into a run's own processes to show that the checker catches them."""
+"""Bugs to patch into a run's own processes, to show that the checker catches them.
+
+Each is confined to one part of the application, so that all can share a run.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish
 from celery_sagas.core.rows import SagaRow
+from celery_sagas.features import jobs, limits, order
+from celery_sagas.features.calls import SagaCalls
+from celery_sagas.programs import kept
+from celery_sagas.programs.machine import Machine
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
 from chaos import faults
 from chaos.campaign import Plan
+from chaos.load import Mix
 
 
+class Bug(NamedTuple):
+    plant: Callable[[], None]
+    # The kind of finding that it must cause, and a pattern for that finding's text.
+    kind: str
+    text: str
+
+
+BUGS: dict[str, Bug] = {}
+
+
+def causes(kind: str, text: str) -> Callable[[Callable[[], None]], None]:
+    return lambda plant: BUGS.update({plant.__name__: Bug(plant, kind, text)})
+
+
+@causes("doubled", "deposit-.* was handled")
 def no_deduplication() -> None:
     Messages.unseen = lambda self, times: set(times)
 
 
+@causes("uncommitted", "task .* ran")
 def publish_before_commit() -> None:
     add = Draft.add
 
     def publish_at_once(self, effect):
-        if isinstance(effect, Publish):
+        if isinstance(effect, Publish) and effect.row.type == "chaos.mail":
             self.setup.publisher.publish(effect.row)
         else:
             add(self, effect)
@@ -26,32 +53,88 @@ def publish_before_commit() -> None:
     Draft.add = publish_at_once
 
 
+@causes("overlapping", "saga account-")
 def no_saga_lock() -> None:
-    def read(self, refs):
-        found = {(row.saga_type, row.key): row for row in self.read(refs)}
-        return [found.get(ref) or SagaRow(*ref, new_id()) for ref in refs]
+    lock = SagaRows.lock
 
-    SagaRows.lock = read
+    def read_accounts(self, refs):
+        accounts = {ref for ref in refs if ref.saga_type == "Account"}
+        found = {(row.saga_type, row.key): row for row in self.read(accounts)}
+        unlocked = [found.get(ref) or SagaRow(*ref, new_id()) for ref in accounts]
+        return [*unlocked, *lock(self, set(refs) - accounts)]
 
-
-# Each bug, and the kind of finding that it must cause.
-BUGS = {
-    "no_deduplication": "doubled",
-    "publish_before_commit": "uncommitted",
-    "no_saga_lock": "overlapping",
-}
+    SagaRows.lock = read_accounts
 
 
-def plan(bug: str | None, seed: int = 1) -> Plan:
+@causes("waiting", "never ended")
+def lost_tasks_stay_lost() -> None:
+    jobs._Recovery.after_loss = lambda *_, **__: None
+
+
+@causes("over limit", "live leases")
+def no_limit() -> None:
+    limits._Places.are_full = False
+    limits._Places.take = lambda self, job: True
+
+
+@causes("not undone", "reserve")
+def no_undo() -> None:
+    SagaCalls.undo = SagaCalls.delete
+
+
+@causes("out of order", "line-")
+def no_order() -> None:
+    judge = order._judge
+    order._judge = lambda row, *rest: None if row.row.type == "Line" else judge(row, *rest)
+
+
+@causes("stranded", "scan-")
+def held_scans_stay_held() -> None:
+    release = Messages.release
+
+    def release_some(self, addresses):
+        stuck = {each for each in addresses if each.key.startswith("track-")}
+        return release(self, set(addresses) - {each for each in stuck if int(each.key[-1]) < 5})
+
+    Messages.release = release_some
+
+
+@causes("overtaking", "overtook message scan-")
+def timeouts_ignore_lookups() -> None:
+    order._Search.addresses_of = lambda self, subject: subject.addresses
+
+
+@causes("doubled", "checkout-.* was stepped")
+def steps_run_twice() -> None:
+    step = Machine._step
+
+    def step_twice(self, wait):
+        if self._world and wait.label == "draw_ticket":
+            self._world.step(wait)
+        return step(self, wait)
+
+    Machine._step = step_twice
+
+
+@causes("wrong result", "checkout-")
+def results_are_forgotten() -> None:
+    outcome = kept.outcome
+    kept.outcome = lambda *arguments: (None, outcome(*arguments)[1])
+
+
+def plant(*names: str) -> None:
+    for name in names:
+        BUGS[name].plant()
+
+
+def plan(names: list[str], seed: int = 1) -> Plan:
     """A short run. It wipes no broker, which would excuse lost tasks."""
     return Plan(
-        seed,
-        deposits=1500,
-        faults=2,
-        kinds=(faults.kill_child_in_handler, faults.cut_database),
-        rate=600,
-        longest_term=1,
-        longest_fault=0.3,
-        patience=2,
-        patch=bug and f"{__name__}:{bug}",
+        Mix(seed, deposits=300, group_size=25, rate=300, longest_term=0.5, hot_share=0.3),
+        faults=1,
+        kinds=(faults.kill_child_in_task,),
+        patience=3,
+        bugs=tuple(names),
+        # Only a settled run shows what is waiting for ever.
+        seeks=tuple(BUGS[name][1:] for name in names if BUGS[name].kind != "waiting"),
     )

@@ -25,6 +25,7 @@ class Rig:
     broker_url: str
     settings: dict[str, Any] = field(default_factory=dict)
     patch: str | None = None  # "module:function", which each process calls before building.
+    patch_arguments: tuple[str, ...] = ()
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -36,7 +37,7 @@ class Rig:
 
     def build(self) -> Sagas:
         if self.patch:
-            pkgutil.resolve_name(self.patch)()
+            pkgutil.resolve_name(self.patch)(*self.patch_arguments)
         return pkgutil.resolve_name(self.builder)(self)
 
     def __getstate__(self) -> dict[str, Any]:

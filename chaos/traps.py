@@ -30,6 +30,14 @@ class Traps:
             return False
         return True
 
+    def is_first(self, name: str) -> bool:
+        """True for only the first process that asks."""
+        try:
+            self._path(name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
     def kill_child_if(self, name: str) -> None:
         if self.springs(name):
             os.kill(os.getpid(), signal.SIGKILL)

@@ -2,29 +2,38 @@
 
 from chaos import campaign, faults, mischief
 from chaos.ledger import Ledger
+from chaos.load import Mix
+from chaos.servers import MariaDB, RabbitMQ
 from tests.faults.lab import on_each_configuration
 
-# RabbitMQ takes seconds to start, and another test wipes it.
-WITHOUT_WIPE = tuple(fault for fault in faults.ALL if fault is not faults.wipe_broker)
+
+def faults_for(database, broker):
+    """PostgreSQL with Redis gets them all, and the others those that reach their own server."""
+    if isinstance(broker, RabbitMQ):
+        # RabbitMQ takes seconds to start, and another test wipes it.
+        return (
+            faults.kill_worker,
+            faults.cut_broker,
+            faults.stall_broker,
+            faults.lose_broker_replies,
+        )
+    if isinstance(database, MariaDB):
+        on_database = [fault for fault in faults.ALL if "database" in fault.__name__]
+        return (faults.kill_child_in_task, faults.freeze_worker_in_transaction, *on_database)
+    return faults.ALL
 
 
 @on_each_configuration
 def test_every_guarantee_holds_through_each_kind_of_fault(database, broker, tmp_path):
-    kinds = faults.ALL if broker.url().startswith("redis") else WITHOUT_WIPE
-    plan = campaign.Plan(
-        deposits=1000,
-        faults=len(kinds),
-        kinds=kinds,
-        rate=120,
-        longest_term=2,
-        longest_fault=0.5,
-        mischief_every=1,
-    )
+    kinds = faults_for(database, broker)
+    mix = Mix(deposits=200, group_size=20, rate=40, longest_term=1, mischief_every=1)
+    plan = campaign.Plan(mix, len(kinds), kinds, longest_fault=0.5)
 
     verdict = campaign.run(plan, database, broker, tmp_path)
 
-    assert verdict.is_clean, verdict.findings
-    assert min(verdict.messages, verdict.timeouts) >= 1000
+    assert verdict.is_clean, {kind: found[:5] for kind, found in verdict.findings.items() if found}
+    assert min(verdict.messages, verdict.timeouts) >= 200
+    assert verdict.orders >= 12 and verdict.workflows >= 6
     ledger = Ledger(database.url())
     items = {entry.item.rpartition("-")[0] for entry in ledger.read()}
     ledger.engine.dispose()

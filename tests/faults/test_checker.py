@@ -2,6 +2,7 @@
 
 import pytest
 
+from chaos.__main__ import table
 from chaos.checker import check, wrongly_parked
 from chaos.ledger import Entry
 
@@ -20,6 +21,25 @@ SOUND = {
     "enqueued": Entry("enqueued", "mail", at=30),
     "ran": Entry("ran", "mail", note="id-1"),
 }
+# One workflow completes, and an order is regretted and undone.
+SOUND |= {
+    "begin flow": Entry("begun", "flow", note="{ticket} 4"),
+    "step": Entry("stepped", "flow", note="t1"),
+    "counted": Entry("counted", "flow", note="2 1"),
+    "end flow": Entry("ended", "flow", note="t1 4"),
+    "begin order": Entry("begun", "order", note="paid"),
+    "did": Entry("did", "reserve", "order", at=1),
+    "regret": Entry("regretted", "order"),
+    "undid": Entry("undid", "reserve", "order", at=2),
+    "end order": Entry("ended", "order", note="aborted"),
+}
+# The invoice's first two messages are in line, and a scan waits for a saga that never started.
+SOUND |= {
+    "first in line": Entry("lined-up", "issue", "A"),
+    "second in line": Entry("lined-up", "extend", "A"),
+    "sent scan": Entry("sent", "scan", "B"),
+    "scan": Entry("looks-up", "scan", "B"),
+}
 
 
 def changed(name, **fields):
@@ -36,6 +56,7 @@ def found(changes):
     [
         pytest.param({}, id="as it is"),
         pytest.param({"again": SOUND["ran"]}, id="a task runs twice under one id"),
+        pytest.param({"again": SOUND["did"]._replace(at=3)}, id="a stray copy follows the undo"),
         pytest.param(
             {"ran": None, "wipe": Entry("unsafe", "broker", at=31)}, id="the broker loses a task"
         ),
@@ -67,6 +88,18 @@ def test_a_sound_ledger_is_clean(changes):
         ("uncommitted", {"sent pay": None}),
         ("uncommitted", {"enqueued": None}),
         ("uncommitted", {"stray": Entry("fired", "other", "A", step=5, at=40)}),
+        ("doubled", {"again": SOUND["step"]}),
+        ("doubled", {"again": SOUND["end order"]}),
+        ("waiting", {"end flow": None}),
+        ("over limit", changed("counted", note="2 2")),
+        ("over limit", changed("counted", note="3")),
+        ("not undone", {"undid": None}),
+        ("not undone", changed("undid", at=0.5)),
+        ("wrong result", changed("step", note="t2")),
+        ("wrong result", {"regret": None}),
+        ("wrong result", {"stray": Entry("undid", "reserve", "flow")}),
+        ("out of order", changed("issue", step=2) | changed("extend", step=1)),
+        ("stranded", changed("scan", saga="A")),
     ],
 )
 def test_one_broken_promise_is_one_finding(kind, changes):
@@ -90,3 +123,16 @@ def test_only_the_doomed_are_parked_and_each_for_its_cause(parked, findings):
     doomed = [Entry("doomed", "hang-1", note="time limit")]
 
     assert len([*wrongly_parked(doomed, parked)]) == findings
+
+
+def test_the_figures_are_a_markdown_table_with_totals():
+    verdicts = {
+        "postgresql-redis": check(SOUND.values()),
+        "mariadb-redis": check((SOUND | changed("counted", note="4")).values()),
+    }
+
+    assert [*table(verdicts, faults=600)][2:] == [
+        "| PostgreSQL, Redis | 3 | 1 | 3 | 1 | 1 | 600 | 0 |",
+        "| MariaDB, Redis | 3 | 1 | 3 | 1 | 1 | 600 | 1 |",
+        "| Total | 6 | 2 | 6 | 2 | 2 | 1,200 | 1 |",
+    ]

@@ -5,8 +5,16 @@ import pytest
 from chaos import campaign, planted
 
 
-@pytest.mark.parametrize(("bug", "finding"), planted.BUGS.items())
-def test_the_checker_catches_a_planted_bug(bug, finding, database, broker, tmp_path):
-    verdict = campaign.run(planted.plan(bug), database, broker, tmp_path)
+@pytest.fixture(scope="module")
+def verdict(postgresql, redis, tmp_path_factory):
+    """Of one run with every bug in it."""
+    postgresql.start(), redis.start()
+    plan = planted.plan(list(planted.BUGS))
+    return campaign.run(plan, postgresql, redis, tmp_path_factory.mktemp("planted"))
 
-    assert verdict.findings[finding]
+
+@pytest.mark.parametrize("bug", planted.BUGS)
+def test_the_checker_catches_a_planted_bug(bug, verdict):
+    _, kind, text = planted.BUGS[bug]
+
+    assert verdict.shows(kind, text), verdict.findings[kind]

@@ -5,6 +5,7 @@ That keeps out the orderings about which the engine promises nothing.
 """
 
 from datetime import datetime, timedelta, timezone
+from typing import ClassVar
 
 from celery_sagas import Context, Message, Saga, Unrecoverable, handles, on_timeout, starts
 
@@ -36,6 +37,23 @@ class Add(Message):
     fails_before_minute: int
 
 
+class Label(Message):
+    key: str
+    label: str
+
+
+class Pay(Message):
+    """An ``Add`` that finds its account by a label. A label starts with its account's key."""
+
+    label: str
+    amount: int
+    fails_before_minute: int
+
+    @property
+    def key(self):
+        return self.label[0]
+
+
 class Arm(Message):
     key: str
     name: str
@@ -60,9 +78,13 @@ class Statement(Message):
     text: str
 
 
-class Account(Saga, key="key"):
+class Account(Saga, key="key", lookups=("label",)):
+    # In which order it took its amounts is promised only if it is ordered.
+    shows_order: ClassVar[bool] = False
+
     key: str
     total: int = 0
+    label: str | None = None
 
     @starts
     def open(self, message: Open, ctx: Context) -> None:
@@ -70,8 +92,20 @@ class Account(Saga, key="key"):
 
     @handles
     def add(self, message: Add, ctx: Context) -> None:
+        self._take(message, ctx)
+
+    @handles(by="label", key="label")
+    def pay(self, message: Pay, ctx: Context) -> None:
+        self._take(message, ctx)
+
+    @handles(if_missing="ignore")
+    def relabel(self, message: Label, ctx: Context) -> None:
+        self.label = message.label
+
+    def _take(self, message, ctx):
         self.total += message.amount
-        ctx.publish(Statement(text=f"{self.key} got {message.amount}"))
+        making = f" making {self.total}" if self.shows_order else ""
+        ctx.publish(Statement(text=f"{self.key} got {message.amount}{making}"))
         if milliseconds_of(ctx.now) // 60_000 < message.fails_before_minute:
             raise OSError("not yet")
 
@@ -94,3 +128,7 @@ class Account(Saga, key="key"):
         ctx.publish(Statement(text=f"{self.key} {ctx.timeout.name} {self.total} at {minute}"))
         if timeout.broken:
             raise Unrecoverable("broken")
+
+
+class OrderedAccount(Account, ordered=True):
+    shows_order: ClassVar[bool] = True

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from celery_sagas import ChangeRejected
-from tests.model_based.account import NAMES, Add, Arm, Close, Disarm, Open, due_time, instant
+from tests.model_based.account import NAMES, Add, Arm, Close, Disarm, Label, Open, Pay, due_time, instant
 from tests.model_based.model import Model
 from tests.model_based.systems import KEYS, START
 
@@ -16,6 +16,7 @@ SEEDED = settings(
 # Milliseconds from half past, at which a worker polls: after timeouts fall due, after retries do,
 # and then often enough for timeouts that were waiting behind a retry.
 _POLLS = (30_500, 46_000, 49_000, 52_000, 55_000, 60_000)
+_OPENING = [("open", ("x",)), ("label", ("x1",))]
 
 
 def scripts(*, lose_wake_ups):
@@ -23,9 +24,13 @@ def scripts(*, lose_wake_ups):
     minutes, index = st.integers(1, 3), st.integers(0, 5)
     seldom = st.sampled_from([False, False, False, True])
     lost = seldom if lose_wake_ups else st.just(False)
+    label = st.tuples(key, st.sampled_from("1112")).map("".join)
+    amount, failing = st.integers(1, 9), st.sampled_from([0, 0, 1, 2, 4])
     kinds = {
         "open": (2, st.tuples(key)),
-        "add": (5, st.tuples(key, st.integers(1, 9), st.sampled_from([0, 0, 1, 2, 4]), lost)),
+        "add": (4, st.tuples(key, amount, failing, lost)),
+        "label": (2, st.tuples(label)),
+        "pay": (4, st.tuples(label, amount, failing, lost)),
         "arm": (5, st.tuples(key, name, minutes, seldom, lost)),
         "disarm": (1, st.tuples(key, name, lost)),
         "close": (1, st.tuples(key, lost)),
@@ -44,11 +49,11 @@ class Player:
     """Each method is one kind of step. The model says which steps make sense."""
 
     def __init__(self, *systems):
-        self.systems, self.model = systems, Model(START)
+        self.systems, self.model = systems, Model(START, systems[0].ordered)
         self.sent, self.down_until = [], 0
 
     def play(self, script, after_each=lambda: None):
-        for kind, arguments in [("open", KEYS[:1]), *script, ("wait", (4,))]:
+        for kind, arguments in [*_OPENING, *script, ("wait", (4,))]:
             # No two steps share an instant, so that each has one right result.
             self._step_to(self.model.now + 1, poll=False)
             getattr(self, kind)(*arguments)
@@ -62,6 +67,15 @@ class Player:
     def add(self, key, amount, failing_minutes, lost):
         minute = self.model.now // 60_000 + failing_minutes
         self._send(Add(key=key, amount=amount, fails_before_minute=minute), lost)
+
+    def label(self, label):
+        # Like opening, it releases messages.
+        if not self._is_down():
+            self._send(Label(key=label[0], label=label))
+
+    def pay(self, label, amount, failing_minutes, lost):
+        minute = self.model.now // 60_000 + failing_minutes
+        self._send(Pay(label=label, amount=amount, fails_before_minute=minute), lost)
 
     def arm(self, key, name, minutes, broken, lost):
         self._send(Arm(key=key, name=name, minutes=minutes, broken=broken), lost)

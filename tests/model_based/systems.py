@@ -11,15 +11,18 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
-from tests.model_based.account import SETTINGS, Account, Statement, instant, milliseconds_of
+from tests.model_based.account import SETTINGS, Account, OrderedAccount, Statement, instant, milliseconds_of
 
 KEYS = ("x", "y")
 START = 30_000
 
 
 class System:
+    def __init__(self, ordered):
+        self.ordered, self.cls = ordered, OrderedAccount if ordered else Account
+
     def snapshot(self):
-        states = {key: self.sagas.state(Account, key) for key in KEYS}
+        states = {key: self.sagas.state(self.cls, key) for key in KEYS}
         failed = self.sagas.failed.list()
         return {
             "totals": {key: state.total for key, state in states.items() if state},
@@ -36,11 +39,12 @@ class System:
 class Worker(System):
     """A worker's parts, with batches, that knows only its wake-ups and its polls."""
 
-    def __init__(self, database):
+    def __init__(self, database, ordered):
+        super().__init__(ordered)
         self.now, self.down_until = START, 0
         self.woken, self.sent = False, []
         registry = Registry()
-        registry.add_saga(Account)
+        registry.add_saga(self.cls)
         settings = read_settings(SETTINGS, new_id())
         runtime = Runtime(settings, registry, None, self, database, self, lambda: instant(self.now))
         self.loop, self.dispatcher = Loop(runtime), Dispatcher(runtime)
@@ -80,8 +84,9 @@ class Worker(System):
 
 
 class InHarness(System):
-    def __init__(self):
-        self.harness = Harness(Account, now=instant(START), raise_errors=False, **SETTINGS)
+    def __init__(self, ordered):
+        super().__init__(ordered)
+        self.harness = Harness(self.cls, now=instant(START), raise_errors=False, **SETTINGS)
         self.sagas = self.harness.sagas
 
     def outage(self, until):

@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
 from celery_sagas.features import order
 from celery_sagas.store.messages import Messages
@@ -10,9 +11,9 @@ from tests.model_based.systems import Worker
 
 def check_against_model(database, **options):
     @settings(SEEDED, **options)
-    @given(scripts(lose_wake_ups=True))
-    def agrees_after_each_step(script):
-        worker = Worker(database)
+    @given(scripts(lose_wake_ups=True), st.booleans())
+    def agrees_after_each_step(script, ordered):
+        worker = Worker(database, ordered)
         player = Player(worker)
 
         def compare():
@@ -35,14 +36,24 @@ def blind_to_ready_rows(self, floor, survey=Upkeep.survey):
     return survey(self, floor)._replace(message=None)
 
 
+def blind_to_order(subject, found, verdict, judge=order._judge):
+    return judge(subject, found, verdict) if subject.is_timed else None
+
+
+def blind_to_lookups(self, subject, addresses_of=order._Search.addresses_of):
+    return subject.addresses if subject.is_timed else addresses_of(self, subject)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
         (Messages, "unseen", lambda _, times: set(times)),
         (order, "check", lambda *_, **__: order.Verdict()),
         (Upkeep, "survey", blind_to_ready_rows),
+        (order, "_judge", blind_to_order),
+        (order._Search, "addresses_of", blind_to_lookups),
     ],
-    ids=["no deduplication", "timeouts overtake", "lost wake-ups stay lost"],
+    ids=["no deduplication", "timeouts overtake", "lost wake-ups stay lost", "ordered messages overtake", "timeouts overtake by lookup"],
 )
 def test_the_model_catches_a_planted_bug(migrated, monkeypatch, owner, name, bug):
     monkeypatch.setattr(owner, name, bug)
