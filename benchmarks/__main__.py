@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import page, servers
-from benchmarks.plan import HEADLINE, RUN_ONCE, SUITES, WORKLOADS, narrowed
+from benchmarks.measures import TABLES
+from benchmarks.plan import HEADLINE, ONLY_BY_NAME, SUITES, WORKLOADS, narrowed
 from benchmarks.released import MissingHistory
-from benchmarks.results import Results
+from benchmarks.results import Results, this_code
 from benchmarks.runner import DBOS_PYTHON, ROOT, Case, TrialFailed, run_case
 
 PUBLISHED = ROOT / "benchmarks" / "results.json"
@@ -22,7 +23,9 @@ PUBLISHED = ROOT / "benchmarks" / "results.json"
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"suites ({', '.join(SUITES)}) or single cases; default: all"
+        "names",
+        nargs="*",
+        help=f"suites ({', '.join(SUITES)}) or cases; default: all but steady",
     )
     parser.add_argument("--repeats", type=int, default=3, help="0 only redraws the page")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies counts and durations")
@@ -31,7 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--headline",
         action="store_true",
-        help="print no-op Celery against the release and this code, and leave the page alone",
+        help="run no-op Celery, the release and this code, and leave the page alone",
     )
     parser.add_argument(
         "--workload", choices=WORKLOADS, help="run only this one, and leave the page alone"
@@ -55,8 +58,10 @@ def describe_machine() -> dict[str, str]:
     cpu = next(x for x in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in x)
     memory = psutil.virtual_memory().total / 2**30
     return {
-        "Machine": f"{os.cpu_count()} cores ({cpu.split(': ')[1]}), {memory:.0f} GiB",
-        "PostgreSQL": ", ".join(f"{name} {value.split()[0]}" for name, value in settings.items()),
+        "Machine": f"{os.cpu_count()} cores ({cpu.split(': ')[1]}) and {memory:.0f} GiB",
+        "PostgreSQL": ", ".join(
+            f"{name} {value.split()[0]}" for name, value in settings.items()
+        ).removeprefix("server_version "),
         "Python": platform.python_version(),
         "Libraries": ", ".join(
             f"{name} {version(name)}" for name in ("Celery", "SQLAlchemy", "psycopg", "Django")
@@ -87,7 +92,8 @@ def measure(case: Case, scale: float, results: Results) -> bool:
 
 
 def choose(suite: str, options: argparse.Namespace) -> list[Case]:
-    cases = [c for c in SUITES[suite] if not options.names or {suite, c.name} & set(options.names)]
+    names = set(options.names) or SUITES.keys() - ONLY_BY_NAME
+    cases = [case for case in SUITES[suite] if {suite, case.name} & names]
     if options.workload:
         cases = [each for case in cases if (each := narrowed(case, options.workload))]
     return [case for case in cases if options.repeats and can_run(case)]
@@ -95,24 +101,26 @@ def choose(suite: str, options: argparse.Namespace) -> list[Case]:
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
-    results = Results(PUBLISHED if options.publish else options.results)
+    results = Results(PUBLISHED if options.publish else options.results, this_code())
     passed = True
     if options.repeats:
         results.machine = describe_machine()
     for suite in SUITES:
         chosen, began = choose(suite, options), time.time()
-        for _ in range(1 if suite in RUN_ONCE else options.repeats):
+        for repeat in range(options.repeats):
             for case in chosen:
-                passed &= measure(case, options.scale, results)
+                if not (repeat and case.once):
+                    passed &= measure(case, options.scale, results)
         for case in chosen:
             if case.kept and not options.keep:
                 servers.drop_database(case.database, case.kept)
         if chosen:
             print(f"The {suite} suite took {time.time() - began:.0f} s.", flush=True)
-    if options.headline:
-        for table in (page.headline, page.cpu):
-            print(f"\n{page.markdown(row for row in table(results) if page.was_run(row))}", end="")
+    for each in (each for measures in TABLES.values() for each in measures):
+        if page.judged(results, each) and results.is_new(each.ours.split(".")[0]):
+            print("{:44}{:>18}{:>18}{:>8}  {}".format(*page.row(results, each)))
     if options.publish:
+        results.save()
         page.redraw(results, ROOT / "docs")
     return 0 if passed else 1
 

@@ -77,9 +77,11 @@ class Bench:
         self.workers.clear()
 
     def send_invoices(self, numbers: list[str]) -> None:
-        due = in_a_month()
+        due, issue = in_a_month(), self.contender.issue
+        if not self.workers:
+            issue = getattr(self.contender, "issue_into_backlog", issue)
         for number in numbers:
-            self.contender.issue(number, due)
+            issue(number, due)
         for number in numbers:
             self.contender.pay(number)
 
@@ -102,15 +104,16 @@ class Bench:
         return self.wait(
             lambda: marks.count(kind) >= count,
             lambda: f"{count} {kind!r} handlers, of which {marks.count(kind)} ran",
+            self.trial.options.get("patience", PATIENCE),
         )
 
     def finish(
-        self, kind: str, numbers: list[str], *, waiting=0, finished=0, handled=0, alerts=0
+        self, kind: str, numbers: list[str], *, waiting=0, finished=0, handled=0, rows=0
     ) -> float:
         """Wait until each number's handler ran and the database shows it; return when that was."""
         ended = self.wait_for_marks(kind, len(numbers))
         if self.expected is not None:
-            written = alerts + (handled if "effect" in self.trial.options else 0)
+            written = rows + (handled if "effect" in self.trial.options else 0)
             self.expected = Stored(
                 self.expected.waiting + waiting,
                 self.expected.finished + finished,
