@@ -171,6 +171,9 @@ class _Fold:
                     for by in saga_class.sent_by:
                         locks = [lock_name(name, by) for name in saga_class.names]
                         writes.lookup_locks[address.saga_type, by] = locks
+                        # The value may be no news to the index, if the batch dropped it earlier.
+                        ours = {Address(n, text) for n in locks for f, text in values if f == by}
+                        writes.opened |= ours & self._draft.held.keys()
             case fx.AddPage(page):
                 writes.pages.append(page)
             case fx.DropPages(saga_id):

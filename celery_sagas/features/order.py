@@ -77,6 +77,8 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
 def is_still_first(draft: Draft, routed: Routed) -> bool:
     """With its sagas locked: whether no held row can have become ready for them since the check."""
     for address in routed.addresses:
+        if routed.is_ordered and _may_release(draft, address):
+            return False
         if address in routed.held_for or address in draft.held:
             saga, is_value = (
                 draft.sagas[address],
@@ -88,6 +90,13 @@ def is_still_first(draft: Draft, routed: Routed) -> bool:
         return True
     [address] = routed.addresses
     return draft.indexed.get(address, draft.loaded.values[address]) <= routed.values
+
+
+def _may_release(draft: Draft, address: Address) -> bool:
+    """Whether the batch has indexed the saga under values for which messages may be held."""
+    values = draft.indexed.get(address)
+    saga = values and draft.setup.registry.saga(address.saga_type)
+    return bool(values and saga and any(field in saga.sent_by for field, _ in values))
 
 
 def _judge(subject: Routed, found: list[_Older], verdict: Verdict) -> set[int] | None:

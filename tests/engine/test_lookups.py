@@ -187,3 +187,19 @@ def test_a_handler_finds_what_earlier_messages_of_its_batch_did(endpoint):
     e.batch(Set(id=1, invoice="i"), Ring())
     e.run()
     assert found == [[1]]
+
+
+def test_a_message_is_not_stranded_when_one_batch_drops_its_value_and_takes_it_again(endpoint):
+    e = endpoint(cls := approval())
+    e.run(Set(id=1, invoice="i"))
+    e.batch(Set(id=1, invoice="other"), Webhook(invoice_id="i"), Set(id=1, invoice="i"))
+    e.advance(1)
+    assert e.state(cls, 1).seen == ["paid"]
+
+
+def test_an_ordered_saga_takes_what_was_held_for_a_new_value_before_its_next_message(endpoint):
+    e = endpoint(cls := approval(ordered=True))
+    e.run(Set(id=1), Webhook(invoice_id="i"))
+    e.batch(Set(id=1, invoice="i"), Set(id=1, invoice="other"))
+    e.advance(1)
+    assert (e.state(cls, 1).seen, e.state(cls, 1).invoice) == (["paid"], "other")
