@@ -42,5 +42,6 @@ nav:
       - Limits: limits.md
       - Protocol: protocol.md
       - Guarantees: guarantees.md
+      - The fault campaign: chaos.md
       - Architecture: architecture.md
       - Performance: performance.md

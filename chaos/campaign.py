@@ -21,6 +21,10 @@ from chaos.proxy import Proxy
 from chaos.rig import Rig
 from chaos.servers import Broker, Database
 
+# A bug causes these only when it loses a race, so the load goes on until they show.
+_RACES = ("doubled", "uncommitted", "overlapping", "overtaking", "over limit", "out of order")
+_LONGEST_SEARCH = 60
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -30,7 +34,7 @@ class Plan:
     longest_fault: float = 2.5
     patience: float = 60  # Seconds without a new effect before what is missing counts as lost.
     bugs: tuple[str, ...] = ()  # Names in chaos.planted.
-    # Findings, as kinds and patterns, for which the load goes on: a race may take time to show.
+    # The findings that these must cause, as kinds and patterns. The run waits longer for them.
     seeks: tuple[tuple[str, str], ...] = ()
 
 
@@ -93,8 +97,8 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
 
 def _wait_for_count(site: Site, least: int) -> int:
     """Faults are spread over the messages, however fast the machine is."""
-    _wait(site, lambda: site.ledger.count("handled") >= least, f"{least} messages to be handled")
-    return site.ledger.count("handled")
+    _wait(site, lambda: site.ledger.deposits_handled() >= least, f"{least} deposits to be handled")
+    return site.ledger.deposits_handled()
 
 
 def _wait(site: Site, condition: Callable[[], bool], what: str) -> None:
@@ -104,12 +108,12 @@ def _wait(site: Site, condition: Callable[[], bool], what: str) -> None:
 def _seek(plan: Plan, ledger: Ledger) -> None:
     def all_show() -> bool:
         verdict = check(ledger.read())
-        return all(verdict.shows(*each) for each in plan.seeks)
+        return all(verdict.shows(*each) for each in plan.seeks if each[0] in _RACES)
 
     if plan.seeks:
         # The verdict then says which did not.
         with contextlib.suppress(WaitTimeout):
-            wait_until(all_show, timeout=90, interval=0.5)
+            wait_until(all_show, timeout=_LONGEST_SEARCH, interval=0.5)
 
 
 def _wait_for_work(site: Site, workers: int) -> None:
@@ -136,5 +140,7 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
         parked = [(each.body, each.error) for each in sagas.failed.list(limit=len(doomed) + 100)]
         verdict.findings["parked"] = [*wrongly_parked(doomed, parked)]
         missing = any(verdict.findings[kind] for kind in UNFINISHED)
-        if not missing or time.monotonic() - last_effect > plan.patience:
+        found = all(verdict.shows(*each) for each in plan.seeks)
+        patience = plan.patience if found else _LONGEST_SEARCH
+        if not missing or time.monotonic() - last_effect > patience:
             return verdict

@@ -33,7 +33,7 @@ from chaos.ledger import Entry
 
 Events = dict[str, list[Entry]]
 
-PLACES, PLACES_PER_SHARE = 3, 2
+PLACES, PLACES_PER_SHARE = 3, 1
 
 #: The findings that more time may yet clear.
 UNFINISHED = ("lost", "waiting", "stranded", "parked")

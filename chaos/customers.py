@@ -13,7 +13,7 @@ from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
 # Purchases come in rushes that exceed the limit, with one group in this many.
 RUSH_EVERY = 4
 ORDERS, CHECKOUTS = 4, 2
-TENANTS = ("big", "big", "small")
+TENANTS = "abcd"
 STATEMENTS, LINES = 3, 4
 
 

@@ -92,6 +92,10 @@ class Ledger:
     def count(self, event: str) -> int:
         return self.rows(sa.select(sa.func.count()).where(TABLE.c.event == event))[0][0]
 
+    def deposits_handled(self) -> int:
+        deposits = TABLE.c.event == "handled", TABLE.c.item.startswith("deposit-")
+        return self.rows(sa.select(sa.func.count()).where(*deposits))[0][0]
+
     def position(self) -> int:
         return self.rows(sa.select(sa.func.max(TABLE.c.id)))[0][0] or 0
 

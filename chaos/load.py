@@ -26,8 +26,6 @@ ACCOUNTS = 5000
 HOT_ACCOUNTS = 2
 FORGERY_EVERY = 1000
 WITNESSES = 4  # On each side of a bad neighbour.
-# In groups. A slow machine would otherwise handle most messages only after the last fault.
-LONGEST_BACKLOG = 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class Mix:
     longest_term: float = 8  # Seconds until a timeout: some within the ETA horizon, some beyond.
     hot_share: float = 0.01  # Of deposits, for the hot accounts, at whose locks workers meet.
     mischief_every: int = 0  # One group in this many has a bad neighbour.
+    # In deposits. A slow machine would otherwise handle most of them only after the last fault.
+    longest_backlog: int = 2000
 
 
 def run(rig: Rig, mix: Mix) -> None:
@@ -61,10 +61,10 @@ class Load:
         self._later: list[tuple[float, str, Item]] = []
 
     def workers_keep_up(self) -> bool:
-        longest = LONGEST_BACKLOG * self._mix.group_size
+        longest = self._mix.longest_backlog
         if self.deposits - self._handled > longest:
             with contextlib.suppress(sa.exc.DBAPIError):
-                self._handled = self._ledger.count("handled")
+                self._handled = self._ledger.deposits_handled()
         return self.deposits - self._handled <= longest
 
     def send_group(self) -> None:

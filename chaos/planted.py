@@ -79,7 +79,14 @@ def no_limit() -> None:
 
 @causes("not undone", "reserve")
 def no_undo() -> None:
-    SagaCalls.undo = SagaCalls.delete
+    undo_next = SagaCalls.undo_next
+
+    def forget_successes(self):
+        for call in self.having("succeeded"):
+            self.delete(call)
+        return undo_next(self)
+
+    SagaCalls.undo_next = forget_successes
 
 
 @causes("out of order", "line-")
@@ -130,11 +137,10 @@ def plant(*names: str) -> None:
 def plan(names: list[str], seed: int = 1) -> Plan:
     """A short run. It wipes no broker, which would excuse lost tasks."""
     return Plan(
-        Mix(seed, deposits=300, group_size=25, rate=300, longest_term=0.5, hot_share=0.3),
+        Mix(seed, 90, group_size=10, rate=60, longest_term=0.5, hot_share=0.5, longest_backlog=30),
         faults=1,
         kinds=(faults.kill_child_in_task,),
-        patience=3,
+        patience=2,
         bugs=tuple(names),
-        # Only a settled run shows what is waiting for ever.
-        seeks=tuple(BUGS[name][1:] for name in names if BUGS[name].kind != "waiting"),
+        seeks=tuple(BUGS[name][1:] for name in names),
     )

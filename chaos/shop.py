@@ -217,7 +217,7 @@ class Shipment(Counting, Saga, key="saga", lookups=("tracking",)):
 
 @shared_task(name="chaos.reserve")
 def reserve(saga: str) -> None:
-    time.sleep(0.05)  # Long enough for others to join it.
+    time.sleep(0.1)  # Long enough for others to join it.
     live = _RUNNING.where(leases.c.held_until > datetime.now(timezone.utc))
     shares = [count for _, count in until_done(lambda: bank.RIG.ledger.rows(live))]
     _did(saga, "reserve", Entry("counted", saga, note=" ".join(map(str, shares))))

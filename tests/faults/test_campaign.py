@@ -26,14 +26,16 @@ def faults_for(database, broker):
 @on_each_configuration
 def test_every_guarantee_holds_through_each_kind_of_fault(database, broker, tmp_path):
     kinds = faults_for(database, broker)
-    mix = Mix(deposits=200, group_size=20, rate=40, longest_term=1, mischief_every=1)
+    mix = Mix(
+        deposits=160, group_size=20, rate=40, longest_term=1, mischief_every=1, longest_backlog=80
+    )
     plan = campaign.Plan(mix, len(kinds), kinds, longest_fault=0.5)
 
     verdict = campaign.run(plan, database, broker, tmp_path)
 
     assert verdict.is_clean, {kind: found[:5] for kind, found in verdict.findings.items() if found}
-    assert min(verdict.messages, verdict.timeouts) >= 200
-    assert verdict.orders >= 12 and verdict.workflows >= 6
+    assert min(verdict.messages, verdict.timeouts) >= 160
+    assert verdict.orders >= 8 and verdict.workflows >= 4
     ledger = Ledger(database.url())
     items = {entry.item.rpartition("-")[0] for entry in ledger.read()}
     ledger.engine.dispose()

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from tests.model_based.account import RETRY_DELAY, Add, Arm, Close, Disarm, Label, Open, Pay, due_time
+from tests.model_based.account import (
+    RETRY_DELAY,
+    Add,
+    Arm,
+    Close,
+    Disarm,
+    Label,
+    Open,
+    Pay,
+    due_time,
+)
 
 
 @dataclass
@@ -84,7 +94,8 @@ class Model:
         message = letter.message
         if not isinstance(message, Pay):
             return {message.key}
-        is_found = self.labels.get(message.key) == message.label
+        # One that is being retried stays in line at the account where it failed.
+        is_found = self.labels.get(message.key) == message.label or letter.ready > self.now
         return {message.label, message.key} if is_found else {message.label}
 
     def _is_held_back(self, letter, waiting):

@@ -5,7 +5,18 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from celery_sagas import ChangeRejected
-from tests.model_based.account import NAMES, Add, Arm, Close, Disarm, Label, Open, Pay, due_time, instant
+from tests.model_based.account import (
+    NAMES,
+    Add,
+    Arm,
+    Close,
+    Disarm,
+    Label,
+    Open,
+    Pay,
+    due_time,
+    instant,
+)
 from tests.model_based.model import Model
 from tests.model_based.systems import KEYS, START
 

@@ -11,7 +11,14 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
-from tests.model_based.account import SETTINGS, Account, OrderedAccount, Statement, instant, milliseconds_of
+from tests.model_based.account import (
+    SETTINGS,
+    Account,
+    OrderedAccount,
+    Statement,
+    instant,
+    milliseconds_of,
+)
 
 KEYS = ("x", "y")
 START = 30_000
