@@ -108,8 +108,16 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-stack", action="store_true", help="only some servers are wanted")
+
+
 def pytest_terminal_summary(terminalreporter, config):
-    if config.option.tier != "fast" and (missing := missing_servers()):
+    if (
+        config.option.tier != "fast"
+        and not config.option.as_stack
+        and (missing := missing_servers())
+    ):
         verb = "failed" if os.environ.get("CI") == "true" else "were left out"
         terminalreporter.section("missing servers", yellow=True)
         for server in missing:
