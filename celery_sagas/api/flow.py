@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from datetime import datetime
+from functools import lru_cache
+from pathlib import PurePath
 from random import Random
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
 from uuid import UUID
@@ -81,7 +83,8 @@ class Wait(Generic[_T]):
     def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
         caller = sys._getframe(2)
         self._run, self.kind, self.label, self.given = run, kind, label, given
-        self.where = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        file = _file(caller.f_code.co_filename, caller.f_globals.get("__name__"))
+        self.where = f"{file}:{caller.f_lineno}"
         self.is_awaited = False
 
     def __await__(self) -> Generator[Any, Any, _T]:
@@ -295,6 +298,13 @@ class Flow:
         """Begin again with that message and an empty record. Messages not yet taken are kept."""
         check_message(message)
         raise Restart(message)
+
+
+@lru_cache(maxsize=1024)
+def _file(path: str, module: str | None) -> str:
+    """From its top package on, which is the same wherever the code is deployed."""
+    depth = (module or "").count(".") + 1 + path.endswith("__init__.py")
+    return "/".join(PurePath(path).parts[-depth:])
 
 
 def _called(target: Any) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
+from time import monotonic
 from typing import Any
 from uuid import UUID
 
@@ -66,7 +67,14 @@ def _refuse_task(**_: object) -> None:
 
 
 def silence_replays() -> None:
-    """Handlers may have been added since the last time."""
+    """Handlers may have been added since the last time. Looking costs as much as a short replay."""
+    _filter_handlers(
+        tuple(logging.root.handlers), len(logging.root.manager.loggerDict), int(monotonic())
+    )
+
+
+@lru_cache(maxsize=1)
+def _filter_handlers(*_: object) -> None:
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         for handler in getattr(logger, "handlers", ()):
             handler.addFilter(_is_new)

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
 
-from celery_sagas.store.tables import VERSION_TABLE
+from celery_sagas.store.tables import VERSION_TABLE, metadata
+from tests.release import stored_features
 from tests.release.stored_app import YEAR, Begin, Case
 
 HERE = Path(__file__).parent
@@ -103,3 +106,18 @@ def test_what_the_first_release_stored_runs_to_its_end(deploy, database_url, any
     site.wait_until(finished, "every stored row and queued message to be handled")
     starts = "SELECT seq FROM celery_sagas_history WHERE message_id = 'begin-completed'"
     assert len(site.sql(starts + " AND event = 'started'")) == 1
+
+
+def test_format_2_opens_and_runs_to_its_end(database_url):
+    stored = json.loads((HERE / "stored" / "0003.json").read_text(), object_hook=revived)
+    config = Config()
+    config.set_main_option("script_location", str(FIRST_MIGRATION.parents[1]))
+    with sa.create_engine(database_url, poolclass=sa.NullPool).begin() as connection:
+        config.attributes.update(connection=connection, version_table=VERSION_TABLE)
+        command.upgrade(config, "0003")
+        for name, values in stored["rows"].items():
+            connection.execute(sa.insert(metadata.tables[name]), values)
+            if connection.dialect.name == "postgresql" and "seq" in values[0]:
+                connection.exec_driver_sql(f"SELECT setval('{name}_seq_seq', 10000)")
+    with stored_features.harness(database_url, stored["now"]) as harness:
+        stored_features.finish(harness)
