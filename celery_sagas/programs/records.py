@@ -1,7 +1,7 @@
 """Storing a workflow's record turn by turn, and keeping its suspended coroutine in memory."""
 
+import atexit
 import threading
-import weakref
 from collections import OrderedDict
 from functools import partial
 
@@ -34,8 +34,11 @@ class Suspended:
         # The line of its last turn.
         self.last: str | None = None
         sandbox.watch_sql_and_tasks()
-        # The collector would close its coroutines with nothing to stop their effects.
-        weakref.finalize(self, self.machine.close)
+
+    def __del__(self) -> None:
+        # Left to Python, its coroutines would be closed with nothing to stop their effects. A
+        # weakref.finalize would keep it for ever once the code held an error's traceback.
+        self.machine.close()
 
     def replay(self, lines: list[str], *, may_end: bool = False) -> None:
         if lines:
@@ -68,6 +71,7 @@ class _Cache:
 
 
 cache = _Cache()
+atexit.register(cache.clear)
 
 
 class Record:

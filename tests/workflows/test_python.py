@@ -1,6 +1,8 @@
 """A workflow's code means what a Python reader expects, though it is suspended and replayed."""
 
 import decimal
+import gc
+import weakref
 from contextlib import suppress
 from contextvars import ContextVar
 
@@ -108,6 +110,7 @@ def test_a_loop_that_catches_everything_can_still_be_dropped_from_memory():
 
     with Harness(flow_of(code)) as h:
         h.send(Placed()), records.cache.clear()
+    gc.collect()
     assert len(turns) < 1000
 
 
@@ -153,3 +156,24 @@ def test_a_wait_that_an_error_or_a_withdrawal_passes_over_is_no_mistake():
     with Harness(flow_of(code)) as h:
         h.stub("a", raises=ValueError), h.send(Placed())
         assert h.instances.get("wf", "k").status == "completed"
+
+
+@pytest.mark.parametrize("error", [Abort, KeyError, None])
+def test_an_instance_that_is_done_with_leaves_memory_though_an_error_refers_to_it(error):
+    async def code(flow, placed):
+        machines.append(weakref.ref(flow._run))
+        try:
+            await flow.step(lambda ctx: 1 / 0)
+        except ZeroDivisionError as caught:
+            kept = caught
+        if error:
+            raise error
+        await flow.sleep(5)
+        return kept
+
+    machines = []
+    with Harness(flow_of(code), raise_errors=False) as h:
+        h.send(Placed())
+    del h
+    records.cache.clear(), gc.collect(), gc.collect()
+    assert machines and not any(each() for each in machines)
