@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from pydantic.fields import FieldInfo
 
 from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.message import Message
@@ -48,6 +50,11 @@ def annotated_messages(
             "class derived from celery_sagas.Message, or with a union of such classes."
         )
     return members
+
+
+def constrained_type(field: FieldInfo) -> Any:
+    """A model field's annotation with its constraints, for use outside the model."""
+    return Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
 
 
 def check_synchronous(label: str, function: Callable[..., object]) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from celery_sagas.api import keys
+from celery_sagas.api.annotations import constrained_type
 from celery_sagas.api.errors import DeclarationError, InvalidArgument, problems, suggestion
 from celery_sagas.api.limits import MAX_NAME, check_name
 from celery_sagas.api.saga import Saga
@@ -101,8 +102,4 @@ def _element_types(annotation: Any) -> list[Any]:
 
 @cache
 def _adapter(cls: type[Saga], field: str) -> TypeAdapter[Any]:
-    info = cls.model_fields[field]
-    annotation: Any = (
-        Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
-    )
-    return TypeAdapter(annotation)
+    return TypeAdapter(constrained_type(cls.model_fields[field]))

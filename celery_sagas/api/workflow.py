@@ -5,10 +5,10 @@ import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import timedelta
 from functools import update_wrapper
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from celery_sagas.api import keys
-from celery_sagas.api.annotations import annotated_messages
+from celery_sagas.api.annotations import annotated_messages, constrained_type
 from celery_sagas.api.decorators import KeyArgument, Limits, handles, on_timeout, starts
 from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.flow import Flow
@@ -156,6 +156,4 @@ def _check_has_key(made: Workflow[Any, Any], cls: type[Message], fields: Sequenc
 
 
 def _type_of(cls: type[Message], field: str) -> Any:
-    if (info := cls.model_fields.get(field)) is None:
-        return Any
-    return Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
+    return constrained_type(cls.model_fields[field]) if field in cls.model_fields else Any

@@ -32,6 +32,11 @@ def success(address: ReplyTo, result: Any, exact: str, shapes: Any = None) -> Po
     return _outcome(address, "TaskSucceeded", body, meta)
 
 
+def given_result(address: ReplyTo, data: Any, shapes: Any) -> Post:
+    """The success of a child, or one that an operator declares."""
+    return success(address, data, codec.plain_json(data).decode("utf-8", "surrogatepass"), shapes)
+
+
 def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
     """It is ``unknown`` if the task may have had its effect all the same."""
     if goes_on_after_failure(address):

@@ -200,11 +200,8 @@ class Sender:
         followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
         row: MessageRow | OutboxRow
         if is_child(captured):
-            row, due, meta = (
-                self._child(captured, headers, followed if place else address),
-                None,
-                {},
-            )
+            row = self._child(captured, headers, followed if place else address)
+            due, meta = None, {}
             if not place:
                 self._add(sending(row))
                 return row.message_id, None

@@ -213,8 +213,7 @@ class _Settler:
 
     def resolve(self, data: Any, shapes: Any) -> None:
         self._refuse_if("succeeded")
-        exact = codec.plain_json(data).decode("utf-8", "surrogatepass")
-        self._tell(lambda address: reports.success(address, data, exact, shapes))
+        self._tell(lambda address: reports.given_result(address, data, shapes))
         self._note("call resolved")
 
     def fail(self, error: str) -> None:

@@ -43,8 +43,7 @@ class SagaEnding:
                 self._calls.delete(call)
         if parent := self._draft.sagas[self._address].meta.get("parent"):
             given = result or {"data": None, "shapes": None}
-            exact = codec.plain_json(given["data"]).decode("utf-8", "surrogatepass")
-            self._tell_parent(reports.success(parent, given["data"], exact, given["shapes"]))
+            self._tell_parent(reports.given_result(parent, **given))
         self._finish("completed", report=had_timeouts)
 
     def abort(self, then: dict[str, Any] | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
@@ -28,7 +28,7 @@ from celery_sagas.store.search.instances import InstanceSearch
 from celery_sagas.store.store import Store
 
 _T = TypeVar("_T")
-_LAST = 2**63 - 1
+_LAST, _NO_LIMIT = 2**63 - 1, 2**31 - 1
 _PRECEDENCE = ("live", "aborting", "completed")
 
 
@@ -75,10 +75,8 @@ class InstanceList:
         naming.check_limit(limit)
         registry, mark = self._runtime.registry, before if after is None else after
         place = mark.seq if isinstance(mark, JournalEntry) else min(mark or 0, _LAST)
-        backwards, most = (
-            after is None and before is not None,
-            2**31 - 1 if limit is None else limit,
-        )
+        backwards = after is None and before is not None
+        most = _NO_LIMIT if limit is None else limit
         names = naming.saga_names(registry, saga)
         with self._runtime.connect() as store:
             found = sorted(
@@ -300,11 +298,12 @@ class _Change:
 
 
 def status_of(row: SagaRow) -> InstanceStatus:
-    ended: Any = row.ending or "completed"
     if row.status == "live":
         return "paused" if row.paused_at else "live"
+    if row.status == "new":
+        return "terminated"  # Its key was erased, though it never started.
     return (
-        "aborting" if row.status == "aborting" else "terminated" if row.status == "new" else ended
+        "aborting" if row.status == "aborting" else cast(InstanceStatus, row.ending or "completed")
     )
 
 
@@ -314,17 +313,19 @@ def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
     cls, most = definition.cls, draft.setup.settings.max_bytes
     if cls.__unjournaled__:
         raise InvalidArgument(f"{change.name} is a workflow, whose record cannot be edited.")
-    stored = codec.parse("The state", row.state or b"{}")
+    # It may be edited just because it no longer loads.
+    old: Saga | None = None
+    with suppress(InvalidArgument):
+        old = definition.load(row.state or b"", row.state_version)
     if isinstance(given, Saga):
         if type(given) is not cls:
             raise InvalidArgument(f"The state of {change.name} cannot be a {type(given).__name__}.")
         body = definition.dump(given, most)
     elif isinstance(given, Mapping):
+        current = row.state or b"{}"
         with suppress(InvalidArgument):
-            stored = codec.parse(
-                "The state",
-                definition.dump(definition.load(row.state or b"", row.state_version), most),
-            )
+            current = current if old is None else definition.dump(old, most)
+        stored = codec.parse("The state", current)
         try:
             body = codec.plain_json(stored | to_jsonable_python(dict(given), bytes_mode="base64"))
         except PydanticSerializationError as error:
@@ -335,11 +336,7 @@ def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
         body = given.encode() if isinstance(given, str) else given
     saga = definition.load(body, definition.version)
     # A field that the class has dropped may stay. A misspelt one must not look like a change.
-    before: set[str] = set()
-    with suppress(InvalidArgument):
-        before = set(
-            saga_state.unknown_fields(definition.load(row.state or b"", row.state_version))
-        )
+    before = () if old is None else saga_state.unknown_fields(old)
     if unknown := [each for each in saga_state.unknown_fields(saga) if each not in before]:
         raise InvalidArgument(
             f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], cls.model_fields)}'

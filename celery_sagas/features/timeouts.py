@@ -56,10 +56,8 @@ class SagaTimeouts:
             request = ChangeRequest("Reschedule", pending.id, when, payload, type=type_name)
             return self._view(self._move(pending, request, headers, **rule)[1], copy)
         assert when is not None
-        saga, due_at = (
-            draft.sagas[self._address],
-            draft.setup.settings.due(type_name, when, draft.now),
-        )
+        saga = draft.sagas[self._address]
+        due_at = draft.setup.settings.due(type_name, when, draft.now)
         content = type_name, payload, codec.JSON, headers
         row = TimeoutRow(
             new_id(), saga.saga_type, saga.key, saga.id, name, *content, 1, new_id(), due_at, **rule
@@ -119,10 +117,8 @@ class SagaTimeouts:
             draft = self._draft
             at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
             following = but(row, id=new_id(), version=1, trigger_id=new_id(), status="waiting")
-            following.occurs_at, following.due_at = (
-                at,
-                draft.setup.settings.due(row.type, at, draft.now),
-            )
+            following.occurs_at = at
+            following.due_at = draft.setup.settings.due(row.type, at, draft.now)
             self._set("requested", None, following)
 
     def end(self, start: int) -> bool:

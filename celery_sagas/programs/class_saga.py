@@ -48,21 +48,17 @@ class ClassSagas:
         if input.handler.mark.role == "starts" or saga.not_found_handler_for(type(input.message)):
             return None
         if isinstance(input, Looked):
-            found, wanted = (
-                bool(lookups.matches(draft, input)),
-                f"with {input.field} {input.address.key!r}",
-            )
+            found = bool(lookups.matches(draft, input))
+            wanted = f"with {input.field} {input.address.key!r}"
         else:
             address = _stored_at(attempt, input)
             found, wanted = draft.sagas[address].status != "new", repr(address.key)
+        if found:
+            return None
         return (
-            None
-            if found
-            else (
-                f"{type(input.message).__name__} waited {draft.setup.settings.early_wait:g} s "
-                f"(sagas_early_wait) for {saga.name} {wanted}, which did not start. "
-                'Retry it once the saga has started, or use @handles(if_missing="ignore").'
-            )
+            f"{type(input.message).__name__} waited {draft.setup.settings.early_wait:g} s "
+            f"(sagas_early_wait) for {saga.name} {wanted}, which did not start. "
+            'Retry it once the saga has started, or use @handles(if_missing="ignore").'
         )
 
     def step(self, attempt: Attempt, input: SagaInput | Looked | Requested) -> str | None:

@@ -87,11 +87,8 @@ class Record:
         """A machine that has taken every recorded turn: the cached one, caught up, or a new one."""
         state, found = self._state, self._draft.remembered.get(self._id) or cache.take(self._id)
         if found and found.machine.workflow is state.__workflow__ and found.run == state.flow_run:
-            lines = (
-                self.lines(found.machine.turns - 1)
-                if found.machine.turns <= state.flow_turns
-                else []
-            )
+            taken = found.machine.turns
+            lines = self.lines(taken - 1) if taken <= state.flow_turns else []
             if lines and lines[0] == found.last:
                 found.last = None
                 found.replay(lines[1:])
@@ -134,12 +131,8 @@ class Record:
         state = self._state
         if "pages" in self._draft.sagas[self._address].meta:
             self._draft.add(DropPages(self._id))
-        state.flow_run, state.flow_turns, state.flow_size, state.flow_tail = (
-            state.flow_run + 1,
-            0,
-            0,
-            "",
-        )
+        state.flow_run += 1
+        state.flow_turns, state.flow_size, state.flow_tail = 0, 0, ""
 
     def _turn_page(self) -> None:
         state, meta = self._state, self._draft.sagas[self._address].meta

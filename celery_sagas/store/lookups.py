@@ -57,7 +57,7 @@ class Lookups(Part):
         return [key for (key,) in found]
 
     def values_of(self, addresses: Collection[Address]) -> Iterator[tuple[Address, Values]]:
-        """A generator's worth of what each saga is indexed under, read when it is first used."""
+        """What each saga is indexed under. The answer is not read until it is first used."""
         keys = list({each.key for each in addresses})
         return _grouped(addresses, self._sql.ask(_OF_KEYS, keys=keys) if keys else ())
 
