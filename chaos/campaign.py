@@ -7,9 +7,11 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
 from pathlib import Path
 
 from celery_sagas import Sagas
+from celery_sagas.store import tables
 from celery_sagas.testing.waiting import WaitTimeout, wait_until
 from chaos import faults
 from chaos.checker import UNFINISHED, Verdict, check, wrongly_parked
@@ -81,7 +83,21 @@ def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
         _wait(site, lambda: load.exit_code is not None, "the sender to finish")
         if load.exit_code:
             raise RuntimeError(f"The sender failed:\n{load.log.read_text()[-3000:]}")
-        return _settle(plan, site.ledger, sagas)
+        verdict = _settle(plan, site.ledger, sagas)
+        if not verdict.is_clean:
+            _write_unfinished(site.ledger, site.rig.folder / "unfinished.log")
+        return verdict
+
+
+def _write_unfinished(ledger: Ledger, path: Path) -> None:
+    """The database goes with the run, so keep the rows that may explain a finding."""
+    open_jobs = tables.jobs.select().where(tables.jobs.c.status != "finished")
+    others = tables.leases, tables.workers, tables.outbox, tables.calls, tables.messages
+    with path.open("w") as file:
+        print(datetime.now(timezone.utc), file=file)
+        for query in open_jobs, *(table.select() for table in others):
+            for row in ledger.rows(query):
+                print(query.get_final_froms()[0], row._asdict(), file=file)
 
 
 def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 # Each of a row's lives has a longer lease, so that claimants who were only slow, or cut off, can
 # take their counts back before it is parked.
-_LEASE_GROWTH = 3
+_LEASE_GROWTH = 2
 
 
 class Holding:

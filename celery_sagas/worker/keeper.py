@@ -30,6 +30,18 @@ class Death(NamedTuple):
     text: str
 
 
+class _Receipt(NamedTuple):
+    lease: str
+    at: float
+    consumer: Any
+    restarts: int
+
+    @property
+    def is_current(self) -> bool:
+        """With its connection, a consumer drops the tasks that it has not started."""
+        return bool(self.consumer.restart_count == self.restarts)
+
+
 class Keeper:
     def __init__(self, app: Any, runtime: Runtime, leases: Leases, name: str, serves: bool) -> None:
         self._app = app
@@ -40,8 +52,8 @@ class Keeper:
         self._serves = serves
         self._lease = runtime.settings.call_lease
         self._beat = min(self._lease / _MISSES, _LONGEST_BEAT)
-        # Each called task that this worker has received, by its lease and when it came.
-        self._requests: dict[weakref.ref[Any], tuple[str, float]] = {}
+        # Each called task that this worker has received.
+        self._requests: dict[weakref.ref[Any], _Receipt] = {}
         self._marked: set[str] = set()
         self.deaths: deque[Death] = deque()
         self._renewed = -math.inf
@@ -87,7 +99,8 @@ class Keeper:
         address = callbacks.address_in(request.errbacks)
         if address and "job" in address and sender.app is self._app:
             lease = lease_id(address["job"], request.id)
-            self._requests[weakref.ref(request)] = lease, time.monotonic()
+            receipt = _Receipt(lease, time.monotonic(), sender, sender.restart_count)
+            self._requests[weakref.ref(request)] = receipt
 
     def _renew(self, tick: float) -> None:
         now, (running, held) = time.monotonic(), self._in_hand(tick)
@@ -118,16 +131,16 @@ class Keeper:
         If this worker dies, Redis gives the second kind back only after its visibility timeout.
         """
         running, held, now = set(), set(), time.monotonic()
-        for reference, (lease, received) in list(self._requests.items()):
+        for reference, receipt in list(self._requests.items()):
             request = reference()
             if request is not None and request in state.active_requests:
-                running.add(lease)
+                running.add(receipt.lease)
             elif request is None or (
                 request.acknowledged and request not in state.reserved_requests
             ):
                 del self._requests[reference]
-            elif request.time_start is None and now - received > tick:
-                held.add(lease)
+            elif request.time_start is None and now - receipt.at > tick and receipt.is_current:
+                held.add(receipt.lease)
         return running, held
 
     def _bury(self) -> None:
