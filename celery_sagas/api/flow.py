@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from datetime import datetime
 from functools import lru_cache
 from pathlib import PurePath
@@ -64,6 +64,8 @@ class Run(Protocol):
     now: datetime
     # False once the instance has been dropped from memory.
     is_active: bool
+    # How often an error or a withdrawal has broken into its code.
+    interruptions: int
 
     @property
     def random(self) -> Random: ...
@@ -72,34 +74,49 @@ class Run(Protocol):
 
     def changed(self, name: str) -> bool: ...
 
+    def unwinds(self) -> bool:
+        """Whether an await in a dropped instance should still raise, to get out of the code."""
+
     def forget(self, wait: Wait[Any]) -> None: ...
 
 
 class Wait(Generic[_T]):
     """Something to await. Nothing happens until it is awaited."""
 
-    __slots__ = ("_run", "given", "is_awaited", "kind", "label", "where")
+    __slots__ = ("_made_at", "_run", "given", "is_awaited", "kind", "label", "where")
 
     def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
         caller = sys._getframe(2)
         self._run, self.kind, self.label, self.given = run, kind, label, given
         file = _file(caller.f_code.co_filename, caller.f_globals.get("__name__"))
         self.where = f"{file}:{caller.f_lineno}"
-        self.is_awaited = False
+        self.is_awaited, self._made_at = False, run.interruptions
 
     def __await__(self) -> Generator[Any, Any, _T]:
-        if not self._run.is_active:
+        if not self._run.is_active and self._run.unwinds():
             # A finally block, run as the instance is dropped from memory.
+            discard(self)
             raise GeneratorExit
         result: _T = yield self
         return result
 
     def __del__(self) -> None:
-        if not self.is_awaited:
+        # After an interruption, code that meant to await it may not have got that far.
+        if not self.is_awaited and self._made_at == self._run.interruptions:
             self._run.forget(self)
 
     def __repr__(self) -> str:
         return f"flow.{self.kind}({self.label or ''})"
+
+
+def discard(awaitable: object) -> None:
+    """It will never begin, which is not a mistake to be warned of."""
+    if isinstance(awaitable, Wait):
+        awaitable.is_awaited = True
+        for part in awaitable.given.get("parts", ()):
+            discard(part)
+    elif isinstance(awaitable, Coroutine):
+        awaitable.close()
 
 
 class Flow:
@@ -219,6 +236,11 @@ class Flow:
 
         Its result is kept as the type that it is annotated with. If it raises, it is rolled back.
         """
+        if not callable(function) or hasattr(function, "apply_async"):
+            raise InvalidArgument(
+                "flow.step takes a plain function, and then its arguments: flow.step(save, order). "
+                "A Celery task goes to flow.call(task.s(...))."
+            )
         label = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         check_synchronous(f"The step {label}", function)
         return Wait(self._run, "step", label, function=function, args=args, kwargs=kwargs)
@@ -245,6 +267,10 @@ class Flow:
     def first(
         self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], /
     ) -> Wait[_A | _B | _C]: ...
+    @overload
+    def first(
+        self, a: Awaitable[_A], b: Awaitable[_B], c: Awaitable[_C], d: Awaitable[_D], /
+    ) -> Wait[_A | _B | _C | _D]: ...
     @overload
     def first(self, *awaitables: Awaitable[_T]) -> Wait[_T]: ...
     def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from celery_sagas.api import keys
 from celery_sagas.api.annotations import annotated_messages
-from celery_sagas.api.decorators import KeyArgument, handles, on_timeout, starts
+from celery_sagas.api.decorators import KeyArgument, Limits, handles, on_timeout, starts
 from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.flow import Flow
 from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
@@ -23,7 +23,7 @@ Receives = Sequence[type[Message]] | Mapping[type[Message], KeyArgument]
 
 
 class Sleep(Message, name=SLEEP):
-    """The payload of the timeout behind ``flow.sleep``."""
+    """The payload of the timeout behind ``flow.sleep``. Name it in ``explore(timeouts=)``."""
 
 
 class ReceiveTimeout(Message, name="flow.receive"):
@@ -120,6 +120,7 @@ def workflow(
             for n, (cls, mark) in enumerate(marks.items())
         }
         members |= {"__module__": function.__module__, "__workflow__": made}
+        members["__outcome_limits__"] = Limits.checked(attempts, time_limit)
         members["__annotations__"] = {field: _type_of(made.starts[0], field) for field in fields}
         keywords = {"key": fields, "name": name, "aliases": aliases, "ordered": True}
         made.__saga__ = types.new_class(

@@ -118,6 +118,8 @@ class Routed:
     # were held and, if it is timed, what its saga could be looked up by.
     held_for: frozenset[Address] = frozenset()
     values: Values | None = None
+    # Which of several receivers has just raised ``Rejected``.
+    rejecter: str | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -191,7 +193,11 @@ def known(saga: SagaDefinition | None, name: str | None) -> SagaDefinition:
 
 
 def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
-    address, meta, limits = row.address, row.meta, Limits()
+    address, meta, limits = (
+        row.address,
+        row.meta,
+        (saga and saga.cls.__outcome_limits__) or Limits(),
+    )
     found: Input
     if row.kind == "request" or address is None:
         due = meta["due"] and datetime.fromisoformat(meta["due"])

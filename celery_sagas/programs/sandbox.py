@@ -1,7 +1,11 @@
 """Catching what a workflow's own code must not do, since that code runs more than once."""
 
+import linecache
 import logging
+import re
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -84,6 +88,21 @@ def _filter_handlers(*_: object) -> None:
 
 def _is_new(_: logging.LogRecord) -> bool:
     return not _replaying.get()
+
+
+@contextmanager
+def awaiting_every_helper() -> Iterator[None]:
+    """Python only warns of a coroutine that is dropped unawaited. This is for one thread only."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for each in caught:
+        found = re.search(r"(\w+)' was never awaited", str(each.message))
+        # One that is dropped far from its call may just have been passed over by an error.
+        if found and f"{found[1]}(" in linecache.getline(each.filename, each.lineno):
+            raise Unrecoverable(
+                f"At {each.filename}:{each.lineno}, {each.message}, so it did nothing. Add await."
+            )
 
 
 def wants_a_loop(error: BaseException) -> bool:
