@@ -12,7 +12,8 @@ from celery_sagas.store.sql import ENDPOINT, MOMENT, MOST, among, belongs_here, 
 from celery_sagas.store.tables import history, journal
 
 _j, _h = journal.c, history.c
-_OF_KEY = (belongs_here(journal), _j.key == sa.bindparam("of_key"), among(_j.saga_type, "types"))
+# With belongs_here, PostgreSQL expects few rows, and sorts a whole story to give one page of it.
+_OF_KEY = (_j.endpoint == ENDPOINT, _j.key == sa.bindparam("of_key"), among(_j.saga_type, "types"))
 _ENTRIES = using(
     sa.select(*columns_of(journal, JournalRow), _j.seq).where(*_OF_KEY), journal, "journal_key"
 )

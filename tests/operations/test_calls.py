@@ -30,7 +30,9 @@ def test_a_call_is_listed_counted_and_resolved(shop):
     shop.work()
 
     assert shop.sagas.state(Order, "7").total == 42
-    assert "reason: seen at the bank" in shop.run("journal", "Order", "7").stdout
+    story = shop.run("journal", "Order", "7").stdout
+    assert "reason: seen at the bank" in story
+    assert "charge  succeeded" in story
     assert client.get(f"/api/calls/{call['id']}").json["status"] == "succeeded"
     assert client.post(f"/api/calls/{call['id']}/fail", json={}).status_code == 422
     shop.run("calls", "show", "nothing", code=1)

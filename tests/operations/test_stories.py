@@ -2,8 +2,7 @@ import json
 from datetime import timedelta
 
 from celery_sagas.console import create_console
-from celery_sagas.core.rows import JournalRow
-from tests.operations.orders import Do, Order, Placed
+from tests.operations.orders import Do, Gossip, Order, Placed
 
 
 def events(shop, key="7"):
@@ -141,18 +140,27 @@ def test_erasing_leaves_nothing_of_a_saga_in_stored_bulk_changes(shop):
 
 
 def test_events_that_nobody_received_are_listed(shop):
-    now = shop.ops.now()
-    rows = [
-        JournalRow("unreceived", now, "", name, None, name, name, None, {}, now + timedelta(days=1))
-        for name in ("Gossip", "Rumour")
-    ]
-    with shop.sagas._parts.runtime.connect() as store:
-        store.journal.add(rows)
+    for text in ("old", "new"):
+        shop.sagas.publish(Gossip(text=text))
+        shop.work()
     client = create_console(shop.sagas).test_client()
 
     first = client.get("/api/unreceived?limit=1").json
     second = client.get("/api/unreceived", query_string={"after": first["next"]}).json
 
-    assert [e["type"] for e in first["items"] + second["items"]] == ["Rumour", "Gossip"]
-    assert [e["type"] for e in shop.json("unreceived", "--type", "Gossip")] == ["Gossip"]
-    assert "Rumour" in client.get("/unreceived").text
+    bodies = [json.loads(each["body"]) for each in first["items"] + second["items"]]
+    assert bodies == [{"text": "new"}, {"text": "old"}]
+    assert [len(shop.json("unreceived", "--type", name)) for name in ("Gossip", "Do")] == [2, 0]
+    assert "Gossip" in client.get("/unreceived").text
+
+
+def test_erasing_says_what_it_had_to_leave(shop):
+    shop.handle(Placed(id="7"))
+    shop.sagas.handler(audit)
+    shop.sagas.send(Do(id="7", what="shared"))
+
+    assert "another receiver still needs them: 1." in shop.run("erase", "Order", "7").stderr
+
+
+def audit(message: Do, ctx):
+    pass

@@ -11,13 +11,13 @@ from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, named_saga, note_unknown_saga
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import run_bulk
-from celery_sagas.admin.cli.output import echo
+from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
 from celery_sagas.admin.operations import SagaFilter
 from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
 
-_PAST = {"abort": "Aborted", "edit": "Edited"}
+_PAST = {"abort": "Aborting", "edit": "Edited"}
 _change = options.together(
     click.argument("names", nargs=-1, metavar="[SAGA KEY | ID]"),
     click.option(
@@ -119,6 +119,9 @@ def _settle(
         )
         outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
         echo(f"{saga.type} {saga.key} is {outcome.get(action) or after.ending or after.status}.")
+        if action == "erase":
+            for left in operations.stories.of(after, limit=1).items[0].effects:
+                remark(f"Messages left because another receiver still needs them: {left['count']}.")
         return
     if expected_version is not None:
         raise click.UsageError("--expected-version is about one saga. Give its type and key.")

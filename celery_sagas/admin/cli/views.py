@@ -150,7 +150,7 @@ class Views:
     def story(self, entries: Iterable[StoryEntry]) -> None:
         for entry in entries:
             who = entry.actor and f"by {entry.actor}"
-            heading = self.time(entry.at), f"{entry.label:11}", entry.subject, who
+            heading = self.time(entry.at), f"{entry.label:11}", entry.subject, entry.outcome, who
             echo(printable("  ".join(filter(None, heading)).rstrip()))
             for line in self._details(entry):
                 echo(f"    {printable(line)}")

@@ -189,6 +189,10 @@ class StoryEntry(JournalEntry):
     def subject(self) -> str:
         return self.task or in_words(self.type or "")
 
+    @property
+    def outcome(self) -> str | None:
+        return self.task and ("succeeded" if self.type == "TaskSucceeded" else "failed")
+
 
 def in_words(type_name: str) -> str:
     """A message's type, unless it is one that only the engine sends."""

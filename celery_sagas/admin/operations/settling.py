@@ -84,7 +84,10 @@ class Settling(SagaOperations):
         reason: str | None = None,
     ) -> SagaSummary:
         """It is refused if the key has since passed to another instance."""
-        if saga.lookup or (saga.id is None and change.action != "erase"):
+        if saga.lookup:
+            detail = f"No live {saga.type} has the {saga.lookup} {saga.key!r}. Give a saga's key."
+            raise ChangeRejected("SagaNotLive", detail)
+        if saga.id is None and change.action != "erase":
             raise ChangeRejected("SagaNotLive", f"{saga.type} {saga.key!r} has not started.")
 
         def work(draft: Draft, store: Store) -> None:
