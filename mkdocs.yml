@@ -43,6 +43,7 @@ nav:
           - Tracing and logs: tracing.md
   - Explanation:
       - Guarantees: guarantees.md
+      - The fault campaign: chaos.md
       - Architecture: architecture.md
       - Performance: performance.md
   - Reference:

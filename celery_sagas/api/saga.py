@@ -23,6 +23,8 @@ class Saga(Stored):
     __ordered__: ClassVar[bool] = False
     __journal__: ClassVar[str | None] = None
     __retention__: ClassVar[float | None] = None
+    # The attempts and time limit for the outcomes of its calls, if not those of the settings.
+    __outcome_limits__: ClassVar[Any] = None
     # Fields that are the engine's own, and neither shown as changes nor edited.
     __unjournaled__: ClassVar[tuple[str, ...]] = ()
 

@@ -1,11 +1,16 @@
 """Catching what a workflow's own code must not do, since that code runs more than once."""
 
+import linecache
 import logging
+import re
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
+from time import monotonic
 from typing import Any
 from uuid import UUID
 
@@ -66,7 +71,14 @@ def _refuse_task(**_: object) -> None:
 
 
 def silence_replays() -> None:
-    """Handlers may have been added since the last time."""
+    """Handlers may have been added since the last time. Looking costs as much as a short replay."""
+    _filter_handlers(
+        tuple(logging.root.handlers), len(logging.root.manager.loggerDict), int(monotonic())
+    )
+
+
+@lru_cache(maxsize=1)
+def _filter_handlers(*_: object) -> None:
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         for handler in getattr(logger, "handlers", ()):
             handler.addFilter(_is_new)
@@ -76,6 +88,21 @@ def silence_replays() -> None:
 
 def _is_new(_: logging.LogRecord) -> bool:
     return not _replaying.get()
+
+
+@contextmanager
+def awaiting_every_helper() -> Iterator[None]:
+    """Python only warns of a coroutine that is dropped unawaited. This is for one thread only."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for each in caught:
+        found = re.search(r"(\w+)' was never awaited", str(each.message))
+        # One that is dropped far from its call may just have been passed over by an error.
+        if found and f"{found[1]}(" in linecache.getline(each.filename, each.lineno):
+            raise Unrecoverable(
+                f"At {each.filename}:{each.lineno}, {each.message}, so it did nothing. Add await."
+            )
 
 
 def wants_a_loop(error: BaseException) -> bool:

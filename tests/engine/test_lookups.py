@@ -79,10 +79,12 @@ def test_find_follows_each_change_of_live_sagas(endpoint):
 
 
 def test_values_compare_as_keys_do(endpoint):
-    class Typed(Saga, key="id", lookups=("owners", "token")):
+    class Typed(Saga, key="id", lookups=("owners", "token", "votes", "pair")):
         id: int
         owners: set[int] = {7}
         token: UUID = UUID(int=0xABC)
+        votes: dict[int, str] | None = {3: "yes"}
+        pair: tuple[str, str] = ("a", "b")
 
         @starts
         def set(self, message: Set, ctx):
@@ -91,6 +93,7 @@ def test_values_compare_as_keys_do(endpoint):
     e = endpoint(Typed)
     e.run(Set(id=1))
     assert ids(e.find(Typed, owners="7", token=str(UUID(int=0xABC)).upper())) == [1]
+    assert ids(e.find(Typed, votes="3", pair="b")) == [1]
     for where, advice in (({"owners": "x"}, 'is no "owners"'), ({"id": 1}, '"owners", "token"')):
         with pytest.raises(InvalidArgument, match=advice):
             e.find(Typed, **where)
@@ -187,3 +190,19 @@ def test_a_handler_finds_what_earlier_messages_of_its_batch_did(endpoint):
     e.batch(Set(id=1, invoice="i"), Ring())
     e.run()
     assert found == [[1]]
+
+
+def test_a_message_is_not_stranded_when_one_batch_drops_its_value_and_takes_it_again(endpoint):
+    e = endpoint(cls := approval())
+    e.run(Set(id=1, invoice="i"))
+    e.batch(Set(id=1, invoice="other"), Webhook(invoice_id="i"), Set(id=1, invoice="i"))
+    e.advance(1)
+    assert e.state(cls, 1).seen == ["paid"]
+
+
+def test_an_ordered_saga_takes_what_was_held_for_a_new_value_before_its_next_message(endpoint):
+    e = endpoint(cls := approval(ordered=True))
+    e.run(Set(id=1), Webhook(invoice_id="i"))
+    e.batch(Set(id=1, invoice="i"), Set(id=1, invoice="other"))
+    e.advance(1)
+    assert (e.state(cls, 1).seen, e.state(cls, 1).invoice) == (["paid"], "other")

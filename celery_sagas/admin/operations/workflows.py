@@ -50,6 +50,8 @@ def _steps(turn: Turn, names: dict[str, list[Any]]) -> Iterator[FlowStep]:
         error = masked(str(outcome.get("error", ""))).partition("\n")[0][:200]
         how = "succeeded" if given[1] else f"failed: {error}"
         yield FlowStep(at, f'call "{outcome.get("task")}" {how}', not given[1])
+    elif kind == "rejected":
+        yield FlowStep(at, "rejected a message that had come early")
     else:
         wait = names.get(given[0], ["a wait", None])
         ended = "timed out" if wait[0] == "receive" else "ended"
@@ -93,6 +95,8 @@ def _replay(store: Store, registry: Registry, saga: SagaDefinition, row: SagaRow
     try:
         state = saga.load(row.state or b"", row.state_version)
         assert isinstance(state, WorkflowState)
+        if not state.flow_turns:
+            raise kept.no_record(saga.name, row.key)
         suspended = Suspended(registry, row.id, state)
         try:
             suspended.replay(lines_of(store, row.id, state, 0))
