@@ -85,7 +85,7 @@ def test_a_workflow_shows_its_steps_and_where_it_waits(shop):
     steps = [step["text"] for step in shown["workflow"]["steps"]]
     assert steps == ["started by Applied", 'step "record" ran', 'call "score" succeeded']
     [wait] = shown["workflow"]["waits"]
-    assert wait.startswith(f'receive "Approved" "approval" at {orders.__file__}:')
+    assert wait.startswith('receive "Approved" "approval" at tests/operations/orders.py:')
     text = shop.run("show", "lending", "L1").stdout
     assert (f"waits for {wait}" in text, "flow_tail" in text, shown["state"]) == (True, False, None)
     assert "workflow" in shop.run("edit", "lending", "L1", "--set", "loan=1", code=2).stderr
@@ -110,5 +110,6 @@ def test_check_names_the_instances_that_new_code_does_not_match(shop, shared_dat
         [(level, message)] = findings(after, "workflows", code=1)
 
     assert "No saga is registered as lending" in gone
-    assert (level, message.startswith('lending "L1"'), __file__ in message) == ("error", True, True)
+    assert (level, message.startswith('lending "L1"')) == ("error", True)
+    assert " at tests/operations/test_lookups_and_workflows.py:" in message
     assert orders.steps_run == []
