@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import timedelta
 from functools import update_wrapper
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from celery_sagas.api import keys
 from celery_sagas.api.annotations import annotated_messages, constrained_type
@@ -82,6 +82,13 @@ class Workflow(Generic[_M, _T]):
 
     def __call__(self, flow: Flow, message: _M) -> Coroutine[Any, Any, _T]:
         return self.function(flow, message)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = " It is no task: start it by sending its first message with sagas.send."
+            is_a_tasks = name in ("delay", "apply_async", "s", "si", "signature")
+            raise AttributeError(f"A workflow has no {name!r}.{advice * is_a_tasks}")
 
     def __repr__(self) -> str:
         return f"<workflow {self.__name__}>"

@@ -221,6 +221,8 @@ class Machine:
         except (Exception, Restart, Withdrawn) as raised:
             if self._fatal is None and sandbox.wants_a_loop(raised):
                 raise sandbox.foreign_await(self.workflow.__name__) from raised
+            if self._fatal is None and (advice := sandbox.awaited_nothing(raised)):
+                raise advice from raised
             self._finish(strand, None, raised)
         else:
             if not isinstance(wait, Wait) or wait.is_awaited:

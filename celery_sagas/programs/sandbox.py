@@ -110,6 +110,15 @@ def wants_a_loop(error: BaseException) -> bool:
     return "event loop" in text or "not in async context" in text
 
 
+def awaited_nothing(error: BaseException) -> Unrecoverable | None:
+    if not (isinstance(error, TypeError) and "NoneType" in str(error) and "await" in str(error)):
+        return None
+    return Unrecoverable(
+        "The workflow awaited None. flow.send, publish, enqueue and reply take effect as they "
+        "are called: leave out the await."
+    )
+
+
 def foreign_await(name: str, awaited: object = None, coroutine: Any = None) -> Unrecoverable:
     if isinstance(awaited, Wait):
         return Unrecoverable(f"{awaited!r} at {awaited.where} was awaited twice. Keep its result.")

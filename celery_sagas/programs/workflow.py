@@ -77,6 +77,9 @@ class _Turn:
             logger.info(
                 "%s %s is dropped: %s %r has started.", row.type, row.message_id, *self._address
             )
+            started = f"was dropped: {self._address.saga_type} {self._address.key!r} has started."
+            asks.fail(self._draft, row.meta.get("ask"), started)
+            attempt.is_open = True
             return None
         back = {name: row.meta[name] for name in ("reply_to", "ask") if name in row.meta}
         if (ask := back.get("ask")) and ask["reply"]:

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from celery import Celery
 
-from celery_sagas import DeclarationError, InvalidArgument, Unrecoverable, workflow
+from celery_sagas import AskFailed, DeclarationError, InvalidArgument, Unrecoverable, workflow
 from celery_sagas.testing import Harness
 from tests.calls.parts import task
 from tests.support.servers import unique_name
@@ -38,6 +38,10 @@ async def forgotten_helper(flow, h):
 
 async def other_key(flow, h):
     flow.restart(Placed(order="other"))
+
+
+async def awaited_send(flow, h):
+    await flow.send(Approved())
 
 
 async def twice(flow, h):
@@ -91,6 +95,7 @@ async def chance(flow, h):
             marks=pytest.mark.filterwarnings("ignore:coroutine 'twice'"),
         ),
         (other_key, 'cannot change the key "order"'),
+        (awaited_send, "leave out the await"),
         (twice, "awaited twice"),
         (direct_send, "used the Sagas object.*flow.step"),
         (direct_sql, "used SQL.*flow.step"),
@@ -109,6 +114,13 @@ def test_a_mistake_is_caught_with_advice(mistake, advice):
     with Harness(flow_of(code)) as h, pytest.raises(Unrecoverable, match=advice):
         h.stub("text", returns="x")
         h.send(Placed())
+
+
+def test_a_workflow_that_is_used_as_a_task_or_started_twice_says_so():
+    with pytest.raises(AttributeError, match="sending its first message"):
+        flow_of(original).delay()
+    with Harness(flow_of(original)) as h, pytest.raises(AskFailed, match="has started"):
+        h.send(Placed()), h.ask(Placed())
 
 
 def test_a_declaration_that_cannot_work_is_refused():
