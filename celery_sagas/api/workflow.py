@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import timedelta
 from functools import update_wrapper
-from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from celery_sagas.api import keys
 from celery_sagas.api.annotations import annotated_messages, constrained_type
