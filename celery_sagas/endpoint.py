@@ -122,6 +122,7 @@ class Sagas:
         name: str | None = None,
         aliases: Sequence[str] = (),
         if_completed: Literal["restart", "ignore"] = "restart",
+        if_missing: Literal["wait", "ignore"] = "wait",
         attempts: int | None = None,
         time_limit: times.Delay | None = None,
         journal: Literal["events", "full"] | None = None,

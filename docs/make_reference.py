@@ -57,6 +57,8 @@ def page():
 
 def entry(module, path):
     found = module[path]
+    # Through a re-export, every member would count as imported.
+    found = found.final_target if found.is_alias else found
     title = {where: f"sagas.{name}" for name, where in PARTS.items()}.get(path)
     parts = [f"### {title or found.name}"]
     if found.is_attribute:

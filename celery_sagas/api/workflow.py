@@ -101,6 +101,7 @@ def workflow(
     name: str | None = None,
     aliases: Sequence[str] = (),
     if_completed: Literal["restart", "ignore"] = "restart",
+    if_missing: Literal["wait", "ignore"] = "wait",
     attempts: int | None = None,
     time_limit: Delay | None = None,
     journal: Literal["events", "full"] | None = None,
@@ -109,7 +110,8 @@ def workflow(
     """Make ``async def name(flow, message)`` a saga, which that message starts.
 
     ``key`` names the message's field that tells instances apart. ``receives`` lists the messages
-    that it takes later; as a dict, it also names the field in which each holds the key.
+    that it takes later; as a dict, it also names the field in which each holds the key. The
+    other options are those of ``starts``, ``handles`` and ``Saga``.
     """
 
     def declare(function: Callable[[Flow, _M], Coroutine[Any, Any, _T]]) -> Workflow[_M, _T]:
@@ -120,7 +122,7 @@ def workflow(
         for cls in (*made.starts, *(each for each in made.receives if made.keys[each] is None)):
             _check_has_key(made, cls, fields)
         for cls in made.receives:
-            marks.setdefault(cls, handles(key=made.keys[cls], **limits))
+            marks.setdefault(cls, handles(key=made.keys[cls], if_missing=if_missing, **limits))
         marks |= dict.fromkeys((Sleep, ReceiveTimeout), on_timeout(**limits))
         members: dict[str, Any] = {
             f"on_{cls.__name__}_{n}": mark(_taking(cls))

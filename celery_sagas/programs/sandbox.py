@@ -44,8 +44,8 @@ class entered:
     def _refuse(self, what: str) -> None:
         error = Unrecoverable(
             f"The workflow {self._name} used {what} in its own code, which runs again at each "
-            "replay. Move that into a function, and await flow.step(function). To send, use "
-            "flow.send, flow.publish or flow.enqueue."
+            "replay. Move that into a function, and await flow.step(function). To run a task, "
+            "await flow.call(task.s(...)). To send, use flow.send, flow.publish or flow.enqueue."
         )
         self._fail(error)
         raise error

@@ -235,5 +235,11 @@ class _Turn:
         ask, waiting = reply_to.get("ask"), self._asks
         if ask in waiting and asks.reply(self._draft, ask, arguments[0]):
             self._set_asks([each for each in waiting if each != ask])
-        else:
+        elif "reply_to" in reply_to or self._is_handled_here(arguments[0]):
             self._attempt.sender().reply(arguments[0], reply_to.get("reply_to", {}), None, None)
+        else:
+            name = type(arguments[0]).__name__
+            logger.info("%s %r replied with a %s that nobody awaits.", *self._address, name)
+
+    def _is_handled_here(self, message: Message) -> bool:
+        return self._draft.setup.registry.message_class(message.__stored_names__[0]) is not None

@@ -1,5 +1,6 @@
 """The manual's `python` blocks run, a page at a time, and pass `mypy --strict`."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from celery_sagas import Context, Flow, Sagas
 from celery_sagas.api.settings import Settings
+from celery_sagas.testing import Harness
 from docs import make_reference
 
 ROOT = Path(__file__).parents[2]
@@ -74,3 +77,11 @@ def test_the_reference_is_up_to_date():
 def test_the_reference_explains_each_setting():
     explained = re.findall(r"(?m)^\| `sagas_(\w+)` \|.*\| \S.* \|$", make_reference.page())
     assert explained == list(Settings.model_fields)
+
+
+@pytest.mark.parametrize("cls", [Context, Flow, Harness, Sagas], ids=lambda cls: cls.__name__)
+def test_the_reference_has_the_methods_of_exported_classes(cls):
+    section = make_reference.page().split(f"### {cls.__name__}\n")[1].split("\n### ")[0]
+    methods = {name for name, each in vars(cls).items() if inspect.isfunction(each)}
+    shown = set(re.findall(r"(?m)^\*\*`(\w+)\(", section))
+    assert shown == {name for name in methods if not name.startswith("_")}

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from celery_sagas import (
     Abort,
     AskFailed,
+    AskTimeout,
     CallFailed,
     Message,
     Rejected,
@@ -210,6 +211,67 @@ def test_ask_reaches_a_workflow_whose_reply_may_come_turns_later(harness):
     assert h.ask(Approved(), Said).what == "ann"
     with pytest.raises(AskFailed, match="the workflow completed"):
         h.ask(Approved(by="boss"), Said)
+
+
+def test_a_reply_that_nobody_awaits_or_handles_is_no_failure(harness, caplog):
+    async def code(flow, placed):
+        flow.reply(Said(what=1))
+
+    h = harness(flow_of(code))
+    with caplog.at_level(logging.INFO, "celery_sagas"):
+        h.send(Placed())
+    assert (said(h), h.failed.list()) == ([], [])
+    assert "replied with a Said that nobody awaits" in caplog.text
+
+
+def test_a_reply_to_a_plain_send_reaches_its_handler(harness):
+    async def code(flow, placed):
+        flow.reply(Approved(by="me"))
+        flow.publish(Said(what=(await flow.receive(Approved)).by))
+
+    h = harness(flow_of(code))
+    h.send(Placed())
+    assert said(h) == ["me"]
+
+
+def test_a_question_for_a_missing_workflow_can_fail_at_once(harness):
+    async def code(flow, placed):
+        await flow.receive(Approved)
+
+    h = harness(flow_of(code, if_missing="ignore"))
+    with pytest.raises(AskFailed):
+        h.ask(Approved(), Said)
+    h.send(Placed())
+    assert h.instances.get("wf", "k").status == "live"
+
+
+def test_the_timeline_says_why_an_ask_may_have_waited_in_vain(harness):
+    async def code(flow, placed):
+        flow.reply(Said(what=await flow.call(task("quote"))))
+
+    h = harness(flow_of(code))
+    with pytest.raises(AskTimeout):
+        h.ask(Placed(), Said)
+    assert "A call with no stub" in h.timeline()
+
+
+def test_one_deadline_over_many_messages_stays_where_it_was_moved(harness):
+    async def collect(flow):
+        while True:
+            await flow.receive(Approved)
+
+    async def code(flow, placed):
+        await flow.first(collect(flow), flow.sleep(60, name="deadline"))
+
+    h = harness(flow_of(code))
+    h.send(Placed())
+    [deadline] = h.timeouts.list()
+    h.timeouts.reschedule(deadline.id, delay=600)
+    h.send(Approved())
+    h.advance(599)
+    assert h.instances.get("wf", "k").status == "live"
+    h.advance(1)
+    assert h.instances.get("wf", "k").status == "completed"
 
 
 def test_restart_empties_the_record_and_keeps_the_messages_not_yet_taken(harness):

@@ -63,7 +63,10 @@ def id_or_filter(id: str | None, *, filtered: bool, everything: bool, dry_run: b
     if id is None and not (filtered or everything):
         raise click.UsageError("Give an ID, a filter, or --all.")
     if id is not None and (filtered or everything or dry_run):
-        raise click.UsageError("Filters, --all and --dry-run are for many at once. Drop the ID.")
+        raise click.UsageError(
+            f'"{id}" is taken as an ID, but filters, --all and --dry-run are for many at once. '
+            "Drop the ID, or give it as a filter's value."
+        )
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

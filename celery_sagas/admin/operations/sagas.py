@@ -69,7 +69,8 @@ class SagaOperations(Group):
                 rows = SagaSearch(store.sql).page(SagaQuery(ids=names.ids(saga)), None, 1)
             if not rows:
                 raise NotFound(
-                    f'No saga has the id "{saga}". Its key may be in use by a newer one.'
+                    f'No saga has the id "{saga}". Its key may be in use by a newer one. A saga '
+                    "can also be named by its type and its key."
                 )
             return summary_of(rows[0])
         where = SagaFilter(saga=saga, key=key)
