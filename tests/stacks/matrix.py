@@ -26,8 +26,10 @@ def under(folder, *names):
 
 
 # Most of the tests that run once for each database, and those of them in which a driver matters.
+FEATURES = under("tests", "calls", "workflows")
 SERVER = under("tests", "store", "databases", "engine", "operations", "monitor", "workers")
-DRIVER = under("tests", "store", "databases", "workers/test_pools.py") + [
+SERVER += FEATURES
+DRIVER = under("tests", "store", "databases", "workers/test_pools.py", "calls") + [
     f"tests/engine/test_{name}.py"
     for name in ("callers_transactions", "ended_transactions", "giving_up", "time_limits")
 ]
