@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Tests mostly wait for workers, so one process more than a small machine has cores pays off.
-JOBS ?= 3
+# Tests mostly wait for workers, so more processes than a small machine has cores pay off.
+JOBS ?= 4
 
 .PHONY: demo test-fast test test-all lint docs reference versions stacks chaos bench headline
 
@@ -15,8 +15,8 @@ test-all: TIER = all
 
 test-fast test test-all: $(VENV)/.dev
 	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
-	@$(BIN)/python -m compileall -q celery_sagas chaos examples tests/support
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --tier $(TIER) $(ARGS)
+	@$(BIN)/python -m compileall -q celery_sagas benchmarks chaos examples tests
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --tier $(TIER) $(ARGS)
 
 stacks: $(VENV)/.dev
 	$(BIN)/python -m tests.stacks $(ARGS)

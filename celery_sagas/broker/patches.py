@@ -103,7 +103,7 @@ def lend_producer(app: Any, producer: Any) -> Iterator[None]:
 
 
 def survive_second_close(consumer: Any) -> None:
-    """Keep a worker alive when Redis goes away while it holds an ETA wake-up.
+    """Keep a worker alive when Redis goes away while it holds a wake-up or an unstarted call.
 
     Celery 5.7 closes a lost connection twice. If the first try fails half-way, Kombu gives
     unacknowledged messages back through a transport that it has already taken apart, and the

@@ -70,6 +70,7 @@ class WorkerSetup:
             runtime = self._host.runtime
             wake = partial(runtime.publisher.wake, outbox=True)
             strays.guard(consumer, runtime, wake, partial(refuse_result, runtime))
+        if self._leases:
             patches.survive_second_close(consumer)
 
     def start(self) -> None:

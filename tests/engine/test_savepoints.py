@@ -93,7 +93,7 @@ def outcome(endpoint, act):
 
 
 @pytest.mark.parametrize("name", EFFECTS)
-def test_an_effect_is_kept_or_undone_with_its_savepoint(endpoint, name):
+def test_an_effect_is_kept_or_undone_with_its_savepoint_and_can_be_made_again(endpoint, name):
     def within(savepoint, keep):
         def act(e, ctx):
             with savepoint(ctx, keep):
@@ -106,15 +106,12 @@ def test_an_effect_is_kept_or_undone_with_its_savepoint(endpoint, name):
     assert within(nested, keep=True) == done
     assert within(nested, keep=False) == within(in_sql, keep=False) == undone
 
-
-@pytest.mark.parametrize("name", EFFECTS)
-def test_an_effect_can_be_made_again_after_its_savepoint_was_rolled_back(endpoint, name):
     def twice(e, ctx):
         with nested(ctx, keep=False), nested(ctx, keep=True):
             EFFECTS[name](e, ctx)
         EFFECTS[name](e, ctx)
 
-    assert outcome(endpoint, twice) == outcome(endpoint, EFFECTS[name])
+    assert outcome(endpoint, twice) == done
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)

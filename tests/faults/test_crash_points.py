@@ -12,6 +12,7 @@ import kombu
 import pytest
 
 from celery_sagas.core import crash
+from celery_sagas.features import jobs
 from celery_sagas.features import outbox as relay
 from chaos import app as bank
 from chaos.ledger import Entry
@@ -24,6 +25,8 @@ STAGING = ("before_staging_commit", "staged")
 PUBLISHING = ("outbox_claimed", "published")
 RUNNING = ("leased", "ran")
 RECEIVING = ("received", "stored", "before_acknowledge")
+# A task's own process stores its outcome, so there is no message to acknowledge.
+REPORTING = ("received", "stored")
 
 
 def die_at_traps():
@@ -34,6 +37,8 @@ def die_at_traps():
     crash.hook = hook
     # Only to save time: what a dead worker was publishing waits this long.
     relay._LEASE = timedelta(seconds=1)
+    # These deaths are not the task's fault.
+    jobs.MOST_DEATHS = 100
 
 
 class Gauntlet:
@@ -60,7 +65,7 @@ class Gauntlet:
             assert [trap for trap in self._traps if self._lab.traps.is_set(trap)] == []
             return deaths == len(self._traps)
 
-        self._lab.wait_until(all_sprung, "a worker to die at each point", timeout=150)
+        self._lab.wait_until(all_sprung, "a worker to die at each point")
 
     def _start(self):
         # One child, or two could spring their traps in the same instant.
@@ -137,7 +142,7 @@ def test_a_called_task_runs_under_one_id_and_its_outcome_commits_once(new_lab):
     gauntlet = Gauntlet(lab)
     gauntlet.set(PUBLISHING, "faults.reserve")
     gauntlet.set(RUNNING, "a run")
-    gauntlet.set(RECEIVING[1:] + HANDLING, "TaskSucceeded")
+    gauntlet.set(REPORTING + HANDLING, "TaskSucceeded")
 
     lab.send(Book(item="book", saga="trip"))
     gauntlet.run()
@@ -152,7 +157,7 @@ def test_an_undo_runs_under_one_id_and_the_abort_ends_once(new_lab):
     lab.send(Book(item="book", saga="trip"))
     lab.wait_for("handled", "trip-reserved")
     gauntlet.set(PUBLISHING, "faults.release")
-    gauntlet.set(RECEIVING + HANDLING, "TaskSucceeded")
+    gauntlet.set(REPORTING + HANDLING, "TaskSucceeded")
 
     lab.send(CallOff(item="call off", saga="trip"))
     gauntlet.run()

@@ -1,7 +1,10 @@
 """Which tests `make test-fast` and `make test` run. Plain pytest runs them all."""
 
+import gc
 import os
 from fnmatch import fnmatchcase
+
+import pytest
 
 from tests.support.servers import SERVERS, variable
 
@@ -31,6 +34,8 @@ FIRST_TIER = {
     "tests/release/": "usual",
     "tests/workers/": "usual",
 }
+#: The folders that take longest start first, so that the processes finish together.
+LONGEST = ("faults", "engine", "release", "console", "contrib", "monitor", "workers", "store")
 
 
 def first_tier(test_id):
@@ -49,10 +54,21 @@ def pytest_configure(config):
             os.environ.pop(name, None)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     wanted = TIERS[: TIERS.index(config.option.tier) + 1]
     config.hook.pytest_deselected(items=[i for i in items if first_tier(i.nodeid) not in wanted])
     items[:] = [item for item in items if first_tier(item.nodeid) in wanted]
+    items.sort(key=lambda item: [*LONGEST, item.path.parent.name].index(item.path.parent.name))
+    for item in items:
+        # A folder's tests share servers and databases, which one process need start only once.
+        shared = item.path.parent if config.option.tier == "all" else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks all the tests and their modules.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -119,7 +119,7 @@ def test_enqueue_does_not_need_the_result_backend(start, shape):
         refusing.bind(("127.0.0.1", 0))
         site = start(result_backend=f"redis://127.0.0.1:{refusing.getsockname()[1]}")
         site.sagas.enqueue(SHAPES[shape](site.add))
-    assert waits(site) == [0]
+    assert site.sql("select attempts from celery_sagas_outbox") == [(0,)]
 
 
 @pytest.mark.parametrize(
