@@ -12,7 +12,7 @@ from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
 from celery_sagas.api.context import Context
 from celery_sagas.api.cron import Cron
-from celery_sagas.api.decorators import Limits
+from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
 from celery_sagas.api.flow import Flow
 from celery_sagas.api.limits import check_name
@@ -146,7 +146,7 @@ class Sagas:
         time_limit: times.Delay | None = None,
     ) -> Any:
         """Register a handler that has no saga. Its annotation says which messages it takes."""
-        limits = Limits.checked(attempts, time_limit)
+        limits = HandlerLimits.checked(attempts, time_limit)
 
         def register(function: _H) -> _H:
             self._own_parts.declared.add_handler(function, limits)

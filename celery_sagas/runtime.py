@@ -84,6 +84,12 @@ class Runtime(Setup):
             store.sql.flush()
 
     @contextmanager
+    def connect_for_queue(self) -> Iterator[Store]:
+        """A store for claiming rows and looking for work."""
+        with self.connect() as store, store.sql.for_queue(self.settings.idle_timeout):
+            yield store
+
+    @contextmanager
     def at_once(self) -> Iterator[Store]:
         """For a few writes that commit together, at the least cost. It never holds locks idly."""
         if self.database.dialect.joins_statements(self.database.engine.dialect.driver):

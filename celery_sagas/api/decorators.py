@@ -13,14 +13,14 @@ KeyArgument = str | tuple[str, ...] | Callable[[Any], object] | None
 
 
 @dataclass(frozen=True)
-class Limits:
+class HandlerLimits:
     """A handler's own ``attempts=`` and ``time_limit=``. None leaves it to the settings."""
 
     attempts: int | None = None
     seconds: float | None = None
 
     @classmethod
-    def checked(cls, attempts: int | None, time_limit: Delay | None) -> "Limits":
+    def checked(cls, attempts: int | None, time_limit: Delay | None) -> "HandlerLimits":
         if attempts is not None and (type(attempts) is not int or attempts < 1):
             raise DeclarationError(f"attempts={attempts!r} is not a whole number from 1.")
         seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
@@ -40,7 +40,7 @@ class Mark:
     # if_completed or if_missing is "ignore".
     ignore: bool = False
     reply: bool = False
-    limits: Limits = Limits()
+    limits: HandlerLimits = HandlerLimits()
     # The lookup that finds its sagas, in place of their key.
     by: str | None = None
 
@@ -79,7 +79,8 @@ def starts(
     """
     ignore = _ignores("if_completed", if_completed, "restart")
     return _apply(
-        Mark("starts", key, header, ignore, limits=Limits.checked(attempts, time_limit)), method
+        Mark("starts", key, header, ignore, limits=HandlerLimits.checked(attempts, time_limit)),
+        method,
     )
 
 
@@ -115,7 +116,9 @@ def handles(
     """
     ignore = _ignores("if_missing", if_missing, "wait")
     return _apply(
-        Mark("handles", key, header, ignore, reply, Limits.checked(attempts, time_limit), by),
+        Mark(
+            "handles", key, header, ignore, reply, HandlerLimits.checked(attempts, time_limit), by
+        ),
         method,
     )
 
@@ -130,7 +133,7 @@ def on_timeout(
     method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None
 ) -> Any:
     """Handle a timeout that this saga requested, of exactly the annotated class or classes."""
-    return _apply(Mark("on_timeout", limits=Limits.checked(attempts, time_limit)), method)
+    return _apply(Mark("on_timeout", limits=HandlerLimits.checked(attempts, time_limit)), method)
 
 
 @overload

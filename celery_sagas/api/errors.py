@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-_E = TypeVar("_E", bound=BaseException)
+_E = TypeVar("_E")
 
 
 class SagasError(Exception):
@@ -101,6 +101,7 @@ class ChangeRejected(SagasError):
 
 
 def subclasses(cls: type[_E]) -> Iterator[type[_E]]:
+    """The class and every class derived from it that has been imported."""
     yield cls
     for child in cls.__subclasses__():
         yield from subclasses(child)

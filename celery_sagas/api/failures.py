@@ -7,7 +7,7 @@ from typing import Literal
 Kind = Literal[
     "message",  # for every receiver of its type, found by key
     "event",  # the same, but published by a process that knew of no receiver: none is fine
-    "share",  # one saga's share of a message that came before the saga started
+    "share",  # one saga's share, held while it is unstarted, paused or aborting
     "reply",  # for the saga with that id, and for plain handlers
     "timeout",  # fires the timeout whose trigger id is the message id
     "outcome",  # how a called task ended

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from celery_sagas.api.decorators import Mark
-from celery_sagas.api.errors import DeclarationError, InvalidArgument, problems
+from celery_sagas.api.errors import DeclarationError, InvalidArgument, problems, subclasses
 from celery_sagas.api.limits import MAX_NAME, check_name
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.times import UTC
 
@@ -108,7 +108,7 @@ def spread(key: object, count: int) -> Sequence[Any]:
 def has_field(message: type[Message], name: str) -> bool:
     if name in message.model_fields or isinstance(getattr(message, name, None), property):
         return True
-    children = list(family(message))[1:]
+    children = list(subclasses(message))[1:]
     return bool(children) and all(name in child.model_fields for child in children)
 
 

@@ -1,6 +1,5 @@
 """The base class of messages, and the outcomes of a called task."""
 
-from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
 from celery_sagas.api.errors import InvalidArgument
@@ -52,10 +51,3 @@ def check_message(value: object) -> None:
     raise InvalidArgument(
         f"{type(value).__name__} is not a message. Derive its class from celery_sagas.Message."
     )
-
-
-def family(cls: type[Message]) -> Iterator[type[Message]]:
-    """The class and every class derived from it that has been imported."""
-    yield cls
-    for child in cls.__subclasses__():
-        yield from family(child)

@@ -9,10 +9,10 @@ from typing import Any
 
 from celery_sagas.api.annotations import check_synchronous, message_types
 from celery_sagas.api.context import Context
-from celery_sagas.api.decorators import Limits
+from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.definition import Handler, SagaDefinition
-from celery_sagas.api.errors import DeclarationError
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.errors import DeclarationError, subclasses
+from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 
 PlainHandler = Callable[[Any, Context], None]
@@ -34,7 +34,7 @@ class Registry:
     def __init__(self) -> None:
         self.sagas: list[SagaDefinition] = []
         self.handlers: dict[PlainHandler, tuple[type[Message], ...]] = {}
-        self.limits: dict[PlainHandler, Limits] = {}
+        self.limits: dict[PlainHandler, HandlerLimits] = {}
         self.middleware: list[Middleware] = []
         # Called with the headers of everything that is sent or requested, to add to them.
         self.header_stamps: list[Callable[[dict[str, str]], None]] = []
@@ -62,11 +62,11 @@ class Registry:
         self.sagas.append(definition)
         self._sagas_by_name.update(dict.fromkeys(definition.names, definition))
 
-    def add_handler(self, function: PlainHandler, limits: Limits | None = None) -> None:
+    def add_handler(self, function: PlainHandler, limits: HandlerLimits | None = None) -> None:
         types = message_types(getattr(function, "__name__", repr(function)), function, method=False)
         self._declare(types)
         self.handlers[function] = types
-        self.limits[function] = limits or Limits()
+        self.limits[function] = limits or HandlerLimits()
 
     def add_middleware(self, function: Middleware) -> None:
         check_synchronous(getattr(function, "__name__", repr(function)), function)
@@ -97,7 +97,7 @@ class Registry:
         found = {
             (cls.__module__, cls.__qualname__): cls
             for base in self._declared.values()
-            for cls in family(base)
+            for cls in subclasses(base)
             if name in cls.__stored_names__
         }
         if len(found) > 1:

@@ -11,7 +11,6 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.times import When
 
 OVERDUE_AFTER = timedelta(minutes=5)
-_LONGEST_REASON = 4096
 # The type of the timeout behind a workflow's sleep, which wakes the workflow even if cancelled.
 SLEEP = "flow.sleep"
 
@@ -56,11 +55,6 @@ class ChangeRequest:
     operation_id: str | None = None
     actor: str | None = None
     reason: str | None = None
-
-
-def check_reason(reason: str | None) -> None:
-    if len(reason or "") > _LONGEST_REASON:
-        raise InvalidArgument(f"The reason is over the limit of {_LONGEST_REASON} characters.")
 
 
 def timeout_id(timeout: object) -> str:

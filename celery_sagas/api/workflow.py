@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, Typ
 
 from celery_sagas.api import keys
 from celery_sagas.api.annotations import annotated_messages, constrained_type
-from celery_sagas.api.decorators import KeyArgument, Limits, handles, on_timeout, starts
+from celery_sagas.api.decorators import HandlerLimits, KeyArgument, handles, on_timeout, starts
 from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.flow import Flow
 from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
@@ -129,7 +129,7 @@ def workflow(
             for n, (cls, mark) in enumerate(marks.items())
         }
         members |= {"__module__": function.__module__, "__workflow__": made}
-        members["__outcome_limits__"] = Limits.checked(attempts, time_limit)
+        members["__outcome_limits__"] = HandlerLimits.checked(attempts, time_limit)
         members["__annotations__"] = {field: _type_of(made.starts[0], field) for field in fields}
         keywords = {"key": fields, "name": name, "aliases": aliases, "ordered": True}
         made.__saga__ = types.new_class(

@@ -1,1 +1,1 @@
-"""Integrations with Django, Flask, Alembic and OpenTelemetry."""
+"""Integrations with Django, pytest-django, Flask, Alembic, OpenTelemetry and Sentry."""

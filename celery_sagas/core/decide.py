@@ -38,7 +38,7 @@ class RunAlone(BaseException):
 
 
 class Program(Protocol):
-    """Anything that can take an input: a class saga or a plain handler."""
+    """Anything that can take an input: a class saga, a workflow or a plain handler."""
 
     def refusal(self, attempt: "Attempt", input: Any) -> str | None:
         """Why the row belongs in the failed list, before any of users' code has run."""
@@ -96,7 +96,8 @@ def _answer(attempt: "Attempt", ask: asks.Ask) -> None:
         asks.fail(draft, ask, "was not handled: it has no live saga.")
     elif not attempt.is_open:
         asks.conclude(draft, ask, "was handled")
-    # A withdrawal is forgotten when one row has been dropped, so it cannot cover several.
+    # An ask with several shares cannot be withdrawn: dropping the first share would delete
+    # the withdrawal, and the others would then be handled.
     elif (attempt.has_run or attempt.shares > 1) and ask["id"] not in draft.answers:
         asks.answer(draft, ask, "begun")
 
@@ -146,7 +147,7 @@ class Attempt:
     def cause(self) -> Cause:
         row = self.row
         why = (
-            reports.in_brief(row.body)
+            reports.failure_summary(row.body)
             if row.type == "TaskFailed" and row.kind == "outcome"
             else None
         )
@@ -205,7 +206,7 @@ class Attempt:
 
     def close(self) -> None:
         self._over = True
-        # Or the cycles would keep the batch for the collector, at a tenth of a worker's time.
+        # Break the reference cycles: collecting them would take a tenth of a worker's time.
         del self.context
         self.running = None
         if self._session is not None:
@@ -236,7 +237,7 @@ class Attempt:
         """Make a framework's session, on this transaction's connection, the context's own."""
         self._session = session
 
-    def needs_no_mates(self) -> None:
+    def require_first_in_batch(self) -> None:
         """What the handler is about to read would lack the work of the batch's earlier rows."""
         if self._first_effect:
             raise RunAlone

@@ -12,11 +12,13 @@ from hashlib import blake2b
 
 from celery_sagas.api import keys
 from celery_sagas.api.definition import SagaDefinition
-from celery_sagas.api.errors import Unrecoverable
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.errors import Unrecoverable, subclasses
+from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Receivers, Registry
 
 UNROUTED, RECORDED = 0, 0xFFFF_FFFF
+# The key_hash of a failed row whose sagas have different keys.
+SEVERAL_KEYS = -1
 
 
 def hash_of(text: str) -> int:
@@ -50,7 +52,7 @@ def hint(
 
 def trusted(registry: Registry, sagas: Iterable[SagaDefinition]) -> dict[int, int]:
     """For each type that these sagas take: its unrouted lane, and the one with our own hints."""
-    classes = {each for saga in sagas for cls in saga.handlers for each in family(cls)}
+    classes = {each for saga in sagas for cls in saga.handlers for each in subclasses(cls)}
     return {
         lane_of(name, UNROUTED): lane_of(
             name, _fingerprint(cls, registry.receivers(cls)) or RECORDED

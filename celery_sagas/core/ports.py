@@ -127,9 +127,6 @@ class Reader(Protocol):
     def is_running(self, job_id: str) -> bool:
         """Whether a worker has a lease on it. If none has, none gets one in this transaction."""
 
-    def lock_schedule(self, key: str) -> bool:
-        """Returns whether a task waits under that key."""
-
 
 class Guard(Protocol):
     """The transaction, as far as a handler can reach it."""

@@ -55,7 +55,7 @@ def deadline(address: ReplyTo, error: str) -> MessageRow:
     return _outcome(address, "TaskFailed", body, {"deadline": True}).row
 
 
-def in_brief(failure: bytes) -> str | None:
+def failure_summary(failure: bytes) -> str | None:
     """A TaskFailed's task and exception. The error's text may be personal, so it stays out."""
     try:
         failed = codec.load(TaskFailed, failure)

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from celery_sagas.api import codec, keys, lookups
-from celery_sagas.api.decorators import Limits
+from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.definition import Handler, SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.message import Message
@@ -107,7 +107,7 @@ class Routed:
     inputs: list[Input]
     addresses: list[Address]
     # What the receivers' handlers ask for.
-    limits: list[Limits]
+    limits: list[HandlerLimits]
     # Set for a message, whose receivers all run inside one pass through the middleware.
     message: Message | None = None
     # Why a called message is not handled at all.
@@ -125,6 +125,10 @@ class Routed:
     def is_timed(self) -> bool:
         """Whether it is a timeout or a call's deadline, which must overtake nothing."""
         return self.row.kind == "timeout" or "deadline" in self.row.meta
+
+    @property
+    def waits_for_older(self) -> bool:
+        return self.is_timed or self.is_ordered
 
 
 def route(registry: Registry, row: StoredMessage) -> Routed:
@@ -196,7 +200,7 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
     address, meta, limits = (
         row.address,
         row.meta,
-        (saga and saga.cls.__outcome_limits__) or Limits(),
+        (saga and saga.cls.__outcome_limits__) or HandlerLimits(),
     )
     found: Input
     if row.kind == "request" or address is None:

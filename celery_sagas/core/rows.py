@@ -102,7 +102,10 @@ class StoredMessage(MessageRow):
 
     @property
     def sagas(self) -> list[Address]:
-        """Whom a failed row was for. Its own columns would say that it is for nobody else."""
+        """The sagas that a failed row was for.
+
+        They are in meta, since setting saga_type and key would hide a retry from other receivers.
+        """
         return [self.address] if self.address else [Address(*e) for e in self.meta.get("sagas", ())]
 
     def as_failed(self) -> FailedMessage:
@@ -255,6 +258,10 @@ class JobRow:
     # No more of its tasks may start.
     barred: bool = False
 
+    @property
+    def is_closed(self) -> bool:
+        return self.barred or self.status == "finished"
+
     def row(self) -> MessageRow | OutboxRow:
         content = self.body, self.headers, self.meta["row"]
         if self.kind == "message":
@@ -346,7 +353,7 @@ class JournalRow:
     type: str | None
     message_id: str | None
     body: bytes | None
-    # Any of "effects", "changes", "actor", "reason" and "error".
+    # Any of "effects", "changes", "actor", "reason", "error", "attempt", "task" and "due_at".
     details: dict[str, Any]
     # Set on a saga's last entry, which takes the others with it, and on one of no live saga.
     expires_at: datetime | None = None

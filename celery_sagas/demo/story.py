@@ -80,10 +80,10 @@ CHECKOUT_SCENES = (crash, operator, undo)
 SCENES = (*CHECKOUT_SCENES, invoices, discount, pickup)
 
 
-def _move(stage: Stage, seen: Report, intent: str, days: int) -> Report:
+def _move(stage: Stage, seen: Report, intent: str, days: int) -> None:
     stage.say("operator", f"{intent} (version {seen['Version']}, to {seen['ManagementAddress']}).")
     operation = stage.operator.reschedule(seen, _from_now(days=days))
-    return _tell(stage, stage.report(OperationId=operation))
+    _tell(stage, stage.report(OperationId=operation))
 
 
 def _tell(stage: Stage, report: Report) -> Report:

@@ -1,1 +1,1 @@
-"""Handling messages, changing timeouts, recovering and dispatching. No Celery, Kombu or web."""
+"""An import path that programs may use. The code is in ``celery_sagas.core``."""

@@ -13,7 +13,7 @@ from typing import Any
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import AskFailed, AskTimeout, InvalidArgument, Rejected, subclasses
 from celery_sagas.api.ids import new_id
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Headers
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Effect, Post
@@ -135,7 +135,7 @@ class Question:
             raise AskFailed(f"{name} {self.id} {body.decode()}")
         if self._reply is None:
             return None
-        classes = [cls for cls in family(self._reply) if answer.type in cls.__stored_names__]
+        classes = [cls for cls in subclasses(self._reply) if answer.type in cls.__stored_names__]
         try:
             return codec.load(classes[-1] if classes else self._reply, body or b"null")
         except InvalidArgument as error:

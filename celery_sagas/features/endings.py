@@ -112,7 +112,7 @@ class SagaEnding:
         self._draft.add(Record(change, reported))
 
 
-def farewell(sender: Sender, draft: Draft, message: Message) -> dict[str, Any]:
+def abort_message(sender: Sender, draft: Draft, message: Message) -> dict[str, Any]:
     """The stored form of the message that an abort publishes when its undos are done."""
     names, body = sender.encode(message)
     return {

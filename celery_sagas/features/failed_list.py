@@ -58,6 +58,8 @@ class FailedList:
     def _decide(
         self, id: FailedMessage | str, action: str, body: bytes | None, actor: str | None
     ) -> None:
+        naming.operator(actor, None)
+
         def work(draft: Draft, store: Store) -> None:
             if not decide(draft, store, find(store, id), action, body, actor):
                 raise NotFound(

@@ -49,7 +49,7 @@ def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
             return Permit("barred")
         if lease is not None:
             return Permit("done", 0, lease.result) if lease.status == "done" else Permit("busy")
-        over = any(job.barred or job.status == "finished" for job in store.jobs.get([run.job_id]))
+        over = any(job.is_closed for job in store.jobs.get([run.job_id]))
         return Permit("barred" if over else "unleased")
 
 
@@ -83,7 +83,7 @@ def record_death(runtime: Runtime, job_id: str, task_id: str) -> bool:
             dead = [e for e in leases if e.id == lease_id(job_id, task_id) and e.status != "done"]
             if dead:
                 _Recovery(draft, store, [job]).after_loss(job, leases, dead, died=True)
-            return bool(dead) or job.barred or job.status == "finished"
+            return bool(dead) or job.is_closed
         return False
 
     return runtime.commit(work)
@@ -94,12 +94,12 @@ def has_begun(store: Store, job_id: str, task_id: str) -> bool:
     leases = [e for e in store.jobs.leases([job_id]) if e.id == lease_id(job_id, task_id)]
     if leases:
         return leases[0].status != "free"
-    return any(job.barred or job.status == "finished" for job in store.jobs.get([job_id]))
+    return any(job.is_closed for job in store.jobs.get([job_id]))
 
 
 def recover(runtime: Runtime) -> bool:
     """See to expired leases, and to jobs that nobody has started. Returns whether more remain."""
-    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+    with runtime.connect_for_queue() as store:
         ids = store.jobs.needing_attention(store.now(), _BATCH)
 
     def work(draft: Draft, store: Store) -> int:

@@ -30,7 +30,7 @@ def admit(runtime: Runtime, only: str | None = None) -> Admitted:
     if not names:
         return Admitted(0, None)
     if only is None:
-        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        with runtime.connect_for_queue() as store:
             names = store.jobs.limits_with_waiting(names)
     results = []
     for name in names:

@@ -89,7 +89,7 @@ def find(
     if (attempt := runtime.attempt()) and any(
         a.saga_type in saga.names for a in attempt.draft.sagas
     ):
-        attempt.needs_no_mates()
+        attempt.require_first_in_batch()
     last = keys.key_of(after) if isinstance(after, cls) else None
     if last is None and after is not None:
         last = naming.key_text(cls, after)

@@ -50,11 +50,7 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     The batch's own rows are handled in order of time, so they cannot be overtaken.
     """
     verdict = Verdict()
-    subjects = [
-        each
-        for each in batch
-        if each.is_timed or each.is_ordered or (each.addresses and not in_turn)
-    ]
+    subjects = [each for each in batch if each.waits_for_older or (each.addresses and not in_turn)]
     if not subjects:
         return verdict
     search = _Search(runtime, subjects, [each.row.seq for each in batch])
@@ -137,7 +133,7 @@ class _Search:
 
     def run(self) -> None:
         runtime, undecoded = self._runtime, []
-        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        with runtime.connect_for_queue() as store:
             self._read_values(store)
             in_use, asked = store.sql.lanes(), self._ask(store)
             due = (lane for lane, first in in_use if first and first <= self._before)

@@ -43,7 +43,7 @@ def publish_due(runtime: Runtime) -> bool:
         runtime.publisher.connect()
     except BrokerUnavailable:
         return False
-    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+    with runtime.connect_for_queue() as store:
         rows = store.outbox.claim(_BATCH, _LEASE)
     if not rows:
         return False
@@ -51,7 +51,7 @@ def publish_due(runtime: Runtime) -> bool:
     turn = _Turn(runtime, rows)
     turn.publish()
     crash.reach("published", rows)
-    with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+    with runtime.connect_for_queue() as store:
         store.outbox.forget(turn.confirmed)
     if len(turn.confirmed) < len(rows):
         runtime.commit(turn.record_the_rest)

@@ -7,11 +7,11 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.definition import SagaDefinition
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.errors import InvalidArgument, subclasses
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
-from celery_sagas.api.message import Message, check_message, family
+from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.api.timeouts import OVERDUE_AFTER, SLEEP, ChangeRequest, Timeout, timeout_id
 from celery_sagas.api.times import When, resolve
@@ -79,7 +79,9 @@ class SagaTimeouts:
         return not change.rejection
 
     def find(self, cls: type[Message] | None) -> list[Timeout]:
-        types = None if cls is None else {n for each in family(cls) for n in each.__stored_names__}
+        types = (
+            None if cls is None else {n for each in subclasses(cls) for n in each.__stored_names__}
+        )
         found = self._draft.timeouts_of(self._draft.sagas[self._address], types)
         return [self._view(row) for row in sorted(found, key=lambda row: (row.due_at, row.id))]
 

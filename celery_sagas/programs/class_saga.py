@@ -251,18 +251,18 @@ def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> 
         _drop(attempt, address)
     else:
         attempt.call(handler.function, input.receiver.cls, input.message)
-        _count(attempt, address)
+        _record_unhandled(attempt, address)
 
 
 def _drop(attempt: Attempt, address: Address) -> None:
     row = attempt.row
-    fields = {"saga": address.saga_type, "key": address.key, "message_id": row.message_id}
+    fields = recovery.log_fields(row, [address])
     text = "%s %s is dropped: it has no live %s %r."
     logger.info(text, row.type, row.message_id, *address, extra=fields)
-    _count(attempt, address)
+    _record_unhandled(attempt, address)
 
 
-def _count(attempt: Attempt, address: Address) -> None:
+def _record_unhandled(attempt: Attempt, address: Address) -> None:
     saga = attempt.draft.sagas[address]
     saga_id = attempt.row.saga_id or (None if saga.status == "new" else saga.id)
     attempt.draft.add(_unhandled(attempt, "late" if saga_id else "ignored", address, saga_id))

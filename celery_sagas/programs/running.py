@@ -63,7 +63,7 @@ class RunningSaga:
             stored = endings.result_of(given, draft.setup.settings.max_bytes)
         else:
             check_message(given)
-            stored = endings.farewell(self._attempt.sender(), draft, given)
+            stored = endings.abort_message(self._attempt.sender(), draft, given)
         draft.add(AskToEnd(ending, stored, why))
 
     def ending(self) -> AskToEnd | None:

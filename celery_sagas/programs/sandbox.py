@@ -71,7 +71,7 @@ def _refuse_task(**_: object) -> None:
 
 
 def silence_replays() -> None:
-    """Handlers may have been added since the last time. Looking costs as much as a short replay."""
+    """Mute log records during replays. Searching for new log handlers is slow, so it is cached."""
     _filter_handlers(
         tuple(logging.root.handlers), len(logging.root.manager.loggerDict), int(monotonic())
     )

@@ -120,10 +120,10 @@ class Database:
     def after_commit(self, session: object, callback: Callable[[], None]) -> None:
         callers.after_commit(session, self._aside(callers.connection_of(session), callback))
 
-    async def off_loop(self, work: Callable[[], _T], *, brief: bool = False) -> _T:
-        """Do blocking work for a coroutine. ``brief`` work waits for no lock in the database.
+    async def off_loop(self, work: Callable[[], _T], *, takes_no_locks: bool = False) -> _T:
+        """Do blocking work for a coroutine.
 
-        The rest has threads of its own. It may be waiting for a coroutine's transaction, which
+        Work with locks has its own threads. It may be waiting for a coroutine's transaction, which
         must not in turn have to wait for a thread.
         """
         if not self.suits_threads:
@@ -132,7 +132,7 @@ class Database:
             self._threads.setdefault(pid, ThreadPoolExecutor(_THREADS, "sagas-aio"))
         run = partial(contextvars.copy_context().run, work)
         return await asyncio.get_running_loop().run_in_executor(
-            None if brief else self._threads[pid], run
+            None if takes_no_locks else self._threads[pid], run
         )
 
     def check_usable(self) -> None:
@@ -166,7 +166,9 @@ class Database:
             return work
         driver: Any = connection.connection.dbapi_connection
         # What follows a commit must happen even if the task is then cancelled.
-        return partial(driver.run_async, lambda _: asyncio.shield(self.off_loop(work, brief=True)))
+        return partial(
+            driver.run_async, lambda _: asyncio.shield(self.off_loop(work, takes_no_locks=True))
+        )
 
     def _autocommits(self, session: object) -> bool:
         """Then it has no transaction to share, and one of our own keeps a change whole."""

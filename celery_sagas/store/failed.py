@@ -34,7 +34,6 @@ _DELETE = Sweep(
 _FAILED = _SELECT.where(_m.failed_at.is_not(None), belongs_here(messages))
 _NAMING = using(_FAILED.where(_m.key == sa.bindparam("of_key")), messages, "messages_key")
 _HASHED = using(_FAILED.where(among(_m.key_hash, "hashes")), messages, "messages_key_hash")
-_SEVERAL_KEYS = -1
 _THIS = update_using(messages).where(_m.seq == sa.bindparam("this"))
 _PARK = _THIS.values(token=None, leased_until=None, available_at=None, held=False, routed=True)
 _COUNTS = ("attempts", "rounds", "claims", "deaths", "disconnects", "deferrals", "conflicts")
@@ -54,7 +53,7 @@ class Failed(Part):
         """Those that were for it, as far as was known when they failed."""
         found = [
             self._sql.ask(_NAMING, of_key=address.key),
-            self._sql.ask(_HASHED, hashes=[lanes.hash_of(address.key), _SEVERAL_KEYS]),
+            self._sql.ask(_HASHED, hashes=[lanes.hash_of(address.key), lanes.SEVERAL_KEYS]),
         ]
         rows = {row.seq: row for each in found for row in rows_as(StoredMessage, each)}
         return [row for _, row in sorted(rows.items()) if address in row.sagas]
@@ -66,7 +65,7 @@ class Failed(Part):
     def park(self, row: StoredMessage) -> None:
         failure = {"attempts": row.attempts, "error": row.error, "failed_at": row.failed_at}
         hashes = {lanes.hash_of(address.key) for address in row.sagas if not row.address}
-        key_hash = _SEVERAL_KEYS if len(hashes) > 1 else next(iter(hashes), row.key_hash)
+        key_hash = lanes.SEVERAL_KEYS if len(hashes) > 1 else next(iter(hashes), row.key_hash)
         self._sql.do(_PARK, this=row.seq, meta=row.meta, key_hash=key_hash, **failure)
 
     def revive(self, row: StoredMessage) -> None:

@@ -87,7 +87,7 @@ _RELEASE = Sweep(
         "messages_key", *_FOR_KEYS, _m.saga_type == sa.bindparam("name"), _m.held == sa.true()
     ),
 )
-_HASTEN = Sweep(
+_RELEASE_STEPPED_BACK = Sweep(
     _MAKE_READY,
     _finding("messages_key", *_FOR_KEYS, _m.available_at > MOMENT, STEPPED_BACK)
     .order_by(_m.ordered_at)
@@ -172,9 +172,13 @@ class Messages(Part):
             self._sql.sweep(_RELEASE, name=name, keys=keys) for name, keys in by_type(addresses)
         ]
 
-    def hasten(self, keys: Collection[str], now: datetime, most: int) -> Rows:
+    def release_stepped_back(self, keys: Collection[str], now: datetime, most: int) -> Rows:
         """Make the oldest rows that stepped back from these keys ready, at their original time."""
-        return self._sql.sweep(_HASTEN, keys=list(keys), moment=now, most=most) if keys else ()
+        return (
+            self._sql.sweep(_RELEASE_STEPPED_BACK, keys=list(keys), moment=now, most=most)
+            if keys
+            else ()
+        )
 
     def drop_deadlines(self, deadlines: Sequence[DropDeadline], now: datetime) -> None:
         """Delete them, unless they are due and so may be in a worker's hands."""

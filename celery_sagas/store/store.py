@@ -39,7 +39,7 @@ from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.timeouts import Timeouts
 from celery_sagas.store.upkeep import Upkeep
 
-_MOST_HASTENED = 100
+_MOST_RELEASED = 100
 _HERE_AND_NOW = sa.select(NOW, SESSION_ID)
 
 
@@ -120,7 +120,7 @@ class Store:
         # Stepping back shuffles a saga's timeouts, which fire only in order. Unless each one
         # that gets through calls up the next, a long line of them moves one step per back-off.
         contended = {row.key for row in writes.finished if row.deferrals and row.key is not None}
-        freed.append(self.messages.hasten(contended, writes.now, _MOST_HASTENED))
+        freed.append(self.messages.release_stepped_back(contended, writes.now, _MOST_RELEASED))
         writes.freed = freed
 
     def _write_indexes(self, writes: Writes) -> None:

@@ -43,7 +43,7 @@ class Driver(Loop):
         self.raise_errors = True
         self.max_steps = 10_000
         # Whether what handlers send needs no receiver, as when one saga is tested alone.
-        self.partial = False
+        self.lacks_receivers = False
         self.down_until: datetime | None = None
         self._busy = False
         # Async senders wake it from several threads.
@@ -121,10 +121,12 @@ class Driver(Loop):
 
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
         depth = 1 + max(self._depths.get(row.message_id, 0) for row in rows)
-        if strays := [row for row in rows if self.is_stray(row)]:
-            self.runtime.transact(lambda store: store.messages.delete([row.seq for row in strays]))
+        if unreceived := [row for row in rows if self.has_no_receiver(row)]:
+            self.runtime.transact(
+                lambda store: store.messages.delete([row.seq for row in unreceived])
+            )
         self.recorder.new_ids.clear()
-        more = super().handle(claim, [row for row in rows if row not in strays])
+        more = super().handle(claim, [row for row in rows if row not in unreceived])
         self._depths.update(dict.fromkeys(self.recorder.new_ids, depth))
         self._from_handlers.update(self.recorder.new_ids)
         if depth > max(self.max_steps // _CHAIN_SHARE, 1):
@@ -159,9 +161,11 @@ class Driver(Loop):
         self.step()
         return True
 
-    def is_stray(self, row: StoredMessage) -> bool:
+    def has_no_receiver(self, row: StoredMessage) -> bool:
         """Whether a handler sent it for a receiver that the test has left out."""
-        if not (self.partial and row.kind == "message" and row.message_id in self._from_handlers):
+        if not (
+            self.lacks_receivers and row.kind == "message" and row.message_id in self._from_handlers
+        ):
             return False
         registry = self.runtime.registry
         cls = registry.message_class(row.type)

@@ -12,7 +12,7 @@ from celery_sagas.api.message import Message, check_message
 from celery_sagas.testing.driver import EndlessLoop
 from celery_sagas.testing.harness import Harness
 from celery_sagas.testing.moves import LOST, RETRIED, Moves, Overtaking
-from celery_sagas.testing.parts import Part
+from celery_sagas.testing.parts import UnderTest
 
 Check = Callable[[Harness], object]
 Ordering = tuple[str, ...]
@@ -48,7 +48,7 @@ class InvariantBroken(AssertionError):
 
 
 def explore(
-    *sagas_and_handlers: Part,
+    *sagas_and_handlers: UnderTest,
     messages: Sequence[Message] = (),
     timeouts: Sequence[type[Message]] = (),
     invariant: Check | None = None,

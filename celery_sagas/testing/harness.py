@@ -54,7 +54,7 @@ class Harness:
 
     def __init__(
         self,
-        *sagas_and_handlers: parts.Part,
+        *sagas_and_handlers: parts.UnderTest,
         now: datetime | None = None,
         raise_errors: bool = True,
         max_steps: int = 10_000,
@@ -83,7 +83,7 @@ class Harness:
         )
         self._driver = driver = Driver(runtime, recorder, clock)
         driver.raise_errors, driver.max_steps = raise_errors, max_steps
-        driver.partial = endpoint is None
+        driver.lacks_receivers = endpoint is None
         recorder.on_wake, runtime.pass_time = driver.woken, driver.wait
         self._exits = ExitStack()
         if runtime.database is not database:

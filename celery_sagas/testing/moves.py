@@ -99,7 +99,7 @@ class Moves:
         timed = [
             (row.available_at or now, row.type, "is handled", row.message_id, row.seq)
             for row in views.unfinished(self._runtime)
-            if row.kind != "timeout" and not self._driver.is_stray(row)
+            if row.kind != "timeout" and not self._driver.has_no_receiver(row)
             if not (row.held and (row.available_at or now) > now)
         ]
         timed += [

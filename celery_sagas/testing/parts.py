@@ -15,13 +15,13 @@ from celery_sagas.api.workflow import Workflow
 from celery_sagas.broker.config import settings_of
 from celery_sagas.endpoint import Sagas
 
-Part = Sagas | type[Saga] | Workflow[Any, Any] | Callable[[Any, Context], None]
+UnderTest = Sagas | type[Saga] | Workflow[Any, Any] | Callable[[Any, Context], None]
 
 # A debugger may pause for long.
 _ALWAYS = {"sagas_idle_timeout": 86_400}
 
 
-def endpoint_in(parts: Sequence[Part]) -> Sagas | None:
+def endpoint_in(parts: Sequence[UnderTest]) -> Sagas | None:
     found = [part for part in parts if isinstance(part, Sagas)]
     if len(found) > 1:
         raise InvalidArgument("A harness is one endpoint. Open one for each Sagas object.")
@@ -39,7 +39,7 @@ def settings_for(sagas: Sagas | None, given: Mapping[str, Any]) -> Settings:
     return read_settings({**values, **_ALWAYS, **given}, "harness")
 
 
-def registry_for(sagas: Sagas | None, parts: Sequence[Part]) -> Registry:
+def registry_for(sagas: Sagas | None, parts: Sequence[UnderTest]) -> Registry:
     if sagas and len(parts) == 1:
         return sagas._parts.registry
     # A new one, so that what the test adds is gone from the app afterwards.

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import sqlalchemy as sa
 
 from celery_sagas.api.calls import Call
+from celery_sagas.api.errors import subclasses
 from celery_sagas.api.failures import FailedMessage
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core.rows import StoredMessage, TimeoutRow
 from celery_sagas.features.call_list import CallList
@@ -81,4 +82,4 @@ def class_named(runtime: Runtime, name: str, base: type[Message]) -> type[Messag
     if known := runtime.registry.message_class(name):
         return known if issubclass(known, base) else None
     # Test modules reuse names, and the class that was defined last is the likeliest.
-    return next((cls for cls in [*family(base)][::-1] if name in cls.__stored_names__), None)
+    return next((cls for cls in [*subclasses(base)][::-1] if name in cls.__stored_names__), None)

@@ -82,12 +82,8 @@ class Batch:
 
     def _decide(self, draft: Draft, store: Store) -> None:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
-        # A row that was taken from us may be one that another has to follow.
-        ours = [
-            each
-            for each in mine
-            if len(mine) == len(self._rows) or not (each.is_timed or each.is_ordered)
-        ]
+        # If another worker took one of our rows, a timeout or ordered row could overtake it.
+        ours = [each for each in mine if len(mine) == len(self._rows) or not each.waits_for_older]
         last = {address: each for each in ours for address in each.addresses}
         done: set[int] = set()
         stopped: set[Address] = set()
@@ -97,7 +93,7 @@ class Batch:
                 if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
                     break
                 done.add(each.row.seq)
-                waits = each.is_timed or each.is_ordered
+                waits = each.waits_for_older
                 if waits and not (
                     stopped.isdisjoint(each.addresses) and order.is_still_first(draft, each)
                 ):

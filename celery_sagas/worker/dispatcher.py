@@ -41,7 +41,7 @@ class Dispatcher:
         soon = survey.now + self._horizon
         more = False
         if survey.message and survey.message <= survey.now:
-            # That flag also has the worker look below its floor.
+            # wake(outbox=True) also makes the worker drop its floor, and so find this old row.
             runtime.publisher.wake(self._floor.needed and survey.message < survey.now - MARGIN)
         if survey.waiting_timeout and survey.waiting_timeout <= soon:
             more |= self.stage()

@@ -46,7 +46,7 @@ class Holding:
 
     def claim_too(self, seqs: list[int], lease: timedelta) -> list[StoredMessage]:
         runtime = self._runtime
-        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        with runtime.connect_for_queue() as store:
             return store.messages.claim_these(self.token, lease, seqs)
 
     def without_running(self, rows: list[StoredMessage]) -> list[StoredMessage]:

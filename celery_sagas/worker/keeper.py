@@ -65,7 +65,7 @@ class Keeper:
         tick = min(self._beat / 2, _LONGEST_TICK)
         try:
             with fork_gate.working():
-                self._bury()
+                self._record_deaths()
                 self._renew(tick)
             return tick
         except Exception:
@@ -89,7 +89,7 @@ class Keeper:
         """The broker gives what this worker has not started to another."""
         with suppress(Exception):
             if self._leases.reached:
-                self._bury()
+                self._record_deaths()
                 with self._runtime.at_once() as store:
                     store.jobs.let_go(self._hostname, sorted(self._marked))
                 self.check_in(0)
@@ -143,7 +143,7 @@ class Keeper:
                 held.add(receipt.lease)
         return running, held
 
-    def _bury(self) -> None:
+    def _record_deaths(self) -> None:
         while self.deaths:
             address, task_id, text = self.deaths[0]
             runtime = for_endpoint(self._runtime, address["endpoint"])

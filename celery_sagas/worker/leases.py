@@ -139,7 +139,7 @@ class Leases:
             if run.task_id == address["task_id"]:
                 accept_result(self._app, runtime, address, retval, serializer, is_delivered=False)
             else:
-                jobs.leave(runtime, run, **self._memory(runtime, retval, serializer))
+                jobs.leave(runtime, run, **self._lease_result(runtime, retval, serializer))
         elif state == states.FAILURE:
             inbox.accept_failure(runtime, address, _describe(retval))
             if reports.goes_on_after_failure(address):
@@ -156,7 +156,7 @@ class Leases:
         elif state is not None:
             jobs.leave(runtime, run, loose=state == states.IGNORED)
 
-    def _memory(self, runtime: Runtime, result: Any, serializer: str) -> dict[str, Any]:
+    def _lease_result(self, runtime: Runtime, result: Any, serializer: str) -> dict[str, Any]:
         """A step whose result cannot be kept runs again with its canvas."""
         with suppress(*exact.ERRORS):
             kept = exact.dumps(self._app, result, serializer)

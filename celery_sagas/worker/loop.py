@@ -56,7 +56,7 @@ class Loop:
         runtime, floor, token = self.runtime, self._floor, new_id()
         self._shared.take_back_deaths()
         size, self._spent = self.pace.claim_size(runtime.settings.batch_size), False
-        with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+        with runtime.connect_for_queue() as store:
             floor.look(store.sql)
             lanes = store.upkeep.waiting_lanes(_PATIENCE) if self._behind else ()
             rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
@@ -69,7 +69,7 @@ class Loop:
         more = self.handle(Claim(self._shared, self.pace, token, pulls=_PULLS), rows)
         if full:
             served = {row.lane for row in rows}
-            self._share({lane: first for lane, first in lanes if lane not in served})
+            self._serve_waiting_lanes({lane: first for lane, first in lanes if lane not in served})
         return full or more
 
     def handle_claimed(self, token: str, *rows: StoredMessage) -> None:
@@ -90,7 +90,7 @@ class Loop:
             self._relay()
         return held.made_ready or held.handed_back
 
-    def _share(self, waiting: dict[int, datetime]) -> None:
+    def _serve_waiting_lanes(self, waiting: dict[int, datetime]) -> None:
         runtime, deadline = self.runtime, self.runtime.stopwatch() + _FAIR_SECONDS
         known = [lane for lane in list(self._lanes) if lane in waiting]
         for lane in [*(waiting.keys() - known), *known]:
@@ -98,7 +98,7 @@ class Loop:
                 return
             pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
             self._lanes[lane], size = pace, pace.claim_size(runtime.settings.batch_size)
-            with runtime.connect() as store, store.sql.for_queue(runtime.settings.idle_timeout):
+            with runtime.connect_for_queue() as store:
                 rows = store.messages.claim(token, self._lease(pace), size, waiting[lane], lane)
             if rows:
                 self.handle(Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False), rows)

@@ -7,8 +7,8 @@ from typing import Any
 
 import billiard  # type: ignore[import-untyped]
 
-from celery_sagas.api.errors import ConfigurationError, SagasError, suggestion
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.errors import ConfigurationError, SagasError, subclasses, suggestion
+from celery_sagas.api.message import Message
 from celery_sagas.broker import sqs
 from celery_sagas.core.recovery import logger, summary
 from celery_sagas.features import lookups
@@ -51,7 +51,7 @@ def include_app_module(worker: Any) -> None:
 
 
 def _check_routes(runtime: Runtime) -> None:
-    known = {name for cls in family(Message) for name in cls.__stored_names__}
+    known = {name for cls in subclasses(Message) for name in cls.__stored_names__}
     for setting in ("routes", "shorten"):
         for name in set(getattr(runtime.settings, setting)) - known:
             # It may be a class that only web processes import, so only a near miss is an error.

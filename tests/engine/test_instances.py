@@ -79,6 +79,16 @@ def test_a_failed_message_is_linked_to_its_saga_and_so_is_what_was_done_about_it
     assert len(got) == 1
 
 
+@pytest.mark.parametrize("action", ["retry", "discard"])
+def test_an_actor_too_long_to_record_is_refused_and_the_message_stays_failed(endpoint, action):
+    e = endpoint(diary(on_note=fails(1, Unrecoverable)))
+    e.run(Open(), Note())
+    [entry] = e.failed.list()
+    with pytest.raises(InvalidArgument, match="actor"):
+        getattr(e.failed, action)(entry, actor="a" * 300)
+    assert e.failed.list() == [entry]
+
+
 def test_an_event_that_nobody_received_leaves_a_trace(endpoint):
     e = endpoint()
     e.publish(Note()), e.run()

@@ -1,12 +1,15 @@
 """What a handler does inside a savepoint shares that savepoint's fate."""
 
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
 
 from celery_sagas import signals
+from celery_sagas.store.engines import create_engine
 from tests.engine.parts import Close, Note, Open, Rang, Ring, collector, diary, fails
+from tests.support.driven import Driven
 
 OUT = Rang(key="", text="out")
 
@@ -92,16 +95,29 @@ def outcome(endpoint, act):
     }
 
 
+@pytest.fixture(scope="module")
+def pooled(url):
+    """Like `endpoint`, on one engine: connecting and compiling would take most of the time."""
+    engine = create_engine(url)
+    yield partial(Driven, engine)
+    engine.dispose()
+
+
+@pytest.fixture(scope="module")
+def undone(pooled):
+    return outcome(pooled, lambda e, ctx: None)
+
+
 @pytest.mark.parametrize("name", EFFECTS)
-def test_an_effect_is_kept_or_undone_with_its_savepoint_and_can_be_made_again(endpoint, name):
+def test_an_effect_is_kept_or_undone_with_its_savepoint_and_can_be_made_again(pooled, undone, name):
     def within(savepoint, keep):
         def act(e, ctx):
             with savepoint(ctx, keep):
                 EFFECTS[name](e, ctx)
 
-        return outcome(endpoint, act)
+        return outcome(pooled, act)
 
-    done, undone = outcome(endpoint, EFFECTS[name]), outcome(endpoint, lambda e, ctx: None)
+    done = outcome(pooled, EFFECTS[name])
     assert done != undone
     assert within(nested, keep=True) == done
     assert within(nested, keep=False) == within(in_sql, keep=False) == undone
@@ -111,7 +127,7 @@ def test_an_effect_is_kept_or_undone_with_its_savepoint_and_can_be_made_again(en
             EFFECTS[name](e, ctx)
         EFFECTS[name](e, ctx)
 
-    assert outcome(endpoint, twice) == done
+    assert outcome(pooled, twice) == done
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)

@@ -43,7 +43,7 @@ STEPS = {
     "hand back": lambda store: store.messages.hand_back(SEQS),
     "delete messages": lambda store: store.messages.delete(SEQS),
     "release": lambda store: store.messages.release(REFS),
-    "hasten": lambda store: store.messages.hasten(KEYS, NOW, BATCH),
+    "release_stepped_back": lambda store: store.messages.release_stepped_back(KEYS, NOW, BATCH),
     "drop deadlines by hash": lambda store: store.messages.drop_deadlines(deadlines(True), NOW),
     "drop deadlines by key": lambda store: store.messages.drop_deadlines(deadlines(False), NOW),
     "delete failed": lambda store: store.failed.delete(KEYS),

@@ -13,7 +13,7 @@ from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import Operations, SagaSummary
 from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.rows import simplified
-from celery_sagas.api.errors import ConfigurationError, suggestion
+from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.endpoint import Sagas, sagas_of
 from celery_sagas.store import schema
 
@@ -39,8 +39,7 @@ def note_unknown_saga(name: str | None) -> None:
     """It is no error, as rows outlive their class, but it is more often a typing mistake."""
     registry = current_sagas()._parts.registry
     if (names := Names(registry).sagas(name)) and registry.saga(names[0]) is None:
-        known = [saga.name for saga in registry.sagas]
-        remark(f'No saga is registered as "{name}".{suggestion(names[0], known)}')
+        remark(Names(registry).no_such_saga(name))
 
 
 def named_saga(operations: Operations, saga: str, key: str | None) -> SagaSummary:

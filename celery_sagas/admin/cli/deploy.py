@@ -10,7 +10,6 @@ from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
 from celery_sagas.admin.operations import BadInput, NotFound, SagaFilter
 from celery_sagas.admin.operations.checks import run_checks
 from celery_sagas.admin.operations.names import Names
-from celery_sagas.api.errors import suggestion
 
 
 @click.command()
@@ -46,8 +45,7 @@ def reindex(saga: str | None) -> None:
     chosen = [each for each in registry.sagas if each.lookups]
     if names := Names(registry).sagas(saga):
         if (named := registry.saga(names[0])) is None:
-            hint = suggestion(names[0], operations.sagas.types())
-            raise NotFound(f'No saga is registered as "{saga}".{hint}')
+            raise NotFound(Names(registry).no_such_saga(saga))
         if not named.lookups:
             raise BadInput(
                 f"{named.name} has no lookups. The class keyword lookups= declares them."

@@ -33,7 +33,6 @@ from celery_sagas.admin.operations.names import Names
 from celery_sagas.admin.operations.plain import plain
 from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api import codec
-from celery_sagas.api.errors import suggestion
 from celery_sagas.core.journal import MOST_ENTRIES
 
 
@@ -125,8 +124,7 @@ def diagram(saga: str | None) -> None:
     registry = current_sagas()._parts.registry
     only = Names(registry).sagas(saga)
     if only and registry.saga(only[0]) is None:
-        known = [each.name for each in registry.sagas]
-        raise NotFound(f'No saga is registered as "{saga}".{suggestion(only[0], known)}')
+        raise NotFound(Names(registry).no_such_saga(saga))
     echo(mermaid(registry, only))
 
 

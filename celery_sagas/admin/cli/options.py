@@ -107,8 +107,9 @@ saga_filters = together(
     ),
     zone,
 )
+confirmed = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 bulk = together(
     click.option("--all", "everything", is_flag=True, help="Apply to all, with no filter."),
     click.option("--dry-run", is_flag=True, help="Show what matches, and stop."),
-    click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
+    confirmed,
 )

@@ -15,7 +15,6 @@ from celery_sagas.admin.cli.views import Views, rule
 from celery_sagas.admin.operations.times import Shift
 
 _task = click.argument("id", metavar="{KEY | ID}")
-_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
 @click.group()
@@ -41,7 +40,7 @@ def list_schedules(
 @click.option("--at", metavar="TIME", help="The new due time: 2031-03-04T10:00Z, or +2h from now.")
 @click.option("--by", type=options.DURATION, help="Move the due time: 3d later, -2h earlier.")
 @options.zone
-@_yes
+@options.confirmed
 def reschedule(
     id: str, at: str | None, by: timedelta | None, zone: tzinfo | None, yes: bool
 ) -> None:
@@ -66,7 +65,7 @@ def trigger(id: str) -> None:
 
 @schedules.command()
 @_task
-@_yes
+@options.confirmed
 def cancel(id: str, yes: bool) -> None:
     """Cancel a task. If it repeats, this ends the repetition."""
     tasks = current_operations().schedules

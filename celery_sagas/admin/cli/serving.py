@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
+from celery_sagas.admin.cli.options import together
+
 if TYPE_CHECKING:
     from flask import Flask
 
@@ -18,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def serving_options(default_port: int) -> Callable[[Command], Command]:
-    options = (
+    return together(
         click.option("--host", default="127.0.0.1", show_default=True, help="Where to listen."),
         click.option(
             "--port",
@@ -42,13 +44,6 @@ def serving_options(default_port: int) -> Callable[[Command], Command]:
         ),
         click.option("--read-only", is_flag=True, help="Refuse every change."),
     )
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
 
 
 @dataclass(frozen=True)

@@ -42,38 +42,38 @@ def status(
     as_json: bool,
 ) -> None:
     """Count the waiting work, and fail if any is overdue. For probes."""
-    now = current_operations().status(
+    figures = current_operations().status(
         max_age=max_age, max_failed=max_failed, max_call_age=max_call_age, zone=zone
     )
     if as_json:
-        echo_json({"ok": now.ok, **plain(now)})
+        echo_json({"ok": figures.ok, **plain(figures)})
     else:
-        when = Views(now.now, zone).when
+        when = Views(figures.now, zone).when
         echo_table(
-            (now.endpoint, "count", "oldest"),
+            (figures.endpoint, "count", "oldest"),
             [
-                ("Messages ready", f"{now.backlog:,}", when(now.oldest_unhandled)),
-                ("Messages delayed", f"{now.delayed:,}", None),
-                ("Messages held", f"{now.held:,}", None),
-                ("Messages failed", f"{now.failed:,}", None),
-                ("Timeouts pending", f"{now.pending_timeouts:,}", None),
-                ("Timeouts due", f"{now.due_timeouts:,}", when(now.oldest_due)),
-                ("Timeouts failed", f"{now.failed_timeouts:,}", None),
-                ("Unsent", f"{now.unsent:,}", when(now.oldest_unsent)),
+                ("Messages ready", f"{figures.backlog:,}", when(figures.oldest_unhandled)),
+                ("Messages delayed", f"{figures.delayed:,}", None),
+                ("Messages held", f"{figures.held:,}", None),
+                ("Messages failed", f"{figures.failed:,}", None),
+                ("Timeouts pending", f"{figures.pending_timeouts:,}", None),
+                ("Timeouts due", f"{figures.due_timeouts:,}", when(figures.oldest_due)),
+                ("Timeouts failed", f"{figures.failed_timeouts:,}", None),
+                ("Unsent", f"{figures.unsent:,}", when(figures.oldest_unsent)),
                 *(
                     (f"Calls {status.replace('_', ' ')}", f"{each.count:,}", when(each.oldest))
-                    for status, each in now.calls.items()
+                    for status, each in figures.calls.items()
                     if each.count or status in ("queued", "running")
                 ),
-                ("Sagas paused", f"{now.paused_sagas:,}", None),
-                ("Kept for them", f"{now.kept:,}", None),
-                ("Workers", f"{now.workers:,}", None),
+                ("Sagas paused", f"{figures.paused_sagas:,}", None),
+                ("Kept for them", f"{figures.kept:,}", None),
+                ("Workers", f"{figures.workers:,}", None),
             ],
         )
-        for note in now.notes:
+        for note in figures.notes:
             echo(f"\n{note}")
-        for slow in now.slow_handlers:
+        for slow in figures.slow_handlers:
             echo(f"\n{slow.type} {slow.message_id} is at:\n{slow.stack.rstrip()}")
-        echo("\n" + ("\n".join(now.problems) or "Nothing is overdue."))
-    if not now.ok:
+        echo("\n" + ("\n".join(figures.problems) or "Nothing is overdue."))
+    if not figures.ok:
         raise click.exceptions.Exit(1)

@@ -53,7 +53,7 @@ from celery_sagas.admin.console.web.inputs import (
     Reschedule,
     TimeoutQuery,
     TimeoutSearch,
-    as_text,
+    json_text,
 )
 from celery_sagas.admin.console.web.outputs import DueBucket, Page
 from celery_sagas.admin.operations.settling import SagaChange
@@ -138,7 +138,7 @@ def find_saga(query: SagaKey) -> object:
 
 @api.route("GET", "/sagas/<id>", SagaDetail, errors=(404,))
 def get_saga(id: str) -> object:
-    """The same, by its id."""
+    """A saga's state, timeouts, calls, unfinished messages and timeline, by its id."""
     return operations().sagas.get_by_id(id)
 
 
@@ -176,7 +176,7 @@ def terminate(id: str, body: Change) -> object:
 @api.route("POST", "/sagas/<id>/edit", Saga, errors=_CHANGE)
 def edit(id: str, body: Edit) -> object:
     """Set some fields of a saga's state, or replace it."""
-    return _settle(id, SagaChange("edit", fields=body.fields, state=as_text(body.state)), body)
+    return _settle(id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body)
 
 
 @api.route("POST", "/sagas/<id>/erase", Saga, errors=_CHANGE)
@@ -187,7 +187,7 @@ def erase(id: str, body: Change) -> object:
 
 @api.route("POST", "/sagas/erase", Saga, errors=_CHANGE)
 def erase_key(body: Erase) -> object:
-    """The same by type and key, which also reaches a saga that never started."""
+    """Erase a saga by its type and key, even one that never started."""
     saga = operations().sagas.find(body.saga, body.key)
     return operations().sagas.change(saga, SagaChange("erase"), reason=body.reason)
 
@@ -302,7 +302,7 @@ def retry(id: str, body: Retry) -> None:
         "retry",
         id,
         body.entry,
-        body=as_text(body.body),
+        body=json_text(body.body),
         failed_at=body.expected_failed_at,
         allow_ended=body.allow_ended,
     )

@@ -35,7 +35,7 @@ def metrics() -> Response:
         "pending_timeouts": (status.pending_timeouts, "Timeouts that have yet to fire."),
         "overdue_timeouts": (status.overdue_timeouts, "Timeouts five minutes late or more."),
         "failed_timeouts": (status.failed_timeouts, "Timeouts in the failed list."),
-        "timeout_lateness_seconds": (late, "How late the latest pending timeout is."),
+        "timeout_lateness_seconds": (late, "How late the most overdue pending timeout is."),
         "unsent_messages": (status.unsent, "Outbox rows that the broker should have by now."),
         "oldest_unsent_seconds": (status.age(status.oldest_unsent), "The oldest one's wait."),
         "calls": (calls, "Calls and limited tasks that something waits for."),

@@ -17,7 +17,7 @@ from celery_sagas.broker import compression, intake
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER, raw_body, text_headers
 
-# These bound how long the one writer's lock is held, and how long a report waits for company.
+# These bound how long the write lock is held, and how long a report waits for its batch to fill.
 _BATCH = 100
 _GATHER_SECONDS = 0.05
 # Also the longest that stopping takes.

@@ -22,7 +22,8 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 _ONE_ROW: sa.Select[Any] = sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
-# Other makes of endpoint have ids of any form, and say "never" with the last day of year 9999.
+# Endpoints that do not run celery-sagas have ids of any form, and may write "never" as the last
+# day of year 9999.
 _FIRST, _LAST = (each.replace(tzinfo=timezone.utc) for each in (datetime.min, datetime.max))
 _PLACE = TypeAdapter(tuple[Annotated[AwareDatetime, Field(ge=_FIRST, le=_LAST)], str])
 # The server ends the transaction of a monitor that freezes, which would hold up all the others.

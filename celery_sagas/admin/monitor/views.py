@@ -9,6 +9,7 @@ from pydantic import AwareDatetime
 from werkzeug import Response
 
 from celery_sagas.admin.console.web import inputs
+from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of
 from celery_sagas.admin.console.web.bulk_pages import Previewed, TimeoutsChange, TimeoutsForm
@@ -16,7 +17,7 @@ from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import Change, Input, Paging, Reschedule, read_form
 from celery_sagas.admin.console.web.metrics import gauges
 from celery_sagas.admin.console.web.outputs import DueBucket, Page
-from celery_sagas.admin.console.web.shell import link, page
+from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.results import (
     Answers,
@@ -119,7 +120,7 @@ def metrics() -> Response:
     meanings = {
         "monitor_pending_timeouts": "Timeouts that have yet to fire.",
         "monitor_overdue_timeouts": "Timeouts five minutes late or more.",
-        "monitor_timeout_lateness_seconds": "How late the latest pending timeout is.",
+        "monitor_timeout_lateness_seconds": "How late the most overdue pending timeout is.",
         "monitor_unsent_operations": "Operations that the broker has not taken.",
         "monitor_unanswered_operations": "The last day's operations with no answer in 10 minutes.",
         "monitor_parked_messages": "Messages that could not be read as reports.",

@@ -25,7 +25,7 @@ from celery_sagas.admin.operations.errors import NotFound
 from celery_sagas.admin.operations.results import Page
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.limits import check_name, escape
-from celery_sagas.api.timeouts import check_reason
+from celery_sagas.features.naming import check_text
 from celery_sagas.store.bulk import BulkRow, BulkRows
 
 # This many sagas are locked at once, which their messages have to wait for.
@@ -101,7 +101,7 @@ class Bulk(Generic[Transaction]):
 
         `previewed` is the count that the operator saw, and `filters` what they typed.
         """
-        check_reason(reason)
+        check_text("The reason", reason or "")
         id = id or order.id
         with self._ledger.reading() as rows:
             if stored := rows.get(id):
@@ -125,7 +125,7 @@ class Bulk(Generic[Transaction]):
                 kind=order.kind,
                 action=order.action,
                 details=order.details,
-                filters=_kept(filters or {}),
+                filters=_without_lookup_values(filters or {}),
                 status="unfinished" if selected else "done",
                 total=total,
                 changed=0,
@@ -217,7 +217,7 @@ class Bulk(Generic[Transaction]):
                 self.stop(row.id)
 
 
-def _kept(filters: Mapping[str, Any]) -> dict[str, Any]:
+def _without_lookup_values(filters: Mapping[str, Any]) -> dict[str, Any]:
     """A lookup's value may be personal, and erasing a saga that has ended could not find it."""
     kept = dict(filters)
     if where := kept.pop("where", None):

@@ -18,7 +18,7 @@ from celery_sagas.features.call_list import CallList
 from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.store import Store
 
-_AWAITED = ("waiting", "queued", "running", "undoing")
+UNDER_WAY = ("waiting", "queued", "running", "undoing")
 
 
 class _Calls(Once, CallList):
@@ -89,7 +89,7 @@ def _entries(store: Store, calls: builtins.list[Call]) -> builtins.list[CallEntr
     failures = {row.meta.get("call"): row.message_id for row in failed}
     entries = []
     for call in calls:
-        seconds = call.id in rows and call.status in _AWAITED and rows[call.id].meta.get("timeout")
+        seconds = call.id in rows and call.status in UNDER_WAY and rows[call.id].meta.get("timeout")
         deadline = call.since + timedelta(seconds=seconds) if seconds else None
         entries.append(CallEntry(**vars(call), deadline=deadline, failure_id=failures.get(call.id)))
     return entries
@@ -101,7 +101,7 @@ def awaited_by_abort(call: Call) -> str | None:
         return f"a decision on the undo {call.task}, which failed"
     if call.status == "undoing":
         return f"the undo {call.task} to report"
-    if call.status not in _AWAITED:
+    if call.status not in UNDER_WAY:
         return None
     if call.child:
         return f"its child {call.child['saga_type']} {call.child['key']} to end"

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.rows import simplified
-from celery_sagas.api.errors import suggestion
+from celery_sagas.api.errors import subclasses, suggestion
 from celery_sagas.api.limits import check_name, escape
 from celery_sagas.api.lookups import lock_name, saga_name_in
-from celery_sagas.api.message import Message, family
+from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.features.naming import key_text
 
@@ -22,6 +22,10 @@ class Names:
 
     def sagas(self, typed: str | None) -> Sequence[str] | None:
         return _spellings(typed, [saga.names for saga in self._registry.sagas])
+
+    def no_such_saga(self, typed: str | None) -> str:
+        known = [saga.name for saga in self._registry.sagas]
+        return f'No saga is registered as "{typed}".{suggestion(typed or "", known)}'
 
     def sagas_and_lookups(self, typed: str | None) -> Sequence[str] | None:
         """With the names under which messages wait for a value of one of the saga's lookups."""
@@ -50,11 +54,11 @@ class Names:
         declared = [cls for types in self._registry.handlers.values() for cls in types]
         for saga in self._registry.sagas:
             declared += [*saga.handlers, *saga.timeout_handlers]
-        return list(dict.fromkeys(cls for base in declared for cls in family(base)))
+        return list(dict.fromkeys(cls for base in declared for cls in subclasses(base)))
 
     def message_class(self, typed: str) -> type[Message]:
         """The class of that name: one that is received here, or else any that is imported."""
-        for classes in (self.message_classes(), list(family(Message))):
+        for classes in (self.message_classes(), list(subclasses(Message))):
             names = _spellings(typed, [cls.__stored_names__ for cls in classes]) or ()
             if found := [cls for cls in classes if cls.__stored_names__ == names]:
                 return found[-1]

@@ -36,7 +36,7 @@ class Event:
 
     at: datetime
     kind: str
-    """One of `model.history.Event`."""
+    """One of `api.history.Event`."""
     saga_type: str
     saga_id: str | None
     key: str | None

@@ -51,8 +51,9 @@ _APPLIES: dict[str, tuple[tuple[str, ...], str | None]] = {
     "edit": (("live",), None),
     "erase": (("live", "aborting", "completed"), None),
 }
-# These can be taken back, and are most needed for the sagas that keep changing.
-_HARMLESS = ("pause", "resume")
+# In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
+# busy sagas need them most.
+_REVERSIBLE = ("pause", "resume")
 _SELECTED_AT_ONCE = 1000
 
 
@@ -98,7 +99,7 @@ class Settling(SagaOperations):
             if expected_version not in (None, row.version):
                 detail = f"It is at version {row.version}, not {expected_version}."
                 raise ChangeRejected("VersionMismatch", detail)
-            _Within(self._runtime, (draft, store)).make(change, row, self._actor, reason)
+            _LockedSaga(self._runtime, (draft, store)).make(change, row, self._actor, reason)
 
         self._transact(None, work)
         return self.find(saga.type, saga.key)
@@ -163,7 +164,7 @@ class Settling(SagaOperations):
             statuses=statuses,
             standing=standing or query.standing,
             as_of=as_of,
-            unchanged_since=None if change.action in _HARMLESS else as_of,
+            unchanged_since=None if change.action in _REVERSIBLE else as_of,
         )
 
     def _targets(self, query: SagaQuery | None) -> Iterator[Target]:
@@ -173,7 +174,7 @@ class Settling(SagaOperations):
                 rows = SagaSearch(store.sql).page(query, after, _SELECTED_AT_ONCE)
             if not rows:
                 return
-            yield from ((row.id, _mark(row)) for row in rows)
+            yield from ((row.id, _revision(row)) for row in rows)
             after = rows[-1].key, rows[-1].saga_type
 
     def _rehearse(self, saga: SagaSummary, change: SagaChange) -> None:
@@ -183,7 +184,7 @@ class Settling(SagaOperations):
             draft.lock([saga.address])
             before = len(draft.effects)
             with suppress(ChangeRejected, NotFound):
-                _Within(self._runtime, (draft, store)).make(change, draft.sagas[saga.address])
+                _LockedSaga(self._runtime, (draft, store)).make(change, draft.sagas[saga.address])
             draft.undo(before)
 
         self._runtime.commit(work)
@@ -197,17 +198,17 @@ def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list
     statuses, standing = _APPLIES[row.action]
     for address in addresses:
         saga, before = draft.sagas[address], len(draft.effects)
-        same = saga.id in marks and (row.action in _HARMLESS or _mark(saga) == marks[saga.id])
+        same = saga.id in marks and (row.action in _REVERSIBLE or _revision(saga) == marks[saga.id])
         if same and saga.status in statuses and standing in (None, status_of(saga)):
             try:
-                _Within(runtime, writing).make(change, saga, row.actor, row.reason)
+                _LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
                 changed += 1
             except BadInput:  # The new fields do not fit the rest of this one's state.
                 draft.undo(before)
     return changed
 
 
-class _Within(InstanceList):
+class _LockedSaga(InstanceList):
     """Changes a locked saga, in a transaction that is open."""
 
     def __init__(self, runtime: Runtime, writing: Writing) -> None:
@@ -220,7 +221,7 @@ class _Within(InstanceList):
         self._row = row
         options: dict[str, Any] = {"shift_timeouts": True} if change.shift_timeouts else {}
         if change.action == "edit":
-            options["state"] = change.fields or self._whole(row, change.state or "")
+            options["state"] = change.fields or self._unmasked_state(row, change.state or "")
         getattr(self, change.action)(row.saga_type, row.key, actor=actor, reason=reason, **options)
 
     def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
@@ -229,7 +230,7 @@ class _Within(InstanceList):
     def _find(self, store: Store, saga: object, key: object) -> SagaRow:
         return self._row
 
-    def _whole(self, row: SagaRow, typed: str) -> bytes:
+    def _unmasked_state(self, row: SagaRow, typed: str) -> bytes:
         """A field that is as it was shown keeps the passwords that were masked in it."""
         stored = _upgraded(self._runtime, row)
         given = typed_object(typed, self._runtime.settings.max_bytes)
@@ -238,7 +239,7 @@ class _Within(InstanceList):
         return codec.plain_json(given | {name: real[name] for name in same})
 
 
-def _mark(row: SagaRow) -> str:
+def _revision(row: SagaRow) -> str:
     """Unlike its version, a worker of any release changes this when it saves the saga."""
     return f"{row.status} {row.updated_at and row.updated_at.isoformat()}"
 

@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta, tzinfo
 
+from celery_sagas.admin.operations.calls import UNDER_WAY
 from celery_sagas.admin.operations.results import CallTally, SlowHandler, Status
 from celery_sagas.admin.operations.times import format_duration, format_time
 from celery_sagas.core.rows import WorkerRow
@@ -12,8 +13,7 @@ from celery_sagas.store.search.census import Census
 
 # A transaction is named at this age or, if its age is hidden, after this many others.
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
-_UNDER_WAY = ("waiting", "queued", "running", "undoing")
-CALL_STATUSES = (*_UNDER_WAY, "failed", "undo_failed")
+CALL_STATUSES = (*UNDER_WAY, "failed", "undo_failed")
 
 
 def read_status(
@@ -55,7 +55,7 @@ def read_status(
     calls = {each: CallTally(*tallies.get(each, (0, None))) for each in CALL_STATUSES}
     alive = sum(each.alive_until > now for each in serving)
     notes = [] if alive else [_no_worker(serving, runtime.settings.endpoint, now)]
-    for status in _UNDER_WAY:
+    for status in UNDER_WAY:
         if (since := calls[status].oldest) is None:
             continue
         sentence = (

@@ -76,13 +76,13 @@ class TimeoutOperations(Group):
             )
 
     def due_chart(
-        self, where: TimeoutFilter, edges: Sequence[datetime], *, up_to: int | None = None
+        self, where: TimeoutFilter, edges: Sequence[datetime]
     ) -> builtins.list[DueBucket]:
-        """How many fall due between each two edges, each counted to `up_to`."""
+        """How many fall due between each two edges."""
         spans = builtins.list(pairwise(edges))
         with self._runtime.connect() as store:
             query = timeout_query(self._names, where, store.now())
-            counts = TimeoutSearch(store.sql).count_between(query, spans, up_to)
+            counts = TimeoutSearch(store.sql).count_between(query, spans)
         return [DueBucket(*span, count) for span, count in zip(spans, counts, strict=True)]
 
     def history(
@@ -208,7 +208,7 @@ class TimeoutOperations(Group):
             query = replace(query, after=(rows[-1].due_at, rows[-1].id))
 
     def _changes(self) -> TimeoutList:
-        return (_Once if self._submission else TimeoutList)(self._runtime)
+        return (_TimeoutsChangedOnce if self._submission else TimeoutList)(self._runtime)
 
     def _signature(self, expected_version: int | None, reason: str | None) -> dict[str, Any]:
         who = {"actor": self._actor, "reason": reason, "operation_id": self._submission}
@@ -239,7 +239,7 @@ class TimeoutOperations(Group):
         return typed_message(cls, payload, self._runtime.settings.max_bytes)
 
 
-class _Once(TimeoutList):
+class _TimeoutsChangedOnce(TimeoutList):
     """The two requests of a double click can both pass `_pending`. Here they take turns."""
 
     def _check_locked(self, store: Store, request: ChangeRequest) -> None:

@@ -125,7 +125,7 @@ class DjangoDatabase(Database):
         elif self.django.in_atomic_block:
             self.django.on_commit(callback)
 
-    async def off_loop(self, work: Callable[[], _T], *, brief: bool = False) -> _T:
+    async def off_loop(self, work: Callable[[], _T], *, takes_no_locks: bool = False) -> _T:
         """In the thread of the request's other queries, and so on the request's connection."""
         return await sync_to_async(work)()
 

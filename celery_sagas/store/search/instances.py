@@ -58,7 +58,7 @@ class InstanceSearch(Part):
         meta = sa.type_coerce(_m.meta, sa.Text)
         unknown = sa.and_(_m.key.is_(None), _m.key_hash.is_(None))
         named = sa.exists().where(waits.c.message_seq == _m.seq, waits.c.key == key)
-        hashed = _m.key_hash.in_([*map(lanes.hash_of, (key, *values)), -1])
+        hashed = _m.key_hash.in_([*map(lanes.hash_of, (key, *values)), lanes.SEVERAL_KEYS])
         theirs = (meta.contains(each) for each in saga_ids)
         wanted = sa.or_(_m.key == key, hashed, unknown, named, among(_m.message_id, "ids"), *theirs)
         select = sa.select(*columns_of(messages, StoredMessage)).where(

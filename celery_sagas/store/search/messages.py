@@ -130,7 +130,7 @@ def _failed_for(saga_types: Sequence[str] | None, keys: Sequence[str] | None) ->
     ends = [f"{_quoted(key)}]" for key in keys or ()] or [""]
     # Unlike LIKE, REPLACE minds letter case on every database.
     named = (sa.func.replace(_META, start + end, "") != _META for start in starts for end in ends)
-    hashed = [_m.key_hash.in_([*map(lanes.hash_of, keys), -1])] if keys else []
+    hashed = [_m.key_hash.in_([*map(lanes.hash_of, keys), lanes.SEVERAL_KEYS])] if keys else []
     return sa.and_(*hashed, _META.contains('"sagas"'), sa.or_(*named))
 
 

@@ -68,11 +68,11 @@ class TimeoutSearch(Part):
         return self._count(_counters(self._ranges(query), up_to), up_to)
 
     def count_between(
-        self, query: TimeoutQuery, spans: Sequence[tuple[datetime, datetime]], up_to: int | None
+        self, query: TimeoutQuery, spans: Sequence[tuple[datetime, datetime]]
     ) -> list[int]:
         within = (_t.due_at >= sa.bindparam("start"), _t.due_at < sa.bindparam("end"))
-        counters = _counters([select.where(*within) for select in self._ranges(query)], up_to)
-        return [self._count(counters, up_to, start=start, end=end) for start, end in spans]
+        counters = _counters([select.where(*within) for select in self._ranges(query)], None)
+        return [self._count(counters, None, start=start, end=end) for start, end in spans]
 
     def _count(self, counters: sa.Select[Any], up_to: int | None, **span: datetime) -> int:
         total = int(sum(self._sql.execute(counters, **span).one()))

@@ -13,6 +13,7 @@ from flask import Blueprint, g, redirect, request, url_for
 from pydantic import AwareDatetime, Field
 from werkzeug import Response
 
+from celery_sagas.admin.console.web.addresses import query_string
 from celery_sagas.admin.console.web.inputs import (
     Input,
     Move,
@@ -22,7 +23,7 @@ from celery_sagas.admin.console.web.inputs import (
     read_form,
     typed_time,
 )
-from celery_sagas.admin.console.web.shell import page, query_string
+from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.operations import BadInput, BulkChange, Preview
 from celery_sagas.admin.operations.bulk import Bulk, Order
 from celery_sagas.api.errors import ChangeRejected

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from celery_sagas.admin.console.web.display import fingerprint
 from celery_sagas.admin.operations import BadInput, TimeoutFilter
+from celery_sagas.admin.operations.paging import LARGEST_PAGE
 from celery_sagas.admin.operations.times import Shift, parse_shift, parse_time
 
 _TIME = "A time such as 2031-03-04T10:00Z, or a distance from now such as +2h."
@@ -21,7 +22,7 @@ class Input(BaseModel):
 
 
 class Paging(Input):
-    limit: int = Field(50, ge=1, le=1000)
+    limit: int = Field(50, ge=1, le=LARGEST_PAGE)
     after: str | None = Field(None, description="The `next` of the previous page.")
 
 
@@ -78,7 +79,7 @@ class Reschedule(Change, Move):
         if not (self.at or self.by) and self.payload is None:
             raise BadInput("Give a new due time, a distance to move by, or a changed payload.")
         change = self.model_dump(include=set(Change.model_fields))
-        return {**self.times(), **change, "payload": as_text(self.payload)}
+        return {**self.times(), **change, "payload": json_text(self.payload)}
 
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -112,7 +113,7 @@ def typed_time(text: str | None) -> datetime | None:
     return parse_time(text, zone=g.zone, now=now, zone_advice="write +2h", calendar=True)
 
 
-def as_text(value: str | dict[str, Any] | None) -> str | None:
+def json_text(value: str | dict[str, Any] | None) -> str | None:
     return json.dumps(value) if isinstance(value, dict) else value
 
 

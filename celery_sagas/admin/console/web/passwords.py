@@ -4,6 +4,7 @@ import logging
 import re
 import traceback
 
+from celery_sagas.admin.operations.passwords import MASK
 from celery_sagas.admin.operations.passwords import masked as masked
 
 _SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token", re.IGNORECASE)
@@ -11,7 +12,7 @@ _SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token
 
 def masked_headers(headers: dict[str, str]) -> dict[str, str]:
     return {
-        name: "***" if _SECRET_HEADER.search(name) else masked(str(value))
+        name: MASK if _SECRET_HEADER.search(name) else masked(str(value))
         for name, value in headers.items()
     }
 

@@ -13,8 +13,6 @@ from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from celery_sagas.admin.console.web import addresses, display, passwords
-from celery_sagas.admin.console.web.addresses import link as link
-from celery_sagas.admin.console.web.addresses import query_string as query_string
 from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput, NotFound
@@ -58,9 +56,9 @@ def create_shell(
         has_filters=_has_filters,
         back_to=addresses.back_to,
         here=addresses.here,
-        link=link,
+        link=addresses.link,
         new_form_id=secrets.token_urlsafe,
-        query_string=query_string,
+        query_string=addresses.query_string,
         navigation=lambda: _navigation(sections),
         title=title,
     )
