@@ -4,16 +4,17 @@ BIN := $(VENV)/bin
 # Tests mostly wait for workers, so more processes than a small machine has cores pay off.
 JOBS ?= 4
 
-.PHONY: demo test-fast test test-all lint docs reference versions stacks chaos bench headline
+.PHONY: demo test-fast test test-ci test-all lint docs reference versions stacks chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
 test-fast: TIER = fast
 test: TIER = usual
+test-ci: TIER = ci
 test-all: TIER = all
 
-test-fast test test-all: $(VENV)/.dev
+test-fast test test-ci test-all: $(VENV)/.dev
 	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
 	@$(BIN)/python -m compileall -q celery_sagas benchmarks chaos examples tests
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --tier $(TIER) $(ARGS)

@@ -23,9 +23,10 @@ def test_each_pattern_names_files_that_exist(pattern):
 @pytest.mark.parametrize(
     ("options", "outcomes"),
     [
-        (["--tier=fast"], {"passed": 1, "skipped": 1, "deselected": 4}),
-        (["--tier=usual"], {"passed": 4, "deselected": 2}),
-        ([], {"passed": 6}),
+        (["--tier=fast"], {"passed": 1, "skipped": 1, "deselected": 5}),
+        (["--tier=usual"], {"passed": 4, "deselected": 3}),
+        (["--tier=ci"], {"passed": 6, "deselected": 1}),
+        ([], {"passed": 7}),
     ],
 )
 def test_each_tier_adds_tests_and_the_fast_one_uses_no_server(
@@ -36,5 +37,6 @@ def test_each_tier_adds_tests_and_the_fast_one_uses_no_server(
         monkeypatch.setenv(name, "true")
     folders = ("engine", "workers", "faults")
     pytester.makepyfile(**{f"tests/{folder}/test_in_{folder}": TESTS for folder in folders})
+    pytester.makepyfile(**{"tests/faults/test_bad_neighbours": "def test_on_mariadb(): pass"})
 
     pytester.runpytest_inprocess("-p", "tests.support.tiers", *options).assert_outcomes(**outcomes)

@@ -1,4 +1,4 @@
-"""Which tests `make test-fast` and `make test` run. Plain pytest runs them all."""
+"""Which tests `make test-fast`, `make test` and `make test-ci` run. Plain pytest runs them all."""
 
 import gc
 import os
@@ -8,21 +8,27 @@ import pytest
 
 from tests.support.servers import SERVERS, variable
 
-TIERS = ("fast", "usual", "all")
+TIERS = ("fast", "usual", "ci", "all")
 
 #: The first tier to run a test, by the first pattern that its id starts with. The rest are fast.
 FIRST_TIER = {
+    # CI has these long scenarios on PostgreSQL, and no time to repeat them on other servers.
+    "tests/faults/test_bad_neighbours.py::*mariadb": "all",
+    "tests/faults/test_campaign.py::*postgresql-rabbitmq": "all",
+    "tests/release/test_rolling_deploy.py::test_one_version*sqlite": "all",
+    "tests/release/test_rolling_deploy.py::test_one_version*mysql": "all",
+    "tests/monitor/test_fleet_in_browser.py::test_a_bulk*redis-mysql": "all",
     "tests/faults/test_checker.py": "fast",
     "tests/faults/test_guarantees_page.py": "fast",
     "tests/faults/test_campaign.py::*postgresql-redis": "usual",
     "tests/faults/test_contention.py::*postgresql": "usual",
-    "tests/faults/": "all",
-    "tests/benchmarks/test_smoke.py": "all",
-    "tests/release/test_rolling_deploy.py": "all",
-    "tests/workers/test_demo.py::*from_a_wheel": "all",
+    "tests/faults/": "ci",
+    "tests/benchmarks/test_smoke.py": "ci",
+    "tests/release/test_rolling_deploy.py": "ci",
+    "tests/workers/test_demo.py::*from_a_wheel": "ci",
     # These start Python processes, at a second or more each.
     "examples/*/test_worker.py": "usual",
-    "tests/calls/test_workers.py": "all",
+    "tests/calls/test_workers.py": "ci",
     "tests/console/test_demo.py": "usual",
     "tests/console/test_served_in_browser.py": "usual",
     "tests/contrib/test_django.py": "usual",
@@ -62,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: [*LONGEST, item.path.parent.name].index(item.path.parent.name))
     for item in items:
         # A folder's tests share servers and databases, which one process need start only once.
-        shared = item.path.parent if config.option.tier == "all" else item.path
+        shared = item.path.parent if config.option.tier in ("ci", "all") else item.path
         item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
 
 
