@@ -71,6 +71,10 @@ class Ledger:
         this machine's clock, which is also the database's.
         """
         connection = session.connection()
+        if connection.dialect.name == "mysql":
+            # The handlers' XA transaction has committed by the time of the event below.
+            self.write(session, entry)
+            return
         if (rows := self._unwritten.get(connection)) is None:
             rows = self._unwritten[connection] = []
             sa.event.listen(connection, "commit", lambda ending: _insert_all(ending, rows))
