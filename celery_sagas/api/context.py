@@ -26,8 +26,8 @@ class Context:
 
     __slots__ = ("_attempt",)
 
-    def __init__(self, attempt: Scope) -> None:
-        self._attempt = attempt
+    def __init__(self, handling: Scope) -> None:
+        self._attempt = handling
 
     @property
     def now(self) -> datetime:
