@@ -3,7 +3,7 @@
 import json
 import uuid
 from base64 import b64encode
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import boto3
@@ -13,6 +13,7 @@ from botocore.exceptions import ClientError
 from celery import Celery
 
 from celery_sagas import BrokerUnavailable, Client, InvalidArgument
+from celery_sagas.testing.waiting import wait_until
 from celery_sagas.testing.workers import WorkerExited
 from tests.stacks.brokers import NO_AWS, Moto
 from tests.support.servers import fresh_database, unique_name
@@ -162,12 +163,9 @@ def test_a_call_brings_its_outcome_back_and_a_task_too_large_fails_it(moto, sqli
         [failure] = job.wait_for("failures")
         assert "SQS refused it as too large" in failure.error
 
-        job.call(
-            job.work("long", result="x", repeat=900_000),
-            on_success="succeeded",
-            on_failure="failed",
-        )
-        assert "must be shorter" in job.wait_for("failures", 2)[1].error
+        # A worker that has the database stores the result itself, so SQS's limit does not apply.
+        job.call(job.work("long", result="x", repeat=900_000), on_success="succeeded")
+        assert job.wait_for("results", 2) == [7, "x" * 900_000]
 
 
 def test_a_message_too_large_for_sqs_is_refused_with_the_cause(moto):
@@ -224,7 +222,12 @@ def test_an_outage_is_one_and_a_lost_queue_is_made_again(moto):
             client.send(message, to="outage")
         own.start()
         sqs = own.sqs = boto3.client("sqs", endpoint_url=own.endpoint_url)
-        client.send(message, to="outage")
+
+        def is_sent():
+            with suppress(BrokerUnavailable):
+                return client.send(message, to="outage")
+
+        wait_until(is_sent, "the client's pause after a failure to end")
         sqs.delete_queue(QueueUrl=url_of(own, "outage"))
         client.send(message, to="outage")
         assert not is_empty(own, url_of(own, "outage"))
