@@ -9,6 +9,7 @@ from celery_sagas.admin.operations import (
     SagaFilter,
     TimeoutFilter,
 )
+from celery_sagas.store.history import History
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
 from tests.operations.desk import ALL, DAY, DUE
 
@@ -137,3 +138,19 @@ def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
     for after in ("x", "é", "WzEsMl0="):
         with pytest.raises(BadInput, match="first page"):
             desk.ops.timeouts.list(ALL, after=after)
+
+
+def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, monkeypatch):
+    desk.handle(InvoiceIssued(number="A-1", due=DUE))
+    timeout, read = desk.sagas.timeouts.list()[0], History.of_timeout
+
+    def cancel_first(history, id):
+        monkeypatch.undo()
+        desk.sagas.timeouts.cancel(id)
+        return read(history, id)
+
+    monkeypatch.setattr(History, "of_timeout", cancel_first)
+    detail = desk.ops.timeouts.get(timeout.id)
+
+    assert [event.kind for event in detail.history] == ["requested", "cancelled"]
+    assert detail.timeout is None

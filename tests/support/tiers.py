@@ -79,4 +79,4 @@ def pytest_collection_finish():
 
 def pytest_terminal_summary(terminalreporter, config):
     if config.option.tier != "all":
-        terminalreporter.line("The slower tests were left out: `make test-all` runs them.")
+        terminalreporter.line("Some slow tests were left out: `make test-all` runs them.")

@@ -59,9 +59,10 @@ class FleetTimeouts(changes.TimeoutChanges):
 
     def get(self, id: str) -> TimeoutDetail:
         id = normal_id(id)
+        # Read first, so that a request never shows as applied beside the timeout as it was before.
+        latest = self.operations(timeout_id=id, limit=_MOST_OPERATIONS)
         found = self.store.rows(changes.WITH_PAYLOAD.where(timeouts.c.id == id))
         history = self._history_of(id, found[0] if found else None)
-        latest = self.operations(timeout_id=id, limit=_MOST_OPERATIONS)
         if not history:
             raise NotFound(f'No report has told of a timeout with the id "{id[:100]}".')
         status: Any = found[0]["status"] if found else "unknown"

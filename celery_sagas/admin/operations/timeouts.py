@@ -36,6 +36,7 @@ from celery_sagas.store.store import Store
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}
 _ENDINGS = {"triggered": "fired", "cancelled": "was cancelled", "ended": "ended with its saga"}
 _SELECTED_AT_ONCE = 1000
+_MOST_READS = 3
 
 
 def timeout_query(known: names.Names, where: TimeoutFilter, now: datetime) -> TimeoutQuery:
@@ -108,7 +109,12 @@ class TimeoutOperations(Group):
         id = timeout_id(id)
         with self._runtime.connect() as store:
             row = next(iter(store.timeouts.get([id])), None)
-            history = [event_of(change) for change in store.history.of_timeout(id)]
+            # A change between two statements would give a row that its history contradicts.
+            for _ in range(_MOST_READS):
+                history = [event_of(change) for change in store.history.of_timeout(id)]
+                before, row = row, next(iter(store.timeouts.get([id])), None)
+                if row == before:
+                    break
             timeout = views(self._runtime, store, [row], store.now())[0] if row else None
         if row is None and not any(event.kind != "rejected" for event in history):
             raise NotFound(f'No timeout has the id "{id}", now or within the history that is kept.')
