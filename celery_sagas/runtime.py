@@ -94,6 +94,7 @@ class Runtime(Setup):
         """For a few writes that commit together, at the least cost. It never holds locks idly."""
         if self.database.dialect.joins_statements(self.database.engine.dialect.driver):
             with self.connect() as store:
+                store.sql.reuse_plans()
                 yield store
         else:
             with (

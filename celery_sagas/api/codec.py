@@ -15,6 +15,7 @@ from celery_sagas.api.limits import MAX_DEPTH, check_size
 from celery_sagas.api.places import place_of
 
 JSON = "application/json"
+_SHAPES = f'"{results.SHAPES}"'.encode()
 _REPLACEMENT = "\ufffd".encode()
 
 STORED_CONFIG = ConfigDict(
@@ -73,7 +74,7 @@ def is_plain(cls: type[BaseModel]) -> bool:
 
 def load(cls: type[_M], body: bytes) -> _M:
     try:
-        if hasattr(cls, "__is_result__") and (restored := _restored(cls, body)) is not None:
+        if _SHAPES in body and (restored := _restored(cls, body)) is not None:
             return restored
         try:
             return cls.model_validate_json(body, by_name=True)
@@ -104,7 +105,7 @@ def plain_json(value: Any) -> bytes:
 
 def _restored(cls: type[_M], body: bytes) -> _M | None:
     """A task's outcome, if its result had bytes or containers that JSON lacks."""
-    data = parse(cls.__name__, body) if f'"{results.SHAPES}"'.encode() in body else None
+    data = parse(cls.__name__, body) if hasattr(cls, "__is_result__") else None
     if not (isinstance(data, dict) and results.SHAPES in data and "result" in data):
         return None
     shapes = data.pop(results.SHAPES)
@@ -188,9 +189,9 @@ def _unwritable(model: BaseModel) -> list[object]:
 
 def write(model: BaseModel) -> bytes:
     """The model's JSON, unchecked."""
-    serializer = model.__pydantic_serializer__
+    serializer = type(model).__pydantic_serializer__
     try:
-        body = serializer.to_json(model, **_WRITING)
+        body = serializer.to_json(model, round_trip=True, by_alias=False, warnings=False)
         if body.isascii() or _REPLACEMENT not in body:
             return body
     except PydanticSerializationError as error:

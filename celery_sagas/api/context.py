@@ -136,7 +136,7 @@ class Context:
         due = Cron.checked(cron, zone, once) or once
         if due is None:
             raise InvalidArgument("request_timeout needs to know when: give at=, delay= or cron=.")
-        return timeouts.request(message, due, name, self._attempt.sender().headers(None))
+        return timeouts.request(message, due, name, self._attempt.passed_headers())
 
     def find_timeouts(self, cls: type[Message] | None = None) -> list[Timeout]:
         """This saga's pending timeouts, soonest first, with this handler's own changes."""

@@ -46,6 +46,9 @@ class SagaDefinition:
         for name, member in _members(cls).items():
             for mark in marks(member):
                 self._add(f"{cls.__name__}.{name}", member, mark)
+        self._timeout_classes = {
+            name: each for each in reversed(self.timeout_handlers) for name in each.__stored_names__
+        }
         # The lookups that messages are sent by.
         self.sent_by = {each.mark.by for each in self.handlers.values() if each.mark.by}
         if not any(handler.mark.role == "starts" for handler in self.handlers.values()):
@@ -61,7 +64,7 @@ class SagaDefinition:
         return _nearest(self.not_found_handlers, cls)
 
     def timeout_class(self, name: str) -> type[Message] | None:
-        return next((cls for cls in self.timeout_handlers if name in cls.__stored_names__), None)
+        return self._timeout_classes.get(name)
 
     def check_timeout(self, message: Message) -> None:
         if type(message) not in self.timeout_handlers:
@@ -93,19 +96,20 @@ class SagaDefinition:
                 return Handler(label, function, Mark("handles")), taken
         raise InvalidArgument(f"{label} is used as {option}, so it must take {expected.__name__}.")
 
-    def correlate(self, handler: Handler, message: Message, headers: Mapping[str, str]) -> Saga:
-        """A new state, holding the key that the message is for."""
+    def correlate(
+        self, handler: Handler, message: Message, headers: Mapping[str, str]
+    ) -> tuple[str, Saga]:
+        """The key that the message is for, and a new state that holds it."""
         assert handler.find_key is not None
         try:
             saga = keys.blank(self.cls, handler.find_key(message, headers))
-            keys.key_of(saga)
+            return keys.key_of(saga), saga
         except Exception as error:
             fields = ", ".join(f'"{field}"' for field in self.cls.__key_fields__)
             cause = error if isinstance(error, InvalidArgument) else repr(error)
             raise Unrecoverable(
                 f"{type(message).__name__} gives {handler.label} no usable key {fields}: {cause}"
             ) from error
-        return saga
 
     def value_in(self, handler: Handler, message: Message, headers: Mapping[str, str]) -> str:
         """What the message looks its sagas up by."""

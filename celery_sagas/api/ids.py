@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from datetime import datetime, timezone
+from functools import lru_cache
 
 _counter = itertools.count()
 
@@ -15,10 +16,8 @@ def new_id() -> str:
     for the same instant fire in the order of the requests.
     """
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
-    fraction = nanoseconds * 4096 // 1_000_000
-    clock = f"{milliseconds:012x}"
-    sequence = 0x8000 | next(_counter) & 0x3FFF
-    return f"{clock[:8]}-{clock[8:]}-7{fraction:03x}-{sequence:04x}-{os.urandom(6).hex()}"
+    middle = (0x7000 | nanoseconds * 4096 // 1_000_000) << 16 | 0x8000 | next(_counter) & 0x3FFF
+    return f"{_clock(milliseconds)}-{middle.to_bytes(4, 'big').hex('-', 2)}-{os.urandom(6).hex()}"
 
 
 def time_of(id: str) -> datetime:
@@ -28,5 +27,10 @@ def time_of(id: str) -> datetime:
 
 def first_id_at(moment: datetime) -> str:
     """A text that sorts before the ids made from then on, and after the earlier ones."""
-    clock = f"{max(int(moment.timestamp() * 1000), 0):012x}"
+    return _clock(max(int(moment.timestamp() * 1000), 0))
+
+
+@lru_cache(maxsize=1)
+def _clock(milliseconds: int) -> str:
+    clock = f"{milliseconds:012x}"
     return f"{clock[:8]}-{clock[8:]}"

@@ -29,9 +29,10 @@ def blank(cls: type[Saga], values: Sequence[object]) -> Saga:
     fields = cls.__key_fields__
     if len(values) != len(fields):
         raise InvalidArgument(f"the key of {cls.__name__} needs one value for each of {fields}")
-    given = dict(zip(fields, values, strict=True))
-    for field, value in given.items():
-        if value is None:
+    given = {}
+    for place, field in enumerate(fields):
+        given[field] = values[place]
+        if given[field] is None:
             raise InvalidArgument(f'there is no value for "{field}"')
     try:
         return cls.model_validate(given, by_name=True, strict=False)
@@ -52,7 +53,9 @@ def join_key(parts: Sequence[str]) -> str:
 
 
 def key_part(value: object) -> str:
-    if type(value) is not str and isinstance(value, Enum):
+    if type(value) is str:
+        return value
+    if isinstance(value, Enum):
         value = value.value
     if isinstance(value, str):
         return value

@@ -16,6 +16,7 @@ MAX_DEPTH = 200
 # Databases cannot hold NUL or half a surrogate pair. U+FFFF, a non-character, escapes them.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff\uffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{4})")
+_SURELY_FITS = MAX_NAME // len("\uffff0000")
 _ENDPOINT = re.compile(rf"[^\s,]([^,]{{0,{MAX_ENDPOINT - 2}}}[^\s,])?")
 
 
@@ -36,7 +37,7 @@ def check_name(what: str, value: object) -> str:
     """A key, id or name that fits its column."""
     if not isinstance(value, str):
         raise InvalidArgument(f"{what} must be a string, not {type(value).__name__}.")
-    if len(value) > MAX_NAME or len(escape(value)) > MAX_NAME:
+    if len(value) > _SURELY_FITS and (len(value) > MAX_NAME or len(escape(value)) > MAX_NAME):
         raise InvalidArgument(
             f"{what} is too long: it has {len(value)} characters, and the limit is {MAX_NAME}."
         )

@@ -21,7 +21,7 @@ from celery_sagas.core.effects import Finish, Record
 from celery_sagas.core.ports import Guard
 from celery_sagas.core.route import Input, Routed
 from celery_sagas.core.rows import Address, Cause, but
-from celery_sagas.core.sender import Sender
+from celery_sagas.core.sender import Sender, passed_on
 
 logger = logging.getLogger("celery_sagas")
 
@@ -133,28 +133,28 @@ class Attempt:
         # How many sagas the row has been put aside for.
         self.shares = 0
         self._first_effect = len(draft.effects)
-        self.row = routed.row
+        self.row = row = routed.row
         self.now = draft.now
-        self.message_id = routed.row.message_id
-        self.headers: Mapping[str, str] = MappingProxyType(routed.row.headers)
+        self.message_id = row.message_id
+        self.headers: Mapping[str, str] = MappingProxyType(row.headers)
+        failed = row.type == "TaskFailed" and row.kind == "outcome"
+        why = reports.failure_summary(row.body) if failed else None
+        self.cause = Cause(row.type, row.message_id, None, why)
         self.timeout: Timeout | None = None
         self.running: SagaScope | None = None
         self.context = Context(self)
         self._session: Any = None
         self._over = False
 
-    @property
-    def cause(self) -> Cause:
-        row = self.row
-        why = (
-            reports.failure_summary(row.body)
-            if row.type == "TaskFailed" and row.kind == "outcome"
-            else None
-        )
-        return Cause(row.type, row.message_id, None, why, self.timeout is not None)
+    def fires(self, timeout: Timeout) -> None:
+        self.timeout, self.cause = timeout, Cause(self.row.type, self.message_id, None, None, True)
 
     def run(self, message: Message, receivers: Callable[[Context], None]) -> None:
         """Run a message's receivers inside the middleware."""
+        if not self.draft.setup.registry.middleware:
+            receivers(self.context)
+            self.draft.report()
+            return
         outcomes: list[Exception | None] = []
 
         def innermost() -> None:
@@ -226,6 +226,10 @@ class Attempt:
         saga = self.running
         origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id} if saga else {}
         return Sender(self.draft.setup, self.draft.add, self.headers, origin)
+
+    def passed_headers(self) -> dict[str, str]:
+        """Those that go on to whatever this message causes."""
+        return passed_on(self.draft.setup, self.headers)
 
     def session(self) -> Any:
         self._check_not_over()

@@ -85,7 +85,7 @@ class Draft:
     def moment(self) -> Moment:
         return self.loaded.moment or Moment(self.reader.now(), time.monotonic())
 
-    @property
+    @cached_property
     def now(self) -> datetime:
         return self.moment.now
 
@@ -125,9 +125,7 @@ class Draft:
         while self._reported < len(self.effects):
             effect = self.effects[self._reported]
             self._reported += 1
-            if isinstance(effect, fx.SetTimeout) or (
-                isinstance(effect, fx.Record) and effect.reported
-            ):
+            if type(effect) is fx.SetTimeout or (type(effect) is fx.Record and effect.reported):
                 self.setup.listener.changing(effect.change, self)
 
     def lock(self, addresses: Iterable[Address]) -> None:

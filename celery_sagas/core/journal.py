@@ -1,6 +1,5 @@
 """A saga's story: one entry for each input, failure and operator's act, with what it caused."""
 
-from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -33,22 +32,8 @@ def note(
     **details: Any,
 ) -> None:
     """Add one entry. It is about the key's present instance, unless it names another."""
-    saga = draft.sagas.get(address) or next(iter(draft.reader.read_sagas([address])), None)
-    own = saga.id if saga and saga.status != "new" else None
-    details |= {"actor": cause.actor, "reason": cause.reason}
-    details = {name: value for name, value in details.items() if value}
-    body = body if body is not None and is_full(draft, address.saga_type) else None
-    what = cause.type, cause.message_id, body, details
-    row = JournalRow(event, draft.now, address.saga_type, address.key, saga_id or own, *what)
-    if not (saga and saga.status in ("live", "aborting") and row.saga_id == own):
-        definition, retention = (
-            draft.setup.registry.saga(address.saga_type),
-            draft.setup.settings.retention,
-        )
-        row.expires_at = draft.now + timedelta(
-            seconds=(definition and definition.retention) or retention
-        )
-    draft.add(fx.Note(row))
+    kept = body if body is not None and is_full(draft, address.saga_type) else None
+    _add(draft, address, event, cause, saga_id, kept, {k: v for k, v in details.items() if v})
 
 
 def note_step(
@@ -61,44 +46,36 @@ def note_step(
     row: MessageRow | None = None,
 ) -> None:
     """Tell of the effects from ``since`` on, which an input's row or an operator has caused."""
-    details: dict[str, Any] = {}
     effects, ending, state = draft.effects[since:], None, None
     for effect in effects:
-        kind = type(effect)
-        if kind is fx.Record or kind is fx.SetTimeout:
-            change = effect.change  # type: ignore[attr-defined]
-            event = change.event if event == "handled" and change.event in _NAMED else event
-        elif isinstance(effect, fx.Post) and effect.row.held:
-            event = "held"
-        elif isinstance(effect, fx.Save):
+        if type(effect) is fx.Record or type(effect) is fx.SetTimeout:
+            if event == "handled" and effect.change.event in _NAMED:
+                event = effect.change.event
+        elif type(effect) is fx.Save:
             state = effect.state
-        elif isinstance(effect, fx.Abort):
-            ending, cause = "aborting", cause._replace(reason=effect.why or cause.reason)
-        elif isinstance(effect, fx.Complete):
+        elif type(effect) is fx.Complete:
             ending = effect.ending
-    full = is_full(draft, address.saga_type)
-    if caused := list(_caused(draft, effects, row)):
-        more = [{"effect": "more", "count": len(caused) - MOST_EFFECTS}]
-        details["effects"] = caused[:MOST_EFFECTS] + more * (len(caused) > MOST_EFFECTS)
-    if full and state is not None:
-        saga = draft.setup.registry.saga(address.saga_type)
-        details["changes"] = _changes(before.state, state, saga.cls.__unjournaled__ if saga else ())
+        elif type(effect) is fx.Post and effect.row.held:
+            event = "held"
+        elif type(effect) is fx.Abort:
+            ending, cause = "aborting", cause._replace(reason=effect.why or cause.reason)
+    details: dict[str, Any] = {}
+    full, caused = is_full(draft, address.saga_type), _caused(draft, effects, row)
+    if len(caused) > MOST_EFFECTS:
+        caused[MOST_EFFECTS:] = [{"effect": "more", "count": len(caused) - MOST_EFFECTS}]
+    if caused:
+        details["effects"] = caused
+    if full and state is not None and (changes := _changes(draft, before, state)):
+        details["changes"] = changes
     if row and row.kind == "outcome":
         details |= _outcome(row, full)
-    saga_id, body = row.saga_id if row else None, row.body if row and event != "held" else None
+    saga_id, body = row.saga_id if row else None, row.body if row and full else None
+    body = None if event == "held" else body
     if ending and event not in ("handled", "aborting", ending):
-        note(
-            draft,
-            address,
-            event,
-            cause._replace(reason=None),
-            saga_id=saga_id,
-            body=body,
-            **details,
-        )
-        note(draft, address, ending, cause)
+        _add(draft, address, event, Cause(*cause[:3]), saga_id, body, details)
+        _add(draft, address, ending, cause, None, None, {})
     else:
-        note(draft, address, ending or event, cause, saga_id=saga_id, body=body, **details)
+        _add(draft, address, ending or event, cause, saga_id, body, details)
 
 
 def error_line(draft: Draft, saga_type: str, error: str) -> str:
@@ -107,33 +84,61 @@ def error_line(draft: Draft, saga_type: str, error: str) -> str:
     return line if is_full(draft, saga_type) else line.partition(": ")[0]
 
 
-def _caused(
-    draft: Draft, effects: Sequence[fx.Effect], row: MessageRow | None
-) -> Iterator[dict[str, Any]]:
+def _add(
+    draft: Draft,
+    address: Address,
+    event: str,
+    cause: Cause,
+    saga_id: str | None,
+    body: bytes | None,
+    details: dict[str, Any],
+) -> None:
+    saga = draft.sagas.get(address) or next(iter(draft.reader.read_sagas([address])), None)
+    own = saga.id if saga and saga.status != "new" else None
+    (saga_type, key), (type_name, message_id, actor, reason, _) = address, cause
+    if actor:
+        details["actor"] = actor
+    if reason:
+        details["reason"] = reason
+    row = JournalRow(
+        event, draft.now, saga_type, key, saga_id or own, type_name, message_id, body, details
+    )
+    if not (saga and saga.status in ("live", "aborting") and row.saga_id == own):
+        definition = draft.setup.registry.saga(saga_type)
+        retention = (definition and definition.retention) or draft.setup.settings.retention
+        row.expires_at = draft.now + timedelta(0, retention)
+    draft.add(fx.Note(row))
+
+
+def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> list[dict[str, Any]]:
+    found = []
     called: set[str] = set()
     if row and row.type == reports.CHILD_STARTED:
-        yield _relative("child", codec.parse(row.type, row.body)["child"])
+        found.append(_relative("child", codec.parse(row.type, row.body)["child"]))
     for effect in effects:
-        if isinstance(effect, fx.SetTimeout):
-            change = effect.change
-            if change.event != "triggered":
-                what = {"effect": f"timeout {change.event}", "type": change.type}
-                yield what | {"id": change.timeout_id, "due_at": str(change.due_at)}
-        elif isinstance(effect, fx.Start) and "parent" in effect.meta:
-            yield _relative("parent", effect.meta["parent"])
-        elif isinstance(effect, fx.Sent):
+        if type(effect) is fx.SetTimeout and (change := effect.change).event != "triggered":
+            what = _effect(f"timeout {change.event}", change.type, change.timeout_id)
+            found.append(what | {"due_at": str(change.due_at)})
+        elif type(effect) is fx.Start and "parent" in effect.meta:
+            found.append(_relative("parent", effect.meta["parent"]))
+        elif type(effect) is fx.Sent:
             how = "sent" if effect.endpoints else "published to nobody"
-            yield {"effect": how, "type": effect.type, "id": effect.message_id}
-        elif isinstance(effect, fx.Publish) and effect.row.kind == "task":
-            yield {"effect": "enqueued", "type": effect.row.type, "id": effect.row.message_id}
-        elif isinstance(effect, fx.StartJob) and effect.job.call_id is None:
-            yield {"effect": "enqueued", "type": effect.job.type, "id": effect.job.id}
-        elif isinstance(effect, fx.SaveCall):
+            found.append(_effect(how, effect.type, effect.message_id))
+        elif type(effect) is fx.Publish and effect.row.kind == "task":
+            found.append(_effect("enqueued", effect.row.type, effect.row.message_id))
+        elif type(effect) is fx.StartJob and effect.job.call_id is None:
+            found.append(_effect("enqueued", effect.job.type, effect.job.id))
+        elif type(effect) is fx.SaveCall:
             call = effect.row
             if call.since is draft.now and call.id not in called:
                 called.add(call.id)
                 how = "undo called" if call.status == "undoing" else "called"
-                yield {"effect": how, "type": call.task, "id": call.id}
+                found.append(_effect(how, call.task, call.id))
+    return found
+
+
+def _effect(how: str, type_name: str | None, id: str | None) -> dict[str, Any]:
+    return {"effect": how, "type": type_name, "id": id}
 
 
 def _relative(role: str, saga: dict[str, Any]) -> dict[str, Any]:
@@ -142,8 +147,10 @@ def _relative(role: str, saga: dict[str, Any]) -> dict[str, Any]:
     return {"effect": role, "type": saga["saga_type"], **where}
 
 
-def _changes(before: bytes | None, after: bytes, left_out: Sequence[str]) -> dict[str, Any]:
-    old = codec.parse("The state", before) if before else {}
+def _changes(draft: Draft, before: SagaRow, after: bytes) -> dict[str, Any]:
+    saga = draft.setup.registry.saga(before.saga_type)
+    left_out = saga.cls.__unjournaled__ if saga else ()
+    old = codec.parse("The state", before.state) if before.state else {}
     new = codec.parse("The state", after)
     changed = (name for name in new if name not in old or old[name] != new[name])
     return {name: new[name] for name in changed if name not in left_out}
@@ -155,4 +162,4 @@ def _outcome(row: MessageRow, full: bool) -> dict[str, Any]:
         task, error = body["task"], str(body.get("error", "")).partition("\n")[0][:500]
     except (ValueError, LookupError, TypeError):
         return {}  # An operator has edited it.
-    return {"task": task, "error": error if full else None}
+    return {k: v for k, v in (("task", task), ("error", full and error)) if v}

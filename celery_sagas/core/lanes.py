@@ -40,7 +40,7 @@ def hint(
     routing = _fingerprint(type(message), receivers)
     try:
         found = {
-            keys.key_of(saga.correlate(handler, message, headers))
+            saga.correlate(handler, message, headers)[0]
             for saga, handler in (receivers.sagas if routing else ())
         }
     except Unrecoverable:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
-from celery_sagas.api import codec, keys, lookups
+from celery_sagas.api import codec, lookups
 from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.definition import Handler, SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
@@ -14,6 +14,8 @@ from celery_sagas.api.registry import PlainHandler, Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core.rows import Address, MessageRow, StoredMessage, Values
+
+_NO_LIMITS = HandlerLimits()
 
 
 @dataclass(slots=True)
@@ -175,8 +177,7 @@ def _for_saga(
 def correlate(
     saga: SagaDefinition, handler: Handler, message: Message, headers: Mapping[str, str]
 ) -> Received:
-    blank = saga.correlate(handler, message, headers)
-    key = keys.key_of(blank)
+    key, blank = saga.correlate(handler, message, headers)
     return Received([Address(name, key) for name in saga.names], message, saga, handler, blank)
 
 
@@ -197,11 +198,8 @@ def known(saga: SagaDefinition | None, name: str | None) -> SagaDefinition:
 
 
 def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
-    address, meta, limits = (
-        row.address,
-        row.meta,
-        (saga and saga.cls.__outcome_limits__) or HandlerLimits(),
-    )
+    address, meta = row.address, row.meta
+    limits = (saga and saga.cls.__outcome_limits__) or _NO_LIMITS
     found: Input
     if row.kind == "request" or address is None:
         due = meta["due"] and datetime.fromisoformat(meta["due"])

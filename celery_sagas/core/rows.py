@@ -16,7 +16,7 @@ _R = TypeVar("_R")
 def but(row: _R, **changes: Any) -> _R:
     """A changed copy, at a fifth of the cost of ``dataclasses.replace``."""
     copy = object.__new__(type(row))
-    copy.__dict__ = {**row.__dict__, **changes}
+    copy.__dict__ = row.__dict__ | changes
     return copy
 
 

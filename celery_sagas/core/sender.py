@@ -24,6 +24,14 @@ def is_child(captured: bytes) -> bool:
     return captured.startswith(_CHILD)
 
 
+def passed_on(setup: Setup, cause: Mapping[str, str]) -> dict[str, str]:
+    names = setup.settings.propagate_headers
+    headers = {name: cause[name] for name in names if name in cause} if cause else {}
+    for stamp in setup.registry.header_stamps:
+        stamp(headers)
+    return headers
+
+
 class Sender:
     def __init__(
         self,
@@ -42,10 +50,7 @@ class Sender:
 
     def headers(self, given: Headers) -> dict[str, str]:
         """The given headers, and those that pass from message to message."""
-        cause = self._cause or {}
-        headers = {name: cause[name] for name in self._settings.propagate_headers if name in cause}
-        for stamp in self._setup.registry.header_stamps:
-            stamp(headers)
+        headers = passed_on(self._setup, self._cause or {})
         return headers if given is None else check_headers(headers | check_headers(given))
 
     def send(
@@ -57,7 +62,9 @@ class Sender:
         message_id: str | None = None,
         expires: When | None = None,
     ) -> str:
-        return self.send_many([message], to, due, headers, [message_id], expires)[0]
+        names, body = self.encode(message)
+        sent = self._sent(names, body, headers, (self.destination(names, to),), message_id)
+        return self._post(sent, "message", message, due, expires, once=message_id is not None)
 
     def send_many(
         self,

@@ -33,6 +33,8 @@ from celery_sagas.core.rows import (
 
 LEASE = timedelta(seconds=1)
 _TRIM_EVERY = 500
+# What these do is in the draft's rows, or is not stored at all.
+_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.Carry}
 
 _Row = TypeVar("_Row", MessageRow, OutboxRow)
 
@@ -122,28 +124,36 @@ class _Fold:
         self._fired: set[str | None] = set()
 
     def take(self, effect: fx.Effect) -> None:
+        # Nearly every message has these, and each case of a match costs as much as all of them.
+        writes = self.writes
+        if type(effect) is fx.Record:
+            writes.history.append(effect.change)
+        elif type(effect) is fx.Note:
+            writes.journal.append(effect.row)
+        elif type(effect) is fx.Finish:
+            writes.finished.append(effect.row)
+        elif type(effect) is fx.SetTimeout:
+            writes.history.append(change := effect.change)
+            self._stored.setdefault(str(change.timeout_id), effect.before)
+            if change.event == "triggered":
+                self._fired.add(change.trigger_id)
+        elif type(effect) is fx.EndTimeouts:
+            writes.ended.append(effect.saga_id)
+        elif type(effect) is fx.Start or type(effect) is fx.Open:
+            self._open(effect.address)
+        elif type(effect) is fx.Complete:
+            if effect.ending != "completed":
+                self._open(effect.address)
+        elif type(effect) not in _NOT_WRITTEN:
+            self._take_rarer(effect)
+
+    def _open(self, address: Address) -> None:
+        for name in self._draft.setup.registry.saga_names(address.saga_type):
+            self.writes.opened.add(Address(name, address.key))
+
+    def _take_rarer(self, effect: fx.Effect) -> None:
         writes = self.writes
         match effect:
-            case fx.Record():
-                writes.history.append(effect.change)
-            case fx.Note():
-                writes.journal.append(effect.row)
-            case fx.Finish():
-                writes.finished.append(effect.row)
-            case fx.Save() | fx.Sent() | fx.AskToEnd():
-                pass
-            case fx.SetTimeout(change, before):
-                writes.history.append(change)
-                self._stored.setdefault(str(change.timeout_id), before)
-                if change.event == "triggered":
-                    self._fired.add(change.trigger_id)
-            case (
-                fx.Start(address)
-                | fx.Open(address)
-                | fx.Complete(address, "aborted" | "terminated")
-            ):
-                names = self._draft.setup.registry.saga_names(address.saga_type)
-                writes.opened.update(Address(name, address.key) for name in names)
             case fx.Post():
                 self._post(effect)
             case fx.Publish():
@@ -179,8 +189,6 @@ class _Fold:
             case fx.DropPages(saga_id):
                 writes.pages = [each for each in writes.pages if each.saga_id != saga_id]
                 writes.old_pages.add(saga_id)
-            case fx.EndTimeouts(_, saga_id):
-                writes.ended.append(saga_id)
             case fx.DropDeadline(_, message_id, _, failed):
                 writes.deadlines.append(effect)
                 writes.moot.update([message_id] if failed else [])
@@ -215,10 +223,10 @@ class _Fold:
         # A staged timeout may have failed since it was read, so it is looked for too.
         triggers = (row.trigger_id for row in old if row.status != "waiting")
         writes.moot.update(each for each in triggers if each not in self._fired)
-        ended = set(writes.ended)
+        ended, soon = set(writes.ended), draft.now + self._horizon
         for saga_id, timeouts in draft.timeouts.items():
             for row in filter(None, timeouts.values()):
-                if row.due_at <= draft.now + self._horizon and saga_id not in ended:
+                if row.due_at <= soon and saga_id not in ended:
                     row = but(row, status="staged")
                     self._post(fx.Post(row.trigger()))
                 writes.new_timeouts.append(row)

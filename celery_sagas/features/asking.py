@@ -191,6 +191,7 @@ class _Poller:
             began = time.monotonic()
             try:
                 with self._runtime.connect() as store:
+                    store.sql.reuse_plans()
                     found = {e.message_id: e for e in store.answers.get(set(waiting.values()))}
             except Exception as error:
                 logger.debug("Askers wait for the database: %s", summary(error))

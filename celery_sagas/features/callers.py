@@ -79,5 +79,6 @@ def _post_one(
         database.after_commit(session, announce)
     else:
         with runtime.connect() as store:
+            store.sql.reuse_plans()
             insert(store)
         announce()

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_sagas.api import codec, results
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.history import Event
+from celery_sagas.api.history import Change, Event
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
 from celery_sagas.core import asks, reports
@@ -107,7 +107,8 @@ class SagaEnding:
         self._draft.add(Complete(self._address, ending))
 
     def _record(self, event: Event, reported: bool) -> None:
-        change = self._draft.change(event, self._address)
+        saga = self._draft.sagas[self._address]
+        change = Change(event, self._draft.now, saga.saga_type, saga.key, saga.id)
         change.type, change.message_id, change.actor, change.reason, _ = self._cause
         self._draft.add(Record(change, reported))
 

@@ -21,6 +21,8 @@ from celery_sagas.core.effects import Effect, EndTimeouts, Record, SetTimeout
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, TimeoutRow, but
 
+_ONCE = {"cron": None, "zone": None, "occurs_at": None}
+
 
 class SagaTimeouts:
     """The timeouts of one locked saga. ``cause`` is the id of the message being handled."""
@@ -35,7 +37,7 @@ class SagaTimeouts:
         self, message: Message, due: When | Cron, name: str | None, headers: dict[str, str]
     ) -> Timeout:
         draft, (type_name, payload, copy) = self._draft, self._capture(message)
-        rule: dict[str, Any] = {"cron": None, "zone": None, "occurs_at": None}
+        rule: dict[str, Any] = _ONCE
         pending = None if name is None else self.get(self._target(None, name))
         if name is None and isinstance(due, Cron):
             # A handler that asks for its own rule again would double the timeouts each time.
@@ -59,9 +61,9 @@ class SagaTimeouts:
         saga = draft.sagas[self._address]
         due_at = draft.setup.settings.due(type_name, when, draft.now)
         content = type_name, payload, codec.JSON, headers
-        row = TimeoutRow(
-            new_id(), saga.saga_type, saga.key, saga.id, name, *content, 1, new_id(), due_at, **rule
-        )
+        owner = saga.saga_type, saga.key, saga.id
+        row = TimeoutRow(new_id(), *owner, name, *content, 1, new_id(), due_at)
+        row = row if rule is _ONCE else but(row, **rule)
         self._set("requested", None, row)
         return self._view(row, copy)
 
@@ -140,10 +142,9 @@ class SagaTimeouts:
         return saga.timeout_count > 0
 
     def _is_own(self, effect: Effect) -> bool:
-        if not isinstance(effect, SetTimeout | Record):
-            return False
-        change = effect.change
-        return (change.saga_type, change.key) == self._address
+        if type(effect) is SetTimeout or type(effect) is Record:
+            return (effect.change.saga_type, effect.change.key) == self._address
+        return False
 
     def _move(
         self, old: TimeoutRow, request: ChangeRequest, headers: dict[str, str], **rule: Any
@@ -227,23 +228,26 @@ def view(
     definition: SagaDefinition | None,
     message: Message | None = None,
 ) -> Timeout:
-    return Timeout(
-        row.id,
-        row.version,
-        row.due_at,
-        row.name,
-        row.type,
-        _decoded(row, definition) if message is None else message,
-        row.payload,
-        row.content_type,
-        row.saga_type,
-        row.saga_id,
-        row.key,
-        now - row.due_at >= OVERDUE_AFTER,
-        row.status == "failed",
-        row.cron,
-        row.zone,
+    # A frozen class's own constructor takes five times as long, and most callers drop the result.
+    timeout = object.__new__(Timeout)
+    vars(timeout).update(
+        id=row.id,
+        version=row.version,
+        due_at=row.due_at,
+        name=row.name,
+        type=row.type,
+        message=_decoded(row, definition) if message is None else message,
+        payload=row.payload,
+        content_type=row.content_type,
+        saga_type=row.saga_type,
+        saga_id=row.saga_id,
+        key=row.key,
+        overdue=now - row.due_at >= OVERDUE_AFTER,
+        failed=row.status == "failed",
+        cron=row.cron,
+        zone=row.zone,
     )
+    return timeout
 
 
 def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | None:

@@ -151,7 +151,7 @@ class ClassSagas:
                 f'class was renamed, give it aliases=["{timeout.type}"].'
             )
         message, handler = decode(cls, row.body), saga.timeout_handlers[cls]
-        attempt.timeout = view(timeout, draft.now, saga, message)
+        attempt.fires(view(timeout, draft.now, saga, message))
         # Middleware may skip the handler, and the timeout is spent all the same.
         timeouts.fire(timeout)
         attempt.run(message, lambda _: self._run(attempt, input.address, handler, message))

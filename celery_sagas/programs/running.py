@@ -4,7 +4,7 @@ from typing import Any
 
 from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.history import Event
+from celery_sagas.api.history import Change, Event
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Ending, ReplyTo, Signature
 from celery_sagas.core.decide import Attempt
@@ -68,15 +68,19 @@ class RunningSaga:
 
     def ending(self) -> AskToEnd | None:
         """What the handler last asked for, outside any savepoint that it rolled back."""
-        own = reversed(self._attempt.draft.effects[self._start :])
-        return next((effect for effect in own if isinstance(effect, AskToEnd)), None)
+        for effect in reversed(self._attempt.draft.effects[self._start :]):
+            if type(effect) is AskToEnd:
+                return effect
+        return None
 
     def finish(self, asked: AskToEnd) -> None:
-        cause = self._attempt.cause._replace(reason=asked.why) if asked.why else self._attempt.cause
+        cause = self._attempt.cause
+        cause = cause._replace(reason=asked.why) if asked.why else cause
         ending = endings.SagaEnding(self._attempt.draft, self._address, cause, self._start)
         (ending.complete if asked.ending == "complete" else ending.abort)(asked.given)
 
     def _record(self, event: Event) -> Record:
-        change = self._attempt.draft.change(event, self._address)
-        change.type, change.message_id, _, change.reason, _ = self._attempt.cause
+        cause, now = self._attempt.cause, self._attempt.now
+        change = Change(event, now, self.saga_type, self.key, self.id, cause.type, cause.message_id)
+        change.reason = cause.reason
         return Record(change)

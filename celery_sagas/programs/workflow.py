@@ -198,7 +198,7 @@ class _Turn:
 
     def set_timeout(self, wait: Wait[Any], name: str | None) -> str:
         payload = Sleep() if wait.kind == "sleep" else ReceiveTimeout()
-        headers = self._attempt.sender().headers(None)
+        headers = self._attempt.passed_headers()
         return self._saga.timeouts.request(payload, wait.given["due"], name, headers).id
 
     def step(self, wait: Wait[Any]) -> tuple[Any, Exception | None]:

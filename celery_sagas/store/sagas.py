@@ -1,6 +1,7 @@
 """Saga rows. The row for a key is also its lock."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -15,6 +16,7 @@ _UNIQUE = ("endpoint", "key", "saga_type")
 _SELECT = sa.select(*columns_of(sagas, SagaRow))
 _THESE = (_s.endpoint == ENDPOINT, among(_s.key, "keys"), _s.saga_type == sa.bindparam("name"))
 _READ = using(_SELECT.where(*_THESE), sagas)
+_READ_STARTED = _READ.where(_s.status != "new")
 _READ_LATEST = _READ.with_for_update()
 _READ_FREE = _READ.with_for_update(skip_locked=True)
 _DELETE = delete_using(sagas).where(*_THESE)
@@ -25,14 +27,30 @@ _BY_ID = using(
 )
 
 
+@dataclass
+class _Lock:
+    saga_type: str
+    key: str
+    id: str
+    status: str
+    meta: dict[str, object]
+
+
+def _locked(locks: list[_Lock], found: list[Rows]) -> Iterator[SagaRow]:
+    """A generator, so that the statements can share a round trip with later ones."""
+    stored = {(row.saga_type, row.key): row for each in found for row in rows_as(SagaRow, each)}
+    for lock in locks:
+        yield stored.get((lock.saga_type, lock.key)) or SagaRow(lock.saga_type, lock.key, lock.id)
+
+
 class SagaRows(Part):
     def lock(self, addresses: Collection[Address]) -> Iterator[SagaRow]:
         """Lock and read each key's row. A key that had none gets one with the status "new"."""
         # One order everywhere, so that two batches cannot deadlock on their sagas.
-        rows = [SagaRow(saga_type, key, new_id()) for saga_type, key in sorted(addresses)]
-        self._sql.insert(sagas, rows, "lock", _UNIQUE)
-        found = self._ask(_READ_LATEST if self._sql.reads_snapshots else _READ, addresses)
-        return (row for each in found for row in rows_as(SagaRow, each))
+        locks = [_Lock(saga_type, key, new_id(), "new", {}) for saga_type, key in sorted(addresses)]
+        self._sql.insert(sagas, locks, "lock", _UNIQUE)
+        found = self._ask(_READ_LATEST if self._sql.reads_snapshots else _READ_STARTED, addresses)
+        return _locked(locks, found)
 
     def read(self, addresses: Collection[Address]) -> list[SagaRow]:
         return [row for each in self._ask(_READ, addresses) for row in rows_as(SagaRow, each)]

@@ -11,6 +11,7 @@ from sqlalchemy.sql.visitors import InternalTraversal
 from sqlalchemy.types import NullType, TypeDecorator
 
 from celery_sagas.api.limits import escape
+from celery_sagas.store.arrays import array_text
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.tables import PREFIX, metadata
 
@@ -93,11 +94,7 @@ class _Array(TypeDecorator[list[Any]]):
     def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> Any:
         if dialect.driver == "asyncpg":
             return [escape(each) if isinstance(each, str) else each for each in value or ()]
-        # PostgreSQL's text form of an array, which psycopg is several times slower to produce.
-        if value and type(value[0]) is int:
-            return "{" + ",".join(map(str, value)) + "}"
-        items = [each.replace("\\", "\\\\").replace('"', '\\"') for each in value or ()]
-        return escape('{"' + '","'.join(items) + '"}') if value else "{}"
+        return array_text(value or ())
 
 
 @compiles(among)

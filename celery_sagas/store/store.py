@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from typing import Generic, TypeVar
 
 import sqlalchemy as sa
 
@@ -21,7 +22,7 @@ from celery_sagas.core.rows import (
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.answers import Answers
 from celery_sagas.store.calls import Calls
-from celery_sagas.store.dialects.base import Sql, rows_as
+from celery_sagas.store.dialects.base import Part, Sql, rows_as
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
 from celery_sagas.store.jobs import Jobs
@@ -39,30 +40,46 @@ from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.timeouts import Timeouts
 from celery_sagas.store.upkeep import Upkeep
 
+_P = TypeVar("_P", bound=Part)
 _MOST_RELEASED = 100
 _HERE_AND_NOW = sa.select(NOW, SESSION_ID)
 
 
+class _Own(Generic[_P]):
+    """A part of the store, made when it is first used. Most stores use only one."""
+
+    def __init__(self, kind: type[_P]) -> None:
+        self._kind = kind
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, store: "Store", _: type) -> _P:
+        setattr(store, self._name, part := self._kind(store.sql))
+        return part
+
+
 class Store:
+    messages = _Own(Messages)
+    failed = _Own(Failed)
+    order = _Own(Order)
+    sagas = _Own(SagaRows)
+    timeouts = _Own(Timeouts)
+    history = _Own(History)
+    outbox = _Own(Outbox)
+    calls = _Own(Calls)
+    journal = _Own(Journal)
+    answers = _Own(Answers)
+    lookups = _Own(Lookups)
+    schedules = _Own(Schedules)
+    _pages = _Own(Pages)
+    jobs = _Own(Jobs)
+    registers = _Own(Registers)
+    slow = _Own(Slow)
+    upkeep = _Own(Upkeep)
+
     def __init__(self, sql: Sql) -> None:
         self.sql = sql
-        self.messages = Messages(sql)
-        self.failed = Failed(sql)
-        self.order = Order(sql)
-        self.sagas = SagaRows(sql)
-        self.timeouts = Timeouts(sql)
-        self.history = History(sql)
-        self.outbox = Outbox(sql)
-        self.calls = Calls(sql)
-        self.journal = Journal(sql)
-        self.answers = Answers(sql)
-        self.lookups = Lookups(sql)
-        self.schedules = Schedules(sql)
-        self._pages = Pages(sql)
-        self.jobs = Jobs(sql)
-        self.registers = Registers(sql)
-        self.slow = Slow(sql)
-        self.upkeep = Upkeep(sql)
         # The server's number for this connection, once ``load`` has asked.
         self.session_id = 0
 
@@ -71,6 +88,7 @@ class Store:
 
         Later statements give up on a lock after ``wait`` seconds.
         """
+        self.sql.reuse_plans()
         inputs = [each for routed in batch for each in routed.inputs]
         timeout_ids = [each.timeout_id for each in inputs if isinstance(each, Fired)]
         mine = self.messages.lock_mine(token, seqs)

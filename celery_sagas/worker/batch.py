@@ -85,12 +85,13 @@ class Batch:
         # If another worker took one of our rows, a timeout or ordered row could overtake it.
         ours = [each for each in mine if len(mine) == len(self._rows) or not each.waits_for_older]
         last = {address: each for each in ours for address in each.addresses}
+        longest = max(_LONG_BATCH, 2 * self.overhead)
         done: set[int] = set()
         stopped: set[Address] = set()
         guard = Guard(self._runtime.database, store.sql)
         with guard.following(draft):
             for each in ours:
-                if self.seconds > max(_LONG_BATCH, 2 * self.overhead):
+                if self.seconds > longest:
                     break
                 done.add(each.row.seq)
                 waits = each.waits_for_older
@@ -109,7 +110,8 @@ class Batch:
 
     def _attempt(self, attempt: Attempt, store: Store, guard: Guard) -> None:
         routed, watch, began = attempt.routed, self._watch, self._runtime.stopwatch()
-        seconds = min((each.seconds for each in routed.limits if each.seconds), default=None)
+        limits = [each.seconds for each in routed.limits if each.seconds]
+        seconds = min(limits) if limits else None
         guard.begin(len(attempt.draft.effects))
         try:
             work = partial(decide, attempt, program_for)

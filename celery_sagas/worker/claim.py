@@ -84,7 +84,7 @@ class Claim:
     def _run(self, group: Group) -> list[Group]:
         """Try the rows in one transaction. Returns the groups that remain to be run."""
         rows, again = self._route(group)
-        busy = [each for each in rows if self._shared.busy.any_of(each.addresses)]
+        busy = self._shared.busy.among(rows)
         self.held.step_back(busy, "Its saga is locked.")
         # These cost no handler time, so claims grow until they are past a busy saga's backlog.
         self._pace.learn(len(busy), 0)

@@ -1,7 +1,10 @@
 """What a woken worker does: claim ready rows and handle them, for a short while."""
 
+import gc
 import logging
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from celery_sagas.api.ids import new_id
@@ -23,6 +26,23 @@ _TURN_SECONDS = 0.5
 _FAIR_SECONDS = 0.16
 _PATIENCE = timedelta(seconds=0.05)
 _PULLS = 2
+# More objects than a full batch of small messages keeps.
+_YOUNG_OBJECTS = 50_000
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A batch's objects all live until its commit. Collecting garbage meanwhile frees none of them,
+    but counts them as old, which brings on a walk of the whole process every few batches.
+    """
+    young, *older = gc.get_threshold()
+    if raises := 0 < young < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS, *older)
+    try:
+        yield
+    finally:
+        if raises:
+            gc.set_threshold(young, *older)
 
 
 class Loop:
@@ -80,7 +100,8 @@ class Loop:
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
         """Returns whether that left more to do."""
         crash.reach("claimed", rows)
-        claim.run(rows)
+        with _collecting_seldom():
+            claim.run(rows)
         held, self._spent = claim.held, self._spent or claim.spent
         if held.freed or held.handed_back:
             self._floor.drop()

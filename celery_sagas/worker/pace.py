@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.route import Routed
 from celery_sagas.core.rows import Address
 from celery_sagas.core.writes import LEASE
 from celery_sagas.store.dialects.base import OldTransaction, Rows, Sql
@@ -65,9 +66,10 @@ class BusySagas:
         still = {address: until for address, until in self._until.items() if until > now}
         self._until = still | dict.fromkeys(addresses, now + _BUSY_SECONDS)
 
-    def any_of(self, addresses: Iterable[Address]) -> bool:
-        until = self._until
-        return bool(until) and any(until.get(each, 0) > self._stopwatch() for each in addresses)
+    def among(self, rows: Iterable[Routed]) -> list[Routed]:
+        now = self._stopwatch()
+        busy = {address for address, until in self._until.items() if until > now}
+        return [each for each in rows if not busy.isdisjoint(each.addresses)] if busy else []
 
 
 class Floor:

@@ -129,9 +129,18 @@ class Sql(ABC):
         """Insert dataclass objects, in order. Their fields are the columns to fill."""
         if rows:
             self.flush()
-            statement = _insert(type(self), table, fields_of(type(rows[0])), on_conflict, unique)
+            statement = self.inserting(table, fields_of(type(rows[0])), on_conflict, unique)
             values = [{**vars(row), "endpoint": self.endpoint} for row in rows]
             self.connection.execute(statement, values, execution_options=self._options)
+
+    @classmethod
+    @cache
+    def inserting(
+        cls, table: sa.Table, columns: tuple[str, ...], how: OnConflict, unique: tuple[str, ...]
+    ) -> sa.Executable:
+        if how == "fail":
+            return sa.insert(table).inline()
+        return cls.upsert(table, unique, columns if how == "replace" else ()).inline()
 
     def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
         """Insert the rows that are not there, and give their values of one column."""
@@ -160,6 +169,9 @@ class Sql(ABC):
     def for_queue(self, idle: float) -> AbstractContextManager[None]:
         """Suit a connection from ``Database.connect`` to claiming and to looking for work."""
         return nullcontext()
+
+    def reuse_plans(self) -> None:
+        """The statements from here on recur, and each finds its rows through one index."""
 
     def prefer_indexes(self) -> None:
         """For the rest of a transaction of our own that runs no handler."""
@@ -298,16 +310,3 @@ def on_conflict_update(insert: Any, unique: Sequence[str], changed: Sequence[str
         index_elements=unique, set_=values, where=None if changed else sa.false()
     )
     return statement
-
-
-@cache
-def _insert(
-    dialect: type[Sql],
-    table: sa.Table,
-    columns: tuple[str, ...],
-    on_conflict: OnConflict,
-    unique: tuple[str, ...],
-) -> sa.Insert:
-    if on_conflict == "fail":
-        return sa.insert(table).inline()
-    return dialect.upsert(table, unique, columns if on_conflict == "replace" else ()).inline()

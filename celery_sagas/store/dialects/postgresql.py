@@ -8,13 +8,14 @@ from functools import cache
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from pydantic_core import PydanticSerializationError, to_json
 from sqlalchemy.dialects import postgresql
 
-from celery_sagas.store.columns import Bytes, Name, UtcTime
+from celery_sagas.store import arrays
+from celery_sagas.store.columns import Name, UtcTime
 from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
-from celery_sagas.store.dialects.script import Answer, Script, template
+from celery_sagas.store.dialects.script import Script
+from celery_sagas.store.dialects.templates import Line, template
 from celery_sagas.store.sql import Sweep, on_tables
 from celery_sagas.store.tables import metadata
 
@@ -23,6 +24,7 @@ _PG8000_STATUSES = {b"T": _OPEN, b"E": _IN_ERROR}
 _MIGRATION_LOCK = 0x5A6A5_5C4E3A
 _REFUSAL = "celery-sagas refuses this commit"
 _MARK = "default_transaction_read_only"
+_RAW_MARK = _MARK.encode()
 _seals = itertools.count()
 
 # The statistics of a queue's table say that it is nearly empty, even when it has a backlog.
@@ -50,7 +52,7 @@ _OUTGROWN = sa.text(
 )
 # The server would go on with a dead worker's statement, and keep its batch locked until that ended.
 # The setting came with version 14, and other systems may refuse it.
-_WATCH_CLIENT = (
+_WATCH_CLIENT = sa.text(
     "SELECT set_config('client_connection_check_interval', '1000', true)"
     " WHERE current_setting('client_connection_check_interval', true) = '0'"
     " AND strpos(version(), 'linux') > 0"
@@ -86,17 +88,13 @@ class PostgreSql(Sql):
     def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
         if self._script is None:
             return super().ask(statement, **parameters)
-        compiled = template(statement, tuple(parameters), self.schema)
-        answer = Answer(self._script, compiled)
-        self._script.add(compiled.text(self._complete(parameters)), answer)
-        return answer
+        return self._script.ask(self._line(statement, parameters))
 
     def do(self, statement: sa.Executable, /, **parameters: Any) -> None:
         if self._script is None:
             super().do(statement, **parameters)
         else:
-            compiled = template(statement, tuple(parameters), self.schema)
-            self._script.add(compiled.text(self._complete(parameters)))
+            self._script.add(self._line(statement, parameters))
 
     @staticmethod
     def joins_statements(driver: str) -> bool:
@@ -113,17 +111,18 @@ class PostgreSql(Sql):
         on_conflict: OnConflict = "fail",
         unique: tuple[str, ...] = (),
     ) -> None:
-        if not rows or (document := _document(rows)) is None:
-            super().insert(table, rows, on_conflict, unique)
-        else:
-            statement = _from_json(table, base.fields_of(type(rows[0])), on_conflict, unique)
-            self.do(statement, rows=document)
+        if len(rows) > 1:
+            statement = _from_arrays(table, base.fields_of(type(rows[0])), on_conflict, unique)
+            self.do(statement, **arrays.of_rows(table, rows))
+        elif rows:
+            statement = self.inserting(table, base.fields_of(type(rows[0])), on_conflict, unique)
+            self.do(statement, **vars(rows[0]), endpoint=self.endpoint)
 
     def insert_new(self, table: sa.Table, rows: Sequence[Any], name: str) -> set[str]:
-        if not rows or (document := _document(rows)) is None:
-            return super().insert_new(table, rows, name)
-        statement = _from_json(table, base.fields_of(type(rows[0])), "skip", (name,))
-        return {row[0] for row in self.ask(statement, rows=document)}
+        if not rows:
+            return set()
+        statement = _from_arrays(table, base.fields_of(type(rows[0])), "skip", (name,))
+        return {row[0] for row in self.ask(statement, **arrays.of_rows(table, rows))}
 
     def sweep(self, sweep: Sweep, /, **parameters: Any) -> Rows:
         return self.ask(_at_once(sweep), **parameters)
@@ -139,7 +138,12 @@ class PostgreSql(Sql):
         # These last for the round trip. In a test's transaction they would last too long.
         if self._script is not None and self.autocommits():
             self.do(_BY_INDEX)
+        self.reuse_plans()
         yield
+
+    def reuse_plans(self) -> None:
+        if self._script is not None:
+            self._script.reuses_plans = True
 
     def prefer_indexes(self) -> None:
         # A test's clock goes with a test's transaction, in which these would last too long.
@@ -158,7 +162,7 @@ class PostgreSql(Sql):
         self._say(f"DECLARE {self._seal} NO SCROLL CURSOR WITH HOLD FOR {failing}")
         # The server tells the driver when this reverts, as it does when the transaction ends.
         self._say(f"SET LOCAL {_MARK} = on")
-        self._say(_WATCH_CLIENT)
+        self.do(_WATCH_CLIENT)
         yield
         self._say(f"CLOSE {self._seal}")
         self.flush()
@@ -249,18 +253,21 @@ class PostgreSql(Sql):
         statement = postgresql.insert(table).on_conflict_do_nothing()
         return statement.execution_options(preserve_rowcount=True)
 
+    def _line(self, statement: sa.Executable, parameters: dict[str, Any]) -> Line:
+        return template(statement, tuple(self._complete(parameters)), self.schema).line(parameters)
+
     def _say(self, text: str) -> None:
         if self._script is None:
             self.connection.exec_driver_sql(text)
         else:
-            self._script.add(text)
+            self._script.add(Line(text))
 
 
 def _known_to(driver: Any) -> tuple[int, bool]:
     """The transaction's status, as libpq numbers it, and whether it bears a seal's mark."""
     # This runs twice for each message, and psycopg builds a new ``info`` each time.
     if raw := getattr(driver, "pgconn", None):
-        return raw.transaction_status, raw.parameter_status(_MARK.encode()) == b"on"
+        return raw.transaction_status, raw.parameter_status(_RAW_MARK) == b"on"
     if info := getattr(driver, "info", None):
         return info.transaction_status, info.parameter_status(_MARK) == "on"
     status = _PG8000_STATUSES.get(driver._transaction_status, _IDLE)
@@ -280,44 +287,20 @@ def _at_once(sweep: Sweep) -> sa.Executable:
     return sweep.change.where(found).returning(*sweep.returning or [sweep.key])
 
 
-def _document(rows: Sequence[Any]) -> str | None:
-    """The rows as one JSON array, or None if a string needs its column type's escaping."""
-    try:
-        # An absent field is NULL, and costs the server nothing to parse.
-        fields = [{k: v for k, v in vars(row).items() if v is not None} for row in rows]
-        document = to_json(fields, bytes_mode="hex").decode()
-    except PydanticSerializationError:
-        return None
-    return None if "\\u0000" in document or "\uffff" in document else document
-
-
 @cache
-def _from_json(
+def _from_arrays(
     table: sa.Table, columns: tuple[str, ...], on_conflict: str, unique: tuple[str, ...]
 ) -> sa.Executable:
-    # One parameter, unpacked by the server, halves the cost of executemany on both sides.
-    types = {f'"{name}"': table.c[name].type for name in columns}
-    known = ((UtcTime, "timestamptz"), (sa.Boolean, "boolean"), (sa.Integer, "bigint"))
-    record = ", ".join(
-        f"{name} {next((sql for cls, sql in known if isinstance(kind, cls)), 'text')}"
-        for name, kind in types.items()
-    )
-    values = ", ".join(_unpacked(name, kind) for name, kind in types.items())
+    names = [f'"{name}"' for name in columns]
     sql = (
-        f"INSERT INTO {table.name} (endpoint, {', '.join(types)}) SELECT :p_endpoint, {values} "
-        f"FROM json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS r({record})"
+        f"INSERT INTO {table.name} (endpoint, {', '.join(names)}) "
+        f"SELECT :p_endpoint, {arrays.as_rows(table, columns)}"
     )
     if on_conflict == "skip":
         skipping = on_tables(f"{sql} ON CONFLICT DO NOTHING RETURNING {unique[0]}")
         return skipping.columns(sa.column(unique[0], Name()))
     if on_conflict != "fail":
         target = ", ".join(f'"{name}"' for name in unique)
-        changes = ", ".join(f"{name} = excluded.{name}" for name in types)
+        changes = ", ".join(f"{name} = excluded.{name}" for name in names)
         sql += f" ON CONFLICT ({target}) DO UPDATE SET {changes}"
     return on_tables(sql + " WHERE false" if on_conflict == "lock" else sql)
-
-
-def _unpacked(name: str, kind: object) -> str:
-    if isinstance(kind, UtcTime):
-        return f"timezone('UTC', {name})"
-    return f"decode({name}, 'hex')" if kind is Bytes else name
