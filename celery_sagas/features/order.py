@@ -55,6 +55,8 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
         return verdict
     search = _Search(runtime, subjects, [each.row.seq for each in batch])
     search.run()
+    if search.found_nothing:
+        return verdict
     # The sagas of the batch's own rows that are not going to run.
     stopped: dict[Address, set[int]] = {}
     for subject in subjects:
@@ -147,22 +149,30 @@ class _Search:
             self.unfinished = True
             self.recorded = runtime.transact_in_worker(partial(_record, routes))
 
+    @property
+    def found_nothing(self) -> bool:
+        return not (self._found or self._earlier or self.unfinished)
+
     def addresses_of(self, subject: Routed) -> list[Address]:
         held_under = (value for each in subject.addresses for value in self._values.get(each, ()))
         return [*subject.addresses, *held_under] if self._values else subject.addresses
 
     def _read_values(self, store: Store) -> None:
-        sagas = {
-            a: self._runtime.registry.saga(a.saga_type) for s in self._subjects for a in s.addresses
-        }
-        sent_by = {address: saga for address, saga in sagas.items() if saga and saga.sent_by}
+        addresses, find = (
+            {a for each in self._subjects for a in each.addresses},
+            self._runtime.registry.saga,
+        )
+        sent_by = {a: saga for a in addresses if (saga := find(a.saga_type)) and saga.sent_by}
         values = dict(store.lookups.values_of(sent_by))
         for address, saga in sent_by.items():
             used = (each for each in values[address] if each[0] in saga.sent_by)
             self._values[address] = [Address(lock_name(saga.name, by), text) for by, text in used]
         for subject in self._subjects:
-            subject.values = values.get(subject.addresses[0]) if subject.is_timed else None
-            self._by_hash |= {lanes.hash_of(key): key for _, key in self.addresses_of(subject)}
+            subject.values = (
+                values.get(subject.addresses[0]) if values and subject.is_timed else None
+            )
+        keys = {key for subject in self._subjects for _, key in self.addresses_of(subject)}
+        self._by_hash = {lanes.hash_of(key): key for key in keys}
 
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names

@@ -61,8 +61,9 @@ class SagaTimeouts:
         saga = draft.sagas[self._address]
         due_at = draft.setup.settings.due(type_name, when, draft.now)
         content = type_name, payload, codec.JSON, headers
-        owner = saga.saga_type, saga.key, saga.id
-        row = TimeoutRow(new_id(), *owner, name, *content, 1, new_id(), due_at)
+        row = TimeoutRow(
+            new_id(), saga.saga_type, saga.key, saga.id, name, *content, 1, new_id(), due_at
+        )
         row = row if rule is _ONCE else but(row, **rule)
         self._set("requested", None, row)
         return self._view(row, copy)

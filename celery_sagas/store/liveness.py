@@ -3,7 +3,7 @@
 Trying again afterwards would not do: a statement that commits by itself may have got through.
 """
 
-import selectors
+import select
 import time
 from collections.abc import MutableMapping
 from typing import Any
@@ -13,7 +13,6 @@ import sqlalchemy as sa
 # A server that vanished, or a firewall that forgot the connection, has said nothing.
 _TRUSTED_SECONDS = 5.0
 _LAST_USE = "celery_sagas.last_use"
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 def connect(engine: sa.Engine) -> sa.Connection:
@@ -50,9 +49,11 @@ def _has_spoken(driver: Any) -> bool:
     # pg8000 and PyMySQL give their sockets no public name.
     socket = getattr(driver, "_usock", None) or getattr(driver, "_sock", None) or driver
     try:
-        with _Selector() as waiting:
-            waiting.register(socket.fileno(), selectors.EVENT_READ)
-            return bool(waiting.select(0))
+        if not hasattr(select, "poll"):  # Windows
+            return bool(select.select([socket], [], [], 0)[0])
+        waiting = select.poll()
+        waiting.register(socket, select.POLLIN)
+        return bool(waiting.poll(0))
     except Exception:
         # It is closed, or the driver does not show it.
         return True

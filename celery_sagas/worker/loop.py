@@ -26,6 +26,8 @@ _TURN_SECONDS = 0.5
 _FAIR_SECONDS = 0.16
 _PATIENCE = timedelta(seconds=0.05)
 _PULLS = 2
+# A lane that had to pull more than a few rows forward sits out this many turns.
+_FEW, _REST = 10, 8
 # More objects than a full batch of small messages keeps.
 _YOUNG_OBJECTS = 50_000
 
@@ -53,6 +55,7 @@ class Loop:
         self._floor = Floor(runtime.stopwatch)
         # Each lane's pace, for when it is claimed out of turn. The longest unserved comes first.
         self._lanes: OrderedDict[int, Pace] = OrderedDict()
+        self._resting: dict[int, int] = {}
         self._behind = self._spent = False
 
     def work(self, outbox: bool = False) -> None:
@@ -115,6 +118,9 @@ class Loop:
         runtime, deadline = self.runtime, self.runtime.stopwatch() + _FAIR_SECONDS
         known = [lane for lane in list(self._lanes) if lane in waiting]
         for lane in [*(waiting.keys() - known), *known]:
+            if turns := self._resting.get(lane):
+                self._resting[lane] = turns - 1
+                continue
             if self._spent or runtime.stopwatch() > deadline:
                 return
             pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
@@ -122,7 +128,11 @@ class Loop:
             with runtime.connect_for_queue() as store:
                 rows = store.messages.claim(token, self._lease(pace), size, waiting[lane], lane)
             if rows:
-                self.handle(Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False), rows)
+                claim = Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False)
+                self.handle(claim, rows)
+                # Passing the backlog only reorders it, if each of a lane's rows follows one there.
+                follows = len(rows) == size and claim.pulled > max(_FEW, size / 2)
+                self._resting[lane] = _REST if follows else 0
 
     def _lease(self, pace: Pace) -> timedelta:
         # A test's clock does not run on while the machine is slow.

@@ -1,5 +1,7 @@
 """On PostgreSQL, a batch reads about its own rows, however stale a backlog found the statistics."""
 
+import math
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 
@@ -12,6 +14,7 @@ from celery_sagas.api.times import EARLIEST
 from celery_sagas.core.effects import DropDeadline
 from celery_sagas.core.lanes import hash_of
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.store.dialects import plans
 from celery_sagas.testing.waiting import wait_until
 from tests.store.costs import cost_of, on_each_table
 from tests.store.rows import at, call, message, outgoing, timeout
@@ -63,6 +66,7 @@ STEPS = {
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
 }
+DISPATCHERS = ("stage", "survey", "announce", "prune")
 # Workers run these outside a transaction, with the planner's settings from ``for_queue``.
 QUEUE_STEPS = {
     "claim": lambda store: store.messages.claim("t", NO_LEASE, BATCH, EARLIEST),
@@ -118,23 +122,30 @@ def scans_and_rows(store):
     return store.sql.execute(sa.text(f"SELECT {counts} FROM pg_stat_xact_user_tables")).one()
 
 
-@pytest.fixture(scope="module", params=["never", "empty", "emptied", "few", "full"])
+ANALYSED = {
+    "never": [],
+    "empty": ["DELETE FROM {}", "VACUUM ANALYZE {}"],
+    "emptied": ["DELETE FROM {}", "ANALYZE {}"],
+    "few": ["ANALYZE {}", "DELETE FROM {}"],
+}
+
+
+def analyse_when(state, driven):
+    driven.now = NOW
+    on_each_table(driven.runtime, "ALTER TABLE {} SET (autovacuum_enabled = false)")
+    if commands := ANALYSED.get(state):
+        fill(driven.runtime, 3 if state == "few" else 200)
+        driven.engine.dispose()
+        on_each_table(driven.runtime, *commands)
+
+
+@pytest.fixture(scope="module", params=[*ANALYSED, "full"])
 def backlog(request, tmp_path_factory):
     """Tables that filled after an analysis in the named state, and one turn of the dispatcher."""
     with migrated_database("postgresql", tmp_path_factory.mktemp("plans")) as url:
         driven = Driven(url)
         runtime = driven.runtime
-        driven.now = NOW
-        on_each_table(runtime, "ALTER TABLE {} SET (autovacuum_enabled = false)")
-        before = {
-            "empty": ["DELETE FROM {}", "VACUUM ANALYZE {}"],
-            "emptied": ["DELETE FROM {}", "ANALYZE {}"],
-            "few": ["ANALYZE {}", "DELETE FROM {}"],
-        }
-        if request.param in before:
-            fill(runtime, 3 if request.param == "few" else 200)
-            driven.engine.dispose()
-            on_each_table(runtime, *before[request.param])
+        analyse_when(request.param, driven)
         fill(runtime, ROWS)
         if request.param == "full":
             on_each_table(runtime, "ANALYZE {}")
@@ -163,3 +174,38 @@ def test_a_search_of_the_queue_does_not_read_the_backlog(backlog, step):
 
     # No row names a saga, so that search finds its index empty.
     assert (step != "named") <= cost_of(backlog, search) < 20 * BATCH
+
+
+@pytest.mark.parametrize("state", ANALYSED)
+def test_a_plan_kept_from_before_the_backlog_does_not_read_it(state, tmp_path, monkeypatch):
+    monkeypatch.setattr(plans, "_PLAN_SECONDS", math.inf)
+
+    def step(name):
+        with runtime.transaction() as store, store.sql.connection.begin_nested() as undo:
+            store.sql.reuse_plans()
+            _, before = scans_and_rows(store)
+            STEPS[name](store)
+            _, after = scans_and_rows(store)
+            undo.rollback()
+        return after - before
+
+    def search(name):
+        def work():
+            with runtime.connect_for_queue() as store:
+                QUEUE_STEPS[name](store)
+
+        return cost_of(runtime, work)
+
+    def costs():
+        in_batches = {name: step(name) for name in STEPS if name not in DISPATCHERS}
+        return in_batches | {name: search(name) for name in QUEUE_STEPS}
+
+    with migrated_database("postgresql", tmp_path) as url, closing((driven := Driven(url)).sagas):
+        runtime = driven.runtime
+        analyse_when(state, driven)
+        # The first round prepares the statements, and the second plans them.
+        costs(), costs()
+        fill(runtime, ROWS // 4)
+        assert {name: rows for name, rows in costs().items() if rows >= 20 * BATCH} == {}
+        kept = "SELECT count(*) FROM pg_prepared_statements WHERE generic_plans > 1"
+        assert driven.sql(kept)[0] >= len(QUEUE_STEPS)

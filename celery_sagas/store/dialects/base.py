@@ -26,12 +26,13 @@ SERVER_OPTIONS = {"isolation_level": "READ COMMITTED", "pool_size": 10, "max_ove
 
 _NOW = sa.select(NOW)
 # It steps from lane to lane in the index, however many rows each has.
-_NEXT = f"SELECT min(lane) FROM {messages.name} WHERE endpoint = :p_endpoint"
+_FIRST = f"SELECT {{0}} FROM {messages.name} WHERE endpoint = :p_endpoint AND {{1}}"
+_FIRST += " ORDER BY lane, available_at LIMIT 1"
 _LANES = on_tables(
-    f"WITH RECURSIVE lanes(id) AS (SELECT ({_NEXT}) UNION ALL"
-    f" SELECT ({_NEXT} AND lane > id) FROM lanes WHERE id IS NOT NULL)"
-    f" SELECT id, (SELECT min(available_at) FROM {messages.name}"
-    " WHERE endpoint = :p_endpoint AND lane = id) AS first FROM lanes WHERE id IS NOT NULL"
+    f"WITH RECURSIVE lanes(id) AS (SELECT ({_FIRST.format('lane', 'lane >= 0')}) UNION ALL"
+    f" SELECT ({_FIRST.format('lane', 'lane > id')}) FROM lanes WHERE id IS NOT NULL)"
+    f" SELECT id, ({_FIRST.format('available_at', 'lane = id AND available_at IS NOT NULL')})"
+    " AS first FROM lanes WHERE id IS NOT NULL"
 ).columns(id=sa.BigInteger, first=UtcTime)
 
 
@@ -246,8 +247,9 @@ class Sql(ABC):
         """Make a new transaction ready for writing."""
 
     @staticmethod
-    def skip_begin(connection: sa.Connection) -> None:
-        """Spare a single statement, on an engine of our own, its transaction's round trips."""
+    def skip_begin(connection: sa.Connection) -> bool:
+        """On an engine of our own, have each statement commit by itself, if that costs less."""
+        return False
 
     @staticmethod
     def migrating(connection: sa.Connection) -> AbstractContextManager[None]:

@@ -224,10 +224,11 @@ class PostgreSql(Sql):
         sa.event.listen(engine, "checkout", _check_out)
 
     @staticmethod
-    def skip_begin(connection: sa.Connection) -> None:
+    def skip_begin(connection: sa.Connection) -> bool:
         # SQLAlchemy's option for this would add a quarter to a send's CPU time.
         driver: Any = connection.connection.dbapi_connection
         driver.autocommit = True
+        return True
 
     @staticmethod
     @contextmanager
