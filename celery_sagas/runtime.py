@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from celery_sagas.core.decide import Attempt, current_attempt, on_direct_effect
 from celery_sagas.core.draft import Draft, Moment
-from celery_sagas.core.effects import Effect, Remember
+from celery_sagas.core.effects import Effect
 from celery_sagas.core.ports import Publisher, Setup
 from celery_sagas.core.writes import Writes, writes_of
 from celery_sagas.store.database import Database
@@ -144,9 +144,8 @@ class Runtime(Setup):
         deadlines = sorted(monotonic + (at - now).total_seconds() for at in writes.wake_ups)
         for deadline in {each // _WAKE_STEP: each for each in deadlines}.values():
             self.publisher.wake_at(deadline)
-        for effect in written.effects:
-            if type(effect) is Remember:
-                effect.keep()
+        for keep in writes.keeps:
+            keep()
         self.listener.committed(written.effects)
         if wake and (writes.made_ready or writes.filled_outbox or writes.has_freed):
             self.publisher.wake(writes.filled_outbox)

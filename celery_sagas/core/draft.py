@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -22,7 +22,6 @@ from celery_sagas.core.rows import (
     ScheduleRow,
     TimeoutRow,
     Values,
-    but,
 )
 
 _ABSENT = object()
@@ -122,11 +121,15 @@ class Draft:
 
     def report(self) -> None:
         """Give ``timeout_changing`` the changes that it has not had. Receivers may add more."""
+        self.setup.listener.changing(self._unreported(), self)
+        self._reported = len(self.effects)
+
+    def _unreported(self) -> Iterator[Change]:
         while self._reported < len(self.effects):
             effect = self.effects[self._reported]
             self._reported += 1
             if type(effect) is fx.SetTimeout or (type(effect) is fx.Record and effect.reported):
-                self.setup.listener.changing(effect.change, self)
+                yield effect.change
 
     def lock(self, addresses: Iterable[Address]) -> None:
         if missing := set(addresses) - self.sagas.keys():
@@ -262,7 +265,10 @@ class Draft:
             self._update(address, timeout_count=self.sagas[address].timeout_count + step)
 
     def _update(self, address: Address, **changes: Any) -> None:
-        self._set(self.sagas, address, but(self.sagas[address], **changes))
+        row = self.sagas[address]
+        self._replaced.append((len(self.effects), self.sagas, address, row))
+        self.sagas[address] = copy = object.__new__(SagaRow)
+        copy.__dict__ = row.__dict__ | changes
 
     def _set(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         self._replaced.append((len(self.effects), table, key, table.get(key, _ABSENT)))

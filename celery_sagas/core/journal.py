@@ -13,6 +13,7 @@ ENDINGS = ("completed", "aborted", "terminated")
 MOST_ENTRIES, MOST_EFFECTS = 10_000, 100
 # What an input is called, if no handler's entry in the history says otherwise.
 _NAMED = {"started", "triggered", "late", "ignored", "expired"}
+_CAUSES = {fx.SetTimeout, fx.Start, fx.Sent, fx.Publish, fx.StartJob, fx.SaveCall}
 
 
 def is_full(draft: Draft, saga_type: str) -> bool:
@@ -46,18 +47,20 @@ def note_step(
     row: MessageRow | None = None,
 ) -> None:
     """Tell of the effects from ``since`` on, which an input's row or an operator has caused."""
-    effects, ending, state = draft.effects[since:], None, None
+    effects: list[Any] = draft.effects[since:]
+    ending = state = None
     for effect in effects:
-        if type(effect) is fx.Record or type(effect) is fx.SetTimeout:
+        kind = type(effect)
+        if kind is fx.Record or kind is fx.SetTimeout:
             if event == "handled" and effect.change.event in _NAMED:
                 event = effect.change.event
-        elif type(effect) is fx.Save:
+        elif kind is fx.Save:
             state = effect.state
-        elif type(effect) is fx.Complete:
+        elif kind is fx.Complete:
             ending = effect.ending
-        elif type(effect) is fx.Post and effect.row.held:
+        elif kind is fx.Post and effect.row.held:
             event = "held"
-        elif type(effect) is fx.Abort:
+        elif kind is fx.Abort:
             ending, cause = "aborting", cause._replace(reason=effect.why or cause.reason)
     details: dict[str, Any] = {}
     full, caused = is_full(draft, address.saga_type), _caused(draft, effects, row)
@@ -116,9 +119,12 @@ def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> l
     if row and row.type == reports.CHILD_STARTED:
         found.append(_relative("child", codec.parse(row.type, row.body)["child"]))
     for effect in effects:
-        if type(effect) is fx.SetTimeout and (change := effect.change).event != "triggered":
-            what = _effect(f"timeout {change.event}", change.type, change.timeout_id)
-            found.append(what | {"due_at": str(change.due_at)})
+        if type(effect) not in _CAUSES:
+            continue
+        if type(effect) is fx.SetTimeout:
+            if (change := effect.change).event != "triggered":
+                found.append(_effect(f"timeout {change.event}", change.type, change.timeout_id))
+                found[-1]["due_at"] = str(change.due_at)
         elif type(effect) is fx.Start and "parent" in effect.meta:
             found.append(_relative("parent", effect.meta["parent"]))
         elif type(effect) is fx.Sent:

@@ -1,6 +1,6 @@
 """What the engine is given, so that workers, frameworks and tests can all run the same one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -81,8 +81,8 @@ class Outbox(Protocol):
 
 
 class Listener(Protocol):
-    def changing(self, change: Change, outbox: Outbox) -> None:
-        """A timeout changed, in a transaction that an exception here will fail."""
+    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+        """Timeouts changed, in a transaction that an exception here will fail."""
 
     def committed(self, effects: Sequence[Effect]) -> None: ...
 

@@ -116,17 +116,14 @@ class Routed:
     refusal: str | None = None
     # Whether it waits for all the older rows of its sagas, even while they are retried.
     is_ordered: bool = False
+    # Whether it is a timeout or a call's deadline, which must overtake nothing.
+    is_timed: bool = False
     # What was so when the row was found to overtake nothing: the addresses for which older rows
     # were held and, if it is timed, what its saga could be looked up by.
     held_for: frozenset[Address] = frozenset()
     values: Values | None = None
     # Which of several receivers has just raised ``Rejected``.
     rejecter: str | None = None
-
-    @property
-    def is_timed(self) -> bool:
-        """Whether it is a timeout or a call's deadline, which must overtake nothing."""
-        return self.row.kind == "timeout" or "deadline" in self.row.meta
 
     @property
     def waits_for_older(self) -> bool:
@@ -216,7 +213,8 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
         rest = meta.get("result", "null").encode("utf-8", "surrogatepass"), meta.get("decision")
         found = Outcome(address, saga, meta["call"], meta["attempt"], *how, *rest)
     ordered = row.kind in ("outcome", "control") and bool("kept" in meta or (saga and saga.ordered))
-    return Routed(row, [found], [address] if address else [], [limits], is_ordered=ordered)
+    timed, addresses = row.kind == "timeout" or "deadline" in meta, [address] if address else []
+    return Routed(row, [found], addresses, [limits], is_ordered=ordered, is_timed=timed)
 
 
 def _receivers(

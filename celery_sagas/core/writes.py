@@ -1,7 +1,7 @@
 """The pure half of step four, commit: from a list of effects to the rows that must be written."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -91,6 +91,8 @@ class Writes:
     made_ready: bool = False
     filled_outbox: bool = False
     wake_ups: set[datetime] = field(default_factory=set)
+    # What keeps objects in this process.
+    keeps: list[Callable[[], None]] = field(default_factory=list)
     # Set by the store: the waiting rows that it made ready, at their original times.
     freed: Sequence[Iterable[object]] = ()
 
@@ -102,8 +104,7 @@ class Writes:
 def writes_of(draft: Draft) -> Writes:
     """It changes no effect, since a transaction that is run again must read the clock again."""
     fold = _Fold(draft)
-    for effect in draft.effects:
-        fold.take(effect)
+    fold.take(draft.effects)
     fold.finish()
     return fold.writes
 
@@ -123,29 +124,30 @@ class _Fold:
         self._stored: dict[str, TimeoutRow | None] = {}
         self._fired: set[str | None] = set()
 
-    def take(self, effect: fx.Effect) -> None:
+    def take(self, effects: Iterable[Any]) -> None:
         # Nearly every message has these, and each case of a match costs as much as all of them.
         writes = self.writes
-        if type(effect) is fx.Record:
-            writes.history.append(effect.change)
-        elif type(effect) is fx.Note:
-            writes.journal.append(effect.row)
-        elif type(effect) is fx.Finish:
-            writes.finished.append(effect.row)
-        elif type(effect) is fx.SetTimeout:
-            writes.history.append(change := effect.change)
-            self._stored.setdefault(str(change.timeout_id), effect.before)
-            if change.event == "triggered":
-                self._fired.add(change.trigger_id)
-        elif type(effect) is fx.EndTimeouts:
-            writes.ended.append(effect.saga_id)
-        elif type(effect) is fx.Start or type(effect) is fx.Open:
-            self._open(effect.address)
-        elif type(effect) is fx.Complete:
-            if effect.ending != "completed":
+        for effect in effects:
+            kind = type(effect)
+            if kind is fx.Record:
+                writes.history.append(effect.change)
+            elif kind is fx.Note:
+                writes.journal.append(effect.row)
+            elif kind is fx.Finish:
+                writes.finished.append(effect.row)
+            elif kind in _NOT_WRITTEN or (kind is fx.Complete and effect.ending == "completed"):
+                continue
+            elif kind is fx.SetTimeout:
+                writes.history.append(change := effect.change)
+                self._stored.setdefault(change.timeout_id, effect.before)
+                if change.event == "triggered":
+                    self._fired.add(change.trigger_id)
+            elif kind is fx.EndTimeouts:
+                writes.ended.append(effect.saga_id)
+            elif kind is fx.Start or kind is fx.Open or kind is fx.Complete:
                 self._open(effect.address)
-        elif type(effect) not in _NOT_WRITTEN:
-            self._take_rarer(effect)
+            else:
+                self._take_rarer(effect)
 
     def _open(self, address: Address) -> None:
         for name in self._draft.setup.registry.saga_names(address.saga_type):
@@ -154,6 +156,8 @@ class _Fold:
     def _take_rarer(self, effect: fx.Effect) -> None:
         writes = self.writes
         match effect:
+            case fx.Remember():
+                writes.keeps.append(effect.keep)
             case fx.Post():
                 self._post(effect)
             case fx.Publish():
@@ -248,7 +252,7 @@ class _Fold:
     def _start_job(self, job: JobRow, due: When | None) -> None:
         writes, now, at = self.writes, self._draft.now, self._time(job.type, due)
         if job.limit_name is None:
-            self.take(fx.sending(job.row(), due))
+            self._take_rarer(fx.sending(job.row(), due))
             at += timedelta(seconds=self._settings.call_lease)
         elif at > now:
             job = but(job, status="delayed")

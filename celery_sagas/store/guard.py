@@ -32,6 +32,7 @@ class Guard:
     def __init__(self, database: Database, sql: Sql) -> None:
         self._database = database
         self._sql = sql
+        self._connection = sql.connection
         self._transaction = sql.connection.get_transaction()
         # The effects before this place are those of earlier messages.
         self._floor = 0
@@ -75,9 +76,10 @@ class Guard:
     def check(self) -> None:
         """Raise if a handler spoiled the transaction, so that no later handler takes the blame."""
         self._sql.flush()
-        if self._has_ended():
-            raise TransactionEnded
-        state = "failed" if self._sql.connection.invalidated else self._sql.state()
+        if self._connection.invalidated:
+            state = "failed"
+        else:
+            state = "ended" if self._was_left() else self._sql.state()
         if state == "ended":
             raise TransactionEnded
         self._database.check_usable()
@@ -89,7 +91,8 @@ class Guard:
         if isinstance(error, Unrecoverable):
             return error
         refused = any(map(self._sql.is_refusal, causes(error)))
-        if refused or (fault_of(error) is None and self._has_ended()):
+        is_up = fault_of(error) is None and not self._connection.invalidated
+        if refused or (is_up and self._was_left()):
             ended = TransactionEnded()
             ended.__cause__ = error
             return ended
@@ -103,7 +106,7 @@ class Guard:
 
     def is_lost(self) -> bool:
         """Whether the server has gone, however a handler reported or hid that."""
-        connection = self._sql.connection
+        connection = self._connection
         try:
             if not (connection.invalidated or connection.closed):
                 connection.exec_driver_sql("SELECT 1")
@@ -111,12 +114,9 @@ class Guard:
             return fault_of(error, follow_context=False) == "outage"
         return connection.invalidated
 
-    def _has_ended(self) -> bool:
+    def _was_left(self) -> bool:
         """As far as can be told without asking the driver."""
-        connection = self._sql.connection
-        if connection.invalidated:
-            return False
-        current = connection.get_transaction()
+        current = self._connection.get_transaction()
         if self._overreached or current is not self._transaction or self._database.was_closed():
             return True
         return current is not None and not current.is_active

@@ -43,10 +43,7 @@ _ADD_NOW = (
     .values(held=sa.false(), announced=sa.true())
     .inline()
 )
-_NOW_FIELDS = (
-    *("message_id", "kind", "type", "body", "headers", "meta", "lane", "key_hash"),
-    *("routed", "saga_type", "key", "saga_id"),
-)
+_NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "key_hash", "routed")
 
 UNLEASED = sa.or_(_m.leased_until.is_(None), _m.leased_until <= NOW)
 STEPPED_BACK = sa.and_(_m.held == sa.false(), _m.deferrals > 0, _m.attempts == 0, _m.conflicts == 0)
@@ -113,9 +110,8 @@ class Messages(Part):
 
     def add_now(self, row: MessageRow, lane: int) -> None:
         """Store one message as ready, without first asking the time."""
-        self._sql.do(
-            _ADD_NOW, **{name: getattr(row, name) for name in _NOW_FIELDS} | {"lane": lane}
-        )
+        names = _NOW_FIELDS if row.key is None else (*_NOW_FIELDS, "saga_type", "key", "saga_id")
+        self._sql.do(_ADD_NOW, lane=lane, **{name: getattr(row, name) for name in names})
 
     def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
         """Store a row that the caller will handle at once."""

@@ -1,6 +1,6 @@
 """A harness's publisher and listener, which keep what a broker and a log would have been given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -69,10 +69,11 @@ class Recorder(SignalListener):
 
     # The listener
 
-    def changing(self, change: Change, outbox: Outbox) -> None:
-        if self._reporter:
-            self._reporter.report(change, outbox)
-        super().changing(change, outbox)
+    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+        for change in changes:
+            if self._reporter:
+                self._reporter.report(change, outbox)
+            super().changing([change], outbox)
 
     def committed(self, effects: Sequence[Effect]) -> None:
         for effect in effects:

@@ -29,7 +29,7 @@ class Runner:
         self._ident = threading.get_ident()
         self._environment = detect_environment()
         self._green: Any = None
-        self._armed = self._is_main = False
+        self.armed = self._is_main = False
         if self._environment != "default":
             self._green = importlib.import_module("greenlet").getcurrent()
         elif _SIGNAL and threading.current_thread() is threading.main_thread():
@@ -41,7 +41,7 @@ class Runner:
 
     def interrupt(self) -> None:
         """A signal also ends a blocking call. Other threads are reached only in Python code."""
-        self._armed = True
+        self.armed = True
         if self._green:
             # In a greenlet of its own, which must look again whether the run is still on.
             importlib.import_module(self._environment).spawn(self._kill)
@@ -52,14 +52,13 @@ class Runner:
             self._raise_later(ctypes.py_object(Interrupted))
 
     def disarm(self) -> None:
-        if self._armed:
-            self._armed = False
-            _signalled.discard(self)
-            if not (self._green or self._is_main):
-                self._raise_later(None)
+        self.armed = False
+        _signalled.discard(self)
+        if not (self._green or self._is_main):
+            self._raise_later(None)
 
     def _kill(self) -> None:
-        if self._armed:
+        if self.armed:
             importlib.import_module(self._environment).kill(self._green, Interrupted)
 
     def _raise_later(self, error: object) -> None:

@@ -1,6 +1,6 @@
 """Turning what the engine did into signals and log records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from celery_sagas import signals
 from celery_sagas.api.history import Change
@@ -17,6 +17,7 @@ _AFTER_COMMIT = {
     "started": signals.saga_started,
     "completed": signals.saga_completed,
 }
+_SIGNALS = set(_AFTER_COMMIT.values())
 
 
 class SignalListener:
@@ -25,21 +26,23 @@ class SignalListener:
         # Also given each commit's effects.
         self.observers: list[Callable[[Sequence[Effect]], None]] = []
 
-    def changing(self, change: Change, outbox: Outbox) -> None:
-        if not signals.timeout_changing.receivers:
-            return
-        for _, result in signals.timeout_changing.send(self._sender, change=change, outbox=outbox):
-            # Celery returns a receiver's exception rather than raise it.
-            if isinstance(result, Exception):
-                raise result
+    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+        signal = signals.timeout_changing
+        for change in changes if signal.receivers else ():
+            for _, result in signal.send(self._sender, change=change, outbox=outbox):
+                # Celery returns a receiver's exception rather than raise it.
+                if isinstance(result, Exception):
+                    raise result
 
     def committed(self, effects: Sequence[Effect]) -> None:
-        heard = {event: signal for event, signal in _AFTER_COMMIT.items() if signal.receivers}
-        for effect in effects:
-            if isinstance(effect, Park):
+        heard = [signal for signal in _SIGNALS if signal.receivers]
+        for effect in effects if heard or Park in map(type, effects) else ():
+            if type(effect) is Park:
                 self._failed(effect)
-            elif heard and isinstance(effect, Record | SetTimeout) and effect.change.event in heard:
-                heard[effect.change.event].send(self._sender, change=effect.change)
+            elif type(effect) is Record or type(effect) is SetTimeout:
+                signal = _AFTER_COMMIT.get(effect.change.event)
+                if signal and signal in heard:
+                    signal.send(self._sender, change=effect.change)
         for observer in self.observers:
             observer(effects)
 

@@ -126,10 +126,13 @@ class Watch:
             run.store = None
 
     def _end(self) -> None:
-        self._runner.disarm()
+        runner = self._runner
+        if runner.armed:
+            runner.disarm()
         with self._lock:
             self._run = None
-            self._runner.disarm()
+            if runner.armed:
+                runner.disarm()
 
     @contextmanager
     def watched(self) -> Iterator[None]:

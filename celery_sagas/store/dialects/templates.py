@@ -22,20 +22,21 @@ def _quoted(text: str) -> str:
     return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
-_LITERALS: dict[type, Callable[[Any], str]] = {
-    str: _quoted,
-    int: str,
-    bool: str,
-    bytes: lambda value: f"E'\\\\x{value.hex()}'::bytea",
-    datetime: lambda value: f"'{value.isoformat()}'::timestamp",
-}
+class _Literals(dict[type, Callable[[Any], str]]):
+    def __missing__(self, kind: type) -> Callable[[Any], str]:
+        return self[next(each for each in kind.__mro__ if each in self)]
 
 
-def literal(value: object) -> str:
-    if value is None:
-        return "NULL"
-    write = _LITERALS.get(type(value))
-    return (write or next(_LITERALS[cls] for cls in type(value).__mro__ if cls in _LITERALS))(value)
+_LITERALS = _Literals(
+    {
+        str: _quoted,
+        int: str,
+        bool: str,
+        type(None): {None: "NULL"}.__getitem__,
+        bytes: lambda value: f"E'\\\\x{value.hex()}'::bytea",
+        datetime: lambda value: f"'{value.isoformat()}'::timestamp",
+    }
+)
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class Line:
 
     text: str
     template: "Template | None" = None
-    values: tuple[str, ...] = ()
+    values: Sequence[str] = ()
     is_asked: bool = False
     # If it is asked, what the driver gave for it.
     rows: list[Any] | None = None
@@ -69,8 +70,8 @@ class Template:
             if name in names:
                 self._places.append((name, write))
                 return "%s"
-            value = binds[name].value
-            return literal(write(value, _DIALECT) if write else value).replace("%", "%%")
+            value = write(binds[name].value, _DIALECT) if write else binds[name].value
+            return _LITERALS[type(value)](value).replace("%", "%%")
 
         self.text = _PLACE.sub(place, compiled.string)
         self.numbered = self.text % tuple(f"${n + 1}" for n in range(len(self._places)))
@@ -80,9 +81,11 @@ class Template:
         self._readers = [(n, r) for n, c in enumerate(columns) if (r := column_reader(c.type))]
 
     def line(self, given: dict[str, Any]) -> Line:
-        places = self._places
-        values = (*[literal(w(given[name], _DIALECT) if w else given[name]) for name, w in places],)
-        return Line(self.text % values, self, values)
+        values = []
+        for name, write in self._places:
+            value = write(given[name], _DIALECT) if write else given[name]
+            values.append(_LITERALS[type(value)](value))
+        return Line(self.text % tuple(values), self, values)
 
     def read(self, rows: list[Any]) -> list[Any]:
         if not (rows and self._readers):
