@@ -17,6 +17,7 @@ from celery_sagas.store.sql import (
     Sweep,
     among,
     delete_using,
+    one_plan,
     update_using,
     using,
 )
@@ -32,7 +33,7 @@ _OPEN = _UPDATE.where(_j.status != "finished")
 _END = _OPEN.values(status="finished", due_at=NOW, body=b"", headers={}, meta={})
 _END_IF_IDLE = _END.where(~sa.exists().where(_l.job_id == _j.id))
 _DELETE = delete_using(jobs).where(_THESE)
-_DELETE_LEASES = delete_using(leases, "leases_job").where(_OF_JOBS)
+_DELETE_LEASES = one_plan(delete_using(leases, "leases_job").where(_OF_JOBS))
 _DELETE_UNUSED_LEASES = _DELETE_LEASES.where(_l.status != "running")
 
 

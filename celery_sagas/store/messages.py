@@ -23,6 +23,7 @@ from celery_sagas.store.sql import (
     among,
     belongs_here,
     delete_using,
+    one_plan,
     update_using,
     using,
 )
@@ -61,7 +62,7 @@ def _claiming(index: str, *conditions: Any) -> Sweep:
 def _oldest_first(index: str, *conditions: Any) -> Sweep:
     ready = _m.available_at.between(FLOOR, NOW)
     sweep = _claiming(index, _m.endpoint == ENDPOINT, ready, *conditions)
-    sweep.find = sweep.find.order_by(_m.available_at, _m.seq).limit(MOST)
+    sweep.find = one_plan(sweep.find.order_by(_m.available_at, _m.seq).limit(MOST), not conditions)
     return sweep
 
 
@@ -77,12 +78,11 @@ _TAKE_BACK_DEATH = _UPDATE.where(_m.deaths > 0).values(deaths=_m.deaths - 1)
 _DELETE = delete_using(messages).where(_THESE)
 
 _FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))
+_HELD = _m.held == sa.true()
 _MAKE_READY = update_using(messages).values(held=False, available_at=_m.ordered_at)
 _RELEASE = Sweep(
     _MAKE_READY,
-    _finding(
-        "messages_key", *_FOR_KEYS, _m.saga_type == sa.bindparam("name"), _m.held == sa.true()
-    ),
+    one_plan(_finding("messages_key", *_FOR_KEYS, _m.saga_type == sa.bindparam("name"), _HELD)),
 )
 _RELEASE_STEPPED_BACK = Sweep(
     _MAKE_READY,

@@ -20,6 +20,7 @@ from celery_sagas.store.sql import (
     among,
     belongs_here,
     delete_using,
+    one_plan,
     update_using,
     using,
 )
@@ -43,11 +44,10 @@ def _older(by: sa.Column[Any], name: sa.Column[Any], *conditions: Any) -> sa.Sel
 
 # A row's saga is named in the row, in the waits, or by its hint.
 _HERE = belongs_here(messages)
-_NAMED = using(_older(_m.key, _m.saga_type, _HERE), messages, "messages_key")
+_NAMED = one_plan(using(_older(_m.key, _m.saga_type, _HERE), messages, "messages_key"))
 _WAITING = _older(_w.key, _w.saga_type, belongs_here(waits), _m.seq == _w.message_seq)
-_HINTED = using(
-    _older(_m.key_hash, _m.lane, _HERE, _m.routed == sa.false()), messages, "messages_key_hash"
-)
+_HINTED = _older(_m.key_hash, _m.lane, _HERE, _m.routed == sa.false())
+_HINTED = one_plan(using(_HINTED, messages, "messages_key_hash"))
 _UNDECODED = using(
     sa.select(*columns_of(messages, StoredMessage), _FREE)
     .where(_m.endpoint == ENDPOINT, among(_m.lane, "lanes"), _m.available_at <= _BEFORE)

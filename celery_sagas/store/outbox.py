@@ -16,6 +16,7 @@ from celery_sagas.store.sql import (
     Sweep,
     among,
     delete_using,
+    one_plan,
     update_using,
     using,
 )
@@ -25,7 +26,7 @@ _o = outbox.c
 _THESE = among(_o.seq, "seqs")
 _CLAIM = Sweep(
     update_using(outbox).values(available_at=LATER, key=None),
-    using(sa.select(_o.seq), outbox, "outbox_available")
+    one_plan(using(sa.select(_o.seq), outbox, "outbox_available"))
     .where(_o.endpoint == ENDPOINT, _o.available_at <= NOW)
     .order_by(_o.available_at, _o.seq)
     .limit(MOST)

@@ -15,6 +15,7 @@ from celery_sagas.store.arrays import array_text
 from celery_sagas.store.columns import MYSQL, UtcTime
 from celery_sagas.store.tables import PREFIX, metadata
 
+_E = TypeVar("_E", bound=sa.Executable)
 _S = TypeVar("_S", bound="sa.Select[Any]")
 
 # Every statement is given these two parameters.
@@ -134,6 +135,15 @@ def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
     return sa.type_coerce(table.c.endpoint, sa.String) + "" == ENDPOINT
 
 
+def one_plan(statement: _E, holds: bool = True) -> _E:
+    """Say that only one index can serve it, so that PostgreSQL may keep its plan for any values.
+
+    Where there is a choice, the plan that suits a backlog's own lane or key reads the whole of
+    that backlog for any other.
+    """
+    return statement.execution_options(one_plan=holds)
+
+
 def _force(index: str) -> str:
     return f"FORCE INDEX ({index if index == 'PRIMARY' else PREFIX + index})"
 
@@ -142,28 +152,32 @@ def using(select: _S, table: sa.Table, index: str = "PRIMARY") -> _S:
     """Hold MySQL to an index. It scans a small table, and then locks or waits for every row."""
     for name in MYSQL:
         select = select.with_hint(table, _force(index), name)
-    return select
+    return one_plan(select, index == "PRIMARY")
 
 
 def update_using(table: sa.Table, index: str = "PRIMARY") -> sa.Update:
     update = sa.update(table)
     for name in MYSQL:
         update = update.with_hint(_force(index), dialect_name=name)
-    return update
+    return one_plan(update, index == "PRIMARY")
 
 
-class delete_using(sa.Delete):
+def delete_using(table: sa.Table, index: str = "PRIMARY") -> sa.Delete:
+    return one_plan(_HintedDelete(table, index), index == "PRIMARY")
+
+
+class _HintedDelete(sa.Delete):
     """A DELETE that holds MySQL to an index, which only its many-table form can do."""
 
     inherit_cache = True
     _traverse_internals = [*sa.Delete._traverse_internals, ("hint", InternalTraversal.dp_string)]
 
-    def __init__(self, table: sa.Table, index: str = "PRIMARY") -> None:
+    def __init__(self, table: sa.Table, index: str) -> None:
         super().__init__(table)
         self.hint = _force(index)
 
 
-@compiles(delete_using, *MYSQL)
+@compiles(_HintedDelete, *MYSQL)
 def _hinted_delete(element: Any, compiler: Any, **kw: Any) -> str:
     name = compiler.preparer.format_table(element.table)
     plain: str = compiler.visit_delete(element, **kw)

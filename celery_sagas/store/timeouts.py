@@ -15,6 +15,7 @@ from celery_sagas.store.sql import (
     among,
     belongs_here,
     delete_using,
+    one_plan,
     update_using,
     using,
 )
@@ -33,7 +34,7 @@ _NAMED = using(
     timeouts,
     "timeouts_name",
 )
-_ALL_OF_SAGAS = using(_SELECT.where(_OF_SAGAS), timeouts, "timeouts_saga")
+_ALL_OF_SAGAS = one_plan(using(_SELECT.where(_OF_SAGAS), timeouts, "timeouts_saga"))
 _TYPES_OF_SAGAS = _ALL_OF_SAGAS.where(among(_t.type, "types"))
 _DELETE = delete_using(timeouts).where(_THESE)
 _SET_STATUS = update_using(timeouts).where(_THESE, _t.trigger_id == sa.bindparam("trigger"))
@@ -48,7 +49,7 @@ _STAGE = Sweep(
 )
 
 _COPIED = ("endpoint", "saga_type", "key", "saga_id", "type", "version", "due_at")
-_RECORD_ENDED = (
+_RECORD_ENDED = one_plan(
     sa.insert(history)
     .inline()
     .from_select(
@@ -58,7 +59,8 @@ _RECORD_ENDED = (
         ),
     )
 )
-_LOCK_STAGED = _ALL_OF_SAGAS.with_only_columns(_t.id).where(_t.status == "staged").with_for_update()
+_STAGED = sa.select(_t.id).where(_OF_SAGAS, _t.status == "staged")
+_LOCK_STAGED = using(_STAGED, timeouts, "timeouts_saga").with_for_update()
 _DELETE_FAILED = Sweep(
     delete_using(messages),
     using(using(sa.select(_m.seq), messages, "messages_failed"), timeouts, "timeouts_saga")
@@ -66,7 +68,7 @@ _DELETE_FAILED = Sweep(
     .where(_m.message_id == _t.trigger_id, _m.failed_at.is_not(None))
     .correlate(None),
 )
-_DELETE_OF_SAGAS = delete_using(timeouts, "timeouts_saga").where(_OF_SAGAS)
+_DELETE_OF_SAGAS = one_plan(delete_using(timeouts, "timeouts_saga").where(_OF_SAGAS))
 
 
 class Timeouts(Part):

@@ -67,7 +67,8 @@ class Claim:
         self._watch = Watch(shared.runtime, token, self.held.give_up)
         # Set when the wake-up that runs this should end, and leave the rest to a new one.
         self.spent = False
-        self.pulled = 0
+        # How many of its messages each had to pull an older row forward.
+        self.followers = 0
 
     def run(self, rows: Group) -> None:
         """Raises only if the database is unavailable; the rows' leases then run out."""
@@ -114,7 +115,7 @@ class Claim:
             return []
         self._pulls -= 1
         seqs = [seq for _, seq in sorted(verdict.ahead)[: self._runtime.settings.batch_size]]
-        self.pulled += len(seqs)
+        self.followers = max(self.followers, min(len(verdict.early), len(seqs)))
         return self.held.without_running(self.held.claim_too(seqs, self._pace.lease()))
 
     def _in_order(self, rows: list[Routed], verdict: order.Verdict) -> list[Routed]:

@@ -26,7 +26,8 @@ _TURN_SECONDS = 0.5
 _FAIR_SECONDS = 0.16
 _PATIENCE = timedelta(seconds=0.05)
 _PULLS = 2
-# A lane that had to pull more than a few rows forward sits out this many turns.
+# A lane may be a backlog itself, whose rows each follow one in the backlog ahead. Claiming those
+# out of turn only reorders the two, so after more than a few it sits out this many turns.
 _FEW, _REST = 10, 8
 # More objects than a full batch of small messages keeps.
 _YOUNG_OBJECTS = 50_000
@@ -55,7 +56,7 @@ class Loop:
         self._floor = Floor(runtime.stopwatch)
         # Each lane's pace, for when it is claimed out of turn. The longest unserved comes first.
         self._lanes: OrderedDict[int, Pace] = OrderedDict()
-        self._resting: dict[int, int] = {}
+        self._rests: dict[int, int] = {}
         self._behind = self._spent = False
 
     def work(self, outbox: bool = False) -> None:
@@ -116,11 +117,11 @@ class Loop:
 
     def _serve_waiting_lanes(self, waiting: dict[int, datetime]) -> None:
         runtime, deadline = self.runtime, self.runtime.stopwatch() + _FAIR_SECONDS
-        known = [lane for lane in list(self._lanes) if lane in waiting]
-        for lane in [*(waiting.keys() - known), *known]:
-            if turns := self._resting.get(lane):
-                self._resting[lane] = turns - 1
-                continue
+        rests = self._rests.copy().items()
+        self._rests = {lane: turns - 1 for lane, turns in rests if turns and lane in waiting}
+        wanted = waiting.keys() - self._rests.keys()
+        known = [lane for lane in list(self._lanes) if lane in wanted]
+        for lane in [*wanted.difference(known), *known]:
             if self._spent or runtime.stopwatch() > deadline:
                 return
             pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
@@ -130,9 +131,8 @@ class Loop:
             if rows:
                 claim = Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False)
                 self.handle(claim, rows)
-                # Passing the backlog only reorders it, if each of a lane's rows follows one there.
-                follows = len(rows) == size and claim.pulled > max(_FEW, size / 2)
-                self._resting[lane] = _REST if follows else 0
+                if len(rows) == size and claim.followers > max(_FEW, size / 2):
+                    self._rests[lane] = _REST
 
     def _lease(self, pace: Pace) -> timedelta:
         # A test's clock does not run on while the machine is slow.

@@ -1,5 +1,6 @@
 """A backlog keeps neither timeouts nor other types waiting, and order within a saga holds."""
 
+import gc
 from datetime import timedelta
 
 import pytest
@@ -70,6 +71,38 @@ def test_a_message_out_of_turn_does_not_pass_the_one_that_starts_its_saga(endpoi
     e.send(Note())
     assert steps_until(e, lambda: (state := e.state(cls, "k")) and len(state.seen) == 2) <= 2
     assert (e.state(cls, "k").seen, e.failed.list()) == (["open", "note"], [])
+
+
+def test_a_backlog_that_only_follows_another_is_seldom_claimed_out_of_turn(endpoint):
+    got, collect = collector(Bulk)
+    e, keys = endpoint(cls := diary(), collect, batch_size=30), list(map(str, range(BACKLOG)))
+    e.send_many([Open(key=key) for key in keys])
+    e.now += timedelta(milliseconds=1)
+    e.send_many([Note(key=key) for key in reversed(keys)])
+    turns = iter(range(8, -1, -1))
+    steps_until(e, lambda: not next(turns))
+    noted = [row for row in e.rows("sagas") if b"note" in row.state]
+    # One row to learn the pace, and one full claim.
+    assert len(noted) == 31
+    e.send(Bulk(n=1))
+    assert steps_until(e, lambda: got) <= 2
+    e.run()
+    assert {tuple(e.state(cls, key).seen) for key in keys[::25]} == {("open", "note")}
+
+
+def test_a_timeout_with_much_to_pull_forward_does_not_delay_the_next(endpoint):
+    cls = diary()
+    e = endpoint(Import, cls, batch_size=30)
+    e.run(Open(key="busy", after=1), Open(after=1))
+    e.send_many([Bulk(n=n) for n in range(BACKLOG)] + [Note(key="busy")] * 25)
+    assert steps_until(e, lambda: "ring" in e.state(cls, "k").seen) <= 3
+
+
+def test_a_batch_leaves_the_collector_of_garbage_as_it_found_it(endpoint):
+    before, during = gc.get_threshold(), []
+    e = endpoint(diary(on_open=lambda *_: during.append((gc.isenabled(), gc.get_threshold()[0]))))
+    e.run(Open())
+    assert (during, gc.get_threshold()) == ([(True, 50_000)], before)
 
 
 def test_a_hot_sagas_state_is_written_out_once_for_a_batch(endpoint, monkeypatch):

@@ -4,6 +4,7 @@ import math
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -66,6 +67,7 @@ STEPS = {
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
 }
+FOR_EVERY_MESSAGE = {"claim", "lanes", "lock messages", "lock sagas", "delete messages", "release"}
 DISPATCHERS = ("stage", "survey", "announce", "prune")
 # Workers run these outside a transaction, with the planner's settings from ``for_queue``.
 QUEUE_STEPS = {
@@ -176,36 +178,55 @@ def test_a_search_of_the_queue_does_not_read_the_backlog(backlog, step):
     assert (step != "named") <= cost_of(backlog, search) < 20 * BATCH
 
 
-@pytest.mark.parametrize("state", ANALYSED)
-def test_a_plan_kept_from_before_the_backlog_does_not_read_it(state, tmp_path, monkeypatch):
+@pytest.fixture(params=["never", "empty", "few"])
+def outgrown(request, tmp_path, monkeypatch):
+    """An endpoint whose one connection made its plans before the backlog came."""
     monkeypatch.setattr(plans, "_PLAN_SECONDS", math.inf)
+    with migrated_database("postgresql", tmp_path) as url, closing((driven := Driven(url)).sagas):
+        analyse_when(request.param, driven)
+        # The first round prepares the statements, and the second plans them.
+        wasteful_steps(driven.runtime), wasteful_steps(driven.runtime)
+        with closing((other := Driven(url, endpoint=driven.endpoint)).sagas):
+            fill(other.runtime, ROWS // 2 + 1)
+            wait_for_counts(other)
+        yield driven
 
-    def step(name):
+
+def wasteful_steps(runtime):
+    def in_a_batch(step):
         with runtime.transaction() as store, store.sql.connection.begin_nested() as undo:
             store.sql.reuse_plans()
             _, before = scans_and_rows(store)
-            STEPS[name](store)
+            step(store)
             _, after = scans_and_rows(store)
             undo.rollback()
         return after - before
 
-    def search(name):
-        def work():
-            with runtime.connect_for_queue() as store:
-                QUEUE_STEPS[name](store)
+    def search(step):
+        with runtime.connect_for_queue() as store:
+            step(store)
 
-        return cost_of(runtime, work)
+    costs = {name: in_a_batch(step) for name, step in STEPS.items() if name not in DISPATCHERS}
+    for name, step in QUEUE_STEPS.items():
+        costs[name] = cost_of(runtime, partial(search, step))
+    return {name for name, rows in costs.items() if rows >= 20 * BATCH}
 
-    def costs():
-        in_batches = {name: step(name) for name in STEPS if name not in DISPATCHERS}
-        return in_batches | {name: search(name) for name in QUEUE_STEPS}
 
+def test_plans_that_were_kept_from_before_a_backlog_do_not_read_it(outgrown):
+    assert wasteful_steps(outgrown.runtime).isdisjoint(FOR_EVERY_MESSAGE)
+    outgrown.dispatcher.tick()
+    assert wasteful_steps(outgrown.runtime) == set()
+    kept = "SELECT count(*) FROM pg_prepared_statements WHERE generic_plans > 1"
+    assert outgrown.sql(kept)[0] >= 10
+
+
+def test_plans_that_were_kept_from_one_sagas_backlog_do_not_read_it_for_others(tmp_path):
     with migrated_database("postgresql", tmp_path) as url, closing((driven := Driven(url)).sagas):
-        runtime = driven.runtime
-        analyse_when(state, driven)
-        # The first round prepares the statements, and the second plans them.
-        costs(), costs()
-        fill(runtime, ROWS // 4)
-        assert {name: rows for name, rows in costs().items() if rows >= 20 * BATCH} == {}
-        kept = "SELECT count(*) FROM pg_prepared_statements WHERE generic_plans > 1"
-        assert driven.sql(kept)[0] >= len(QUEUE_STEPS)
+        driven.now, count = NOW, ROWS // 4
+        with driven.runtime.transaction() as store:
+            store.messages.add([message("m", lane=BUSY_LANE, key_hash=1)] * count)
+            store.messages.add([message("m", 50, lane=BUSY_LANE, key="hot", routed=True)] * count)
+            store.timeouts.add([timeout(0, "hot") for _ in range(count)])
+            store.calls.save([call("hot") for _ in range(count)])
+        on_each_table(driven.runtime, "ANALYZE {}")
+        assert [wasteful_steps(driven.runtime) for _ in range(3)] == [set()] * 3

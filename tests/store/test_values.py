@@ -39,11 +39,13 @@ ECHO = sa.select(
 )
 
 
-def check_round_trips(runtime, text, blob, time):
+def check_round_trips(runtime, text, blob, time, prepared=False):
     """Through a bulk insert, a single one, an update, and a look-up in a list."""
     content = {"message_id": text, "type": text, "headers": {text: text}, "body": blob}
     row = replace(message("", ordered_at=time, key=text, meta={"a": [text]}), **content)
     with runtime.transaction() as store:
+        if prepared:
+            store.sql.reuse_plans()
         bulk, plain = stored(store, row, message("plain"))
         assert {name: getattr(bulk, name) for name in vars(row)} == vars(row)
         store.messages.add_now(row, 1)
@@ -81,6 +83,13 @@ def test_any_value_is_stored_exactly_however_the_server_reads_backslashes(
     scripted, text, blob, time
 ):
     check_round_trips(scripted, text, blob, time)
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@quick
+@given(texts, blobs, times)
+def test_any_value_is_stored_exactly_by_a_prepared_statement(runtime, text, blob, time):
+    check_round_trips(runtime, text, blob, time, prepared=True)
 
 
 @on_postgresql

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from celery_sagas.store.columns import UtcTime
-from celery_sagas.store.sql import NOW, Sweep, on_tables
+from celery_sagas.store.sql import NOW, Sweep, on_tables, one_plan
 from celery_sagas.store.tables import messages
 
 _R = TypeVar("_R")
@@ -34,6 +34,7 @@ _LANES = on_tables(
     f" SELECT id, ({_FIRST.format('available_at', 'lane = id AND available_at IS NOT NULL')})"
     " AS first FROM lanes WHERE id IS NOT NULL"
 ).columns(id=sa.BigInteger, first=UtcTime)
+_LANES = one_plan(_LANES)
 
 
 class OldTransaction(NamedTuple):

@@ -28,7 +28,7 @@ _SET = Template(
     tuple(_BY_INDEX),
     None,
 )
-_WHO = "SELECT pg_backend_pid(), " + ", ".join(f"current_setting('{name}')" for name in _BY_INDEX)
+_WHO = "SELECT pg_backend_pid()" + "".join(f", current_setting('{n}', true)" for n in _BY_INDEX)
 # The tables may have grown since.
 _PLAN_SECONDS = 10.0
 # A longer script is for a backlog. It can afford fresh plans, and its tables are changing fast.
@@ -72,7 +72,7 @@ class Plans:
         if self._is_direct is None:
             send([who := Line(_WHO, is_asked=True), *lines])
             [(pid, *usual)] = who.rows or []
-            self._is_direct = pid == self._server_pid
+            self._is_direct = pid == self._server_pid and None not in usual
             self._as_usual = _SET.line(dict(zip(_BY_INDEX, usual, strict=True)))
         elif self._is_direct:
             if any(line.template and line.template.searches for line in lines):
@@ -91,7 +91,7 @@ class Plans:
             self._planned_at, lines = time.monotonic(), [Line("DISCARD PLANS"), *lines]
         for line in lines:
             name = names.get(line.template)
-            if name is None and line.template:
+            if name is None and line.template and line.template.has_one_plan:
                 new[line.template] = f"{PREFIX}{line.template.table}_{secrets.token_hex(4)}"
             values = f"({', '.join(line.values)})" if name and line.values else ""
             texts.append(f"EXECUTE {name}{values}" if name else line.text)

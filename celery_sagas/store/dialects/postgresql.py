@@ -16,7 +16,7 @@ from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.dialects.templates import Line, template
-from celery_sagas.store.sql import Sweep, on_tables
+from celery_sagas.store.sql import Sweep, on_tables, one_plan
 from celery_sagas.store.tables import metadata
 
 _IDLE, _OPEN, _IN_ERROR = 0, 2, 3
@@ -285,7 +285,8 @@ def _check_out(driver: Any, record: Any, proxy: Any) -> None:
 def _at_once(sweep: Sweep) -> sa.Executable:
     # As an array, the subquery runs once; as a join, PostgreSQL may run it for each row.
     found = sweep.key == sa.any_(sa.func.array(sweep.find.scalar_subquery()))
-    return sweep.change.where(found).returning(*sweep.returning or [sweep.key])
+    change = sweep.change.where(found).returning(*sweep.returning or [sweep.key])
+    return one_plan(change, sweep.find.get_execution_options().get("one_plan", False))
 
 
 @cache

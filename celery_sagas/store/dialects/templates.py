@@ -75,8 +75,10 @@ class Template:
 
         self.text = _PLACE.sub(place, compiled.string)
         self.numbered = self.text % tuple(f"${n + 1}" for n in range(len(self._places)))
-        self.searches = " WHERE " in " ".join(self.text.split()).removesuffix(" WHERE false")
-        self.table = next(iter(re.findall(rf"\b{PREFIX}(\w+)", self.text)), "session")
+        tables, words = re.findall(rf"\b{PREFIX}(\w+)", self.text), " ".join(self.text.split())
+        self.table = tables[0] if tables else "session"
+        self.searches = bool(tables) and " WHERE " in words.removesuffix(" WHERE false")
+        self.has_one_plan = not self.searches or statement.get_execution_options().get("one_plan")
         columns = getattr(statement, "exported_columns", ())
         self._readers = [(n, r) for n, c in enumerate(columns) if (r := column_reader(c.type))]
 
