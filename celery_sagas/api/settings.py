@@ -92,8 +92,8 @@ class Settings(BaseModel):
     eta_horizon: _Seconds = 5
     # How often a dispatcher looks for work that no wake-up announced.
     poll_interval: _Positive = 0.25
-    # The most messages in one transaction, up to 1,000. With 1, batching is off.
-    batch_size: int = Field(default=250, ge=1, le=1000)
+    # The most messages in a claim, up to 1,000; 1 turns batching off. Unset, a backlog's reach 250.
+    batch_size: int = Field(default=100, ge=1, le=1000)
     # How long a message waits for its saga to start.
     early_wait: _Seconds = 3600
     # How long history, ended sagas, answers and message ids are kept.

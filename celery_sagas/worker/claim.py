@@ -114,7 +114,8 @@ class Claim:
         if not (verdict.ahead and self._pulls):
             return []
         self._pulls -= 1
-        seqs = [seq for _, seq in sorted(verdict.ahead)[: self._runtime.settings.batch_size]]
+        most = max(self._runtime.settings.batch_size, len(verdict.early))
+        seqs = [seq for _, seq in sorted(verdict.ahead)[:most]]
         self.followers = max(self.followers, min(len(verdict.early), len(seqs)))
         return self.held.without_running(self.held.claim_too(seqs, self._pace.lease()))
 

@@ -26,6 +26,8 @@ _TURN_SECONDS = 0.5
 _FAIR_SECONDS = 0.16
 _PATIENCE = timedelta(seconds=0.05)
 _PULLS = 2
+# Unless a size was set. Beyond this, a transaction's own cost is too small a part to matter.
+_BACKLOG_BATCH = 250
 # A lane may be a backlog itself, whose rows each follow one in the backlog ahead. Claiming those
 # out of turn only reorders the two, so after more than a few it sits out this many turns.
 _FEW, _REST = 10, 8
@@ -79,7 +81,7 @@ class Loop:
         """Handle the oldest rows, then other lanes' share. Returns whether more is likely."""
         runtime, floor, token = self.runtime, self._floor, new_id()
         self._shared.take_back_deaths()
-        size, self._spent = self.pace.claim_size(runtime.settings.batch_size), False
+        size, self._spent = self.pace.claim_size(self._most()), False
         with runtime.connect_for_queue() as store:
             floor.look(store.sql)
             lanes = store.upkeep.waiting_lanes(_PATIENCE) if self._behind else ()
@@ -125,7 +127,7 @@ class Loop:
             if self._spent or runtime.stopwatch() > deadline:
                 return
             pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
-            self._lanes[lane], size = pace, pace.claim_size(runtime.settings.batch_size)
+            self._lanes[lane], size = pace, pace.claim_size(self._most())
             with runtime.connect_for_queue() as store:
                 rows = store.messages.claim(token, self._lease(pace), size, waiting[lane], lane)
             if rows:
@@ -133,6 +135,11 @@ class Loop:
                 self.handle(claim, rows)
                 if len(rows) == size and claim.followers > max(_FEW, size / 2):
                     self._rests[lane] = _REST
+
+    def _most(self) -> int:
+        settings = self.runtime.settings
+        adapts = self._behind and "batch_size" not in settings.model_fields_set
+        return _BACKLOG_BATCH if adapts else settings.batch_size
 
     def _lease(self, pace: Pace) -> timedelta:
         # A test's clock does not run on while the machine is slow.

@@ -2,6 +2,7 @@
 
 import gc
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 
@@ -96,6 +97,16 @@ def test_a_timeout_with_much_to_pull_forward_does_not_delay_the_next(endpoint):
     e.run(Open(key="busy", after=1), Open(after=1))
     e.send_many([Bulk(n=n) for n in range(BACKLOG)] + [Note(key="busy")] * 25)
     assert steps_until(e, lambda: "ring" in e.state(cls, "k").seen) <= 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"), [({}, [100, 250, 150]), ({"batch_size": 100}, [100] * 5)]
+)
+def test_claims_grow_with_a_backlog_unless_their_size_was_set(endpoint, settings, sizes):
+    e, left = endpoint(Import, **settings), []
+    e.send_many([Bulk(n=n) for n in range(BACKLOG)])
+    steps_until(e, lambda: left.append(len(e.rows("messages"))) or not left[-1])
+    assert [before - after for before, after in pairwise(left)] == sizes
 
 
 def test_a_batch_leaves_the_collector_of_garbage_as_it_found_it(endpoint):
