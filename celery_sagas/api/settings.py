@@ -92,7 +92,7 @@ class Settings(BaseModel):
     eta_horizon: _Seconds = 5
     # How often a dispatcher looks for work that no wake-up announced.
     poll_interval: _Positive = 0.25
-    # The most messages in a claim, up to 1,000; 1 turns batching off. Unset, a backlog's reach 250.
+    # The most messages in a claim, up to 1,000. 1 turns batching off. If unset, 250 in a backlog.
     batch_size: int = Field(default=100, ge=1, le=1000)
     # How long a message waits for its saga to start.
     early_wait: _Seconds = 3600

@@ -125,7 +125,7 @@ class _Fold:
         self._fired: set[str | None] = set()
 
     def take(self, effects: Iterable[Any]) -> None:
-        # Nearly every message has these, and each case of a match costs as much as all of them.
+        # Nearly every message has these, so they are kept out of the far slower match below.
         writes = self.writes
         for effect in effects:
             kind = type(effect)

@@ -13,8 +13,6 @@ from celery_sagas.api.limits import escape, unescape
 from celery_sagas.api.times import UTC
 
 MYSQL = ("mysql", "mariadb")
-# A third of the cost of ``replace``.
-_in_utc = datetime.combine
 
 # SQLite generates values only for a column of exactly INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -139,7 +137,7 @@ class UtcTime(TypeDecorator[datetime]):
     def process_result_value(self, value: Any, dialect: Dialect) -> datetime | None:
         # SQLite gives text, unless Django's converters have already parsed it.
         naive = datetime.fromisoformat(value) if isinstance(value, str) else value
-        return None if naive is None else _in_utc(naive, naive.time(), UTC)
+        return None if naive is None else datetime.combine(naive, naive.time(), UTC)
 
 
 class _SqliteTime(UserDefinedType[Any]):

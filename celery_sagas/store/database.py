@@ -61,12 +61,10 @@ class Database:
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
-        with self._open(self._single) as connection:
-            if self.owned and self.dialect.skip_begin(connection):
-                yield connection
-            else:
-                with connection.begin():
-                    yield connection
+        with self._open(self._single) as connection, connection.begin():
+            if self.owned:
+                self.dialect.skip_begin(connection)
+            yield connection
 
     def sql(self, connection: sa.Connection, endpoint: str, clock: Clock | None, own: bool) -> Sql:
         """A caller may translate schemas for tables of its own, but ours stay where they are."""

@@ -62,7 +62,8 @@ def _claiming(index: str, *conditions: Any) -> Sweep:
 def _oldest_first(index: str, *conditions: Any) -> Sweep:
     ready = _m.available_at.between(FLOOR, NOW)
     sweep = _claiming(index, _m.endpoint == ENDPOINT, ready, *conditions)
-    sweep.find = one_plan(sweep.find.order_by(_m.available_at, _m.seq).limit(MOST), not conditions)
+    oldest = sweep.find.order_by(_m.available_at, _m.seq).limit(MOST)
+    sweep.find = one_plan(oldest, only_if=index == "messages_available")
     return sweep
 
 

@@ -135,13 +135,13 @@ def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
     return sa.type_coerce(table.c.endpoint, sa.String) + "" == ENDPOINT
 
 
-def one_plan(statement: _E, holds: bool = True) -> _E:
+def one_plan(statement: _E, *, only_if: bool = True) -> _E:
     """Say that only one index can serve it, so that PostgreSQL may keep its plan for any values.
 
     Where there is a choice, the plan that suits a backlog's own lane or key reads the whole of
     that backlog for any other.
     """
-    return statement.execution_options(one_plan=holds)
+    return statement.execution_options(one_plan=only_if)
 
 
 def _force(index: str) -> str:
@@ -152,18 +152,18 @@ def using(select: _S, table: sa.Table, index: str = "PRIMARY") -> _S:
     """Hold MySQL to an index. It scans a small table, and then locks or waits for every row."""
     for name in MYSQL:
         select = select.with_hint(table, _force(index), name)
-    return one_plan(select, index == "PRIMARY")
+    return one_plan(select, only_if=index == "PRIMARY")
 
 
 def update_using(table: sa.Table, index: str = "PRIMARY") -> sa.Update:
     update = sa.update(table)
     for name in MYSQL:
         update = update.with_hint(_force(index), dialect_name=name)
-    return one_plan(update, index == "PRIMARY")
+    return one_plan(update, only_if=index == "PRIMARY")
 
 
 def delete_using(table: sa.Table, index: str = "PRIMARY") -> sa.Delete:
-    return one_plan(_HintedDelete(table, index), index == "PRIMARY")
+    return one_plan(_HintedDelete(table, index), only_if=index == "PRIMARY")
 
 
 class _HintedDelete(sa.Delete):

@@ -62,6 +62,7 @@ class Claim:
         self._runtime = shared.runtime
         self._pace = pace
         self._pulls = pulls
+        self._most_pulled = shared.runtime.settings.batch_size
         self._in_turn = in_turn
         self.held = Holding(shared.runtime, token)
         self._watch = Watch(shared.runtime, token, self.held.give_up)
@@ -72,6 +73,7 @@ class Claim:
 
     def run(self, rows: Group) -> None:
         """Raises only if the database is unavailable; the rows' leases then run out."""
+        self._most_pulled = max(self._most_pulled, len(rows))
         with self._watch.watched():
             groups = deque(_groups(self.held.without_running(rows)))
             while groups:
@@ -114,8 +116,7 @@ class Claim:
         if not (verdict.ahead and self._pulls):
             return []
         self._pulls -= 1
-        most = max(self._runtime.settings.batch_size, len(verdict.early))
-        seqs = [seq for _, seq in sorted(verdict.ahead)[:most]]
+        seqs = [seq for _, seq in sorted(verdict.ahead)[: self._most_pulled]]
         self.followers = max(self.followers, min(len(verdict.early), len(seqs)))
         return self.held.without_running(self.held.claim_too(seqs, self._pace.lease()))
 

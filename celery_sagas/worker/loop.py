@@ -29,7 +29,7 @@ _PULLS = 2
 # Unless a size was set. Beyond this, a transaction's own cost is too small a part to matter.
 _BACKLOG_BATCH = 250
 # A lane may be a backlog itself, whose rows each follow one in the backlog ahead. Claiming those
-# out of turn only reorders the two, so after more than a few it sits out this many turns.
+# out of turn only reorders the two, so if they fill most of a claim, it sits out some turns.
 _FEW, _REST = 10, 8
 # More objects than a full batch of small messages keeps.
 _YOUNG_OBJECTS = 50_000

@@ -57,6 +57,19 @@ def test_failures_show_once_a_monitor_turns_events_on(deploy, sqlite_url, broker
         site.wait_until(lambda: [name for _, name, _ in tasks()] == ["Envelope", "Pay"])
 
 
+def test_a_setting_shows_nothing(deploy, sqlite_url, redis_url):
+    site = deploy(
+        "tests.contrib.watched_app", sqlite_url, redis_url, sagas_task_events="none", **WATCHED
+    )
+    with listening(site) as tasks:
+        site.sagas.send(Pay(order="doomed", fails=99))
+        site.worker(pool="threads", args=["--task-events"]).wait_for_log("is in the failed list")
+        # The worker's events keep their order, so this one comes after any of the message's.
+        site.app.send_task("celery.accumulate", (1,))
+        site.wait_until(lambda: any(state == "SUCCESS" for state, _, _ in tasks()))
+        assert [name for _, name, _ in tasks()] == ["accumulate"]
+
+
 def test_a_setting_shows_each_handled_message(deploy, sqlite_url, redis_url):
     site = deploy(
         "tests.contrib.watched_app", sqlite_url, redis_url, sagas_task_events="all", **WATCHED

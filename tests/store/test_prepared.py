@@ -1,6 +1,6 @@
 """PostgreSQL keeps our statements only where that is safe, and handlers do not notice."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 import pytest
@@ -69,14 +69,16 @@ def test_nothing_is_prepared_where_psycopg_would_drop_it(url, endpoint):
 
 def test_handlers_have_the_connections_own_settings(url, endpoint):
     def look(saga, message, ctx):
+        ctx.session.execute(sa.text("SET LOCAL plan_cache_mode = force_custom_plan"))
         ctx.find_timeouts()
         seen.add(tuple(ctx.session.scalar(sa.text(f"SHOW {name}")) for name in SETTINGS))
 
     seen, e = set(), endpoint(url, cls := diary(on_note=look))
+    e.run(Open(key="first"), Open(key="second"))
     e.sql("SET enable_bitmapscan = off")
     e.sql("SET jit = on")
     converse(e, cls)
-    assert ours(e) and seen == {("on", "off", "on", "auto")}
+    assert ours(e) and seen == {("on", "off", "on", "force_custom_plan")}
     assert [e.sql(f"SHOW {name}")[0] for name in SETTINGS] == ["on", "off", "on", "auto"]
 
 
@@ -98,6 +100,19 @@ def test_a_handler_that_drops_the_statements_spends_no_attempt(url, endpoint):
     e.run(Note(text="drop"))
     e.advance(5)
     assert (e.state(cls, "k").seen.count("drop"), e.failed.list()) == (1, [])
+
+
+def test_a_column_that_changes_type_under_a_worker_spends_no_attempt(postgresql_url, url, endpoint):
+    e = endpoint(postgresql_url, cls := diary())
+    e.migrate()
+    converse(e, cls)
+    for table in ("messages", "sagas"):
+        e.sql(f"ALTER TABLE celery_sagas_{table} ALTER saga_type TYPE varchar(300)")
+    with suppress(sa.exc.DBAPIError):
+        e.run(Note(text="after"))
+    e.run(Note(text="later"))
+    assert (e.state(cls, "k").seen[-2:], e.failed.list()) == (["after", "later"], [])
+    assert ours(e)
 
 
 def test_a_failed_script_leaves_nothing_prepared_and_does_not_spoil_the_next(url, endpoint):

@@ -248,9 +248,8 @@ class Sql(ABC):
         """Make a new transaction ready for writing."""
 
     @staticmethod
-    def skip_begin(connection: sa.Connection) -> bool:
-        """On an engine of our own, have each statement commit by itself, if that costs less."""
-        return False
+    def skip_begin(connection: sa.Connection) -> None:
+        """Spare a single statement, on an engine of our own, its transaction's round trips."""
 
     @staticmethod
     def migrating(connection: sa.Connection) -> AbstractContextManager[None]:

@@ -23,17 +23,32 @@ _BY_INDEX = {
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-_SET = Template(
-    sa.text("SELECT " + ", ".join(f"set_config('{name}', :{name}, true)" for name in _BY_INDEX)),
-    tuple(_BY_INDEX),
-    None,
+# The application's own values wait in a setting of ours, since handlers' statements may follow.
+_KEPT = "'celery_sagas.planner'"
+_THEIRS = ", ".join(f"current_setting('{name}')" for name in _BY_INDEX)
+_OURS = [f"set_config('{name}', '{value}', true)" for name, value in _BY_INDEX.items()]
+
+
+def _selecting(*values: str) -> Line:
+    return Template(sa.text(f"SELECT {', '.join(values)}"), (), None).line({})
+
+
+_SET = _selecting(*_OURS)
+_KEEP_AND_SET = _selecting(f"set_config({_KEPT}, concat_ws(' ', {_THEIRS}), true)", *_OURS)
+_RESTORE = _selecting(
+    *(
+        f"set_config('{name}', split_part(current_setting({_KEPT}), ' ', {place}), true)"
+        for place, name in enumerate(_BY_INDEX, 1)
+    )
 )
-_WHO = "SELECT pg_backend_pid()" + "".join(f", current_setting('{n}', true)" for n in _BY_INDEX)
+_WHO = "SELECT pg_backend_pid() WHERE current_setting('plan_cache_mode', true) IS NOT NULL"
 # The tables may have grown since.
 _PLAN_SECONDS = 10.0
 # A longer script is for a backlog. It can afford fresh plans, and its tables are changing fast.
 _MOST_TEXT = 30_000
 _UNKNOWN_STATEMENT = "26000"
+# Where the server refuses a statement whose columns have changed type since it was prepared.
+_REVALIDATION = "RevalidateCachedQuery"
 
 # Takes the lines and, if not their own, the texts to send for them.
 Send = Callable[..., None]
@@ -49,7 +64,6 @@ class Plans:
     def __init__(self, server_pid: int) -> None:
         self._server_pid = server_pid
         self._is_direct: bool | None = None
-        self._by_index = self._as_usual = _SET.line(_BY_INDEX)
         self._names: dict[Template | None, str] = {}
         self._planned_at = time.monotonic()
 
@@ -60,23 +74,24 @@ class Plans:
             return None
         return cls._known.get(driver) or cls._known.setdefault(driver, cls(driver.info.backend_pid))
 
-    @classmethod
-    def explain(cls, error: Exception) -> bool:
-        """Whether the error came of a dropped statement. If so, none is prepared from now on."""
-        if dropped := getattr(error, "sqlstate", None) == _UNKNOWN_STATEMENT:
-            cls._are_dropped = True
-        return dropped
+    def forget_after(self, error: Exception) -> bool:
+        """Stop using our statements if the error came of one, and say whether it did."""
+        details: Any = getattr(error, "diag", None)
+        if details and details.sqlstate == _UNKNOWN_STATEMENT:
+            Plans._are_dropped = True
+        elif not (details and details.source_function == _REVALIDATION):
+            return False
+        self._names.clear()
+        return True
 
     def run(self, lines: list[Line], send: Send, *, commits: bool) -> None:
         """Send the lines as one script. Unless it ``commits``, handlers' statements may follow."""
         if self._is_direct is None:
             send([who := Line(_WHO, is_asked=True), *lines])
-            [(pid, *usual)] = who.rows or []
-            self._is_direct = pid == self._server_pid and None not in usual
-            self._as_usual = _SET.line(dict(zip(_BY_INDEX, usual, strict=True)))
+            self._is_direct = who.rows == [(self._server_pid,)]
         elif self._is_direct:
             if any(line.template and line.template.searches for line in lines):
-                lines = [self._by_index, *lines] + [self._as_usual] * (not commits)
+                lines = [_SET, *lines] if commits else [_KEEP_AND_SET, *lines, _RESTORE]
             self._run_prepared(lines, send)
         else:
             send(lines)
@@ -92,7 +107,7 @@ class Plans:
         for line in lines:
             name = names.get(line.template)
             if name is None and line.template and line.template.has_one_plan:
-                new[line.template] = f"{PREFIX}{line.template.table}_{secrets.token_hex(4)}"
+                new[line.template] = f"{PREFIX}{secrets.token_hex(4)}_{line.template.table}"
             values = f"({', '.join(line.values)})" if name and line.values else ""
             texts.append(f"EXECUTE {name}{values}" if name else line.text)
         # Last, since a rollback would not undo them.

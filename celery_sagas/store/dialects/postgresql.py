@@ -215,7 +215,7 @@ class PostgreSql(Sql):
         arguments: dict[str, Any] = {"connect_timeout": 10, "tcp_user_timeout": 30_000}
         arguments |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
         if url.get_driver_name() == "psycopg":
-            # Prepared statements do not survive PgBouncer's transaction pooling.
+            # psycopg would prepare statements behind a pooler too, which loses them.
             arguments["prepare_threshold"] = None
         return base.SERVER_OPTIONS | {"connect_args": arguments | {"client_encoding": "utf8"}}
 
@@ -224,11 +224,10 @@ class PostgreSql(Sql):
         sa.event.listen(engine, "checkout", _check_out)
 
     @staticmethod
-    def skip_begin(connection: sa.Connection) -> bool:
+    def skip_begin(connection: sa.Connection) -> None:
         # SQLAlchemy's option for this would add a quarter to a send's CPU time.
         driver: Any = connection.connection.dbapi_connection
         driver.autocommit = True
-        return True
 
     @staticmethod
     @contextmanager
@@ -286,7 +285,7 @@ def _at_once(sweep: Sweep) -> sa.Executable:
     # As an array, the subquery runs once; as a join, PostgreSQL may run it for each row.
     found = sweep.key == sa.any_(sa.func.array(sweep.find.scalar_subquery()))
     change = sweep.change.where(found).returning(*sweep.returning or [sweep.key])
-    return one_plan(change, sweep.find.get_execution_options().get("one_plan", False))
+    return one_plan(change, only_if=bool(sweep.find.get_execution_options().get("one_plan")))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Sending many PostgreSQL statements in one round trip, as text with its values written in.
 
-It needs no prepared statements and no pipeline mode, so it works through PgBouncer, with psycopg2
-and on Django's connections.
+It needs no pipeline mode, so it works through PgBouncer, with psycopg2 and on Django's connections.
+Where it is safe, ``plans`` puts prepared statements in place of the text.
 """
 
 from collections.abc import Iterator, Sequence
@@ -56,8 +56,7 @@ class Script:
         try:
             self._run(getattr(driver, "own_driver", driver), waiting)
         except errors as error:
-            # A transaction that missed a prepared statement is tried again, as after an outage.
-            if lost := bool(driver.closed) or Plans.explain(error):
+            if lost := bool(driver.closed):
                 connection.invalidate(error)
             # Without the statement, as it holds users' data.
             raise sa.exc.DBAPIError.instance(
@@ -74,7 +73,11 @@ class Script:
                 plans.run(waiting, partial(self._execute, driver), commits=driver.autocommit)
                 return
             except Exception as error:
-                if not (Plans.explain(error) and driver.autocommit):
+                if not plans.forget_after(error):
+                    raise
+                if not driver.autocommit:
+                    # Its transaction is lost, and is tried again as after any outage.
+                    driver.close()
                     raise
         self._execute(driver, waiting)
 
