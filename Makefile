@@ -10,13 +10,14 @@ demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
 test-fast: TIER = fast
+test-fast: JOBS = auto
 test: TIER = usual
 test-ci: TIER = ci
 test-all: TIER = all
 
 test-fast test test-ci test-all: $(VENV)/.dev
 	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
-	@$(BIN)/python -m compileall -q celery_sagas benchmarks chaos examples tests
+	@$(BIN)/python -m compileall -q alembic celery_sagas benchmarks chaos examples tests
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --tier $(TIER) $(ARGS)
 
 stacks: $(VENV)/.dev

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, suppress
 
+import pytest
 from kombu import Connection
 
 from tests.contrib.watched_app import Pay
@@ -31,6 +32,8 @@ def listening(site):
 
         tasks.state = state
         with receiver.consumer_context(wakeup=False) as (connection, _, _):
+            # On Redis, the first read is what subscribes.
+            tasks()
             yield tasks
 
 
@@ -57,17 +60,18 @@ def test_failures_show_once_a_monitor_turns_events_on(deploy, sqlite_url, broker
         site.wait_until(lambda: [name for _, name, _ in tasks()] == ["Envelope", "Pay"])
 
 
-def test_a_setting_shows_nothing(deploy, sqlite_url, redis_url):
+@pytest.mark.parametrize(("setting", "shown"), [("none", []), ("failed", ["Pay"])])
+def test_a_setting_shows_nothing(deploy, sqlite_url, redis_url, setting, shown):
     site = deploy(
-        "tests.contrib.watched_app", sqlite_url, redis_url, sagas_task_events="none", **WATCHED
+        "tests.contrib.watched_app", sqlite_url, redis_url, sagas_task_events=setting, **WATCHED
     )
     with listening(site) as tasks:
+        worker = site.worker(pool="threads", args=["--task-events"])
         site.sagas.send(Pay(order="doomed", fails=99))
-        site.worker(pool="threads", args=["--task-events"]).wait_for_log("is in the failed list")
-        # The worker's events keep their order, so this one comes after any of the message's.
-        site.app.send_task("celery.accumulate", (1,))
-        site.wait_until(lambda: any(state == "SUCCESS" for state, _, _ in tasks()))
-        assert [name for _, name, _ in tasks()] == ["accumulate"]
+        worker.wait_for_log("is in the failed list")
+        # Its events are out once it has stopped.
+        worker.process.stop()
+        site.wait_until(lambda: [name for _, name, _ in tasks()] == shown)
 
 
 def test_a_setting_shows_each_handled_message(deploy, sqlite_url, redis_url):

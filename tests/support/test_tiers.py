@@ -23,8 +23,8 @@ def test_each_pattern_names_files_that_exist(pattern):
 @pytest.mark.parametrize(
     ("options", "outcomes"),
     [
-        (["--tier=fast"], {"passed": 1, "skipped": 1, "deselected": 5}),
-        (["--tier=usual"], {"passed": 4, "deselected": 3}),
+        (["--tier=fast"], {"passed": 1, "skipped": 1}),
+        (["--tier=usual"], {"passed": 4}),
         (["--tier=ci"], {"passed": 6, "deselected": 1}),
         ([], {"passed": 7}),
     ],

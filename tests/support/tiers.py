@@ -20,24 +20,43 @@ FIRST_TIER = {
     "tests/monitor/test_fleet_in_browser.py::test_a_bulk*redis-mysql": "all",
     "tests/faults/test_checker.py": "fast",
     "tests/faults/test_guarantees_page.py": "fast",
-    "tests/faults/test_campaign.py::*postgresql-redis": "usual",
-    "tests/faults/test_contention.py::*postgresql": "usual",
+    "tests/faults/test_contention.py::test_a_thousand*postgresql": "usual",
     "tests/faults/": "ci",
     "tests/benchmarks/test_smoke.py": "ci",
-    "tests/release/test_rolling_deploy.py": "ci",
-    "tests/workers/test_demo.py::*from_a_wheel": "ci",
-    # These start Python processes, at a second or more each.
-    "examples/*/test_worker.py": "usual",
+    # These build packages, or start several Python processes each.
     "tests/calls/test_workers.py": "ci",
-    "tests/console/test_demo.py": "usual",
-    "tests/console/test_served_in_browser.py": "usual",
-    "tests/contrib/test_django.py": "usual",
-    "tests/contrib/test_examples.py": "usual",
-    "tests/contrib/test_sentry.py": "usual",
-    "tests/contrib/test_task_events.py": "usual",
-    "tests/contrib/test_tracing.py": "usual",
-    "tests/monitor/test_upgrade.py": "usual",
-    "tests/release/": "usual",
+    "tests/console/test_demo.py": "ci",
+    "tests/contrib/test_django.py::*under_djangos_runner": "usual",
+    "tests/contrib/test_django.py": "ci",
+    "tests/contrib/test_examples.py": "ci",
+    "tests/contrib/test_tracing.py": "ci",
+    "tests/monitor/test_upgrade.py": "ci",
+    "tests/release/test_public_api.py": "usual",
+    "tests/release/test_stored.py": "usual",
+    "tests/release/": "ci",
+    "tests/workers/test_demo.py": "ci",
+    "examples/overdue_invoices/test_worker.py": "usual",
+    "examples/*/test_worker.py": "ci",
+    # These try hundreds of generated cases, or fill large tables.
+    "tests/engine/test_savepoints.py::test_an_effect_is_kept": "ci",
+    "tests/model/test_generated_values.py": "ci",
+    "tests/model_based/": "ci",
+    "tests/store/test_growth.py": "ci",
+    "tests/testing/test_explore.py": "ci",
+    "tests/workflows/test_generated.py": "ci",
+    # These take seconds each.
+    "tests/engine/test_failures.py::test_racing": "usual",
+    "tests/engine/test_fairness.py": "usual",
+    "tests/engine/test_time_limits.py": "usual",
+    "tests/tasks/test_serializers.py": "usual",
+    # What stands around the engine.
+    "tests/broker/": "usual",
+    "tests/cli/": "usual",
+    "tests/console/": "usual",
+    "tests/contrib/": "usual",
+    "tests/limits/": "usual",
+    "tests/monitor/": "usual",
+    "tests/operations/": "usual",
     "tests/workers/": "usual",
 }
 #: The folders that take longest start first, so that the processes finish together.
@@ -47,6 +66,19 @@ LONGEST = ("faults", "engine", "release", "console", "contrib", "monitor", "work
 def first_tier(test_id):
     matches = (tier for start, tier in FIRST_TIER.items() if fnmatchcase(test_id, f"{start}*"))
     return next(matches, "fast")
+
+
+def is_wanted(config, tier):
+    return TIERS.index(tier) <= TIERS.index(config.option.tier)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Each process would otherwise spend seconds importing files that it will not run."""
+    if not fnmatchcase(collection_path.name, "test_*.py") or config.option.tier == "all":
+        return None
+    path = collection_path.relative_to(config.rootpath).as_posix()
+    parts = (tier for start, tier in FIRST_TIER.items() if start.startswith(f"{path}::"))
+    return None if any(is_wanted(config, tier) for tier in (first_tier(path), *parts)) else True
 
 
 def pytest_addoption(parser):
@@ -62,7 +94,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    wanted = TIERS[: TIERS.index(config.option.tier) + 1]
+    wanted = [tier for tier in TIERS if is_wanted(config, tier)]
     config.hook.pytest_deselected(items=[i for i in items if first_tier(i.nodeid) not in wanted])
     items[:] = [item for item in items if first_tier(item.nodeid) in wanted]
     items.sort(key=lambda item: [*LONGEST, item.path.parent.name].index(item.path.parent.name))
