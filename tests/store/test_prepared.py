@@ -9,11 +9,16 @@ import sqlalchemy as sa
 from celery_sagas.store.dialects import plans
 from celery_sagas.store.dialects.script import Script
 from tests.engine.parts import Note, Open, diary
-from tests.support.driven import Driven
-
-pytestmark = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+from tests.support.driven import Driven, migrated_database
 
 SETTINGS = ("enable_seqscan", "enable_bitmapscan", "jit", "plan_cache_mode")
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    """With psycopg 3, whichever driver the server's URL names."""
+    with migrated_database("psycopg", tmp_path_factory.mktemp("prepared")) as url:
+        yield url
 
 
 @pytest.fixture
@@ -102,10 +107,8 @@ def test_a_handler_that_drops_the_statements_spends_no_attempt(url, endpoint):
     assert (e.state(cls, "k").seen.count("drop"), e.failed.list()) == (1, [])
 
 
-def test_a_column_that_changes_type_under_a_worker_spends_no_attempt(postgresql_url, url, endpoint):
-    e = endpoint(postgresql_url, cls := diary())
-    e.migrate()
-    converse(e, cls)
+def test_a_column_that_changes_type_under_a_worker_spends_no_attempt(url, endpoint):
+    converse(e := endpoint(url, cls := diary()), cls)
     for table in ("messages", "sagas"):
         e.sql(f"ALTER TABLE celery_sagas_{table} ALTER saga_type TYPE varchar(300)")
     with suppress(sa.exc.DBAPIError):
