@@ -12,7 +12,8 @@ from benchmarks.bench import Bench, WorkNotDone, in_a_month
 from benchmarks.proxy import Trip
 
 _QUIET = 0.05
-_OPTIONAL_TABLES = re.compile("celery_sagas_(lookups|answers|schedules)")
+# A prepared statement is named after its table.
+_OPTIONAL_TABLES = re.compile(r"celery_sagas_(\w{8}_)?(lookups|answers|schedules)")
 
 
 def lone_message(bench: Bench) -> dict:
