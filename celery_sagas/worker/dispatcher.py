@@ -104,9 +104,9 @@ class Dispatcher:
         floor, began = self._floor, time.monotonic()
         start = EARLIEST if began >= self._next_sweep else floor.at
         with self._runtime.connect() as store:
-            floor.look(store.sql)
+            answer = floor.look(store.sql)
             survey = store.upkeep.survey(start)
-        floor.found(survey.oldest)
+        floor.found(survey.oldest, answer)
         if start == EARLIEST:
             self._next_sweep = began + max(
                 _SWEEP_SECONDS, (time.monotonic() - began) / _SWEEP_SHARE

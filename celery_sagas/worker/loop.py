@@ -83,10 +83,11 @@ class Loop:
         self._shared.take_back_deaths()
         size, self._spent = self.pace.claim_size(self._most()), False
         with runtime.connect_for_queue() as store:
-            floor.look(store.sql)
+            answer = floor.look(store.sql)
             lanes = store.upkeep.waiting_lanes(_PATIENCE) if self._behind else ()
             rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
-        floor.found(min((row.available_at for row in rows if row.available_at), default=None))
+        oldest = min((row.available_at for row in rows if row.available_at), default=None)
+        floor.found(oldest, answer)
         self._behind = full = len(rows) == size
         if not rows:
             return False

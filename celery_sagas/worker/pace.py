@@ -86,16 +86,20 @@ class Floor:
         self._stopwatch = stopwatch
         self._looked = self._since = -math.inf
         self._horizon: str | None = None
-        self._answer: Rows | None = None
 
-    def look(self, sql: Sql) -> None:
-        """Ask about old transactions, in the round trip of the search that follows."""
-        if sql.clock is None and self._stopwatch() - self._looked > _LOOK_SECONDS:
-            self._looked, self._answer = self._stopwatch(), sql.oldest_transaction()
+    def look(self, sql: Sql) -> Rows | None:
+        """Ask about old transactions, in the round trip of the search that follows.
 
-    def found(self, oldest: datetime | None) -> None:
-        """The search has run, and nothing that is ready is older than this."""
-        answer, self._answer = self._answer, None
+        The caller keeps the answer for ``found``. It is part of that caller's conversation with
+        the database, which may fail, and threads share a floor.
+        """
+        if sql.clock is not None or self._stopwatch() - self._looked <= _LOOK_SECONDS:
+            return None
+        self._looked = self._stopwatch()
+        return sql.oldest_transaction()
+
+    def found(self, oldest: datetime | None, answer: Rows | None) -> None:
+        """The search has run, and nothing that is ready is older than ``oldest``."""
         if answer is not None:
             horizon = next((OldTransaction(*row).horizon for row in answer), None)
             if horizon is None or horizon != self._horizon:

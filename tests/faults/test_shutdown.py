@@ -44,6 +44,7 @@ def test_sigterm_finishes_or_returns_work_in_flight_and_leaves_no_thread(lab, po
     lab.traps.set("release")
 
     assert_left_cleanly(lab, worker)
+    assert "raised unexpected" not in worker.log.read_text()
     assert "in flight" in lab.items("handled")
     claimed = "SELECT seq FROM celery_sagas_messages WHERE token IS NOT NULL OR deaths > 0"
     assert lab.sql(claimed) == []
