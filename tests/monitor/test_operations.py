@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 
+from celery_sagas.admin.monitor.timeouts import FleetTimeouts
 from tests.monitor.reporting import (
     NOW,
     TIMEOUT,
@@ -38,6 +39,24 @@ def test_a_change_is_requested_until_its_report_shows_it_applied(store, client):
     assert status_of(client, answer.json) == ("applied", None)
     event = client.get(URL).json["history"][-1]
     assert (event["actor"], event["reason"]) == ("console", "asked for time")
+
+
+def test_a_report_that_comes_while_a_page_is_read_is_never_shown_as_applied_too_soon(
+    store, client, monkeypatch
+):
+    operation = client.post(f"{URL}/reschedule", json={"by": "3d"}).json
+    read = FleetTimeouts.operations
+
+    def report_first(timeouts, **where):
+        monkeypatch.undo()
+        feed(store, rescheduled(2, OperationId=operation["id"]))
+        return read(timeouts, **where)
+
+    monkeypatch.setattr(FleetTimeouts, "operations", report_first)
+    detail = client.get(URL).json
+
+    assert [each["status"] for each in detail["operations"]] == ["applied"]
+    assert detail["timeout"]["version"] == 2
 
 
 def test_a_rejected_change_shows_the_reason_and_frees_the_timeout(store, client):
