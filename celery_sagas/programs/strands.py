@@ -87,10 +87,12 @@ class Strands:
             self._settle(join, *(join.outcome if is_clean else (None, error)))
 
     def close(self) -> None:
+        """Leave no circle of references: the collector seldom looks at what has been cached."""
         for strand in reversed(self._unfinished):
             with suppress(Exception, Restart):
                 _discard(strand)
-        self._unfinished = {}
+            strand.on = strand.join = None
+        self._unfinished, self._withdraw = {}, lambda _: None
         self.ready.clear()
 
     def _settle(self, join: _Join, result: Any, error: BaseException | None) -> None:

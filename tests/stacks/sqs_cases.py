@@ -167,6 +167,13 @@ def test_a_call_brings_its_outcome_back_and_a_task_too_large_fails_it(moto, sqli
         job.call(job.work("long", result="x", repeat=900_000), on_success="succeeded")
         assert job.wait_for("results", 2) == [7, "x" * 900_000]
 
+        apart = unique_name()
+        site.worker(pool="solo", queues=[apart], settings={"sagas_database_url": None})
+        task = job.work("long, by the broker", result="x", repeat=900_000).set(queue=apart)
+        job.call(task, on_success="succeeded", on_failure="failed")
+        assert "must be shorter" in job.wait_for("failures", 2)[1].error
+        assert len(job.state().results) == 2
+
 
 def test_a_message_too_large_for_sqs_is_refused_with_the_cause(moto):
     with Client(moto.url()) as client:

@@ -177,3 +177,22 @@ def test_an_instance_that_is_done_with_leaves_memory_though_an_error_refers_to_i
     del h
     records.cache.clear(), gc.collect(), gc.collect()
     assert machines and not any(each() for each in machines)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_an_instance_that_is_dropped_from_the_cache_needs_no_collector_to_leave_memory(parts):
+    async def code(flow, placed):
+        messages.append(weakref.ref(placed))
+        await (flow.first(flow.sleep(5), flow.sleep(6)) if parts > 1 else flow.sleep(5))
+
+    messages = []
+    with Harness(flow_of(code)) as h:
+        h.send(Placed())
+        gc.collect()
+        assert any(each() for each in messages)
+        gc.disable()
+        try:
+            records.cache.clear()
+            assert not any(each() for each in messages)
+        finally:
+            gc.enable()
