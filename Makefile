@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests mostly wait for workers, so more processes than a small machine has cores pay off.
 JOBS ?= 4
+# The tests start hundreds of processes, and each would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-fast test test-ci test-all lint docs reference versions stacks chaos bench headline
 
@@ -16,8 +18,6 @@ test-ci: TIER = ci
 test-all: TIER = all
 
 test-fast test test-ci test-all: $(VENV)/.dev
-	@# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
-	@$(BIN)/python -m compileall -q alembic celery_sagas benchmarks chaos examples tests
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --tier $(TIER) $(ARGS)
 
 stacks: $(VENV)/.dev

@@ -1,20 +1,20 @@
 """Drive the Chromium on PATH."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from tests.support.servers import unavailable
+
+# The shell has no window to draw, and so needs about half the CPU time.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
 
 
 @contextmanager
 def chromium():
     from playwright.sync_api import expect, sync_playwright
 
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("needs chromium on PATH")
+    if (path := next(filter(None, map(shutil.which, PROGRAMS)), None)) is None:
+        unavailable(f"needs {' or '.join(PROGRAMS)} on PATH")
     expect.set_options(timeout=60_000)
     with (
         sync_playwright() as playwright,

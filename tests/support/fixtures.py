@@ -1,6 +1,7 @@
 """Fixtures for tests/ and examples/, loaded by the top conftest.py."""
 
 import os
+import ssl
 from contextlib import ExitStack
 
 import pytest
@@ -106,6 +107,12 @@ def pytest_runtest_makereport():
         (n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections
     ]
     return report
+
+
+def pytest_configure():
+    # PyMySQL loads the system's certificates for each connection, which takes longer than most
+    # tests do. No test talks to a server that one of them would vouch for.
+    ssl.SSLContext.set_default_verify_paths = lambda _: None
 
 
 def pytest_addoption(parser):

@@ -30,7 +30,7 @@ class Site:
         self.broker_url = settings["broker_url"]
         self.database_url = settings["sagas_database_url"]
         self.app, self.sagas = build(module, settings)
-        self.engine = sa.create_engine(self.database_url, poolclass=sa.NullPool)
+        self.engine = sa.create_engine(self.database_url, pool_pre_ping=True)
         self.workers = []
 
     def env(self, **settings):
@@ -85,6 +85,7 @@ class Site:
         if close := getattr(self.sagas, "close", None):
             close()
         self.app.close()
+        self.engine.dispose()
 
 
 @contextmanager

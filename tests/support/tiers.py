@@ -20,6 +20,8 @@ FIRST_TIER = {
     "tests/monitor/test_fleet_in_browser.py::*redis-mysql": "all",
     "tests/calls/test_workers.py::*mysql": "all",
     "tests/contrib/test_django.py::*psycopg2": "all",
+    "tests/contrib/test_django.py::test_a_worker_keeps*postgresql-gevent": "all",
+    "tests/contrib/test_django.py::test_a_worker_keeps*mysql": "all",
     "tests/databases/test_schemas.py::*pg8000": "all",
     "tests/engine/test_savepoints.py::test_an_effect_is_kept*sqlite": "all",
     "tests/faults/test_connections.py::*mariadb": "all",
@@ -96,6 +98,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tests make and drop classes, engines and apps by the thousand.
+    gc.set_threshold(20_000)
     if config.option.tier == "fast":
         # Without CI, a test that needs a server is left out, where it would fail.
         for name in ("CI", *map(variable, SERVERS)):
