@@ -1,6 +1,7 @@
 """Telling outages and lock conflicts, which spend no retries, from a message's own failure."""
 
 from collections.abc import Iterator
+from traceback import walk_tb
 from typing import Literal
 
 import sqlalchemy as sa
@@ -28,6 +29,8 @@ def fault_of(error: BaseException, *, follow_context: bool = True) -> Fault | No
         if isinstance(cause, sa.exc.TimeoutError) or getattr(
             cause, "connection_invalidated", False
         ):
+            return "outage"
+        if isinstance(cause, ConnectionError | TimeoutError) and _is_from_pg8000(cause):
             return "outage"
         driver = type(cause).__module__.partition(".")[0]
         fault = _BY_DRIVER[driver](cause) if driver in _BY_DRIVER else None
@@ -60,6 +63,12 @@ def _pg8000(error: BaseException) -> Fault | None:
     if isinstance(fields, dict):
         return _by_sqlstate(fields.get("C", ""))
     return "outage" if str(fields).startswith(_PG8000_OUTAGES) else None
+
+
+def _is_from_pg8000(error: BaseException) -> bool:
+    """While it asks a server about TLS, it lets the socket's own errors through."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__") == "pg8000.core" for frame in frames)
 
 
 def _by_sqlstate(code: str) -> Fault | None:

@@ -1,5 +1,7 @@
 """Connections that die while they are idle, or in a handler."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -97,3 +99,23 @@ def test_a_connection_lost_in_a_handler_spends_no_attempt(url, endpoint):
     e.sagas._parts.loop.work()
     e.advance(600)
     assert (len(cuts), e.state(Diary, "k").seen, e.failed.list()) == (1, ["open", "note"], [])
+
+
+def test_a_connection_that_is_reset_as_pg8000_opens_it_is_an_outage_and_another_reset_is_not():
+    def reset():
+        with listener.accept()[0] as peer:
+            # Closing with unread data resets the connection.
+            peer.recv(1, socket.MSG_PEEK)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as server:
+        server.submit(reset)
+        url = f"postgresql+pg8000://nobody@127.0.0.1:{listener.getsockname()[1]}/nothing"
+        with pytest.raises(Exception, match=r"reset|network error") as from_the_driver:
+            sa.create_engine(url).connect()
+        server.submit(reset)
+        with socket.create_connection(listener.getsockname()) as other:
+            other.send(b"hello")
+            with pytest.raises(ConnectionResetError) as from_a_handler:
+                other.recv(1)
+
+    assert (fault_of(from_the_driver.value), fault_of(from_a_handler.value)) == ("outage", None)
