@@ -39,7 +39,9 @@ class Results:
     def record(self, case: str, figures: dict) -> None:
         """A case's first repeat replaces what an earlier run measured."""
         self.cases[case] = self._this_run.setdefault(case, [])
-        self.cases[case].append(figures)
+        # Rounded now, so that the page is drawn from the very figures that are saved.
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
+        self.cases[case].append(rounded)
         self.runs[case] = {"began": self._began, **self.code}
         self.save()
 
@@ -47,8 +49,7 @@ class Results:
         if self.path is None:
             return
         saved = {name: getattr(self, name) for name in ("code", "machine", "runs", "cases")}
-        rounded = json.loads(json.dumps(saved), parse_float=lambda text: round(float(text), 3))
-        self.path.write_text(json.dumps(rounded, indent=1) + "\n")
+        self.path.write_text(json.dumps(saved, indent=1) + "\n")
 
     def is_new(self, case: str) -> bool:
         return case in self._this_run

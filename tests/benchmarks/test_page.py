@@ -73,3 +73,10 @@ def test_each_row_can_be_measured_by_one_suite():
         cases = {name.split(".")[0] for name in (measure.ours, measure.other) if name}
 
         assert any(cases <= suite for suite in suites), measure.label
+
+
+def test_a_figure_is_shown_the_same_before_and_after_it_is_saved(tmp_path):
+    results, time = Results(tmp_path / "results.json", NEW), Measure("Find", "sagas.find_ms")
+    results.record("sagas", {"find_ms": 1.7752})
+
+    assert page.row(results, time) == page.row(Results(results.path), time)
