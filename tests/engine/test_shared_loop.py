@@ -12,12 +12,13 @@ from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
 from tests.engine.parts import Note, collector
 from tests.support.driven import migrated_database
+from tests.support.racing import before_the_next
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    """Only here do statements wait to be sent together."""
-    with migrated_database("postgresql", tmp_path_factory.mktemp("loop")) as url:
+    """Only with this driver do questions wait to be sent together."""
+    with migrated_database("psycopg", tmp_path_factory.mktemp("loop")) as url:
         yield url
 
 
@@ -29,17 +30,6 @@ def got_and_endpoint(endpoint):
     e.runtime.clock, e.runtime.stopwatch = None, lambda: 0.0
     e.send(Note())
     return got, e
-
-
-def before_the_next(monkeypatch, cls, name, action):
-    method = getattr(cls, name)
-
-    def interrupted(*arguments):
-        monkeypatch.undo()
-        action()
-        return method(*arguments)
-
-    monkeypatch.setattr(cls, name, interrupted)
 
 
 def lose_the_database():

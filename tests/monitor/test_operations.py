@@ -13,6 +13,7 @@ from tests.monitor.reporting import (
     rescheduled,
     triggered,
 )
+from tests.support.racing import before_the_next
 
 URL = f"/api/timeouts/{TIMEOUT}"
 
@@ -45,14 +46,9 @@ def test_a_report_that_comes_while_a_page_is_read_is_never_shown_as_applied_too_
     store, client, monkeypatch
 ):
     operation = client.post(f"{URL}/reschedule", json={"by": "3d"}).json
-    read = FleetTimeouts.operations
+    report = rescheduled(2, OperationId=operation["id"])
 
-    def report_first(timeouts, **where):
-        monkeypatch.undo()
-        feed(store, rescheduled(2, OperationId=operation["id"]))
-        return read(timeouts, **where)
-
-    monkeypatch.setattr(FleetTimeouts, "operations", report_first)
+    before_the_next(monkeypatch, FleetTimeouts, "operations", lambda: feed(store, report))
     detail = client.get(URL).json
 
     assert [each["status"] for each in detail["operations"]] == ["applied"]

@@ -12,6 +12,7 @@ from celery_sagas.admin.operations import (
 from celery_sagas.store.history import History
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
 from tests.operations.desk import ALL, DAY, DUE
+from tests.support.racing import before_the_next
 
 
 def walk(pages, where, limit):
@@ -142,14 +143,10 @@ def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
 
 def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, monkeypatch):
     desk.handle(InvoiceIssued(number="A-1", due=DUE))
-    timeout, read = desk.sagas.timeouts.list()[0], History.of_timeout
+    timeouts = desk.sagas.timeouts
+    timeout = timeouts.list()[0]
 
-    def cancel_first(history, id):
-        monkeypatch.undo()
-        desk.sagas.timeouts.cancel(id)
-        return read(history, id)
-
-    monkeypatch.setattr(History, "of_timeout", cancel_first)
+    before_the_next(monkeypatch, History, "of_timeout", lambda: timeouts.cancel(timeout.id))
     detail = desk.ops.timeouts.get(timeout.id)
 
     assert [event.kind for event in detail.history] == ["requested", "cancelled"]
