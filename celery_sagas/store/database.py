@@ -104,6 +104,10 @@ class Database:
         with session.begin_nested():
             yield
 
+    def as_apps_error(self, error: Exception) -> Exception:
+        """Return SQLAlchemy's error in the form that the application's own queries raise."""
+        return error
+
     def has_caller(self, session: object) -> bool:
         """Whether the work belongs in a transaction that the caller will commit."""
         return session is not None and not self._autocommits(session)

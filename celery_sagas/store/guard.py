@@ -1,7 +1,7 @@
 """The checks on a transaction that handlers share, and on their savepoints."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery_sagas.api.errors import SagasError, Unrecoverable
@@ -9,6 +9,7 @@ from celery_sagas.core.decide import on_direct_effect
 from celery_sagas.core.draft import Draft
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
+from celery_sagas.store.dialects.statements import may_write
 from celery_sagas.store.faults import causes, fault_of
 from celery_sagas.store.sessions.handlers import ADVICE, HandlerSession
 from celery_sagas.store.sessions.savepoints import Savepoints
@@ -28,6 +29,12 @@ class TransactionEnded(Unrecoverable):
         )
 
 
+def check_sql_is_allowed() -> None:
+    """Raise if the code that is running may have no direct effect, as a workflow's own may not."""
+    if refuse := on_direct_effect.get():
+        refuse("SQL")
+
+
 class Guard:
     def __init__(self, database: Database, sql: Sql) -> None:
         self._database = database
@@ -39,6 +46,10 @@ class Guard:
         self._overreached = False
         # Statements of this message that were begun and did not return.
         self._unfinished = 0
+        # What a commit would raise for a deferred constraint, and whether writes have followed
+        # that finding. A test's transaction may have come with writes of its own.
+        self._violation: Exception | None = None
+        self._has_written = sql.is_nested
 
     def begin(self, floor: int) -> None:
         """The next message is about to be handled."""
@@ -55,12 +66,12 @@ class Guard:
                 draft.undo(length)
 
         def begun() -> None:
-            if refuse := on_direct_effect.get():
-                refuse("SQL")
+            check_sql_is_allowed()
             self._unfinished += 1
 
         def ran(statement: str) -> None:
             self._unfinished -= 1
+            self._has_written = self._has_written or may_write(statement)
             savepoints.seen(statement)
 
         savepoints = Savepoints(draft.effects, cut)
@@ -70,8 +81,23 @@ class Guard:
     def session(self) -> HandlerSession:
         return HandlerSession(self._sql.connection)
 
-    def savepoint(self, session: Any) -> AbstractContextManager[object]:
-        return self._database.savepoint(session)
+    @contextmanager
+    def savepoint(self, session: Any) -> Iterator[None]:
+        """Roll the block back alone if it raises, or if it breaks a deferred constraint.
+
+        If a constraint was broken already, the block cannot be judged, and the commit decides.
+        """
+        session.flush()
+        before = self._find_violation()
+        try:
+            with self._database.savepoint(session):
+                yield
+                session.flush()
+                if before is None and (violation := self._find_violation()):
+                    raise self._database.as_apps_error(violation)
+        except BaseException:
+            self._violation, self._has_written = before, False
+            raise
 
     def check(self) -> None:
         """Raise if a handler spoiled the transaction, so that no later handler takes the blame."""
@@ -113,6 +139,13 @@ class Guard:
         except Exception as error:
             return fault_of(error, follow_context=False) == "outage"
         return connection.invalidated
+
+    def _find_violation(self) -> Exception | None:
+        if self._has_written and self._sql.state() == "open":
+            self._unfinished += 1
+            self._violation, self._has_written = self._sql.deferred_violation(), False
+            self._unfinished -= 1
+        return self._violation
 
     def _was_left(self) -> bool:
         """As far as can be told without asking the driver."""

@@ -8,6 +8,7 @@ from typing import Any
 from django.conf import ENVIRONMENT_VARIABLE, settings
 
 from celery_sagas.contrib._automatic import AutomaticSagas, existing_app
+from celery_sagas.contrib.django import queries
 from celery_sagas.contrib.django.database import DjangoDatabase
 from celery_sagas.endpoint import Sagas
 
@@ -17,6 +18,7 @@ __all__ = ["sagas"]
 def attach(endpoint: Sagas) -> None:
     """Any ``Sagas`` in a Django project uses Django's database, unless it is given another."""
     if settings.configured or os.environ.get(ENVIRONMENT_VARIABLE):
+        queries.watch_all()
         endpoint._own_parts.framework_database = lambda: DjangoDatabase(
             endpoint.settings.database_alias
         )

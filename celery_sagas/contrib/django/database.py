@@ -87,6 +87,13 @@ class DjangoDatabase(Database):
         with transaction.atomic(self.alias), super().savepoint(session):
             yield
 
+    def as_apps_error(self, error: Exception) -> Exception:
+        try:
+            with self.django.wrap_database_errors:
+                raise getattr(error, "orig", None) or error from None
+        except Exception as wrapped:
+            return wrapped
+
     def has_caller(self, session: object) -> bool:
         if session is not None:
             return super().has_caller(session)
@@ -115,8 +122,8 @@ class DjangoDatabase(Database):
                 yield connection
         except sa.exc.DBAPIError as error:
             # Fail as the ORM would: with Django's exception, and a block that cannot commit.
-            with transaction.mark_for_rollback_on_error(self.alias), django.wrap_database_errors:
-                raise error.orig or error from None
+            with transaction.mark_for_rollback_on_error(self.alias):
+                raise self.as_apps_error(error) from error.orig
 
     def after_commit(self, session: object, callback: Callable[[], None]) -> None:
         if session is not None:

@@ -85,6 +85,8 @@ class Sql(ABC):
         # Given with each statement, as the connection may translate for the application's tables.
         self._options = {"schema_translate_map": {None: schema} if schema else None}
         self.driver: Any = connection.connection.dbapi_connection
+        # Whether it was sealed inside a transaction that someone else began.
+        self.is_nested = False
 
     # Statements
 
@@ -188,6 +190,10 @@ class Sql(ABC):
     @abstractmethod
     def state(self) -> Literal["open", "failed", "ended"]:
         """What the driver knows of the sealed transaction."""
+
+    def deferred_violation(self) -> Exception | None:
+        """Return the error that a deferred constraint would give a commit now. Change nothing."""
+        return None
 
     @staticmethod
     @abstractmethod

@@ -16,6 +16,7 @@ from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.dialects.templates import Line, template
+from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import Sweep, on_tables, one_plan
 from celery_sagas.store.tables import metadata
 
@@ -23,6 +24,7 @@ _IDLE, _OPEN, _IN_ERROR = 0, 2, 3
 _PG8000_STATUSES = {b"T": _OPEN, b"E": _IN_ERROR}
 _MIGRATION_LOCK = 0x5A6A5_5C4E3A
 _REFUSAL = "celery-sagas refuses this commit"
+_TRIAL = "celery_sagas_trial"
 _MARK = "default_transaction_read_only"
 _RAW_MARK = _MARK.encode()
 _seals = itertools.count()
@@ -156,6 +158,7 @@ class PostgreSql(Sql):
 
     @contextmanager
     def sealed(self, *, nested: bool) -> Iterator[None]:
+        self.is_nested = nested
         # A commit must run a held cursor's query, and this one fails.
         self._seal = f"celery_sagas_seal_{next(_seals)}"
         failing = f"SELECT CAST('{_REFUSAL} ' || pg_backend_pid() AS int)"
@@ -175,6 +178,21 @@ class PostgreSql(Sql):
             self.connection.exec_driver_sql(f"MOVE 0 IN {self._seal}")
         self._marked = marked
         return "open"
+
+    def deferred_violation(self) -> Exception | None:
+        self.flush()
+        violation = None
+        # Rolling back puts each constraint in the mode that it had, with its checks still to come.
+        self._say(f"SAVEPOINT {_TRIAL}")
+        try:
+            self._say("SET CONSTRAINTS ALL IMMEDIATE")
+            self._undo_trial()
+        except sa.exc.DBAPIError as error:
+            if fault_of(error, follow_context=False):
+                raise
+            violation = error
+            self._undo_trial()
+        return violation
 
     @staticmethod
     def is_refusal(error: BaseException) -> bool:
@@ -252,6 +270,11 @@ class PostgreSql(Sql):
     def _ignoring(table: sa.Table) -> sa.Insert:
         statement = postgresql.insert(table).on_conflict_do_nothing()
         return statement.execution_options(preserve_rowcount=True)
+
+    def _undo_trial(self) -> None:
+        self._say(f"ROLLBACK TO SAVEPOINT {_TRIAL}")
+        self._say(f"RELEASE SAVEPOINT {_TRIAL}")
+        self.flush()
 
     def _line(self, statement: sa.Executable, parameters: dict[str, Any]) -> Line:
         return template(statement, tuple(self._complete(parameters)), self.schema).line(parameters)

@@ -13,6 +13,7 @@ from sqlalchemy.dialects import sqlite
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.times import utc_now
 from celery_sagas.store.dialects.base import Clock, Rows, Sql, on_conflict_update, schema_of
+from celery_sagas.store.dialects.sqlite_keys import broken_keys
 from celery_sagas.store.sql import Sweep
 
 _BUSY_SECONDS = 30
@@ -51,7 +52,7 @@ class Sqlite(Sql):
     def sealed(self, *, nested: bool) -> Iterator[None]:
         if (seal := self.connection.info.get(_Seal)) is None:
             self.driver.set_authorizer(seal := self.connection.info.setdefault(_Seal, _Seal()))
-        seal.on = True
+        seal.on, self.is_nested = True, nested
         try:
             yield
         finally:
@@ -59,6 +60,12 @@ class Sqlite(Sql):
 
     def state(self) -> Literal["open", "ended"]:
         return "open" if self.driver.in_transaction else "ended"
+
+    def deferred_violation(self) -> Exception | None:
+        if not (keys := broken_keys(self.driver)):
+            return None
+        error = sqlite3.IntegrityError(f"FOREIGN KEY constraint failed: {', '.join(keys)}")
+        return sa.exc.IntegrityError(None, None, error)
 
     @staticmethod
     def is_refusal(error: BaseException) -> bool:

@@ -23,11 +23,12 @@ from celery_sagas.contrib.django.testing import SagaTestMixin
 from celery_sagas.store import liveness
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.pace import Pace
-from tests.contrib.django_project.depot.models import Entry
+from tests.contrib.django_project.depot.models import Entry, Label
 from tests.contrib.django_project.depot.sagas import (
     ENDINGS,
     Opened,
     Parcel,
+    Stick,
     Weigh,
     Weighed,
     Write,
@@ -215,6 +216,26 @@ class Attempt(Case):
         signals.saga_started.disconnect(started)
         assert (hooks, attempts, receiver.call_count) == (["a", "P"], ["a"], 1)
 
+    def test_a_step_that_breaks_a_foreign_key_raises_in_its_workflow(self):
+        one, two = (Entry.objects.create(text=text).pk for text in "12")
+        sagas.send_many([Stick(entry=each) for each in (one, -1, two)])
+        work_until(lambda: work() or waiting() == len(sagas.failed.list()))
+        assert sagas.failed.list() == []
+        assert sorted(Label.objects.values_list("entry", flat=True)) == hooks == [one, two]
+        assert Entry.objects.using("other").get().text == "no entry -1"
+
+    def test_a_workflows_own_code_may_query_no_alias_in_any_thread(self):
+        def in_a_new_thread():
+            work()
+            db.connections.close_all()
+
+        sagas.send(Weigh(number="here", directly="other"))
+        work()
+        sagas.send(Weigh(number="there", directly="other"))
+        with ThreadPoolExecutor(1) as other:
+            other.submit(in_a_new_thread).result()
+        assert ["used SQL" in each.error for each in sagas.failed.list()] == [True, True]
+
     def test_any_text_is_kept(self):
         number = "50% ü 🚚 %s ?"
         sagas.send(Opened(number=number, due=LATER))
@@ -339,7 +360,7 @@ class VirtualTime(SagaTestMixin, TestCase):
         assert sagas.ask(Weigh(number="1"), Weighed).entries == 1
         assert entries() == hooks[-1:] == ["once"] and "twice" not in hooks
         with self.assertRaisesRegex(Unrecoverable, "used SQL"):
-            sagas.send(Weigh(number="2", directly=True))
+            sagas.send(Weigh(number="2", directly="default"))
 
     def test_asking_inside_a_block_is_refused(self):
         with self.assertRaisesRegex(InvalidArgument, "non_atomic_requests"), transaction.atomic():

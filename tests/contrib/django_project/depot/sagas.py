@@ -8,7 +8,7 @@ from django.db import IntegrityError, connection, connections, transaction
 
 from celery_sagas import Context, Flow, Message, Saga, on_timeout, starts
 from celery_sagas.contrib.django import sagas
-from tests.contrib.django_project.depot.models import Entry
+from tests.contrib.django_project.depot.models import Entry, Label
 
 hooks = []
 attempts = []
@@ -125,7 +125,8 @@ def note_a_tasks_session():
 
 class Weigh(Message):
     number: str
-    directly: bool = False
+    # The alias that the workflow's own code reads, if any.
+    directly: str = ""
 
 
 class Weighed(Message):
@@ -143,8 +144,29 @@ def weigh(ctx: Context, text: str) -> int:
 @sagas.workflow(key="number")
 async def weighing(flow: Flow, message: Weigh) -> None:
     if message.directly:
-        Entry.objects.count()
+        Entry.objects.using(message.directly).count()
     with suppress(IntegrityError):
         await flow.step(weigh, "twice")
     await flow.sleep(1)
     flow.reply(Weighed(entries=await flow.step(weigh, "once")))
+
+
+class Stick(Message):
+    entry: int
+
+
+def stick(ctx: Context, entry: int) -> None:
+    transaction.on_commit(partial(hooks.append, entry))
+    Label.objects.create(entry_id=entry)
+
+
+def note_elsewhere(ctx: Context, text: str) -> None:
+    Entry.objects.using("other").create(text=text)
+
+
+@sagas.workflow(key="entry")
+async def labelling(flow: Flow, message: Stick) -> None:
+    try:
+        await flow.step(stick, message.entry)
+    except IntegrityError:
+        await flow.step(note_elsewhere, f"no entry {message.entry}")
