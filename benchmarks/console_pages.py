@@ -71,7 +71,7 @@ class Pages:
     pages: dict[str, tuple[str, str]]
 
     def __init__(self, sagas: Sagas) -> None:
-        self.sagas, self._client = sagas, create_console(sagas).test_client()
+        self.sagas, self._client = sagas, create_console(sagas, auth=False).test_client()
 
     def milliseconds(self, page: str) -> float:
         address, expected = self.pages[page]

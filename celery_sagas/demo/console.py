@@ -19,11 +19,11 @@ _ACCOUNTS = ("acme", "globex", "initech", "umbrella")
 
 def console_scene(port: int) -> Callable[[Stage], None]:
     """Fails at once, before a worker is started, if the extra is not installed."""
-    return partial(_show_console, site=checked_site("127.0.0.1", port, None, allowed_hosts=()))
+    return partial(_show_console, site=checked_site("127.0.0.1", port))
 
 
 def _show_console(stage: Stage, site: Site) -> None:
-    from celery_sagas.console import create_console
+    from celery_sagas.admin.console.app import build_console
 
     stage.heading("Adding invoices and orders, so that there is more to look at")
     operations = Operations(stage.sagas, actor="demo")
@@ -31,7 +31,7 @@ def _show_console(stage: Stage, site: Site) -> None:
     wait_until(lambda: operations.status().backlog == 0, "the sample data", workers=[stage.worker])
     _change_some(stage, operations)
     print("The worker keeps running, so what you change takes effect. Ctrl-C ends the demo.")
-    site.serve(create_console(stage.sagas, **site.access), "console")
+    site.serve(build_console(stage.sagas, site.access), "console")
 
 
 def _messages() -> Iterator[Message]:

@@ -24,7 +24,7 @@ def chromium():
 
 
 @contextmanager
-def new_page(browser, url, root="", **options):
+def new_page(browser, url, root="", link=None, **options):
     """A page that says yes to every prompt, and fails on a script error or a request elsewhere."""
     complaints = []
     with browser.new_context(base_url=url, timezone_id="Europe/Berlin", **options) as context:
@@ -35,7 +35,7 @@ def new_page(browser, url, root="", **options):
         context.on("console", lambda line: "Security" in line.text and complaints.append(line.text))
         page = context.new_page()
         # The first visit reloads, once the script has told the server the zone.
-        page.goto(f"{root}/api/", wait_until="commit")
+        page.goto(link or f"{root}/api/", wait_until="commit")
         page.get_by_role("button", name="Time zone: Europe/Berlin").wait_for()
         yield page
     assert complaints == []

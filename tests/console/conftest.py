@@ -28,4 +28,4 @@ def idle_site(tmp_path_factory):
 
 @pytest.fixture
 def client(site):
-    return create_console(site.sagas).test_client()
+    return create_console(site.sagas, auth=False).test_client()

@@ -70,11 +70,15 @@ class Served:
     def output(self):
         return self._log.read_text()
 
-    def address(self):
+    def printed_link(self):
         if self.process.poll() is not None:
             raise RuntimeError(f"The command ended:\n{self.output()}")
-        found = re.search(r"is at (http://\S+?)/\s", self.output())
+        found = re.search(r"is at (http://\S+)\s", self.output())
         return found and found[1]
+
+    @property
+    def secret(self):
+        return wait_until(lambda: re.search(r"secret:\n(\w+)\n", self.output()), "the secret")[1]
 
 
 @contextmanager
@@ -83,7 +87,8 @@ def running(command, env):
         process = subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log)
         try:
             served = Served(process, Path(log.name))
-            served.url = wait_until(served.address, "the server's address", timeout=120)
+            served.link = wait_until(served.printed_link, "the server's address", timeout=120)
+            served.url = served.link.rpartition("/")[0]
             yield served
         finally:
             process.terminate()

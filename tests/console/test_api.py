@@ -170,7 +170,7 @@ def test_metrics_show_a_backlog_that_no_worker_takes(deploy, sqlite_url):
     site = deploy("tests.console.billing", sqlite_url, "memory://")
     site.sagas.send_many([Paid(number="A-1"), Paid(number="A-2")])
 
-    text = create_console(site.sagas).test_client().get("/metrics").text
+    text = create_console(site.sagas, auth=False).test_client().get("/metrics").text
 
     line = rf'^celery_sagas_(\w+){{endpoint="{site.endpoint}"}} (\S+)$'
     figures = {name: float(value) for name, value in re.findall(line, text, re.MULTILINE)}
@@ -180,7 +180,7 @@ def test_metrics_show_a_backlog_that_no_worker_takes(deploy, sqlite_url):
 
 
 def test_the_openapi_description_covers_every_route_and_resolves(idle_site):
-    app = create_console(idle_site.sagas)
+    app = create_console(idle_site.sagas, auth=False)
     answer = app.test_client().get("/api/openapi.json")
 
     served = {re.sub("<.*>", "{id}", rule.rule) for rule in app.url_map.iter_rules()}
@@ -191,7 +191,12 @@ def test_the_openapi_description_covers_every_route_and_resolves(idle_site):
 
 
 def test_the_openapi_description_says_which_parameters_and_bodies_are_required(idle_site):
-    paths = create_console(idle_site.sagas).test_client().get("/api/openapi.json").json["paths"]
+    paths = (
+        create_console(idle_site.sagas, auth=False)
+        .test_client()
+        .get("/api/openapi.json")
+        .json["paths"]
+    )
 
     def parameters(path):
         return {each["name"]: each["required"] for each in paths[path]["get"]["parameters"]}

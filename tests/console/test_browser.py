@@ -13,7 +13,7 @@ from tests.console.serving import serving
 
 @pytest.fixture(scope="module")
 def page(site):
-    with chromium() as browser, serving(create_console(site.sagas)) as url:  # noqa: SIM117
+    with chromium() as browser, serving(create_console(site.sagas, auth=False)) as url:  # noqa: SIM117
         with new_page(browser, url) as page:
             yield page
 

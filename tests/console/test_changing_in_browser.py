@@ -28,7 +28,7 @@ def desk():
 
 @pytest.fixture(scope="module")
 def page(desk):
-    with chromium() as browser, serving(create_console(desk.sagas)) as url:  # noqa: SIM117
+    with chromium() as browser, serving(create_console(desk.sagas, auth=False)) as url:  # noqa: SIM117
         with new_page(browser, url) as page:
             yield page
 
@@ -65,7 +65,11 @@ def sent_twice_at_once(desk, page, action):
     form = page.locator("form[method=post]")
     typed = form.evaluate("form => [...new FormData(form)]")
     fields = {name: text.replace("\n", "\r\n") for name, text in typed}
-    address, console, both = form.get_attribute("action"), create_console(desk.sagas), Barrier(2)
+    address, console, both = (
+        form.get_attribute("action"),
+        create_console(desk.sagas, auth=False),
+        Barrier(2),
+    )
 
     def send(_):
         client = console.test_client()

@@ -30,7 +30,7 @@ def shipping(site):
 
 @pytest.fixture
 def client(shipping):
-    return create_console(shipping.sagas).test_client()
+    return create_console(shipping.sagas, auth=False).test_client()
 
 
 def test_an_aborted_saga_says_so_and_names_the_task_and_its_exception(shipping, client):

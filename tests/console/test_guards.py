@@ -19,7 +19,10 @@ FORM, API = f"/timeouts/{ID}", f"/api/timeouts/{ID}/cancel"
 
 @pytest.fixture
 def console(idle_site):
-    return lambda **options: create_console(idle_site.sagas, **options).test_client()
+    def client(**options):
+        return create_console(idle_site.sagas, auth="password" in options, **options).test_client()
+
+    return client
 
 
 def paths(client, method):
@@ -136,7 +139,7 @@ def test_a_database_that_is_down_is_explained_without_its_password(caplog):
     with dead_address() as address:
         url = f"postgresql+psycopg://app:hunter2@{address}/billing"
         with deployed("tests.console.billing", url, "memory://", migrate=False) as site:
-            client = create_console(site.sagas).test_client()
+            client = create_console(site.sagas, auth=False).test_client()
             answers = [client.get(path) for path in ("/", "/api/status", "/metrics")]
 
     assert [answer.status_code for answer in answers] == [503] * 3
@@ -158,7 +161,7 @@ def test_an_unexpected_error_is_logged_without_passwords(console, monkeypatch, c
 
 def test_tables_that_were_never_created_are_explained(sqlite_url):
     with deployed("tests.console.billing", sqlite_url, "memory://", migrate=False) as site:
-        answer = create_console(site.sagas).test_client().get("/")
+        answer = create_console(site.sagas, auth=False).test_client().get("/")
 
     assert (answer.status_code, "sagas migrate" in answer.text) == (503, True)
 

@@ -28,7 +28,7 @@ def shop():
 
 @pytest.fixture(scope="module")
 def page(shop):
-    with chromium() as browser, serving(create_console(shop.sagas)) as url:  # noqa: SIM117
+    with chromium() as browser, serving(create_console(shop.sagas, auth=False)) as url:  # noqa: SIM117
         with new_page(browser, url) as page:
             yield page
 
@@ -124,7 +124,10 @@ def test_a_scheduled_task_is_moved_and_cancelled(shop, page):
 
 def test_a_double_click_makes_its_change_once(shop):
     shop.handle(Placed(id="5"), Do(id="5", what="charge"))
-    [call], client = shop.sagas.calls.list(key="5"), create_console(shop.sagas).test_client()
+    [call], client = (
+        shop.sagas.calls.list(key="5"),
+        create_console(shop.sagas, auth=False).test_client(),
+    )
     task = shop.sagas.schedule(signature("twice"), at=DUE)
 
     for path, fields in [

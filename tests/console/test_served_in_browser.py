@@ -39,7 +39,7 @@ def test_a_bulk_move_whose_server_is_killed_half_way_resumes_and_moves_each_once
 
     with (
         running(site.command("console", "--port", "0"), {**os.environ, **site.env()}) as console,
-        new_page(browser, console.url) as page,
+        new_page(browser, console.url, link=console.link) as page,
         site.engine.begin() as handler,
     ):
         # Holding one saga stops the work in mid-transaction, at a known place.
@@ -50,7 +50,7 @@ def test_a_bulk_move_whose_server_is_killed_half_way_resumes_and_moves_each_once
         console.process.kill()
         expect(page.get_by_role("heading", level=1)).to_have_text("Interrupted")
 
-    with serving(create_console(site.sagas)) as url, new_page(browser, url) as page:
+    with serving(create_console(site.sagas, auth=False)) as url, new_page(browser, url) as page:
         page.goto("/")
         expect(page.locator("main")).to_contain_text("unfinished, after 500 of 1,000 timeouts")
         preview_move(page)

@@ -33,7 +33,7 @@ def store(monitor):
 
 @pytest.fixture(scope="module")
 def pages(migrated):
-    return create_monitor_console(migrated)
+    return create_monitor_console(migrated, auth=False)
 
 
 @pytest.fixture

@@ -29,13 +29,13 @@ class Rig:
 
     def start(self):
         self.monitor = self.stack.enter_context(Monitor(self.app, self.database_url))
-        self.client = create_monitor_console(self.monitor).test_client()
+        self.client = create_monitor_console(self.monitor, auth=False).test_client()
 
     def mounted(self):
         """Pages on the same database, whose own monitor does not run."""
         idle = Monitor(self.app, self.database_url)
         self.stack.callback(idle.stop)
-        return idle, create_monitor_console(idle).test_client()
+        return idle, create_monitor_console(idle, auth=False).test_client()
 
     def command(self):
         """The monitor as a process of its own."""

@@ -36,7 +36,7 @@ class Fleet:
         env = {**os.environ, "SAGAS_MONITOR_DATABASE_URL": self.database_url}
         with (
             running([*command, "--port", "0", "--queue", self.queue], env) as served,
-            new_page(self.browser, served.url) as page,
+            new_page(self.browser, served.url, link=served.link) as page,
         ):
             yield served.process, page
 

@@ -13,6 +13,6 @@ from celery_sagas.admin.cli.serving import checked_site, serving_options
 def console(**options: Any) -> None:
     """Serve the web console and its JSON API."""
     site = checked_site(**options)
-    from celery_sagas.admin.console.app import create_console
+    from celery_sagas.admin.console.app import build_console
 
-    site.serve(create_console(current_sagas(), **site.access), "console")
+    site.serve(build_console(current_sagas(), site.access), "console")

@@ -32,10 +32,10 @@ def monitor(
     It needs only their broker: celery -b URL sagas monitor --database-url URL
     """
     site = checked_site(**options)
-    from celery_sagas.admin.monitor.app import create_monitor_console
+    from celery_sagas.admin.monitor.app import build_monitor_console
     from celery_sagas.admin.monitor.service import Monitor
     from celery_sagas.admin.operations.times import parse_duration
 
     running = Monitor(context.app, database_url, queue=queue, retention=parse_duration(retention))
     with running:
-        site.serve(create_monitor_console(running, **site.access), "monitor")
+        site.serve(build_monitor_console(running, site.access), "monitor")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
@@ -14,6 +14,8 @@ from celery_sagas.admin.cli.options import together
 
 if TYPE_CHECKING:
     from flask import Flask
+
+    from celery_sagas.admin.console.web.guards import Access
 
 PASSWORD_VARIABLE = "SAGAS_CONSOLE_PASSWORD"
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -36,6 +38,11 @@ def serving_options(default_port: int) -> Callable[[Command], Command]:
             help=f"Ask visitors for the password in this file, or in ${PASSWORD_VARIABLE}.",
         ),
         click.option(
+            "--no-auth",
+            is_flag=True,
+            help="Ask nobody to sign in, because a proxy on this machine does.",
+        ),
+        click.option(
             "--allowed-host",
             "allowed_hosts",
             multiple=True,
@@ -50,13 +57,20 @@ def serving_options(default_port: int) -> Callable[[Command], Command]:
 class Site:
     host: str
     port: int
-    access: dict[str, Any] = field(repr=False)
+    access: Access
 
     def serve(self, app: Flask, name: str) -> None:
         from celery_sagas.admin.console.web.server import serve
 
+        def announce(url: str) -> None:
+            secret = self.access.secret
+            click.echo(f"The {name} is at {secret.link(url) if secret else url}")
+            if secret:
+                click.echo("That link works once. Other browsers and scripts need this secret:")
+                click.echo(secret.text)
+
         try:
-            serve(app, self.host, self.port, lambda url: click.echo(f"The {name} is at {url}"))
+            serve(app, self.host, self.port, announce)
         except (OSError, OverflowError, ValueError) as error:
             raise click.ClickException(
                 f"Cannot listen on {self.host}, port {self.port}: {error}. "
@@ -64,21 +78,33 @@ class Site:
             ) from None
 
 
-def checked_site(host: str, port: int, password_file: TextIO | None, **access: Any) -> Site:
+def checked_site(
+    host: str,
+    port: int,
+    password_file: TextIO | None = None,
+    allowed_hosts: Collection[str] = (),
+    read_only: bool = False,
+    no_auth: bool = False,
+) -> Site:
     if not (find_spec("flask") and find_spec("waitress")):
         raise click.ClickException(
             'This command needs Flask and waitress. Install celery-sagas with the extra "console".'
         )
-    from celery_sagas.admin.console.web.guards import is_loopback
+    from celery_sagas.admin.console.web.guards import Access, is_loopback
+    from celery_sagas.admin.console.web.sign_in import Secret
 
     password = _password(password_file)
+    if password and no_auth:
+        source = "--password-file" if password_file else PASSWORD_VARIABLE
+        raise click.UsageError(f"--no-auth would ignore the password from {source}. Drop one.")
     if password is None and not is_loopback(host):
         raise click.UsageError(
             f"Anyone who can reach {host} could change your sagas, so it needs authentication. "
             f"Set {PASSWORD_VARIABLE} or --password-file, or leave out --host."
         )
-    access["allowed_hosts"] = (*access["allowed_hosts"], host)
-    return Site(host, port, {**access, "password": password})
+    secret = None if password or no_auth else Secret()
+    access = Access(password, (*allowed_hosts, host), read_only, auth=not no_auth, secret=secret)
+    return Site(host, port, access)
 
 
 def _password(file: TextIO | None) -> str | None:

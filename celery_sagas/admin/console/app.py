@@ -30,19 +30,27 @@ def create_console(
     read_only: bool = False,
     password: str | None = None,
     allowed_hosts: Collection[str] = (),
+    auth: bool = True,
 ) -> Flask:
-    """The console as a WSGI app. Unless mounted or given a password, it serves only loopback."""
+    """Return the console as a WSGI app, which refuses visitors unless mounted or given a password.
+
+    `auth=False` lets in whoever connects from this machine, for a proxy that signs people in.
+    """
+    return build_console(sagas, Access(password, allowed_hosts, read_only, auth))
+
+
+def build_console(sagas: "Sagas", access: Access) -> Flask:
     # Only a check that passes is remembered, so a console that was started too early recovers.
     check_tables = cache(lambda: schema.check(sagas._parts.runtime.database))
 
-    def operations_for_request() -> Operations:
+    def operations_for_request(actor: str) -> Operations:
         check_tables()
-        return Operations(sagas, actor=g.actor, submission=g.submission)
+        return Operations(sagas, actor=actor, submission=g.submission)
 
     app = create_shell(
         "celery_sagas.admin.console",
         lambda: sagas.settings.endpoint,
-        Access(password, allowed_hosts, read_only),
+        access,
         operations_for_request,
         {
             "Overview": ("/", None),

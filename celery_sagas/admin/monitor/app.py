@@ -22,11 +22,18 @@ def create_monitor_console(
     read_only: bool = False,
     password: str | None = None,
     allowed_hosts: Collection[str] = (),
+    auth: bool = True,
 ) -> Flask:
-    """The monitor's pages as a WSGI app. Some process must also run the monitor itself."""
+    """Return the monitor's pages as a WSGI app, with the same access rules as `create_console`.
 
-    def fleet_for_request() -> Fleet:
-        made = monitor.fleet(g.actor, submission=g.submission)
+    Some process must also run the monitor itself.
+    """
+    return build_monitor_console(monitor, Access(password, allowed_hosts, read_only, auth))
+
+
+def build_monitor_console(monitor: Monitor, access: Access) -> Flask:
+    def fleet_for_request(actor: str) -> Fleet:
+        made = monitor.fleet(actor, submission=g.submission)
         # A form is typed by hand, and has a box to tick. The API takes a payload as it is.
         made.timeouts.allows_new_fields = not request.form or "new_fields" in request.form
         return made
@@ -34,7 +41,7 @@ def create_monitor_console(
     app = create_shell(
         "celery_sagas.admin.monitor",
         lambda: "Saga monitor",
-        Access(password, allowed_hosts, read_only),
+        access,
         fleet_for_request,
         {
             "Overview": ("/", lambda: len(fleet().health.problems)),

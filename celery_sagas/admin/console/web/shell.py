@@ -12,8 +12,8 @@ from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from celery_sagas.admin.console.web import addresses, display, passwords
-from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin
+from celery_sagas.admin.console.web import addresses, display, passwords, sign_in
+from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin, wants_json
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.admin.operations.times import parse_zone
@@ -25,7 +25,7 @@ _PACKAGE = "celery_sagas.admin.console"
 
 # Tabs and badges stop counting here, so that a page costs the same however much is stored.
 COUNT_CAP = 1000
-_NEEDS_NO_DATABASE = ("static", "api.openapi", None)
+_NEEDS_NO_DATABASE = ("static", "api.openapi", sign_in.ENDPOINT, None)
 _TYPED = ("at", "by", "payload", "body", "state", "result", "error", "reason")
 
 
@@ -33,12 +33,13 @@ def create_shell(
     package: str,
     title: Callable[[], str],
     access: Access,
-    operations: Callable[[], Any],
+    operations: Callable[[str], Any],
     sections: Mapping[str, tuple[str, Callable[[], int] | None]],
 ) -> Flask:
-    """`operations` makes each request's `g.operations`. Templates in `package` come first.
+    """`operations` makes each request's `g.operations`, given the visitor's name.
 
     `sections` is the menu: a label, its path, and what counts the things there that need someone.
+    Templates in `package` come first.
     """
     app = Flask(_PACKAGE)
     app.jinja_options = {
@@ -60,6 +61,7 @@ def create_shell(
         new_form_id=secrets.token_urlsafe,
         query_string=addresses.query_string,
         navigation=lambda: _navigation(sections),
+        sign_in_path=sign_in.PATH if access.secret else None,
         title=title,
     )
     app.register_error_handler(Exception, _explain)
@@ -70,9 +72,9 @@ def create_shell(
     def prepare() -> None:
         if request.endpoint in _NEEDS_NO_DATABASE:
             return
-        g.zone = None if _wants_json() else _viewer_zone()
+        g.zone = None if wants_json() else _viewer_zone()
         g.submission = _submission()
-        g.operations = operations()
+        g.operations = operations(g.get("actor", "anonymous"))
         g.now = g.operations.now()
 
     return app
@@ -112,15 +114,15 @@ def _viewer_zone() -> tzinfo:
         return timezone.utc
 
 
-def _wants_json() -> bool:
-    return request.path.startswith("/api/") and request.endpoint != "api.index"
-
-
 def _explain(error: Exception) -> Response:
     status, text = _diagnose(error)
     if status >= 500:
         g.pop("now", None)  # The page must not ask the database again.
-    if _wants_json():
+    if "actor" not in g and not isinstance(error, HTTPException):
+        text = (
+            "The metrics cannot be read. Sign in to see why."  # A cause names hosts and accounts.
+        )
+    if wants_json():
         problem = Problem(error=text, reason=getattr(error, "reason", None))
         response = Response(problem.model_dump_json(), status, mimetype="application/json")
     else:
