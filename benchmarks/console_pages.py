@@ -37,7 +37,7 @@ _NUMBERED = """
           FROM generate_series(0, :count - 1) AS n) AS numbered"""
 _FILL = (
     """INSERT INTO celery_sagas_sagas (endpoint, key, saga_type, id, status, state, state_version,
-                                       timeout_count, meta, started_at, updated_at)
+                                       pending_timeouts, meta, started_at, updated_at)
        SELECT :endpoint, key, 'Invoice', saga_id, 'live',
               convert_to('{"number":"' || key || '"}', 'UTF8'), 1, 1, '{}', at, at""",
     """INSERT INTO celery_sagas_timeouts (endpoint, id, saga_type, key, saga_id, type, payload,

@@ -15,6 +15,7 @@ from celery_sagas.core.draft import Draft, Moment
 from celery_sagas.core.effects import Effect
 from celery_sagas.core.ports import Publisher, Setup
 from celery_sagas.core.writes import Writes, writes_of
+from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Clock
 from celery_sagas.store.faults import fault_of
@@ -56,6 +57,8 @@ class Runtime(Setup):
     indexed: set[str] = field(default_factory=set)
     # What features keep for the life of the process.
     shared: dict[object, Any] = field(default_factory=dict)
+    # Whether this process has seen that the tables are not of a later version's format.
+    knows_format: bool = False
 
     def attempt(self) -> Attempt | None:
         """The message in hand, if the caller is one of this endpoint's handlers."""
@@ -65,6 +68,9 @@ class Runtime(Setup):
         return attempt if attempt and attempt.draft.setup is self else None
 
     def store(self, connection: sa.Connection, *, own: bool = True) -> Store:
+        if not self.knows_format:
+            schema.refuse_newer(connection)
+            self.knows_format = True
         return Store(self.database.sql(connection, self.settings.endpoint, self.clock, own))
 
     @contextmanager

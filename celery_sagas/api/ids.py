@@ -25,11 +25,6 @@ def time_of(id: str) -> datetime:
     return datetime.fromtimestamp(int(id[:13].replace("-", ""), 16) / 1000, timezone.utc)
 
 
-def first_id_at(moment: datetime) -> str:
-    """A text that sorts before the ids made from then on, and after the earlier ones."""
-    return _clock(max(int(moment.timestamp() * 1000), 0))
-
-
 @lru_cache(maxsize=1)
 def _clock(milliseconds: int) -> str:
     clock = f"{milliseconds:012x}"

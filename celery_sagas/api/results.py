@@ -1,6 +1,6 @@
 """A called task's result, as JSON data and a note of the shapes that JSON lacks.
 
-The note is stored beside the data, so that a worker of an older release can read the data alone.
+The note is stored beside the data, so that an operator can read and edit the data alone.
 """
 
 from base64 import urlsafe_b64decode

@@ -17,6 +17,7 @@ from celery_sagas.core.rows import (
     AnswerRow,
     CallRow,
     JobRow,
+    MailRow,
     OutboxRow,
     SagaRow,
     ScheduleRow,
@@ -27,6 +28,7 @@ from celery_sagas.core.rows import (
 _ABSENT = object()
 # A saga with no more timeouts than this has them read with those of its batch mates.
 _FEW_TIMEOUTS = 8
+_NOT_STOPPED = {"paused_at": None, "failed_at": None}
 
 
 class Moment(NamedTuple):
@@ -69,6 +71,10 @@ class Draft:
         self.answers: dict[str, AnswerRow] = {}
         self.indexed: dict[Address, Values] = {}
         self.held: dict[Address | None, bool] = {}
+        # The sagas that have been given a row which comes before those of this batch.
+        self.ahead: dict[Address | None, bool] = {}
+        # Changed mail by its mailbox, then by its position. None stands for what was taken out.
+        self.mail: defaultdict[Address, dict[int, MailRow | None]] = defaultdict(dict)
         self.remembered: dict[str, Any] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
@@ -145,9 +151,13 @@ class Draft:
     def timeout(self, saga: SagaRow, timeout_id: str) -> TimeoutRow | None:
         if timeout_id in self.timeouts[saga.id]:
             return self.timeouts[saga.id][timeout_id]
-        if saga.timeout_count and timeout_id not in self._read and self._few_timeouts(saga) is None:
+        if (
+            saga.pending_timeouts
+            and timeout_id not in self._read
+            and self._few_timeouts(saga) is None
+        ):
             self.read_timeouts([timeout_id])
-        row = self._read.get(timeout_id) if saga.timeout_count else None
+        row = self._read.get(timeout_id) if saga.pending_timeouts else None
         return row if row and row.saga_id == saga.id else None
 
     def timeout_named(self, saga: SagaRow, name: str) -> str | None:
@@ -196,14 +206,14 @@ class Draft:
     def _few_timeouts(self, saga: SagaRow) -> list[TimeoutRow] | None:
         """All of its stored timeouts, or None if they are many: there may be 100,000."""
         loaded = self.loaded.sagas.get(Address(saga.saga_type, saga.key))
-        if loaded is None or loaded.timeout_count > _FEW_TIMEOUTS:
+        if loaded is None or loaded.pending_timeouts > _FEW_TIMEOUTS:
             return None
-        if not loaded.timeout_count or loaded.id != saga.id:
+        if not loaded.pending_timeouts or loaded.id != saga.id:
             return []
         if not self._read_whole:
             mates = self.loaded.sagas.values()
             whole: dict[str, list[TimeoutRow]] = {
-                each.id: [] for each in mates if 0 < each.timeout_count <= _FEW_TIMEOUTS
+                each.id: [] for each in mates if 0 < each.pending_timeouts <= _FEW_TIMEOUTS
             }
             for row in self.reader.timeouts_of(whole, None):
                 whole[row.saga_id].append(row)
@@ -236,13 +246,17 @@ class Draft:
     def _abort(self, abort: fx.Abort) -> None:
         given = {name: value for name, value in (("then", abort.then), ("why", abort.why)) if value}
         meta = self.sagas[abort.address].meta | given
-        self._update(abort.address, status="aborting", meta=meta, paused_at=None)
+        self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 
     def _complete(self, complete: fx.Complete) -> None:
-        times = {"completed_at": self.now, "updated_at": self.now, "paused_at": None}
+        times = {"completed_at": self.now, "updated_at": self.now, **_NOT_STOPPED}
         address, ending = complete.address, complete.ending
         self._update(address, status="completed", state=None, meta={}, ending=ending, **times)
         self._set(self.carried, address, None)
+
+    def _post(self, post: fx.Post) -> None:
+        if post.row.held or post.row.ordered_at:
+            self._set(self.held if post.row.held else self.ahead, post.row.address, True)
 
     def _publish(self, publish: fx.Publish) -> None:
         if publish.row.key is not None:
@@ -262,7 +276,7 @@ class Draft:
             self._set(self._names, (row.saga_id, row.name), row.id)
         if step := bool(after) - bool(before):
             address = Address(row.saga_type, row.key)
-            self._update(address, timeout_count=self.sagas[address].timeout_count + step)
+            self._update(address, pending_timeouts=self.sagas[address].pending_timeouts + step)
 
     def _update(self, address: Address, **changes: Any) -> None:
         row = self.sagas[address]
@@ -284,13 +298,14 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.Abort: Draft._abort,
     fx.Complete: Draft._complete,
     fx.Publish: Draft._publish,
-    fx.Post: lambda d, e: d._set(d.held, e.row.address, True) if e.row.held else None,
+    fx.Post: Draft._post,
+    fx.SetMail: lambda d, e: d._set(d.mail[e.box], e.position, e.row),
     fx.Amend: lambda d, e: d._update(e.address, **e.columns),
     fx.Lock: lambda d, e: d._set(d.sagas, Address(e.row.saga_type, e.row.key), e.row),
     fx.Carry: lambda d, e: d._set(d.carried, e.address, e),
     fx.Remember: lambda d, e: d._set(d.remembered, e.key, e.value),
     fx.SetTimeout: lambda d, e: d._set_timeout(e.before, e.after),
-    fx.EndTimeouts: lambda d, e: d._update(e.address, timeout_count=0),
+    fx.EndTimeouts: lambda d, e: d._update(e.address, pending_timeouts=0),
     fx.SaveCall: lambda d, e: d._save_call(e.address, e.row),
     fx.DeleteCall: lambda d, e: d._set(d.calls[e.row.saga_id], e.row.id, None),
     fx.StartJob: lambda d, e: d._set(d.jobs, e.job.id, e.job),

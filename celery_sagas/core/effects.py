@@ -14,6 +14,7 @@ from celery_sagas.core.rows import (
     CallRow,
     JobRow,
     JournalRow,
+    MailRow,
     MessageRow,
     OutboxRow,
     PageRow,
@@ -163,6 +164,15 @@ class Open(Effect):
 
 
 @dataclass(slots=True)
+class SetMail(Effect):
+    """Put a message in a workflow's mailbox or, with no row, take out the one at that position."""
+
+    box: Address
+    position: int
+    row: MailRow | None
+
+
+@dataclass(slots=True)
 class AddPage(Effect):
     row: PageRow
 
@@ -265,9 +275,7 @@ class DeleteCall(Effect):
 class DropDeadline(Effect):
     """Delete a call's deadline unless it is due; with ``failed``, from the failed list too."""
 
-    key: str
     message_id: str
-    hashed: bool
     failed: bool
 
 

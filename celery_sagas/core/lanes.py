@@ -3,7 +3,6 @@
 A lane is a number. Its upper half comes from the row's type. Its lower half says how to find the
 row's sagas: by decoding it, in the rows that name them, or by ``key_hash``. In the last case it
 is a fingerprint of the sender's routing, which a worker trusts only if its own is the same.
-Lane 0 holds what was stored in format 1.
 """
 
 from collections.abc import Iterable, Mapping
@@ -64,7 +63,7 @@ def trusted(registry: Registry, sagas: Iterable[SagaDefinition]) -> dict[int, in
 
 def needs_decoding(lane: int, ours: Mapping[int, int]) -> bool:
     """Whether a lane may hold messages for the sagas, with no hint that can be trusted."""
-    return lane == 0 or (lane & RECORDED != RECORDED and ours.get(lane & ~RECORDED, lane) != lane)
+    return lane & RECORDED != RECORDED and ours.get(lane & ~RECORDED, lane) != lane
 
 
 @lru_cache(maxsize=4096)

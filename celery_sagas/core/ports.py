@@ -17,6 +17,8 @@ from celery_sagas.core.rows import (
     Address,
     CallRow,
     JobRow,
+    MailRow,
+    MessageRow,
     OutboxRow,
     PageRow,
     SagaRow,
@@ -104,6 +106,14 @@ class Reader(Protocol):
 
     def pages(self, saga_id: str, first: int) -> list[PageRow]:
         """Those that hold a workflow's turns from that one on."""
+
+    def oldest_mail(
+        self, box: Address, type_name: str | None, after: int, most: int
+    ) -> list[MailRow]:
+        """The first rows of a mailbox past that position, of one type or of any."""
+
+    def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
+        """Store a row at once, so that it has its number and can be parked."""
 
     def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]: ...
 

@@ -16,11 +16,15 @@ from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core.effects import Post, Publish
 from celery_sagas.core.rows import MessageRow, OutboxRow
 
-# The types of control rows. Format 1 knows none of them, so its workers keep them.
+# The types of control rows.
 CHILD_STARTED = "celery_sagas.ChildStarted"
 ABORT = "celery_sagas.Abort"
 TIMEOUT_CANCELLED = "celery_sagas.TimeoutCancelled"
 CONTROLS = (CHILD_STARTED, ABORT, TIMEOUT_CANCELLED)
+# These never leave their endpoint.
+CLEAN_UP = "celery_sagas.CleanUp"
+HAND_ON = "celery_sagas.HandOn"
+WORKFLOW_FAILED = "celery_sagas.WorkflowFailed"
 
 _SAGA = ("saga_type", "key", "saga_id")
 
@@ -42,6 +46,12 @@ def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
     if goes_on_after_failure(address):
         address = {name: value for name, value in address.items() if name != "job"}
     return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True} if unknown else {})
+
+
+def lost_result(address: ReplyTo, problem: str) -> Post:
+    """The failure of a task that succeeded, but whose result cannot be kept."""
+    error = f"The task succeeded, but its result cannot be stored: {problem}"
+    return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True, "succeeded": True})
 
 
 def goes_on_after_failure(address: ReplyTo) -> bool:

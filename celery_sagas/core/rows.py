@@ -68,7 +68,7 @@ class MessageRow:
     routed: bool = False
     held: bool = False
     # A wake-up for available_at has been asked for.
-    announced: bool = False
+    has_wake_up: bool = False
     # The line that it waits in, and the hash of its key. ``core.lanes`` explains both.
     lane: int = 0
     key_hash: int | None = None
@@ -124,12 +124,14 @@ class SagaRow:
     status: Literal["new", "live", "aborting", "completed"] = "new"
     state: bytes | None = None
     state_version: int = 0
-    timeout_count: int = 0
+    pending_timeouts: int = 0
     # "originator": where reply_to_originator goes. "then": what an abort publishes at its end.
     # "why": the abort's reason. "calls": it has made a call. "doubts": it has given up one that
     # may have had its effect. "parent": the address of the call that started it. "asks": the
     # askers who still wait for its reply. "by:<field>": a hash of a lookup's indexed values.
-    # "pages": some of its record is in the pages.
+    # "pages": some of its record is in the pages. ``features.mailbox`` explains "mail",
+    # ``features.failures`` "failure", ``features.endings`` "clean_up" and "is_replaced", and
+    # ``features.abandoned`` "abandoned".
     meta: dict[str, Any] = field(default_factory=dict)
     started_at: datetime | None = None
     updated_at: datetime | None = None
@@ -137,8 +139,15 @@ class SagaRow:
     # How many entries its journal has been given under its lock.
     version: int = 0
     paused_at: datetime | None = None
-    # "completed", "aborted" or "terminated". Format 1 leaves it out.
+    # "completed", "aborted" or "terminated".
     ending: str | None = None
+    # Set while a workflow waits for its entry in the failed list to be retried.
+    failed_at: datetime | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether its inputs are kept waiting, because it is paused or has failed."""
+        return self.paused_at is not None or self.failed_at is not None
 
     def is_live(self, saga_id: str | None) -> bool:
         """Whether that very instance is live, rather than a later one with its key."""
@@ -212,8 +221,8 @@ class CallRow:
     attempt: int
     signature: bytes
     undo: bytes | None
-    # The options given to ctx.call. "hashed": the attempt whose deadline row has a key_hash.
-    # "unknown": it was given up, and may have had its effect. "child": the saga that it started.
+    # The options given to ctx.call. "unknown": it was given up, and may have had its effect.
+    # "child": the saga that it started. "disowned": no code waits for its outcome.
     meta: dict[str, Any]
     headers: dict[str, str]
     result: bytes | None = None
@@ -221,13 +230,13 @@ class CallRow:
     position: int = 0
     # Set if its saga ended while an outcome could still matter.
     abandoned_at: datetime | None = None
-    # Format 1 leaves these out. The task id is set only if it is not the call's own id.
+    # The task id is set only if it is not the call's own id.
     saga_type: str | None = None
     key: str | None = None
-    task: str | None = None
+    task: str = ""
     task_id: str | None = None
     job_id: str | None = None
-    since: datetime | None = None
+    since: datetime = EARLIEST
 
 
 @dataclass
@@ -332,6 +341,26 @@ class ScheduleRow:
     occurs_at: datetime
     # That time, unless an operator has moved this occurrence.
     due_at: datetime
+
+
+@dataclass
+class MailRow:
+    """A message that a workflow has accepted, and that its code has not yet been given."""
+
+    saga_type: str
+    key: str
+    # Orders the messages of one key.
+    position: int
+    message_id: str
+    type: str
+    body: bytes
+    headers: dict[str, str]
+    meta: dict[str, Any]
+    ordered_at: datetime
+
+    @property
+    def box(self) -> Address:
+        return Address(self.saga_type, self.key)
 
 
 @dataclass

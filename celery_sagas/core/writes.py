@@ -19,6 +19,7 @@ from celery_sagas.core.rows import (
     JobRow,
     JournalRow,
     LeaseRow,
+    MailRow,
     MessageRow,
     OutboxRow,
     PageRow,
@@ -34,7 +35,7 @@ from celery_sagas.core.rows import (
 LEASE = timedelta(seconds=1)
 _TRIM_EVERY = 500
 # What these do is in the draft's rows, or is not stored at all.
-_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.Carry}
+_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.Carry, fx.SetMail}
 
 _Row = TypeVar("_Row", MessageRow, OutboxRow)
 
@@ -56,6 +57,8 @@ class Writes:
     lookup_locks: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     pages: list[PageRow] = field(default_factory=list)
     old_pages: set[str] = field(default_factory=set)
+    mail: list[MailRow] = field(default_factory=list)
+    old_mail: list[tuple[Address, int]] = field(default_factory=list)
     answers: list[AnswerRow] = field(default_factory=list)
     old_timeouts: list[str] = field(default_factory=list)
     new_timeouts: list[TimeoutRow] = field(default_factory=list)
@@ -65,7 +68,7 @@ class Writes:
     moot: set[str] = field(default_factory=set)
     calls: list[CallRow] = field(default_factory=list)
     old_calls: list[str] = field(default_factory=list)
-    deadlines: list[fx.DropDeadline] = field(default_factory=list)
+    deadlines: list[str] = field(default_factory=list)
     jobs: list[JobRow] = field(default_factory=list)
     leases: list[LeaseRow] = field(default_factory=list)
     barred_jobs: set[str] = field(default_factory=set)
@@ -193,8 +196,8 @@ class _Fold:
             case fx.DropPages(saga_id):
                 writes.pages = [each for each in writes.pages if each.saga_id != saga_id]
                 writes.old_pages.add(saga_id)
-            case fx.DropDeadline(_, message_id, _, failed):
-                writes.deadlines.append(effect)
+            case fx.DropDeadline(message_id, failed):
+                writes.deadlines.append(message_id)
                 writes.moot.update([message_id] if failed else [])
             case fx.Lock(saga):
                 self._locked[Address(saga.saga_type, saga.key)] = saga
@@ -221,6 +224,11 @@ class _Fold:
         for calls in draft.calls.values():
             writes.calls += [row for row in calls.values() if row]
             writes.old_calls += [call_id for call_id, row in calls.items() if not row]
+        for box, changed in draft.mail.items():
+            writes.mail += filter(None, changed.values())
+            # Mail that is taken as it arrives is never stored, and needs no statement.
+            if "mail" in self._locked[box].meta or self._locked[box].status != "live":
+                writes.old_mail += [(box, position) for position in changed]
         writes.answers = list(draft.answers.values())
         old = [row for row in self._stored.values() if row]
         writes.old_timeouts = [row.id for row in old]
@@ -241,7 +249,7 @@ class _Fold:
             return
         at = row.available_at or self._time(row.type, post.due)
         times = {"available_at": at, "ordered_at": row.ordered_at or at}
-        row = but(row, announced=self._expect(at), lane=in_lane(row), **times)
+        row = but(row, has_wake_up=self._expect(at), lane=in_lane(row), **times)
         self.writes.messages.append(self._expiring(row, post.expires))
         if post.once:
             self.writes.once[row.message_id] = row
@@ -276,7 +284,7 @@ class _Fold:
         values = back.values
         if back.delay is not None:
             at = self._draft.now + timedelta(seconds=back.delay)
-            values = values | {"available_at": at, "announced": self._expect(at)}
+            values = values | {"available_at": at, "has_wake_up": self._expect(at)}
         if back.addresses is not None and not back.row.routed:
             self.writes.routes.append((back.row, back.addresses))
         self.writes.updated[True, tuple(values.items())].append(back.row.seq)

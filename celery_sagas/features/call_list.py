@@ -9,7 +9,6 @@ from typing import Any, TypeVar, get_args
 from celery_sagas.api import codec, times
 from celery_sagas.api.calls import Call, CallStatus
 from celery_sagas.api.errors import InvalidArgument, NotFound
-from celery_sagas.api.ids import time_of
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow
@@ -18,7 +17,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import BarJob, Finish, Post, sending
 from celery_sagas.core.rows import Address, CallRow, Cause, JobRow, StoredMessage
 from celery_sagas.core.sender import is_child
-from celery_sagas.features import callers, endings, naming
+from celery_sagas.features import callers, endings, failures, naming
 from celery_sagas.features.calls import SagaCalls, captured_of
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.calls import CallQuery, CallSearch
@@ -138,12 +137,12 @@ class CallList:
     ) -> Call:
         return Call(
             call.id,
-            call.task or self._runtime.tasks.name(captured_of(call)),
+            call.task,
             call.saga_type,
             call.key,
             status,
-            call.since or time_of(call.id),
-            call.task_id or (call.id if call.since else None),
+            call.since,
+            call.task_id or call.id,
             call.saga_id,
             call.meta.get("limit"),
             call.meta.get("share") or None,
@@ -236,6 +235,7 @@ class _Settler:
         if any(row.type == "TaskSucceeded" for row in self._failed):
             raise self._refusal("has succeeded. Retry its outcome in the failed list")
         self._draft.extend(map(Finish, self._failed))
+        failures.forget(self._draft, self._address, {row.message_id for row in self._failed})
         if job is not None:
             self._draft.add(BarJob(job.id))
 

@@ -84,7 +84,7 @@ class SagaCalls:
             "saga_id": call.saga_id,
             "call": call.id,
             "attempt": call.attempt,
-            "task": call.task or self._draft.setup.tasks.name(captured_of(call)),
+            "task": call.task,
             "task_id": call.task_id or call.id,
             "keep_result": not call.status.startswith("undo") and call.undo is not None,
         }
@@ -118,8 +118,7 @@ class SagaCalls:
 
     def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
         if call.meta["timeout"] is not None:
-            hashed = call.meta.get("hashed") == call.attempt
-            self._draft.add(DropDeadline(self._address.key, _deadline_id(call), hashed, failed))
+            self._draft.add(DropDeadline(_deadline_id(call), failed))
 
     def abort_child(self, call: CallRow) -> bool:
         """Returns whether it has a child, which is then bound to report."""
@@ -185,7 +184,7 @@ class SagaCalls:
                 self.save(call, status="running")
                 return
         twin = but(call, id=new_id(), attempt=0, result=b"null", status="undoing", task_id=None)
-        twin.meta = without(call.meta, "unknown", "hashed", "child")
+        twin.meta = without(call.meta, "unknown", "child")
         self.save(call, meta=without(call.meta, "if_unknown") | {"precaution": twin.id})
         if call.meta["if_unknown"] == "undo":
             self.undo(twin)
@@ -220,7 +219,6 @@ class SagaCalls:
         )
         call.task_id = None if task_id == call.id else task_id
         if call.meta["timeout"] is not None:
-            call.meta["hashed"] = call.attempt
             self._set_deadline(call)
         self.save(call)
         return task_id

@@ -15,6 +15,7 @@ from celery_sagas.core.effects import Post
 from celery_sagas.core.rows import MessageRow, StoredMessage
 from celery_sagas.core.writes import in_lane
 from celery_sagas.features import jobs, outbox
+from celery_sagas.features.parking import park_new
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -34,6 +35,10 @@ def accept_success(
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""
     # A repeat needs no deduplication record: it finds that its call has moved on.
     _end(runtime, address, partial(reports.success, address, result, exact_result, shapes))
+
+
+def accept_lost_result(runtime: Runtime, address: ReplyTo, problem: str) -> None:
+    _end(runtime, address, partial(reports.lost_result, address, problem))
 
 
 def accept_failure(
@@ -75,7 +80,7 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
 
     def park(draft: Draft, store: Store) -> None:
         if store.messages.unseen({fingerprint: draft.now}):
-            outbox.park_new(draft, store, row, row.meta["problem"], 1)
+            park_new(draft, row, row.meta["problem"])
 
     runtime.commit(park)
 

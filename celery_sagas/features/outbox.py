@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from datetime import timedelta
 
 from celery_sagas.api.errors import BrokerUnavailable
-from celery_sagas.api.ids import new_id
 from celery_sagas.core import crash, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import EndJob, StartJob
@@ -16,9 +15,9 @@ from celery_sagas.core.rows import (
     OutboxRow,
     StoredMessage,
     StoredOutboxRow,
-    but,
 )
 from celery_sagas.features import limits
+from celery_sagas.features.parking import park_new
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -79,20 +78,7 @@ def fail_job(draft: Draft, store: Store, job: JobRow, error: str, *, unknown: bo
     meta = {"kind": job.kind, "destination": None, "meta": job.meta["row"], "job": again}
     draft.add(EndJob(job.id))
     parked = MessageRow(job.message_id, "outgoing", job.type, job.body, job.headers, meta)
-    park_new(draft, store, parked, error, job.deaths + 1)
-
-
-def park_new(
-    draft: Draft,
-    store: Store,
-    row: MessageRow,
-    error: str,
-    attempts: int,
-    cause: Exception | None = None,
-) -> None:
-    """Put in the failed list something that was not a stored message."""
-    stored = store.messages.add_claimed(row, new_id(), draft.now)
-    recovery.park(draft, but(stored, attempts=attempts), error, cause)
+    park_new(draft, parked, error, job.deaths + 1)
 
 
 class _Turn:
@@ -163,4 +149,4 @@ def _give_up(
     else:
         meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
         parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
-        park_new(draft, store, parked, error, attempts, cause)
+        park_new(draft, parked, error, attempts, cause)

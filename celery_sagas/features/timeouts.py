@@ -138,9 +138,9 @@ class SagaTimeouts:
             draft.undo(start)
             draft.extend(kept)
         saga = draft.sagas[self._address]
-        if saga.timeout_count:
+        if saga.pending_timeouts:
             draft.add(EndTimeouts(self._address, saga.id))
-        return saga.timeout_count > 0
+        return saga.pending_timeouts > 0
 
     def _is_own(self, effect: Effect) -> bool:
         if type(effect) is SetTimeout or type(effect) is Record:

@@ -8,7 +8,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core import lanes
-from celery_sagas.core.effects import DropDeadline
 from celery_sagas.core.rows import Address, MessageRow, StoredMessage, by_type
 from celery_sagas.core.writes import LEASE, in_lane
 from celery_sagas.store.columns import UtcTime
@@ -41,7 +40,7 @@ def _finding(index: str, *conditions: Any) -> sa.Select[Any]:
 _ADD_NOW = (
     sa.insert(messages)
     .values(endpoint=ENDPOINT, ordered_at=NOW, available_at=NOW)
-    .values(held=sa.false(), announced=sa.true())
+    .values(held=sa.false(), has_wake_up=sa.true())
     .inline()
 )
 _NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "key_hash", "routed")
@@ -93,10 +92,9 @@ _RELEASE_STEPPED_BACK = Sweep(
     .with_for_update(skip_locked=True),
 )
 _DELAYED = (among(_m.message_id, "ids"), _m.available_at > MOMENT)
-_DROP_HASHED = Sweep(
+_DROP_DEADLINES = Sweep(
     delete_using(messages), _finding("messages_key_hash", among(_m.key_hash, "hashes"), *_DELAYED)
 )
-_DROP_BY_KEY = Sweep(delete_using(messages), _finding("messages_key", *_FOR_KEYS, *_DELAYED))
 
 
 @dataclass
@@ -116,7 +114,8 @@ class Messages(Part):
 
     def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
         """Store a row that the caller will handle at once."""
-        values = {**vars(row), "ordered_at": now, "available_at": now, "lane": in_lane(row)}
+        times = {"ordered_at": row.ordered_at or now, "available_at": now}
+        values = {**vars(row), **times, "lane": in_lane(row)}
         values |= {"token": token, "leased_until": now + LEASE, "claims": 1}
         result = self._sql.execute(sa.insert(messages).values(endpoint=ENDPOINT), **values)
         return self.get([result.inserted_primary_key[0]])[0]
@@ -177,13 +176,11 @@ class Messages(Part):
             else ()
         )
 
-    def drop_deadlines(self, deadlines: Sequence[DropDeadline], now: datetime) -> None:
+    def drop_deadlines(self, ids: list[str], now: datetime) -> None:
         """Delete them, unless they are due and so may be in a worker's hands."""
-        if ids := [each.message_id for each in deadlines if each.hashed]:
-            self._sql.sweep(_DROP_HASHED, ids=ids, hashes=list(map(lanes.hash_of, ids)), moment=now)
-        if others := [each for each in deadlines if not each.hashed]:
-            ids, keys = [each.message_id for each in others], {each.key for each in others}
-            self._sql.sweep(_DROP_BY_KEY, ids=ids, keys=list(keys), moment=now)
+        if ids:
+            hashes = list(map(lanes.hash_of, ids))
+            self._sql.sweep(_DROP_DEADLINES, ids=ids, hashes=hashes, moment=now)
 
     def _claim(
         self, sweep: Sweep, token: str, lease: timedelta, **rest: Any

@@ -13,7 +13,7 @@ from celery_sagas.store.dialects.base import schema_of
 from celery_sagas.store.tables import VERSION_TABLE
 
 # The newest revision in alembic/versions. Revisions are numbered, so they compare as text.
-REVISION = "0003"
+REVISION = "0004"
 
 # Alembic keeps the running migration in module globals.
 _alembic_in_use = threading.Lock()
@@ -30,8 +30,7 @@ def migrate(database: Database, scripts: Path | None = None, table: str = VERSIO
     config.set_main_option("script_location", str(scripts or _scripts()).replace("%", "%%"))
     head = ScriptDirectory.from_config(config).get_current_head() or ""
     with _alembic_in_use, database.begin() as connection, _migrating(database, connection):
-        # In a rolling deploy, newer code may already have gone further.
-        if (stored_revision(connection, table) or "") < head:
+        if refuse_newer(connection, head, table) != head:
             config.attributes.update(
                 connection=connection, version_table=table, schema=database.schema
             )
@@ -45,10 +44,23 @@ def stored_revision(connection: sa.Connection, table: str = VERSION_TABLE) -> st
     return connection.scalar(sa.select(sa.table(table, sa.column("version_num"), schema=schema)))
 
 
+def refuse_newer(
+    connection: sa.Connection, known: str = REVISION, table: str = VERSION_TABLE
+) -> str | None:
+    """Raise if a later version has migrated the tables. Returns their revision."""
+    revision = stored_revision(connection, table)
+    if revision is not None and revision > known:
+        raise SchemaError(
+            f"The database has tables of revision {revision}, but this version of celery-sagas "
+            f"knows only those up to {known}. Run the version that migrated them."
+        )
+    return revision
+
+
 def check(database: Database) -> None:
     with database.connect() as connection:
-        revision = stored_revision(connection)
-    if (revision or "") < REVISION:
+        revision = refuse_newer(connection)
+    if revision != REVISION:
         found = "no saga tables" if revision is None else f"saga tables of revision {revision}"
         raise SchemaError(
             f"The database has {found}, but this version needs revision {REVISION}. "

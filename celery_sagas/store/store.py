@@ -14,6 +14,8 @@ from celery_sagas.core.rows import (
     AnswerRow,
     CallRow,
     JobRow,
+    MailRow,
+    MessageRow,
     PageRow,
     SagaRow,
     StoredMessage,
@@ -28,6 +30,7 @@ from celery_sagas.store.history import History
 from celery_sagas.store.jobs import Jobs
 from celery_sagas.store.journal import Journal
 from celery_sagas.store.lookups import Lookups
+from celery_sagas.store.mail import Mail
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
 from celery_sagas.store.outbox import Outbox
@@ -73,6 +76,7 @@ class Store:
     lookups = _Own(Lookups)
     schedules = _Own(Schedules)
     _pages = _Own(Pages)
+    mail = _Own(Mail)
     jobs = _Own(Jobs)
     registers = _Own(Registers)
     slow = _Own(Slow)
@@ -116,6 +120,7 @@ class Store:
         self._write_indexes(writes)
         self.sagas.delete(writes.unused)
         self._pages.write(writes.old_pages, writes.pages)
+        self.mail.write(writes.old_mail, writes.mail)
         self.answers.give(writes.answers)
         self.history.add(writes.history)
         self.journal.add(writes.journal)
@@ -200,6 +205,14 @@ class Store:
 
     def pages(self, saga_id: str, first: int) -> list[PageRow]:
         return self._pages.read(saga_id, first)
+
+    def oldest_mail(
+        self, box: Address, type_name: str | None, after: int, most: int
+    ) -> list[MailRow]:
+        return self.mail.oldest(box, type_name, after, most)
+
+    def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
+        return self.messages.add_claimed(row, token, now)
 
     def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]:
         return list(self.timeouts.get(ids, lock=lock))

@@ -68,7 +68,7 @@ messages = _table(
     sa.Column("saga_id", Token()),
     _required("routed", sa.Boolean),
     _required("held", sa.Boolean),
-    _required("announced", sa.Boolean),
+    _required("has_wake_up", sa.Boolean),
     sa.Column("token", Token()),
     sa.Column("leased_until", UtcTime),
     _count("attempts"),
@@ -122,7 +122,7 @@ sagas = _table(
     _required("status", Token(16)),
     sa.Column("state", Bytes),
     _count("state_version"),
-    _count("timeout_count"),
+    _count("pending_timeouts"),
     _required("meta", JsonObject),
     sa.Column("started_at", UtcTime),
     sa.Column("updated_at", UtcTime),
@@ -130,12 +130,14 @@ sagas = _table(
     _count("version"),
     sa.Column("paused_at", UtcTime),
     sa.Column("ending", Token(16)),
+    sa.Column("failed_at", UtcTime),
     # The key comes first. With stale statistics, PostgreSQL would look for a list of keys by
     # reading the whole of the endpoint's range.
     sa.PrimaryKeyConstraint("key", "saga_type", "endpoint"),
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
     _index("sagas_paused", "paused_at", having="paused_at"),
+    _index("sagas_failed", "failed_at", having="failed_at"),
 )
 
 timeouts = _table(
@@ -342,6 +344,22 @@ pages = _table(
     _required("first", sa.Integer),
     _required("body", Bytes),
     sa.PrimaryKeyConstraint("saga_id", "first"),
+)
+
+# The messages that workflows have accepted and not yet taken.
+mail = _table(
+    "mail",
+    _required("saga_type", Name()),
+    _required("key", Name()),
+    _required("position", sa.BigInteger),
+    _required("message_id", Name()),
+    _required("type", Name()),
+    _required("body", Bytes),
+    _required("headers", JsonObject),
+    _required("meta", JsonObject),
+    _required("ordered_at", UtcTime),
+    sa.PrimaryKeyConstraint("key", "saga_type", "position", "endpoint"),
+    _index("mail_type", "key", "type", "position"),
 )
 
 journal = _table(

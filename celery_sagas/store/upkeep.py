@@ -59,9 +59,9 @@ _SURVEY = sa.select(
     _first(schedules.c.due_at),
 )
 _ANNOUNCE = Sweep(
-    update_using(messages).values(announced=True),
+    update_using(messages).values(has_wake_up=True),
     using(sa.select(_m.seq), messages, "messages_available")
-    .where(_m.endpoint == ENDPOINT, _m.available_at > MOMENT, _m.announced == sa.false())
+    .where(_m.endpoint == ENDPOINT, _m.available_at > MOMENT, _m.has_wake_up == sa.false())
     .where(_m.available_at <= sa.bindparam("until", type_=UtcTime()))
     .order_by(_m.available_at)
     .limit(MOST)

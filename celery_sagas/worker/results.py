@@ -9,8 +9,6 @@ from celery_sagas.broker import exact
 from celery_sagas.features import inbox
 from celery_sagas.runtime import Runtime
 
-UNSTORABLE = "The task succeeded, but its result cannot be stored"
-
 
 def accept_result(
     app: Any,
@@ -36,6 +34,6 @@ def accept_result(
         if (size := max(len(for_undo), len(plain_json(data)))) > most:
             raise ValueError(f"it is {size} bytes, and the limit is {most}")
     except exact.ERRORS as error:
-        inbox.accept_failure(runtime, address, f"{UNSTORABLE}: {error}.")
+        inbox.accept_lost_result(runtime, address, f"{error}.")
     else:
         inbox.accept_success(runtime, address, data, for_undo.decode(), shapes)

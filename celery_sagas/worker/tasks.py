@@ -24,7 +24,7 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.worker.keeper import Death, Keeper
 from celery_sagas.worker.leases import holds_lease
 from celery_sagas.worker.loop import Loop
-from celery_sagas.worker.results import UNSTORABLE, accept_result
+from celery_sagas.worker.results import accept_result
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
@@ -172,8 +172,7 @@ def _pass_on(
 
 def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
     """Fail a call whose result is too large or too deep even to be read."""
-    found = _checked(address)
-    inbox.accept_failure(runtime, found, f"{UNSTORABLE}. {problem}")
+    inbox.accept_lost_result(runtime, _checked(address), problem)
 
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:

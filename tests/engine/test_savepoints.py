@@ -90,7 +90,7 @@ def outcome(endpoint, act):
         "signals": changes,
         "published": [row.type for row in e.publisher.published],
         "timeouts": sorted((each.key, each.version) for each in e.timeouts.list()),
-        "counts": sorted((row.key, row.timeout_count) for row in e.rows("sagas")),
+        "counts": sorted((row.key, row.pending_timeouts) for row in e.rows("sagas")),
         "rows": [len(e.rows(name)) for name in tables],
     }
 

@@ -116,7 +116,7 @@ def test_requesting_a_pending_name_reschedules_it(endpoint, together):
     (e.batch if together else e.run)(Note(text="two"), Note(text="three"))
     [timeout] = e.timeouts.list()
     assert (timeout.version, timeout.name, timeout.message.text) == (3, "reminder", "three")
-    assert e.rows("sagas")[0].timeout_count == 1
+    assert e.rows("sagas")[0].pending_timeouts == 1
 
 
 def test_a_firing_timeout_can_request_its_own_name_again(endpoint):

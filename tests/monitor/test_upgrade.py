@@ -1,4 +1,4 @@
-"""The released monitor's database, and that monitor beside this one."""
+"""The released monitor's database."""
 
 import json
 import os
@@ -21,38 +21,29 @@ for line in sys.stdin:
     store.migrate()
     with store.writing() as connection:
         ingest(connection, store.now(), [(headers, body.encode())])
-    print("stored", flush=True)
 """
 
 
-def test_new_pages_open_what_the_release_stored_and_goes_on_storing(released_tree, database_url):
-    monitor = Monitor(Celery(broker="memory://", set_as_current=False), database_url)
-    client = create_monitor_console(monitor).test_client()
-    with subprocess.Popen(
+def test_the_pages_open_what_the_first_release_stored(released_tree, database_url):
+    reports = [requested(), rescheduled(2)]
+    subprocess.run(
         [sys.executable, "-c", RELEASED_MONITOR, database_url],
         cwd=released_tree,
         env={**os.environ, "PYTHONPATH": str(released_tree)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
+        input="".join(json.dumps([headers, body.decode()]) + "\n" for headers, body in reports),
         text=True,
-    ) as released:
-
-        def feed_released(headers, body):
-            print(json.dumps([headers, body.decode()]), file=released.stdin, flush=True)
-            assert released.stdout.readline() == "stored\n"
-
-        feed_released(*requested())
-        assert client.get(f"/api/timeouts/{TIMEOUT}").json["timeout"]["version"] == 1
-        headers, body = rescheduled(2)
-        signed = {**headers, "celery_sagas.actor": "ann"}, body
-        feed(monitor.store, requested(), signed)
-        feed_released(*signed)
-        feed_released(*rescheduled(3))
+        check=True,
+    )
+    monitor = Monitor(Celery(broker="memory://", set_as_current=False), database_url)
+    client = create_monitor_console(monitor, auth=False).test_client()
+    assert client.get(f"/api/timeouts/{TIMEOUT}").json["timeout"]["version"] == 2
+    headers, body = rescheduled(3)
+    feed(monitor.store, reports[0], ({**headers, "celery_sagas.actor": "ann"}, body))
 
     history = client.get(f"/api/timeouts/{TIMEOUT}").json["history"]
     monitor.stop()
     assert [(each["version"], each["actor"]) for each in history] == [
         (1, None),
-        (2, "ann"),
-        (3, None),
+        (2, None),
+        (3, "ann"),
     ]

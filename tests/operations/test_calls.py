@@ -12,7 +12,7 @@ def charging(shop, what="charge"):
 
 
 def test_a_call_is_listed_counted_and_resolved(shop):
-    call, client = charging(shop), create_console(shop.sagas).test_client()
+    call, client = charging(shop), create_console(shop.sagas, auth=False).test_client()
     assert (call["task"], call["status"], bool(call["deadline"])) == ("charge", "queued", True)
     assert "TaskFailed" not in shop.run("show", "Order", "7").stdout
     status, metrics = shop.json("status"), client.get("/metrics").text
@@ -39,7 +39,7 @@ def test_a_call_is_listed_counted_and_resolved(shop):
 
 
 def test_an_abort_says_what_it_waits_for_at_each_step(shop):
-    id, client = charging(shop)["id"], create_console(shop.sagas).test_client()
+    id, client = charging(shop)["id"], create_console(shop.sagas, auth=False).test_client()
 
     def waits():
         shop.work()
@@ -62,7 +62,7 @@ def test_an_abort_says_what_it_waits_for_at_each_step(shop):
 
 
 def test_a_parent_and_its_child_name_each_other_also_after_they_end(shop):
-    child, client = '["7","7"]', create_console(shop.sagas).test_client()
+    child, client = '["7","7"]', create_console(shop.sagas, auth=False).test_client()
     assert charging(shop, "ship")["child"]["key"] == child
     assert shop.json("show", "Shipment", "7,7")["parent"]["key"] == "7"
     shop.run("abort", "Order", "7")
@@ -76,7 +76,7 @@ def test_a_parent_and_its_child_name_each_other_also_after_they_end(shop):
 
 
 def test_status_says_when_no_worker_runs(shop):
-    client, now = create_console(shop.sagas).test_client(), shop.ops.now()
+    client, now = create_console(shop.sagas, auth=False).test_client(), shop.ops.now()
 
     def check_in(name, serves, life):
         with shop.sagas._parts.runtime.connect() as store:

@@ -29,7 +29,7 @@ def test_sagas_are_found_by_a_lookup_once_they_are_indexed(shop):
     assert [each["key"] for each in shop.json("list", "--where", "invoice = I=1")] == ["7"]
     for bad in ("total=1", "invoice"):
         assert ": invoice." in shop.run("list", "--where", bad, code=2).stderr
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
     for typed in ("I-2", "invoice=I-2"):
         page = client.get("/sagas", query_string={"key": typed}, follow_redirects=True).text
         assert (">8</a>" in page, ">7</a>" in page) == (True, False)
@@ -37,7 +37,7 @@ def test_sagas_are_found_by_a_lookup_once_they_are_indexed(shop):
 
 def test_a_message_held_for_a_lookup_is_shown_in_plain_words(shop):
     shop.handle(Settled(invoice="I-9"))
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
 
     shown = [
         shop.run("list", "--saga", "Order").stdout,
@@ -55,7 +55,7 @@ def test_a_message_held_for_a_lookup_is_shown_in_plain_words(shop):
 def test_scheduled_tasks_are_listed_moved_triggered_and_cancelled(shop):
     shop.sagas.schedule(signature("nightly"), cron="0 3 * * *", zone="UTC", key="a/b")
     id = shop.sagas.schedule(signature("once"), at=DUE)
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
     assert "0 3 * * * in UTC" in shop.run("schedules", "list").stdout
     first = client.get("/api/schedules?limit=1").json
     rest = client.get("/api/schedules", query_string={"after": first["next"]}).json

@@ -36,7 +36,7 @@ def test_a_story_that_began_before_the_journal_is_paged_whole(shop):
     assert events(shop) == (before := ["started", "handled", "requested"])
     shop.run("pause", "Order", "7")
     shop.run("resume", "Order", "7")
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
 
     for limit in (1, 2, 3):
         seen, query = [], {"saga": "Order", "key": "7", "limit": limit}
@@ -96,7 +96,7 @@ def test_an_edit_takes_values_as_typed_and_refuses_what_does_not_fit(shop):
 
 def test_many_are_changed_as_previewed(shop):
     shop.handle(*(Placed(id=key, invoice="I-1") for key in "abc"), Placed(id="d"))
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
     shop.run("terminate", "--yes", code=2)
     shop.run("edit", "--saga", "Order", "--set", "total=x", "--dry-run", code=2)
     assert "Would pause 4 sagas." in shop.run("pause", "--all", "--dry-run").stdout
@@ -116,7 +116,7 @@ def test_many_are_changed_as_previewed(shop):
 
 def test_a_saga_that_comes_to_match_after_the_preview_is_left_alone(shop):
     shop.handle(Placed(id="a"), Placed(id="b"), Do(id="b", what="charge"))
-    client, as_of = create_console(shop.sagas).test_client(), shop.ops.now().isoformat()
+    client, as_of = create_console(shop.sagas, auth=False).test_client(), shop.ops.now().isoformat()
     shop.run("pause", "Order", "a")
     shop.run("abort", "Order", "b")
 
@@ -143,7 +143,7 @@ def test_events_that_nobody_received_are_listed(shop):
     for text in ("old", "new"):
         shop.sagas.publish(Gossip(text=text))
         shop.work()
-    client = create_console(shop.sagas).test_client()
+    client = create_console(shop.sagas, auth=False).test_client()
 
     first = client.get("/api/unreceived?limit=1").json
     second = client.get("/api/unreceived", query_string={"after": first["next"]}).json

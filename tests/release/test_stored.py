@@ -10,7 +10,8 @@ import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 
-from celery_sagas.store.tables import VERSION_TABLE, metadata
+from celery_sagas.store.columns import JsonObject, UtcTime
+from celery_sagas.store.tables import VERSION_TABLE
 from tests.release import stored_features
 from tests.release.stored_app import YEAR, Begin, Case
 
@@ -61,6 +62,16 @@ def restore_rows(url, rows):
             connection.execute(sa.insert(tables.tables[name]), values)
             if engine.name == "postgresql" and "seq" in values[0]:
                 connection.exec_driver_sql(f"SELECT setval('{name}_seq_seq', 10000)")
+
+
+def table_for(connection, name):
+    """The table as it stands, with our own types for its times, names and dicts."""
+    dicts = ("meta", "headers", "details", *(["value"] if name.endswith("registers") else []))
+    columns = []
+    for each in sa.inspect(connection).get_columns(name):
+        kind = UtcTime if isinstance(each["type"], sa.DateTime) else each["type"]
+        columns.append(sa.column(each["name"], JsonObject if each["name"] in dicts else kind))
+    return sa.table(name, *columns)
 
 
 def restore_queues(app, queued):
@@ -116,7 +127,7 @@ def test_format_2_opens_and_runs_to_its_end(database_url):
         config.attributes.update(connection=connection, version_table=VERSION_TABLE)
         command.upgrade(config, "0003")
         for name, values in stored["rows"].items():
-            connection.execute(sa.insert(metadata.tables[name]), values)
+            connection.execute(sa.insert(table_for(connection, name)), values)
             if connection.dialect.name == "postgresql" and "seq" in values[0]:
                 connection.exec_driver_sql(f"SELECT setval('{name}_seq_seq', 10000)")
     with stored_features.harness(database_url, stored["now"]) as harness:

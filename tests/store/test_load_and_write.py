@@ -8,7 +8,6 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import lanes
-from celery_sagas.core.effects import DropDeadline
 from celery_sagas.core.route import Fired, Outcome, Routed
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.core.writes import Writes
@@ -201,13 +200,12 @@ def test_only_a_message_marked_once_is_dropped_as_a_repeat(runtime):
     assert [row.ordered_at for row in remaining(runtime)] == [at(1), at(3), at(4)]
 
 
-@pytest.mark.parametrize("hashed", [True, False])
-def test_a_deadline_is_dropped_unless_it_is_due(runtime, hashed):
+def test_a_deadline_is_dropped_unless_it_is_due(runtime):
     def deadline(name, seconds):
-        return message(name, seconds, key="k", key_hash=lanes.hash_of(name) if hashed else None)
+        return message(name, seconds, key="k", key_hash=lanes.hash_of(name))
 
     write(runtime, messages=[deadline("due", 100), deadline("early", 101), deadline("other", 101)])
-    write(runtime, deadlines=[DropDeadline("k", name, hashed, False) for name in ("due", "early")])
+    write(runtime, deadlines=["due", "early"])
     assert ids(remaining(runtime)) == ["due", "other"]
 
 

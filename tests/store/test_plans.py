@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.effects import DropDeadline
 from celery_sagas.core.lanes import hash_of
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.dialects import plans
@@ -33,10 +32,6 @@ NO_LEASE = timedelta(0)
 BUSY_LANE, QUIET_LANE = 1, 2
 
 
-def deadlines(hashed):
-    return [DropDeadline(key, key, hashed, False) for key in KEYS]
-
-
 def waiting(store):
     return [replace(row, routed=True) for row in store.messages.get(SEQS)]
 
@@ -48,8 +43,7 @@ STEPS = {
     "delete messages": lambda store: store.messages.delete(SEQS),
     "release": lambda store: store.messages.release(REFS),
     "release_stepped_back": lambda store: store.messages.release_stepped_back(KEYS, NOW, BATCH),
-    "drop deadlines by hash": lambda store: store.messages.drop_deadlines(deadlines(True), NOW),
-    "drop deadlines by key": lambda store: store.messages.drop_deadlines(deadlines(False), NOW),
+    "drop deadlines": lambda store: store.messages.drop_deadlines(KEYS, NOW),
     "delete failed": lambda store: store.failed.delete(KEYS),
     "lock unclaimed": lambda store: store.order.lock_unclaimed(SEQS),
     "record routes": lambda store: store.order.record([(row, None) for row in waiting(store)]),

@@ -1,13 +1,18 @@
+import runpy
+from functools import partial
+
 import pytest
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
 
-from celery_sagas import SchemaError
+from celery_sagas import Message, SchemaError
+from celery_sagas.core import lanes
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.tables import VERSION_TABLE, messages, metadata
+from tests.support.driven import Driven
 from tests.support.servers import DATABASES
 
 
@@ -59,15 +64,20 @@ def test_the_needed_revision_is_the_newest_migration():
     assert ScriptDirectory.from_config(config).get_current_head() == schema.REVISION
 
 
-def test_an_interrupted_migration_is_finished_and_newer_tables_are_accepted(database):
-    metadata.tables["celery_sagas_messages"].create(database.engine)
+def test_an_interrupted_migration_is_finished_and_newer_tables_are_refused(database):
+    first = runpy.run_path(str(schema._scripts() / "versions" / "0001_create_tables.py"))
+    first["metadata"].tables["celery_sagas_messages"].create(database.engine)
     with pytest.raises(SchemaError, match="sagas migrate"):
         schema.check(database)
     schema.migrate(database)
     with database.begin() as connection:
         connection.exec_driver_sql(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
-    schema.migrate(database)
-    schema.check(database)
+    sender = Driven(database.engine)
+    for use in (partial(schema.migrate, database), partial(schema.check, database)):
+        with pytest.raises(SchemaError, match="revision 9999"):
+            use()
+    with pytest.raises(SchemaError, match="revision 9999"):
+        sender.send(Message())
     assert set(described(database.engine)) == set(metadata.tables)
 
 
@@ -81,7 +91,7 @@ def migrate_to_0001(database):
 
 @pytest.mark.parametrize("kind", DATABASES)
 @pytest.mark.parametrize("repeated", [False, True], ids=["once", "repeated"])
-def test_0002_gives_the_declared_tables_and_puts_old_rows_in_lane_zero(
+def test_format_1_becomes_the_declared_tables_which_its_senders_cannot_write(
     kind, new_database, repeated
 ):
     migrated, declared = Database(new_database(kind)), Database(new_database(kind))
@@ -99,13 +109,14 @@ def test_0002_gives_the_declared_tables_and_puts_old_rows_in_lane_zero(
     schema.migrate(migrated)
     if repeated:
         with migrated.begin() as connection:
-            connection.exec_driver_sql(f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
+            connection.exec_driver_sql(f"UPDATE {VERSION_TABLE} SET version_num = '0003'")
         schema.migrate(migrated)
     schema.check(migrated)
-    with migrated.begin() as connection:
+    with pytest.raises(sa.exc.DBAPIError, match="announced"), migrated.begin() as connection:
         connection.execute(old)
+    with migrated.begin() as connection:
         added = sa.select(messages.c.lane, messages.c.key_hash, messages.c.conflicts)
-        assert connection.execute(added).all() == [(0, None, 0)] * 2
+        assert connection.execute(added).all() == [(lanes.lane_of("T", lanes.UNROUTED), None, 0)]
     assert described(migrated.engine) == described(declared.engine)
     migrated.close()
     declared.close()

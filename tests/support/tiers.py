@@ -20,8 +20,6 @@ FIRST_TIER = {
     "tests/faults/test_paid_in_time.py::*rabbitmq": "all",
     "tests/model_based/test_engine_against_model.py::*mariadb": "all",
     "tests/workers/test_two_workers.py::test_exactly*rabbitmq": "all",
-    "tests/release/test_rolling_deploy.py::test_one_version*sqlite": "all",
-    "tests/release/test_rolling_deploy.py::test_one_version*mysql": "all",
     "tests/monitor/test_fleet_in_browser.py::*redis-mysql": "all",
     "tests/calls/test_workers.py::*mysql": "all",
     "tests/contrib/test_django.py::*psycopg2": "all",
@@ -33,8 +31,6 @@ FIRST_TIER = {
     "tests/faults/test_connections.py::*mariadb": "all",
     "tests/faults/test_contention.py::*mariadb": "all",
     "tests/faults/test_paid_in_time.py::*mariadb": "all",
-    "tests/release/test_rolling_deploy.py::test_both*sqlite": "all",
-    "tests/release/test_rolling_deploy.py::test_both*mysql": "all",
     "tests/store/test_growth.py::*mysql": "all",
     "tests/store/test_growth.py::*sqlite": "all",
     # CI kills a bulk change half way on the command line, and has no time to repeat that.

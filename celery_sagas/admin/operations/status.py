@@ -94,7 +94,7 @@ def read_status(
 
 def _no_worker(seen: list[WorkerRow], endpoint: str, now: datetime) -> str:
     if not seen:
-        return f"No worker is running for {endpoint}, or only ones too old to report."
+        return f"No worker is running for {endpoint}."
     last = format_duration(now - max(each.seen_at for each in seen))
     return f"No worker is running for {endpoint}. The last one was seen {last} ago."
 

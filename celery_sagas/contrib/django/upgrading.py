@@ -20,7 +20,7 @@ class UpgradeSagaTables(Operation):  # type: ignore[misc]
         upgrade(editor.connection.alias)
 
     def database_backwards(self, *_: Any) -> None:
-        """Earlier versions run on later tables."""
+        """The tables cannot be taken back to an earlier format."""
 
     def state_forwards(self, *_: Any) -> None:
         """The tables are not models."""

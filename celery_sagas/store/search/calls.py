@@ -7,13 +7,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.api.ids import first_id_at, time_of
 from celery_sagas.core.rows import CallRow, JobRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
-from celery_sagas.store.tables import calls, jobs, leases, messages, sagas
+from celery_sagas.store.tables import calls, jobs, leases, messages
 
-_c, _j, _l, _s = calls.c, jobs.c, leases.c, sagas.c
+_c, _j, _l = calls.c, jobs.c, leases.c
 _JOINED = calls.outerjoin(jobs, _j.id == _c.job_id)
 _IS_WAITING = _j.status.in_(("delayed", "waiting"))
 _IS_RUNNING = sa.exists().where(_l.job_id == _j.id, _l.status == "running")
@@ -64,15 +63,8 @@ class CallSearch(Part):
 
     def calls(self, query: CallQuery, limit: int | None) -> list[tuple[CallRow, str]]:
         """Each with its status as operators see it."""
-        # Format 1 names a call's saga only by its id.
-        saga = {
-            name: sa.func.coalesce(
-                _c[name], sa.select(_s[name]).where(_s.id == _c.saga_id).scalar_subquery()
-            )
-            for name in ("saga_type", "key")
-        }
-        columns = [saga.get(each.name, each) for each in columns_of(calls, CallRow)]
-        select = sa.select(*columns, _OF_CALL).select_from(_JOINED).where(_c.endpoint == ENDPOINT)
+        select = sa.select(*columns_of(calls, CallRow), _OF_CALL).select_from(_JOINED)
+        select = select.where(_c.endpoint == ENDPOINT)
         if query.id is not None:
             select = select.where(_c.id == query.id)
         elif query.statuses:
@@ -83,12 +75,11 @@ class CallSearch(Part):
         else:
             select = select.where(_c.status.in_(_UNSETTLED))
         for name, wanted in (("saga_type", query.saga_types), ("key", query.keys)):
-            select = select.where(saga[name].in_(wanted)) if wanted else select
+            select = select.where(_c[name].in_(wanted)) if wanted else select
         if query.saga_id:
             select = select.where(_c.saga_id == query.saga_id)
         if query.before:
-            made_before = sa.and_(_c.since.is_(None), _c.id < first_id_at(query.before))
-            select = select.where(sa.or_(_c.since <= query.before, made_before))
+            select = select.where(_c.since <= query.before)
         return self._page(CallRow, select, _c.id, query, limit)
 
     def plain(self, query: CallQuery, limit: int | None) -> list[tuple[JobRow, str]]:
@@ -106,17 +97,14 @@ class CallSearch(Part):
     def tallies(self) -> dict[str, tuple[int, datetime]]:
         """For each status of unsettled calls: how many, and since when the oldest has been so."""
         of_calls = (
-            sa.select(_OF_CALL.label("status"), _c.since, _c.id)
+            sa.select(_OF_CALL.label("status"), _c.since)
             .select_from(_JOINED)
             .where(_c.endpoint == ENDPOINT, _c.status.in_(_UNSETTLED))
         )
-        rows = sa.union_all(of_calls, sa.select(_OF_JOB, _j.since, _j.id).where(*_PLAIN)).subquery()
-        undated = sa.func.min(sa.case((rows.c.since.is_(None), rows.c.id)))
-        totals = sa.select(rows.c.status, sa.func.count(), sa.func.min(rows.c.since), undated)
-        return {
-            status: (count, min(filter(None, (since, first and time_of(first)))))
-            for status, count, since, first in self._sql.execute(totals.group_by(rows.c.status))
-        }
+        rows = sa.union_all(of_calls, sa.select(_OF_JOB, _j.since).where(*_PLAIN)).subquery()
+        totals = sa.select(rows.c.status, sa.func.count(), sa.func.min(rows.c.since))
+        found = self._sql.execute(totals.group_by(rows.c.status))
+        return {status: (count, since) for status, count, since in found}
 
     def waiting_by_limit(self) -> list[tuple[str, int]]:
         waiting = sa.select(_j.limit_name, sa.func.count()).where(

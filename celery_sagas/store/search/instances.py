@@ -9,26 +9,21 @@ from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, CallRow, SagaRow, StoredMessage, StoredOutboxRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, belongs_here
-from celery_sagas.store.tables import calls, history, jobs, messages, outbox, sagas, waits
+from celery_sagas.store.tables import calls, jobs, messages, outbox, sagas, waits
 
-_s, _h, _m, _o, _c = sagas.c, history.c, messages.c, outbox.c, calls.c
-# Format 1 tells of an abort only in the history.
-_WAS_ABORTED = sa.exists().where(_h.key == _s.key, _h.saga_id == _s.id, _h.event == "aborted")
-ENDING = sa.case(
-    (_s.status != "completed", None),
-    (_s.ending.is_not(None), sa.type_coerce(_s.ending, sa.String)),
-    (_WAS_ABORTED, "aborted"),
-    else_="completed",
-)
-_COLUMNS = [ENDING if each is _s.ending else each for each in columns_of(sagas, SagaRow)]
-_SELECT = sa.select(*_COLUMNS).where(_s.endpoint == ENDPOINT, _s.status != "new")
+_s, _m, _o, _c = sagas.c, messages.c, outbox.c, calls.c
+_SELECT = sa.select(*columns_of(sagas, SagaRow)).where(_s.endpoint == ENDPOINT, _s.status != "new")
+_IS_LIVE, _IS_PAUSED = _s.status == "live", _s.paused_at.is_not(None)
+_STATUSES = {
+    "live": _IS_LIVE & ~_IS_PAUSED & _s.failed_at.is_(None),
+    "failed": _IS_LIVE & ~_IS_PAUSED & _s.failed_at.is_not(None),
+    "paused": _IS_LIVE & _IS_PAUSED,
+    "aborting": _s.status == "aborting",
+}
 
 
 def has_status(status: str) -> Any:
-    if status in ("live", "paused"):
-        paused = _s.paused_at.is_not(None) if status == "paused" else _s.paused_at.is_(None)
-        return sa.and_(_s.status == "live", paused)
-    return _s.status == status if status == "aborting" else status == ENDING
+    return _STATUSES.get(status, _s.ending == status)
 
 
 class InstanceSearch(Part):

@@ -10,14 +10,15 @@ import sqlalchemy as sa
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.search import paging
-from celery_sagas.store.search.instances import ENDING, has_status
+from celery_sagas.store.search.instances import has_status
 from celery_sagas.store.search.messages import IS_EARLY
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import history, journal, lookups, messages, sagas
 
 _s, _m, _l, _j, _h = sagas.c, messages.c, lookups.c, journal.c, history.c
-_INSTEAD: dict[str, Any] = {"state": sa.null(), "ending": ENDING}
-_COLUMNS = [_INSTEAD.get(each.name, each) for each in columns_of(sagas, SagaRow)]
+_COLUMNS: list[Any] = [
+    sa.null() if each is _s.state else each for each in columns_of(sagas, SagaRow)
+]
 
 
 @dataclass(frozen=True)

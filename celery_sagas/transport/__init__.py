@@ -1,1 +1,0 @@
-"""An import path that programs may use. The code is in ``celery_sagas.broker``."""
