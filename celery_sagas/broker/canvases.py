@@ -87,28 +87,28 @@ def tasks(signature: Any) -> Iterator[Any]:
     return (part for part in walk(signature) if part.subtask_type not in CANVASES)
 
 
-def _steps(signature: Any) -> list[Any]:
-    """Celery passes over an empty chain or group."""
+def steps(signature: Any) -> list[Any]:
+    """The parts that hold a task, since Celery passes over an empty chain or group."""
     return [part for part in parts(signature) if any(tasks(part))]
 
 
 def last(signature: Any) -> Any:
     """The task or group whose result is the signature's."""
-    steps = _steps(signature)
+    found = steps(signature)
     if signature.subtask_type == "chord" and signature.body is not None:
         return last(signature.body)
-    if signature.subtask_type != "chain" or not steps:
+    if signature.subtask_type != "chain" or not found:
         return signature
-    is_group = steps[-1].subtask_type == "group"
-    return last(canvas.maybe_unroll_group(steps[-1]) if is_group else steps[-1])
+    is_group = found[-1].subtask_type == "group"
+    return last(canvas.maybe_unroll_group(found[-1]) if is_group else found[-1])
 
 
 def _starters(signature: Any) -> list[Any]:
     """The parts that are published together with a canvas."""
     if signature.subtask_type == "chain":
-        return _steps(signature)[:1]
-    steps = _steps(signature)
-    return [part for part in steps if part is not signature.kwargs.get("body")] or steps
+        return steps(signature)[:1]
+    found = steps(signature)
+    return [part for part in found if part is not signature.kwargs.get("body")] or found
 
 
 def heads(signature: Any, *, as_they_stand: bool = False) -> Iterator[Any]:
@@ -123,7 +123,7 @@ def heads(signature: Any, *, as_they_stand: bool = False) -> Iterator[Any]:
 def _adds_arguments(signature: Any) -> bool:
     """A chord hands its own to its header or, if that is empty, no results to its body."""
     return signature.subtask_type == "chord" and bool(
-        signature.args or signature.kwargs.get("kwargs") or len(_steps(signature)) == 1
+        signature.args or signature.kwargs.get("kwargs") or len(steps(signature)) == 1
     )
 
 
@@ -171,7 +171,7 @@ def take_due(signature: Any) -> times.When | None:
     """Remove a countdown or eta that holds back the whole signature, and return it."""
     due = _take_own_due(signature)
     if due is None:
-        return take_due(_steps(signature)[0]) if signature.subtask_type == "chain" else None
+        return take_due(steps(signature)[0]) if signature.subtask_type == "chain" else None
     _overrule_starters(signature)
     return due
 

@@ -167,10 +167,13 @@ class Harness:
     ) -> None:
         """Answer waiting and future calls of a task, each that long ``after`` it was made.
 
-        ``task`` is a task or its name; a chain or chord counts as its last task. A function given
-        as ``returns`` is called with the task's arguments, and may raise. A Celery task given there
-        runs with the call's id, and its own retries happen at once. A later stub replaces an
-        earlier one, and a call with no stub waits.
+        ``task`` is a task or its name. A function given as ``returns`` is called with the task's
+        arguments, and may raise. A Celery task given there runs with the call's id, and its own
+        retries happen at once. A later stub replaces an earlier one, and a call with no stub waits.
+
+        The members of a chain or chord run in Celery's order and pass their results on, and
+        ``after`` counts from each one's turn. A member with no stub is passed over if a later one
+        has a stub.
         """
         __tracebackhide__ = True
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))

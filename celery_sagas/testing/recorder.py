@@ -1,7 +1,7 @@
 """A harness's publisher and listener, which keep what a broker and a log would have been given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -9,12 +9,12 @@ from kombu.utils import json
 
 from celery_sagas.api.history import Change
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import callbacks, exact
+from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.broker.signatures import serializer_of
 from celery_sagas.core.effects import Effect, Note, Park, Record, Sent, SetTimeout
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import OutboxRow, StoredMessage
+from celery_sagas.testing.members import Member, Members
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener
 
@@ -57,8 +57,11 @@ class Recorder(SignalListener):
         self.sent: list[Sent] = []
         self.tasks: list[PublishedTask] = []
         self.reports: list[Report] = []
-        # Called tasks that have had no answer, with the address for it.
+        self.has_stub: Callable[[str], bool] = lambda name: False
+        # Called tasks whose turn has come and that have had no answer, with the address for it.
         self.calls: list[tuple[PublishedTask, dict[str, Any]]] = []
+        # The calls whose last task has not been answered, by their jobs.
+        self.unfinished: dict[str, tuple[Members, PublishedTask, dict[str, Any]]] = {}
         self._jobs: set[str] = set()
         # For the driver to take: handlers' errors, and the ids of new messages and timeouts.
         self.errors: list[Exception] = []
@@ -66,6 +69,17 @@ class Recorder(SignalListener):
 
     def note(self, text: str) -> None:
         self.timeline.add(self.now(), text)
+
+    def queue_members(self, job: str) -> None:
+        """Bring ``calls`` up to date with a call's progress, and with the stubs."""
+        members, last, address = self.unfinished[job]
+        ready = members.take_ready()
+        self.calls[:] = [
+            (task, to) for task, to in self.calls if to != address or not members.has_ended(task.id)
+        ]
+        for member in ready:
+            task = self._as_published(member, last.headers)
+            self.calls.append((task, address))
 
     # The listener
 
@@ -119,24 +133,20 @@ class Recorder(SignalListener):
         """There is no connection to close."""
 
     def _keep_task(self, row: OutboxRow) -> None:
-        signature = _last_task(exact.loads(self.app, row.body))
-        serializer = serializer_of(self.app, signature)
-        args, kwargs = exact.delivered((signature["args"], signature["kwargs"]), serializer)
-        task = PublishedTask(
-            row.type,
-            tuple(args),
-            kwargs,
-            row.message_id,
-            self.now(),
-            row.headers,
-            signature["options"],
-        )
+        signature = signatures.load(self.app, row.body)
+        last = canvases.last(signature)
+        shown = Member(last, last.args, last.kwargs, self.now())
+        task = replace(self._as_published(shown, row.headers), name=row.type, id=row.message_id)
         self.new_ids.append(task.id)
-        address = callbacks.address_in(signature["options"].get("link_error"))
+        address = callbacks.address_in(last.options.get("link_error"))
         is_copy = address is not None and address["job"] in self._jobs
-        if address and not any(each == address for _, each in self.calls):
-            self._jobs.add(address["job"])
-            self.calls.append((task, address))
+        if address:
+            job = address["job"]
+            self._jobs.add(job)
+            new = Members(signature, task.at, self.has_stub), task, address
+            members, *_ = self.unfinished.setdefault(job, new)
+            members.publish_again(task.at, (each.id for each, to in self.calls if to == address))
+            self.queue_members(job)
         if is_copy:
             self.note(f"published {task.name} again")
         else:
@@ -144,13 +154,14 @@ class Recorder(SignalListener):
             how = "called" if address and "call" in address else "enqueued"
             self.note(f"{how} {task.name}{task.args!r:.160}")
 
-
-def _last_task(signature: dict[str, Any]) -> dict[str, Any]:
-    if signature.get("subtask_type") == "chord":
-        return _last_task(signature["kwargs"]["body"])
-    if signature.get("subtask_type") == "chain":
-        return _last_task(signature["kwargs"]["tasks"][-1])
-    return signature
+    def _as_published(self, member: Member, headers: dict[str, str]) -> PublishedTask:
+        signature, options = member.signature, member.signature.options
+        serializer = signatures.serializer_of(self.app, signature)
+        args, kwargs = exact.delivered((member.args, member.kwargs), serializer)
+        task_id = options.get("task_id", "")
+        return PublishedTask(
+            signature.task, tuple(args), kwargs, task_id, member.at, headers, options
+        )
 
 
 def _first_line(text: str) -> str:

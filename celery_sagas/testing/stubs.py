@@ -13,6 +13,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import exact
 from celery_sagas.broker.signatures import result_serializer
+from celery_sagas.core import reports
 from celery_sagas.features import inbox, jobs
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
@@ -37,10 +38,11 @@ class Stubs:
         self._recorder = recorder
         self._by_name: dict[str, Stub] = {}
         self._losses: Counter[str] = Counter()
-        # The runs that hold leases, by their jobs; and when the leases of lost runs run out.
-        self._running: dict[str, jobs.Run] = {}
+        # The runs that hold leases, by job and task id; and when the leases of lost runs run out.
+        self._running: dict[tuple[str, str], jobs.Run] = {}
         self.expiries: list[datetime] = []
         self._lease = timedelta(seconds=runtime.settings.call_lease)
+        recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
 
     def add(self, task: Any, returns: Any, raises: Any, after: timedelta) -> None:
         name = _name("stub", task)
@@ -52,9 +54,15 @@ class Stubs:
         if not callable(returns):
             self._sent(name, returns, {})
         self._by_name[name] = Stub(returns, error, after)
+        self._queue_members()
 
     def lose(self, task: Any, times: int) -> None:
         self._losses[_name("lose", task)] += times
+        self._queue_members()
+
+    def _queue_members(self) -> None:
+        for job in self._recorder.unfinished:
+            self._recorder.queue_members(job)
 
     def answers(self) -> list[Answer]:
         """The answers that are still to be given, soonest first."""
@@ -79,7 +87,7 @@ class Stubs:
         _, task, address = answer
         if self._take(task, address, timedelta()):
             self._recorder.calls.remove((task, address))
-            run = self._running.pop(address["job"])
+            run = self._running.pop((address["job"], task.id))
             if ran:
                 self._outcome(task)
             jobs.take(self._runtime, run, lease_ends - self._recorder.now())
@@ -87,13 +95,13 @@ class Stubs:
             self._recorder.note(f"{task.name} was lost with its worker")
 
     def _take(self, task: PublishedTask, address: dict[str, Any], length: timedelta) -> bool:
-        if address["job"] not in self._running:
+        if (address["job"], task.id) not in self._running:
             run = jobs.Run(address["job"], task.id, new_id(), "harness")
             if jobs.take(self._runtime, run, length).verdict not in ("leased", "unleased"):
                 self._recorder.calls.remove((task, address))
                 self._recorder.note(f"{task.name} was not started")
                 return False
-            self._running[run.job_id] = run
+            self._running[run.job_id, task.id] = run
         return True
 
     def give(self, answer: Answer) -> None:
@@ -101,16 +109,26 @@ class Stubs:
         if not self._take(task, address, self._lease):
             return
         self._recorder.calls.remove((task, address))
-        del self._running[address["job"]]
+        run = self._running.pop((address["job"], task.id))
         result, error = self._outcome(task)
         if error is not None:
             text = f"{type(error).__name__}: {error}"
             self._recorder.note(f"{task.name} raised {text}")
             inbox.accept_failure(self._runtime, address, text)
+            if reports.goes_on_after_failure(address):
+                jobs.leave(self._runtime, run, loose=True, status="failed")
             return
         (data, shapes), for_undo = self._sent(task.name, result, task.options)
         self._recorder.note(f"{task.name} returned {result!r:.160}")
-        inbox.accept_success(self._runtime, address, data, for_undo, shapes)
+        if task.id == address["task_id"]:
+            del self._recorder.unfinished[run.job_id]
+            inbox.accept_success(self._runtime, address, data, for_undo, shapes)
+            return
+        jobs.leave(self._runtime, run, status="done", result=for_undo.encode())
+        members, *_ = self._recorder.unfinished[run.job_id]
+        arrived = exact.loads(self._recorder.app, for_undo.encode())
+        members.succeed(task.id, arrived, self._recorder.now())
+        self._recorder.queue_members(run.job_id)
 
     def _sent(self, name: str, result: Any, options: dict[str, Any]) -> tuple[results.Result, str]:
         """The result as the saga's worker would store it, for the saga and for an undo."""
