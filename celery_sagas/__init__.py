@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         Unrecoverable,
     )
     from celery_sagas.api.failures import FailedMessage
-    from celery_sagas.api.flow import Abort, CallFailed, Flow, SleepCancelled
+    from celery_sagas.api.flow import Abort, CallFailed, Cancelled, Flow, SleepCancelled
     from celery_sagas.api.history import Change
     from celery_sagas.api.instances import Instance, JournalEntry
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
@@ -42,6 +42,7 @@ __all__ = [
     "BrokerUnavailable",
     "Call",
     "CallFailed",
+    "Cancelled",
     "Change",
     "ChangeRejected",
     "Client",
@@ -101,7 +102,7 @@ _MODULES = {
     ),
     "api.calls": ("Call",),
     "api.cron": ("ScheduledTask",),
-    "api.flow": ("Abort", "CallFailed", "Flow", "SleepCancelled"),
+    "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),
     "api.instances": ("Instance", "JournalEntry"),
     "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
     "api.failures": ("FailedMessage",),

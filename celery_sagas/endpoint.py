@@ -21,7 +21,14 @@ from celery_sagas.api.registry import Middleware
 from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
-from celery_sagas.api.workflow import Receives, Workflow, WorkflowState, workflow
+from celery_sagas.api.workflow import (
+    IfRunning,
+    IfUntaken,
+    Receives,
+    Workflow,
+    WorkflowState,
+    workflow,
+)
 from celery_sagas.assembly import Assembly
 from celery_sagas.features import callers, lookups, naming, schedules
 from celery_sagas.features.asking import Question
@@ -121,6 +128,9 @@ class Sagas:
         receives: Receives = (),
         name: str | None = None,
         aliases: Sequence[str] = (),
+        version: int = 1,
+        if_running: IfRunning = "fail",
+        if_untaken: IfUntaken = "fail",
         if_completed: Literal["restart", "ignore"] = "restart",
         if_missing: Literal["wait", "ignore"] = "wait",
         attempts: int | None = None,

@@ -73,13 +73,15 @@ class CallOptions(NamedTuple):
         cls,
         undo: Any,
         timeout: times.Delay | None,
-        if_unknown: IfUnknown,
+        if_unknown: IfUnknown | None,
         limit: str | None,
         share: object,
     ) -> "CallOptions":
         wait = None if timeout is None else times.duration(timeout, "timeout")
         if wait is not None and wait <= timedelta(0):
             raise InvalidArgument("timeout= must be more than zero. For no limit, leave it out.")
+        if if_unknown is None:
+            if_unknown = "ignore" if undo is None else "park"
         if if_unknown not in get_args(IfUnknown):
             raise InvalidArgument(
                 f'if_unknown={if_unknown!r} is not known. Use "ignore", "undo" or "park".'

@@ -175,7 +175,7 @@ class Context:
         on_failure: str | Callable[..., None] | None = None,
         undo: Signature | Message | None = None,
         timeout: Delay | None = None,
-        if_unknown: IfUnknown = "ignore",
+        if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
     ) -> str:
@@ -187,8 +187,9 @@ class Context:
         retry.
 
         If the saga aborts after a success, ``undo`` runs with the result, unless it is immutable.
-        ``if_unknown`` says what an abort does about a call that never reported. With ``limit``, the
-        call waits for a place in that entry of ``sagas_limits``, and shares take turns.
+        ``if_unknown`` says what becomes of the undo of a call that may have had its effect; by
+        default it is parked. With ``limit``, the call waits for a place in that entry of
+        ``sagas_limits``, and shares take turns.
         """
         options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
         return self._attempt.saga("call").call(signature, on_success, on_failure, options)

@@ -2,7 +2,10 @@
 
 import importlib
 import inspect
+import os
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 
 from celery_sagas.api.decorators import marks
 from celery_sagas.api.errors import ConfigurationError
@@ -11,7 +14,7 @@ from celery_sagas.api.workflow import Workflow
 
 
 def sagas_in(module_name: str) -> Iterator[type[Saga]]:
-    """The sagas and workflows that a module or package defines, apart from mere bases."""
+    """The sagas and workflows that a module defines, or imports from a module beside it."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -25,10 +28,17 @@ def sagas_in(module_name: str) -> Iterator[type[Saga]]:
         if (
             isinstance(cls, type)
             and Saga in cls.__mro__[1:]
-            and f"{cls.__module__}.".startswith(f"{module_name}.")
+            and _is_near(cls.__module__, module)
             and not _is_only_a_base(cls)
         ):
             yield cls
+
+
+def _is_near(name: str, module: ModuleType) -> bool:
+    """One from another package may be another endpoint's, which is imported only to be named."""
+    package = module.__name__.rpartition(".")[0] or module.__name__
+    files = (getattr(each, "__file__", None) or "" for each in (module, sys.modules.get(name)))
+    return f"{name}.".startswith(f"{package}.") or len(set(map(os.path.dirname, files))) == 1
 
 
 def _is_only_a_base(cls: type[Saga]) -> bool:

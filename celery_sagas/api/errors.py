@@ -77,6 +77,10 @@ class UnknownType(SagasError):
     """Nothing here handles the message, though code that is being rolled out might."""
 
 
+class RecordMismatch(UnknownType):
+    """This code cannot replay a workflow's record, though code that is being rolled out might."""
+
+
 class NewerState(SagasError):
     """A saga's state was written by newer code than this process runs."""
 

@@ -15,7 +15,7 @@ from celery_sagas.api import times
 from celery_sagas.api.annotations import check_synchronous
 from celery_sagas.api.calls import CallOptions, IfUnknown
 from celery_sagas.api.context import Context
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.errors import InvalidArgument, Rejected
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Signature
@@ -53,6 +53,13 @@ class SleepCancelled(Exception):
     """What awaiting ``flow.sleep`` raises if an operator cancelled its timeout."""
 
 
+class Cancelled(BaseException):
+    """Raised at the current await when the workflow is aborted from outside, or the part withdrawn.
+
+    Clean up in ``finally``. As with asyncio's cancellation, ``except Exception`` does not stop it.
+    """
+
+
 class Restart(BaseException):
     """How ``flow.restart`` leaves the code. ``except Exception`` does not stop it."""
 
@@ -83,7 +90,7 @@ class Run(Protocol):
 class Wait(Generic[_T]):
     """Something to await. Nothing happens until it is awaited."""
 
-    __slots__ = ("_made_at", "_run", "given", "is_awaited", "kind", "label", "where")
+    __slots__ = ("_made_at", "_run", "given", "handling", "is_awaited", "kind", "label", "where")
 
     def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
         caller = sys._getframe(2)
@@ -91,13 +98,20 @@ class Wait(Generic[_T]):
         file = _file(caller.f_code.co_filename, caller.f_globals.get("__name__"))
         self.where = f"{file}:{caller.f_lineno}"
         self.is_awaited, self._made_at = False, run.interruptions
+        # The exception that the code was handling when it awaited this.
+        self.handling: BaseException | None = None
 
     def __await__(self) -> Generator[Any, Any, _T]:
         if not self._run.is_active and self._run.unwinds():
             # A finally block, run as the instance is dropped from memory.
             discard(self)
             raise GeneratorExit
-        result: _T = yield self
+        self.handling = sys.exc_info()[1]
+        result: _T
+        # An error is sent rather than thrown, or the callers' own exceptions would be out of sight.
+        result, error = yield self
+        if error is not None:
+            raise error
         return result
 
     def __del__(self) -> None:
@@ -130,6 +144,9 @@ class Flow:
     def __init__(self, run: Run) -> None:
         self._run = run
 
+    def __deepcopy__(self, memo: object) -> Flow:
+        return self
+
     @property
     def key(self) -> Any:
         """The value of the key field, or a tuple if there are several."""
@@ -150,7 +167,10 @@ class Flow:
         return UUID(int=self._run.random.getrandbits(128), version=4)
 
     def changed(self, name: str) -> bool:
-        """False in instances that had passed this point before the code had it."""
+        """False where an instance passed this point before the code had it, and true from then on.
+
+        In a loop, an old instance takes the new branch in its next round.
+        """
         return self._run.changed(check_name("A change's name", name))
 
     # Waiting
@@ -163,9 +183,10 @@ class Flow:
         returns: type[_T],
         undo: Signature | Message | None = None,
         timeout: Delay | None = None,
-        if_unknown: IfUnknown = "ignore",
+        if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        strict: bool = True,
     ) -> Wait[_T]: ...
     @overload
     def call(
@@ -175,9 +196,10 @@ class Flow:
         returns: Any = Any,
         undo: Signature | Message | None = None,
         timeout: Delay | None = None,
-        if_unknown: IfUnknown = "ignore",
+        if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        strict: bool = True,
     ) -> Wait[Any]: ...
     def call(
         self,
@@ -186,17 +208,19 @@ class Flow:
         returns: Any = Any,
         undo: Signature | Message | None = None,
         timeout: Delay | None = None,
-        if_unknown: IfUnknown = "ignore",
+        if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        strict: bool = True,
     ) -> Wait[Any]:
         """Run a task or a child saga, as ``ctx.call`` does, and give its result as ``returns``.
 
-        A failure raises ``CallFailed``.
+        A failure raises ``CallFailed``. A replay stops if the arguments have changed, unless
+        ``strict`` is false.
         """
         options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
-        label = _called(signature)
-        return Wait(self._run, "call", label, target=signature, returns=returns, options=options)
+        given = {"target": signature, "returns": returns, "options": options, "strict": strict}
+        return Wait(self._run, "call", _called(signature), **given)
 
     def sleep(
         self, delay: Delay | None = None, *, at: datetime | None = None, name: str | None = None
@@ -234,7 +258,8 @@ class Flow:
     ) -> Wait[_T]:
         """Run ``function(ctx, ...)`` in the saga's transaction. It commits once.
 
-        Its result is kept as the type that it is annotated with. If it raises, it is rolled back.
+        It is given copies of the workflow's objects. Its result is kept as the type that it is
+        annotated with. If it raises, it is rolled back.
         """
         if not callable(function) or hasattr(function, "apply_async"):
             raise InvalidArgument(
@@ -276,8 +301,8 @@ class Flow:
     def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
         """The result that comes first. The others are withdrawn.
 
-        A withdrawn timeout is cancelled and a child saga is aborted. A task that has been published
-        runs on.
+        A withdrawn timeout is cancelled, a child saga is aborted, and a task does not start. A call
+        that succeeds all the same is undone, if it has an undo.
         """
         if not awaitables:
             raise InvalidArgument("flow.first was given nothing, so it would wait for ever.")
@@ -317,13 +342,22 @@ class Flow:
         self._run.emit("enqueue", signature, limit=limit, share=share)
 
     def reply(self, message: Message, *, to: Message | None = None) -> None:
-        """Answer the sender of ``to``; else of the message last received, or the first."""
+        """Answer the sender of ``to``; else of the message that this part last received."""
+        check_message(message)
         self._run.emit("reply", message, to=to)
 
-    def restart(self, message: Message) -> NoReturn:
-        """Begin again with that message and an empty record. Messages not yet taken are kept."""
+    def reject(self, reason: str | Rejected, *, to: Message | None = None) -> None:
+        """Tell that sender that its message is refused, and carry on. Nothing is rolled back."""
+        error = reason if isinstance(reason, Rejected) else Rejected(reason)
+        self._run.emit("reject", error, to=to)
+
+    def restart(self, message: Message, *, keep_undos: bool | None = None) -> NoReturn:
+        """Begin again with that message and an empty record. Messages not yet taken are kept.
+
+        If calls have undos outstanding, ``keep_undos`` must say whether a later abort runs them.
+        """
         check_message(message)
-        raise Restart(message)
+        raise Restart(message, keep_undos)
 
 
 @lru_cache(maxsize=1024)

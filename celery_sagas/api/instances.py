@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from celery_sagas.api.saga import Saga
 
-InstanceStatus = Literal["live", "paused", "aborting", "completed", "aborted", "terminated"]
+InstanceStatus = Literal[
+    "live", "failed", "paused", "aborting", "completed", "aborted", "terminated"
+]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from celery_sagas.api.definition import Handler, SagaDefinition
 from celery_sagas.api.errors import DeclarationError, subclasses
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import WorkflowState, state_class
 
 PlainHandler = Callable[[Any, Context], None]
 Middleware = Callable[[Message, Context, Callable[[], None]], None]
@@ -54,12 +55,21 @@ class Registry:
             )
         if any(known.cls is cls for known in self.sagas):
             return
+        earlier = self._sagas_by_name.get(cls.__stored_names__[0])
+        if earlier and issubclass(cls, WorkflowState) and issubclass(earlier.cls, WorkflowState):
+            versions = cls.__workflows__ | earlier.cls.__workflows__
+            if any(versions[number] is not each for number, each in cls.__workflows__.items()):
+                raise _clash(earlier.name, earlier.cls, cls, other="version=")
+            cls = state_class(list(versions.values()))
+        else:
+            earlier = None
         definition = SagaDefinition(cls)
         for name in definition.names:
-            if name in self._sagas_by_name:
+            if self._sagas_by_name.get(name, earlier) is not earlier:
                 raise _clash(name, self._sagas_by_name[name].cls, cls)
         self._declare([*definition.handlers, *definition.timeout_handlers])
-        self.sagas.append(definition)
+        place = self.sagas.index(earlier) if earlier else len(self.sagas)
+        self.sagas[place : place + 1] = [definition]
         self._sagas_by_name.update(dict.fromkeys(definition.names, definition))
 
     def add_handler(self, function: PlainHandler, limits: HandlerLimits | None = None) -> None:
@@ -141,8 +151,9 @@ class Registry:
         self._receivers.clear()
 
 
-def _clash(name: str, first: type, second: type) -> DeclarationError:
+def _clash(name: str, first: type, second: type, *, other: str = "") -> DeclarationError:
     return DeclarationError(
         f"{first.__module__}.{first.__qualname__} and {second.__module__}.{second.__qualname__} "
-        f'would both be stored as "{name}". Give one of them the class keyword name="...".'
+        f'would both be stored as "{name}". Give one of them the keyword name="..."'
+        + (f", or another {other}." if other else ".")
     )

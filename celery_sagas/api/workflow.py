@@ -3,11 +3,12 @@
 import inspect
 import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar, get_args
 
-from celery_sagas.api import keys
+from celery_sagas.api import codec, keys
 from celery_sagas.api.annotations import annotated_messages, constrained_type
 from celery_sagas.api.decorators import HandlerLimits, KeyArgument, handles, on_timeout, starts
 from celery_sagas.api.errors import DeclarationError
@@ -20,6 +21,8 @@ from celery_sagas.api.times import Delay
 _M = TypeVar("_M", bound=Message)
 _T = TypeVar("_T")
 Receives = Sequence[type[Message]] | Mapping[type[Message], KeyArgument]
+IfRunning = Literal["fail", "queue", "replace", "ignore"]
+IfUntaken = Literal["fail", "ignore"]
 
 
 class Sleep(Message, name=SLEEP):
@@ -33,9 +36,18 @@ class ReceiveTimeout(Message, name="flow.receive"):
 class WorkflowState(Saga):
     """A turn is an input and what the code then awaited. Each is one line of the record."""
 
+    # The code of each version, and of the highest.
+    __workflows__: ClassVar[dict[int, "Workflow[Any, Any]"]]
     __workflow__: ClassVar["Workflow[Any, Any]"]
-    __unjournaled__ = ("flow_run", "flow_turns", "flow_size", "flow_tail", "flow_waits")
+    __unjournaled__ = (
+        *("flow_version", "flow_messages", "flow_rewinds", "flow_run", "flow_turns", "flow_size"),
+        *("flow_tail", "flow_waits"),
+    )
 
+    flow_version: int = 1
+    # How many messages it has accepted, and how often its record has been cut back.
+    flow_messages: int = 0
+    flow_rewinds: int = 0
     # How often it has restarted; and since then, its turns and their length.
     flow_run: int = 0
     flow_turns: int = 0
@@ -45,11 +57,41 @@ class WorkflowState(Saga):
     # What it waits for, and where in the code.
     flow_waits: list[str] = []
 
+    @classmethod
+    def version_for(cls, message: type[Message]) -> int | None:
+        """The highest version that such a message starts."""
+        able = (n for n, each in cls.__workflows__.items() if issubclass(message, each.starts))
+        return max(able, default=None)
+
     def flow_succeeded(self, outcome: TaskSucceeded[Any], ctx: Any) -> None:
         """Names the outcome's class. The workflow's program takes every input itself."""
 
     def flow_failed(self, outcome: TaskFailed, ctx: Any) -> None:
         """The same."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    key: tuple[str, ...]
+    name: str | None
+    aliases: Sequence[str]
+    version: int
+    if_running: IfRunning
+    if_untaken: IfUntaken
+    if_completed: Literal["restart", "ignore"]
+    if_missing: Literal["wait", "ignore"]
+    attempts: int | None
+    time_limit: Delay | None
+    journal: Literal["events", "full"] | None
+    retention: timedelta | float | None
+
+    def __post_init__(self) -> None:
+        if type(self.version) is not int or self.version < 1:
+            raise DeclarationError(f"version={self.version!r} is not a whole number from 1.")
+        for option, kind in (("if_running", IfRunning), ("if_untaken", IfUntaken)):
+            if (value := getattr(self, option)) not in get_args(kind):
+                choices = ", ".join(f'"{each}"' for each in get_args(kind))
+                raise DeclarationError(f"{option}={value!r} is not known. Use one of {choices}.")
 
 
 class Workflow(Generic[_M, _T]):
@@ -59,10 +101,13 @@ class Workflow(Generic[_M, _T]):
     __name__: str
 
     def __init__(
-        self, function: Callable[[Flow, _M], Coroutine[Any, Any, _T]], receives: Receives
+        self,
+        function: Callable[[Flow, _M], Coroutine[Any, Any, _T]],
+        receives: Receives,
+        options: _Options,
     ) -> None:
         update_wrapper(self, function)
-        self.function = function
+        self.function, self.options, self.version = function, options, options.version
         parameters = list(inspect.signature(function).parameters.values())
         if not inspect.iscoroutinefunction(function) or len(parameters) < 2:
             raise DeclarationError(
@@ -79,6 +124,9 @@ class Workflow(Generic[_M, _T]):
                 f"{self.__name__} has receives={receives!r}. List message classes."
             )
         self.receives = tuple(self.keys)
+        for cls in (*self.starts, *(each for each in self.receives if self.keys[each] is None)):
+            _check_has_key(self, cls, options.key)
+        self.__saga__ = state_class([self])
 
     def __call__(self, flow: Flow, message: _M) -> Coroutine[Any, Any, _T]:
         return self.function(flow, message)
@@ -100,6 +148,9 @@ def workflow(
     receives: Receives = (),
     name: str | None = None,
     aliases: Sequence[str] = (),
+    version: int = 1,
+    if_running: IfRunning = "fail",
+    if_untaken: IfUntaken = "fail",
     if_completed: Literal["restart", "ignore"] = "restart",
     if_missing: Literal["wait", "ignore"] = "wait",
     attempts: int | None = None,
@@ -110,37 +161,64 @@ def workflow(
     """Make ``async def name(flow, message)`` a saga, which that message starts.
 
     ``key`` names the message's field that tells instances apart. ``receives`` lists the messages
-    that it takes later; as a dict, it also names the field in which each holds the key. The
-    other options are those of ``starts``, ``handles`` and ``Saga``.
+    that it takes later; as a dict, it also names the field in which each holds the key. Several
+    versions may be registered under one ``name``: new instances start on the highest.
+    ``if_running`` says what a second start for a live key does, and ``if_untaken`` what becomes of
+    messages that the code never took. The other options are those of ``starts``, ``handles`` and
+    ``Saga``.
     """
+    fields = (key,) if isinstance(key, str) else tuple(key)
+    policies = if_running, if_untaken, if_completed, if_missing
+    options = _Options(
+        fields, name, aliases, version, *policies, attempts, time_limit, journal, retention
+    )
+    return lambda function: Workflow(function, receives, options)
 
-    def declare(function: Callable[[Flow, _M], Coroutine[Any, Any, _T]]) -> Workflow[_M, _T]:
-        made = Workflow(function, receives)
-        fields = (key,) if isinstance(key, str) else tuple(key)
-        limits: dict[str, Any] = {"attempts": attempts, "time_limit": time_limit}
-        marks = {cls: starts(if_completed=if_completed, **limits) for cls in made.starts}
-        for cls in (*made.starts, *(each for each in made.receives if made.keys[each] is None)):
-            _check_has_key(made, cls, fields)
-        for cls in made.receives:
-            marks.setdefault(cls, handles(key=made.keys[cls], if_missing=if_missing, **limits))
-        marks |= dict.fromkeys((Sleep, ReceiveTimeout), on_timeout(**limits))
-        members: dict[str, Any] = {
-            f"on_{cls.__name__}_{n}": mark(_taking(cls))
-            for n, (cls, mark) in enumerate(marks.items())
-        }
-        members |= {"__module__": function.__module__, "__workflow__": made}
-        members["__outcome_limits__"] = HandlerLimits.checked(attempts, time_limit)
-        members["__annotations__"] = {field: _type_of(made.starts[0], field) for field in fields}
-        keywords = {"key": fields, "name": name, "aliases": aliases, "ordered": True}
-        made.__saga__ = types.new_class(
-            made.__name__,
-            (WorkflowState,),
-            keywords | {"journal": journal, "retention": retention},
-            lambda namespace: namespace.update(members),
-        )
-        return made
 
-    return declare
+def state_class(versions: Sequence[Workflow[Any, Any]]) -> type[WorkflowState]:
+    """The saga class that takes the messages of all these versions, with the highest's options."""
+    by_version = {each.version: each for each in sorted(versions, key=lambda each: each.version)}
+    latest = by_version[max(by_version)]
+    options = latest.options
+    limits: dict[str, Any] = {"attempts": options.attempts, "time_limit": options.time_limit}
+    marks: dict[type[Message], Any] = {}
+    for each in by_version.values():
+        if each.options.key != options.key:
+            raise DeclarationError(
+                f"{each.__name__} and {latest.__name__} are versions of one workflow, so they "
+                "must have the same key."
+            )
+        for cls, field in each.keys.items():
+            marks[cls] = handles(key=field, if_missing=options.if_missing, **limits)
+    for each in by_version.values():
+        marks |= dict.fromkeys(each.starts, starts(if_completed=options.if_completed, **limits))
+    marks |= dict.fromkeys((Sleep, ReceiveTimeout), on_timeout(**limits))
+    members: dict[str, Any] = {
+        f"on_{cls.__name__}_{n}": mark(_taking(cls)) for n, (cls, mark) in enumerate(marks.items())
+    }
+    members |= {
+        "__module__": latest.function.__module__,
+        "__workflow__": latest,
+        "__workflows__": by_version,
+        "__outcome_limits__": HandlerLimits.checked(**limits),
+        "__annotations__": {field: _type_of(latest.starts[0], field) for field in options.key},
+    }
+    former = (each.options.aliases for each in by_version.values())
+    aliases = [name for each in former for name in ([each] if isinstance(each, str) else each)]
+    keywords = {"key": options.key, "name": options.name, "aliases": aliases, "ordered": True}
+    return types.new_class(
+        latest.__name__,
+        (WorkflowState,),
+        keywords | {"journal": options.journal, "retention": options.retention},
+        lambda namespace: namespace.update(members),
+    )
+
+
+def record_in(state: bytes | None) -> WorkflowState | None:
+    """None if that is not a workflow's state. It needs none of the workflow's code."""
+    values = codec.parse("The state", state) if state and b'"flow_tail"' in state else {}
+    is_record = values.keys() >= {"flow_turns", "flow_tail", "flow_waits"}
+    return WorkflowState.model_construct(**values) if is_record else None
 
 
 def _taking(cls: type[Message]) -> Callable[..., None]:

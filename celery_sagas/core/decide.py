@@ -19,7 +19,7 @@ from celery_sagas.core import asks, journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Record
 from celery_sagas.core.ports import Guard
-from celery_sagas.core.route import Input, Routed
+from celery_sagas.core.route import Input, Routed, receiver_name
 from celery_sagas.core.rows import Address, Cause, but
 from celery_sagas.core.sender import Sender, passed_on
 
@@ -58,9 +58,8 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
             steps[0][0].step(attempt, steps[0][1])
             return
         for n, (program, each) in enumerate(steps):
-            name = getattr(each.receiver, "name", None) or getattr(each.receiver, "__name__", "")
             addresses = getattr(each, "addresses", ())
-            attempt.offer(f"{n} {name}", addresses, partial(program.step, attempt, each))
+            attempt.offer(receiver_name(n, each), addresses, partial(program.step, attempt, each))
 
     token, ask = current_attempt.set(attempt), row.meta.get("ask")
     try:
@@ -132,6 +131,9 @@ class Attempt:
         self.has_run = self.is_open = False
         # How many sagas the row has been put aside for.
         self.shares = 0
+        # What the journal calls this saga's step; and, for an outcome, the meta of its call.
+        self.event = "handled"
+        self.outcome: Mapping[str, Any] = {}
         self._first_effect = len(draft.effects)
         self.row = row = routed.row
         self.now = draft.now

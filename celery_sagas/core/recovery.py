@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from celery_sagas.api.errors import UnknownType, Unrecoverable
+from celery_sagas.api.settings import Settings
 from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
@@ -66,35 +67,48 @@ RECOVERY = {
 }
 
 
-def charge(
-    draft: Draft, row: StoredMessage, routed: Routed | None, error: Exception, text: str, late: bool
+def is_spent(
+    settings: Settings, row: StoredMessage, routed: Routed | None, error: Exception
 ) -> bool:
-    """Count a failed attempt. Returns True if the row stays claimed, to be tried again now.
+    """Whether the attempt that has met this error is the row's last."""
+    if (routed and routed.is_hopeless) or isinstance(
+        error, (Unrecoverable, *settings.unrecoverable)
+    ):
+        return True
+    if asked := [each.attempts for each in routed.limits if each.attempts] if routed else []:
+        return row.attempts + 1 >= min(asked)
+    return _ends_round(settings, row, error) and row.rounds >= len(settings.retry_delays)
 
-    ``routed`` is None when this process could not tell which sagas the row is for. One that was
-    ``late``, and so stopped, goes behind its batch mates.
-    """
-    settings, attempts = draft.setup.settings, row.attempts + 1
-    delays, addresses = settings.retry_delays, routed.addresses if routed else None
-    asked = [each.attempts for each in routed.limits if each.attempts] if routed else []
-    round_is_over = attempts % (settings.immediate_retries + 1) == 0 or isinstance(
-        error, UnknownType
-    )
-    spent = attempts >= min(asked) if asked else round_is_over and row.rounds >= len(delays)
-    spent = spent or isinstance(error, (Unrecoverable, *settings.unrecoverable))
-    if spent and routed is None and "parent" in row.meta:
+
+def _ends_round(settings: Settings, row: StoredMessage, error: Exception) -> bool:
+    is_last = (row.attempts + 1) % (settings.immediate_retries + 1) == 0
+    return is_last or isinstance(error, UnknownType)
+
+
+def give_up_unrouted(draft: Draft, row: StoredMessage, text: str, error: Exception) -> None:
+    """For a row whose sagas this process could not tell."""
+    if "parent" in row.meta:
         # It can start no saga, so it is the call that has failed.
         fail_parent(draft, row, text.partition("\n")[0])
         draft.add(Finish(row))
-        return False
-    if spent:
-        park(draft, but(row, attempts=attempts), text, error, addresses)
-        return False
+    else:
+        park(draft, row, text, error)
+
+
+def charge(
+    draft: Draft, row: StoredMessage, routed: Routed | None, error: Exception, text: str, late: bool
+) -> bool:
+    """Count a failed attempt that is not the last. Returns True if it is to be tried again now.
+
+    A row that was ``late``, and so stopped, goes behind its batch mates.
+    """
+    settings, attempts = draft.setup.settings, row.attempts + 1
+    delays, addresses = settings.retry_delays, routed.addresses if routed else None
     values = {"attempts": attempts, "error": text}
     _note(
         draft, but(row, attempts=attempts), primary(draft, addresses or row.sagas), "failed", text
     )
-    if not round_is_over:
+    if not _ends_round(settings, row, error):
         draft.add(HandBack(row, _SHORTEST_STEP, addresses, values) if late else Keep(row, values))
         return not late
     delay = delays[min(row.rounds, len(delays) - 1)] if delays else 0
@@ -180,7 +194,8 @@ def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
     """A saga's own input may be what those who still wait for its reply depend on."""
     asks.fail(draft, row.meta.get("ask"), f"is in the failed list. {error}")
     if row.address and row.kind in ("timeout", "outcome", "control"):
-        for saga in draft.reader.read_sagas([row.address]):
+        locked = draft.sagas.get(row.address)
+        for saga in [locked] if locked else draft.reader.read_sagas([row.address]):
             for ask in saga.meta.get("asks", ()) if saga.is_live(row.saga_id) else ():
                 asks.fail(draft, ask, f"waits for {row.type}, which is in the failed list. {error}")
 

@@ -1,7 +1,7 @@
 """Step one, route: from a stored row to typed inputs, each with the address of its saga."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -124,6 +124,10 @@ class Routed:
     values: Values | None = None
     # Which of several receivers has just raised ``Rejected``.
     rejecter: str | None = None
+    # Set as a workflow raises an error that is in its record, which no retry could change; and
+    # what ``features.failures`` is to keep of it.
+    is_hopeless: bool = False
+    failure: dict[str, Any] = field(default_factory=dict)
 
     @property
     def waits_for_older(self) -> bool:
@@ -160,15 +164,13 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
 def _for_saga(
     row: StoredMessage, message: Message, saga: SagaDefinition, handler: Handler
 ) -> Received | Looked:
-    field, address = handler.mark.by, row.address
-    if address and (row.saga_id or (field and address.saga_type in saga.names)):
+    by, address = handler.mark.by, row.address
+    if address and (row.saga_id or (by and address.saga_type in saga.names)):
         return Received([address], message, saga, handler, None)
-    if field is None:
+    if by is None:
         return correlate(saga, handler, message, row.headers)
-    lock = Address(
-        lookups.lock_name(saga.name, field), saga.value_in(handler, message, row.headers)
-    )
-    return Looked(lock, field, message, saga, handler)
+    lock = Address(lookups.lock_name(saga.name, by), saga.value_in(handler, message, row.headers))
+    return Looked(lock, by, message, saga, handler)
 
 
 def correlate(
@@ -176,6 +178,12 @@ def correlate(
 ) -> Received:
     key, blank = saga.correlate(handler, message, headers)
     return Received([Address(name, key) for name in saga.names], message, saga, handler, blank)
+
+
+def receiver_name(place: int, input: Input) -> str:
+    """What tells one of a message's several receivers from the others."""
+    name = getattr(input.receiver, "name", None) or getattr(input.receiver, "__name__", "")
+    return f"{place} {name}"
 
 
 def decode(cls: type[Message], body: bytes) -> Message:

@@ -64,7 +64,12 @@ class Question:
             )
         self._post, self._token = post, new_id()
         name = reply.__stored_names__[0] if reply else None
-        post.row.meta["ask"] = {"id": self.id, "token": self._token, "reply": name}
+        post.row.meta["ask"] = {
+            "id": self.id,
+            "token": self._token,
+            "reply": name,
+            "seconds": self.seconds,
+        }
 
     @property
     def remaining(self) -> float:

@@ -1,5 +1,6 @@
-"""A saga's calls: starting and withdrawing them, and the next step of undoing them."""
+"""A saga's calls: starting them, running them again and stopping them."""
 
+from collections.abc import Container
 from datetime import timedelta
 from typing import Any
 
@@ -11,17 +12,17 @@ from celery_sagas.api.scopes import ReplyTo, Signature
 from celery_sagas.core import lanes, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import (
+    Amend,
     BarJob,
     DeleteCall,
     DropDeadline,
     EndJob,
-    Moot,
     Post,
-    Revive,
     SaveCall,
 )
-from celery_sagas.core.rows import Address, CallRow, but
+from celery_sagas.core.rows import Address, CallRow, JobRow, SagaRow, but
 from celery_sagas.core.sender import Sender, is_child
+from celery_sagas.core.shares import without
 
 _UNPLACED = ("delayed", "waiting")
 
@@ -33,8 +34,17 @@ class SagaCalls:
         self._draft = draft
         self._address = address
 
+    @property
+    def _saga(self) -> SagaRow:
+        return self._draft.sagas[self._address]
+
     def start(
-        self, sender: Sender, target: Signature | Message, options: CallOptions, **handlers: Any
+        self,
+        sender: Sender,
+        target: Signature | Message,
+        options: CallOptions,
+        task_id: str | None = None,
+        **handlers: Any,
     ) -> str:
         """``handlers`` names what takes its outcome, under "on_success" and "on_failure"."""
         meta = {"timeout": options.timeout and options.timeout.total_seconds(), **handlers}
@@ -43,17 +53,32 @@ class SagaCalls:
         undo = None if options.undo is None else sender.capture_called(options.undo)
         if options.if_unknown != "ignore":
             meta["if_unknown"] = options.if_unknown
-        takes_result = undo and not (is_child(undo) or self._draft.setup.tasks.is_immutable(undo))
-        if options.if_unknown == "undo" and takes_result:
+        if options.if_unknown == "undo" and undo and self.takes_result(undo):
             raise InvalidArgument(
                 'With if_unknown="undo" there may be no result to give the undo. Make it '
                 "immutable, and give it what it needs: refund.si(order)."
             )
-        saga_id, headers = self._draft.sagas[self._address].id, sender.headers(None)
-        return self.run(CallRow(new_id(), saga_id, "running", 0, captured, undo, meta, headers))
+        if counts := self._saga.meta.get("abandoned"):
+            self._count(counts, sender.name_of(captured))
+        content = captured, undo, meta, sender.headers(None)
+        return self.run(CallRow(new_id(), self._saga.id, "running", 0, *content), task_id)
 
-    def run(self, call: CallRow) -> str:
-        return self._post(but(call, status="running"), call.signature, None)
+    def run(self, call: CallRow, task_id: str | None = None) -> str:
+        return self._post(but(call, status="running"), call.signature, None, task_id)
+
+    def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
+        """After a failure. What may have succeeded keeps its id, and a live child is waited for."""
+        if may_have_succeeded and "child" in call.meta:
+            self._set_deadline(call)
+            return
+        if call.job_id:
+            self._draft.add(BarJob(call.job_id))
+        self.drop_deadline(call)
+        keeps_id = may_have_succeeded and not is_child(call.signature)
+        self.run(call, (call.task_id or call.id) if keeps_id else None)
+
+    def takes_result(self, undo: bytes) -> bool:
+        return not (is_child(undo) or self._draft.setup.tasks.is_immutable(undo))
 
     def undo(self, call: CallRow) -> None:
         assert call.undo is not None
@@ -70,7 +95,7 @@ class SagaCalls:
         self._draft.add(DeleteCall(call))
 
     def having(self, *statuses: str, most: int | None = None) -> list[CallRow]:
-        saga = self._draft.sagas[self._address]
+        saga = self._saga
         return self._draft.calls_of(saga.id, *statuses, most=most) if "calls" in saga.meta else []
 
     def next_position(self, call: CallRow) -> int:
@@ -92,7 +117,7 @@ class SagaCalls:
     # Giving calls up
 
     def cancel(self, call_id: str) -> bool:
-        call = self._draft.find_call(self._draft.sagas[self._address].id, call_id)
+        call = self._draft.find_call(self._saga.id, call_id)
         return call is not None and call.status == "running" and bool(self.withdraw([call]))
 
     def withdraw(self, calls: list[CallRow]) -> set[str]:
@@ -104,6 +129,41 @@ class SagaCalls:
             self.drop_deadline(call)
             self.delete(call)
         return {call.id for call in waiting}
+
+    def stop(self, calls: list[CallRow], ended: Container[str | None] = ()) -> None:
+        """No code waits for these any more. A child is aborted, and a task does not start.
+
+        A call stays "running" while an outcome is bound to come, as it is for those that ``ended``.
+        """
+        withdrawn = self.withdraw(calls)
+        for call in calls:
+            if call.id in withdrawn:
+                continue
+            call = but(call, meta=call.meta | {"disowned": True})
+            if is_child(call.signature):
+                self.abort_child(call)
+            elif call.id not in ended and call.job_id:
+                for job in self._draft.lock_jobs([call.job_id], ("placed",)):
+                    call = self._bar(call, job)
+            if call.status == "running" or call.undo is not None:
+                self.save(call)
+            else:
+                self.delete(call)
+
+    def _bar(self, call: CallRow, job: JobRow) -> CallRow:
+        """One that is not running is given up. A worker that takes no lease may yet report it."""
+        is_running = self._draft.reader.is_running(job.id)
+        self._draft.add(BarJob(job.id))
+        if is_running:
+            return call
+        self.drop_deadline(call)
+        call = but(call, status="silent")
+        return self.doubted(call) if job.deaths else call
+
+    def doubted(self, call: CallRow) -> CallRow:
+        """The call, marked as one that may have had its effect."""
+        position = self.next_position(call) if "if_unknown" in call.meta else 0
+        return but(call, meta=call.meta | {"unknown": True}, position=position)
 
     def time_out(self, call: CallRow) -> bool:
         """Take back its place in its limit. Returns whether it may have started."""
@@ -128,89 +188,27 @@ class SagaCalls:
         self._draft.add(reports.addressed(reports.control(child, reports.ABORT, {}), child, here))
         return True
 
-    def disown(self, call: CallRow) -> None:
-        """Nothing waits for it any more. A task runs on, and a child is aborted."""
-        if call.status == "running" and is_child(call.signature):
-            self.save(call, meta=call.meta | {"disowned": True})
-            self.abort_child(call)
-
-    # Aborting
-
-    def begin_abort(self) -> None:
-        running = self.having("running")
-        withdrawn = self.withdraw(running)
-        for call in running:
-            if call.id not in withdrawn:
-                self.abort_child(call)
-        # A workflow's code is told no more outcomes, so those that it failed on can now pass.
-        awaited = {call.id for call in running if "wait" in call.meta}
-        for row in self._draft.reader.lock_failed(self._address) if awaited else ():
-            if row.meta.get("call") in awaited and row.seq not in self._draft.settled:
-                self._draft.add(Revive(row))
-        for call in self._doubtful():
-            if self.abort_child(call):
-                self.save(call, status="running")
-
-    def undo_next(self) -> bool:
-        """Returns False when nothing is left to wait for or to undo."""
-        if any(self.having(each, most=1) for each in ("running", "undoing", "undo_parked")):
-            return True
-        doubtful = [call for call in self._doubtful() if "if_unknown" in call.meta]
-        candidates = [*self.having("succeeded", most=1), *doubtful]
-        if call := max(candidates, key=lambda each: each.position, default=None):
-            (self.undo if call.status == "succeeded" else self._take_precaution)(call)
-        return call is not None
-
-    def drop_precaution(self, call: CallRow) -> None:
-        """Its outcome is known now, so no operator need decide whether to undo it."""
-        twin_id = call.meta.get("precaution")
-        twin = twin_id and self._draft.find_call(call.saga_id, twin_id)
-        if twin and twin.meta["if_unknown"] == "park" and twin.attempt == 1:
-            self._draft.add(Moot(twin.id))
-            self.delete(twin)
-
-    def _doubtful(self) -> list[CallRow]:
-        """Calls that were given up, though they may have had their effect."""
-        if "doubts" not in self._draft.sagas[self._address].meta:
-            return []
-        return [call for call in self.having("silent", "parked") if "unknown" in call.meta]
-
-    def _take_precaution(self, call: CallRow) -> None:
-        """The undo is a call of its own, so that a late success is still undone after it."""
-        if call.job_id:
-            running = self._draft.reader.is_running(call.job_id)
-            self._draft.add(BarJob(call.job_id))
-            if running:
-                self.save(call, status="running")
-                return
-        twin = but(call, id=new_id(), attempt=0, result=b"null", status="undoing", task_id=None)
-        twin.meta = without(call.meta, "unknown", "child")
-        self.save(call, meta=without(call.meta, "if_unknown") | {"precaution": twin.id})
-        if call.meta["if_unknown"] == "undo":
-            self.undo(twin)
-            return
-        assert twin.undo is not None
-        twin.attempt, twin.job_id, twin.since = 1, None, self._draft.now
-        twin.task = self._sender(call).name_of(twin.undo)
-        self.save(twin)
-        problem = (
-            f"It was not run, since it is not known whether {call.task} {call.id} had its effect "
-            '(if_unknown="park").'
-        )
-        self._draft.add(reports.failure(self.address_of(twin), problem))
-
     # Publishing
 
     def _sender(self, call: CallRow) -> Sender:
         origin = {**self._address._asdict(), "saga_id": call.saga_id}
         return Sender(self._draft.setup, self._draft.add, {}, origin)
 
-    def _post(self, call: CallRow, captured: bytes, argument: bytes | None) -> str:
+    def _count(self, counts: dict[str, int], task: str) -> None:
+        """``features.undos`` asks whether a task was called again after a call was abandoned."""
+        if task in counts:
+            meta = self._saga.meta | {"abandoned": counts | {task: counts[task] + 1}}
+            self._draft.add(Amend(self._address, {"meta": meta}))
+
+    def _post(
+        self, call: CallRow, captured: bytes, argument: bytes | None, task_id: str | None = None
+    ) -> str:
         sender = self._sender(call)
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
-        call.meta = without(call.meta, "unknown", "child")
+        call.meta = without(call.meta, "unknown", "has_succeeded", "child")
         call.saga_type, call.key = self._address
-        call.task, call.task_id = sender.name_of(captured), None if call.attempt == 1 else new_id()
+        call.task = sender.name_of(captured)
+        call.task_id = task_id or (None if call.attempt == 1 else new_id())
         place: dict[str, str] = {
             name: call.meta[name] for name in ("limit", "share") if name in call.meta
         }
@@ -236,10 +234,6 @@ class SagaCalls:
 def captured_of(call: CallRow) -> bytes:
     """What it is running now: its task or its undo."""
     return call.undo if call.undo and call.status.startswith("undo") else call.signature
-
-
-def without(meta: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in meta.items() if name not in names}
 
 
 def _deadline_id(call: CallRow) -> str:

@@ -1,4 +1,8 @@
-"""How a saga ends: it completes, it aborts and undoes its calls, or an operator terminates it."""
+"""How a saga ends: it completes, it aborts and undoes its calls, or an operator terminates it.
+
+While a workflow that was aborted from outside has yet to clean up, its meta has "clean_up": "due"
+until its calls have stopped, and then "running". "is_replaced" says that a start waits for its end.
+"""
 
 from base64 import b64decode, b64encode
 from typing import Any
@@ -8,14 +12,16 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
-from celery_sagas.core import asks, reports
+from celery_sagas.api.workflow import record_in
+from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Abort, BarJob, Complete, DropPages, Post, Record
-from celery_sagas.core.rows import Address, Cause
+from celery_sagas.core.effects import Abort, Amend, BarJob, Complete, DropPages, Open, Post, Record
+from celery_sagas.core.rows import Address, Cause, SagaRow
 from celery_sagas.core.sender import Sender
-from celery_sagas.features import lookups
-from celery_sagas.features.calls import SagaCalls
+from celery_sagas.features import failures, lookups, mailbox
+from celery_sagas.features.parking import park_new
 from celery_sagas.features.timeouts import SagaTimeouts
+from celery_sagas.features.undos import SagaUndos
 
 
 class SagaEnding:
@@ -31,30 +37,63 @@ class SagaEnding:
         self._address = address
         self._cause = cause
         self._since = len(draft.effects) if since is None else since
-        self._calls = SagaCalls(draft, address)
+        self._calls = SagaUndos(draft, address)
+
+    @property
+    def _saga(self) -> SagaRow:
+        return self._draft.sagas[self._address]
 
     def complete(self, result: dict[str, Any] | None) -> None:
         had_timeouts = self._wind_up()
-        for call in self._calls.having("succeeded", "silent", "running"):
-            if call.status == "running":
-                # A failure that nothing handles still belongs in the failed list.
-                self._calls.save(call, abandoned_at=self._draft.now)
-            else:
-                self._calls.delete(call)
-        if parent := self._draft.sagas[self._address].meta.get("parent"):
+        self._calls.leave_behind()
+        if parent := self._saga.meta.get("parent"):
             given = result or {"data": None, "shapes": None}
             self._tell_parent(reports.given_result(parent, **given))
         self._finish("completed", report=had_timeouts)
 
-    def abort(self, then: dict[str, Any] | None = None) -> None:
+    def abort(self, then: dict[str, Any] | None = None, *, from_outside: bool = False) -> None:
+        """When a workflow's own clean-up asks for it, that clean-up has ended."""
+        before = self._saga
+        if before.status == "aborting":
+            self._set_meta(clean_up=None, then=then)
+            self.continue_abort()
+            return
         had_timeouts = self._wind_up()
         self._draft.add(Abort(self._address, then, self._cause.reason))
         self._record("aborted", had_timeouts)
+        if before.is_stopped:
+            self._draft.add(Open(self._address))
+        if from_outside and (before.failed_at or record_in(before.state)):
+            self._set_meta(is_from_outside=True, clean_up=None if before.failed_at else "due")
+            if before.failed_at:
+                self._note_no_clean_up("The workflow had failed.")
+        self._calls.begin_abort()
+        self.continue_abort()
+
+    def give_up_clean_up(self, error: str, *, is_listed: bool) -> None:
+        """Go on to the undos without the workflow's code, which has raised that error."""
+        draft, (name, key) = self._draft, self._address
+        SagaTimeouts(draft, self._address).end(len(draft.effects))
+        self._set_meta(clean_up=None)
+        self._note_no_clean_up(journal.error_line(draft, name, error))
+        if is_listed:
+            saga = {**self._address._asdict(), "saga_id": self._saga.id}
+            entry = reports.control(saga, reports.WORKFLOW_FAILED, {}).row
+            advice = (
+                "Its abort went on to the undos. Finish the clean-up by hand, and discard this."
+            )
+            park_new(draft, entry, f"The clean-up of {name} {key!r} failed. {advice}\n{error}")
         self._calls.begin_abort()
         self.continue_abort()
 
     def continue_abort(self) -> None:
-        """Start the next undo, or end the saga, unless a task has yet to report."""
+        """Start the clean-up or the next undo, or end the saga, unless a task has yet to report."""
+        if stage := self._saga.meta.get("clean_up"):
+            if stage == "due" and not self._calls.having("running", most=1):
+                self._set_meta(clean_up="running")
+                ours = {**self._address._asdict(), "saga_id": self._saga.id}
+                self._draft.add(reports.control(ours, reports.CLEAN_UP, {}))
+            return
         if self._calls.undo_next():
             return
         draft, saga = self._draft, self._draft.sagas[self._address]
@@ -84,7 +123,16 @@ class SagaEnding:
     def _wind_up(self) -> bool:
         had_any = SagaTimeouts(self._draft, self._address).end(self._since)
         lookups.index(self._draft, self._address, None)
+        failures.end(self._draft, self._address)
         return had_any or self._cause.is_timeout
+
+    def _set_meta(self, **values: Any) -> None:
+        meta = {k: v for k, v in (self._saga.meta | values).items() if v is not None}
+        self._draft.add(Amend(self._address, {"meta": meta}))
+
+    def _note_no_clean_up(self, why: str) -> None:
+        reason = f"The undos run without the workflow's clean-up. {why}"
+        journal.note(self._draft, self._address, "no clean-up", self._cause._replace(reason=reason))
 
     def _fail_parent(self, how: str, why: str | None) -> None:
         if parent := self._draft.sagas[self._address].meta.get("parent"):
@@ -103,6 +151,9 @@ class SagaEnding:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
         if "pages" in saga.meta:
             self._draft.add(DropPages(saga.id))
+        if summary := saga.meta.get("mail"):
+            may_start = ending != "terminated" and "is_from_outside" not in saga.meta
+            mailbox.hand_on(self._draft, self._address, saga.id, summary, may_start=may_start)
         self._record("completed", report)
         self._draft.add(Complete(self._address, ending))
 
@@ -111,6 +162,11 @@ class SagaEnding:
         change = Change(event, self._draft.now, saga.saga_type, saga.key, saga.id)
         change.type, change.message_id, change.actor, change.reason, _ = self._cause
         self._draft.add(Record(change, reported))
+
+
+def runs_code(saga: SagaRow, saga_id: str | None) -> bool:
+    """Whether that instance's code takes inputs: it is live, or a workflow that is cleaning up."""
+    return saga.is_live(saga_id) or (saga.id == saga_id and saga.meta.get("clean_up") == "running")
 
 
 def abort_message(sender: Sender, draft: Draft, message: Message) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
 from celery_sagas.core.rows import Address, Cause, StoredMessage, but
-from celery_sagas.features import callers, naming, outbox, timeout_list
+from celery_sagas.features import callers, failures, naming, outbox, timeout_list
+from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -44,24 +45,38 @@ class FailedList:
             return next((row.as_failed() for row in find(store, id)), None)
 
     def retry(
-        self, id: FailedMessage | str, *, body: bytes | None = None, actor: str | None = None
+        self,
+        id: FailedMessage | str,
+        *,
+        body: bytes | None = None,
+        actor: str | None = None,
+        force: bool = False,
     ) -> None:
-        """Handle the message again with all its retries, after replacing its body if asked."""
+        """Handle the message again with all its retries, after replacing its body if asked.
+
+        A failed workflow goes on from the await that raised. That needs ``force`` if clean-up has
+        run since, or if the task may have succeeded.
+        """
         if body is not None:
             check_size("The body", len(body), self._runtime.settings.max_bytes)
-        self._decide(id, "retry", body, actor)
+        self._decide(id, "retry", body, actor, force)
 
     def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
-        self._decide(id, "discard", None, actor)
+        self._decide(id, "discard", None, actor, False)
 
     def _decide(
-        self, id: FailedMessage | str, action: str, body: bytes | None, actor: str | None
+        self,
+        id: FailedMessage | str,
+        action: str,
+        body: bytes | None,
+        actor: str | None,
+        force: bool,
     ) -> None:
         naming.operator(actor, None)
 
         def work(draft: Draft, store: Store) -> None:
-            if not decide(draft, store, find(store, id), action, body, actor):
+            if not decide(draft, store, find(store, id), action, body, actor, force=force):
                 raise NotFound(
                     f"The failed list has no message {getattr(id, 'id', id)!r}. It may have been "
                     "retried or discarded already."
@@ -78,26 +93,24 @@ def decide(
     body: bytes | None,
     actor: str | None,
     *,
+    force: bool = False,
     in_bulk: bool = False,
 ) -> int:
     """Retry or discard the entries that are still as they were seen. Returns how many were.
 
-    One that cannot be discarded is refused; or, ``in_bulk``, passed over.
+    One that it would do harm to retry or discard is refused; or, ``in_bulk``, passed over.
     """
-    # A timeout's saga is locked before its entry, as a handler that cancels it does.
-    draft.lock(row.address for row in seen if row.kind == "timeout" and row.address)
+    # A saga is locked before its entry, as a handler that cancels a timeout does.
+    timed = {row.address for row in seen if row.kind == "timeout" and row.address}
+    sagas = draft.reader.read_sagas({address for row in seen for address in row.sagas})
+    draft.lock(timed | {Address(each.saga_type, each.key) for each in sagas if each.failed_at})
     wanted = {(row.seq, row.failed_at) for row in seen if row.seq not in draft.settled}
     locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
     rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
-    if action != "retry":
-        awaited = [row for row in rows if _is_awaited(draft, row)]
-        if awaited and not in_bulk:
-            raise InvalidArgument(
-                f"Without {awaited[0].type} {awaited[0].message_id}, the workflow "
-                f"{awaited[0].saga_type} {awaited[0].key!r} would wait for ever. Retry it, "
-                "retry or resolve its call, or abort or terminate the workflow."
-            )
-        rows = [row for row in rows if row not in awaited]
+    refusals = {row.seq: _refusal(draft, row, action, body, force) for row in rows}
+    for refusal in () if in_bulk else filter(None, refusals.values()):
+        raise InvalidArgument(refusal)
+    rows = [row for row in rows if not refusals[row.seq]]
     for row in rows:
         for address in row.sagas:
             cause, event = (
@@ -116,7 +129,36 @@ def decide(
             _retry(draft, row, body, actor)
         else:
             _discard(draft, row, actor)
+        for address in _failures(draft, row):
+            failures.forget(draft, address, [row.message_id])
     return len(rows)
+
+
+def _failures(draft: Draft, row: StoredMessage) -> dict[Address, failures.Failure]:
+    """Those of the workflows that the entry has stopped."""
+    sagas = {each: draft.sagas[each] for each in row.sagas if each in draft.sagas}
+    return {at: found for at, saga in sagas.items() if (found := failures.caused_by(saga, row))}
+
+
+def _refusal(
+    draft: Draft, row: StoredMessage, action: str, body: bytes | None, force: bool
+) -> str | None:
+    name, stopped = f"{row.saga_type} {row.key!r}", _failures(draft, row)
+    if action != "retry":
+        if not _is_awaited(draft, row):
+            return None
+        return (
+            f"Without {row.type} {row.message_id}, the workflow {name} would wait for ever. Retry "
+            "it, retry or resolve its call, or abort or terminate the workflow."
+        )
+    if row.type == reports.WORKFLOW_FAILED and not stopped:
+        return f"{name} was aborted, so its code cannot run again. Discard this entry."
+    if row.type == reports.WORKFLOW_FAILED and body not in (None, row.body):
+        return f"Entry {row.message_id} is no message, so its body cannot be edited."
+    risks = filter(None, map(failures.why_force, stopped.values()))
+    if body in (None, row.body) and not force and (why := next(risks, None)):
+        return f"{name} is not retried, since {why}. To retry it all the same, use force."
+    return None
 
 
 def find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
@@ -137,10 +179,21 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
     if row.kind == "outgoing":
         draft.add(Finish(row))
         outbox.send_again(draft, row)
+    elif not edited and _run_call_again(draft, row):
+        draft.add(Finish(row))
     elif row.kind == "timeout" and edited:
         _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
     else:
         _revive(draft, row if body is None else but(row, body=body), "retry")
+
+
+def _run_call_again(draft: Draft, row: StoredMessage) -> bool:
+    """Returns False unless the entry is a call's failure that escaped a workflow's code."""
+    for address, failure in _failures(draft, row).items():
+        if call := "call" in failure and draft.find_call(str(row.saga_id), failure["call"]):
+            SagaCalls(draft, address).run_again(call, may_have_succeeded=failure["is_unknown"])
+            return True
+    return False
 
 
 def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
@@ -150,7 +203,7 @@ def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
         is_running = call and (call.status, call.attempt) == ("running", row.meta["attempt"])
         if not (call and is_running and "wait" in call.meta):
             return False
-    elif row.type != reports.TIMEOUT_CANCELLED:
+    elif row.type not in (reports.TIMEOUT_CANCELLED, reports.WORKFLOW_FAILED):
         return False
     return any(saga.is_live(row.saga_id) for saga in draft.reader.read_sagas(row.sagas))
 

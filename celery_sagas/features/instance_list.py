@@ -15,13 +15,15 @@ from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, s
 from celery_sagas.api.instances import Instance, InstanceStatus, JournalEntry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core import journal
+from celery_sagas.core import journal, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Amend, Open, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, SagaRow
-from celery_sagas.features import callers, erasing, lookups, naming
+from celery_sagas.core.shares import without
+from celery_sagas.features import callers, erasing, lookups, naming, starts
 from celery_sagas.features.endings import SagaEnding
+from celery_sagas.features.mailbox import as_share
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.instances import InstanceSearch
@@ -29,6 +31,7 @@ from celery_sagas.store.store import Store
 
 _T = TypeVar("_T")
 _LAST, _NO_LIMIT = 2**63 - 1, 2**31 - 1
+_LIVE = ("live", "failed", "paused")
 _PRECEDENCE = ("live", "aborting", "completed")
 
 
@@ -104,7 +107,7 @@ class InstanceList:
         """Keep its messages, timeouts and outcomes waiting. Its running tasks go on."""
 
         def pause(change: _Change) -> None:
-            if change.needs("live", "paused") == "live":
+            if change.needs(*_LIVE) != "paused":
                 change.draft.add(Amend(change.address, {"paused_at": change.draft.now}))
                 change.note("paused")
 
@@ -123,7 +126,7 @@ class InstanceList:
         """Handle what was kept, in order. Its timeouts can be put off by the pause's length."""
 
         def resume(change: _Change) -> None:
-            change.needs("live", "paused")
+            change.needs(*_LIVE)
             draft, address, paused_at = change.draft, change.address, change.before.paused_at
             if paused_at is None:
                 return
@@ -146,15 +149,17 @@ class InstanceList:
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Undo its calls, newest first, and end it."""
+        """Cancel its calls, let a workflow clean up, undo the calls newest first, and end it.
+
+        One whose start no worker has reached yet runs no code.
+        """
 
         def abort(change: _Change) -> None:
-            if change.needs("live", "paused", "aborting") != "aborting":
-                SagaEnding(change.draft, change.address, change.cause).abort()
-                change.draft.add(Open(change.address))
+            if change.needs(*_LIVE, "aborting") != "aborting":
+                SagaEnding(change.draft, change.address, change.cause).abort(from_outside=True)
                 change.note("aborting")
 
-        return self._change(saga, key, actor, reason, session, abort)
+        return self._change(saga, key, actor, reason, session, abort, ends="aborted")
 
     def terminate(
         self,
@@ -168,11 +173,11 @@ class InstanceList:
         """End it at once, undoing nothing. Its children go on."""
 
         def terminate(change: _Change) -> None:
-            change.needs("live", "paused", "aborting")
+            change.needs(*_LIVE, "aborting")
             SagaEnding(change.draft, change.address, change.cause).terminate()
             change.note("terminated")
 
-        return self._change(saga, key, actor, reason, session, terminate)
+        return self._change(saga, key, actor, reason, session, terminate, ends="terminated")
 
     def edit(
         self,
@@ -188,7 +193,7 @@ class InstanceList:
         """Replace its state with an object or its JSON; or, given a dict, set those fields."""
 
         def edit(change: _Change) -> None:
-            change.needs("live", "paused")
+            change.needs(*_LIVE)
             if expected_version not in (None, version := change.before.version):
                 detail = f"{change.name} is at version {version}, not {expected_version}."
                 raise ChangeRejected("VersionMismatch", detail)
@@ -211,6 +216,7 @@ class InstanceList:
         def erase(change: _Change) -> None:
             draft, address = change.draft, change.address
             left = erasing.erase(draft, change.store, address)
+            _erase_mail(change)
             if change.before.status in ("live", "aborting"):
                 SagaEnding(draft, address, change.cause).terminate()
             shared = [{"effect": "shared messages left", "count": left}] * bool(left)
@@ -228,16 +234,25 @@ class InstanceList:
         act: Callable[[_Change], None],
         *,
         may_be_absent: bool = False,
+        ends: str | None = None,
     ) -> Instance:
+        """An act that ``ends`` the saga also stops a start that is still waiting."""
         cause, registry = naming.operator(actor, reason), self._runtime.registry
         if self._runtime.attempt():
             raise InvalidArgument("A handler cannot operate on a saga. Send that saga a message.")
 
         def work(draft: Draft, store: Store) -> Instance:
             names = naming.saga_names(registry, saga)
-            if row := self._find(store, saga, key):
+            row, found, waiting = self._find(store, saga, key), registry.saga(names[0]), []
+            if ends and found and (row is None or row.status in ("completed", "new")):
+                with suppress(InvalidArgument):
+                    text = row.key if row else naming.key_text(found.cls, key)
+                    waiting = starts.lock_waiting(draft, store, found, text)
+            if row and not waiting:
                 address = Address(row.saga_type, row.key)
-            elif may_be_absent and (found := registry.saga(names[0])):
+            elif found and waiting:
+                address = Address(found.name, text)
+            elif found and may_be_absent:
                 # Its messages may have failed, or be held, though it never started.
                 address = Address(found.name, naming.key_text(found.cls, key))
             else:
@@ -246,6 +261,8 @@ class InstanceList:
                     f"There is no {names[0]} {key!r:.100}.{guess * (not registry.saga(names[0]))}"
                 )
             draft.lock([address])
+            if waiting and draft.sagas[address].status in ("completed", "new"):
+                starts.forestall(draft, address, waiting, str(ends))
             act(_Change(draft, store, address, cause))
             return self._view(draft.sagas[address])
 
@@ -299,12 +316,20 @@ class _Change:
 
 def status_of(row: SagaRow) -> InstanceStatus:
     if row.status == "live":
-        return "paused" if row.paused_at else "live"
+        return "paused" if row.paused_at else "failed" if row.failed_at else "live"
     if row.status == "new":
         return "terminated"  # Its key was erased, though it never started.
     return (
         "aborting" if row.status == "aborting" else cast(InstanceStatus, row.ending or "completed")
     )
+
+
+def _erase_mail(change: _Change) -> None:
+    draft, address = change.draft, change.address
+    names = draft.setup.registry.saga_names(address.saga_type)
+    for row in change.store.mail.erase(names, address.key):
+        recovery.fail_parent(draft, as_share(row), f"{row.type} was erased.")
+    draft.add(Amend(address, {"meta": without(draft.sagas[address].meta, "mail")}))
 
 
 def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:

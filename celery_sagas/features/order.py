@@ -77,12 +77,17 @@ def is_still_first(draft: Draft, routed: Routed) -> bool:
     for address in routed.addresses:
         if routed.is_ordered and _may_release(draft, address):
             return False
+        if address in draft.ahead:
+            return False
         if address in routed.held_for or address in draft.held:
             saga, is_value = (
                 draft.sagas[address],
                 address.saga_type != saga_name_in(address.saga_type),
             )
-            if (saga.status == "live" and not saga.paused_at) or (is_value and draft.indexed):
+            has_just_ended = saga.status == "completed" and saga.completed_at == draft.now
+            has_just_ended &= saga is not draft.loaded.sagas.get(address)
+            is_open = (saga.status == "live" and not saga.is_stopped) or has_just_ended
+            if is_open or (is_value and draft.indexed):
                 return False
     if routed.values is None:
         return True

@@ -5,16 +5,18 @@ from types import MappingProxyType
 from typing import Any
 
 from celery_sagas.api.message import TaskFailed
+from celery_sagas.core import reports
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.route import Outcome, decode
 from celery_sagas.core.rows import Address, CallRow, but
-from celery_sagas.core.sender import is_child
-from celery_sagas.features.calls import SagaCalls, without
-from celery_sagas.features.endings import SagaEnding
+from celery_sagas.core.shares import without
+from celery_sagas.features.calls import SagaCalls
+from celery_sagas.features.endings import SagaEnding, runs_code
+from celery_sagas.features.undos import SagaUndos, matters_once_given_up
 
-# Gives a live saga the outcome: with "on_success" or "on_failure", and the call.
-Tell = Callable[[str, CallRow], None]
+# Gives a live saga the outcome: with "on_success" or "on_failure", the call, and the body.
+Tell = Callable[[str, CallRow, bytes], None]
 
 
 def settle(attempt: Attempt, outcome: Outcome, tell: Tell) -> str | None:
@@ -40,97 +42,143 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
         return
     calls, call = SagaCalls(draft, address), but(call, meta=call.meta | {"child": notice["child"]})
     calls.save(call)
-    aborting = "disowned" in call.meta or (saga.id == saga_id and saga.status == "aborting")
-    # Only an abort leaves a call both abandoned and silent.
-    if call.status != "undoing" and (aborting or (call.abandoned_at and call.status == "silent")):
+    is_over = saga.id == saga_id and saga.status == "aborting" and call.status != "running"
+    is_left = call.abandoned_at and call.status == "silent"
+    if call.status != "undoing" and ("disowned" in call.meta or is_over or is_left):
         calls.abort_child(call)
 
 
 class _Settling:
     def __init__(self, attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> None:
         saga = attempt.draft.sagas[outcome.address]
-        self._attempt = attempt
-        self._outcome = outcome
+        self._attempt, self._draft = attempt, attempt.draft
+        self._outcome, self._body = outcome, attempt.row.body
         self._call = call
-        self._calls = SagaCalls(attempt.draft, outcome.address)
-        self._live = saga.is_live(call.saga_id)
+        self._calls = SagaUndos(attempt.draft, outcome.address)
         self._ended = saga.id != call.saga_id or saga.status == "completed"
+        self._is_aborting = not self._ended and saga.status == "aborting"
+        # Whether any code waits for this outcome.
+        self._is_awaited = runs_code(saga, call.saga_id) and "disowned" not in call.meta
         self._tell = tell
         # A task that was only slow no longer needs an operator for its silence.
         self._calls.drop_deadline(call, failed=outcome.succeeded and call.status != "running")
 
     def of_undo(self) -> str | None:
         call, outcome = self._call, self._outcome
-        if outcome.succeeded or outcome.decision == "discard":
+        if outcome.succeeded or outcome.decision == "discard" or self._has_lost_result:
             self._calls.delete(call)
         elif call.status == "undoing":
             if outcome.deadline:
                 self._calls.time_out(call)
             self._calls.save(call, status="undo_parked")
-            return self._problem("The undo", "Retrying runs it again, then the remaining undos")
+            rest = ", then the remaining undos" if self._is_aborting else ""
+            return self._problem("The undo", f"Retrying runs it again{rest}")
         elif outcome.decision == "retry":
             self._calls.undo(call)
         return None
 
     def of_task(self) -> str | None:
         outcome, decision = self._outcome, self._outcome.decision
-        doubted = "unknown" in self._call.meta
-        if doubted and not (outcome.deadline or outcome.unknown):
+        doubted = "unknown" in self._call.meta and not decision
+        if doubted and (self._has_lost_result or not (outcome.deadline or outcome.unknown)):
             self._calls.drop_precaution(self._call)
             self._call = but(self._call, meta=without(self._call.meta, "unknown"))
             self._calls.save(self._call)
         call = self._call
-        if outcome.succeeded:
+        if call.status == "parked" and decision and not outcome.succeeded:
+            if decision == "retry" and not self._is_aborting:
+                self._calls.run(call)
+            else:
+                self._give_up()
+        elif self._has_lost_result or self._is_too_large():
+            return self._lost_result()
+        elif outcome.succeeded:
             self._success()
         elif call.status == "running":
             return self._failure()
-        elif call.status == "parked" and decision == "retry" and (self._live or self._ended):
-            self._calls.run(call)
-        elif call.status == "parked" and decision:
-            self._give_up()
         return None
+
+    @property
+    def _has_lost_result(self) -> bool:
+        return "succeeded" in self._attempt.row.meta
+
+    def _is_too_large(self) -> bool:
+        """A workflow could not record it. A class saga's goes to the failed list, to be edited."""
+        most, is_told = self._draft.setup.settings.max_bytes, self._is_awaited
+        if not (is_told and self._outcome.succeeded and "wait" in self._call.meta):
+            return False
+        if self._call.status != "running" or len(self._body) <= most:
+            return False
+        problem = f"it is {len(self._body)} bytes, over the limit of {most} (sagas_max_bytes)."
+        self._body = reports.lost_result(self._calls.address_of(self._call), problem).row.body
+        return True
 
     def _success(self) -> None:
         if self._call.status == "succeeded":
             return
         call = but(self._call, result=self._outcome.result)
-        given_up = call.status == "silent"
-        if call.undo is None or (self._ended and not given_up):
+        is_wanted = call.status != "silent" and "disowned" not in call.meta
+        if call.undo is None or (self._ended and is_wanted):
             self._calls.delete(call)
-        elif self._ended:
-            self._calls.undo(call)
-        else:
+        elif is_wanted or self._is_aborting:
             self._calls.save(call, status="succeeded", position=self._calls.next_position(call))
-        if not given_up:
+        else:
+            self._calls.undo_abandoned(call)
+        if is_wanted:
             self._tell_saga("on_success")
 
-    def _failure(self) -> str | None:
-        call, outcome, aborting = self._call, self._outcome, not (self._live or self._ended)
-        if self._calls.time_out(call) if outcome.deadline else outcome.unknown:
-            position = self._calls.next_position(call) if "if_unknown" in call.meta else 0
-            self._call = but(call, meta=call.meta | {"unknown": True}, position=position)
-        moot = aborting or outcome.decision == "discard" or (self._ended and outcome.deadline)
-        if "on_failure" in call.meta or moot:
-            self._give_up()
-            self._tell_saga("on_failure")
+    def _lost_result(self) -> str | None:
+        """The code is told of a failure, but there is a success to undo."""
+        call = self._call
+        if call.status == "succeeded" or "has_succeeded" in call.meta:
             return None
-        self._calls.save(self._call, status="parked", abandoned_at=None)
+        meta = call.meta | {"has_succeeded": True}
+        if call.undo is not None:
+            meta["if_unknown"] = "park" if self._calls.takes_result(call.undo) else "undo"
+        self._call = self._calls.doubted(but(call, meta=meta))
+        if call.status == "running":
+            return self._fail()
+        self._give_up()
+        return None
+
+    def _failure(self) -> str | None:
+        call, outcome = self._call, self._outcome
+        if self._calls.time_out(call) if outcome.deadline else outcome.unknown:
+            self._call = self._calls.doubted(call)
+        return self._fail()
+
+    def _fail(self) -> str | None:
+        call, outcome = self._call, self._outcome
+        is_moot = self._is_aborting or "disowned" in call.meta or outcome.decision == "discard"
+        if "on_failure" in call.meta or is_moot or (self._ended and outcome.deadline):
+            self._give_up(tells=True)
+            return None
+        self._calls.save(call, status="parked", abandoned_at=None)
         return self._problem("The task", "Its call has no on_failure. Retrying runs it again")
 
-    def _give_up(self) -> None:
-        call = self._call
-        # A child that has timed out lives on, and is still to be aborted with its parent.
-        matters = call.undo is not None or ("unknown" in call.meta and is_child(call.signature))
-        if matters and not self._ended:
-            self._calls.save(call, status="silent")
+    def _give_up(self, *, tells: bool = False) -> None:
+        calls, call = self._calls, self._call
+        was_abandoned = call.status == "silent" or "disowned" in call.meta
+        if not matters_once_given_up(call) or (self._ended and not was_abandoned):
+            calls.delete(call)
         else:
-            self._calls.delete(call)
+            calls.save(calls.abandon(call) if "unknown" in call.meta else call, status="silent")
+        if tells:
+            self._tell_saga("on_failure")
+        # While the saga lives, an outcome that is unknown may yet come.
+        saga, left = (
+            self._draft.sagas[self._outcome.address],
+            self._draft.call(call.saga_id, call.id),
+        )
+        is_due = self._ended or ("has_succeeded" in call.meta and saga.status == "live")
+        if left and left.status == "silent" and is_due:
+            calls.settle_doubt(left)
 
     def _tell_saga(self, option: str) -> None:
-        if self._live and self._outcome.decision != "discard":
-            self._tell(option, self._call)
+        if self._is_awaited and self._outcome.decision != "discard":
+            self._tell(option, self._call, self._body)
 
     def _problem(self, what: str, advice: str) -> str:
-        failure = decode(TaskFailed, self._attempt.row.body)
+        failure = decode(TaskFailed, self._body)
         assert isinstance(failure, TaskFailed)
         return f"{what} {failure.task} failed. {advice}; discarding skips it.\n{failure.error}"

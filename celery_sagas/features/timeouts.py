@@ -20,6 +20,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Effect, EndTimeouts, Record, SetTimeout
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, TimeoutRow, but
+from celery_sagas.features import failures
 
 _ONCE = {"cron": None, "zone": None, "occurs_at": None}
 
@@ -90,9 +91,8 @@ class SagaTimeouts:
 
     def get(self, timeout_id: str | None) -> TimeoutRow | None:
         saga = self._draft.sagas[self._address]
-        return (
-            self._draft.timeout(saga, timeout_id) if timeout_id and saga.status == "live" else None
-        )
+        is_live = saga.status == "live" or "clean_up" in saga.meta
+        return self._draft.timeout(saga, timeout_id) if timeout_id and is_live else None
 
     def apply(self, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
         """Apply or reject a request. Returns what happened, and the timeout if it is pending."""
@@ -179,6 +179,8 @@ class SagaTimeouts:
         if after is not None:
             change.payload, change.content_type = row.payload, row.content_type
         self._draft.add(SetTimeout(change, before, after))
+        if before is not None:
+            failures.forget(self._draft, self._address, [before.trigger_id])
         if change.operation_id is not None:
             cause = Cause(row.type, row.id, change.actor, change.reason)
             fires_now = after is not None and after.due_at == self._draft.now

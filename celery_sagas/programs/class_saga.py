@@ -8,14 +8,13 @@ from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.history import Change, Event
-from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.times import NEVER
 from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Post, Record, Start
+from celery_sagas.core.effects import Post, Record
 from celery_sagas.core.route import (
     Control,
     Fired,
@@ -26,17 +25,19 @@ from celery_sagas.core.route import (
     decode,
     known,
 )
-from celery_sagas.core.rows import Address, CallRow, MessageRow
+from celery_sagas.core.rows import Address, CallRow, MessageRow, but
+from celery_sagas.core.shares import share_of, without
 from celery_sagas.features import lookups, outcomes, requests
-from celery_sagas.features.calls import without
 from celery_sagas.features.endings import SagaEnding
+from celery_sagas.features.parking import park_new
+from celery_sagas.features.starts import is_unwanted, start, stored_at
 from celery_sagas.features.timeouts import SagaTimeouts, view
 from celery_sagas.programs import states
 from celery_sagas.programs.running import RunningSaga
 
 logger = logging.getLogger("celery_sagas")
 
-_PRECEDENCE = ("live", "aborting", "completed", "new")
+_PARENT_IS_GONE = "Its parent was aborted, or has withdrawn the call."
 
 SagaInput = Received | Fired | Outcome | Control
 
@@ -51,7 +52,7 @@ class ClassSagas:
             found = bool(lookups.matches(draft, input))
             wanted = f"with {input.field} {input.address.key!r}"
         else:
-            address = _stored_at(attempt, input)
+            address = stored_at(draft, input.addresses)
             found, wanted = draft.sagas[address].status != "new", repr(address.key)
         if found:
             return None
@@ -67,16 +68,17 @@ class ClassSagas:
         elif isinstance(input, Looked):
             self._look_up(attempt, input)
         else:
-            address = _stored_at(attempt, input) if isinstance(input, Received) else input.address
-            return self._step_at(attempt, address, input)
+            addresses = input.addresses if isinstance(input, Received) else [input.address]
+            return self._step_at(attempt, stored_at(attempt.draft, addresses), input)
         return None
 
     def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
         """Give one saga its input, and tell its journal."""
         draft, row, problem = attempt.draft, attempt.row, None
         before, since = draft.sagas[address], len(draft.effects)
-        if before.paused_at and before.is_live(row.saga_id or before.id):
-            _keep_while_paused(attempt, address, input)
+        attempt.event = "handled"
+        if before.is_stopped and not self._passes(attempt, address, input):
+            keep(attempt, address, accepted_by=before.id)
         elif isinstance(input, Received):
             address = self._receive(attempt, address, input)
         elif isinstance(input, Fired):
@@ -86,8 +88,14 @@ class ClassSagas:
         else:
             self._obey(attempt, input)
         if len(draft.effects) > since and problem is None:
-            journal.note_step(draft, address, before, since, attempt.cause, "handled", row)
+            journal.note_step(draft, address, before, since, attempt.cause, attempt.event, row)
         return problem
+
+    def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
+        """Whether the input is handled now, though the saga is paused or has failed."""
+        saga = attempt.draft.sagas[address]
+        is_urgent = isinstance(input, Control) and input.type in (reports.ABORT, reports.HAND_ON)
+        return is_urgent or not (saga.is_stopped and saga.is_live(attempt.row.saga_id or saga.id))
 
     def _receive(self, attempt: Attempt, address: Address, input: Received) -> Address:
         """Returns the saga's address, which is another if the key was last used under an alias."""
@@ -100,6 +108,8 @@ class ClassSagas:
             attempt.draft.add(_unhandled(attempt, "ignored", address, saga.id))
         elif saga.status == "live" and row.saga_id in (None, saga.id):
             self._run(attempt, address, input.handler, input.message)
+        elif row.meta.get("kept") == saga.id and saga.ending != "completed":
+            _list_accepted(attempt, address)
         elif input.blank is None:
             _not_found(attempt, input, address)
         elif mark.role == "starts":
@@ -109,8 +119,11 @@ class ClassSagas:
                 _hold(attempt, input, input.addresses[0])
             else:
                 address = input.addresses[0]
-                start(attempt, address)
-                self._run(attempt, address, input.handler, input.message, input.blank)
+                start(attempt.draft, address, row)
+                if is_unwanted(attempt.draft, row):
+                    abort_from_outside(attempt, address, _PARENT_IS_GONE)
+                else:
+                    self._run(attempt, address, input.handler, input.message, input.blank)
         elif saga.status == "new" and not mark.ignore and not row.held:
             _hold(attempt, input, input.addresses[0])
         else:
@@ -133,9 +146,7 @@ class ClassSagas:
         if input.type == reports.CHILD_STARTED:
             outcomes.note_child(draft, input.address, saga_id, input.body)
         elif input.type == reports.ABORT and draft.sagas[input.address].is_live(saga_id):
-            states.save_carried(draft, input.address)
-            cause = attempt.cause._replace(reason="Its parent was aborted.")
-            SagaEnding(draft, input.address, cause).abort()
+            abort_from_outside(attempt, input.address, _PARENT_IS_GONE)
 
     def _fire(self, attempt: Attempt, input: Fired) -> None:
         row, draft = attempt.row, attempt.draft
@@ -156,8 +167,10 @@ class ClassSagas:
         timeouts.fire(timeout)
         attempt.run(message, lambda _: self._run(attempt, input.address, handler, message))
 
-    def _tell(self, attempt: Attempt, input: Outcome, option: str, call: CallRow) -> None:
-        row, draft = attempt.row, attempt.draft
+    def _tell(
+        self, attempt: Attempt, input: Outcome, option: str, call: CallRow, body: bytes
+    ) -> None:
+        row, draft, attempt.outcome = attempt.row, attempt.draft, call.meta
         if (method := call.meta.get(option)) is None:
             cause = draft.change("handled", input.address, type=row.type, message_id=row.message_id)
             draft.add(Record(cause))
@@ -167,8 +180,8 @@ class ClassSagas:
         except InvalidArgument as error:
             raise UnknownType(str(error)) from None
         try:
-            check_size("The outcome", len(row.body), draft.setup.settings.max_bytes)
-            message = codec.load(cls, row.body)
+            check_size("The outcome", len(body), draft.setup.settings.max_bytes)
+            message = codec.load(cls, body)
         except InvalidArgument as error:
             task = codec.parse("The outcome", row.body)["task"]
             raise Unrecoverable(f"{handler.label} cannot take what {task} gave. {error}") from None
@@ -195,54 +208,49 @@ class ClassSagas:
         attempt.call(handler.function, saga, message)
 
 
-def start(attempt: Attempt, address: Address) -> None:
-    draft, meta = attempt.draft, attempt.row.meta
-    saga = draft.sagas[address]
-    saga_id = saga.id if saga.status == "new" else new_id()
-    origin = {"originator": meta["reply_to"]} if "reply_to" in meta else {}
-    if parent := meta.get("parent"):
-        origin["parent"], here = parent, draft.setup.settings.endpoint
-        child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}
-        notice = {"call": parent["call"], "attempt": parent["attempt"], "child": child}
-        started = reports.control(parent, reports.CHILD_STARTED, notice)
-        draft.add(reports.addressed(started, parent, here))
-    draft.add(Start(address, saga_id, origin))
+def abort_from_outside(attempt: Attempt, address: Address, reason: str) -> None:
+    states.save_carried(attempt.draft, address)
+    cause = attempt.cause._replace(reason=reason)
+    SagaEnding(attempt.draft, address, cause).abort(from_outside=True)
 
 
-def _stored_at(attempt: Attempt, input: Received) -> Address:
-    """Under whichever of the saga's names the key's instance was stored."""
-    if len(input.addresses) == 1:
-        return input.addresses[0]
-    return min(
-        input.addresses, key=lambda each: _PRECEDENCE.index(attempt.draft.sagas[each].status)
-    )
+def keep(attempt: Attempt, address: Address, *, accepted_by: str | None) -> None:
+    """Put a row aside until its saga goes on or ends. A live one has then accepted it."""
+    share = _share(attempt, address)
+    share.available_at, share.meta = NEVER, share.meta | {"kept": accepted_by or True}
+    attempt.draft.add(Post(share))
 
 
-def _share(attempt: Attempt, address: Address, input: SagaInput | Looked) -> MessageRow:
-    """One saga's part of the row, to wait in the row's own place in time."""
-    row, kind, meta = attempt.row, attempt.row.kind, attempt.row.meta
-    if isinstance(input, Received | Looked):
-        kind, attempt.is_open, attempt.shares = "share", True, attempt.shares + 1
-        meta = without(meta, "rejections")
-        meta = meta if input.handler.mark.role == "starts" else without(meta, "parent")
-    share = MessageRow(row.message_id, kind, row.type, row.body, row.headers, meta, row.ordered_at)
-    share.saga_type, share.key, share.saga_id = *address, row.saga_id
-    share.held = share.routed = True
+def _share(attempt: Attempt, address: Address) -> MessageRow:
+    """One saga's part of the row, to be held in the row's own place in time."""
+    share = but(share_of(attempt.row, address), held=True)
+    if share.kind == "share":
+        attempt.is_open, attempt.shares = True, attempt.shares + 1
+        if not _starts_child(attempt, address):
+            share.meta = without(share.meta, "parent")
     return share
 
 
+def _starts_child(attempt: Attempt, address: Address) -> bool:
+    inputs = (each for each in attempt.routed.inputs if isinstance(each, Received))
+    return any(address in each.addresses and each.handler.mark.role == "starts" for each in inputs)
+
+
 def _hold(attempt: Attempt, input: Received | Looked, address: Address) -> None:
-    draft, share = attempt.draft, _share(attempt, address, input)
+    draft, share = attempt.draft, _share(attempt, address)
     # A start message waits out an abort however long that takes, so it must not spin.
     least = 1 if input.handler.mark.role == "starts" else 0
     share.available_at = draft.now + timedelta(seconds=max(draft.setup.settings.early_wait, least))
     draft.add(Post(share))
 
 
-def _keep_while_paused(attempt: Attempt, address: Address, input: SagaInput) -> None:
-    share = _share(attempt, address, input)
-    share.available_at, share.meta = NEVER, share.meta | {"kept": True}
-    attempt.draft.add(Post(share))
+def _list_accepted(attempt: Attempt, address: Address) -> None:
+    row, attempt.is_open = attempt.row, True
+    why = (
+        f"{row.type} was waiting for {address.saga_type} {address.key!r}, which was then aborted "
+        "or terminated. Retry it if it is meant for a new run, or discard it."
+    )
+    park_new(attempt.draft, share_of(row, address), why)
 
 
 def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> None:

@@ -1,25 +1,38 @@
-"""How a workflow's record keeps results and errors, and how its entries are named."""
+"""How a workflow's record keeps messages, results and errors."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Generic, TypeVar, get_type_hints
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
-from pydantic import PydanticUserError, ValidationError
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from pydantic import PydanticUserError
 
 from celery_sagas.api import codec
-from celery_sagas.api.errors import InvalidArgument, Unrecoverable, subclasses
+from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.flow import CallFailed, Wait
 from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
 from celery_sagas.api.stored import Stored
+from celery_sagas.core.rows import MailRow, MessageRow
+from celery_sagas.programs import raised
+from celery_sagas.programs.sets import steadied
 
 _T = TypeVar("_T")
 # Gives the message that a stored name and a body stand for.
 Read = Callable[[str, str], Message]
-# An OSError keeps these outside its ``__dict__``.
-_OS_FIELDS = ("errno", "strerror", "filename")
+# A message: its type, its body and where a reply goes; then, from the mailbox, its position and id.
+Letter = list[Any]
+AWAITS = ("call", "sleep", "receive", "step")
+
+
+class Taken(NamedTuple):
+    """A message that the code has taken. ``order`` counts those before it."""
+
+    message: Message
+    letter: Letter
+    order: int
+
+    @property
+    def position(self) -> int | None:
+        return position_of(self.letter)
 
 
 class _Step(Stored, Generic[_T], name="Step"):
@@ -34,20 +47,14 @@ def body(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def described(entry: list[Any]) -> str:
-    kind, label = entry[:2]
-    if kind == "withdrawn":
-        return f"the withdrawal of {label or 'a sleep'}"
-    return f'{kind} "{label}"' if label else str(kind)
+def letter_of(row: MessageRow | MailRow) -> Letter:
+    back = {name: row.meta[name] for name in ("reply_to", "ask") if name in row.meta}
+    place = [row.position, row.message_id] if isinstance(row, MailRow) else []
+    return [row.type, text(row.body), back, *place]
 
 
-def is_same(entry: list[Any], kind: str, wait: Wait[Any]) -> bool:
-    if entry[0] != kind:
-        return False
-    if wait.kind == "sleep" and None in (entry[1], wait.label):
-        return True
-    named = wait.given.get("cls") or wait.given.get("target")
-    return entry[1] in getattr(named, "__stored_names__", (wait.label,))
+def position_of(letter: Letter) -> int | None:
+    return letter[3] if len(letter) > 3 else None
 
 
 def too_long(name: str, limit: str) -> Unrecoverable:
@@ -69,7 +76,7 @@ def outcome(wait: Wait[Any], succeeded: bool, stored: str) -> tuple[Any, Excepti
         if not succeeded:
             return None, CallFailed(**dict(codec.load(TaskFailed, body(stored))))
         cls: Any = TaskSucceeded.__class_getitem__(wait.given["returns"])
-        return codec.load(cls, body(stored)).result, None
+        return steadied(codec.load(cls, body(stored)).result), None
     except (InvalidArgument, PydanticUserError) as error:
         raise Unrecoverable(
             f"What {wait.label} gave does not fit the returns= at {wait.where}. {error}"
@@ -87,57 +94,23 @@ def step_success(wait: Wait[Any], result: Any, max_bytes: int) -> Any:
         ) from None
 
 
-def step_failure(error: Exception) -> dict[str, Any] | None:
-    """Its class, and as much of it as JSON holds. None if a replay could not raise it again."""
-    fields = dict(vars(error))
-    if isinstance(error, OSError):
-        fields |= {name: found for name in _OS_FIELDS if (found := getattr(error, name))}
-    data = {
-        "module": type(error).__module__,
-        "name": type(error).__qualname__,
-        "args": list(error.args) if _is_json(list(error.args)) else [str(error)],
-        "fields": {name: value for name, value in fields.items() if _is_json(value)},
-    }
-    if isinstance(error, ValidationError):
-        data["args"] = [error.title, [[e["type"], e["msg"], e["loc"]] for e in error.errors()]]
-    return None if _restored(type(error), data) is None else data
-
-
 def step_result(wait: Wait[Any], data: Any) -> tuple[Any, Exception | None]:
     """A first run gets its result from here too, so that a replay gets just the same."""
     if isinstance(data, str):
         try:
-            return codec.load(_result_class(wait.given["function"]), body(data)).result, None
+            cls = _result_class(wait.given["function"])
+            return steadied(codec.load(cls, body(data)).result), None
         except (InvalidArgument, PydanticUserError) as error:
             raise Unrecoverable(
                 f"The recorded result of the step {wait.label} at {wait.where} no longer fits its "
                 f"annotation. {error}"
             ) from None
-    named = [cls for cls in subclasses(Exception) if cls.__qualname__ == data["name"]]
-    if not (found := [cls for cls in named if cls.__module__ == data["module"]] or named):
+    try:
+        return None, raised.restored(data)
+    except raised.ClassIsGone as gone:
         raise Unrecoverable(
-            f"The step {wait.label} at {wait.where} raised {data['name']}, a class that is gone."
-        )
-    return None, _restored(found[-1], data)
-
-
-def _restored(cls: type[Exception], data: dict[str, Any]) -> Exception | None:
-    """Its own constructor is passed over, since what that was given is not known."""
-    if cls is ValidationError:
-        title, errors = data["args"]
-        details = [
-            InitErrorDetails(type=PydanticCustomError(kind, text), loc=tuple(place), input=None)
-            for kind, text, place in errors
-        ]
-        return ValidationError.from_exception_data(title, details)
-    for base in cls.__mro__:
-        if issubclass(base, Exception):
-            with suppress(TypeError, AttributeError):
-                restored = base.__new__(cls)
-                for name, value in {"args": tuple(data["args"]), **data["fields"]}.items():
-                    object.__setattr__(restored, name, value)
-                return restored
-    return None
+            f"What the step {wait.label} at {wait.where} raised needs {gone}, a class that is gone."
+        ) from None
 
 
 def _result_class(function: Any) -> Any:
@@ -155,10 +128,3 @@ def _step_of(function: Any) -> Any:
     except NameError as error:
         raise InvalidArgument(f"Its annotation cannot be resolved: {error}.") from None
     return _Step.__class_getitem__(hints["return"])
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        return bool(json.loads(json.dumps(value)) == value)
-    except (TypeError, ValueError, RecursionError):
-        return False

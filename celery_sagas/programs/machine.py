@@ -1,100 +1,130 @@
 """Driving a workflow's coroutine by hand, one turn at a time, live or from its record.
 
-A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of
-``["start", letter, letters]``, ``["message", letter]``, ``["outcome", number, succeeded, body]``,
-``["due", timeout id]``, ``["cancelled", timeout id]`` and ``["rejected", place in the mailbox]``.
-An entry is ``[kind, label, data]``, for each await, withdrawal and ``changed``. A letter is
-``[type, body, where a reply goes]``.
+A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of ``["start", letter]``,
+``["message", letter]``, ``["due", timeout id]``, ``["cancelled", timeout id]``, ``["aborted"]``,
+``["again", number]`` and ``["outcome", number, succeeded, body]``, which "unknown" may follow.
+``kept`` explains letters, and ``letters`` the inputs that only format 2 has.
 """
 
-from collections import deque
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from datetime import datetime
 from random import Random
 from typing import Any, NoReturn, Protocol
 
-from celery_sagas.api.errors import Unrecoverable
-from celery_sagas.api.flow import Abort, Flow, Restart, SleepCancelled, Wait
+from celery_sagas.api.errors import RecordMismatch, Unrecoverable
+from celery_sagas.api.flow import Cancelled, Flow, Restart, SleepCancelled, Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
-from celery_sagas.programs import kept, sandbox
-from celery_sagas.programs.strands import Pending, Strand, Strands, Withdrawn
+from celery_sagas.programs import copies, digests, entries, kept, sandbox
+from celery_sagas.programs.changes import Changes, place_in
+from celery_sagas.programs.entries import Cut, Entries
+from celery_sagas.programs.escapes import Origin, Origins, chain
+from celery_sagas.programs.kept import Letter, Taken
+from celery_sagas.programs.letters import Letters
+from celery_sagas.programs.pending import Pendings
+from celery_sagas.programs.strands import Gain, Pending, Strand, Strands
 
 MOST_AWAITS = 50_000
-# Code that catches everything in a loop would never finish being closed.
+# Code that catches everything in a loop would never finish being closed, or tried out.
 _MOST_UNWINDINGS = 100
 Turn = dict[str, Any]
-
-
-class RecordMismatch(Unrecoverable):
-    """The code asks for something else than an instance's record has."""
 
 
 class World(Protocol):
     """Where a live turn has its effects. What is returned goes in the record."""
 
-    def call(self, wait: Wait[Any], number: int) -> str: ...
+    now: datetime
 
-    def set_timeout(self, wait: Wait[Any], name: str | None) -> str: ...
+    def begin(self, pending: Pending) -> str | None:
+        """Make the call or request the timeout, and return its id."""
 
-    def step(self, wait: Wait[Any]) -> tuple[Any, Exception | None]: ...
+    def step(self, wait: Wait[Any], run: Callable[[Any], Any]) -> tuple[Any, Exception | None]: ...
 
-    def withdraw(self, kind: str, id: str) -> None: ...
+    def withdraw(self, pending: Pending) -> None: ...
 
-    def emit(self, method: str, arguments: Any, options: Any, reply_to: Any) -> None: ...
+    def peek(self, classes: tuple[type[Message], ...], reserved: dict[int, str]) -> Letter | None:
+        """The oldest such message in the mailbox, apart from those at the reserved positions."""
+
+    def hand_over(self, gain: Gain) -> None: ...
+
+    def drop(self, gain: Gain) -> None: ...
+
+    def emit(self, method: str, arguments: Any, options: Any, to: Taken | None) -> None: ...
 
 
 class Machine:
     def __init__(self, workflow: Workflow[Any, Any], key: Any, seed: str, read: kept.Read) -> None:
         self.workflow, self.key, self.is_active = workflow, key, False
         self.now: datetime
-        self.turns = self.interruptions = 0
-        self.pending: dict[int, Pending] = {}
-        self.mailbox: list[tuple[Message, list[Any]]] = []
-        # The letter that this turn took last.
-        self.last_taken: list[Any] | None = None
-        # Set when the code has ended: its result, or the Abort or Restart that it raised.
+        self.turns = self.interruptions = self.awaits = self.acts = 0
+        self.pending, self.letters, self.changes = Pendings(), Letters(read), Changes()
+        self.origins = Origins()
+        # Set when the code has ended: its result, or whatever it raised.
         self.ending: tuple[Any, BaseException | None] | None = None
         # Set by a harness: everything that the code has shown of itself.
         self.trace: list[Any] | None = None
-        self._seed, self._read, self._awaits = seed, read, 0
+        self._seed, self._is_aborted = seed, False
         self._random: Random | None = None
-        self._changes: dict[str, bool] = {}
-        self._strands, self._unwindings = Strands(self._withdraw), 0
-        # The messages taken that can be replied to, and where a reply to the last one goes.
-        self._taken: deque[tuple[Message, Any]] = deque(maxlen=100)
+        self._strands, self._unwindings = Strands(self), 0
+        self._strand: Strand | None = None
+        self._entries = Entries([])
         self._world: World | None = None
-        self._did: deque[list[Any]] = deque()
+        # For a turn that was cut: its world, and how much it had sent after its last entry.
+        self._after_cut: tuple[World, int] | None = None
+        self._is_late = self._is_tried_out = False
+        # Each place at which the code has waited while handling a kind of error, and gone on.
+        self._survived: set[object] = set()
         self._fatal: Exception | None = None
         self._forgotten: str | None = None
 
-    def play(self, given: list[Any], now: datetime, world: World) -> Turn | None:
+    def play(self, given: list[Any], world: World) -> Turn | None:
         """Take a new input. Returns the turn to record, or None if nothing waited for it."""
-        self._did = deque()
-        if not self._turn(given, now, world):
-            return None
-        return {"at": now.isoformat(), "in": given, "did": list(self._did)}
+        turn = {"at": world.now.isoformat(), "in": given, "did": []}
+        return turn | {"did": self._entries.all} if self._turn(turn, world) else None
+
+    def resume(self, turn: Turn, sent: int, world: World) -> Turn:
+        """Replay a turn that was cut, and go on live from there. Returns the whole turn."""
+        self._after_cut = world, sent
+        self.replay(turn, may_end=True)
+        self._after_cut = None
+        return turn | {"did": self._entries.all}
 
     def replay(self, turn: Turn, *, may_end: bool = False) -> None:
-        self._did = deque(turn["did"])
-        if not self._turn(turn["in"], datetime.fromisoformat(turn["at"]), None):
+        if not self._turn(turn, None):
             self._mismatch(f"an input of the kind {turn['in'][0]!r}", "does not wait for it")
-        if self.ending and not may_end:
-            self._mismatch(
-                kept.described(self._did[0]) if self._did else "it still waiting", "ends"
-            )
-        if self._did:
-            self._mismatch(kept.described(self._did[0]), "waits for " + "; ".join(self.waits()))
-
-    @property
-    def is_receiving(self) -> bool:
-        return any(each.wait.kind == "receive" for each in self.pending.values())
+        left = self._entries.upcoming()
+        if self.ending and (left or not may_end):
+            error = self.ending[1]
+            has = entries.described(left) if left else "it still waiting"
+            self._mismatch(has, f"raises {sandbox.raised_at(error)}" if error else "ends", error)
+        if left:
+            self._mismatch(entries.described(left), "waits for " + "; ".join(self.waits()))
 
     def waits(self) -> Iterator[str]:
-        for each in self.pending.values():
-            named = f' "{each.name}"' if each.name and each.wait.kind != "sleep" else ""
-            yield f"{kept.described([each.wait.kind, each.wait.label])}{named} at {each.wait.where}"
+        for each in self.pending:
+            wait = each.wait
+            named = f' "{each.name}"' if each.name and wait.kind != "sleep" else ""
+            yield f"{entries.described([wait.kind, wait.label])}{named} at {wait.where}"
+
+    def held_up(self) -> Origin | None:
+        """An error of this turn that an await is holding up, unless it is known to get caught."""
+        return next((each for each, where in self._held_up() if where not in self._survived), None)
+
+    def would_escape(self, error: Exception) -> bool:
+        """Give the clean-up's awaits None, with no effect. The machine is of no use afterwards."""
+        self._is_tried_out = True
+        sandbox.silence_replays()
+        for _ in range(_MOST_UNWINDINGS):
+            if not any(error in chain(each) for each in self._strands.errors()):
+                break
+            for pending in [each for each in self.pending if self._cleans_up(each.strand)]:
+                self._resume(pending, None)
+            self._run_ready()
+        self._is_tried_out, raised = False, self.ending and self.ending[1]
+        # Clean-up that trips over the None was on its way out as well.
+        return raised is error or ("NoneType" in str(raised) and error in chain(raised))
 
     def close(self) -> None:
         """Drop it from memory. Whatever its ``finally`` blocks then do has no effect."""
@@ -105,60 +135,86 @@ class Machine:
     def _unwind(self) -> None:
         with sandbox.entered(self.workflow.__name__, lambda _: None, is_replay=True):
             self._strands.close()
-        self.pending = {}
+        self.pending, self.origins, self._strand = Pendings(), Origins(), None
 
     # What a flow asks of it
 
     @property
     def random(self) -> Random:
         if self._random is None:
-            self._random = Random(f"{self._seed} {self._awaits}")
+            self._random = Random(f"{self._seed} {self.awaits}")
         return self._random
 
     def emit(self, method: str, *arguments: Any, **options: Any) -> None:
-        if self.trace is not None and self.is_active:
+        if not self.is_active or self._strand is None:
+            return
+        if self.trace is not None:
             self.trace.append([f"flow.{method}", sandbox.plain([arguments, options])])
-        if self._world is not None and self.is_active:
-            to = options.get("to") if method == "reply" else None
-            found = (back for m, back in reversed(self._taken) if to is None or m is to)
+        self._note(sys.exc_info()[1])
+        world = self._live(at_entry=False)
+        self.acts, self._entries.sent = self.acts + 1, self._entries.sent + 1
+        to = self.letters.answered(method, arguments, options.get("to"), self._strand.taken)
+        if world is not None:
             try:
-                self._world.emit(method, arguments, options, next(found, None))
+                world.emit(method, arguments, options, to)
             except Exception as error:
                 # A replay would not raise it, so the code must not get to catch it.
                 self._fail(error)
 
     def changed(self, name: str) -> bool:
-        if name not in self._changes and self.is_active:
-            entry = ["changed", name, None]
-            self._changes[name] = self._world is not None or entry in self._did
-            if self._world is not None:
-                self._did.append(entry)
-            elif self._changes[name]:
-                self._did.remove(entry)
-        return self._changes.get(name, False)
+        def ask() -> bool:
+            if self._live(at_entry=False) is None:
+                return self._entries.has_changed(name)
+            self._entries.write("changed", name, None)
+            return True
+
+        if not self.is_active or self._strand is None:
+            return self.changes.answers.get(name, False)
+        return self.changes.answer(name, self._strand, ask)
 
     def unwinds(self) -> bool:
         self._unwindings += 1
-        return self._unwindings <= _MOST_UNWINDINGS
+        return not self._is_tried_out and self._unwindings <= _MOST_UNWINDINGS
 
     def forget(self, wait: Wait[Any]) -> None:
         if self.is_active:
             self._forgotten = self._forgotten or f"{wait!r} at {wait.where}"
 
+    # What its strands ask of it
+
+    def withdraw(self, pending: Pending) -> None:
+        self.pending.remove(pending)
+        if not self._is_tried_out:
+            self._entry(pending.wait, "withdrawn", lambda world: world.withdraw(pending))
+
+    def hand_over(self, gain: Gain) -> None:
+        if isinstance(gain, Taken):
+            self.letters.release(gain)
+        if self._world is not None:
+            self._world.hand_over(gain)
+
+    def drop(self, gain: Gain) -> None:
+        if isinstance(gain, Taken):
+            self.letters.release(gain)
+        elif self._world is not None and gain.wait.given["options"].undo is not None:
+            self._entries.write("abandoned", gain.wait.label, gain.number)
+        if self._world is not None:
+            self._world.drop(gain)
+
     # Turns
 
-    def _turn(self, given: list[Any], now: datetime, world: World | None) -> bool:
-        self.now, self._world, self.is_active, self.last_taken = now, world, True, None
+    def _turn(self, turn: Turn, world: World | None) -> bool:
+        self._survived.update(where for _, where in self._held_up())
+        self.now, self._world = datetime.fromisoformat(turn["at"]), world
+        self._entries, self.origins.fresh = Entries(turn["did"]), []
+        self.is_active, self._is_late, self.letters.last = True, False, None
         try:
-            if not self._deliver(*given):
+            if not self._deliver(*turn["in"]):
                 return False
+            self._run_ready()
             self.turns += 1
-            while self._strands.ready:
-                self._advance(*self._strands.ready.popleft())
         finally:
-            self._world, self.is_active = None, False
-        while world is None and self._did and self._did[0][0] == "changed":
-            self._did.popleft()
+            self._world, self.is_active, self._strand = None, False, None
         if self._forgotten and not (self.ending and self.ending[1]):
             raise Unrecoverable(
                 f"{self._forgotten} was never awaited, so it did nothing. Add await."
@@ -173,83 +229,127 @@ class Machine:
 
     def _deliver(self, kind: str, *rest: Any) -> bool:
         if kind == "start":
-            self.mailbox = [(self._read(*letter[:2]), letter) for letter in rest[1]]
-            message = self._take((self._read(*rest[0][:2]), rest[0]))
-            self._strands.start(self.workflow.function(Flow(self), message))
+            taken = self.letters.start(*rest)
+            self._strands.start(self.workflow.function(Flow(self), taken.message), taken)
         elif kind == "message":
-            entry = self._read(*rest[0][:2]), rest[0]
-            receiving = (e for e in self.pending.values() if e.wait.kind == "receive")
-            if found := next(
-                (e for e in receiving if isinstance(entry[0], e.wait.given["cls"])), None
-            ):
-                if found.id and self._world:
-                    self._world.withdraw("receive", found.id)
-                self._resume(found, self._take(entry))
-            else:
-                self.mailbox.append(entry)
-        elif kind == "rejected":
-            del self.mailbox[rest[0]]
-        elif kind == "outcome":
-            if (found := self.pending.get(rest[0])) is None or found.wait.kind != "call":
+            return self._deliver_message(rest[0])
+        elif kind == "aborted":
+            self._is_aborted = True
+            self._strands.cancel()
+        elif kind in ("rejected", "moved"):
+            self.letters.forget_early(*rest)
+        elif kind in ("outcome", "again"):
+            if (found := self.pending.by_number.get(rest[0])) is None:
                 return False
-            self._resume(found, *kept.outcome(found.wait, *rest[1:]))
-        elif found := next((e for e in self.pending.values() if e.id == rest[0]), None):
+            if kind == "again":
+                self._start(found)
+            elif found.wait.kind == "call":
+                found.is_unknown = "unknown" in rest[3:]
+                self._resume(found, *kept.outcome(found.wait, *rest[1:3]))
+            else:
+                return False
+        elif found := self.pending.by_id.get(rest[0]):
             self._resume(found, None, SleepCancelled(found.name) if kind == "cancelled" else None)
         else:
             return False
         return True
 
-    def _take(self, entry: tuple[Message, list[Any]]) -> Message:
-        self._taken.append((entry[0], entry[1][2]))
-        self.last_taken = entry[1]
-        return entry[0]
+    def _deliver_message(self, letter: Letter) -> bool:
+        message = self.letters.read(letter)
+        if (found := self.pending.receiver_of(message)) is None:
+            return self.letters.keep_early(message, letter)
+        if self._world is not None:
+            self._world.withdraw(found)
+        self._resume(found, self._take(found.strand, message, letter))
+        return True
 
-    def _resume(self, pending: Pending, value: Any, error: BaseException | None = None) -> None:
-        del self.pending[pending.number]
+    def _take(self, strand: Strand, message: Message, letter: Letter) -> Message:
+        strand.taken = self.letters.take(message, letter)
+        strand.gains.append(strand.taken)
+        return message
+
+    def _resume(self, pending: Pending, value: Any, error: Exception | None = None) -> None:
+        self.pending.remove(pending)
         pending.strand.on = None
+        if error is not None:
+            self.origins.note(Origin(error, Cut(self.turns), self.acts, pending))
+        elif pending.wait.kind == "call":
+            pending.strand.gains.append(pending)
         self._strands.ready.append((pending.strand, value, error))
 
-    def _advance(self, strand: Strand, value: Any, error: BaseException | None) -> None:
-        strand.part = wait = None
+    def _run_ready(self) -> None:
+        ambient = sys.exc_info()[1]
+        while ready := self._strands.next():
+            self._advance(*ready, ambient)
+
+    def _advance(
+        self, strand: Strand, value: Any, error: BaseException | None, ambient: object
+    ) -> None:
+        given = (value, error) if sandbox.has_begun(strand.coroutine) else None
+        self._strand, wait = strand, None
+        strand.part = strand.handling = None
         self.interruptions += error is not None
         try:
             with sandbox.entered(self.workflow.__name__, self._fail, is_replay=self._world is None):
-                run, coroutine = strand.variables.run, strand.coroutine
-                wait = run(coroutine.send, value) if error is None else run(coroutine.throw, error)
+                wait = strand.variables.run(strand.coroutine.send, given)
         except StopIteration as stop:
             self._finish(strand, stop.value, None)
-        except (Exception, Restart, Withdrawn) as raised:
-            if self._fatal is None and sandbox.wants_a_loop(raised):
-                raise sandbox.foreign_await(self.workflow.__name__) from raised
-            if self._fatal is None and (advice := sandbox.awaited_nothing(raised)):
-                raise advice from raised
+        except (Exception, Restart, Cancelled) as raised:
+            if self._fatal is None and (advice := sandbox.advice(self.workflow.__name__, raised)):
+                self._fatal = advice
             self._finish(strand, None, raised)
         else:
             if not isinstance(wait, Wait) or wait.is_awaited:
-                raise sandbox.foreign_await(self.workflow.__name__, wait, strand.coroutine)
-            wait.is_awaited = True
-        if self._fatal is not None:
+                self._fatal = sandbox.foreign_await(self.workflow.__name__, wait, strand.coroutine)
+        if self._fatal is not None and not self._is_tried_out:
             raise self._fatal
-        if wait is not None:
+        if isinstance(wait, Wait):
+            handling, wait.is_awaited, wait.handling = wait.handling, True, None
+            strand.handling = None if handling is ambient else handling
+            self._note(strand.handling)
             self._begin(strand, wait)
 
     def _finish(self, strand: Strand, result: Any, error: BaseException | None) -> None:
         if self._fatal is not None:
             return
+        self._note(error)
         self.interruptions += strand.join is not None
         self._strands.finish(strand, result, error)
         if strand.join is None:
-            if not isinstance(error, Abort | Restart | None):
-                raise error
             self.ending = result, error
 
-    def _withdraw(self, pending: Pending) -> None:
-        def withdraw(world: World) -> None:
-            if pending.id:
-                world.withdraw(pending.wait.kind, pending.id)
+    # Errors
 
-        del self.pending[pending.number]
-        self._entry(pending.wait, "withdrawn", withdraw)
+    def _cut_here(self) -> Cut:
+        return Cut(self.turns, self._entries.count, self._entries.sent)
+
+    def _note(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            self.origins.note(Origin(error, self._cut_here(), self.acts))
+
+    def _held_up(self) -> Iterator[tuple[Origin, object]]:
+        for origin in self.origins.fresh:
+            if any(each is origin.error for each in self._strands.errors()):
+                cleaning = (each for each in self._strands if each.handling is not None)
+                yield origin, (type(origin.error), frozenset(map(place_in, cleaning)))
+
+    def _cleans_up(self, strand: Strand) -> bool:
+        join = strand.join
+        return strand.handling is not None or bool(
+            join and (join.outcome or self._cleans_up(join.owner))
+        )
+
+    def _mismatch(self, recorded: str, asked: str, cause: BaseException | None = None) -> NoReturn:
+        raise RecordMismatch(
+            f"{self.workflow.__name__} no longer matches the record of {self.key!r}. At await "
+            f"{self.awaits} the record has {recorded}, but the code {asked}. Put the old code "
+            'back, or keep it for old instances with "if flow.changed(name):" or version=. Then '
+            "retry."
+        ) from cause
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self._fatal = self._fatal or error
+        raise error
 
     # Awaits
 
@@ -257,76 +357,91 @@ class Machine:
         if wait.kind in ("gather", "first"):
             self._strands.fork(strand, wait.given.pop("parts"), is_first=wait.kind == "first")
             return
-        self._awaits, self._random = self._awaits + 1, None
-        if self._awaits > MOST_AWAITS:
+        self.awaits, self.acts, self._random = self.awaits + 1, self.acts + 1, None
+        if self.awaits > MOST_AWAITS:
             raise kept.too_long(self.workflow.__name__, f"{MOST_AWAITS:,} awaits")
         if self.trace is not None:
             self.trace.append([f"{wait!r} at {wait.where}", sandbox.plain(wait.given)])
-        if wait.kind == "step":
-            self._strands.ready.appendleft((strand, *strand.variables.show(self._step, wait)))
+        if self._is_tried_out:
+            self._wait(strand, wait)
+        elif wait.kind == "step":
+            self._strands.ready.appendleft((strand, *self._step(strand, wait)))
+        elif wait.kind == "receive" and self._is_aborted:
+            self._entry(wait, "receive", lambda _: None)
+            self._strands.ready.appendleft((strand, None, Cancelled()))
         elif wait.kind == "receive" and (early := self._early(wait)):
-            self._entry(wait, wait.kind, lambda _: None)
-            self._strands.ready.appendleft((strand, self._take(early), None))
+            self._strands.ready.appendleft((strand, self._take(strand, *early), None))
         else:
-            number, name = self._awaits, self._free_name(wait.given.get("name"))
-            id = self._entry(wait, wait.kind, lambda world: _start(world, wait, number, name))
-            strand.on = self.pending[number] = Pending(wait, strand, number, id, name)
+            self._start(self._wait(strand, wait))
 
-    def _step(self, wait: Wait[Any]) -> tuple[Any, BaseException | None]:
-        raised: list[Exception | None] = [None]
+    def _wait(self, strand: Strand, wait: Wait[Any]) -> Pending:
+        strand.on = pending = Pending(wait, strand, self.awaits)
+        self.pending.add(pending)
+        return pending
+
+    def _start(self, pending: Pending) -> None:
+        id = self._entry(pending.wait, pending.wait.kind, lambda world: world.begin(pending))
+        self.pending.identify(pending, id)
+
+    def _step(self, strand: Strand, wait: Wait[Any]) -> tuple[Any, Exception | None]:
+        cut, acts = self._cut_here(), self.acts
+        originals: list[Exception | None] = [None]
 
         def run(world: World) -> Any:
-            data, raised[0] = world.step(wait)
+            step = copies.isolated(wait, strand.frames())
+            data, originals[0] = strand.variables.show(world.step, wait, step)
             return data
 
         value, error = kept.step_result(wait, self._entry(wait, "step", run))
-        return value, error if raised[0] is None else raised[0]
+        # A step that uses the flow must leave no mark that a replay would lack.
+        self.acts, self._random = acts, None
+        if error is not None:
+            self.origins.note(Origin(error, cut, acts, original=originals[0]))
+        return value, error
 
-    def _early(self, wait: Wait[Any]) -> tuple[Message, list[Any]] | None:
+    def _early(self, wait: Wait[Any]) -> tuple[Message, Letter] | None:
+        """The message that was waiting for this ``receive``, if one was."""
         cls = wait.given["cls"]
         if not issubclass(cls, self.workflow.receives):
             raise Unrecoverable(
                 f"{wait!r} at {wait.where} could never be given a message. Add {cls.__name__} to "
                 f"the receives= of {self.workflow.__name__}."
             )
-        at = next((n for n, (each, _) in enumerate(self.mailbox) if isinstance(each, cls)), None)
-        return None if at is None else self.mailbox.pop(at)
-
-    def _free_name(self, name: str | None) -> str | None:
-        """Waits that run side by side may share a name, which their timeouts cannot."""
-        if name is None:
+        if early := self.letters.take_early(cls):
+            self._entry(wait, "receive", lambda _: None)
+            return early
+        if world := self._live(at_entry=True):
+            letter = world.peek((cls,), self.letters.reserved)
+        else:
+            letter = (self._entries.upcoming() or [None] * 3)[2]
+        if not isinstance(letter, list):
             return None
-        used = {each.name for each in self.pending.values()}
-        numbered = (f"{name[:240]} {n}" for n in range(2, len(used) + 2))
-        return next(each for each in (name, *numbered) if each not in used)
+        self._entry(wait, "receive", lambda _: letter)
+        return self.letters.read(letter), letter
 
     def _entry(self, wait: Wait[Any], kind: str, act: Callable[[World], Any]) -> Any:
         """Do it and record it; or, in a replay, see that the record has it. Returns its data."""
-        if self._world is not None:
-            self._did.append([kind, wait.label, act(self._world)])
-            return self._did[-1][2]
-        while self._did and self._did[0][0] == "changed":
-            self._did.popleft()
-        if not (self._did and kept.is_same(self._did[0], kind, wait)):
-            has = (
-                kept.described(self._did[0]) if self._did else "nothing more before its next input"
-            )
-            self._mismatch(has, f"asks for {kept.described([kind, wait.label])} at {wait.where}")
-        return self._did.popleft()[2]
+        digest = None if kind == "withdrawn" else digests.of_wait(wait)
+        if world := self._live(at_entry=True):
+            if self._is_late:
+                self.now, self._is_late = world.now, False
+                self._entries.write("retried", None, world.now.isoformat())
+            self._entries.write(kind, wait.label, data := act(world), *filter(None, [digest]))
+        else:
+            entry = self._entries.upcoming()
+            if (found := entries.difference(entry, kind, wait, digest)) or entry is None:
+                self._mismatch(*found or ("", ""))
+            for note in self._entries.read():
+                self.now = datetime.fromisoformat(note[2]) if note[0] == "retried" else self.now
+            data = entry[2]
+        self._entries.count, self._entries.sent = self._entries.count + 1, 0
+        return data
 
-    def _mismatch(self, recorded: str, asked: str) -> NoReturn:
-        raise RecordMismatch(
-            f"{self.workflow.__name__} no longer matches the record of {self.key!r}. At await "
-            f"{self._awaits} the record has {recorded}, but the code {asked}. Put the old order "
-            'back, or keep it for old instances with "if flow.changed(name):". Then retry.'
-        )
-
-    def _fail(self, error: Exception) -> NoReturn:
-        self._fatal = self._fatal or error
-        raise error
-
-
-def _start(world: World, wait: Wait[Any], number: int, name: str | None) -> str | None:
-    if wait.kind == "call":
-        return world.call(wait, number)
-    return None if wait.given["due"] is None else world.set_timeout(wait, name)
+    def _live(self, *, at_entry: bool) -> World | None:
+        """The world, unless this is a replay. A turn that was cut turns live where it was cut."""
+        if self._after_cut and self._entries.upcoming() is None:
+            world, sent = self._after_cut
+            if at_entry or self._entries.sent >= sent:
+                self._world, self._after_cut, self._is_late = world, None, True
+                self.letters.last = None
+        return self._world

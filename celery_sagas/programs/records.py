@@ -4,12 +4,13 @@ import atexit
 import threading
 from collections import OrderedDict
 from functools import partial
+from typing import Any
 
 from celery_sagas.api import codec
-from celery_sagas.api.errors import UnknownType
+from celery_sagas.api.errors import RecordMismatch, UnknownType, Unrecoverable
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
-from celery_sagas.api.workflow import WorkflowState
+from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import AddPage, Amend, DropPages, Remember
 from celery_sagas.core.ports import Reader
@@ -29,8 +30,8 @@ class Suspended:
     def __init__(self, registry: Registry, saga_id: str, state: WorkflowState) -> None:
         values = tuple(getattr(state, field) for field in state.__key_fields__)
         key, seed = values[0] if len(values) == 1 else values, f"{saga_id} {state.flow_run}"
-        self.machine = Machine(state.__workflow__, key, seed, partial(_read, registry))
-        self.run = state.flow_run
+        self.machine = Machine(_code_of(state), key, seed, partial(read_message, registry))
+        self.run = state.flow_run, state.flow_rewinds
         # The line of its last turn.
         self.last: str | None = None
         sandbox.watch_sql_and_tasks()
@@ -44,7 +45,11 @@ class Suspended:
         if lines:
             sandbox.silence_replays()
         for line in lines:
-            self.machine.replay(turn_in(line), may_end=may_end)
+            try:
+                self.machine.replay(turn_in(line), may_end=may_end)
+            except Unrecoverable as error:
+                # The code that recorded the turn got past this, so this is other code.
+                raise RecordMismatch(str(error)) from error
             self.last = line
 
 
@@ -77,16 +82,15 @@ atexit.register(cache.clear)
 class Record:
     """The record of one locked workflow. Its changes go in the state, and in the draft."""
 
-    def __init__(
-        self, draft: Draft, address: Address, state: WorkflowState, *, traced: bool
-    ) -> None:
-        self._draft, self._address, self._state, self._traced = draft, address, state, traced
+    def __init__(self, draft: Draft, address: Address, state: WorkflowState) -> None:
+        self._draft, self._address, self._state = draft, address, state
         self._id = draft.sagas[address].id
 
     def resumed(self) -> Suspended:
         """A machine that has taken every recorded turn: the cached one, caught up, or a new one."""
         state, found = self._state, self._draft.remembered.get(self._id) or cache.take(self._id)
-        if found and found.machine.workflow is state.__workflow__ and found.run == state.flow_run:
+        run = state.flow_run, state.flow_rewinds
+        if found and found.machine.workflow is _code_of(state) and found.run == run:
             taken = found.machine.turns
             lines = self.lines(taken - 1) if taken <= state.flow_turns else []
             if lines and lines[0] == found.last:
@@ -94,12 +98,13 @@ class Record:
                 found.replay(lines[1:])
                 found.last = lines[-1]
                 return found
-        return self.replayed()
+        fresh = self.blank()
+        fresh.replay(self.lines(0))
+        return fresh
 
-    def replayed(self, *, may_end: bool = False) -> Suspended:
+    def blank(self) -> Suspended:
         fresh = Suspended(self._draft.setup.registry, self._id, self._state)
-        fresh.machine.trace = [] if self._traced else None
-        fresh.replay(self.lines(0), may_end=may_end)
+        fresh.machine.trace = [] if self._draft.setup.rehearses else None
         return fresh
 
     def lines(self, first: int) -> list[str]:
@@ -113,8 +118,7 @@ class Record:
 
     def append(self, turn: Turn) -> str:
         state, line = self._state, kept.text(codec.plain_json(turn))
-        if state.flow_turns >= 2 * MOST_AWAITS or state.flow_size + len(line) > _LONGEST_RECORD:
-            raise kept.too_long(type(state).__name__, f"{2 * MOST_AWAITS:,} inputs or 64 MiB")
+        self.check_room(len(line))
         if len(state.flow_tail) + len(line) > _LONGEST_TAIL:
             self._turn_page()
         state.flow_tail += line + "\n"
@@ -123,16 +127,22 @@ class Record:
             self._turn_page()
         return line
 
+    def check_room(self, size: int) -> None:
+        state = self._state
+        if state.flow_turns >= 2 * MOST_AWAITS or state.flow_size + size > _LONGEST_RECORD:
+            raise kept.too_long(type(state).__name__, f"{2 * MOST_AWAITS:,} inputs or 64 MiB")
+
     def keep(self, suspended: Suspended) -> None:
         keep = partial(cache.keep, self._id, suspended, suspended.machine.turns)
         self._draft.add(Remember(self._id, suspended, keep))
 
-    def clear(self) -> None:
+    def replace(self, turns: list[Turn]) -> None:
         state = self._state
         if "pages" in self._draft.sagas[self._address].meta:
             self._draft.add(DropPages(self._id))
-        state.flow_run += 1
         state.flow_turns, state.flow_size, state.flow_tail = 0, 0, ""
+        for turn in turns:
+            self.append(turn)
 
     def _turn_page(self) -> None:
         state, meta = self._state, self._draft.sagas[self._address].meta
@@ -166,7 +176,17 @@ def turn_in(line: str) -> Turn:
     return turn
 
 
-def _read(registry: Registry, name: str, body: str) -> Message:
+def _code_of(state: WorkflowState) -> Workflow[Any, Any]:
+    if (code := state.__workflows__.get(state.flow_version)) is None:
+        raise RecordMismatch(
+            f"This instance of {state.__stored_names__[0]} is on version {state.flow_version}, "
+            "which is not registered here. Keep each version registered until its instances have "
+            "ended."
+        )
+    return code
+
+
+def read_message(registry: Registry, name: str, body: str) -> Message:
     if (cls := registry.message_class(name)) is None:
         raise UnknownType(
             f'A workflow\'s record holds a "{name}", which this worker does not know. Keep it in '

@@ -12,8 +12,8 @@ from celery_sagas.core.effects import AskToEnd, Record
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
 from celery_sagas.features import endings
-from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
+from celery_sagas.features.undos import SagaUndos
 
 
 class RunningSaga:
@@ -36,8 +36,8 @@ class RunningSaga:
         return SagaTimeouts(self._attempt.draft, self._address, self._attempt.message_id)
 
     @property
-    def calls(self) -> SagaCalls:
-        return SagaCalls(self._attempt.draft, self._address)
+    def calls(self) -> SagaUndos:
+        return SagaUndos(self._attempt.draft, self._address)
 
     def call(
         self, target: Signature | Message, on_success: Any, on_failure: Any, options: CallOptions

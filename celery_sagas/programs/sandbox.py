@@ -3,6 +3,7 @@
 import linecache
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import cache, lru_cache
+from pathlib import Path
 from time import monotonic
 from typing import Any
 from uuid import UUID
@@ -22,6 +24,7 @@ from celery_sagas.api.errors import Unrecoverable
 from celery_sagas.api.flow import Restart, Wait
 from celery_sagas.core.decide import on_direct_effect
 
+_PACKAGE = str(Path(__file__).parent.parent)
 _SIMPLE = (str, int, float, bytes, Decimal, UUID, date, time, timedelta)
 _replaying: ContextVar[bool] = ContextVar("celery_sagas.replaying", default=False)
 
@@ -105,25 +108,38 @@ def awaiting_every_helper() -> Iterator[None]:
             )
 
 
-def wants_a_loop(error: BaseException) -> bool:
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    return "event loop" in text or "not in async context" in text
+def has_begun(coroutine: Any) -> bool:
+    return coroutine.cr_await is not None
 
 
-def awaited_nothing(error: BaseException) -> Unrecoverable | None:
-    if not (isinstance(error, TypeError) and "NoneType" in str(error) and "await" in str(error)):
+def advice(name: str, error: BaseException) -> Unrecoverable | None:
+    """What to tell the user, if the error comes of an await that is not the flow's."""
+    text = str(error) if isinstance(error, RuntimeError | TypeError) else ""
+    if isinstance(error, RuntimeError) and ("event loop" in text or "not in async context" in text):
+        found = foreign_await(name)
+    elif isinstance(error, TypeError) and "NoneType" in text and "await" in text:
+        found = Unrecoverable(
+            "The workflow awaited None. flow.send, publish, enqueue and reply take effect as they "
+            "are called: leave out the await."
+        )
+    else:
         return None
-    return Unrecoverable(
-        "The workflow awaited None. flow.send, publish, enqueue and reply take effect as they "
-        "are called: leave out the await."
-    )
+    found.__cause__ = error
+    return found
+
+
+def raised_at(error: BaseException) -> str:
+    """The exception's class, and the last line outside this package that it passed."""
+    lines = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in lines if not each.filename.startswith(_PACKAGE)]
+    return type(error).__name__ + "".join(f" at {e.filename}:{e.lineno}" for e in theirs[-1:])
 
 
 def foreign_await(name: str, awaited: object = None, coroutine: Any = None) -> Unrecoverable:
     if isinstance(awaited, Wait):
         return Unrecoverable(f"{awaited!r} at {awaited.where} was awaited twice. Keep its result.")
-    frames = [each for each in _frames(coroutine) if "asyncio" not in each.f_code.co_filename]
-    where = f" at {frames[-1].f_code.co_filename}:{frames[-1].f_lineno}" if frames else ""
+    theirs = [each for each in frames(coroutine) if "asyncio" not in each.f_code.co_filename]
+    where = f" at {theirs[-1].f_code.co_filename}:{theirs[-1].f_lineno}" if theirs else ""
     return Unrecoverable(
         f"The workflow {name} awaited something that is not its flow's{where}. A workflow has no "
         "event loop. Use flow.sleep to wait and flow.gather for things side by side, and put HTTP "
@@ -140,13 +156,13 @@ def plain(value: Any) -> Any:
 
 
 def variables(coroutine: Any) -> Iterator[list[Any]]:
-    for frame in _frames(coroutine):
+    for frame in frames(coroutine):
         for name, value in frame.f_locals.items():
             if isinstance(value, _SIMPLE) and name not in frame.f_code.co_freevars:
                 yield [f"The variable {name} of {frame.f_code.co_name}", plain(value)]
 
 
-def _frames(coroutine: Any) -> Iterator[Any]:
+def frames(coroutine: Any) -> Iterator[Any]:
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame
         coroutine = coroutine.cr_await

@@ -1,17 +1,16 @@
 """Taking turns between a workflow's coroutine and the parts of its ``gather`` and ``first``."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
-from celery_sagas.api.flow import Restart, Wait, discard
+from celery_sagas.api.flow import Cancelled, Restart, Wait, discard
+from celery_sagas.programs import sandbox
+from celery_sagas.programs.kept import Taken
 from celery_sagas.programs.variables import Variables
-
-
-class Withdrawn(BaseException):
-    """Raised in the other parts of a ``first`` or a failed ``gather``."""
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +24,20 @@ class Strand:
     # The part, until it has begun.
     part: Any = None
     result: Any = None
+    # What it holds that the user's code has not been given yet.
+    gains: "list[Gain]" = field(default_factory=list)
+    # Whether it is one of the flow's own awaits. If so, only its owner is the user's code.
+    is_bare: bool = False
+    # The message that it took last, and its latest answer to each ``flow.changed``.
+    taken: Taken | None = None
+    changes: dict[str, bool] = field(default_factory=dict)
+    # The exception whose ``except`` or ``finally`` block it is waiting in.
+    handling: BaseException | None = None
+
+    def frames(self) -> list[FrameType]:
+        """Those of its owners and its own, outermost first, while they are suspended."""
+        above = self.join.owner.frames() if self.join else []
+        return [*above, *sandbox.frames(self.coroutine)]
 
 
 @dataclass(eq=False, slots=True)
@@ -32,9 +45,17 @@ class Pending:
     wait: Wait[Any]
     strand: Strand
     number: int
-    # Of its call or its timeout; and that timeout's name.
-    id: str | None
+    # Of its call or its timeout.
+    id: str | None = None
+    # Its timeout's name, and how many waits of the same name came before it.
     name: str | None = None
+    namesakes: int = 0
+    # Set if its call has failed, but may have had its effect.
+    is_unknown: bool = False
+
+
+# A message that was taken, or a call that succeeded.
+Gain = Taken | Pending
 
 
 @dataclass(eq=False, slots=True)
@@ -45,22 +66,33 @@ class _Join:
     strands: list[Strand] = field(default_factory=list)
     # The result or error that its owner gets, once the withdrawn parts have cleaned up.
     outcome: tuple[Any, BaseException | None] | None = None
+    # The parts whose results are in that outcome.
+    winners: Sequence[Strand] = ()
+
+
+class Driver(Protocol):
+    def withdraw(self, pending: Pending) -> None:
+        """The wait is no longer wanted."""
+
+    def hand_over(self, gain: Gain) -> None:
+        """The user's code is given it."""
+
+    def drop(self, gain: Gain) -> None:
+        """The user's code will never be given it."""
 
 
 class Strands:
-    """``withdraw`` is told of each pending wait that is no longer wanted."""
-
-    def __init__(self, withdraw: Callable[[Pending], None]) -> None:
+    def __init__(self, driver: Driver) -> None:
         # Those that can go on, each with the value or the error that its await gives.
         self.ready: deque[tuple[Strand, Any, BaseException | None]] = deque()
         self._unfinished: dict[Strand, None] = {}
-        self._withdraw = withdraw
+        self._driver = driver
 
     def __iter__(self) -> Iterator[Strand]:
         return iter(self._unfinished)
 
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._unfinished[strand := Strand(coroutine, Variables())] = None
+    def start(self, coroutine: Coroutine[Any, Any, Any], taken: Taken) -> None:
+        self._unfinished[strand := Strand(coroutine, Variables(), taken=taken)] = None
         self.ready.append((strand, None, None))
 
     def fork(self, owner: Strand, parts: Sequence[Awaitable[Any]], *, is_first: bool) -> None:
@@ -68,9 +100,25 @@ class Strands:
             self.ready.appendleft((owner, (), None))
             return
         owner.on = join = _Join(owner, is_first, len(parts))
-        join.strands = [Strand(_awaiting(e), owner.variables.copy(), join, part=e) for e in parts]
+        for part in parts:
+            strand = Strand(_awaiting(part), owner.variables.copy(), join, part=part)
+            strand.is_bare = isinstance(part, Wait)
+            strand.taken, strand.changes = owner.taken, dict(owner.changes)
+            join.strands.append(strand)
         self._unfinished |= dict.fromkeys(join.strands)
         self.ready.extendleft((each, None, None) for each in reversed(join.strands))
+
+    def next(self) -> tuple[Strand, Any, BaseException | None] | None:
+        """The next one to go on. If it is the user's code, it is given what it has gained."""
+        while self.ready:
+            strand = (found := self.ready.popleft())[0]
+            if strand in self._unfinished:
+                if not strand.is_bare:
+                    gains, strand.gains = strand.gains, []
+                    for gain in gains:
+                        self._driver.hand_over(gain)
+                return found
+        return None
 
     def finish(self, strand: Strand, result: Any, error: BaseException | None) -> None:
         del self._unfinished[strand]
@@ -78,22 +126,44 @@ class Strands:
             return
         strand.result, join.unfinished = result, join.unfinished - 1
         if join.outcome is None and (error is not None or join.is_first):
+            join.winners = [strand]
             self._settle(join, result, error)
         elif join.outcome is None and not join.unfinished:
+            join.winners = join.strands
             self._settle(join, tuple(each.result for each in join.strands), None)
         elif join.outcome is not None:
             # As in a finally block, an error in the clean-up replaces what was on its way.
-            is_clean = error is None or isinstance(error, Withdrawn)
+            is_clean = error is None or isinstance(error, Cancelled)
             self._settle(join, *(join.outcome if is_clean else (None, error)))
+
+    def cancel(self) -> None:
+        """Raise ``Cancelled`` at every await, the innermost first."""
+        for strand in list(self._unfinished):
+            if isinstance(strand.on, _Join):
+                strand.on.outcome = None, Cancelled()
+            else:
+                self._interrupt(strand)
+
+    def errors(self) -> Iterator[BaseException]:
+        """The exceptions that are on their way, held up by an await in some clean-up."""
+        for strand in self._unfinished:
+            if strand.handling is not None:
+                yield strand.handling
+            if isinstance(strand.on, _Join) and strand.on.outcome and strand.on.outcome[1]:
+                yield strand.on.outcome[1]
 
     def close(self) -> None:
         """Leave no circle of references: the collector seldom looks at what has been cached."""
         for strand in reversed(self._unfinished):
-            with suppress(Exception, Restart):
+            with suppress(Exception, Restart, Cancelled):
                 _discard(strand)
-            strand.on = strand.join = None
-        self._unfinished, self._withdraw = {}, lambda _: None
+            for part in strand.on.strands if isinstance(strand.on, _Join) else ():
+                part.join, part.gains = None, []
+            strand.on = strand.join = strand.handling = None
+            strand.gains = []
+        self._unfinished = {}
         self.ready.clear()
+        vars(self).pop("_driver", None)
 
     def _settle(self, join: _Join, result: Any, error: BaseException | None) -> None:
         was_open, join.outcome = join.outcome is None, (result, error)
@@ -101,24 +171,47 @@ class Strands:
             if strand in self._unfinished:
                 self._stop(strand, join)
         if not join.unfinished:
+            self._pass_up(join, set(join.winners) if error is None else set())
             join.owner.on = None
             self.ready.append((join.owner, result, error))
 
+    def _pass_up(self, join: _Join, winners: set[Strand]) -> None:
+        owner, before = join.owner, join.owner.taken
+        for strand in join.strands:
+            if strand in winners:
+                owner.gains += strand.gains
+            else:
+                self._drop_gains(strand)
+        taken = (each.taken for each in winners if each.taken and each.taken is not before)
+        owner.taken = max(taken, key=lambda each: each.order, default=before)
+
     def _stop(self, strand: Strand, join: _Join) -> None:
         if isinstance(strand.on, _Join):
-            self._settle(strand.on, None, Withdrawn())
-            return
-        if strand.on is None:
-            self.ready = deque(each for each in self.ready if each[0] is not strand)
+            if strand.on.outcome is None:
+                self._settle(strand.on, None, Cancelled())
+            else:
+                strand.on.outcome = None, Cancelled()
+        elif strand.part is None:
+            self._interrupt(strand)
         else:
-            self._withdraw(strand.on)
-            strand.on = None
-        if strand.part is None:
-            self.ready.append((strand, None, Withdrawn()))
-        else:
+            # It has not begun, and is passed over when its turn comes.
             _discard(strand)
             del self._unfinished[strand]
             join.unfinished -= 1
+
+    def _interrupt(self, strand: Strand) -> None:
+        if isinstance(strand.on, Pending):
+            self._driver.withdraw(strand.on)
+            strand.on = None
+        else:
+            self.ready = deque(each for each in self.ready if each[0] is not strand)
+            self._drop_gains(strand)
+        self.ready.append((strand, None, Cancelled()))
+
+    def _drop_gains(self, strand: Strand) -> None:
+        gains, strand.gains = strand.gains, []
+        for gain in gains:
+            self._driver.drop(gain)
 
 
 async def _awaiting(part: Awaitable[Any]) -> Any:

@@ -12,6 +12,7 @@ from celery_sagas.core.effects import HandBack, Keep, Park
 from celery_sagas.core.route import Routed
 from celery_sagas.core.rows import StoredMessage, but
 from celery_sagas.core.writes import LEASE
+from celery_sagas.features import halting
 from celery_sagas.runtime import Runtime, Written
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
@@ -80,10 +81,18 @@ class Holding:
     ) -> StoredMessage | None:
         """Count a failed attempt. Returns the row if it is to be tried again now."""
 
+        def count(routed: Routed | None, text: str, draft: Draft, *_: object) -> bool:
+            if not recovery.is_spent(self._runtime.settings, row, routed, error):
+                return recovery.charge(draft, row, routed, error, text, late)
+            spent = but(row, attempts=row.attempts + 1)
+            if routed is None:
+                recovery.give_up_unrouted(draft, spent, text, error)
+            else:
+                halting.park(draft, routed, spent, text, error)
+            return False
+
         def charge(routed: Routed | None, text: str) -> list[bool]:
-            return self._each(
-                [row], lambda d, *_: recovery.charge(d, row, routed, error, text, late)
-            )
+            return self._each([row], partial(count, routed, text))
 
         text = recovery.describe(error)
         # The connection may be unable to store the text or the key, or the error queue's copy.

@@ -174,7 +174,8 @@ def test_an_operator_resolves_or_fails_a_call_which_then_never_starts(harness):
 
 def test_an_abort_is_brought_to_an_end_by_failing_what_it_waits_for(harness):
     h = harness(cls := calling(task("a")))
-    h.send(Begin()), h.send(Do(what="abort"))
+    h.stub("a", after=60), h.send(Begin()), h.send(Do(what="abort"))
+    assert status(h, cls) == "aborting"
     h.calls.fail(h.calls[0])
     assert status(h, cls) == "aborted"
 

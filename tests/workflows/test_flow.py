@@ -179,7 +179,8 @@ def test_first_withdraws_the_others_whose_clean_up_runs(harness):
     h = harness(flow_of(code), sagas_limits={"one": {"concurrency": 1}})
     h.send(Placed()), h.send(Approved()), h.send(Approved(by="bob")), h.stub("a")
     assert said(h) == ["cleaned up", "ann", "cleaned up", "bob"]
-    assert (names(h), h.timeouts, h.calls) == (["a"], [], [])
+    assert (names(h), h.timeouts, h.calls) == (["a", "a"], [], [])
+    assert "a returned" not in h.timeline()
 
 
 def test_a_workflow_can_be_a_child_and_its_result_is_typed(harness):

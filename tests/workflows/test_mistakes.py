@@ -119,8 +119,8 @@ def test_a_mistake_is_caught_with_advice(mistake, advice):
 def test_a_workflow_that_is_used_as_a_task_or_started_twice_says_so():
     with pytest.raises(AttributeError, match="sending its first message"):
         flow_of(original).delay()
-    with Harness(flow_of(original)) as h, pytest.raises(AskFailed, match="has started"):
-        h.send(Placed()), h.ask(Placed())
+    with Harness(flow_of(original)) as h, pytest.raises(AskFailed, match="still running"):
+        h.send(Placed()), h.ask(Placed(n=1))
 
 
 def test_a_declaration_that_cannot_work_is_refused():
@@ -146,7 +146,7 @@ async def original(flow, placed):
 async def reworded(flow, placed):
     flow.publish(Said(what="new, and in the past"))
     await flow.call(task("reserve"), timeout=60)
-    await flow.call(task("charge", 2))
+    await flow.call(task("charge", 2), strict=False)
     await flow.receive(Approved, timeout=5)
     await flow.step(lambda ctx: ctx.publish(Said(what="reworded")))
 
@@ -154,6 +154,11 @@ async def reworded(flow, placed):
 async def swapped(flow, placed):
     await flow.call(task("charge", 1))
     await flow.call(task("reserve"))
+
+
+async def repriced(flow, placed):
+    await flow.call(task("reserve"))
+    await flow.call(task("charge", 2))
 
 
 async def shortened(flow, placed):
@@ -194,12 +199,15 @@ def test_an_edit_that_leaves_the_order_of_awaits_alone_just_works(deploy):
     ("code", "difference"),
     [
         (swapped, 'has call "reserve", but the code asks for call "charge" at '),
+        (repriced, r'has call "charge", but the code gives it other arguments at tests/'),
         (shortened, 'has call "charge", but the code ends'),
     ],
 )
 def test_other_edits_park_the_message_until_the_code_is_fixed(deploy, code, difference):
     h = deploy(code)
     h.send(Approved())
+    assert h.failed == []
+    h.advance(600)
     assert difference in h.failed[0].error and h.tasks == []
     fixed = deploy(original)
     fixed.failed.retry(fixed.failed[0])

@@ -102,13 +102,13 @@ def test_its_attempts_hold_when_a_call_has_woken_it():
         assert [each.attempts for each in h.failed] == [1]
 
 
-def test_messages_that_it_never_took_are_logged_when_it_ends(caplog):
+def test_messages_that_it_never_took_are_listed_when_it_ends():
     async def code(flow, placed):
         await flow.sleep(1)
 
     with Harness(flow_of(code)) as h:
         h.send(Placed()), h.send(Approved()), h.advance(1)
-    assert "wf 'k' has ended without receiving the Approved that it was sent." in caplog.messages
+        assert h.failed[0].error.startswith("Approved was never taken: wf 'k' ended first.")
 
 
 def test_a_workflow_stands_wherever_a_saga_class_does():

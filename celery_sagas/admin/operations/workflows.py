@@ -9,10 +9,11 @@ from celery_sagas.admin.operations.results import FlowPlace, FlowStep
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
-from celery_sagas.api.workflow import WorkflowState
+from celery_sagas.api.workflow import WorkflowState, record_in
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.programs import kept
+from celery_sagas.programs.entries import described
 from celery_sagas.programs.machine import Turn
 from celery_sagas.programs.records import Suspended, lines_of, turn_in
 from celery_sagas.store.faults import fault_of
@@ -24,12 +25,8 @@ _STEPS_SHOWN, _NAMED, _PAGE = 50, 20, 200
 
 def place_of(store: Store, row: SagaRow) -> FlowPlace | None:
     """None if it is not a workflow. It needs none of the workflow's code."""
-    if not (row.state and b'"flow_tail"' in row.state):
+    if (state := record_in(row.state)) is None:
         return None
-    values = codec.parse("The state", row.state)
-    if not values.keys() >= set(WorkflowState.model_fields):
-        return None
-    state = WorkflowState.model_construct(**values)
     first = max(state.flow_turns - _STEPS_SHOWN, 0)
     try:
         turns = [turn_in(line) for line in lines_of(store, row.id, state, first)]
@@ -55,12 +52,12 @@ def _steps(turn: Turn, names: dict[str, list[Any]]) -> Iterator[FlowStep]:
     else:
         wait = names.get(given[0], ["a wait", None])
         ended = "timed out" if wait[0] == "receive" else "ended"
-        yield FlowStep(at, f"{kept.described(wait)} {ended if kind == 'due' else 'was cancelled'}")
+        yield FlowStep(at, f"{described(wait)} {ended if kind == 'due' else 'was cancelled'}")
     for entry in turn["did"]:
         if entry[0] == "step":
             raised = isinstance(entry[2], dict) and entry[2]["name"]
             how = f"raised {raised}" if raised else "ran"
-            yield FlowStep(at, f"{kept.described(entry)} {how}", bool(raised))
+            yield FlowStep(at, f"{described(entry)} {how}", bool(raised))
 
 
 def workflows_of(registry: Registry) -> list[SagaDefinition]:

@@ -1,0 +1,107 @@
+"""A workflow's mailbox: the messages that it has accepted, and that its code has not been given.
+
+While it holds any, the saga's meta has "mail": the "counts" of each type, the "last" position, and
+a time "before" them all. That passes from each run of the key to the next.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from celery_sagas.core import reports
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Amend, SetMail
+from celery_sagas.core.rows import Address, MailRow, MessageRow
+from celery_sagas.core.shares import without
+
+Summary = dict[str, Any]
+
+
+class Mailbox:
+    """That of a locked, live workflow. Make a new one after rolling back a savepoint."""
+
+    def __init__(self, draft: Draft, box: Address) -> None:
+        self._draft, self._box = draft, box
+        self._changed = draft.mail[box]
+        self._unwritten = {position: row for position, row in self._changed.items() if row}
+        # For each type, a position up to which no stored row is left to take.
+        self._passed: dict[str, int] = {}
+
+    @property
+    def summary(self) -> Summary:
+        found: Summary = self._draft.sagas[self._box].meta.get("mail", {})
+        return found
+
+    def __len__(self) -> int:
+        return sum(self.summary.get("counts", {}).values())
+
+    def put(self, row: MailRow) -> None:
+        self._draft.add(SetMail(self._box, row.position, row))
+        self._unwritten[row.position] = row
+        before = (row.ordered_at - timedelta.resolution).isoformat()
+        summary: Summary = {"before": before, "counts": {}} | self.summary
+        last = max(summary.get("last", 0), row.position)
+        self._save(counted(summary | {"last": last}, row.type, 1))
+
+    def remove(self, position: int, type_name: str) -> None:
+        self._draft.add(SetMail(self._box, position, None))
+        self._unwritten.pop(position, None)
+        if summary := self.summary:
+            self._save(counted(summary, type_name, -1))
+
+    def oldest(self, is_wanted: Callable[[str], bool], reserved: dict[int, str]) -> MailRow | None:
+        """Of the types that are wanted, and not at a reserved position."""
+        counts = {k: v for k, v in self.summary.get("counts", {}).items() if is_wanted(k)}
+        if not counts:
+            return None
+        unwritten = [
+            row for at, row in self._unwritten.items() if row.type in counts and at not in reserved
+        ]
+        stored = Counter(counts) - Counter([*reserved.values(), *(row.type for row in unwritten)])
+        found = [*unwritten, *filter(None, (self._first(each, reserved) for each in stored))]
+        return min(found, key=lambda row: row.position, default=None)
+
+    def look_again(self) -> None:
+        """A position is no longer reserved."""
+        self._passed.clear()
+
+    def _first(self, type_name: str, reserved: dict[int, str]) -> MailRow | None:
+        for row in stored_rows(self._draft, self._box, type_name, self._passed.get(type_name, 0)):
+            if row.position not in reserved:
+                return row
+            self._passed[type_name] = row.position
+        return None
+
+    def _save(self, summary: Summary | None) -> None:
+        meta = without(self._draft.sagas[self._box].meta, "mail")
+        self._draft.add(Amend(self._box, {"meta": meta | ({"mail": summary} if summary else {})}))
+
+
+def stored_rows(draft: Draft, box: Address, type_name: str | None, after: int) -> Iterator[MailRow]:
+    """Oldest first, without those that this transaction has changed."""
+    most = 1
+    while page := draft.reader.oldest_mail(box, type_name, after, most):
+        yield from (row for row in page if row.position not in draft.mail[box])
+        after, most = page[-1].position, min(2 * most, 256)
+
+
+def counted(summary: Summary, type_name: str, step: int) -> Summary | None:
+    """The summary with one more or one less of a type. None if the mailbox is then empty."""
+    counts = Counter(summary["counts"]) + Counter({type_name: step})
+    return summary | {"counts": dict(counts)} if counts else None
+
+
+def hand_on(draft: Draft, box: Address, saga_id: str, summary: Summary, *, may_start: bool) -> None:
+    """Have a worker see to what that run has left, before any later message for the key."""
+    body = {"after": saga_id, "mail": summary, "may_start": may_start}
+    post = reports.control({**box._asdict(), "saga_id": None}, reports.HAND_ON, body)
+    post.row.ordered_at = datetime.fromisoformat(summary["before"])
+    draft.add(post)
+
+
+def as_share(row: MailRow) -> MessageRow:
+    """The message as a row for that workflow alone."""
+    content = row.body, row.headers, row.meta, row.ordered_at
+    names = {"saga_type": row.saga_type, "key": row.key}
+    return MessageRow(row.message_id, "share", row.type, *content, routed=True, **names)  # type: ignore[arg-type]

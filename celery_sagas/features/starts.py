@@ -1,0 +1,90 @@
+"""Starting an instance, and stopping a start that no worker has reached yet."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from celery_sagas.api.definition import SagaDefinition
+from celery_sagas.api.errors import subclasses
+from celery_sagas.api.ids import new_id
+from celery_sagas.core import asks, reports
+from celery_sagas.core.draft import Draft
+from celery_sagas.core.effects import Finish, Post, Start
+from celery_sagas.core.route import Received, Routed, receiver_name, route
+from celery_sagas.core.rows import Address, MessageRow
+from celery_sagas.core.shares import share_of
+from celery_sagas.features.parking import park_new
+from celery_sagas.store.search.starts import StartSearch
+from celery_sagas.store.store import Store
+
+_PRECEDENCE = ("live", "aborting", "completed", "new")
+
+
+def start(draft: Draft, address: Address, row: MessageRow) -> None:
+    saga, meta = draft.sagas[address], row.meta
+    saga_id = saga.id if saga.status == "new" else new_id()
+    origin = {"originator": meta["reply_to"]} if "reply_to" in meta else {}
+    origin |= {"mail": meta["mail"]} if "mail" in meta else {}
+    if parent := meta.get("parent"):
+        origin["parent"], here = parent, draft.setup.settings.endpoint
+        child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}
+        notice = {"call": parent["call"], "attempt": parent["attempt"], "child": child}
+        started = reports.control(parent, reports.CHILD_STARTED, notice)
+        draft.add(reports.addressed(started, parent, here))
+    draft.add(Start(address, saga_id, origin))
+
+
+def stored_at(draft: Draft, addresses: Sequence[Address]) -> Address:
+    """Under whichever of a saga's names the key's instance was stored."""
+    if len(addresses) == 1:
+        return addresses[0]
+    return min(addresses, key=lambda each: _PRECEDENCE.index(draft.sagas[each].status))
+
+
+def is_unwanted(draft: Draft, row: MessageRow) -> bool:
+    """Whether it would start a child whose parent, at this endpoint, has cancelled the call."""
+    parent = row.meta.get("parent")
+    if not parent or parent["endpoint"] != draft.setup.settings.endpoint:
+        return False
+    call = draft.find_call(parent["saga_id"], parent["call"])
+    return call is not None and call.status == "running" and "disowned" in call.meta
+
+
+def lock_waiting(draft: Draft, store: Store, saga: SagaDefinition, key: str) -> list[Routed]:
+    """The stored messages that would start that instance, oldest first."""
+    classes = (cls for cls, each in saga.handlers.items() if each.mark.role == "starts")
+    types = {name for cls in classes for each in subclasses(cls) for name in each.__stored_names__}
+    search, found = StartSearch(store.sql), {}
+    for row in search.candidates(types, key):
+        with suppress(Exception):  # It has no key, and is on its way to the failed list.
+            routed = route(draft.setup.registry, row)
+            if _place_in(routed, Address(saga.name, key)) is not None:
+                found[row.seq] = routed
+    return [found[seq] for seq in search.lock(list(found))]
+
+
+def forestall(draft: Draft, address: Address, waiting: list[Routed], how: str) -> None:
+    """Start the instance with no code run, for the caller to end. Other starts are listed."""
+    first = waiting[0].row
+    start(draft, address, first)
+    for routed in waiting:
+        row, place = routed.row, _place_in(routed, address) or 0
+        draft.add(Finish(row))
+        if len(routed.inputs) > 1:
+            skipped = {receiver_name(place, routed.inputs[place]): f"It was {how}."}
+            meta = row.meta | {"rejections": row.meta.get("rejections", {}) | skipped}
+            rest = MessageRow(row.message_id, row.kind, row.type, row.body, row.headers, meta)
+            rest.ordered_at, rest.available_at = row.ordered_at, row.available_at
+            draft.add(Post(rest))
+        why = f"was not handled: {address.saga_type} {address.key!r} was {how} before it started."
+        if row is first or ((row.type, row.body) == (first.type, first.body) and not row.meta):
+            asks.fail(draft, row.meta.get("ask"), why)
+        else:
+            park_new(draft, share_of(row, address), f"{row.type} {why}")
+
+
+def _place_in(routed: Routed, address: Address) -> int | None:
+    for place, each in enumerate(routed.inputs):
+        starts = isinstance(each, Received) and each.blank and each.handler.mark.role == "starts"
+        if starts and address in getattr(each, "addresses", ()):
+            return place
+    return None

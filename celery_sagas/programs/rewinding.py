@@ -1,0 +1,96 @@
+"""Taking a workflow back to a place in its record, so that it goes on from there again."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.core.rows import MailRow
+from celery_sagas.programs import entries, kept
+from celery_sagas.programs.entries import Cut, Entry
+from celery_sagas.programs.machine import Machine, Turn
+from celery_sagas.programs.records import turn_in
+from celery_sagas.programs.strands import Pending
+from celery_sagas.programs.surroundings import Surroundings
+
+
+class Rewind:
+    """Making one forgets all that follows the cut. ``failed`` is an await that is to run again."""
+
+    def __init__(self, world: Surroundings, cut: Cut, failed: int | None) -> None:
+        self._world, self._failed, self.sent = world, failed, cut.sent
+        # The number of the last await that had begun at the cut.
+        self._last_await = 0
+        turns = list(map(turn_in, world.record.lines(0)))
+        earlier, self._later = turns[: cut.turn], turns[cut.turn :]
+        # The turn that is cut in two, with the entries that it keeps.
+        self.partial: Turn | None = None
+        if cut.entries is not None:
+            whole = self._later[0]
+            self.partial = whole | {"did": entries.before(whole["did"], cut.entries)}
+            self._later[0] = {"in": ["cut"], "did": whole["did"][len(self.partial["did"]) :]}
+        forgotten = [entry for turn in self._later for entry in turn["did"]]
+        self._undone = {entry[2] for entry in forgotten if entry[0] == "abandoned"}
+        world.state.flow_rewinds += 1
+        world.record.replace([turn for turn in earlier if not self._is_void(turn)])
+        self._offer_messages_again(forgotten)
+        for turn in self._later:
+            for entry in turn["did"] if turn["in"][0] != "again" else ():
+                if entry[0] == "call":
+                    world.abandon(entry[2])
+
+    def note_awaits(self, machine: Machine) -> None:
+        """The machine has taken the turns before the cut."""
+        in_partial = self.partial["did"] if self.partial else ()
+        self._last_await = machine.awaits + sum(each[0] in kept.AWAITS for each in in_partial)
+
+    def inputs(self, machine: Machine) -> list[list[Any]]:
+        """For each await that was pending at the cut: its result again, or else a new start."""
+        waiting = {each.number: each for each in machine.pending if each.number <= self._last_await}
+        numbers = {each.id: number for number, each in waiting.items()}
+        results = {}
+        for given in (turn["in"] for turn in self._later):
+            number = given[1] if given[0] == "outcome" else numbers.get(str(given[-1]))
+            if number in waiting and number != self._failed and number not in self._undone:
+                results[number] = given
+        again = [each for number, each in waiting.items() if number not in results]
+        for pending in again:
+            self._keep_id(pending)
+        return [*(["again", each.number] for each in again), *results.values()]
+
+    def _is_void(self, turn: Turn) -> bool:
+        """Whether it gave a ``gather`` a success that has been undone since."""
+        is_void = turn["in"][0] == "outcome" and turn["in"][1] in self._undone
+        if is_void and turn["did"]:
+            raise Unrecoverable(
+                f"It cannot go back: await {turn['in'][1]} has been undone, and later awaits rest "
+                "on its result. Abort the workflow, and start it again."
+            )
+        return bool(is_void)
+
+    def _keep_id(self, pending: Pending) -> None:
+        """A task that may have succeeded, and that nothing will undo, keeps its id."""
+        world = self._world
+        if pending.wait.kind != "call" or pending.id is None:
+            return
+        if pending.number != self._failed:
+            if pending.wait.given["options"].undo is None:
+                world.kept_ids[pending.number] = pending.id
+        elif world.attempt.row.meta.get("is_unknown"):
+            world.kept_ids[pending.number] = pending.id
+            if call := world.call(pending.id):
+                world.saga.calls.drop_precaution(call)
+                world.saga.calls.delete(call)
+
+    def _offer_messages_again(self, forgotten: list[Entry]) -> None:
+        world = self._world
+        for name, body, back, position, message_id in self._letters(forgotten):
+            place = world.saga.saga_type, world.saga.key, position
+            world.mailbox.put(
+                MailRow(*place, message_id, name, kept.body(body), {}, back, world.now)
+            )
+
+    def _letters(self, forgotten: list[Entry]) -> Iterator[kept.Letter]:
+        given = (turn["in"][1] for turn in self._later if turn["in"][0] == "message")
+        early = (entry[2] for entry in forgotten if entry[0] == "receive")
+        letters = (each for each in (*given, *early) if isinstance(each, list))
+        yield from {kept.position_of(e): e for e in letters if kept.position_of(e)}.values()

@@ -1,0 +1,194 @@
+"""The world in which a workflow's machine has its effects, for one attempt at one input."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_sagas.api.errors import InvalidArgument, Rejected, Unrecoverable
+from celery_sagas.api.flow import Wait
+from celery_sagas.api.message import Message
+from celery_sagas.api.workflow import ReceiveTimeout, Sleep, WorkflowState
+from celery_sagas.core import journal, recovery
+from celery_sagas.core.decide import Attempt
+from celery_sagas.core.rows import Address, CallRow, Cause, MailRow, MessageRow
+from celery_sagas.core.shares import without
+from celery_sagas.features.mailbox import Mailbox, as_share
+from celery_sagas.features.parking import park_new
+from celery_sagas.programs import kept, raised
+from celery_sagas.programs.askers import Askers
+from celery_sagas.programs.kept import Letter, Taken
+from celery_sagas.programs.records import Record, read_message
+from celery_sagas.programs.running import RunningSaga
+from celery_sagas.programs.strands import Gain, Pending
+from celery_sagas.store.faults import causes, fault_of
+
+logger = logging.getLogger("celery_sagas")
+
+
+class Surroundings:
+    def __init__(self, attempt: Attempt, state: WorkflowState) -> None:
+        self.attempt, self.draft, self.state = attempt, attempt.draft, state
+        self.now = self.draft.now
+        self.saga = cast(RunningSaga, attempt.running)
+        self.address = Address(self.saga.saga_type, self.saga.key)
+        self.record = Record(self.draft, self.address, state)
+        self.mailbox = Mailbox(self.draft, self.address)
+        self.askers = Askers(self.draft, self.address)
+        # The position at which this attempt's own message was put in the mailbox.
+        self.arrived: int | None = None
+        # For the calls that run again after a rewind: the task ids that they keep.
+        self.kept_ids: dict[int, str] = {}
+        # The size of this turn's results and messages, and the successes that it has abandoned.
+        self._size = 0
+        self._abandoned: list[str] = []
+
+    def begin_turn(self) -> None:
+        self._size = 0
+
+    def roll_back(self) -> None:
+        """Follow the draft, which a savepoint has just taken back."""
+        self.mailbox, self._abandoned = Mailbox(self.draft, self.address), []
+
+    # Messages
+
+    def accept(self, row: MessageRow) -> int:
+        """Put a message in the mailbox, and return its position."""
+        position = max(self.state.flow_messages, self.mailbox.summary.get("last", 0)) + 1
+        self.state.flow_messages = position
+        meta = without(row.meta, "mail", "kept", "rejections", "sagas")
+        content = row.message_id, row.type, row.body, row.headers, meta, row.ordered_at or self.now
+        self.mailbox.put(MailRow(self.saga.saga_type, self.saga.key, position, *content))
+        return position
+
+    def peek(self, classes: tuple[type[Message], ...], reserved: dict[int, str]) -> Letter | None:
+        def is_wanted(name: str) -> bool:
+            return issubclass(self.draft.setup.registry.message_class(name) or object, classes)
+
+        while row := self.mailbox.oldest(is_wanted, reserved):
+            if row.position == self.arrived or self._is_readable(row):
+                self._grow(len(row.body))
+                return kept.letter_of(row)
+        return None
+
+    def refuse(self, taken: Taken, error: Rejected) -> None:
+        name, body, back, *place = taken.letter
+        reason = recovery.reason_for(error)
+        cause = Cause(name, place[1] if place else None, reason=reason)
+        journal.note(self.draft, self.address, "rejected", cause, body=kept.body(body))
+        self.askers.reject(back.get("ask"), type(error), reason)
+
+    def hand_over(self, gain: Gain) -> None:
+        if not isinstance(gain, Taken):
+            return
+        name, _, back, *place = gain.letter
+        self.askers.add(back.get("ask"))
+        if place:
+            self.mailbox.remove(place[0], name)
+            if place[0] != self.arrived:
+                journal.note(self.draft, self.address, "taken", Cause(name, place[1]))
+
+    def drop(self, gain: Gain) -> None:
+        if isinstance(gain, Taken):
+            self.mailbox.look_again()
+        elif gain.wait.given["options"].undo is not None:
+            self.abandon(str(gain.id))
+
+    def _is_readable(self, row: MailRow) -> bool:
+        """One that no longer fits its class is listed, and holds back no other."""
+        try:
+            read_message(self.draft.setup.registry, row.type, kept.text(row.body))
+        except Unrecoverable as error:
+            self.mailbox.remove(row.position, row.type)
+            park_new(self.draft, as_share(row), str(error))
+            return False
+        return True
+
+    # Calls and timeouts
+
+    def begin(self, pending: Pending) -> str | None:
+        wait, attempt = pending.wait, self.attempt
+        if wait.kind == "call":
+            return self.saga.calls.start(
+                attempt.sender(),
+                wait.given["target"],
+                wait.given["options"],
+                self.kept_ids.pop(pending.number, None),
+                wait=[self.state.flow_run, pending.number],
+                on_success="flow_succeeded",
+                on_failure="flow_failed",
+            )
+        if (due := wait.given["due"]) is None:
+            return None
+        payload = Sleep() if wait.kind == "sleep" else ReceiveTimeout()
+        return self.saga.timeouts.request(payload, due, pending.name, attempt.passed_headers()).id
+
+    def withdraw(self, pending: Pending) -> None:
+        if pending.wait.kind != "call":
+            if self.saga.timeouts.get(pending.id):
+                self.saga.timeouts.cancel(pending.id, None)
+            return
+        call = self.call(str(pending.id))
+        if call and call.status == "running" and "disowned" not in call.meta:
+            self.saga.calls.disown(call)
+
+    def call(self, id: str) -> CallRow | None:
+        return self.draft.find_call(self.saga.id, id)
+
+    def abandon(self, id: str) -> None:
+        """The code will never be given this success. An abort may yet undo it in its turn."""
+        if (call := self.call(id)) and call.status == "succeeded":
+            self.saga.calls.save(self.saga.calls.abandon(call))
+            self._abandoned.append(call.id)
+
+    def undo_abandoned(self) -> None:
+        for id in reversed(self._abandoned):
+            if (call := self.call(id)) and call.status == "succeeded":
+                self.saga.calls.undo_abandoned(call)
+        self._abandoned = []
+
+    # Steps and sending
+
+    def step(self, wait: Wait[Any], run: Callable[[Any], Any]) -> tuple[Any, Exception | None]:
+        attempt, ambient = self.attempt, sys.exc_info()[1]
+        try:
+            with attempt.guard.savepoint(attempt.session()):
+                result = run(attempt.context)
+        except Exception as error:
+            # These are the whole attempt's trouble, and not for the workflow to catch.
+            if fault_of(error) or any(isinstance(e, SoftTimeLimitExceeded) for e in causes(error)):
+                raise
+            attempt.guard.check()
+            if (data := raised.stored(error, ambient)) is None:
+                raise
+            self._grow(len(str(data)))
+            return data, error
+        text = kept.step_success(wait, result, self.draft.setup.settings.max_bytes)
+        self._grow(len(text))
+        return text, None
+
+    def emit(self, method: str, arguments: Any, options: Any, to: Taken | None) -> None:
+        if method not in ("reply", "reject"):
+            getattr(self.attempt.context, method)(*arguments, **options)
+        elif to is None:
+            raise InvalidArgument(f"flow.{method} was given a to= that this run has not received.")
+        elif method == "reject":
+            self.refuse(to, arguments[0])
+        else:
+            self._reply(arguments[0], to)
+
+    def _reply(self, message: Message, to: Taken) -> None:
+        back, registry = to.letter[2], self.draft.setup.registry
+        if self.askers.reply(back.get("ask"), message, is_to_start=to.order == 0):
+            return
+        if "reply_to" in back or registry.message_class(message.__stored_names__[0]):
+            self.attempt.sender().reply(message, back.get("reply_to", {}), None, None)
+        else:
+            name = type(message).__name__
+            logger.info("%s %r replied with a %s that nobody awaits.", *self.address, name)
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        self.record.check_room(self._size)
