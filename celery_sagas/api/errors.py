@@ -107,7 +107,7 @@ class ChangeRejected(SagasError):
 def subclasses(cls: type[_E]) -> Iterator[type[_E]]:
     """The class and every class derived from it that has been imported."""
     yield cls
-    for child in cls.__subclasses__():
+    for child in type.__subclasses__(cls):
         yield from subclasses(child)
 
 

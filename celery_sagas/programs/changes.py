@@ -28,6 +28,8 @@ class Changes:
         # For each change: the place that first asked, and that place's latest answer.
         self._places: dict[str, Place] = {}
         self.answers: dict[str, bool] = {}
+        # Those that have been answered with False, now or in an earlier round.
+        self.declined: set[str] = set()
 
     def answer(self, name: str, strand: Strand, ask: Callable[[], bool]) -> bool:
         """Only the first place asks afresh, so that a pair of uses agrees within each part."""
@@ -36,4 +38,5 @@ class Changes:
         place = place_in(strand)
         if self._places.setdefault(name, place) == place:
             self.answers[name] = strand.changes[name] = self.answers.get(name) or ask()
+            self.declined.update(() if self.answers[name] else [name])
         return strand.changes.get(name, self.answers[name])

@@ -39,7 +39,8 @@ class Suspended:
     def __del__(self) -> None:
         # Left to Python, its coroutines would be closed with nothing to stop their effects. A
         # weakref.finalize would keep it for ever once the code held an error's traceback.
-        self.machine.close()
+        if hasattr(self, "machine"):  # It has none if its version is not registered.
+            self.machine.close()
 
     def replay(self, lines: list[str], *, may_end: bool = False) -> None:
         if lines:

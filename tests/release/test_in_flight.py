@@ -1,0 +1,44 @@
+"""Workflows that the last release left half done end as they would have under that release."""
+
+import json
+import os
+import subprocess
+import sys
+from datetime import datetime, timezone
+
+import pytest
+
+from benchmarks import released
+from celery_sagas.testing import Harness
+from tests.release import in_flight
+
+FORMAT_2 = "14bc452"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return released.unpack(tmp_path_factory.mktemp("format-2"), "tests", commit=FORMAT_2)
+
+
+def run(tree, url, *phases):
+    command = [sys.executable, "-m", "tests.release.in_flight", url, *phases]
+    environment = {**os.environ, "PYTHONPATH": str(tree)}
+    return json.loads(subprocess.check_output(command, cwd=tree, env=environment))
+
+
+@pytest.fixture(scope="module")
+def expected(release, tmp_path_factory):
+    return run(release, f"sqlite:///{tmp_path_factory.mktemp('whole')}/db", "begin", "finish")
+
+
+def test_they_end_with_the_same_results_uuids_and_random_numbers(release, expected, database_url):
+    before = run(release, database_url, "begin")
+    after = run(released.ROOT, database_url, "finish")
+    assert (len(before), len(after)) == (4, 7)
+    assert before + after == expected
+
+    later = datetime(2031, 1, 2, tzinfo=timezone.utc)
+    with Harness(in_flight.varied, database=database_url, now=later) as h:
+        assert h.instances.get("varied", "declined").status == "failed"
+        h.stub("charge"), h.failed.retry(*h.failed)
+        assert {each.status for each in h.instances.list()} == {"completed"}

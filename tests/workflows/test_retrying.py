@@ -1,0 +1,158 @@
+"""A failed workflow goes on, when its entry is retried, from the await or the code that raised."""
+
+from datetime import timedelta
+
+import pytest
+
+from celery_sagas import InvalidArgument
+from celery_sagas.programs import records
+from tests.calls.parts import names, status, task
+from tests.workflows.test_flow import Approved, Placed, Said, flow_of, said
+
+
+@pytest.fixture
+def run(harness):
+    def run(code):
+        h = harness(flow_of(code), raise_errors=False)
+        h.stub("a", returns="A"), h.stub("unlock"), h.stub("bad", raises=ValueError("down"))
+        h.send(Placed())
+        return h
+
+    return run
+
+
+def test_a_calls_failure_is_listed_at_once_and_a_retry_runs_that_call_alone(run):
+    async def code(flow, placed):
+        calls = [flow.call(task(each)) for each in ("a", "slow", "bad")]
+        flow.publish(Said(what=await flow.gather(*calls)))
+
+    h = run(code)
+    h.stub("slow", returns="S")
+    assert ([each.attempts for each in h.failed], status(h, "wf")) == ([1], "failed")
+    assert [each.key for each in h.instances.list(status="failed")] == ["k"]
+    h.failed.retry(h.failed[0])
+    h.stub("bad", returns="B"), h.failed.retry(h.failed[0])
+    assert (said(h), names(h)) == ([["A", "S", "B"]], ["a", "slow", "bad", "bad", "bad"])
+    assert len({each.id for each in h.tasks}) == 5
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_a_task_that_may_have_succeeded_needs_force_and_keeps_its_id(run, cleans_up):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("silent"), timeout=5, undo=task("unlock"))
+        finally:
+            if cleans_up:
+                await flow.sleep(1)
+
+    h = run(code)
+    h.advance(6)
+    with pytest.raises(InvalidArgument, match="the task may have succeeded"):
+        h.failed.retry(h.failed[0])
+    h.failed.retry(h.failed[0], force=True), h.stub("silent"), h.advance(5)
+    assert (names(h), len({each.id for each in h.tasks})) == (["silent"] * 2, 1)
+    assert (status(h, "wf"), h.failed) == ("completed", [])
+
+
+def test_a_late_success_puts_right_the_failure_that_its_time_out_caused(run):
+    async def code(flow, placed):
+        flow.publish(Said(what=await flow.call(task("slow"), timeout=5)))
+
+    h = run(code)
+    h.stub("slow", returns="S", after=9), h.advance(6)
+    assert status(h, "wf") == "failed"
+    h.advance(6)
+    assert (said(h), h.failed) == (["S"], [])
+
+
+@pytest.mark.parametrize("cold", [False, True])
+@pytest.mark.parametrize("source", ["call", "step", "code"])
+def test_a_retry_after_clean_up_needs_force_and_repeats_nothing_before_the_error(run, source, cold):
+    def work(ctx=None):
+        if broken:
+            raise ValueError("down")
+
+    async def code(flow, placed):
+        await flow.call(task("a"))
+        flow.publish(Said(what="before"))
+        try:
+            if source == "code":
+                work()
+            else:
+                await (flow.call(task("bad")) if source == "call" else flow.step(work))
+            flow.publish(Said(what="after"))
+        finally:
+            await flow.call(task("unlock"))
+            flow.publish(Said(what=(await flow.receive(Approved)).by))
+        await flow.sleep(at=flow.now + timedelta(seconds=5))
+
+    broken, h = [True], None
+    h = run(code)
+    h.send(Approved()), h.advance(600)
+    [entry] = h.failed
+    assert ("ValueError: down" in entry.error, status(h, "wf")) == (True, "failed")
+    for decide, words in ((h.failed.retry, "clean-up has run"), (h.failed.discard, "for ever")):
+        with pytest.raises(InvalidArgument, match=words):
+            decide(entry)
+    broken.clear(), h.stub("bad")
+    if cold:
+        records.cache.clear()
+    h.failed.retry(entry, force=True)
+    assert (said(h), status(h, "wf")) == (["before", "ann", "after", "ann"], "live")
+    records.cache.clear(), h.advance(5)
+    assert (names(h).count("a"), names(h).count("unlock"), status(h, "wf")) == (1, 2, "completed")
+
+
+def test_a_passing_error_inside_finally_is_retried_before_any_clean_up_commits(run):
+    def save(ctx):
+        if blips and blips.pop():
+            raise ConnectionError
+
+    async def code(flow, placed):
+        try:
+            await flow.step(save)
+        finally:
+            await flow.call(task("unlock"))
+
+    blips = [True] * 5
+    h = run(code)
+    assert names(h) == []
+    h.advance(600)
+    assert (names(h), status(h, "wf"), h.failed) == (["unlock"], "completed", [])
+
+
+def test_a_cancelled_sleep_that_escapes_begins_again(run):
+    async def code(flow, placed):
+        await flow.sleep(60)
+
+    h = run(code)
+    h.timeouts.cancel(h.timeouts[0]), h.failed.retry(h.failed[0]), h.advance(60)
+    assert (status(h, "wf"), h.failed) == ("completed", [])
+
+
+@pytest.mark.parametrize(
+    ("act", "after"), [("retry", "completed"), ("abort", "aborted"), ("discard", None)]
+)
+def test_a_workflow_that_fails_in_its_first_turn_shows_as_failed(run, act, after):
+    async def code(flow, placed):
+        assert not broken
+        await flow.receive(Approved)
+
+    broken = [True]
+    h = run(code)
+    h.advance(600), h.send(Approved()), broken.clear()
+    assert status(h, "wf") == "failed"
+    h.instances.abort("wf", "k") if act == "abort" else getattr(h.failed, act)(h.failed[0])
+    assert getattr(h.instances.get("wf", "k"), "status", None) == after
+    assert [each.type for each in h.failed] == ["Approved"] * (act == "abort")
+
+
+def test_discarding_the_message_that_broke_it_lets_it_take_the_next(run):
+    async def code(flow, placed):
+        flow.publish(Said(what=int((await flow.receive(Approved)).by)))
+
+    h = run(code)
+    h.send(Approved(by="x")), h.send(Approved(by="7")), h.advance(600)
+    assert (said(h), status(h, "wf")) == ([], "failed")
+    h.failed.discard(h.failed[0])
+    assert (said(h), status(h, "wf")) == ([7], "completed")
