@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from datetime import timedelta
 
 from celery import signature
@@ -113,3 +114,74 @@ def test_check_names_the_instances_that_new_code_does_not_match(shop, shared_dat
     assert (level, message.startswith('lending "L1"')) == ("error", True)
     assert " at tests/operations/test_lookups_and_workflows.py:" in message
     assert orders.steps_run == []
+
+
+@contextmanager
+def desk_with(shared_database, *code, **settings):
+    """An endpoint that has only these workflows, and spends no time on retries."""
+    quick = {"sagas_retry_delays": [], "sagas_immediate_retries": 0, **settings}
+    with open_desk(shared_database, "tests.operations.renamed", **quick) as desk:
+        desk.sagas.register(*code)
+        yield desk
+
+
+@workflow(key="loan", receives=[Approved])
+async def careful(flow: Flow, applied: Applied):
+    try:
+        await flow.call(signature("score"))
+    finally:
+        if applied.loan == "tidy":
+            flow.enqueue(signature("unlock"))
+
+
+def test_failed_workflows_are_retried_in_bulk_apart_from_those_that_need_force(shared_database):
+    with desk_with(shared_database, careful) as desk:
+        desk.handle(*(Applied(loan=each) for each in ("L1", "L2", "tidy")), Approved(loan="tidy"))
+        for call in desk.sagas.calls.list(saga=careful):
+            desk.sagas.calls.fail(call)
+        desk.work()
+        assert len(desk.json("list", "--status", "failed")) == 3
+        assert "untaken" in [e["status"] for e in desk.json("show", "careful", "tidy")["messages"]]
+        assert {level for level, _ in findings(desk, "workflows")} == {"ok"}
+
+        desk.run("failed", "retry", "--all", "--yes")
+        [entry] = desk.sagas.failed.list()
+        assert [each["key"] for each in desk.json("list", "--status", "failed")] == ["tidy"]
+        assert "clean-up has run" in desk.run("failed", "retry", entry.id, code=2).stderr
+        client = create_console(desk.sagas, auth=False).test_client()
+        assert "Retry anyway" in client.get(f"/failed/{entry.id}").text
+        assert "has failed" in client.get("/sagas/find?saga=careful&key=tidy").text
+        assert client.post(f"/api/failed/{entry.id}/retry", json={}).status_code == 422
+
+        desk.run("failed", "retry", entry.id, "--force"), desk.work()
+        assert [each.status for each in desk.sagas.calls.list(saga=careful)] == ["queued"] * 3
+        assert "was retried" in desk.run("show", "careful", "tidy").stdout
+
+
+def test_the_command_line_aborts_a_start_that_no_worker_has_reached(shared_database):
+    with desk_with(shared_database, careful) as desk:
+        desk.sagas.send(Applied(loan="L1"))
+        desk.run("abort", "careful", "L1"), desk.run("abort", "careful", "L2", code=1), desk.work()
+        assert desk.sagas.instances.get(careful, "L1").status == "aborted"
+        assert desk.sagas.calls.list() == []
+
+
+def test_check_counts_the_instances_on_each_version_and_old_branch(shared_database):
+    def version(number, is_edited):
+        async def code(flow: Flow, applied: Applied):
+            if is_edited and flow.changed("tax"):
+                await flow.sleep(60)
+            await flow.receive(Approved)
+
+        return workflow(key="loan", receives=[Approved], name="loans", version=number)(code)
+
+    with desk_with(shared_database, version(1, False)) as before:
+        before.handle(Applied(loan="L1"), Applied(loan="L2"))
+        code = version(1, True), version(2, True)
+        with desk_with(shared_database, *code, sagas_endpoint=before.site.endpoint) as after:
+            after.handle(Applied(loan="L3"))
+            assert [message for _, message in findings(after, "workflows")][1:] == [
+                "Live instances of loans on version 1: 2.",
+                "Live instances of loans on version 2: 1.",
+                'Live instances of loans on the old branch of "tax": 2.',
+            ]

@@ -104,6 +104,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
             "Failed": views.when(message.failed_at),
             "Attempts": message.attempts,
             "Warning": message.dropped_by and f"{message.dropped_by} has ended, and would drop it.",
+            "Needs --force": message.needs_force,
         }
     )
     if message.headers:
@@ -117,12 +118,18 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
 
 @failed.command()
 @click.option("--body", metavar="JSON", help="Retry with this body, or @FILE that holds it.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Retry a workflow though its clean-up has run, or its task may have succeeded.",
+)
 @_change
-def retry(id: str | None, body: str | None, **given: Any) -> None:
+def retry(id: str | None, body: str | None, force: bool, **given: Any) -> None:
     """Retry one message, or all that match the filters."""
-    if id is None and body is not None:
-        raise click.UsageError("--body changes one message. Give its ID.")
-    if _change_some("retry", id, inline_or_file(body), **given):
+    if id is None and (force or body is not None):
+        option = "--force retries" if force else "--body changes"
+        raise click.UsageError(f"{option} one message. Give its ID.")
+    if _change_some("retry", id, inline_or_file(body), force=force, **given):
         echo(f"Message {id} is ready. The next free worker handles it.")
 
 
@@ -139,6 +146,7 @@ def _change_some(
     id: str | None,
     body: str | None,
     *,
+    force: bool = False,
     entry: int | None,
     everything: bool,
     dry_run: bool,
@@ -156,13 +164,14 @@ def _change_some(
             options.warn(
                 f"All {len(shares)} entries with this id are meant. --entry picks one.", yes=yes
             )
+        decide = partial(operations.failed.decide, action, id, entry, body=body, force=force)
         try:
-            operations.failed.decide(action, id, entry, body=body, allow_ended=False)
+            decide(allow_ended=False)
         except ChangeRejected as rejection:
             if rejection.reason != "SagaEnded":
                 raise NotFound(rejection.detail) from None
             options.warn(rejection.detail, yes=yes)
-            operations.failed.decide(action, id, entry, body=body)
+            decide()
         return True
     if entry is not None:
         raise click.UsageError("--entry is about one message. Give its ID.")

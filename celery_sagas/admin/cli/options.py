@@ -96,7 +96,7 @@ saga_filters = together(
     click.option(
         "--status",
         type=click.Choice(get_args(SagaStatus), case_sensitive=False),
-        help="Live includes paused and aborting, and completed every ending. "
+        help="Live includes failed, paused and aborting, and completed every ending. "
         "Waiting: messages are held for it, and it has not started.",
     ),
     click.option(

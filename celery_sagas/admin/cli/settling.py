@@ -13,7 +13,7 @@ from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import run_bulk
 from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import SagaFilter
+from celery_sagas.admin.operations import NotFound, SagaFilter
 from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
 
@@ -107,7 +107,13 @@ def _settle(
     options.id_or_filter(
         first, filtered=where != SagaFilter(), everything=everything, dry_run=dry_run
     )
-    saga = None if first is None else named_saga(operations, first, key)
+    try:
+        saga = None if first is None else named_saga(operations, first, key)
+    except NotFound:
+        if not (first and key and operations.sagas.stop_start(first, key, action, reason)):
+            raise
+        echo(f"{first} {key} had not started yet, and now never will.")
+        return
     saga_type = saga.type if saga else where.saga
     fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
     change = SagaChange(action, shift_timeouts, fields, state)

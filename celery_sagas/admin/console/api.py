@@ -305,6 +305,7 @@ def retry(id: str, body: Retry) -> None:
         body=json_text(body.body),
         failed_at=body.expected_failed_at,
         allow_ended=body.allow_ended,
+        force=body.force,
     )
 
 

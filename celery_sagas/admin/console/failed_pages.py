@@ -23,6 +23,7 @@ class _Form(Decision):
     action: Literal["retry", "discard"]
     # The page said that the saga has ended.
     warned: bool = False
+    force: bool = False
 
 
 @failed.get("", endpoint="index")
@@ -67,6 +68,7 @@ def _decide(id: str, form: _Form) -> None:
         body=body if form.action == "retry" else None,
         failed_at=form.expected_failed_at,
         allow_ended=form.warned,
+        force=form.force,
     )
 
 

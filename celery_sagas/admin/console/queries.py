@@ -161,6 +161,7 @@ class Decision(Entry):
 class Retry(Decision):
     body: str | dict[str, Any] | None = Field(None, description="To replace the message's own.")
     allow_ended: bool = Field(True, description="False gives 409 if an ended saga would drop it.")
+    force: bool = Field(False, description="Retry a workflow although its entry has `needs_force`.")
 
 
 class FailedChange(FailedQuery, Many):

@@ -141,6 +141,7 @@ class StoredMessage(Output):
     lookup: str | None = Field(description="It is for any saga whose field of this name has `key`.")
     call_id: str | None
     timeout_id: str | None
+    needs_force: Text | None = Field(description="Why a retry needs `force`. Null in lists.")
 
 
 class Saga(Output):

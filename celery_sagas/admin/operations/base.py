@@ -66,7 +66,8 @@ class Group(Once):
             status = "kept"
         owner = next(iter(row.sagas), None)
         saga_type, lookup = type_and_lookup(owner.saga_type) if owner else (row.saga_type, None)
-        early = saga_type if row.kind == "share" and not (lookup or "kept" in row.meta) else None
+        is_early = row.kind == "share" and (row.held or "sagas_early_wait" in (row.error or ""))
+        early = saga_type if is_early and not (lookup or "kept" in row.meta) else None
         return StoredMessage(
             id=row.message_id,
             type=row.type,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery_sagas.admin.operations.stranded import stranded, undeclared
 from celery_sagas.admin.operations.times import format_duration
-from celery_sagas.admin.operations.workflows import mismatches, workflows_of
+from celery_sagas.admin.operations.workflows import replay_all, workflows_of
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
@@ -92,7 +92,7 @@ def run_checks(sagas: Sagas) -> list[Finding]:
         if any(saga.lookups for saga in sagas._parts.registry.sagas):
             passes("lookups", _lookups(sagas), "Every live saga is indexed.")
         if workflows_of(sagas._parts.registry):
-            passes("workflows", _workflows(sagas), "Every live one replays on this code.")
+            findings.extend(Finding("workflows", *result) for result in _workflows(sagas))
     return findings
 
 
@@ -201,5 +201,5 @@ def _lookups(sagas: Sagas) -> _Results:
 
 def _workflows(sagas: Sagas) -> _Results:
     with sagas._parts.runtime.connect() as store:
-        problems = list(mismatches(store, sagas._parts.registry))
-    yield from (("error", problem) for problem in problems)
+        results = list(replay_all(store, sagas._parts.registry))
+    yield from results

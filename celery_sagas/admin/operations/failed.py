@@ -69,8 +69,11 @@ class FailedOperations(Group):
         with self._runtime.connect() as store:
             found = _found(store, id, entry)
             ended = fates.dropped_by(store, self._runtime.registry, found)
-        shown = map(self._shown, found)
-        return [replace(each, dropped_by=saga) for each, saga in zip(shown, ended, strict=True)]
+            risks = [fates.needs_force(store, row) for row in found]
+        return [
+            replace(self._shown(row), dropped_by=saga, needs_force=risk)
+            for row, saga, risk in zip(found, ended, risks, strict=True)
+        ]
 
     def decide(
         self,
@@ -81,6 +84,7 @@ class FailedOperations(Group):
         body: str | None = None,
         failed_at: datetime | None = None,
         allow_ended: bool = True,
+        force: bool = False,
     ) -> None:
         """`body` is edited JSON, which is validated first. `failed_at` is of the failure seen."""
 
@@ -93,7 +97,9 @@ class FailedOperations(Group):
                 retried = [rows.but(row, body=edited or row.body) for row in found]
                 for saga in filter(None, fates.dropped_by(store, self._runtime.registry, retried)):
                     raise ChangeRejected("SagaEnded", f"{saga} has ended, and would drop this.")
-            if not failed_list.decide(draft, store, found, action, edited, self._actor):
+            if not failed_list.decide(
+                draft, store, found, action, edited, self._actor, force=force
+            ):
                 raise ChangeRejected("VersionMismatch", "It has just been retried or discarded.")
 
         self._transact(None, work)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from celery_sagas.api.registry import Registry
 from celery_sagas.core.route import Received, route
 from celery_sagas.core.rows import Address, SagaRow, StoredMessage
+from celery_sagas.features import failures
 from celery_sagas.store.store import Store
 
 
@@ -18,6 +19,12 @@ def dropped_by(store: Store, registry: Registry, rows: Sequence[StoredMessage]) 
         for row, each in zip(rows, inputs, strict=True)
     )
     return [next(map(" ".join, each), None) for each in dropping]
+
+
+def needs_force(store: Store, row: StoredMessage) -> str | None:
+    """Why a retry of a failed workflow's entry may do harm."""
+    found = (failures.caused_by(saga, row) for saga in store.sagas.read(row.sagas))
+    return next(filter(None, map(failures.why_force, filter(None, found))), None)
 
 
 def starters(registry: Registry, saga_type: str) -> list[str]:

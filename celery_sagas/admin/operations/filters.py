@@ -8,7 +8,9 @@ from typing import Literal
 
 from celery_sagas.api.calls import CallStatus
 
-SagaStatus = Literal["live", "paused", "aborting", "waiting", "completed", "aborted", "terminated"]
+SagaStatus = Literal[
+    "live", "failed", "paused", "aborting", "waiting", "completed", "aborted", "terminated"
+]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class TimeoutFilter:
 @dataclass(frozen=True)
 class SagaFilter:
     status: SagaStatus | None = None
-    """Live includes paused and aborting. Completed includes aborted and terminated."""
+    """Live includes failed, paused and aborting. Completed includes aborted and terminated."""
     saga: str | None = None
     key: str | None = None
     where: tuple[str, ...] = ()

@@ -17,6 +17,9 @@ from celery_sagas.core.rows import Address
 T = TypeVar("T")
 
 _CONTROLS = {
+    reports.CLEAN_UP: "the start of its clean-up",
+    reports.HAND_ON: "the messages that it left",
+    reports.WORKFLOW_FAILED: "the workflow's error",
     reports.CHILD_STARTED: "the start of a child",
     reports.ABORT: "its parent's request to abort",
     reports.TIMEOUT_CANCELLED: "a cancelled sleep",
@@ -96,8 +99,8 @@ class SagaSummary:
     type: str
     key: str
     status: str
-    """live, paused, aborting or completed. Before it starts: waiting while messages are held for
-    it, and unstarted once they have given up."""
+    """live, failed, paused, aborting or completed. Before it starts: waiting while messages are
+    held for it, and unstarted once they have given up."""
     started_at: datetime | None
     updated_at: datetime | None
     ending: str | None = None
@@ -121,7 +124,7 @@ class StoredMessage:
     id: str
     type: str
     status: str
-    """ready, delayed, held, failed, or kept by a paused saga."""
+    """ready, delayed, held, failed, kept by a paused or failed saga, or untaken by a workflow."""
     stored_at: datetime
     failed_at: datetime | None
     attempts: int
@@ -146,6 +149,8 @@ class StoredMessage:
     """Set if it is for any saga whose field of this name holds `key`."""
     call_id: str | None = None
     timeout_id: str | None = None
+    needs_force: str | None = None
+    """Why a retry is refused unless it is forced. Set only by `failed.get` and `entries`."""
 
     @property
     def cause(self) -> str:

@@ -13,16 +13,17 @@ from celery_sagas.admin.operations.base import Group, event_of
 from celery_sagas.admin.operations.calls import CallOperations, awaited_by_abort
 from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import SagaFilter, TimeoutFilter
-from celery_sagas.admin.operations.passwords import masked_state
+from celery_sagas.admin.operations.passwords import masked_body, masked_state
 from celery_sagas.admin.operations.plain import as_text
-from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary
+from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary, StoredMessage
 from celery_sagas.admin.operations.timeouts import TimeoutOperations
 from celery_sagas.api.errors import NotIndexed, suggestion
 from celery_sagas.api.limits import escape
 from celery_sagas.api.lookups import text_of, why_not_declared
 from celery_sagas.core.journal import MOST_ENTRIES
-from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.core.rows import Address, MailRow, SagaRow
 from celery_sagas.features import lookups
+from celery_sagas.features.instance_list import status_of
 from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.messages import MessageSearch
@@ -101,6 +102,7 @@ class SagaOperations(Group):
             row = next(iter(store.sagas.read([ref])), None)
             workflow = workflows.place_of(store, row) if row else None
             messages = MessageSearch(store.sql).of_saga(ref, _SHOWN + 1)
+            mail = store.mail.oldest(ref, None, 0, _SHOWN + 1)
             events = HistorySearch(store.sql).page(history, None, _SHOWN + 1) if timeline else []
             called = calls.page(store, CallQuery(saga_id=saga.id)) if saga.id else Page([])
         timeouts, definition = (
@@ -108,19 +110,29 @@ class SagaOperations(Group):
             registry.saga(saga.type),
         )
         awaited = map(awaited_by_abort, called.items if saga.status == "aborting" else ())
+        waiting = [
+            *(self._stored_message(each, now) for each in messages),
+            *map(self._untaken, mail),
+        ]
         return SagaDetail(
             saga=saga,
             state=masked_state(as_text(row.state)) if row and row.state and not workflow else None,
             timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
-            messages=[self._stored_message(each, now) for each in messages[:_SHOWN]],
+            messages=waiting[:_SHOWN],
             timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
-            more_messages=len(messages) > _SHOWN,
+            more_messages=len(waiting) > _SHOWN,
             more_events=len(events) > _SHOWN,
             calls=called,
             waits_for=[*dict.fromkeys(filter(None, awaited))],
             workflow=workflow,
             journal=(definition and definition.journal) or self._runtime.settings.journal,
             trimmed=saga.version > MOST_ENTRIES,
+        )
+
+    def _untaken(self, row: MailRow) -> StoredMessage:
+        content = row.headers, masked_body(row.type, row.body), row.saga_type, row.key
+        return StoredMessage(
+            row.message_id, row.type, "untaken", row.ordered_at, None, 0, None, *content
         )
 
     def query(self, store: Store, where: SagaFilter) -> SagaQuery:
@@ -178,7 +190,7 @@ class SagaOperations(Group):
 
 def summary_of(row: SagaRow) -> SagaSummary:
     parent = row.meta.get("parent")
-    status = "paused" if row.status == "live" and row.paused_at else row.status
+    status = status_of(row) if row.status == "live" else row.status
     called_by = parent and {n: parent[n] for n in ("endpoint", "saga_type", "key", "saga_id")}
     rest = row.started_at, row.updated_at, row.ending, row.version, row.paused_at, called_by
     return SagaSummary(row.id, row.saga_type, row.key, status, *rest)

@@ -54,6 +54,7 @@ _APPLIES: dict[str, tuple[tuple[str, ...], str | None]] = {
 # In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
 # busy sagas need them most.
 _REVERSIBLE = ("pause", "resume")
+_STOP_A_START = ("abort", "terminate")
 _SELECTED_AT_ONCE = 1000
 
 
@@ -88,6 +89,10 @@ class Settling(SagaOperations):
         if saga.lookup:
             detail = f"No live {saga.type} has the {saga.lookup} {saga.key!r}. Give a saga's key."
             raise ChangeRejected("SagaNotLive", detail)
+        if saga.id is None and (
+            stopped := self.stop_start(saga.type, saga.key, change.action, reason)
+        ):
+            return stopped
         if saga.id is None and change.action != "erase":
             raise ChangeRejected("SagaNotLive", f"{saga.type} {saga.key!r} has not started.")
 
@@ -103,6 +108,17 @@ class Settling(SagaOperations):
 
         self._transact(None, work)
         return self.find(saga.type, saga.key)
+
+    def stop_start(
+        self, saga: str, key: str, action: Action, reason: str | None = None
+    ) -> SagaSummary | None:
+        """Abort or terminate one whose start waits for a worker. None if there is no such start."""
+        if action in _STOP_A_START:
+            with suppress(NotFound):
+                stop, names = getattr(InstanceList(self._runtime), action), self._names.sagas(saga)
+                stopped = stop((names or [saga])[0], key, actor=self._actor, reason=reason)
+                return self.find(stopped.id)
+        return None
 
     def editable(self, saga: SagaSummary) -> str:
         """The state that an edit starts from."""
@@ -240,7 +256,7 @@ class _LockedSaga(InstanceList):
 
 
 def _revision(row: SagaRow) -> str:
-    """Unlike its version, a worker of any release changes this when it saves the saga."""
+    """Unlike its version, this stays the same when the journal notes a failed attempt."""
     return f"{row.status} {row.updated_at and row.updated_at.isoformat()}"
 
 

@@ -36,7 +36,7 @@ def stranded(store: Store, registry: Registry) -> Iterator[str]:
             yield f"{owner} has no handler for {name} timeouts: {count:,} pending. {_alias(name)}"
         else:
             yield from _unreadable_payloads(store, saga, owner, name)
-    for name, count in census.message_types():
+    for name, count in (*census.message_types(), *store.mail.types()):
         if registry.message_class(name) is None:
             yield f"Nothing handles {name} messages: {count:,} waiting. {_alias(name)}"
 

@@ -1,8 +1,9 @@
 """Reading workflows' records: where one is, and which no longer match the code."""
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from celery_sagas.admin.operations.passwords import masked
 from celery_sagas.admin.operations.results import FlowPlace, FlowStep
@@ -10,8 +11,10 @@ from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import WorkflowState, record_in
+from celery_sagas.core import reports
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.features.endings import runs_code
 from celery_sagas.programs import kept
 from celery_sagas.programs.entries import described
 from celery_sagas.programs.machine import Turn
@@ -21,6 +24,11 @@ from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
 
 _STEPS_SHOWN, _NAMED, _PAGE = 50, 20, 200
+_INPUTS = {
+    "aborted": "was aborted, and began to clean up",
+    "again": "was retried",
+    "rejected": "rejected a message that had come early",
+}
 
 
 def place_of(store: Store, row: SagaRow) -> FlowPlace | None:
@@ -32,29 +40,32 @@ def place_of(store: Store, row: SagaRow) -> FlowPlace | None:
         turns = [turn_in(line) for line in lines_of(store, row.id, state, first)]
     except IndexError:  # It ended or restarted a moment ago, and its pages went.
         turns = []
-    names = {e[2]: e[:2] for turn in turns for e in turn["did"] if e[0] in ("sleep", "receive")}
+    timed = (e for turn in turns for e in turn["did"] if e[0] in ("sleep", "receive"))
+    names = {each[2]: each[:2] for each in timed if isinstance(each[2], str)}
     steps = [step for turn in turns for step in _steps(turn, names)]
-    waits = state.flow_waits if row.status == "live" else []
+    waits = state.flow_waits if runs_code(row, row.id) else []
     return FlowPlace(steps[-_STEPS_SHOWN:], bool(first or steps[_STEPS_SHOWN:]), waits)
 
 
 def _steps(turn: Turn, names: dict[str, list[Any]]) -> Iterator[FlowStep]:
     at, (kind, *given) = datetime.fromisoformat(turn["at"]), turn["in"]
-    if kind in ("start", "message"):
+    if kind in _INPUTS:
+        yield FlowStep(at, _INPUTS[kind])
+    elif kind in ("start", "message"):
         yield FlowStep(at, f"{'started by' if kind == 'start' else 'received'} {given[0][0]}")
     elif kind == "outcome":
         outcome = codec.parse("The outcome", kept.body(given[2]))
         error = masked(str(outcome.get("error", ""))).partition("\n")[0][:200]
         how = "succeeded" if given[1] else f"failed: {error}"
         yield FlowStep(at, f'call "{outcome.get("task")}" {how}', not given[1])
-    elif kind == "rejected":
-        yield FlowStep(at, "rejected a message that had come early")
-    else:
+    elif kind != "moved":
         wait = names.get(given[0], ["a wait", None])
         ended = "timed out" if wait[0] == "receive" else "ended"
         yield FlowStep(at, f"{described(wait)} {ended if kind == 'due' else 'was cancelled'}")
     for entry in turn["did"]:
-        if entry[0] == "step":
+        if entry[0] == "receive" and isinstance(entry[2], list):
+            yield FlowStep(at, f"received {entry[2][0]}")
+        elif entry[0] == "step":
             raised = isinstance(entry[2], dict) and entry[2]["name"]
             how = f"raised {raised}" if raised else "ran"
             yield FlowStep(at, f"{described(entry)} {how}", bool(raised))
@@ -64,43 +75,84 @@ def workflows_of(registry: Registry) -> list[SagaDefinition]:
     return [saga for saga in registry.sagas if issubclass(saga.cls, WorkflowState)]
 
 
-def mismatches(store: Store, registry: Registry) -> Iterator[str]:
-    """Replays every live instance. A replay runs no step, and calls and sends nothing."""
+def replay_all(store: Store, registry: Registry) -> Iterator[tuple[Literal["ok", "error"], str]]:
+    """The instances that this code cannot replay, and how many still need each piece of old code.
+
+    A replay runs no step, and calls and sends nothing.
+    """
+    failures, counts = 0, []
     for saga in workflows_of(registry):
-        count = 0
+        count, versions, old = 0, Counter[int](), Counter[str]()
         for row in _live(store, saga):
-            if (problem := _replay(store, registry, saga, row)) is None:
+            if (problem := _replay(store, registry, saga, row, versions, old)) is None:
                 continue
             # One that moved on while it was read may have shown half of two records.
             if store.sagas.read([Address(row.saga_type, row.key)]) != [row]:
                 continue
             if (count := count + 1) <= _NAMED:
-                yield f'{saga.name} "{row.key}" could not go on. {problem}'
+                yield "error", f'{saga.name} "{row.key}" could not go on. {problem}'
         if count > _NAMED:
-            yield f"{count - _NAMED:,} more instances of {saga.name} could not go on either."
+            yield (
+                "error",
+                f"{count - _NAMED:,} more instances of {saga.name} could not go on either.",
+            )
+        failures += count
+        counts += _counts(saga, versions, old)
+    if not failures:
+        yield "ok", "Every live one replays on this code."
+    yield from (("ok", each) for each in counts)
+
+
+def _counts(saga: SagaDefinition, versions: Counter[int], old: Counter[str]) -> Iterator[str]:
+    assert issubclass(saga.cls, WorkflowState)
+    known = sorted({*saga.cls.__workflows__, *versions})
+    for number in known if known != [1] else ():
+        yield f"Live instances of {saga.name} on version {number}: {versions[number]:,}."
+    for name, count in sorted(old.items()):
+        yield f'Live instances of {saga.name} on the old branch of "{name}": {count:,}.'
 
 
 def _live(store: Store, saga: SagaDefinition) -> Iterator[SagaRow]:
-    after = None
-    while page := SagaSearch(store.sql).page(SagaQuery(["live"], saga.names), after, _PAGE):
+    """Those whose code is still to run, and that have got past their first turn."""
+    after, query = None, SagaQuery(["live", "aborting"], saga.names)
+    while page := SagaSearch(store.sql).page(query, after, _PAGE):
         rows = store.sagas.read([Address(row.saga_type, row.key) for row in page])
-        yield from sorted((row for row in rows if row.status == "live"), key=lambda row: row.key)
+        running = (row for row in rows if row.status == "live" or "clean_up" in row.meta)
+        yield from sorted((row for row in running if row.state), key=lambda row: row.key)
         after = page[-1].key, page[-1].saga_type
 
 
-def _replay(store: Store, registry: Registry, saga: SagaDefinition, row: SagaRow) -> str | None:
+def _replay(
+    store: Store,
+    registry: Registry,
+    saga: SagaDefinition,
+    row: SagaRow,
+    versions: Counter[int],
+    old: Counter[str],
+) -> str | None:
     try:
         state = saga.load(row.state or b"", row.state_version)
         assert isinstance(state, WorkflowState)
         if not state.flow_turns:
             raise kept.no_record(saga.name, row.key)
-        suspended = Suspended(registry, row.id, state)
+        versions[state.flow_version] += 1
+        suspended, lines = Suspended(registry, row.id, state), lines_of(store, row.id, state, 0)
         try:
-            suspended.replay(lines_of(store, row.id, state, 0))
+            # A retry forgets the turns from an error on, so mended code may differ there.
+            suspended.replay(lines[: _turns_kept(store, row)])
         finally:
             suspended.machine.close()
+        # One that has taken the old branch needs it for each replay, whatever it has done since.
+        changes = suspended.machine.changes
+        old.update({name: name in changes.declined for name in changes.answers})
     except Exception as error:  # It is the user's code.
         if fault_of(error):
             raise
         return masked(summary(error))
     return None
+
+
+def _turns_kept(store: Store, row: SagaRow) -> int | None:
+    entries = store.failed.with_ids([row.meta["failure"]["entry"]]) if row.failed_at else ()
+    bodies = (codec.parse(e.type, e.body) for e in entries if e.type == reports.WORKFLOW_FAILED)
+    return next((each["cut"][0] for each in bodies), None)

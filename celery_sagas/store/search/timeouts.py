@@ -19,7 +19,15 @@ PENDING = ("waiting", "staged")
 FAILED = ("failed",)
 
 _t, _h = timeouts.c, history.c
-IS_PAUSED = _t.saga_id.in_(sa.select(sagas.c.id).where(sagas.c.paused_at.is_not(None)))
+# Its saga keeps it waiting: it is paused, or is a workflow that has failed.
+IS_PAUSED = _t.saga_id.in_(
+    sa.union_all(
+        *(
+            sa.select(sagas.c.id).where(each.is_not(None))
+            for each in sagas.c["paused_at", "failed_at"]
+        )
+    )
+)
 
 
 @dataclass(frozen=True)
