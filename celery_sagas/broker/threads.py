@@ -14,6 +14,11 @@ PATIENCE = 10.0
 _PAUSE_AFTER_ERROR = 1.0
 
 
+def in_own_thread() -> bool:
+    """Whether one of our background threads is calling. All their names begin the same way."""
+    return threading.current_thread().name.startswith("sagas-")
+
+
 class _ForkGate:
     """Makes a fork wait for our threads, since a lock held then stays locked in the child."""
 

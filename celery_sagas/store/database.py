@@ -17,6 +17,7 @@ from celery_sagas.store import liveness
 from celery_sagas.store.dialects import dialect_named
 from celery_sagas.store.dialects.base import Clock, Sql, schema_of
 from celery_sagas.store.engines import engine_for, shown
+from celery_sagas.store.faults import is_read_only
 from celery_sagas.store.sessions import callers, savepoints
 
 _T = TypeVar("_T")
@@ -54,17 +55,25 @@ class Database:
     @contextmanager
     def begin(self) -> Iterator[sa.Connection]:
         """A new transaction, committed when the block ends."""
-        with self._open(self._transactional) as connection, connection.begin():
-            self.dialect.begin(connection)
-            yield connection
+        try:
+            with self._open(self._transactional) as connection, connection.begin():
+                self.dialect.begin(connection)
+                yield connection
+        except Exception as error:
+            self._follow_failover(error)
+            raise
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
-        with self._open(self._single) as connection, connection.begin():
-            if self.owned:
-                self.dialect.skip_begin(connection)
-            yield connection
+        try:
+            with self._open(self._single) as connection, connection.begin():
+                if self.owned:
+                    self.dialect.skip_begin(connection)
+                yield connection
+        except Exception as error:
+            self._follow_failover(error)
+            raise
 
     def sql(self, connection: sa.Connection, endpoint: str, clock: Clock | None, own: bool) -> Sql:
         """A caller may translate schemas for tables of its own, but ours stay where they are."""
@@ -77,18 +86,22 @@ class Database:
         """Around a Celery task of ours, whose connection should be there for the next one."""
         return nullcontext()
 
+    def outside_pool(self) -> AbstractContextManager[None]:
+        """Connect directly inside the block, where a pool would hide why connecting fails."""
+        return nullcontext()
+
     def is_nested(self) -> bool:
         """Whether ``begin`` would give a savepoint in a transaction that is already open."""
         return False
 
     @contextmanager
     def watching(
-        self, connection: sa.Connection, begun: Callable[[], None], ran: Callable[[str], None]
+        self, connection: sa.Connection, begun: Callable[[str], None], ran: Callable[[str], None]
     ) -> Iterator[None]:
         """Tell of each statement that a handler runs in our transaction, before and after."""
 
-        def before(*_: object) -> None:
-            begun()
+        def before(_: sa.Connection, cursor: object, statement: str, *rest: object) -> None:
+            begun(statement)
 
         sa.event.listen(connection, "before_cursor_execute", before)
         after = savepoints.watch(connection, ran)
@@ -119,7 +132,12 @@ class Database:
         if connection.engine.pool not in self._accepted:
             self._check_same(connection)
             self._accepted.add(connection.engine.pool)
-        yield connection
+        try:
+            yield connection
+        except Exception as error:
+            if connection.engine.pool is self.engine.pool:
+                self._follow_failover(error)
+            raise
 
     def after_commit(self, session: object, callback: Callable[[], None]) -> None:
         callers.after_commit(session, self._aside(callers.connection_of(session), callback))
@@ -154,6 +172,14 @@ class Database:
         self._threads.pop(os.getpid(), None)
         if self.owned:
             self.engine.dispose()
+
+    def _follow_failover(self, error: Exception) -> None:
+        """Replace the connections if one was read-only, since new ones may lead to a primary."""
+        if is_read_only(error):
+            self._replace_connections()
+
+    def _replace_connections(self) -> None:
+        self.engine.dispose()
 
     def _open(self, level: str) -> sa.Connection:
         engine = self.engine

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery_sagas.api.errors import SagasError, Unrecoverable
-from celery_sagas.core.decide import on_direct_effect
+from celery_sagas.core.decide import RunAlone, on_direct_effect
 from celery_sagas.core.draft import Draft
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
@@ -65,8 +65,13 @@ class Guard:
             else:
                 draft.undo(length)
 
-        def begun() -> None:
+        def begun(statement: str) -> None:
             check_sql_is_allowed()
+            if self._sql.would_escape(statement):
+                raise TransactionEnded
+            if self._floor and self._sql.may_commit(statement):
+                # It would commit the writes of the batch's earlier messages too.
+                raise RunAlone
             self._unfinished += 1
 
         def ran(statement: str) -> None:
@@ -118,7 +123,7 @@ class Guard:
             return error
         refused = any(map(self._sql.is_refusal, causes(error)))
         is_up = fault_of(error) is None and not self._connection.invalidated
-        if refused or (is_up and self._was_left()):
+        if refused or (is_up and (self._was_left() or self._has_ended())):
             ended = TransactionEnded()
             ended.__cause__ = error
             return ended
@@ -146,6 +151,11 @@ class Guard:
             self._violation, self._has_written = self._sql.deferred_violation(), False
             self._unfinished -= 1
         return self._violation
+
+    def _has_ended(self) -> bool:
+        with suppress(Exception):
+            return self._sql.has_ended()
+        return False
 
     def _was_left(self) -> bool:
         """As far as can be told without asking the driver."""

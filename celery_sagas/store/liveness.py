@@ -4,8 +4,10 @@ Trying again afterwards would not do: a statement that commits by itself may hav
 """
 
 import select
+import socket
 import time
 from collections.abc import MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -33,6 +35,19 @@ def is_doubtful(driver: Any, notes: MutableMapping[str, Any]) -> bool:
     return now - last > _TRUSTED_SECONDS or _has_spoken(driver)
 
 
+def hang_up(driver: Any) -> None:
+    """Shut the connection's socket, which wakes a thread that is waiting on it."""
+    # It may be closed already.
+    with suppress(Exception), socket.socket(fileno=socket.dup(_descriptor(driver))) as copy:
+        copy.shutdown(socket.SHUT_RDWR)
+
+
+def _descriptor(driver: Any) -> int:
+    # pg8000 and PyMySQL give their sockets no public name.
+    holder = getattr(driver, "_usock", None) or getattr(driver, "_sock", None) or driver
+    return int(holder.fileno())
+
+
 def _tested(connection: sa.Connection) -> sa.Connection:
     try:
         if is_doubtful(connection.connection.dbapi_connection, connection.info):
@@ -46,13 +61,12 @@ def _tested(connection: sa.Connection) -> sa.Connection:
 
 def _has_spoken(driver: Any) -> bool:
     """A server that shuts down or ends a session makes its socket readable."""
-    # pg8000 and PyMySQL give their sockets no public name.
-    socket = getattr(driver, "_usock", None) or getattr(driver, "_sock", None) or driver
     try:
+        descriptor = _descriptor(driver)
         if not hasattr(select, "poll"):  # Windows
-            return bool(select.select([socket], [], [], 0)[0])
+            return bool(select.select([descriptor], [], [], 0)[0])
         waiting = select.poll()
-        waiting.register(socket, select.POLLIN)
+        waiting.register(descriptor, select.POLLIN)
         return bool(waiting.poll(0))
     except Exception:
         # It is closed, or the driver does not show it.

@@ -65,8 +65,9 @@ def _check_routes(runtime: Runtime) -> None:
 
 def _check_database(runtime: Runtime) -> None:
     try:
-        schema.check(runtime.database)
-        runtime.transact(partial(lookups.forget_undeclared, runtime))
+        with runtime.database.outside_pool():
+            schema.check(runtime.database)
+            runtime.transact(partial(lookups.forget_undeclared, runtime))
     except SagasError:
         raise
     except Exception as error:

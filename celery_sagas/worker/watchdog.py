@@ -105,7 +105,9 @@ class Watch:
                 raise OutOfTime(limit) from error
             if store and is_late(error) and store.sql.is_server:
                 # The server would go on with an interrupted statement, and keep its locks.
-                helper = threading.Thread(target=self._sever_aside, args=(run,), daemon=True)
+                helper = threading.Thread(
+                    target=self._sever_aside, args=(run,), name="sagas-sever", daemon=True
+                )
                 helper.start()
                 helper.join(PATIENCE)
             raise
@@ -120,10 +122,16 @@ class Watch:
         self._runtime.database.release()
 
     def _sever(self, run: _Run) -> None:
-        if run.store and run.since:
-            with self._runtime.connect() as store:
-                store.sql.sever(run.store.session_id, run.since)
-            run.store = None
+        """End the run's transaction on the server or, failing that, break its connection."""
+        if not ((stuck := run.store) and run.since):
+            return
+        run.store, ended = None, False
+        try:
+            with self._runtime.transaction() as store:
+                ended = store.sql.sever(stuck.sql, stuck.session_id, run.since)
+        finally:
+            if not ended:
+                stuck.sql.hang_up()
 
     def _end(self) -> None:
         runner = self._runner
@@ -186,14 +194,16 @@ class Watch:
 
     def _tell_database(self, run: _Run, age: float, stack: str) -> None:
         row, stack = run.row, stack.encode("ascii", "backslashreplace").decode()
-        with self._runtime.connect() as store:
-            now, worker = store.now(), f"{socket.gethostname()}:{os.getpid()}"
-            times = now - timedelta(seconds=age), now + _REPORT_LIFE
-            names = row.seq, self._token, row.message_id, row.type, worker
-            self._reported.add(row.seq)
-            store.slow.report(SlowRow(*names, stack, *times))
-        if run.expired:
-            self._sever(run)
+        try:
+            with self._runtime.connect() as store:
+                now, worker = store.now(), f"{socket.gethostname()}:{os.getpid()}"
+                times = now - timedelta(seconds=age), now + _REPORT_LIFE
+                names = row.seq, self._token, row.message_id, row.type, worker
+                self._reported.add(row.seq)
+                store.slow.report(SlowRow(*names, stack, *times))
+        finally:
+            if run.expired:
+                self._sever(run)
         if age >= run.limit + max(run.limit, _LEAST_PATIENCE):
             problem = f"{OutOfTime(run.limit)} It could not be interrupted, and is at:\n\n{stack}"
             self._give_up(row, problem)

@@ -1,28 +1,11 @@
-import json
 import textwrap
 
 import pytest
-import sqlalchemy as sa
-from celery import Celery
 
-from celery_sagas import Message, Sagas
-from tests.contrib.processes import ROOT, python
-from tests.support.brokers import isolated_settings
+from tests.contrib.depot import PROJECT, NoteSession, environment
+from tests.contrib.processes import python
 
-PROJECT = "tests.contrib.django_project"
 DRIVERS = ["sqlite", "postgresql+psycopg", "postgresql+psycopg2", "mysql"]
-
-
-class NoteSession(Message):
-    number: int
-
-
-def environment(url, **settings):
-    return {
-        "DJANGO_SETTINGS_MODULE": f"{PROJECT}.settings",
-        "DEPOT_DATABASE": url,
-        "DEPOT_SETTINGS": json.dumps(settings),
-    }
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -161,20 +144,11 @@ def test_migrate_check_and_plan_know_when_the_saga_tables_are_due(sqlite_url):
     [("postgresql", "prefork"), ("postgresql", "gevent"), ("mysql", "threads")],
 )
 def test_a_worker_keeps_its_connection_from_one_lone_message_to_the_next(
-    database, pool, new_database, any_broker_url, new_endpoint, saga_worker, saga_wait
+    database, pool, new_database, depot, saga_wait
 ):
-    url = new_database(database)
-    celery = isolated_settings(any_broker_url, new_endpoint(any_broker_url))
-    settings = {f"CELERY_{name.upper()}": value for name, value in celery.items()}
-    env = environment(url, **settings)
-    python("-m", "django", "migrate", "--run-syncdb", "--skip-checks", env=env)
-    worker = saga_worker(PROJECT, env=env, pool=pool, concurrency=1, cwd=ROOT)
-    app = Celery(set_as_current=False, changes={**celery, "sagas_database_url": url})
-    sender, engine = Sagas(app), sa.create_engine(url, poolclass=sa.NullPool)
-
-    def sql(query):
-        with engine.connect() as connection:
-            return connection.exec_driver_sql(query).scalars().all()
+    site = depot(new_database(database))
+    worker = site.worker(pool=pool, concurrency=1)
+    app, sender, sql = site.app, site.sagas, site.sql
 
     def session_of_a_handler():
         before = sql("SELECT text FROM depot_entry")
@@ -197,5 +171,3 @@ def test_a_worker_keeps_its_connection_from_one_lone_message_to_the_next(
     assert session_of_a_handler() != kept
     assert worker.stop() == 0
     assert "Traceback" not in worker.logs()
-    sender.close()
-    app.close()

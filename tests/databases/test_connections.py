@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from celery_sagas.store import liveness
 from celery_sagas.store.faults import fault_of
@@ -84,6 +85,41 @@ def test_a_server_that_is_down_is_an_outage_and_is_used_again_when_it_is_back(ur
         assert fault_of(raised.value) == "outage"
         e.send(Open())
         assert len(e.rows("messages")) == 2
+
+
+def test_the_tests_account_is_no_administrator(url, endpoint):
+    e = endpoint(url)
+    secrets = "pg_authid" if e.engine.name == "postgresql" else "mysql.user"
+    with pytest.raises(sa.exc.DBAPIError, match="denied"):
+        e.sql(f"SELECT count(*) FROM {secrets}")
+
+
+def in_a_session(e):
+    with Session(e.engine) as session, session.begin():
+        e.send(Open(), session=session)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [USES["send"], USES["send with an id"], in_a_session, lambda e: e.sagas._parts.loop.step()],
+    ids=["send", "send with an id", "send in a session", "a worker's claim"],
+)
+@pytest.mark.parametrize("source", [str, sa.create_engine], ids=["our engine", "the app's"])
+def test_one_refused_write_replaces_every_read_only_connection(url, endpoint, source, use):
+    def as_on_a_standby(driver, _):
+        whose = "CHARACTERISTICS AS" if e.engine.name == "postgresql" else ""
+        driver.cursor().execute(f"SET SESSION {whose} TRANSACTION READ ONLY")
+        driver.commit()
+
+    e = endpoint(source(url), diary())
+    sa.event.listen(e.engine, "connect", as_on_a_standby)
+    fill_pool(e.engine)
+    sa.event.remove(e.engine, "connect", as_on_a_standby)
+    with pytest.raises(sa.exc.DBAPIError) as raised:
+        use(e)
+    assert fault_of(raised.value) == "outage"
+    e.run(Open(key="after"), *[Note(key="after")] * 4)
+    assert len(e.state(diary(), "after").seen) == 5
 
 
 def test_a_connection_lost_in_a_handler_spends_no_attempt(url, endpoint):

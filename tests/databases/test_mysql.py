@@ -5,9 +5,10 @@ import sqlalchemy as sa
 
 from celery_sagas import Message
 from celery_sagas.store.dialects.mysql import MySql
+from celery_sagas.store.faults import fault_of, is_read_only
 from celery_sagas.testing import Harness
 from tests.engine.parts import Open, diary
-from tests.support.servers import unique_name
+from tests.support.servers import ordinary_account, server_url
 
 pytestmark = pytest.mark.parametrize("url", ["mysql"], indirect=True)
 
@@ -50,7 +51,9 @@ def test_a_batch_that_is_larger_than_a_packet_is_split(url, endpoint):
 
 
 def test_the_migration_lock_has_the_name_that_the_release_gives_it(url):
-    engine = sa.create_engine(sa.make_url(url).set(database="mysql"), poolclass=sa.NullPool)
+    engine = sa.create_engine(
+        sa.make_url(server_url("mysql")).set(database="mysql"), poolclass=sa.NullPool
+    )
     # What MD5('mysql') gives, on servers that have it.
     used = "SELECT IS_USED_LOCK('celery_sagas.81c3b080dad537de7e10e0987a4bf52e') = connection_id()"
     with engine.connect() as connection, MySql.migrating(connection):
@@ -59,24 +62,17 @@ def test_the_migration_lock_has_the_name_that_the_release_gives_it(url):
 
 def test_an_accounts_first_sign_in_works_with_the_servers_default_method(url, endpoint):
     """Without TLS, MySQL asks for RSA this once, for which PyMySQL needs its extra."""
-    admin, name = endpoint(url), unique_name()
-    [host] = admin.sql("SELECT substring_index(user(), '@', -1)")
-    admin.sql(f"CREATE USER {name}@'{host}' IDENTIFIED BY 'p@ss'")
-    try:
-        admin.sql(f"GRANT ALL ON {admin.engine.url.database}.* TO {name}@'{host}'")
-        theirs = admin.engine.url.set(username=name, password="p@ss")
-        e = endpoint(theirs.render_as_string(hide_password=False))
+    with ordinary_account("mysql") as account:
+        e = endpoint(account.set(database=sa.make_url(url).database).render_as_string(False))
         e.send(Open())
         assert len(e.rows("messages")) == 1
-    finally:
-        admin.sql(f"DROP USER {name}@'{host}'")
 
 
 def test_a_connection_goes_back_to_the_application_with_its_own_settings(url, endpoint):
     e = endpoint(sa.create_engine(url, pool_size=1, max_overflow=0), diary())
 
     def settings():
-        names = "'wait_timeout', 'innodb_lock_wait_timeout', 'xa_detach_on_prepare'"
+        names = "'wait_timeout', 'innodb_lock_wait_timeout'"
         with e.engine.connect() as connection:
             return connection.exec_driver_sql(
                 f"SHOW VARIABLES WHERE variable_name IN ({names})"
@@ -108,3 +104,21 @@ def test_a_handler_may_use_a_temporary_table(url, endpoint):
     e = endpoint(url, Diary)
     e.run(Open())
     assert e.state(Diary, "k").seen == ["open", "from scratch"]
+
+
+def test_no_user_variable_is_set_and_mysql_is_sent_no_xa(url, endpoint):
+    """The first pins a proxy's connection, and the second upsets a replica that has filters."""
+    e, statements = endpoint(url, diary()), []
+    sa.event.listen(e.engine, "before_cursor_execute", lambda *all_: statements.append(all_[2]))
+    e.run(Open(after=10))
+    assert [each for each in statements if each.startswith("SET") and "@" in each] == []
+    assert any(each.startswith("XA") for each in statements) == e.engine.dialect.is_mariadb
+
+
+@pytest.mark.parametrize(
+    ("number", "fault"), [(3101, "conflict"), *((n, "outage") for n in (1290, 1792, 1836, 1874))]
+)
+def test_the_errors_of_a_cluster_are_not_a_messages_fault(url, endpoint, number, fault):
+    with pytest.raises(sa.exc.DBAPIError) as raised:
+        endpoint(url).sql(f"SIGNAL SQLSTATE 'HY000' SET MYSQL_ERRNO = {number}")
+    assert (fault_of(raised.value), is_read_only(raised.value)) == (fault, fault == "outage")

@@ -5,15 +5,21 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
 
 import pytest
 import sqlalchemy as sa
 
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.times import UTC, duration
+from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.worker import watchdog
 from tests.engine.parts import Note
 from tests.support import wait_until
+from tests.support.driven import Driven
+from tests.support.servers import administrator, ordinary_account
 
 on_servers = pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
 
@@ -84,6 +90,66 @@ def test_it_is_stopped_in_a_pool_of_threads_too(endpoint, ledger, hang):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(settle, e).result()
     assert_only_it_failed(e, ledger)
+
+
+@pytest.mark.parametrize("url", ["postgresql", "psycopg2", "pg8000"], indirect=True)
+def test_a_session_that_has_set_a_role_is_ended_on_the_server(url):
+    owner = sa.make_url(url)
+    with ordinary_account("postgresql") as login:
+        with administrator("postgresql") as connection:
+            connection.exec_driver_sql(f"GRANT {owner.username} TO {login.username}")
+            connection.exec_driver_sql(f"ALTER ROLE {login.username} SET role = {owner.username}")
+        theirs = owner.set(username=login.username, password=login.password)
+        e = Driven(theirs.render_as_string(hide_password=False))
+        assert severs(e)
+        assert e.sql("SELECT current_user") == [owner.username]
+        e.sagas.close()
+
+
+def severs(e, began_earlier=timedelta()):
+    """Whether the server was made to end another connection's transaction."""
+    e.runtime.clock = None
+    with suppress(sa.exc.DBAPIError), e.runtime.transaction() as stuck:
+        with stuck.sql.bounded(1, 600):
+            [(now, session)] = stuck.sql.ask(sa.select(NOW, SESSION_ID))
+        with e.runtime.transaction() as store:
+            said = store.sql.sever(stuck.sql, session, now - began_earlier)
+        while said:
+            stuck.sql.execute(sa.text("SELECT 1"))
+        stuck.sql.execute(sa.text("SELECT 1"))
+        return False
+    return said
+
+
+@on_servers
+def test_a_session_whose_number_may_have_been_given_out_again_is_left_alone(endpoint):
+    assert not severs(endpoint(), began_earlier=timedelta(days=3650))
+    assert severs(endpoint())
+
+
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
+def test_behind_a_proxy_the_connection_is_broken_and_no_session_is_named(
+    endpoint, ledger, monkeypatch
+):
+    e, statements = hanging(endpoint, ledger, in_sql, handler_time_limit=0.5), []
+    driver = import_module(f"{e.engine.dialect.loaded_dbapi.__name__}.connections")
+    # A proxy greets the driver with a number of its own.
+    monkeypatch.setattr(driver.Connection, "thread_id", lambda _: 0)
+    sa.event.listen(e.engine, "before_cursor_execute", lambda *all_: statements.append(all_[2]))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(settle, e).result()
+    assert_only_it_failed(e, ledger)
+    assert not any("KILL" in each for each in statements)
+
+
+@on_servers
+def test_its_sql_is_stopped_when_no_second_connection_can_be_had(url, endpoint, ledger):
+    engine = sa.create_engine(url, pool_size=1, max_overflow=0, pool_timeout=0.1)
+    e = hanging(partial(Driven, engine), ledger, in_sql, handler_time_limit=0.5)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(settle, e).result()
+    assert_only_it_failed(e, ledger)
+    engine.dispose()
 
 
 def test_each_attempt_has_the_handlers_own_limit(endpoint, ledger):

@@ -10,12 +10,13 @@ from tests.stacks.installing import conda_programs
 
 
 class MySQL(servers.Database):
-    """Its account has a password, which MySQL by default checks by caching_sha2_password."""
+    """Its URL is an administrator's, from which the tests make ordinary accounts."""
 
     name = "mysql"
 
-    def __init__(self, version):
+    def __init__(self, version, *options):
         super().__init__()
+        self._options = options
         self._program = str(conda_programs(f"mysql-server={version}") / "mysqld")
         # Unlike PostgreSQL it can run as root, and no other account need be able to read .stacks/.
         self._account = None
@@ -33,7 +34,13 @@ class MySQL(servers.Database):
     def _command(self):
         address = [f"--bind-address={HOST}", f"--port={self.port}", "--socket=socket", "--mysqlx=0"]
         quick = ["--sync-binlog=0", "--innodb-flush-log-at-trx-commit=2"]
-        return [*self._start(), *address, *quick, f"--init-file={self.folder}/init.sql"]
+        return [
+            *self._start(),
+            *address,
+            *quick,
+            *self._options,
+            f"--init-file={self.folder}/init.sql",
+        ]
 
     def _start(self):
         user = getpass.getuser()

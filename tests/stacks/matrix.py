@@ -34,6 +34,7 @@ DRIVER = under("tests", "store", "databases", "workers/test_pools.py", "calls") 
     for name in ("callers_transactions", "ended_transactions", "giving_up", "time_limits")
 ]
 DJANGO, ASYNC = "tests/contrib/test_django.py", "tests/aio"
+FAILOVER = "tests/stacks/failover_cases.py"
 # These are about psycopg's scripts and options.
 NOT_FOR_PG8000 = "script or backslashes or share_a_round_trip or connection_cannot_store"
 # The release cannot migrate on MySQL 9.6, and the others need further servers or a browser.
@@ -64,6 +65,9 @@ DATABASES = {
         "psycopg", [ASYNC, "tests/contrib/test_examples.py"], "asyncpg or psycopg_async"
     ),
     "postgresql-django": postgresql("psycopg", [DJANGO]),
+    "postgresql-django-pool": postgresql("psycopg", ["tests/contrib/test_django_pool.py"], "pool"),
+    "postgresql-failover": Stack([FAILOVER, "-k", "postgresql"], {"redis": Redis}),
+    "mysql-8.4-failover": Stack([FAILOVER, "-k", "mysql"], {"redis": Redis}),
     "mysql-8.0-pymysql-1.1": mysql(MYSQL_8_0, "pymysql", [*SERVER, ASYNC], ("pymysql==1.1.*",)),
     "mysql-8.4-mysqlclient": mysql(
         MYSQL_8_4,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from decimal import Decimal
 
 import pytest
 import sqlalchemy as sa
@@ -139,3 +140,11 @@ def test_a_script_that_loses_its_connection_is_an_outage(runtime):
         store.sql.do(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
     assert fault_of(raised.value) == "outage"
     assert runtime.transact(claim) == []
+
+
+@on_postgresql
+def test_it_is_the_driver_that_quotes(runtime):
+    """It knows how to write a type that we have never heard of."""
+    echo = sa.select(sa.cast(sa.bindparam("given"), sa.Text))
+    with runtime.connect() as store:
+        assert [tuple(row) for row in store.sql.ask(echo, given=Decimal("-1.50"))] == [("-1.50",)]

@@ -1,8 +1,10 @@
 """Which servers the suite may use, and fresh databases on them."""
 
+import atexit
 import os
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 
 import pytest
 import sqlalchemy as sa
@@ -39,21 +41,61 @@ def unique_name():
 
 
 @contextmanager
-def fresh_database(kind, folder=None):
-    """The URL of an empty database, dropped afterwards. SQLite's is a file in `folder`."""
+def administrator(kind):
+    """A connection of the account that the server's URL names, for what only it may do."""
+    options = {"isolation_level": "AUTOCOMMIT", "poolclass": sa.NullPool}
+    with sa.create_engine(server_url(kind), **options).connect() as connection:
+        yield connection
+
+
+@contextmanager
+def fresh_database(kind, folder=None, account=None):
+    """The URL of an empty database, dropped afterwards. SQLite's is a file in `folder`.
+
+    It belongs to an `ordinary_account`, like those that managed databases give.
+    """
     name = unique_name()
     if kind == "sqlite":
         yield f"sqlite:///{folder / name}.sqlite3"
         return
-    server = sa.make_url(server_url(kind))
-    admin = sa.create_engine(server, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
-    with admin.connect() as connection:
-        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    url = (account or _lasting_account(kind)).set(database=name)
+    with administrator(kind) as connection:
+        owner = f" OWNER {url.username}" if kind == "postgresql" else ""
+        connection.exec_driver_sql(f"CREATE DATABASE {name}{owner}")
     try:
-        yield server.set(database=name).render_as_string(hide_password=False)
+        yield url.render_as_string(hide_password=False)
     finally:
-        with admin.connect() as connection:
+        with administrator(kind) as connection:
             _DROP[kind](connection, name)
+
+
+@contextmanager
+def ordinary_account(kind):
+    """The server's URL with a new account, whose only rights are to make and use test databases."""
+    user, password = unique_name(), uuid.uuid4().hex
+    with administrator(kind) as connection:
+        if kind == "postgresql":
+            account = user
+            connection.exec_driver_sql(f"CREATE USER {user} CREATEDB PASSWORD '{password}'")
+        else:
+            host = connection.scalar(sa.text("SELECT substring_index(user(), '@', -1)"))
+            account = f"{user}@'{host}'"
+            connection.exec_driver_sql(f"CREATE USER {account} IDENTIFIED BY '{password}'")
+            connection.execute(sa.text(rf"GRANT ALL ON `sagas\_test\_%`.* TO {account}"))
+    try:
+        yield sa.make_url(server_url(kind)).set(username=user, password=password)
+    finally:
+        # A test that was interrupted may have left a database of its own.
+        with suppress(sa.exc.DBAPIError), administrator(kind) as connection:
+            connection.exec_driver_sql(f"DROP USER {account}")
+
+
+@cache
+def _lasting_account(kind):
+    """One for each server, until this process ends."""
+    stack, pid = ExitStack(), os.getpid()
+    atexit.register(lambda: os.getpid() == pid and stack.close())
+    return stack.enter_context(ordinary_account(kind))
 
 
 def _drop_postgresql(connection, name):

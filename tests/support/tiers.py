@@ -46,6 +46,7 @@ FIRST_TIER = {
     "tests/console/test_demo.py": "ci",
     "tests/contrib/test_django.py::*under_djangos_runner": "usual",
     "tests/contrib/test_django.py": "ci",
+    "tests/contrib/test_django_pool.py": "ci",
     "tests/contrib/test_examples.py": "ci",
     "tests/contrib/test_tracing.py": "ci",
     "tests/monitor/test_upgrade.py": "ci",

@@ -87,6 +87,7 @@ def run_checks(sagas: Sagas) -> list[Finding]:
         skews = _skews(sagas, ask_workers=broker)
         compared = f"Workers that answered: {len(skews) - 1}."
         passes("clocks", _clocks(skews), f"None differs from the database's. {compared}")
+        findings.append(Finding("transactions", "ok", _protection(sagas)))
         passes("stored types", _stored(sagas), "This code knows them all.")
         findings.extend(Finding("calls", *result) for result in _calls(sagas))
         if any(saga.lookups for saga in sagas._parts.registry.sagas):
@@ -123,6 +124,15 @@ def _database(sagas: Sagas) -> _Results:
         yield "error", str(error)
     except Exception as error:  # Each driver and framework has its own classes.
         yield "error", f"It cannot be used: {summary(error)}"
+
+
+def _protection(sagas: Sagas) -> str:
+    """Seal a transaction as a worker would, and say what that came to on this server."""
+    runtime = sagas._parts.runtime
+    # As in a worker, this is not the first use, whose look at the tables would rule XA out.
+    nested = runtime.database.is_nested()
+    with runtime.transaction() as store, store.sql.sealed(nested=nested):
+        return store.sql.protection
 
 
 def _broker(sagas: Sagas) -> _Results:

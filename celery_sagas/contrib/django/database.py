@@ -11,7 +11,8 @@ from django import db
 from django.db import transaction
 
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
-from celery_sagas.contrib.django import forks
+from celery_sagas.broker.threads import in_own_thread
+from celery_sagas.contrib.django import forks, pools
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
 from celery_sagas.contrib.django.spares import Spares
 from celery_sagas.core.recovery import logger
@@ -31,8 +32,15 @@ class DjangoDatabase(Database):
 
     @property
     def django(self) -> Any:
-        """This thread's connection."""
-        return db.connections[self.alias]
+        """This thread's connection.
+
+        Our background threads stay outside Django's pool. They would take connections from the
+        app's tasks, and could not renew a lease or stop a handler while those had them all.
+        """
+        django = db.connections[self.alias]
+        if pools.is_pooled(django) and django.connection is None and in_own_thread():
+            django = db.connections[self.alias] = pools.outside_pool(django)
+        return django
 
     @contextmanager
     def begin(self) -> Iterator[sa.Connection]:
@@ -66,15 +74,28 @@ class DjangoDatabase(Database):
         yield
         self._spares.keep()
 
+    @contextmanager
+    def outside_pool(self) -> Iterator[None]:
+        pooled = self.django
+        if not pools.is_pooled(pooled) or pooled.in_atomic_block:
+            yield
+            return
+        db.connections[self.alias] = pools.outside_pool(pooled)
+        try:
+            yield
+        finally:
+            self.release()
+            db.connections[self.alias] = pooled
+
     def is_nested(self) -> bool:
         return bool(self.django.in_atomic_block)
 
     @contextmanager
     def watching(
-        self, connection: sa.Connection, begun: Callable[[], None], ran: Callable[[str], None]
+        self, connection: sa.Connection, begun: Callable[[str], None], ran: Callable[[str], None]
     ) -> Iterator[None]:
         def watch(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
-            begun()
+            begun(sql)
             result = execute(sql, *rest)
             ran(sql)
             return result
@@ -159,10 +180,22 @@ class DjangoDatabase(Database):
     def _drop_if_dead(self) -> None:
         """Django tests a connection only when a request starts, and only if it is told to."""
         django = self.django
+        if (pooled := pools.is_pooled(django)) and django.connection is None:
+            self.engine.connect().close()
         if django.connection is None or not django.autocommit or django.in_atomic_block:
             return
-        if liveness.is_doubtful(django.connection, vars(django)) and not django.is_usable():
+        notes = vars(django.connection if pooled else django)
+        if liveness.is_doubtful(django.connection, notes) and not django.is_usable():
             self.release()
+            if pooled:
+                django.pool.check()
+
+    def _replace_connections(self) -> None:
+        self._spares.close()
+        if pools.is_pooled(django := self.django):
+            pools.replace_connections(django)
+        # If the caller's block is using it, Django closes it when the request ends.
+        django.close_at = 0
 
     def _in_transaction(self) -> bool:
         django = self.django
@@ -171,18 +204,22 @@ class DjangoDatabase(Database):
     @contextmanager
     def _borrowed(self) -> Iterator[sa.Connection]:
         django = self.django
-        # A child process must not inherit an open SQLite file from one of our threads.
-        close = not self.dialect.is_server and django.connection is None
-        if self.dialect.is_server:
-            self._drop_if_dead()
+        # What we take from a pool goes straight back. And a child process must not inherit an open
+        # SQLite file from one of our threads.
+        close = django.connection is None and (
+            pools.is_pooled(django) or not self.dialect.is_server
+        )
         if not django.needs_rollback:
             django.rollback_exc = None
         try:
+            if self.dialect.is_server:
+                self._drop_if_dead()
             with self.engine.begin() as connection:
                 yield connection
         except Exception as error:
             # Django drops dead connections between requests, and our threads see no requests.
             close |= fault_of(error) == "outage"
+            self._follow_failover(error)
             raise
         finally:
             if close:

@@ -12,6 +12,8 @@ from typing import Any
 from celery import signals
 from django import db
 
+from celery_sagas.contrib.django.pools import is_pooled
+
 # As many as an engine of our own keeps.
 _MOST = 10
 _OUR_TASKS = "celery_sagas."
@@ -27,8 +29,7 @@ class Spares:
     def keep(self) -> None:
         django, kept = db.connections[self._alias], self._kept[os.getpid()]
         clean = django.autocommit and not (django.in_atomic_block or django.errors_occurred)
-        pooled = django.settings_dict["OPTIONS"].get("pool")
-        if django.connection is not None and clean and not pooled and len(kept) < _MOST:
+        if django.connection is not None and clean and not is_pooled(django) and len(kept) < _MOST:
             kept.append(django.connection)
             django.connection = None
 

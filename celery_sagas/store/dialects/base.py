@@ -11,7 +11,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from celery_sagas.store import liveness
 from celery_sagas.store.columns import UtcTime
+from celery_sagas.store.dialects.statements import SAVEPOINT, STANDARD
 from celery_sagas.store.sql import NOW, Sweep, on_tables, one_plan
 from celery_sagas.store.tables import messages
 
@@ -66,6 +68,8 @@ class Sql(ABC):
     # The isolation levels for a transaction, and for a single statement.
     levels: ClassVar[tuple[str, str] | None] = None
     identity_query: ClassVar[str]
+    # What stops a handler from ending a sealed transaction, as ``check`` tells it.
+    protection: str
 
     def __init__(
         self,
@@ -85,6 +89,8 @@ class Sql(ABC):
         # Given with each statement, as the connection may translate for the application's tables.
         self._options = {"schema_translate_map": {None: schema} if schema else None}
         self.driver: Any = connection.connection.dbapi_connection
+        # The same, without the wrapper that a framework's bridge puts around it.
+        self.own_driver: Any = getattr(self.driver, "own_driver", self.driver)
         # Whether it was sealed inside a transaction that someone else began.
         self.is_nested = False
 
@@ -191,6 +197,21 @@ class Sql(ABC):
     def state(self) -> Literal["open", "failed", "ended"]:
         """What the driver knows of the sealed transaction."""
 
+    @abstractmethod
+    def has_ended(self) -> bool:
+        """Whether a handler has ended the sealed transaction, as far as the driver shows."""
+
+    def would_escape(self, statement: object) -> bool:
+        """Whether a handler's statement would end the sealed transaction, or run after its end."""
+        if self.has_ended():
+            # These fail by themselves, and must not hide the error that they are cleaning up after.
+            return not SAVEPOINT.match(str(statement))
+        return STANDARD.ends_transaction(statement)
+
+    def may_commit(self, statement: object) -> bool:
+        """Whether a handler's statement might commit in spite of the seal."""
+        return False
+
     def deferred_violation(self) -> Exception | None:
         """Return the error that a deferred constraint would give a commit now. Change nothing."""
         return None
@@ -206,8 +227,13 @@ class Sql(ABC):
 
     # Other sessions, and upkeep
 
-    def sever(self, session: int, since: datetime) -> None:
-        """End another session's transaction."""
+    def sever(self, other: "Sql", session: int, since: datetime) -> bool:
+        """End the other's transaction, from one of ours. Returns False if it cannot be found."""
+        return False
+
+    def hang_up(self) -> None:
+        """Break this connection from another thread, so that its server ends the transaction."""
+        liveness.hang_up(self.driver)
 
     def interrupt(self) -> None:
         """Stop this connection's statement, from another thread, where ``sever`` cannot."""

@@ -4,9 +4,9 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, cast
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
@@ -15,6 +15,8 @@ from celery_sagas.api.errors import SchemaError
 from celery_sagas.api.ids import new_id
 from celery_sagas.store.columns import MYSQL, Bytes
 from celery_sagas.store.dialects.base import SERVER_OPTIONS, OnConflict, Rows, Sql, fields_of
+from celery_sagas.store.dialects.mysql_screen import NOT_IN_THIS_STATE, Screen
+from celery_sagas.store.dialects.statements import REFUSAL, Syntax, mysql_syntax
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import ENDPOINT, Sweep, among, using
 from celery_sagas.store.tables import messages
@@ -22,8 +24,17 @@ from celery_sagas.store.tables import messages
 # Half of the 1 MB at which drivers split a batch, as a byte may take two to write.
 _BATCH_BYTES = 500_000
 _IN_TRANSACTION = 1
-_NOT_IN_THIS_STATE, _UNKNOWN_SESSION = 1399, 1094
+_UNKNOWN_SESSION = 1094
 _SAVEPOINT = "celery_sagas_seal"
+_BOUNDS = "SET innodb_lock_wait_timeout = {:d}, wait_timeout = {:d}"
+_ABOUT_SESSION = (
+    "SELECT @@innodb_lock_wait_timeout, @@wait_timeout, @@sql_mode, CONNECTION_ID(),"
+    " @@hostname, @@port, @@server_id"
+)
+_SCREENED = (
+    "A handler's statements are screened, and one that would commit or roll back is not sent. "
+    "A commit inside a stored procedure is noticed only afterwards."
+)
 
 _m = messages.c
 _LANES = using(
@@ -33,6 +44,16 @@ _LANES = using(
     messages,
     "messages_lane",
 )
+
+
+class _Session(NamedTuple):
+    # The connection's own values of the settings that we change.
+    lock_wait: int
+    idle: int
+    syntax: Syntax
+    # Whether the server's number for it is the one that the driver was greeted with.
+    is_direct: bool
+    server: list[object]
 
 
 class MySql(Sql):
@@ -45,6 +66,8 @@ class MySql(Sql):
     sweeps_in_steps = True
     levels = "READ COMMITTED", "READ COMMITTED"
     identity_query = "SELECT database(), @@hostname, @@port, @@datadir"
+    protection = "Handlers run in an XA transaction, in which the server refuses their commits."
+    _screen: Screen | None = None
 
     def insert(
         self,
@@ -83,27 +106,29 @@ class MySql(Sql):
     @contextmanager
     def bounded(self, lock_wait: float, idle: float) -> Iterator[None]:
         # These settings outlast the transaction, and the connection may be the application's.
-        self.connection.exec_driver_sql(
-            "SET @sagas_lock = @@innodb_lock_wait_timeout, @sagas_idle = @@wait_timeout, "
-            f"innodb_lock_wait_timeout = {math.ceil(lock_wait)}, wait_timeout = {math.ceil(idle)}"
-        )
+        before = self._session
+        self.connection.exec_driver_sql(_BOUNDS.format(math.ceil(lock_wait), math.ceil(idle)))
         try:
             yield
         finally:
-            self._try("SET innodb_lock_wait_timeout = @sagas_lock, wait_timeout = @sagas_idle")
+            self._try(_BOUNDS.format(before.lock_wait, before.idle))
 
     def for_queue(self, idle: float) -> AbstractContextManager[None]:
         return self.bounded(1, idle)
 
     @contextmanager
     def sealed(self, *, nested: bool) -> Iterator[None]:
-        """In an XA transaction the server refuses whatever would commit, or follow a deadlock."""
+        """Use an XA transaction, in which the server refuses whatever would commit, or a screen."""
         say, name = self.connection.exec_driver_sql, f"'celery_sagas_{new_id()}'"
-        if nested or not self._start(name):
-            # If the transaction ends, this savepoint is gone.
+        if nested or not self._start_xa(name):
+            dbapi = self.connection.dialect.loaded_dbapi
+            self._screen = Screen(self.own_driver, dbapi, self._session.syntax)
+            self.protection = _SCREENED
+            # If the transaction ends all the same, this savepoint is gone.
             say(f"SAVEPOINT {_SAVEPOINT}")
-            yield
-            say(f"RELEASE SAVEPOINT {_SAVEPOINT}")
+            with self._screen.installed():
+                yield
+                say(f"RELEASE SAVEPOINT {_SAVEPOINT}")
             return
         try:
             yield
@@ -113,28 +138,48 @@ class MySql(Sql):
             self._try(f"XA END {name}")
             self._try(f"XA ROLLBACK {name}")
             raise
-        finally:
-            self._restore_detaching()
 
-    def state(self) -> Literal["open"]:
-        return "open"
+    def state(self) -> Literal["open", "failed", "ended"]:
+        if self._screen and self._screen.deadlock:
+            return "failed"
+        return "ended" if self.has_ended() else "open"
+
+    def has_ended(self) -> bool:
+        return bool(self._screen and self._screen.has_ended())
+
+    def would_escape(self, statement: object) -> bool:
+        # XA or the screen refuses it.
+        return False
+
+    def may_commit(self, statement: object) -> bool:
+        return bool(self._screen and self._screen.cannot_see_into(statement))
 
     @staticmethod
     def is_refusal(error: BaseException) -> bool:
-        refused = error.args[:1] == (_NOT_IN_THIS_STATE,) and "ACTIVE" in str(error)
-        return refused or f"SAVEPOINT {_SAVEPOINT} does not exist" in str(error)
+        text = str(error)
+        refused = error.args[:1] == (NOT_IN_THIS_STATE,) and "ACTIVE" in text
+        return refused or REFUSAL in text or f"SAVEPOINT {_SAVEPOINT} does not exist" in text
 
     def autocommits(self) -> bool:
         driver: Any = self.connection.connection.driver_connection
         on = driver.get_autocommit() if hasattr(driver, "get_autocommit") else driver.autocommit
         return bool(on) and not getattr(driver, "server_status", 0) & _IN_TRANSACTION
 
-    def sever(self, session: int, since: datetime) -> None:
+    def sever(self, other: Sql, session: int, since: datetime) -> bool:
+        # The number may be someone else's: to a proxy, which numbers its own sessions and acts on
+        # KILL itself; on another server, after a failover; or after a restart.
+        ours, theirs = self._session, cast(MySql, other)._session
+        if not (ours.is_direct and theirs.is_direct and ours.server == theirs.server):
+            return False
+        uptime = self.connection.exec_driver_sql("SHOW GLOBAL STATUS LIKE 'Uptime'").one()[1]
+        if self.now() - timedelta(seconds=int(uptime) + 1) > since:
+            return False
         try:
             self.connection.exec_driver_sql(f"KILL CONNECTION {int(session)}")
         except sa.exc.DBAPIError as error:
             if not (error.orig and error.orig.args[0] == _UNKNOWN_SESSION):
                 raise
+        return True
 
     @staticmethod
     def engine_options(url: sa.URL) -> dict[str, Any]:
@@ -176,32 +221,33 @@ class MySql(Sql):
     def _ignoring(table: sa.Table) -> sa.Insert:
         return sa.insert(table).prefix_with("IGNORE").execution_options(preserve_rowcount=True)
 
-    def _start(self, name: str) -> bool:
-        """Returns False if the server, as in some clusters, has no XA."""
+    @property
+    def _session(self) -> _Session:
+        """Asked once for each connection. Kept in user variables, it would pin a proxy's."""
+        driver = self.own_driver
+        if not hasattr(driver, "celery_sagas_session"):
+            row = self.connection.exec_driver_sql(_ABOUT_SESSION).one()
+            lock_wait, idle, mode, number, *server = row
+            syntax = mysql_syntax(backslashes="NO_BACKSLASH_ESCAPES" not in mode)
+            is_direct = hasattr(driver, "thread_id") and driver.thread_id() == number
+            driver.celery_sagas_session = _Session(lock_wait, idle, syntax, is_direct, server)
+        return cast(_Session, driver.celery_sagas_session)
+
+    def _start_xa(self, name: str) -> bool:
+        """Start an XA transaction on MariaDB, unless it has none, as in some clusters.
+
+        MySQL's would forbid temporary tables to an ordinary account, and upset a replica that has
+        filters.
+        """
+        if not getattr(self.connection.dialect, "is_mariadb", False):
+            return False
         try:
-            if self._detaches():
-                self.connection.exec_driver_sql(
-                    "SET @sagas_xa = @@xa_detach_on_prepare, xa_detach_on_prepare = OFF"
-                )
             self.connection.exec_driver_sql(f"XA START {name}")
         except sa.exc.DBAPIError as error:
             if fault_of(error):
                 raise
-            self._restore_detaching()
             return False
         return True
-
-    def _detaches(self) -> bool:
-        """Whether the server has a setting that forbids temporary tables in an XA transaction.
-
-        It can be changed only between transactions.
-        """
-        dialect: Any = self.connection.dialect
-        return not dialect.is_mariadb and dialect.server_version_info >= (8, 0, 29)
-
-    def _restore_detaching(self) -> None:
-        if self._detaches():
-            self._try("SET xa_detach_on_prepare = @sagas_xa")
 
     def _try(self, statement: str) -> None:
         """Clean up, on a connection that may be lost or that SQLAlchemy has given up."""

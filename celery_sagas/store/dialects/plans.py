@@ -30,7 +30,8 @@ _OURS = [f"set_config('{name}', '{value}', true)" for name, value in _BY_INDEX.i
 
 
 def _selecting(*values: str) -> Line:
-    return Template(sa.text(f"SELECT {', '.join(values)}"), (), None).line({})
+    template = Template(sa.text(f"SELECT {', '.join(values)}"), (), None)
+    return Line(template.text, template)
 
 
 _SET = _selecting(*_OURS)
@@ -64,7 +65,7 @@ class Plans:
     def __init__(self, server_pid: int) -> None:
         self._server_pid = server_pid
         self._is_direct: bool | None = None
-        self._names: dict[Template | None, str] = {}
+        self._names: dict[Template, str] = {}
         self._planned_at = time.monotonic()
 
     @classmethod
@@ -97,19 +98,22 @@ class Plans:
             send(lines)
 
     def _run_prepared(self, lines: list[Line], send: Send) -> None:
-        names, new = self._names, {}
+        names = self._names
+        new: dict[Template, str] = {}
         if sum(len(line.text) for line in lines) > _MOST_TEXT:
             send(lines)
             return
-        texts = []
+        texts, preparing = [], []
         if time.monotonic() > self._planned_at + _PLAN_SECONDS:
             self._planned_at, lines = time.monotonic(), [Line("DISCARD PLANS"), *lines]
         for line in lines:
-            name = names.get(line.template)
-            if name is None and line.template and line.template.has_one_plan:
-                new[line.template] = f"{PREFIX}{secrets.token_hex(4)}_{line.template.table}"
-            values = f"({', '.join(line.values)})" if name and line.values else ""
-            texts.append(f"EXECUTE {name}{values}" if name else line.text)
+            if (template := line.template) and (name := names.get(template)):
+                texts.append(f"EXECUTE {name}{template.arguments(line)}")
+                continue
+            texts.append(line.text)
+            if template and template.has_one_plan and template not in new:
+                new[template] = name = f"{PREFIX}{secrets.token_hex(4)}_{template.table}"
+                preparing.append(f"PREPARE {name} AS {template.numbered(line)}")
         # Last, since a rollback would not undo them.
-        send(lines, texts + [f"PREPARE {name} AS {each.numbered}" for each, name in new.items()])
-        names.update(new.items())
+        send(lines, texts + preparing)
+        names.update(new)

@@ -14,7 +14,9 @@ from celery_sagas.store import arrays
 from celery_sagas.store.columns import Name, UtcTime
 from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
+from celery_sagas.store.dialects.drivers import replacing
 from celery_sagas.store.dialects.script import Script
+from celery_sagas.store.dialects.statements import REFUSAL
 from celery_sagas.store.dialects.templates import Line, template
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import Sweep, on_tables, one_plan
@@ -23,7 +25,6 @@ from celery_sagas.store.tables import metadata
 _IDLE, _OPEN, _IN_ERROR = 0, 2, 3
 _PG8000_STATUSES = {b"T": _OPEN, b"E": _IN_ERROR}
 _MIGRATION_LOCK = 0x5A6A5_5C4E3A
-_REFUSAL = "celery-sagas refuses this commit"
 _TRIAL = "celery_sagas_trial"
 _MARK = "default_transaction_read_only"
 _RAW_MARK = _MARK.encode()
@@ -70,6 +71,7 @@ class PostgreSql(Sql):
     drivers = "psycopg", "psycopg2", "pg8000"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
+    protection = "The server refuses a handler's commit, and SQL that would roll back is not sent."
 
     def __init__(
         self,
@@ -85,7 +87,8 @@ class PostgreSql(Sql):
         scripted = own and self.joins_statements(connection.dialect.driver)
         self._script = Script(connection) if scripted else None
         self._seal = ""
-        self._marked: bool | None = None
+        # Whether the seal's mark was there at the last look, and whether the seal has gone since.
+        self._marked = self._was_replaced = False
 
     def ask(self, statement: sa.Executable, /, **parameters: Any) -> Rows:
         if self._script is None:
@@ -158,26 +161,34 @@ class PostgreSql(Sql):
 
     @contextmanager
     def sealed(self, *, nested: bool) -> Iterator[None]:
-        self.is_nested = nested
+        self.is_nested, self._marked = nested, True
         # A commit must run a held cursor's query, and this one fails.
         self._seal = f"celery_sagas_seal_{next(_seals)}"
-        failing = f"SELECT CAST('{_REFUSAL} ' || pg_backend_pid() AS int)"
+        failing = f"SELECT CAST('{REFUSAL} ' || pg_backend_pid() AS int)"
         self._say(f"DECLARE {self._seal} NO SCROLL CURSOR WITH HOLD FOR {failing}")
         # The server tells the driver when this reverts, as it does when the transaction ends.
         self._say(f"SET LOCAL {_MARK} = on")
         self.do(_WATCH_CLIENT)
-        yield
+        # The cursor would not survive a rollback on the driver's own connection.
+        with replacing(self.own_driver, {"commit": self._refuse}):
+            yield
         self._say(f"CLOSE {self._seal}")
         self.flush()
 
     def state(self) -> Literal["open", "failed", "ended"]:
-        status, marked = _known_to(self.driver)
+        status, marked = _known_to(self.own_driver)
         if status in (_IDLE, _IN_ERROR):
             return "ended" if status == _IDLE else "failed"
-        if self._marked and not marked:
-            self.connection.exec_driver_sql(f"MOVE 0 IN {self._seal}")
-        self._marked = marked
-        return "open"
+        was_marked, self._marked = self._marked, marked
+        if status == _OPEN and was_marked and not marked:
+            # This is another transaction, unless the handler only reset its settings.
+            held = f"SELECT 1 FROM pg_cursors WHERE name = '{self._seal}'"
+            self._was_replaced = not self.connection.exec_driver_sql(held).all()
+        return "ended" if self._was_replaced else "open"
+
+    def has_ended(self) -> bool:
+        # The driver of a lost connection may raise. The next statement will say so properly.
+        return not getattr(self.own_driver, "closed", False) and self.state() == "ended"
 
     def deferred_violation(self) -> Exception | None:
         self.flush()
@@ -196,7 +207,7 @@ class PostgreSql(Sql):
 
     @staticmethod
     def is_refusal(error: BaseException) -> bool:
-        return _REFUSAL in str(error) or '"celery_sagas_seal_' in str(error)
+        return REFUSAL in str(error) or '"celery_sagas_seal_' in str(error)
 
     def autocommits(self) -> bool:
         if getattr(self.driver, "autocommit", False) is not True:
@@ -206,8 +217,10 @@ class PostgreSql(Sql):
             return not driver.is_in_transaction()
         return _known_to(driver)[0] == _IDLE
 
-    def sever(self, session: int, since: datetime) -> None:
-        self.execute(_SEVER, session=session, since=since)
+    def sever(self, other: Sql, session: int, since: datetime) -> bool:
+        # A session belongs to the account that signed in, whichever role it has set since.
+        self._say("SET LOCAL ROLE NONE")
+        return bool(self.execute(_SEVER, session=session, since=since).scalar())
 
     def oldest_transaction(self) -> Rows:
         return self.ask(_OLDEST)
@@ -270,6 +283,9 @@ class PostgreSql(Sql):
     def _ignoring(table: sa.Table) -> sa.Insert:
         statement = postgresql.insert(table).on_conflict_do_nothing()
         return statement.execution_options(preserve_rowcount=True)
+
+    def _refuse(self) -> None:
+        raise self.connection.dialect.loaded_dbapi.ProgrammingError(REFUSAL)
 
     def _undo_trial(self) -> None:
         self._say(f"ROLLBACK TO SAVEPOINT {_TRIAL}")

@@ -1,4 +1,4 @@
-"""Sending many PostgreSQL statements in one round trip, as text with its values written in.
+"""Sending many PostgreSQL statements in one round trip, as text with values that the driver quoted.
 
 It needs no pipeline mode, so it works through PgBouncer, with psycopg2 and on Django's connections.
 Where it is safe, ``plans`` puts prepared statements in place of the text.
@@ -6,12 +6,23 @@ Where it is safe, ``plans`` puts prepared statements in place of the text.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_sagas.store.dialects.plans import Plans
-from celery_sagas.store.dialects.templates import Line
+from celery_sagas.store.dialects.templates import Line, Quote
+
+
+def _quoting(driver: Any, dbapi: Any) -> Quote:
+    """Return the driver's own way to write a value as SQL on this connection."""
+    if dbapi.__name__ == "psycopg2":
+        mogrify, encoding = driver.cursor().mogrify, dbapi.extensions.encodings[driver.encoding]
+        return lambda value: "NULL" if value is None else mogrify("%s", (value,)).decode(encoding)
+    transformer = import_module("psycopg.adapt").Transformer(driver)
+    literal, encoding = transformer.as_literal, transformer.encoding
+    return lambda value: "NULL" if value is None else literal(value).decode(encoding)
 
 
 class Answer:
@@ -68,6 +79,14 @@ class Script:
             raise
 
     def _run(self, driver: Any, waiting: list[Line]) -> None:
+        notes, key = (
+            self._connection.info,
+            (Script, driver.info.parameter_status("client_encoding")),
+        )
+        if (quote := notes.get(key)) is None:
+            quote = notes[key] = _quoting(driver, self._connection.dialect.loaded_dbapi)
+        for line in waiting:
+            line.fill(quote)
         if self.reuses_plans and (plans := Plans.of(driver)):
             try:
                 plans.run(waiting, partial(self._execute, driver), commits=driver.autocommit)

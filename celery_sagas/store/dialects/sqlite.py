@@ -33,6 +33,7 @@ class Sqlite(Sql):
     names = ("sqlite",)
     drivers = ("pysqlite",)
     is_server = False
+    protection = "SQLite's authorizer refuses a handler's commit or rollback."
 
     def __init__(
         self,
@@ -59,7 +60,10 @@ class Sqlite(Sql):
             seal.on = False
 
     def state(self) -> Literal["open", "ended"]:
-        return "open" if self.driver.in_transaction else "ended"
+        return "ended" if self.has_ended() else "open"
+
+    def has_ended(self) -> bool:
+        return not self.driver.in_transaction
 
     def deferred_violation(self) -> Exception | None:
         if not (keys := broken_keys(self.driver)):

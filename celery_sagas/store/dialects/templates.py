@@ -1,9 +1,8 @@
-"""A PostgreSQL statement as text with its values written in, and its rows as our values."""
+"""A PostgreSQL statement as text with places for its values, and its rows as our values."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -17,38 +16,29 @@ _DIALECT.driver = "script"
 _PLACE = re.compile(r"%%|%\((\w+)\)s")
 
 
-def _quoted(text: str) -> str:
-    # This form means the same whatever standard_conforming_strings is.
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
-
-
-class _Literals(dict[type, Callable[[Any], str]]):
-    def __missing__(self, kind: type) -> Callable[[Any], str]:
-        return self[next(each for each in kind.__mro__ if each in self)]
-
-
-_LITERALS = _Literals(
-    {
-        str: _quoted,
-        int: str,
-        bool: str,
-        type(None): {None: "NULL"}.__getitem__,
-        bytes: lambda value: f"E'\\\\x{value.hex()}'::bytea",
-        datetime: lambda value: f"'{value.isoformat()}'::timestamp",
-    }
-)
+# Gives a value as SQL.
+Quote = Callable[[Any], str]
 
 
 @dataclass(slots=True)
 class Line:
     """One statement of a script."""
 
+    # With a template, it is empty until ``fill``.
     text: str
     template: "Template | None" = None
-    values: Sequence[str] = ()
+    values: Sequence[Any] = ()
+    literals: Sequence[str] = ()
     is_asked: bool = False
     # If it is asked, what the driver gave for it.
     rows: list[Any] | None = None
+
+    def fill(self, quote: Quote) -> "Line":
+        """Write the values into the text, as the connection's driver quotes them."""
+        if self.template:
+            self.literals = tuple(map(quote, self.values))
+            self.text = self.template.text % self.literals
+        return self
 
 
 class Template:
@@ -60,7 +50,8 @@ class Template:
         )
         binds = {name: bind for bind, name in compiled.bind_names.items()}
         # One for each place, as the server would give a parameter only one type for all of them.
-        self._places: list[tuple[str, Any]] = []
+        # A place with no name holds a constant.
+        self._places: list[tuple[str | None, Any]] = []
 
         def place(found: re.Match[str]) -> str:
             if (name := found[1]) is None:
@@ -69,12 +60,13 @@ class Template:
             write = kind.process_bind_param if "process_bind_param" in vars(type(kind)) else None
             if name in names:
                 self._places.append((name, write))
-                return "%s"
-            value = write(binds[name].value, _DIALECT) if write else binds[name].value
-            return _LITERALS[type(value)](value).replace("%", "%%")
+            else:
+                value = binds[name].value
+                self._places.append((None, write(value, _DIALECT) if write else value))
+            return "%s"
 
         self.text = _PLACE.sub(place, compiled.string)
-        self.numbered = self.text % tuple(f"${n + 1}" for n in range(len(self._places)))
+        self._given = [n for n, (name, _) in enumerate(self._places) if name]
         tables, words = re.findall(rf"\b{PREFIX}(\w+)", self.text), " ".join(self.text.split())
         self.table = tables[0] if tables else "session"
         self.searches = bool(tables) and " WHERE " in words.removesuffix(" WHERE false")
@@ -83,11 +75,20 @@ class Template:
         self._readers = [(n, r) for n, c in enumerate(columns) if (r := column_reader(c.type))]
 
     def line(self, given: dict[str, Any]) -> Line:
-        values = []
-        for name, write in self._places:
-            value = write(given[name], _DIALECT) if write else given[name]
-            values.append(_LITERALS[type(value)](value))
-        return Line(self.text % tuple(values), self, values)
+        values = [
+            how if name is None else how(given[name], _DIALECT) if how else given[name]
+            for name, how in self._places
+        ]
+        return Line("", self, values)
+
+    def numbered(self, line: Line) -> str:
+        """Return the text to prepare: a filled line's, with $1, $2... for the given values."""
+        numbers = {place: f"${n}" for n, place in enumerate(self._given, 1)}
+        return self.text % tuple(numbers.get(n, each) for n, each in enumerate(line.literals))
+
+    def arguments(self, line: Line) -> str:
+        """Return what follows the prepared statement's name, to execute a filled line."""
+        return f"({', '.join([line.literals[n] for n in self._given])})" if self._given else ""
 
     def read(self, rows: list[Any]) -> list[Any]:
         if not (rows and self._readers):

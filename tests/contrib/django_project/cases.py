@@ -19,6 +19,7 @@ from django.urls import path
 
 from celery_sagas import ChangeRejected, InvalidArgument, Unrecoverable, signals
 from celery_sagas.contrib.django import sagas
+from celery_sagas.contrib.django.pools import is_pooled
 from celery_sagas.contrib.django.testing import SagaTestMixin
 from celery_sagas.store import liveness
 from celery_sagas.worker.dispatcher import Dispatcher
@@ -186,7 +187,8 @@ class Attempt(Case):
 
     def test_a_handler_that_ends_the_transaction_fails_alone(self):
         # Django never closes an in-memory database.
-        for way in ENDINGS.keys() - ({"close"} if connection.vendor == "sqlite" else set()):
+        ways = {*ENDINGS, "roll back, then write"}
+        for way in ways - ({"close"} if connection.vendor == "sqlite" else set()):
             with self.subTest(way):
                 (failed,) = self.batch(way)
                 assert (b'"b"' in failed.body, entries()) == (True, ["a", "c"]), failed.error
@@ -275,6 +277,7 @@ class Attempt(Case):
             assert dispatcher.tick() is False
 
     @needs_a_server
+    @skipIf(is_pooled(connection), "The pool keeps the connections")
     def test_a_kept_connection_serves_a_thread_that_lost_its_own_in_a_transaction(self):
         database = sagas._parts.runtime.database
 

@@ -23,6 +23,7 @@ main = {
     "OPTIONS": {"init_command": "SET time_zone = '-05:00'"} if "mysql" in driver else {},
     "TEST": {"NAME": f"{url.database}_test", "CHARSET": "utf8mb4" if "mysql" in driver else None},
 }
+main["OPTIONS"] |= json.loads(os.environ.get("DEPOT_OPTIONS", "{}"))
 DATABASES = {"default": main, "other": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
 # No connection here is in UTC.
 TIME_ZONE = "America/New_York"

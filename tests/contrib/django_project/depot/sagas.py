@@ -99,6 +99,13 @@ def write(message: Write, ctx: Context) -> None:
             ctx.send(Write(text="kept"))
     if message.then in ENDINGS:
         ENDINGS[message.then]()
+    if message.then == "roll back, then write":
+        with suppress(Exception):
+            connection.connection.rollback()
+        Entry.objects.create(text="after the end")
+        ENDINGS["COMMIT"]()
+    if message.then == "stuck in SQL":
+        connection.cursor().execute("SELECT pg_sleep(600)")
     if message.then == "session":
         insert = sa.text("INSERT INTO depot_entry (text) VALUES (:text)")
         with suppress(sa.exc.IntegrityError), ctx.session.begin_nested():
@@ -121,6 +128,13 @@ def note_session(message: NoteSession, ctx: Context) -> None:
 @shared_task(name="depot.note_session")
 def note_a_tasks_session():
     Entry.objects.create(text=f"task {session_id()}")
+
+
+@shared_task(name="depot.hold_a_connection")
+def hold_a_connection(lock: int):
+    """Wait in SQL for as long as the test has this lock."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock_shared(%s)", [lock])
 
 
 class Weigh(Message):

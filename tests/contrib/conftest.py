@@ -1,0 +1,1 @@
+from tests.contrib.depot import depot  # noqa: F401
