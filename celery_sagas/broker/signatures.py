@@ -135,20 +135,18 @@ class CeleryTasks:
         if passed := {name: headers[name] for name in headers.keys() - _CELERY_HEADERS}:
             canvases.add_headers(signature, passed)
         if report_to is None:
-            return PreparedTask(task_id, _name(signature), self._dumps(signature, captured), due)
+            return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
         forks = any(part.subtask_type in ("group", "chord") for part in canvases.walk(signature))
         self._report(
             signature, report_to | {"task_id": task_id} | ({"forks": True} if forks else {})
         )
         steps = {step.options["task_id"]: step for step in canvases.tasks(signature)}
         queues = sorted({self._check_route(step) for step in steps.values()})
-        body = self._dumps(signature, captured if argument is None else None)
+        body = self._dumps(signature)
         return PreparedTask(task_id, _name(signature), body, due, [*steps], queues)
 
-    def _dumps(self, signature: Any, earlier: bytes | None = None) -> bytes:
+    def _dumps(self, signature: Any) -> bytes:
         with _refusing(signature):
-            if earlier is not None:
-                return exact.dumps_as(earlier, self._app, signature, self._choose)
             return exact.dumps(self._app, signature, "json", self._choose)
 
     def _choose(self, value: dict[Any, Any]) -> str | None:

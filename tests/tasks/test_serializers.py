@@ -1,6 +1,7 @@
 import pickle
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -95,12 +96,25 @@ def test_a_signature_as_an_argument_can_still_be_called():
     assert signatures.load(app, body).args[0].clone((0,)).args == (0, 1)
 
 
-def test_an_older_worker_reads_what_json_holds_and_refuses_the_rest():
-    app = make_app(task_serializer="pickle")
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_what_json_holds_is_stored_as_plain_json(serializer):
+    app = make_app(task_serializer=serializer)
     arguments = [1, {"a": [Decimal(1), b"\xff"]}]
     assert json.loads(stored(app.signature("usual", arguments)))["args"] == arguments
-    with pytest.raises(ValueError, match="Unsupported type"):
-        json.loads(stored(app.signature("usual", (SHAPED,))))
+
+
+def test_only_the_value_that_json_would_change_is_tagged():
+    body = stored(make_app().signature("pickled", ("A-1", {"size": (2, 3)})))
+    size = {"__type__": "celery_sagas.tuple", "__value__": [2, 3]}
+    assert json.loads(body, object_hook=None)["args"] == ["A-1", {"size": size}]
+
+
+def test_the_tree_that_format_2_stored_is_read():
+    app = make_app(accept_content=["json", "pickle"])
+    body = Path(__file__).with_name("format_2_signature.json").read_bytes()
+    *arguments, inner = signatures.load(app, body).args
+    assert repr(arguments) == repr([SHAPED, NINE, Decimal("1.1")])
+    assert inner.clone((0,)).args == (0, 1)
 
 
 def test_an_object_is_unpickled_only_by_an_app_that_accepts_pickle(monkeypatch):
@@ -116,8 +130,12 @@ def test_data_that_looks_like_the_stored_form_stays_data():
     app = make_app(accept_content=["json", "pickle"])
     lookalike = json.loads(stored(app.signature("pickled", (Parcel(3),))), object_hook=None)
     assert signatures.load(app, stored(app.signature("pickled", (lookalike,)))).args == [lookalike]
-    with pytest.raises(InvalidArgument, match="cannot be stored"):
-        stored(app.signature("usual", (lookalike,)))
+    for posing in (
+        app.signature("usual", (lookalike,)),
+        app.signature("pickled", ((1,),), headers={"note": lookalike["args"]}),
+    ):
+        with pytest.raises(InvalidArgument, match=r"cannot be stored .* is reserved"):
+            stored(posing)
 
 
 def test_a_step_that_an_earlier_one_could_not_carry_is_refused():
