@@ -103,7 +103,7 @@ def last(signature: Any) -> Any:
     return last(canvas.maybe_unroll_group(found[-1]) if is_group else found[-1])
 
 
-def _starters(signature: Any) -> list[Any]:
+def starters(signature: Any) -> list[Any]:
     """The parts that are published together with a canvas."""
     if signature.subtask_type == "chain":
         return steps(signature)[:1]
@@ -116,7 +116,7 @@ def heads(signature: Any, *, as_they_stand: bool = False) -> Iterator[Any]:
     if signature.subtask_type not in CANVASES:
         yield signature
     elif not (as_they_stand and _adds_arguments(signature)):
-        for part in _starters(signature):
+        for part in starters(signature):
             yield from heads(part, as_they_stand=as_they_stand)
 
 
@@ -130,7 +130,7 @@ def _adds_arguments(signature: Any) -> bool:
 def give(signature: Any, args: Sequence[Any]) -> None:
     """Put arguments where ``signature.delay(*args)`` would."""
     if signature.subtask_type in ("chain", "group"):
-        for part in () if signature.immutable else _starters(signature):
+        for part in () if signature.immutable else starters(signature):
             give(part, args)
     elif not signature.immutable:
         signature.args = (*args, *signature.args)
@@ -151,7 +151,7 @@ def fix_ids(signature: Any, last_id: str | None = None) -> str:
     return str(end.options["task_id"])
 
 
-def add_headers(signature: Any, headers: dict[str, str]) -> None:
+def add_headers(signature: Any, headers: dict[str, Any]) -> None:
     for part in walk(signature):
         # A canvas's own headers take the place of its tasks'.
         if part.subtask_type not in CANVASES or part.options.get("headers"):
@@ -180,7 +180,7 @@ def _overrule_starters(signature: Any) -> None:
     """The outermost countdown replaces those inside, and an expiry counts from the call."""
     if isinstance(expires := signature.options.get("expires"), int | float) and expires:
         signature.options["expires"] = times.utc_now() + timedelta(seconds=expires)
-    for part in _starters(signature):
+    for part in starters(signature):
         _take_own_due(part)
         _overrule_starters(part)
 

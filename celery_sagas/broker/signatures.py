@@ -4,19 +4,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from celery import canvas
+from celery import canvas, current_app
 from celery.exceptions import QueueNotFound
 from kombu import serialization
+from kombu.utils import json
 
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.broker import canvases, exact, patches
+from celery_sagas.broker import canvases, capture, exact, hooks, patches
 from celery_sagas.core.ports import PreparedTask
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
 FAILED_TASK = "celery_sagas.failed"
 # The keyword argument that tells SUCCEEDED_TASK which serializer brought the result, if not JSON.
 SENT_AS = "sent_as"
+# The message header that holds, as JSON, the task headers of whoever started the work.
+CONTEXT_HEADER = "celery_sagas.context"
 
 _SIGNATURE_PARTS: dict[str, Any] = {
     "task": str,
@@ -29,6 +32,7 @@ _CELERY_HEADERS = {
     *("id", "task", "group", "group_index", "root_id", "parent_id", "eta", "expires", "retries"),
     *("timelimit", "shadow", "ignore_result", "stamps", "stamped_headers", "compression"),
 }
+_NOT_PASSED = {*_CELERY_HEADERS, CONTEXT_HEADER}
 
 
 def load(app: Any, body: bytes) -> Any:
@@ -42,13 +46,21 @@ def load(app: Any, body: bytes) -> Any:
     return signature
 
 
+def load_all(app: Any, body: bytes) -> list[Any]:
+    """The stored signature, and then any other tasks that were sent while it was captured."""
+    signature = load(app, body)
+    return [signature, *map(app.signature, capture.sent_with(signature))]
+
+
 def publish(app: Any, body: bytes) -> None:
     """Publish as if no task were running: a wake-up is not the parent of all that it relays."""
     with ExitStack() as stack:
         while running := app.current_worker_task:
             running.push_request(called_directly=True)
             stack.callback(running.pop_request)
-        load(app, body).apply_async(add_to_parent=False)
+        for signature in load_all(app, body):
+            with capture.as_captured(app, signature):
+                signature.apply_async(add_to_parent=False)
 
 
 def serializer_of(app: Any, signature: Any) -> str:
@@ -86,6 +98,8 @@ def callback_options(endpoint: str, serializer: str = "json") -> dict[str, Any]:
 class CeleryTasks:
     def __init__(self, app: Any) -> None:
         self._app = app
+        # The apps that made the latest signatures, by task. A stored signature names no app.
+        self._makers: dict[str, Any] = {}
 
     def capture(self, signature: Signature, *, called: bool = False) -> bytes:
         if not (isinstance(signature, dict) and "task" in signature):
@@ -107,7 +121,18 @@ class CeleryTasks:
         for step in canvases.tasks(copy):
             self._check_route(step)
         self._check_serializers(copy, frozenset())
+        self._note_makers(signature)
         return captured
+
+    def context(self) -> str | None:
+        """The value of ``CONTEXT_HEADER`` for a message that is sent from here."""
+        headers = capture.context_here(self._app)
+        try:
+            return None if headers is None else str(json.dumps(headers, sort_keys=True))
+        except exact.ERRORS as error:
+            raise InvalidArgument(
+                f"The headers that this app gives its tasks cannot be stored as JSON: {error}."
+            ) from None
 
     def name(self, captured: bytes) -> str:
         return _name(load(self._app, captured))
@@ -125,15 +150,17 @@ class CeleryTasks:
         task_id: str | None = None,
     ) -> PreparedTask:
         signature = load(self._app, captured)
-        due = canvases.take_due(signature)
-        if argument is None:
-            self._check_arguments(signature)
-        else:
+        if argument is not None:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)
-        task_id = canvases.fix_ids(signature, report_to["task_id"] if report_to else task_id)
-        if passed := {name: headers[name] for name in headers.keys() - _CELERY_HEADERS}:
+        canvases.fix_ids(signature, report_to["task_id"] if report_to else task_id)
+        context = _context_in(headers)
+        given = (context or {}) | headers
+        if passed := {name: given[name] for name in given.keys() - _NOT_PASSED}:
             canvases.add_headers(signature, passed)
+        self._run_hooks(signature, context, checks_arguments=argument is None)
+        due = canvases.take_due(signature)
+        task_id = str(canvases.last(signature).options["task_id"])
         if report_to is None:
             return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
         forks = any(part.subtask_type in ("group", "chord") for part in canvases.walk(signature))
@@ -144,6 +171,33 @@ class CeleryTasks:
         queues = sorted({self._check_route(step) for step in steps.values()})
         body = self._dumps(signature)
         return PreparedTask(task_id, _name(signature), body, due, [*steps], queues)
+
+    def _run_hooks(
+        self, signature: Any, context: dict[str, Any] | None, *, checks_arguments: bool
+    ) -> None:
+        # A base class may supply an argument, and Celery checks them after that.
+        tasks = (self._find(head.task) for head in canvases.heads(signature))
+        if checks_arguments and not any(hooks.exist(*each) for each in tasks):
+            self._check_arguments(signature)
+        try:
+            capture.capture(self._app, signature, self._find, context)
+        except TypeError:
+            self._check_arguments(signature)
+            raise
+
+    def _note_makers(self, signature: Any) -> None:
+        """Not by ``canvases.walk``, which would change the caller's signature."""
+        if signature.get("subtask_type") not in exact.CANVASES:
+            maker = getattr(signature, "app", current_app)
+            self._makers[signature["task"]] = self._app if maker is current_app else maker
+            return
+        for inner in map(signature["kwargs"].get, ("tasks", "header", "body")):
+            for part in [inner] if isinstance(inner, dict) else inner or ():
+                self._note_makers(part)
+
+    def _find(self, name: str) -> tuple[Any, Any]:
+        app = self._makers.get(name, self._app)
+        return app, app.tasks.get(name)
 
     def _dumps(self, signature: Any) -> bytes:
         with _refusing(signature):
@@ -243,6 +297,16 @@ def _refusing(signature: Any) -> Iterator[None]:
             f"The signature of {signature['task']} cannot be stored as JSON: {error}. Pass ids "
             'and plain values, such as message.model_dump(mode="json").'
         ) from None
+
+
+def _context_in(headers: dict[str, str]) -> dict[str, Any] | None:
+    if CONTEXT_HEADER not in headers:
+        return None
+    try:
+        context = json.loads(headers[CONTEXT_HEADER])
+        return {name: context[name] for name in context.keys() - _NOT_PASSED}
+    except (ValueError, AttributeError):
+        raise InvalidArgument(f"The header {CONTEXT_HEADER} is not a JSON object.") from None
 
 
 def _name(signature: Any) -> str:

@@ -96,7 +96,9 @@ class EagerAwarePublisher:
         try:
             with allow_join_result():
                 # Not thrown at first, because Celery would then skip the error callbacks.
-                signatures.load(self._app, row.body).apply(throw=False).maybe_throw()
+                sent = signatures.load_all(self._app, row.body)
+                for result in [each.apply(throw=False) for each in sent]:
+                    result.maybe_throw()
         except NotRegistered:
             raise
         except Exception as error:

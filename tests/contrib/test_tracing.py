@@ -2,6 +2,7 @@ import json
 import logging
 import textwrap
 
+import pytest
 from celery import Celery
 from kombu import Connection
 
@@ -27,23 +28,35 @@ SEND = """
 """
 
 
-def test_with_settings_alone_trace_and_tenant_reach_a_timeouts_task(
-    sqlite_url, any_broker_url, new_endpoint, saga_worker, saga_wait, tmp_path
-):
+@pytest.fixture
+def run_traced(sqlite_url, any_broker_url, new_endpoint, saga_worker, saga_wait, tmp_path):
+    """Run a script, then a worker until all those spans have ended. Gives the spans and worker."""
     settings = isolated_settings(any_broker_url, new_endpoint(any_broker_url)) | {
         "imports": ["celery_sagas.plugin"],
         "sagas_modules": ["tests.contrib.traced_app"],
         "sagas_database_url": sqlite_url,
         "sagas_propagate_headers": ["tenant"],
     }
-    project = f"from celery import Celery\napp = Celery()\napp.conf.update({settings!r})\n"
-    (tmp_path / "project.py").write_text(project)
     file = tmp_path / "spans"
-    python("-c", textwrap.dedent(SEND), env={"SPANS": str(file), "PYTHONPATH": str(tmp_path)})
-    worker = saga_worker("project", cwd=tmp_path, env={"SPANS": str(file)}, concurrency=1)
-    saga_wait(lambda: '"run remind"' in file.read_text())
 
-    spans = [json.loads(line) for line in file.read_text().splitlines()]
+    def run(script, awaited, more=""):
+        project = f"from celery import Celery\napp = Celery()\napp.conf.update({settings!r})\n"
+        (tmp_path / "project.py").write_text(project + textwrap.dedent(more))
+        python("-c", textwrap.dedent(script), env={"SPANS": str(file), "PYTHONPATH": str(tmp_path)})
+        worker = saga_worker("project", cwd=tmp_path, env={"SPANS": str(file)}, concurrency=1)
+        saga_wait(
+            lambda: all(
+                file.read_text().count(f'"name": "{n}"') >= awaited.count(n) for n in awaited
+            )
+        )
+        return [json.loads(line) for line in file.read_text().splitlines()], worker
+
+    return run
+
+
+def test_with_settings_alone_trace_and_tenant_reach_a_timeouts_task(run_traced):
+    spans, worker = run_traced(SEND, ["run remind"])
+
     trace_id = spans[0]["context"]["trace_id"]
     ours = {span["name"]: span for span in spans if span["context"]["trace_id"] == trace_id}
     path = [ours[name] for name in ("request", "handle Ordered", "timeout Remind", "run remind")]
@@ -58,8 +71,67 @@ def test_with_settings_alone_trace_and_tenant_reach_a_timeouts_task(
     others = [span for span in spans if span["context"]["trace_id"] != trace_id]
     assert {span["name"] for span in others} == {"handle Ordered"}
     assert all("B" in span["attributes"]["saga.key"] for span in others)
-    assert "hush" not in file.read_text()
+    assert "hush" not in json.dumps(spans)
     assert "reminded A" in worker.logs() and "reminded B" not in worker.logs()
+
+
+INSTRUMENT = """
+    from opentelemetry.instrumentation.celery import CeleryInstrumentor
+    CeleryInstrumentor().instrument()
+"""
+ENQUEUE = """
+    from celery_sagas.plugin import sagas
+    from opentelemetry import trace
+    from project import app
+    from tests.contrib.traced_app import Ordered, remind, start_tracing
+
+    sagas.migrate()
+    start_tracing()
+    with trace.get_tracer("web").start_as_current_span("request") as request:
+        sagas.enqueue(remind.s("A"))
+        sagas.send(Ordered(tenant="A", number=1, secret="", wait=0), headers={"tenant": "A"})
+        assert trace.get_current_span() is request
+"""
+
+
+def test_celerys_instrumentation_makes_one_producer_span_where_the_task_is_sent(run_traced):
+    spans, worker = run_traced(ENQUEUE, ["run/remind"] * 2, INSTRUMENT)
+    by_id = {span["context"]["span_id"]: span for span in spans}
+
+    def path(span):
+        return (
+            [*path(by_id[span["parent_id"]]), span["name"]] if span["parent_id"] else [span["name"]]
+        )
+
+    assert sorted(path(span) for span in spans if span["name"] == "run/remind") == [
+        ["request", "apply_async/remind", "run/remind"],
+        ["request", "handle Ordered", "timeout Remind", "apply_async/remind", "run/remind"],
+    ]
+    assert [span["name"] for span in spans].count("apply_async/remind") == 2
+    assert "no existing span" not in worker.logs()
+
+
+SENTRY = """
+    import sentry_sdk
+    from celery import Celery
+    from celery_sagas.broker import signatures
+
+    sentry_sdk.init(traces_sample_rate=1.0)
+    app = Celery("shop", broker="memory://")
+    def mail(): ...
+    task, tasks = app.task(mail), signatures.CeleryTasks(app)
+    sentry_sdk.continue_trace({"sentry-trace": f"{'ab' * 16}-{'cd' * 8}-1"})
+    with sentry_sdk.start_span(name="request") as request:
+        body = tasks.prepare(tasks.capture(task.s()), {}).body
+    sentry_sdk.continue_trace({"sentry-trace": f"{'ef' * 16}-{'cd' * 8}-1"})
+    signatures.publish(app, body)
+    headers = app.connection().SimpleQueue("celery").get(timeout=1).headers
+    print(headers["sentry-trace"].startswith(request.trace_id), "ef" * 16 in str(headers))
+"""
+
+
+def test_a_task_is_in_the_sentry_trace_of_its_sender_and_not_of_its_publisher():
+    assert python("-c", textwrap.dedent(SENTRY), env={"SENTRY_DSN": ""}) == "True False\n"
 
 
 class Shipped(Message):

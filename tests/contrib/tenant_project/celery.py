@@ -1,0 +1,17 @@
+import os
+
+from django.db import connection
+from tenant_schemas_celery.app import CeleryApp
+
+from tests.tasks.work import Journal
+
+app = CeleryApp("tenants")
+app.config_from_object("django.conf:settings", namespace="CELERY")
+
+
+@app.task(name="note")
+def note(label):
+    """Write down the schema that the database really uses."""
+    with connection.cursor() as cursor:
+        cursor.execute("select current_schema()")
+        Journal(os.environ["TENANTS_JOURNAL"]).add(label, schema=cursor.fetchone()[0])
