@@ -22,10 +22,13 @@ nav:
           - Moving in: moving.md
       - Build:
           - Workflows: workflows.md
+          - How a workflow ends: workflow-endings.md
+          - Changing a workflow: changing-workflows.md
           - Saga classes: sagas.md
           - Timeouts: timeouts.md
           - Enqueue and schedule: tasks.md
-          - Calls and undo: calls.md
+          - Calls: calls.md
+          - Undo: undo.md
           - Rate limits: rate-limits.md
           - Ask, find and order: asking.md
           - Several services: services.md

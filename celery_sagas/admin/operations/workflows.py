@@ -80,7 +80,7 @@ def replay_all(store: Store, registry: Registry) -> Iterator[tuple[Literal["ok",
 
     A replay runs no step, and calls and sends nothing.
     """
-    failures, counts = 0, []
+    failures, counts = 0, list[str]()
     for saga in workflows_of(registry):
         count, versions, old = 0, Counter[int](), Counter[str]()
         for row in _live(store, saga):
