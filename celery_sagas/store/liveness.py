@@ -3,10 +3,11 @@
 Trying again afterwards would not do: a statement that commits by itself may have got through.
 """
 
+import os
 import select
 import socket
 import time
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,11 +36,24 @@ def is_doubtful(driver: Any, notes: MutableMapping[str, Any]) -> bool:
     return now - last > _TRUSTED_SECONDS or _has_spoken(driver)
 
 
-def hang_up(driver: Any) -> None:
-    """Shut the connection's socket, which wakes a thread that is waiting on it."""
-    # It may be closed already.
-    with suppress(Exception), socket.socket(fileno=socket.dup(_descriptor(driver))) as copy:
-        copy.shutdown(socket.SHUT_RDWR)
+def breaker(driver: Any) -> Callable[[], None]:
+    """Return a function that shuts the connection's socket, and so wakes a thread that waits on it.
+
+    It does nothing if the connection has been closed, or its driver shows no socket.
+    """
+
+    def hang_up() -> None:
+        with suppress(OSError), open(os.dup(descriptor), "rb", buffering=0) as copy:
+            # The number may have been given to another file since.
+            if os.path.samestat(os.fstat(copy.fileno()), identity):
+                with socket.socket(fileno=os.dup(copy.fileno())) as ours:
+                    ours.shutdown(socket.SHUT_RDWR)
+
+    try:
+        identity = os.fstat(descriptor := _descriptor(driver))
+    except Exception:
+        return lambda: None
+    return hang_up
 
 
 def _descriptor(driver: Any) -> int:

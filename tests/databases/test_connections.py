@@ -1,5 +1,6 @@
 """Connections that die while they are idle, or in a handler."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -92,6 +93,18 @@ def test_the_tests_account_is_no_administrator(url, endpoint):
     secrets = "pg_authid" if e.engine.name == "postgresql" else "mysql.user"
     with pytest.raises(sa.exc.DBAPIError, match="denied"):
         e.sql(f"SELECT count(*) FROM {secrets}")
+
+
+def test_hanging_up_spares_a_socket_that_has_taken_a_closed_connections_number():
+    (ours, server), (theirs, peer) = socket.socketpair(), socket.socketpair()
+    with ours, server, theirs, peer:
+        hang_up = liveness.breaker(ours)
+        hang_up()
+        assert server.recv(1) == b""
+        os.dup2(theirs.fileno(), ours.fileno())
+        hang_up()
+        theirs.send(b"x")
+        assert peer.recv(1) == b"x"
 
 
 def in_a_session(e):

@@ -233,7 +233,7 @@ class Sql(ABC):
 
     def hang_up(self) -> None:
         """Break this connection from another thread, so that its server ends the transaction."""
-        liveness.hang_up(self.driver)
+        liveness.breaker(self.driver)()
 
     def interrupt(self) -> None:
         """Stop this connection's statement, from another thread, where ``sever`` cannot."""

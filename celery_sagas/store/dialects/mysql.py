@@ -13,6 +13,7 @@ from sqlalchemy.dialects import mysql
 
 from celery_sagas.api.errors import SchemaError
 from celery_sagas.api.ids import new_id
+from celery_sagas.store import liveness
 from celery_sagas.store.columns import MYSQL, Bytes
 from celery_sagas.store.dialects.base import SERVER_OPTIONS, OnConflict, Rows, Sql, fields_of
 from celery_sagas.store.dialects.mysql_screen import NOT_IN_THIS_STATE, Screen
@@ -54,6 +55,8 @@ class _Session(NamedTuple):
     # Whether the server's number for it is the one that the driver was greeted with.
     is_direct: bool
     server: list[object]
+    # Made in advance, since mysqlclient does not show its socket while a statement is running.
+    hang_up: Callable[[], None]
 
 
 class MySql(Sql):
@@ -181,6 +184,9 @@ class MySql(Sql):
                 raise
         return True
 
+    def hang_up(self) -> None:
+        self._session.hang_up()
+
     @staticmethod
     def engine_options(url: sa.URL) -> dict[str, Any]:
         return SERVER_OPTIONS | {"connect_args": {"connect_timeout": 10, "charset": "utf8mb4"}}
@@ -230,7 +236,9 @@ class MySql(Sql):
             lock_wait, idle, mode, number, *server = row
             syntax = mysql_syntax(backslashes="NO_BACKSLASH_ESCAPES" not in mode)
             is_direct = hasattr(driver, "thread_id") and driver.thread_id() == number
-            driver.celery_sagas_session = _Session(lock_wait, idle, syntax, is_direct, server)
+            driver.celery_sagas_session = _Session(
+                lock_wait, idle, syntax, is_direct, server, liveness.breaker(driver)
+            )
         return cast(_Session, driver.celery_sagas_session)
 
     def _start_xa(self, name: str) -> bool:
