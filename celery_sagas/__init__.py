@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from celery_sagas.api.calls import Call
+    from celery_sagas.api.calls import Call, RetryPolicy
     from celery_sagas.api.context import Context
     from celery_sagas.api.cron import ScheduledTask
     from celery_sagas.api.decorators import handles, on_not_found, on_timeout, starts
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from celery_sagas.api.workflow import ReceiveTimeout, Sleep, Workflow, workflow
     from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
+    from celery_sagas.worker.running import cancelled
 
 __all__ = [
     "Abort",
@@ -59,6 +60,7 @@ __all__ = [
     "NotIndexed",
     "ReceiveTimeout",
     "Rejected",
+    "RetryPolicy",
     "Saga",
     "Sagas",
     "SagasError",
@@ -71,6 +73,7 @@ __all__ = [
     "Timeout",
     "Unrecoverable",
     "Workflow",
+    "cancelled",
     "handles",
     "local_time",
     "on_not_found",
@@ -100,7 +103,7 @@ _MODULES = {
         "SchemaError",
         "Unrecoverable",
     ),
-    "api.calls": ("Call",),
+    "api.calls": ("Call", "RetryPolicy"),
     "api.cron": ("ScheduledTask",),
     "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),
     "api.instances": ("Instance", "JournalEntry"),
@@ -111,6 +114,7 @@ _MODULES = {
     "api.saga": ("Saga",),
     "api.timeouts": ("Timeout",),
     "api.times": ("local_time",),
+    "worker.running": ("cancelled",),
 }
 
 if not TYPE_CHECKING:

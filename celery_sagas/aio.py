@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from celery_sagas.api import times
+from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
@@ -102,6 +103,7 @@ class AsyncSagas:
         session: AnySession | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> str:
         """Publish a Celery task if the transaction commits. Returns the task id."""
         return await self._twin("enqueue", locals())

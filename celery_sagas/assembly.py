@@ -15,9 +15,9 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.config import settings_of
 from celery_sagas.broker.events import TaskEvents
+from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.broker.signatures import CeleryTasks
 from celery_sagas.integrations import Integrations
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
@@ -154,7 +154,7 @@ class Assembly:
         return Runtime(
             settings,
             self.registry,
-            CeleryTasks(app),
+            FollowedTasks(app),
             listener,
             self._open_database(),
             EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),

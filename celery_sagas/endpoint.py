@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import times
+from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.context import Context
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.decorators import HandlerLimits
@@ -290,12 +291,13 @@ class Sagas:
         session: Any = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> str:
         """Publish a task if the transaction commits, when ``limit`` allows. Returns its id."""
         return callers.post(
             self._parts.runtime,
             session,
-            lambda sender: sender.enqueue(signature, None, None, limit, share),
+            lambda sender: sender.enqueue(signature, None, None, limit, share, retry),
         )
 
     def schedule(

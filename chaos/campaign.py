@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from celery_sagas import Sagas
+from celery_sagas.core.rows import ENDED
 from celery_sagas.store import tables
 from celery_sagas.testing.waiting import WaitTimeout, wait_until
 from chaos import faults
@@ -91,8 +92,8 @@ def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
 
 def _write_unfinished(ledger: Ledger, path: Path) -> None:
     """The database goes with the run, so keep the rows that may explain a finding."""
-    open_jobs = tables.jobs.select().where(tables.jobs.c.status != "finished")
-    others = tables.leases, tables.workers, tables.outbox, tables.calls, tables.messages
+    open_jobs = tables.tasks.select().where(tables.tasks.c.state.not_in(ENDED))
+    others = tables.workers, tables.calls, tables.messages
     with path.open("w") as file:
         print(datetime.now(timezone.utc), file=file)
         for query in open_jobs, *(table.select() for table in others):

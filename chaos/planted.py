@@ -68,7 +68,7 @@ def no_saga_lock() -> None:
 
 @causes("waiting", "never ended")
 def lost_tasks_stay_lost() -> None:
-    jobs._Recovery.after_loss = lambda *_, **__: None
+    jobs.Job.recover = lambda self, lost: self.set(*lost, held_until=None)
 
 
 @causes("over limit", "live leases")

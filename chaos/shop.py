@@ -24,7 +24,7 @@ from celery_sagas import (
     on_timeout,
     starts,
 )
-from celery_sagas.store.tables import jobs, leases
+from celery_sagas.store.tables import tasks
 from chaos import app as bank
 from chaos.app import Counting, Due, Item
 from chaos.checker import PLACES, PLACES_PER_SHARE
@@ -38,10 +38,9 @@ SETTINGS = {
 }
 
 _RUNNING = (
-    sa.select(jobs.c.share, sa.func.count())
-    .join_from(leases, jobs, leases.c.job_id == jobs.c.id)
-    .where(jobs.c.limit_name == "stock", leases.c.status == "running")
-    .group_by(jobs.c.share)
+    sa.select(tasks.c.share, sa.func.count())
+    .where(tasks.c.limit_name == "stock", tasks.c.state == "running")
+    .group_by(tasks.c.share)
 )
 
 
@@ -218,7 +217,7 @@ class Shipment(Counting, Saga, key="saga", lookups=("tracking",)):
 @shared_task(name="chaos.reserve")
 def reserve(saga: str) -> None:
     time.sleep(0.1)  # Long enough for others to join it.
-    live = _RUNNING.where(leases.c.held_until > datetime.now(timezone.utc))
+    live = _RUNNING.where(tasks.c.held_until > datetime.now(timezone.utc))
     shares = [count for _, count in until_done(lambda: bank.RIG.ledger.rows(live))]
     _did(saga, "reserve", Entry("counted", saga, note=" ".join(map(str, shares))))
 

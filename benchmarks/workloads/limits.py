@@ -37,7 +37,7 @@ def saturated(bench: Bench) -> dict:
     numbers, leases = bench.numbers(max(4 * PLACES, bench.sized(100))), []
 
     def sample() -> bool:
-        leases.append(tables.count("celery_sagas_leases WHERE held_until > now()"))
+        leases.append(tables.count("celery_sagas_tasks WHERE held_until > now()"))
         return marks.count("done") >= len(numbers)
 
     cpu = bench.cpu()

@@ -1,6 +1,8 @@
 """The options of a call, the limits that it may wait for, and how operators see it."""
 
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, get_args
@@ -11,9 +13,12 @@ from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument
 
 IfUnknown = Literal["ignore", "undo", "park"]
+Raises = Iterable[type[Exception]] | type[Exception]
 CallStatus = Literal[
+    "scheduled",  # until its time, or that of its next attempt
     "waiting",  # for a place in its limit
     "queued",  # published, and not known to have started
+    "lost",  # gone from a queue on which it is not published again
     "running",
     "failed",  # its outcome is in the failed list
     "given_up",  # its saga has gone on, but would still undo a late success
@@ -22,6 +27,8 @@ CallStatus = Literal[
     "undo_failed",
 ]
 
+_MOST_ATTEMPTS = 1_000_000
+_LONGEST_WAIT = timedelta(days=365)
 _RATE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(?:/|per )\s*(\d+)?\s*([a-z]+))?")
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -61,12 +68,69 @@ class Limit(BaseModel):
         return self
 
 
+@dataclass(frozen=True)
+class RetryPolicy:
+    """Runs a task that has failed again, after a wait in the database.
+
+    ``attempts`` includes the first run. The first wait is ``delay``, and each later one is
+    ``backoff`` times as long, up to ``max_delay``.
+    """
+
+    attempts: int = 3
+    delay: times.Delay = 1
+    backoff: float = 2
+    max_delay: times.Delay | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.attempts) is not int or not 1 <= self.attempts <= _MOST_ATTEMPTS:
+            raise InvalidArgument(
+                f"attempts={self.attempts!r:.100} is not a whole number from 1 to "
+                f"{_MOST_ATTEMPTS:,}. It includes the first run."
+            )
+        if type(self.backoff) not in (int, float) or not 1 <= self.backoff < math.inf:
+            raise InvalidArgument(
+                f"backoff={self.backoff!r:.100} is not a number of 1 or more. For equal waits, "
+                "give 1."
+            )
+        for name, seconds in stored_policy(self).items():
+            if seconds < 0:
+                raise InvalidArgument(f"{name}= cannot be negative.")
+
+
+def stored_policy(policy: RetryPolicy) -> dict[str, float]:
+    """Return the policy as JSON data, with its waits in seconds."""
+    if not isinstance(policy, RetryPolicy):
+        raise InvalidArgument(
+            f"retry= takes a RetryPolicy, such as RetryPolicy(attempts=3), not {policy!r:.100}."
+        )
+    longest = _LONGEST_WAIT if policy.max_delay is None else policy.max_delay
+    return {
+        "attempts": policy.attempts,
+        "delay": times.duration(policy.delay, "delay").total_seconds(),
+        "backoff": policy.backoff,
+        "max_delay": times.duration(longest, "max_delay").total_seconds(),
+    }
+
+
+def wait_after(failures: int, policy: dict[str, float] | None) -> timedelta | None:
+    """Return a stored policy's wait after that many failed attempts, or None if none is left."""
+    if policy is None or failures >= policy["attempts"]:
+        return None
+    try:
+        seconds = policy["delay"] * float(policy["backoff"]) ** (failures - 1)
+    except OverflowError:
+        seconds = policy["delay"] and math.inf
+    return timedelta(seconds=min(seconds, policy["max_delay"]))
+
+
 class CallOptions(NamedTuple):
     undo: Any = None
     timeout: timedelta | None = None
     if_unknown: IfUnknown = "ignore"
     limit: str | None = None
     share: object = None
+    retry: RetryPolicy | None = None
+    raises: tuple[type[Exception], ...] = ()
 
     @classmethod
     def checked(
@@ -76,6 +140,8 @@ class CallOptions(NamedTuple):
         if_unknown: IfUnknown | None,
         limit: str | None,
         share: object,
+        retry: RetryPolicy | None = None,
+        raises: Raises = (),
     ) -> "CallOptions":
         wait = None if timeout is None else times.duration(timeout, "timeout")
         if wait is not None and wait <= timedelta(0):
@@ -88,12 +154,19 @@ class CallOptions(NamedTuple):
             )
         if if_unknown != "ignore" and undo is None:
             raise InvalidArgument(f'if_unknown="{if_unknown}" needs an undo= to run.')
-        return cls(undo, wait, if_unknown, limit, share)
+        if retry is not None:
+            stored_policy(retry)
+        classes = tuple(raises) if isinstance(raises, Iterable) else (raises,)
+        if not all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
+            raise InvalidArgument(
+                f"raises= takes exception classes, as in [CardDeclined], not {raises!r:.100}."
+            )
+        return cls(undo, wait, if_unknown, limit, share, retry, classes)
 
 
 @dataclass(frozen=True)
 class Call:
-    """A task or child saga that was called, or a plain task that was given a limit."""
+    """A task or child saga that was called, or a task that was enqueued or scheduled."""
 
     # What ``ctx.call`` or ``enqueue`` returned, unless the signature had a task id of its own.
     id: str
@@ -113,3 +186,9 @@ class Call:
     deaths: int = 0
     # "endpoint", "saga_type", "key" and "saga_id", once a child saga has started.
     child: dict[str, str] | None = None
+    # How many attempts of its ``RetryPolicy`` have failed.
+    failures: int = 0
+    # The queue that it was last published to.
+    queue: str | None = None
+    # If it is scheduled: until when.
+    due_at: datetime | None = None

@@ -7,7 +7,7 @@ from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING
 
 from celery_sagas.api import times
-from celery_sagas.api.calls import CallOptions, IfUnknown
+from celery_sagas.api.calls import CallOptions, IfUnknown, RetryPolicy
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_name
@@ -162,10 +162,15 @@ class Context:
         return self._attempt.saga("cancel_timeout").timeouts.cancel(timeout, name)
 
     def enqueue(
-        self, signature: Signature, *, limit: str | None = None, share: object = None
+        self,
+        signature: Signature,
+        *,
+        limit: str | None = None,
+        share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> str:
         """Publish a Celery task after commit, and when ``limit`` allows. Returns the task id."""
-        return self._attempt.sender().enqueue(signature, None, None, limit, share)
+        return self._attempt.sender().enqueue(signature, None, None, limit, share, retry)
 
     def call(
         self,
@@ -178,6 +183,7 @@ class Context:
         if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> str:
         """Run a Celery task, or start a child saga, and bring its outcome to the named methods.
 
@@ -189,13 +195,17 @@ class Context:
         If the saga aborts after a success, ``undo`` runs with the result, unless it is immutable.
         ``if_unknown`` says what becomes of the undo of a call that may have had its effect; by
         default it is parked. With ``limit``, the call waits for a place in that entry of
-        ``sagas_limits``, and shares take turns.
+        ``sagas_limits``, and shares take turns. With ``retry``, a task that fails runs again, and
+        only its last attempt has an outcome.
         """
-        options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
+        options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry)
         return self._attempt.saga("call").call(signature, on_success, on_failure, options)
 
     def cancel_call(self, id: str) -> bool:
-        """Withdraw a call that still waits for a place. Returns whether it did."""
+        """Cancel a call. Returns True if it had not started: it never will, and has no outcome.
+
+        A task that is running is not retried, sees ``cancelled()``, and still has its outcome.
+        """
         return self._attempt.saga("cancel_call").cancel_call(check_name("A call's id", id))
 
     def complete(self, result: object = None) -> None:

@@ -13,7 +13,7 @@ from uuid import UUID
 
 from celery_sagas.api import times
 from celery_sagas.api.annotations import check_synchronous
-from celery_sagas.api.calls import CallOptions, IfUnknown
+from celery_sagas.api.calls import CallOptions, IfUnknown, Raises, RetryPolicy
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, Rejected
 from celery_sagas.api.limits import check_name
@@ -39,14 +39,28 @@ class Abort(Exception):
 
 
 class CallFailed(Exception):
-    """What awaiting ``flow.call`` raises if the task failed or timed out, or the child aborted."""
+    """What awaiting ``flow.call`` raises if the task failed or timed out, or the child aborted.
 
-    def __init__(self, task: str, task_id: str, error: str, timed_out: bool = False) -> None:
+    Its attributes are the fields of ``TaskFailed``. Its text is one line, with no traceback.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        task_id: str,
+        error: str,
+        timed_out: bool = False,
+        error_type: str | None = None,
+        message: str | None = None,
+    ) -> None:
         super().__init__(task, task_id, error, timed_out)
         self.task, self.task_id, self.error, self.timed_out = task, task_id, error, timed_out
+        self.error_type = error_type
+        self.message = error.partition("\n")[0] if message is None else message
 
     def __str__(self) -> str:
-        return f"{self.task} failed: {self.error}"
+        cause = ": ".join(filter(None, (self.error_type, " ".join(self.message.split()))))
+        return f"{self.task} failed: {cause}"
 
 
 class SleepCancelled(Exception):
@@ -186,6 +200,8 @@ class Flow:
         if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
+        raises: Raises = (),
         strict: bool = True,
     ) -> Wait[_T]: ...
     @overload
@@ -199,6 +215,8 @@ class Flow:
         if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
+        raises: Raises = (),
         strict: bool = True,
     ) -> Wait[Any]: ...
     def call(
@@ -211,14 +229,17 @@ class Flow:
         if_unknown: IfUnknown | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
+        raises: Raises = (),
         strict: bool = True,
     ) -> Wait[Any]:
         """Run a task or a child saga, as ``ctx.call`` does, and give its result as ``returns``.
 
-        A failure raises ``CallFailed``. A replay stops if the arguments have changed, unless
+        An exception of a class in ``raises`` is not retried, and is raised here as itself. Any
+        other failure raises ``CallFailed``. A replay stops if the arguments have changed, unless
         ``strict`` is false.
         """
-        options = CallOptions.checked(undo, timeout, if_unknown, limit, share)
+        options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry, raises)
         given = {"target": signature, "returns": returns, "options": options, "strict": strict}
         return Wait(self._run, "call", _called(signature), **given)
 
@@ -336,10 +357,15 @@ class Flow:
         self._run.emit("publish", message, at=at, delay=delay, headers=headers, expires=expires)
 
     def enqueue(
-        self, signature: Signature, *, limit: str | None = None, share: object = None
+        self,
+        signature: Signature,
+        *,
+        limit: str | None = None,
+        share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> None:
         """As ``ctx.enqueue``. It happens once, and is not awaited."""
-        self._run.emit("enqueue", signature, limit=limit, share=share)
+        self._run.emit("enqueue", signature, limit=limit, share=share, retry=retry)
 
     def reply(self, message: Message, *, to: Message | None = None) -> None:
         """Answer the sender of ``to``; else of the message that this part last received."""

@@ -30,14 +30,16 @@ class TaskFailed(Message):
     """What ``on_failure`` of ``ctx.call`` receives.
 
     ``error`` is text for people. It has the exception and its traceback if the task's worker has
-    ``Sagas(app)``, with or without a database, and otherwise points to that worker's log. To branch
-    on an expected cause, such as a declined card, have the task return it as its result.
+    ``Sagas(app)``, with or without a database, and otherwise points to that worker's log.
     """
 
     task: str
     task_id: str
     error: str
     timed_out: bool = False
+    # If the task raised: the name of the exception's class, and the exception's text.
+    error_type: str | None = None
+    message: str | None = None
 
 
 def check_message(value: object) -> None:

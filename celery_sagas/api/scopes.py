@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
-from celery_sagas.api.calls import CallOptions
+from celery_sagas.api.calls import CallOptions, RetryPolicy
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
@@ -51,6 +51,7 @@ class Sending(Protocol):
         key: str | None,
         limit: str | None,
         share: object,
+        retry: RetryPolicy | None,
     ) -> str: ...
 
 

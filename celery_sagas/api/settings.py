@@ -1,6 +1,6 @@
 """The ``sagas_*`` settings and their checks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
@@ -106,8 +106,9 @@ class Settings(BaseModel):
     journal: Literal["events", "full"] = "events"
     # A task that was lost with its worker runs again within about twice this.
     call_lease: Annotated[_Seconds, Field(ge=0.5, le=86_400)] = 30
-    # Queues, or "*", whose consumers all take leases. Only there is an unstarted task sent again.
-    leased_queues: _Names = ()
+    # The queues, or "*", on which a task that the broker lost is published again. If unset, those
+    # whose consumers are seen to take leases.
+    leased_queues: _Names | None = None
     # A name, to its `concurrency`, `rate` and `concurrency_per_share`.
     limits: Annotated[dict[_Name, Limit], BeforeValidator(lambda given: given or {})] = {}
     # For tests: a message's name, to its longest wait. A time that an operator sets is kept.
@@ -116,9 +117,6 @@ class Settings(BaseModel):
     @property
     def satellite_queue(self) -> str:
         return f"{self.endpoint}.SagaTimeouts"
-
-    def are_leased(self, queues: Iterable[str]) -> bool:
-        return "*" in self.leased_queues or all(each in self.leased_queues for each in queues)
 
     def endpoints_for(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """What ``sagas_routes`` lists for a message's stored name and its aliases."""

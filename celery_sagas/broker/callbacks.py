@@ -1,12 +1,20 @@
-"""The error callback of a called task, which also tells a worker whom the task reports to."""
+"""The error callback of a followed task, which also tells a worker whom the task reports to."""
 
 import sys
 import traceback
+from asyncio import CancelledError
 from typing import Any
 
+from celery.exceptions import ChordError, Reject, TimeLimitExceeded, WorkerLostError
+
+from celery_sagas.api import codec
 from celery_sagas.broker.signatures import FAILED_TASK, callback_options
+from celery_sagas.core.reports import Failure
+from celery_sagas.programs import raised
 
 LONGEST_ERROR = 8000
+_LONGEST_MESSAGE = 2000
+_LARGEST_EXCEPTION = 64 * 1024
 
 
 def address_in(errbacks: Any) -> dict[str, Any] | None:
@@ -17,23 +25,55 @@ def address_in(errbacks: Any) -> dict[str, Any] | None:
     return None
 
 
-def send_failure(
-    app: Any, address: dict[str, Any], task_id: str, text: str, *, unstarted: bool = False
-) -> None:
+def send_failure(app: Any, address: dict[str, Any], task_id: str, failure: Failure) -> None:
     """In the form of a callback that does not take the exception, so Celery queues it."""
-    named = {"address": address, "unstarted": True} if unstarted else {"address": address}
-    signature = app.signature(FAILED_TASK, (task_id, text), named)
+    how = {name: value for name, value in vars(failure).items() if value and name != "error"}
+    signature = app.signature(
+        FAILED_TASK, (task_id, failure.error), {"address": address, "how": how}
+    )
     signature.apply_async(**callback_options(address["endpoint"]))
 
 
-def describe(error: BaseException, trace: object) -> str:
+def failure_of(error: BaseException, address: dict[str, Any], trace: object = None) -> Failure:
+    """Describe what a task raised, or what its worker raised in its place."""
     # For an exception that cannot be pickled, Celery passes a stand-in with the same traceback
     # but another class and text. The real one is still being handled.
-    raised = sys.exc_info()[1]
-    if raised is not None and raised is not error and raised.__traceback__ is error.__traceback__:
-        error, trace = raised, "".join(traceback.format_exception(raised))
+    real = sys.exc_info()[1]
+    if real is not None and real is not error and real.__traceback__ is error.__traceback__:
+        error, trace = real, None
     try:
         text = str(error)
     except Exception as problem:
         text = f"(its __str__ raised {type(problem).__name__})"
-    return f"{type(error).__name__}: {text}\n\n{trace or ''}"[:LONGEST_ERROR].strip()
+    if isinstance(error, Reject):
+        return Failure(
+            f"The task rejected its message: {error.reason}"[:LONGEST_ERROR], is_final=True
+        )
+    trace = trace or (error.__traceback__ and "".join(traceback.format_exception(error)))
+    is_cancelled = isinstance(error, CancelledError)
+    details: dict[str, Any] = {
+        "error_type": type(error).__name__,
+        "message": text[:_LONGEST_MESSAGE],
+    }
+    expected = _expected_class(error, address)
+    if expected and isinstance(error, Exception):
+        stored = raised.stored(error, None)
+        if stored and len(codec.plain_json(stored)) <= _LARGEST_EXCEPTION:
+            details[raised.OF_TASK] = {"error": stored, "expected": expected}
+    return Failure(
+        f"{type(error).__name__}: {text}\n\n{trace or ''}"[:LONGEST_ERROR].strip(),
+        is_unknown=is_cancelled or isinstance(error, TimeLimitExceeded | WorkerLostError),
+        is_final=is_cancelled or bool(expected) or isinstance(error, ChordError),
+        details=details,
+        is_cancelled=is_cancelled,
+    )
+
+
+def _expected_class(error: BaseException, address: dict[str, Any]) -> dict[str, str] | None:
+    """Return the nearest of the error's classes that the call lists in ``raises``."""
+    listed = [tuple(each) for each in address.get("raises", ())]
+    names = ((cls.__module__, cls.__qualname__) for cls in type(error).__mro__)
+    return next(
+        ({"module": module, "name": name} for module, name in names if (module, name) in listed),
+        None,
+    )

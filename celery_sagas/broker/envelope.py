@@ -43,7 +43,7 @@ class _Origin(_Strict):
 
 
 class TaskAddress(_Strict):
-    """Where the end of a task is reported, if it has a limit but no saga."""
+    """Where the end of a task is reported, if no saga called it."""
 
     task: Name
     task_id: Name
@@ -55,7 +55,6 @@ class CallAddress(SagaAddress, TaskAddress):
     call: SagaId
     attempt: int
     keep_result: bool
-    forks: bool | None = None
 
 
 class _Parent(CallAddress):

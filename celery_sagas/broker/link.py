@@ -167,6 +167,13 @@ class Link:
         channel = self.connection.default_channel
         return int(channel.queue_declare(name, passive=self.driver == "amqp").message_count)
 
+    def count(self, name: str) -> int:
+        """Return how many messages wait in a queue that may not exist, at whatever cost."""
+        with self.using():
+            if self.driver != "amqp":
+                return int(self.connection.default_channel.queue_declare(name).message_count)
+            return self.depth(name) if self._exists(name) else 0
+
     def send(self, queue: str, body: Any, **options: Any) -> None:
         self.declare(queue)
         self.producer.publish(body, exchange="", routing_key=queue, **options)

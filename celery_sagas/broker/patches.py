@@ -9,15 +9,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from importlib import import_module
 from typing import Any, Protocol
 
 import amqp
 import kombu
 import kombu.serialization
-from celery import _state
-from celery.app.trace import build_tracer
+from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
+from celery import _state, states
+from celery.app import trace
+from celery.exceptions import Ignore
 
 Fields = Mapping[str, Any]
 
@@ -59,20 +61,95 @@ def check_arguments(task: Any, args: Any, kwargs: Fields) -> None:
     task.__header__(*args, **kwargs)
 
 
-def guard_task(task: Any, guard: Callable[..., Any]) -> None:
-    """Have a worker call ``guard(run, *args, **kwargs)`` in place of the task's ``run``.
+class TaskHooks(Protocol):
+    """Each is given the task, what Celery would have called, and the arguments for that."""
 
-    No signal or hook can stop a task and still give it a result.
+    def trace(
+        self, task: Any, tracer: Any, task_id: str, args: Any, kwargs: Any, request: Any
+    ) -> Any: ...
+
+    def call(self, task: Any, code: Any, args: Any, kwargs: Any) -> Any:
+        """All that the tracer runs as the task: its own ``__call__``, or else its ``run``."""
+
+    def body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
+        """The function itself, inside ``autoretry_for``."""
+
+    def replace(self, task: Any, replace: Any, signature: Any) -> Any: ...
+
+
+def intercept_task(task: Any, hooks: TaskHooks, *, replaces_hooks: bool = True) -> None:
+    """Put the hooks around a task. It has only one set of them at a time.
+
+    No signal can stop a task, give it another result, or see an error before the backend does.
+    Celery builds tracers anew at each connection, so a property wraps whichever is current.
     """
-    run = getattr(task.run, "_unguarded", task.run)
-    task.run = update_wrapper(lambda *args, **kwargs: guard(run, *args, **kwargs), run)
-    task.run._unguarded = run
+    own, cls = vars(task), type(task)
+    is_new = "_sagas_hooks" not in own
+    if is_new or replaces_hooks:
+        own["_sagas_hooks"] = hooks
+    if not is_new:
+        return
+
+    def around(hook: str, code: Any) -> Any:
+        return update_wrapper(
+            lambda *args, **kwargs: getattr(own["_sagas_hooks"], hook)(task, code, args, kwargs),
+            code,
+        )
+
+    def tracer(_: Any) -> Any:
+        built = own.get("__trace__")
+        return built and partial(own["_sagas_hooks"].trace, task, built)
+
+    replace, inner = task.replace, "_orig_run" if hasattr(task, "_orig_run") else "run"
+    task.replace = lambda sig: own["_sagas_hooks"].replace(task, replace, sig)
+    setattr(task, inner, around("body", getattr(task, inner)))
+    members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members["__trace__"] = property(tracer, lambda _, built: own.update(__trace__=built))
+    if has_own_call(task):
+        members["__call__"] = staticmethod(around("call", task.__call__))
+    else:
+        task.run = around("call", task.run)
+    metaclass: Any = type(cls)
+    task.__class__ = metaclass(cls.__name__, (cls,), members)
+
+
+def has_own_call(task: Any) -> bool:
+    """Return whether the tracer calls the task itself, and not its ``run``."""
+    return bool(trace.task_has_custom(task, "__call__"))
+
+
+def state_of(traced: Any) -> tuple[str, Any]:
+    """Return the state in which a tracer left its task, and the result or the exception."""
+    return (
+        (traced.info.state, traced.info.retval) if traced.info else (states.SUCCESS, traced.retval)
+    )
+
+
+def ignored(reason: str) -> Any:
+    """Return what a tracer would for a task that raised ``Ignore``."""
+    try:
+        raise Ignore(reason)
+    except Ignore as error:
+        info = trace.TraceInfo(states.IGNORED, error)
+        return trace.trace_ok_t(ExceptionInfo(internal=True), info, None, None)
+
+
+@contextmanager
+def as_current_task(task: Any, request: Any) -> Iterator[None]:
+    """Give another thread the ``current_task`` and ``task.request`` of the one that traces it."""
+    _state._task_stack.push(task)
+    task.request_stack.push(request)
+    try:
+        yield
+    finally:
+        task.request_stack.pop()
+        _state._task_stack.pop()
 
 
 def rebuild_tracers(app: Any, hostname: str) -> None:
     """A pool process binds each task's ``run`` before any of our code gets to run in it."""
     for name, task in app.tasks.items():
-        task.__trace__ = build_tracer(name, task, app.loader, hostname, app=app)
+        task.__trace__ = trace.build_tracer(name, task, app.loader, hostname, app=app)
 
 
 def poll_sqlalchemy_every(seconds: float) -> None:

@@ -15,7 +15,7 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.broker.requests import ACTOR, CONTENT_TYPE, MESSAGE_ID, PREFIX, REASON
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.ports import Outbox
-from celery_sagas.core.rows import OutboxRow
+from celery_sagas.core.rows import TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -77,7 +77,9 @@ class Reporter:
                 headers[header] = _plain(text, _LONGEST_HEADER)
         meta = {"content_type": JSON, "content_encoding": "utf-8"}
         data = json.dumps(body).encode()
-        outbox.add_outgoing(OutboxRow(message_id, "raw", name, self._queue, data, headers, meta))
+        row = TaskRow(message_id, "raw", name, self._queue, data, headers, meta)
+        row.saga_type, row.saga_key = change.saga_type, change.key
+        outbox.add_outgoing(row)
 
 
 def reject_malformed(runtime: Runtime, headers: Mapping[str, str], size: int) -> None:

@@ -16,13 +16,12 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JobRow,
     MailRow,
-    OutboxRow,
     SagaRow,
-    ScheduleRow,
+    TaskRow,
     TimeoutRow,
     Values,
+    but,
 )
 
 _ABSENT = object()
@@ -66,8 +65,8 @@ class Draft:
         # Changed rows by saga id, then by their own. None stands for one that is gone.
         self.timeouts: defaultdict[str, dict[str, TimeoutRow | None]] = defaultdict(dict)
         self.calls: defaultdict[str, dict[str, CallRow | None]] = defaultdict(dict)
-        self.jobs: dict[str, JobRow | None] = {}
-        self.scheduled: dict[str, bool | ScheduleRow] = {}
+        self.jobs: dict[str, TaskRow | None] = {}
+        self.scheduled: dict[str, TaskRow | None] = {}
         self.answers: dict[str, AnswerRow] = {}
         self.indexed: dict[Address, Values] = {}
         self.held: dict[Address | None, bool] = {}
@@ -116,7 +115,7 @@ class Draft:
         del self.effects[length:]
         self._reported = min(self._reported, length)
 
-    def add_outgoing(self, row: OutboxRow, due: When | None = None) -> None:
+    def add_outgoing(self, row: TaskRow, due: When | None = None) -> None:
         self.add(fx.Publish(row, due))
 
     def change(self, event: Event, address: Address, **details: Any) -> Change:
@@ -189,11 +188,11 @@ class Draft:
         found = (row for row in rows if row and call_id in (row.id, row.task_id))
         return next((row for row in found if row.saga_id == saga_id), None)
 
-    def lock_jobs(self, ids: Collection[str], statuses: Collection[str]) -> list[JobRow]:
-        """Those of the jobs that have one of the statuses, and will keep it."""
+    def lock_jobs(self, ids: Collection[str], states: Collection[str]) -> list[TaskRow]:
+        """Lock these jobs of calls, and return those that are in one of the states."""
         stored = self.reader.lock_jobs([each for each in ids if each not in self.jobs])
         rows = [*stored, *(self.jobs.get(each) for each in ids)]
-        return [row for row in rows if row and row.status in statuses]
+        return [row for row in rows if row and row.state in states]
 
     def calls_of(self, saga_id: str, *statuses: str, most: int | None = None) -> list[CallRow]:
         """The last to have succeeded come first."""
@@ -259,8 +258,12 @@ class Draft:
             self._set(self.held if post.row.held else self.ahead, post.row.address, True)
 
     def _publish(self, publish: fx.Publish) -> None:
-        if publish.row.key is not None:
-            self._set(self.scheduled, publish.row.key, True)
+        row = publish.row
+        if row.key is not None:
+            self._set(self.scheduled, row.key, row)
+        elif row.call_id is not None:
+            is_unplaced = row.limit_name is not None or publish.due is not None
+            self._set(self.jobs, row.id, but(row, state="scheduled") if is_unplaced else row)
 
     def _save_call(self, address: Address, call: CallRow) -> None:
         self._set(self.calls[call.saga_id], call.id, call)
@@ -308,10 +311,9 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.EndTimeouts: lambda d, e: d._update(e.address, pending_timeouts=0),
     fx.SaveCall: lambda d, e: d._save_call(e.address, e.row),
     fx.DeleteCall: lambda d, e: d._set(d.calls[e.row.saga_id], e.row.id, None),
-    fx.StartJob: lambda d, e: d._set(d.jobs, e.job.id, e.job),
     fx.EndJob: lambda d, e: d._set(d.jobs, e.id, None),
-    fx.Repeat: lambda d, e: d._set(d.scheduled, e.row.key, e.row),
-    fx.Unschedule: lambda d, e: d._set(d.scheduled, e.key, False),
+    fx.CancelJob: lambda d, e: d._set(d.jobs, e.id, None),
+    fx.Unschedule: lambda d, e: d._set(d.scheduled, e.key, None),
     fx.Answer: lambda d, e: d._set(d.answers, e.row.message_id, e.row),
     fx.Finish: lambda d, e: d._set(d.settled, e.row.seq, True),
     fx.Revive: lambda d, e: d._set(d.settled, e.row.seq, True),

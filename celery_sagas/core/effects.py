@@ -12,15 +12,14 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JobRow,
     JournalRow,
     MailRow,
     MessageRow,
-    OutboxRow,
     PageRow,
     SagaRow,
-    ScheduleRow,
     StoredMessage,
+    TaskRow,
+    TaskState,
     TimeoutRow,
     Values,
 )
@@ -45,33 +44,24 @@ class Post(Effect):
 
 @dataclass(slots=True)
 class Publish(Effect):
-    """Put a row in the outbox. One with a key replaces the row that has that key."""
+    """Store a row in ``tasks``. One with a key replaces the row that has that key."""
 
-    row: OutboxRow
+    row: TaskRow
     due: When | None = None
     expires: When | None = None
 
 
-def sending(row: MessageRow | OutboxRow, due: When | None = None) -> Post | Publish:
-    return Post(row, due) if isinstance(row, MessageRow) else Publish(row, due)
-
-
-@dataclass(slots=True)
-class StartJob(Effect):
-    """Follow a row from now on. It is sent at once, or when its limit gives it a place."""
-
-    job: JobRow
-    due: When | None = None
-
-
 @dataclass(slots=True)
 class EndJob(Effect):
+    """End it now, even if one of its tasks is running."""
+
     id: str
+    state: TaskState = "cancelled"
 
 
 @dataclass(slots=True)
-class BarJob(Effect):
-    """Let none of its tasks start any more."""
+class CancelJob(Effect):
+    """Let none of its tasks start any more. It ends when none is running."""
 
     id: str
 
@@ -79,13 +69,6 @@ class BarJob(Effect):
 @dataclass(slots=True)
 class Unschedule(Effect):
     key: str
-
-
-@dataclass(slots=True)
-class Repeat(Effect):
-    """Store a task that repeats, in place of whatever was scheduled under its key."""
-
-    row: ScheduleRow
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ ENDINGS = ("completed", "aborted", "terminated")
 MOST_ENTRIES, MOST_EFFECTS = 10_000, 100
 # What an input is called, if no handler's entry in the history says otherwise.
 _NAMED = {"started", "triggered", "late", "ignored", "expired"}
-_CAUSES = {fx.SetTimeout, fx.Start, fx.Sent, fx.Publish, fx.StartJob, fx.SaveCall}
+_CAUSES = {fx.SetTimeout, fx.Start, fx.Sent, fx.Publish, fx.SaveCall}
 
 
 def is_full(draft: Draft, saga_type: str) -> bool:
@@ -130,10 +130,9 @@ def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> l
         elif type(effect) is fx.Sent:
             how = "sent" if effect.endpoints else "published to nobody"
             found.append(_effect(how, effect.type, effect.message_id))
-        elif type(effect) is fx.Publish and effect.row.kind == "task":
-            found.append(_effect("enqueued", effect.row.type, effect.row.message_id))
-        elif type(effect) is fx.StartJob and effect.job.call_id is None:
-            found.append(_effect("enqueued", effect.job.type, effect.job.id))
+        elif type(effect) is fx.Publish:
+            if effect.row.kind == "task" and effect.row.call_id is None:
+                found.append(_effect("enqueued", effect.row.type, effect.row.message_id))
         elif type(effect) is fx.SaveCall:
             call = effect.row
             if call.since is draft.now and call.id not in called:

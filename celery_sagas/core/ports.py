@@ -11,18 +11,19 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
+from celery_sagas.core.canvas import Step
 from celery_sagas.core.effects import Effect
 from celery_sagas.core.route import Looked
 from celery_sagas.core.rows import (
     Address,
     CallRow,
-    JobRow,
     MailRow,
     MessageRow,
     OutboxRow,
     PageRow,
     SagaRow,
     StoredMessage,
+    TaskRow,
     TimeoutRow,
 )
 
@@ -77,9 +78,15 @@ class TaskCodec(Protocol):
         The id is the signature's own, else the address's, else ``task_id``, else a new one.
         """
 
+    def follow(self, body: bytes, address: dict[str, Any]) -> tuple[bytes, list[Step]]:
+        """Make a prepared signature's tasks report to the address, and list them.
+
+        None is listed if the signature cannot be followed, as a broadcast cannot.
+        """
+
 
 class Outbox(Protocol):
-    def add_outgoing(self, row: OutboxRow, due: When | None = None) -> None: ...
+    def add_outgoing(self, row: TaskRow, due: When | None = None) -> None: ...
 
 
 class Listener(Protocol):
@@ -132,7 +139,7 @@ class Reader(Protocol):
     def lock_failed(self, address: Address) -> list[StoredMessage]:
         """A locked saga's entries in the failed list."""
 
-    def lock_jobs(self, ids: Collection[str]) -> list[JobRow]: ...
+    def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]: ...
 
     def is_running(self, job_id: str) -> bool:
         """Whether a worker has a lease on it. If none has, none gets one in this transaction."""

@@ -12,7 +12,7 @@ from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
 from celery_sagas.core.route import Routed
-from celery_sagas.core.rows import Address, Cause, MessageRow, OutboxRow, StoredMessage, but
+from celery_sagas.core.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 
 logger = logging.getLogger("celery_sagas")
 
@@ -186,8 +186,8 @@ def park(
         "celery_sagas.failed_at": draft.now.isoformat(),
     }
     meta = {"content_type": row.meta.get("content_type")}
-    copy = OutboxRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
-    draft.add(Publish(copy))
+    copy = TaskRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
+    draft.add(Publish(copy.caused_by(row.sagas[0]._asdict() if row.sagas else {})))
 
 
 def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
@@ -218,7 +218,7 @@ def fail_parent(draft: Draft, row: MessageRow, why: str) -> None:
     """Tell the saga that called this message, if any did, that there will be no child."""
     if parent := row.meta.get("parent"):
         here = draft.setup.settings.endpoint
-        draft.add(reports.addressed(reports.failure(parent, why), parent, here))
+        draft.add(reports.addressed(reports.failure(parent, why), parent, here, row.address))
 
 
 def describe(error: BaseException) -> str:

@@ -1,10 +1,11 @@
 """What a saga is told of its calls, and what parents and children tell each other.
 
 A call's address has "endpoint", "saga_type", "key", "saga_id", "call", "attempt", "task" and
-"task_id". It may also have "job", "limit", "keep_result", and "forks" if some of its tasks run side
-by side.
+"task_id". It may also have "job", "limit", "keep_result", "retry" and "raises". An outcome for an
+address that has a "job" ends that job.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from celery_sagas.api import codec, results
@@ -14,7 +15,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import TaskFailed
 from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core.effects import Post, Publish
-from celery_sagas.core.rows import MessageRow, OutboxRow
+from celery_sagas.core.rows import Address, MessageRow, TaskRow
 
 # The types of control rows.
 CHILD_STARTED = "celery_sagas.ChildStarted"
@@ -26,7 +27,26 @@ CLEAN_UP = "celery_sagas.CleanUp"
 HAND_ON = "celery_sagas.HandOn"
 WORKFLOW_FAILED = "celery_sagas.WorkflowFailed"
 
+STOPPED = "The task was cancelled before it had an outcome."
+
 _SAGA = ("saga_type", "key", "saga_id")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one run of a task went wrong."""
+
+    error: str
+    # The task may have had its effect all the same.
+    is_unknown: bool = False
+    # Its ``RetryPolicy`` does not apply.
+    is_final: bool = False
+    # Celery dropped a message before it started, which may have been only a spare copy.
+    is_unstarted: bool = False
+    # Someone stopped it, or it expired.
+    is_cancelled: bool = False
+    # More fields for the ``TaskFailed``.
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 def success(address: ReplyTo, result: Any, exact: str, shapes: Any = None) -> Post:
@@ -41,11 +61,12 @@ def given_result(address: ReplyTo, data: Any, shapes: Any) -> Post:
     return success(address, data, codec.plain_json(data).decode("utf-8", "surrogatepass"), shapes)
 
 
-def failure(address: ReplyTo, error: str, *, unknown: bool = False) -> Post:
+def failure(
+    address: ReplyTo, error: str, *, unknown: bool = False, details: dict[str, Any] | None = None
+) -> Post:
     """It is ``unknown`` if the task may have had its effect all the same."""
-    if goes_on_after_failure(address):
-        address = {name: value for name, value in address.items() if name != "job"}
-    return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True} if unknown else {})
+    body = (details or {}) | {"error": error}
+    return _outcome(address, "TaskFailed", body, {"unknown": True} if unknown else {})
 
 
 def lost_result(address: ReplyTo, problem: str) -> Post:
@@ -54,15 +75,14 @@ def lost_result(address: ReplyTo, problem: str) -> Post:
     return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True, "succeeded": True})
 
 
-def goes_on_after_failure(address: ReplyTo) -> bool:
-    """As in Celery, a chord's other members still run. In a limit, they would have no place."""
-    return bool(address.get("forks")) and "limit" not in address
+def without_job(address: ReplyTo) -> ReplyTo:
+    """Return the address for an outcome that leaves the job as it is."""
+    return {name: value for name, value in address.items() if name not in ("job", "limit")}
 
 
 def deadline(address: ReplyTo, error: str) -> MessageRow:
-    address = {name: value for name, value in address.items() if name not in ("job", "limit")}
     body = {"error": error, "timed_out": True}
-    return _outcome(address, "TaskFailed", body, {"deadline": True}).row
+    return _outcome(without_job(address), "TaskFailed", body, {"deadline": True}).row
 
 
 def failure_summary(failure: bytes) -> str | None:
@@ -83,15 +103,16 @@ def control(saga: ReplyTo, type_name: str, body: dict[str, Any]) -> Post:
     return _post(saga, new_id(), "control", type_name, body, {})
 
 
-def addressed(post: Post, to: ReplyTo, here: str) -> Post | Publish:
-    """The same, in an envelope if its saga is at another endpoint."""
+def addressed(post: Post, to: ReplyTo, here: str, by: Address | None = None) -> Post | Publish:
+    """Put the row in an envelope if its saga is at another endpoint. ``by`` is who sends it."""
     endpoint, row = to.get("endpoint", here), post.row
     if endpoint == here:
         return post
     meta = {"saga": {name: to[name] for name in _SAGA}}
     if row.kind == "outcome":
         meta["outcome"] = row.meta
-    return Publish(OutboxRow(row.message_id, "envelope", row.type, endpoint, row.body, {}, meta))
+    envelope = TaskRow(row.message_id, "envelope", row.type, endpoint, row.body, {}, meta)
+    return Publish(envelope.caused_by(by._asdict() if by else {}))
 
 
 def _outcome(address: ReplyTo, type_name: str, body: dict[str, Any], meta: dict[str, Any]) -> Post:

@@ -1,6 +1,6 @@
 """What is stored, as plain objects. Their fields are named like the tables' columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from hashlib import blake2b
@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from celery_sagas.api.failures import FailedMessage, Kind
+from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
 
 _R = TypeVar("_R")
@@ -183,30 +184,136 @@ class TimeoutRow:
         return MessageRow(self.trigger_id, "timeout", *content, due, due, *saga, routed=True)
 
 
+TaskKind = Literal[
+    "task",  # a Celery task or canvas
+    "member",  # a task of a canvas, other than its last
+    "cron",  # a rule, each of whose occurrences becomes a task
+    "message",  # starts a child saga at this endpoint, once its limit allows
+    "envelope",  # a message for another endpoint
+    "raw",  # a report, or a copy for the error queue
+]
+TaskState = Literal[
+    "scheduled",  # until its time, or that of its next attempt
+    "waiting",  # for a place in its limit
+    "publishing",  # until the broker confirms it
+    "queued",  # in the broker, or reserved by a worker
+    "lost",  # gone from a queue on which it is not safe to publish it again
+    "running",  # under a lease
+    "done",
+    "failed",
+    "cancelled",
+]
+# In these states a row has no place in its limit, and no copy of it may start.
+UNPLACED = ("scheduled", "waiting")
+STARTABLE = ("publishing", "queued", "lost")
+PLACED = (*STARTABLE, "running")
+# Such a row is kept only to stop a spare copy.
+ENDED = ("done", "failed", "cancelled")
+
+
 @dataclass
 class OutboxRow:
-    """Something that leaves the endpoint, kept until the broker confirms it."""
+    """What a publisher is given."""
 
+    # A task's id, or that of a canvas's last task.
     message_id: str
-    # "envelope": a message for another endpoint. "raw": a report or an error-queue copy.
-    kind: Literal["task", "envelope", "raw"]
+    kind: TaskKind
     type: str
     # An endpoint or a queue. A task goes wherever Celery routes it.
     destination: str | None
     body: bytes
     headers: dict[str, str]
+    # What goes out with it: a call's "report_to", an envelope's fields, a raw body's type.
     meta: dict[str, Any]
-    # The key given to ``schedule``.
+
+
+@dataclass
+class TaskRow(OutboxRow):
+    """A row of ``tasks``. With its members, if it has any, it is a job."""
+
+    # The key given to ``schedule``, until publishing begins.
     key: str | None = None
-    # When it may next be claimed, which each try moves; and when it was first to be published.
+    id: str = field(default_factory=new_id)
+    state: TaskState = "publishing"
+    # The saga that caused it, and the call that it runs.
+    saga_type: str | None = None
+    saga_key: str | None = None
+    call_id: str | None = None
+    limit_name: str | None = None
+    share: str = ""
+    # A member's job.
+    job_id: str | None = None
+    # Where its task stands in the canvas, as ``core.canvas`` explains. None if the row has no task
+    # of its own left to run, as a group has none.
+    path: str | None = ""
+    since: datetime = EARLIEST
+    # When it is, or was last, to be published or to begin waiting.
+    due_at: datetime = EARLIEST
+    # When a publisher may next claim it, and how often the broker has refused it.
     available_at: datetime | None = None
-    due_at: datetime | None = None
-    attempts: int = 0
+    refusals: int = 0
+    # When a scheduled row that no publisher claims is next looked at. For a queued one, the end of
+    # the pause between two searches for it. For one that is lost or has ended, since when.
+    check_at: datetime | None = None
+    # Where its own task goes, if the job has several.
+    own_queue: str | None = None
+    own_priority: int = 0
+    # Where the job's next task waits in the broker. It arrived there between these two times.
+    queue: str | None = None
+    priority: int = 0
+    first_published_at: datetime | None = None
+    published_at: datetime | None = None
+    started_at: datetime | None = None
+    # The lease. A worker renews it while it runs the task, or has its message reserved.
+    worker: str | None = None
+    token: str | None = None
+    held_until: datetime | None = None
+    # How often it was published again because it was gone, and how many workers died of it.
+    copies: int = 0
+    deaths: int = 0
+    # The attempts of its ``RetryPolicy`` that have failed.
+    failures: int = 0
+    # The task's own retries, the newest one's arguments, and until when no older copy may start.
+    retries: int = 0
+    arguments: bytes | None = None
+    not_before: datetime | None = None
+    # How often the task has replaced itself, and with what it last did.
+    generation: int = 0
+    replacement: bytes | None = None
+    # What a finished member returned, for when its canvas is published again.
+    result: bytes | None = None
+    # None of the job's tasks may start any more. It ends when the running ones have.
+    is_cancelled: bool = False
+    # If the job ended now, it might have had its effect.
+    is_in_doubt: bool = False
+    # Why a background loop could not process it, and has put it off.
+    error: str | None = None
+    # A rule's next occurrence, which an operator's moving of ``due_at`` leaves alone.
+    cron: str | None = None
+    zone: str | None = None
+    occurs_at: datetime | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ENDED
+
+    def caused_by(self, saga: Mapping[str, Any]) -> "TaskRow":
+        """Return a copy that belongs to the saga with that "saga_type" and "key", if any."""
+        return but(self, saga_type=saga.get("saga_type"), saga_key=saga.get("key"))
+
+    def timing(self, at: datetime, now: datetime) -> dict[str, Any]:
+        """Return the columns that make the row go out at that time, or then wait for its limit."""
+        if self.kind == "cron" or (self.limit_name and at > now):
+            return {"state": "scheduled", "due_at": at, "available_at": None, "check_at": at}
+        if self.limit_name:
+            return {"state": "waiting", "due_at": at, "available_at": None, "check_at": None}
+        state = "scheduled" if at > now or self.key is not None else "publishing"
+        return {"state": state, "due_at": at, "available_at": at, "check_at": None}
 
 
-@dataclass(kw_only=True)
-class StoredOutboxRow(OutboxRow):
-    seq: int
+def member_id(job_id: str, task_id: str) -> str:
+    digest = blake2b(task_id.encode("utf-8", "surrogatepass"), digest_size=12)
+    return f"{job_id}.{digest.hexdigest()}"
 
 
 @dataclass
@@ -240,68 +347,6 @@ class CallRow:
 
 
 @dataclass
-class JobRow:
-    """One publication of a called or limited task, followed until the task ends."""
-
-    id: str
-    # "delayed" by its countdown, then "waiting" for a place in its limit, then "placed" and
-    # published. "loose": it may still run, but nothing waits for it.
-    status: Literal["delayed", "waiting", "placed", "loose", "finished"]
-    message_id: str
-    # A message or an envelope starts a child saga.
-    kind: Literal["task", "envelope", "message"]
-    type: str
-    destination: str | None
-    body: bytes
-    headers: dict[str, str]
-    # "row": the meta of the row to publish. "steps" and "queues": those of its tasks.
-    meta: dict[str, Any]
-    call_id: str | None
-    limit_name: str | None
-    share: str
-    since: datetime = EARLIEST
-    # When its countdown ends, it began to wait, it is next checked on, or it stopped mattering.
-    due_at: datetime = EARLIEST
-    checks: int = 0
-    deaths: int = 0
-    # No more of its tasks may start.
-    barred: bool = False
-
-    @property
-    def is_closed(self) -> bool:
-        return self.barred or self.status == "finished"
-
-    def row(self) -> MessageRow | OutboxRow:
-        content = self.body, self.headers, self.meta["row"]
-        if self.kind == "message":
-            return MessageRow(self.message_id, "message", self.type, *content)
-        return OutboxRow(self.message_id, self.kind, self.type, self.destination, *content)
-
-
-@dataclass
-class LeaseRow:
-    """The right to run one task of a job."""
-
-    id: str
-    job_id: str
-    status: Literal["free", "running", "done", "failed"] = "free"
-    worker: str | None = None
-    token: str | None = None
-    # A worker renews this while it runs the task, or holds its message unstarted.
-    held_until: datetime | None = None
-    # The task's own retries so far, and until when only its newest retry may start.
-    retries: int = 0
-    not_before: datetime | None = None
-    # What a finished task of a canvas returned, for when the canvas is published again.
-    result: bytes | None = None
-
-
-def lease_id(job_id: str, task_id: str) -> str:
-    digest = blake2b(task_id.encode("utf-8", "surrogatepass"), digest_size=12)
-    return f"{job_id}.{digest.hexdigest()}"
-
-
-@dataclass
 class WorkerRow:
     name: str
     # "queues": those that it consumes.
@@ -325,22 +370,6 @@ class AnswerRow:
     # The reply; or, with no type, the reason as text.
     type: str | None = None
     body: bytes | None = None
-
-
-@dataclass
-class ScheduleRow:
-    """A task that repeats, and its next occurrence."""
-
-    key: str
-    type: str
-    body: bytes
-    headers: dict[str, str]
-    cron: str
-    zone: str
-    task_id: str
-    occurs_at: datetime
-    # That time, unless an operator has moved this occurrence.
-    due_at: datetime
 
 
 @dataclass

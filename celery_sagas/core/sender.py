@@ -1,9 +1,9 @@
 """Checking and addressing what a caller or a handler sends, and turning it into effects."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from celery_sagas.api import codec, keys
+from celery_sagas.api.calls import RetryPolicy, stored_policy
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
@@ -12,9 +12,9 @@ from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, ReplyTo, Signature
 from celery_sagas.api.times import When
 from celery_sagas.core import lanes
-from celery_sagas.core.effects import Effect, Post, Publish, Sent, StartJob, sending
+from celery_sagas.core.effects import Effect, Post, Publish, Sent
 from celery_sagas.core.ports import Setup
-from celery_sagas.core.rows import JobRow, MessageRow, OutboxRow
+from celery_sagas.core.rows import MessageRow, TaskRow, but
 
 # How the stored form of a called message begins. That of a signature never does.
 _CHILD = b'{"child":'
@@ -22,6 +22,15 @@ _CHILD = b'{"child":'
 
 def is_child(captured: bytes) -> bool:
     return captured.startswith(_CHILD)
+
+
+def as_message(row: TaskRow) -> MessageRow:
+    """Return the message that starts a child saga at this endpoint."""
+    return MessageRow(row.message_id, "message", row.type, row.body, row.headers, row.meta)
+
+
+def _placed(row: TaskRow, place: dict[str, str]) -> TaskRow:
+    return but(row, limit_name=place["limit"], share=place["share"]) if place else row
 
 
 def passed_on(setup: Setup, cause: Mapping[str, str]) -> dict[str, str]:
@@ -135,14 +144,25 @@ class Sender:
         key: str | None = None,
         limit: str | None = None,
         share: object = None,
+        retry: RetryPolicy | None = None,
     ) -> str:
         if key is not None:
             check_name("A schedule's key", key)
-        if place := self.place(limit, share):
-            captured = self.capture(signature, called=True)
-            address = {"endpoint": self._here, "task": self.name_of(captured), "task_id": new_id()}
-            return self.post_called(captured, self.headers(None), address, place)[0]
-        return self.post_task(self.capture(signature), self.headers(None), due=due, key=key)
+        place = self.place(limit, share)
+        meta = {} if retry is None else {"retry": stored_policy(retry)}
+        captured, headers, job_id = self.capture(signature), self.headers(None), new_id()
+        task = self._setup.tasks.prepare(captured, headers, task_id=job_id)
+        if due is not None and task.due is not None:
+            raise InvalidArgument(
+                f"{task.name} has a countdown or eta, and at= or delay= was given too. Keep one."
+            )
+        row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta, key, job_id)
+        self._add(Publish(self.owned(_placed(row, place)), task.due if due is None else due))
+        return task.id
+
+    def owned(self, row: TaskRow) -> TaskRow:
+        """Mark the row as caused by the saga that is sending, if one is."""
+        return row.caused_by(self._origin)
 
     def place(self, limit: str | None, share: object) -> dict[str, str]:
         """The "limit" and "share" to wait in, if any."""
@@ -176,23 +196,6 @@ class Sender:
             return str(codec.parse("The call", captured)["child"])
         return self._setup.tasks.name(captured)
 
-    def post_task(
-        self,
-        captured: bytes,
-        headers: dict[str, str],
-        *,
-        due: When | None = None,
-        key: str | None = None,
-    ) -> str:
-        task = self._setup.tasks.prepare(captured, headers)
-        if due is not None and task.due is not None:
-            raise InvalidArgument(
-                f"{task.name} has a countdown or eta, and at= or delay= was given too. Keep one."
-            )
-        row = OutboxRow(task.id, "task", task.name, None, task.body, headers, {}, key)
-        self._add(Publish(row, task.due if due is None else due))
-        return task.id
-
     def post_called(
         self,
         captured: bytes,
@@ -202,44 +205,32 @@ class Sender:
         argument: bytes | None = None,
     ) -> tuple[str, str | None]:
         """Send what must report to the address. Returns its id, and that of its job."""
-        # A plain task is listed under its job's id.
-        job_id = new_id() if "call" in address else address["task_id"]
+        job_id, due = new_id(), None
         followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
-        row: MessageRow | OutboxRow
-        if is_child(captured):
-            row = self._child(captured, headers, followed if place else address)
-            due, meta = None, {}
-            if not place:
-                self._add(sending(row))
-                return row.message_id, None
+        if not is_child(captured):
+            task = self._setup.tasks.prepare(captured, headers, None, argument, address["task_id"])
+            meta, due = {"report_to": followed | {"task_id": task.id}}, task.due
+            row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta)
+        elif place:
+            row = self._child(captured, headers, followed)
         else:
-            task = self._setup.tasks.prepare(captured, headers, followed, argument)
-            followed["task_id"] = task.id
-            about = {"report_to": followed} if "call" in address else {"job": job_id}
-            row = OutboxRow(task.id, "task", task.name, None, task.body, headers, about)
-            due, meta = task.due, {"steps": list(task.steps), "queues": list(task.queues)}
-        kind: Any = row.kind
-        content = row.type, getattr(row, "destination", None), row.body, headers
-        waits = address.get("call"), place.get("limit"), place.get("share", "")
-        status: Any = "waiting" if place else "placed"
-        job = JobRow(
-            job_id, status, row.message_id, kind, *content, meta | {"row": row.meta}, *waits
-        )
-        self._add(StartJob(job, due))
+            row = self._child(captured, headers, address)
+            self._add(Post(as_message(row)) if row.kind == "message" else Publish(self.owned(row)))
+            return row.message_id, None
+        row = but(_placed(row, place), id=job_id, call_id=address["call"])
+        self._add(Publish(self.owned(row), due))
         return row.message_id, job_id
 
-    def _child(
-        self, captured: bytes, headers: dict[str, str], parent: ReplyTo
-    ) -> MessageRow | OutboxRow:
+    def _child(self, captured: bytes, headers: dict[str, str], parent: ReplyTo) -> TaskRow:
         stored = codec.parse("The call", captured)
         name, endpoint = stored["child"], stored["endpoint"]
         body = stored["body"].encode("utf-8", "surrogatepass")
         self._add(Sent(parent["task_id"], name, body, headers, (endpoint,)))
         if endpoint == self._here:
             meta = {"reply_to": self._origin, "parent": parent}
-            return MessageRow(parent["task_id"], "message", name, body, headers, meta)
+            return TaskRow(parent["task_id"], "message", name, None, body, headers, meta)
         meta = {"reply_to": {"endpoint": self._here, **self._origin}, "parent": parent}
-        return OutboxRow(parent["task_id"], "envelope", name, endpoint, body, headers, meta)
+        return TaskRow(parent["task_id"], "envelope", name, endpoint, body, headers, meta)
 
     def encode(self, message: Message) -> tuple[tuple[str, ...], bytes]:
         check_message(message)
@@ -287,7 +278,7 @@ class Sender:
                 self._add(Post(row, due, expires, once))
             else:
                 meta = {"reply_to": {"endpoint": self._here, **self._origin}, "saga": saga or {}}
-                envelope = OutboxRow(message_id, "envelope", name, endpoint, body, headers, meta)
-                self._add(Publish(envelope, due, expires))
+                envelope = TaskRow(message_id, "envelope", name, endpoint, body, headers, meta)
+                self._add(Publish(self.owned(envelope), due, expires))
         self._add(sent)
         return message_id

@@ -16,20 +16,17 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JobRow,
     JournalRow,
-    LeaseRow,
     MailRow,
     MessageRow,
-    OutboxRow,
     PageRow,
     SagaRow,
-    ScheduleRow,
     StoredMessage,
+    TaskRow,
+    TaskState,
     TimeoutRow,
     Values,
     but,
-    lease_id,
 )
 
 LEASE = timedelta(seconds=1)
@@ -37,7 +34,7 @@ _TRIM_EVERY = 500
 # What these do is in the draft's rows, or is not stored at all.
 _NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.Carry, fx.SetMail}
 
-_Row = TypeVar("_Row", MessageRow, OutboxRow)
+_Row = TypeVar("_Row", MessageRow, TaskRow)
 
 
 @dataclass
@@ -69,17 +66,14 @@ class Writes:
     calls: list[CallRow] = field(default_factory=list)
     old_calls: list[str] = field(default_factory=list)
     deadlines: list[str] = field(default_factory=list)
-    jobs: list[JobRow] = field(default_factory=list)
-    leases: list[LeaseRow] = field(default_factory=list)
-    barred_jobs: set[str] = field(default_factory=set)
-    ended_jobs: set[str] = field(default_factory=set)
+    tasks: list[TaskRow] = field(default_factory=list)
+    # By key. None deletes.
+    scheduled: dict[str, TaskRow | None] = field(default_factory=dict)
+    cancelled_jobs: set[str] = field(default_factory=set)
+    ended_jobs: dict[str, TaskState] = field(default_factory=dict)
     messages: list[MessageRow] = field(default_factory=list)
     # Those of the messages that are dropped if their ids have been seen.
     once: dict[str, MessageRow] = field(default_factory=dict)
-    outbox: list[OutboxRow] = field(default_factory=list)
-    # By key. None deletes.
-    scheduled: dict[str, OutboxRow | None] = field(default_factory=dict)
-    repeating: dict[str, ScheduleRow] = field(default_factory=dict)
     finished: list[StoredMessage] = field(default_factory=list)
     parked: list[StoredMessage] = field(default_factory=list)
     revived: list[StoredMessage] = field(default_factory=list)
@@ -165,11 +159,11 @@ class _Fold:
                 self._post(effect)
             case fx.Publish():
                 self._publish(effect)
-            case fx.StartJob(job, due):
-                self._start_job(job, due)
-            case fx.EndJob(job_id) | fx.BarJob(job_id):
-                ends = isinstance(effect, fx.EndJob)
-                (writes.ended_jobs if ends else writes.barred_jobs).add(job_id)
+            case fx.EndJob(job_id, state):
+                writes.ended_jobs[job_id] = state
+                writes.filled_outbox |= bool(self._settings.limits)
+            case fx.CancelJob(job_id):
+                writes.cancelled_jobs.add(job_id)
                 writes.filled_outbox |= bool(self._settings.limits)
             case fx.Moot(message_id):
                 writes.moot.add(message_id)
@@ -177,9 +171,6 @@ class _Fold:
                 self._expect(at)
             case fx.Unschedule(key):
                 writes.scheduled[key] = None
-                writes.repeating.pop(key, None)
-            case fx.Repeat(schedule):
-                writes.scheduled[schedule.key], writes.repeating[schedule.key] = None, schedule
             case fx.WakeOutbox():
                 writes.filled_outbox = True
             case fx.Index(address, values):
@@ -254,31 +245,19 @@ class _Fold:
         if post.once:
             self.writes.once[row.message_id] = row
         if row.kind == "outcome" and "job" in row.meta:
-            self.writes.ended_jobs.add(row.meta["job"])
+            state: TaskState = "done" if row.type == "TaskSucceeded" else "failed"
+            self.writes.ended_jobs[row.meta["job"]] = state
             self.writes.filled_outbox |= "limit" in row.meta
 
-    def _start_job(self, job: JobRow, due: When | None) -> None:
-        writes, now, at = self.writes, self._draft.now, self._time(job.type, due)
-        if job.limit_name is None:
-            self._take_rarer(fx.sending(job.row(), due))
-            at += timedelta(seconds=self._settings.call_lease)
-        elif at > now:
-            job = but(job, status="delayed")
-        else:
-            writes.filled_outbox = True
-        writes.jobs.append(but(job, since=now, due_at=at))
-        steps = job.meta.get("steps", ())
-        writes.leases += [LeaseRow(lease_id(job.id, step), job.id) for step in steps]
-
     def _publish(self, publish: fx.Publish) -> None:
-        at = self._time(publish.row.type, publish.due)
-        row = self._expiring(but(publish.row, available_at=at, due_at=at), publish.expires)
-        self.writes.filled_outbox |= at <= self._draft.now
+        row, now = publish.row, self._draft.now
+        at = row.due_at if row.kind == "cron" else self._time(row.type, publish.due)
+        row = self._expiring(but(row, since=now, **row.timing(at, now)), publish.expires)
+        self.writes.filled_outbox |= at <= now
         if row.key is None:
-            self.writes.outbox.append(row)
+            self.writes.tasks.append(row)
         else:
             self.writes.scheduled[row.key] = row
-            self.writes.repeating.pop(row.key, None)
 
     def _hand_back(self, back: fx.HandBack) -> None:
         values = back.values

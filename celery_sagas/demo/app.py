@@ -36,7 +36,6 @@ def settings_for(folder: Path) -> dict[str, Any]:
         "broker_connection_retry_on_startup": True,
         "sagas_database_url": f"sqlite:///{folder / 'sagas.sqlite3'}",
         "sagas_call_lease": 2,
-        "sagas_leased_queues": "*",
         "sagas_journal": "full",
         "sagas_report_timeouts": True,
         "sagas_report_queue": "reports",

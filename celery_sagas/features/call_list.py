@@ -1,8 +1,9 @@
-"""``sagas.calls``: seeing what sagas wait for, and settling it by hand."""
+"""``sagas.calls``: seeing the tasks that are followed, and settling them by hand."""
 
 from __future__ import annotations
 
 import builtins
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
@@ -14,11 +15,12 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow
 from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import BarJob, Finish, Post, sending
-from celery_sagas.core.rows import Address, CallRow, Cause, JobRow, StoredMessage
+from celery_sagas.core.effects import CancelJob, Finish, Post
+from celery_sagas.core.rows import UNPLACED, Address, CallRow, Cause, StoredMessage, TaskRow
 from celery_sagas.core.sender import is_child
 from celery_sagas.features import callers, endings, failures, naming
 from celery_sagas.features.calls import SagaCalls, captured_of
+from celery_sagas.features.jobs import Job
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.calls import CallQuery, CallSearch
 from celery_sagas.store.store import Store
@@ -60,12 +62,13 @@ class CallList:
         """By its own id, or by that of its task."""
         with self._runtime.connect() as store:
             found = _id(id)
-            calls = store.calls.find(found)
-            if not (calls or (found.isascii() and found.isprintable())):
-                return None
-            return next(
-                iter(self._find(store, CallQuery(calls[0].id if calls else found), 1)), None
-            )
+            if calls := store.calls.find(found):
+                return next(iter(self._find(store, CallQuery(calls[0].id), 1)), None)
+            is_id = found.isascii() and found.isprintable()
+            if is_id and (plain := self._find(store, CallQuery(found), 1)):
+                return plain[0]
+            job_id = CallSearch(store.sql).plain_id(found)
+            return next(iter(self._find(store, CallQuery(job_id), 1)), None) if job_id else None
 
     def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
         """Publish a queued call again under its id, or run a failed one anew."""
@@ -118,38 +121,44 @@ class CallList:
     def _find(self, store: Store, query: CallQuery, limit: int | None) -> builtins.list[Call]:
         search = CallSearch(store.sql)
         calls, plain = search.calls(query, limit), search.plain(query, limit)
-        jobs = {job.id: job for job in store.jobs.get([c.job_id for c, _ in calls if c.job_id])}
-        leases = store.jobs.leases([*jobs, *(job.id for job, _ in plain)])
-        workers = {each.job_id: each.worker for each in leases if each.status == "running"}
-        found = [
-            self._view(call, status, jobs.get(call.job_id or ""), workers) for call, status in calls
-        ]
-        for job, shown in plain:
-            status: Any = shown
-            place = job.limit_name, job.share or None, workers.get(job.id), job.deaths
-            found.append(
-                Call(job.id, job.type, None, None, status, job.since, job.message_id, None, *place)
-            )
+        jobs = store.tasks.get([call.job_id for call, _ in calls if call.job_id])
+        jobs += [job for job, _ in plain]
+        rows: defaultdict[str | None, builtins.list[TaskRow]] = defaultdict(builtins.list)
+        for row in (*jobs, *store.tasks.members([job.id for job in jobs if job.path != ""])):
+            rows[row.job_id or row.id].append(row)
+        found = [_of_call(call, status, rows[call.job_id]) for call, status in calls]
+        found += [_of_task(job, status, rows[job.id]) for job, status in plain]
         return sorted(found, key=lambda each: each.id)[:limit]
 
-    def _view(
-        self, call: CallRow, status: Any, job: JobRow | None, workers: dict[str, Any]
-    ) -> Call:
-        return Call(
-            call.id,
-            call.task,
-            call.saga_type,
-            call.key,
-            status,
-            call.since,
-            call.task_id or call.id,
-            call.saga_id,
-            call.meta.get("limit"),
-            call.meta.get("share") or None,
-            workers.get(call.job_id or ""),
-            job.deaths if job else 0,
-            call.meta.get("child"),
-        )
+
+def _of_call(call: CallRow, status: Any, rows: list[TaskRow]) -> Call:
+    names = call.id, call.task, call.saga_type, call.key
+    place = call.meta.get("limit"), call.meta.get("share") or None
+    ids = call.task_id or call.id, call.saga_id
+    return Call(
+        *names, status, call.since, *ids, *place, child=call.meta.get("child"), **_runs(rows)
+    )
+
+
+def _of_task(job: TaskRow, status: Any, rows: list[TaskRow]) -> Call:
+    place = job.limit_name, job.share or None
+    return Call(
+        job.id, job.type, None, None, status, job.since, job.message_id, None, *place, **_runs(rows)
+    )
+
+
+def _runs(rows: list[TaskRow]) -> dict[str, Any]:
+    """Return the fields of a ``Call`` that its job and the job's members give."""
+    if not rows:
+        return {}
+    job = rows[0]
+    return {
+        "worker": next((row.worker for row in rows if row.state == "running"), None),
+        "deaths": sum(row.deaths for row in rows),
+        "failures": sum(row.failures for row in rows),
+        "queue": job.queue or None,
+        "due_at": job.due_at if job.state == "scheduled" else None,
+    }
 
 
 class _Settler:
@@ -163,7 +172,7 @@ class _Settler:
         self._address = Address(str(seen.saga_type), str(seen.key))
         self._calls = SagaCalls(draft, self._address)
         job_id = call.job_id if call else seen.id
-        self._job = next(iter(store.jobs.lock([job_id] if job_id else [])), None)
+        self._job = next(iter(store.tasks.lock([job_id] if job_id else [])), None)
         # Its outcomes that are in the failed list.
         self._failed: builtins.list[StoredMessage] = [
             row
@@ -174,8 +183,10 @@ class _Settler:
     def retry(self) -> None:
         call, job = self._call, self._job
         self._refuse_if("succeeded", "silent")
-        if job and job.status in ("delayed", "waiting"):
+        if job and job.state == "waiting":
             raise self._refusal("still waits for a place in its limit")
+        if job and job.state in UNPLACED:
+            raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")
         has_failed = any("deadline" not in row.meta for row in self._failed)
@@ -186,8 +197,8 @@ class _Settler:
             and not has_failed
         ):
             self._retry_child(call)
-        elif job and job.status != "finished" and job.kind == "task" and not self._failed:
-            self._draft.add(sending(job.row()))
+        elif job and not job.has_ended and job.kind == "task" and not self._failed:
+            Job(self._draft, self._store, job).publish_again()
         elif call is None:
             raise self._refusal("has ended")
         else:
@@ -208,7 +219,7 @@ class _Settler:
         if self._job is None:
             self._calls.resend(call)
         else:
-            self._draft.add(sending(self._job.row()))
+            Job(self._draft, self._store, self._job).publish_again()
 
     def resolve(self, data: Any, shapes: Any) -> None:
         self._refuse_if("succeeded")
@@ -230,14 +241,14 @@ class _Settler:
     def _close(self) -> None:
         call, job = self._call, self._job
         awaited = call is not None and call.status in ("running", "undoing")
-        if awaited and job and job.status == "finished" and not (self._failed or job.barred):
+        if awaited and job and job.state in ("done", "failed") and not self._failed:
             raise self._refusal("has just ended, and its saga is about to be told")
         if any(row.type == "TaskSucceeded" for row in self._failed):
             raise self._refusal("has succeeded. Retry its outcome in the failed list")
         self._draft.extend(map(Finish, self._failed))
         failures.forget(self._draft, self._address, {row.message_id for row in self._failed})
         if job is not None:
-            self._draft.add(BarJob(job.id))
+            self._draft.add(CancelJob(job.id))
 
     def _refuse_if(self, *statuses: str) -> None:
         if self._call and self._call.status in statuses:

@@ -4,7 +4,7 @@ from collections.abc import Container
 from datetime import timedelta
 from typing import Any
 
-from celery_sagas.api.calls import CallOptions
+from celery_sagas.api.calls import CallOptions, stored_policy
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
@@ -13,18 +13,16 @@ from celery_sagas.core import lanes, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import (
     Amend,
-    BarJob,
+    CancelJob,
     DeleteCall,
     DropDeadline,
     EndJob,
     Post,
     SaveCall,
 )
-from celery_sagas.core.rows import Address, CallRow, JobRow, SagaRow, but
+from celery_sagas.core.rows import PLACED, UNPLACED, Address, CallRow, SagaRow, TaskRow, but
 from celery_sagas.core.sender import Sender, is_child
 from celery_sagas.core.shares import without
-
-_UNPLACED = ("delayed", "waiting")
 
 
 class SagaCalls:
@@ -51,6 +49,15 @@ class SagaCalls:
         meta |= sender.place(options.limit, options.share)
         captured = sender.capture_called(target)
         undo = None if options.undo is None else sender.capture_called(options.undo)
+        if options.retry is not None:
+            meta["retry"] = stored_policy(options.retry)
+        if options.raises:
+            meta["raises"] = [[each.__module__, each.__qualname__] for each in options.raises]
+        if is_child(captured) and (options.retry or options.raises):
+            raise InvalidArgument(
+                "retry= and raises= are for a task, and this call starts a child saga. Give them "
+                "to the calls that the child makes."
+            )
         if options.if_unknown != "ignore":
             meta["if_unknown"] = options.if_unknown
         if options.if_unknown == "undo" and undo and self.takes_result(undo):
@@ -72,7 +79,7 @@ class SagaCalls:
             self._set_deadline(call)
             return
         if call.job_id:
-            self._draft.add(BarJob(call.job_id))
+            self._draft.add(CancelJob(call.job_id))
         self.drop_deadline(call)
         keeps_id = may_have_succeeded and not is_child(call.signature)
         self.run(call, (call.task_id or call.id) if keeps_id else None)
@@ -103,7 +110,9 @@ class SagaCalls:
         return newest[0].position + 1 if newest else 1
 
     def address_of(self, call: CallRow) -> ReplyTo:
-        return {
+        is_undo = call.status.startswith("undo")
+        options = () if is_undo else ("retry", "raises")
+        return {name: call.meta[name] for name in options if name in call.meta} | {
             "endpoint": self._draft.setup.settings.endpoint,
             **self._address._asdict(),
             "saga_id": call.saga_id,
@@ -111,19 +120,34 @@ class SagaCalls:
             "attempt": call.attempt,
             "task": call.task,
             "task_id": call.task_id or call.id,
-            "keep_result": not call.status.startswith("undo") and call.undo is not None,
+            "keep_result": not is_undo and call.undo is not None,
         }
 
     # Giving calls up
 
     def cancel(self, call_id: str) -> bool:
+        """Returns True if it had not started. Otherwise its outcome is still to come."""
         call = self._draft.find_call(self._saga.id, call_id)
-        return call is not None and call.status == "running" and bool(self.withdraw([call]))
+        if call is None or call.status != "running" or call.job_id is None:
+            return False
+        if is_child(call.signature):
+            return bool(self.withdraw([call]))
+        for job in self._draft.lock_jobs([call.job_id], (*UNPLACED, *PLACED)):
+            is_running = self._draft.reader.is_running(job.id)
+            if not (is_running or job.started_at or job.failures or job.is_in_doubt):
+                self.stop([call])
+                return True
+            self._draft.add(CancelJob(job.id))
+            if not is_running:
+                address = self.address_of(call)
+                self._draft.add(reports.failure(address, reports.STOPPED, unknown=job.is_in_doubt))
+        return False
 
     def withdraw(self, calls: list[CallRow]) -> set[str]:
         """Delete those that still wait for a place. Returns their ids."""
         limited = {call.job_id: call for call in calls if call.job_id and "limit" in call.meta}
-        waiting = [limited[job.id] for job in self._draft.lock_jobs(limited, _UNPLACED)]
+        jobs = self._draft.lock_jobs(limited, UNPLACED)
+        waiting = [limited[job.id] for job in jobs if not (job.is_in_doubt or job.path)]
         for call in waiting:
             self._draft.add(EndJob(str(call.job_id)))
             self.drop_deadline(call)
@@ -143,22 +167,22 @@ class SagaCalls:
             if is_child(call.signature):
                 self.abort_child(call)
             elif call.id not in ended and call.job_id:
-                for job in self._draft.lock_jobs([call.job_id], ("placed",)):
+                for job in self._draft.lock_jobs([call.job_id], (*UNPLACED, *PLACED)):
                     call = self._bar(call, job)
             if call.status == "running" or call.undo is not None:
                 self.save(call)
             else:
                 self.delete(call)
 
-    def _bar(self, call: CallRow, job: JobRow) -> CallRow:
+    def _bar(self, call: CallRow, job: TaskRow) -> CallRow:
         """One that is not running is given up. A worker that takes no lease may yet report it."""
         is_running = self._draft.reader.is_running(job.id)
-        self._draft.add(BarJob(job.id))
+        self._draft.add(CancelJob(job.id))
         if is_running:
             return call
         self.drop_deadline(call)
         call = but(call, status="silent")
-        return self.doubted(call) if job.deaths else call
+        return self.doubted(call) if job.is_in_doubt else call
 
     def doubted(self, call: CallRow) -> CallRow:
         """The call, marked as one that may have had its effect."""
@@ -166,14 +190,17 @@ class SagaCalls:
         return but(call, meta=call.meta | {"unknown": True}, position=position)
 
     def time_out(self, call: CallRow) -> bool:
-        """Take back its place in its limit. Returns whether it may have started."""
-        if not (call.job_id and "limit" in call.meta):
+        """Take back its place in its limit, or its next attempt.
+
+        Returns whether it may have had its effect.
+        """
+        if not (call.job_id and ("limit" in call.meta or "retry" in call.meta)):
             return True
-        if self._draft.lock_jobs([call.job_id], _UNPLACED):
-            self._draft.add(EndJob(call.job_id))
-            return False
-        if not is_child(captured_of(call)):
-            self._draft.add(BarJob(call.job_id))
+        for job in self._draft.lock_jobs([call.job_id], UNPLACED):
+            self._draft.add(CancelJob(job.id))
+            return job.is_in_doubt or job.path != ""
+        if "limit" in call.meta and not is_child(captured_of(call)):
+            self._draft.add(CancelJob(call.job_id))
         return True
 
     def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
@@ -185,7 +212,8 @@ class SagaCalls:
         if (child := call.meta.get("child")) is None:
             return False
         here = self._draft.setup.settings.endpoint
-        self._draft.add(reports.addressed(reports.control(child, reports.ABORT, {}), child, here))
+        abort = reports.control(child, reports.ABORT, {})
+        self._draft.add(reports.addressed(abort, child, here, self._address))
         return True
 
     # Publishing

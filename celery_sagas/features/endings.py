@@ -15,7 +15,16 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import record_in
 from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Abort, Amend, BarJob, Complete, DropPages, Open, Post, Record
+from celery_sagas.core.effects import (
+    Abort,
+    Amend,
+    CancelJob,
+    Complete,
+    DropPages,
+    Open,
+    Post,
+    Record,
+)
 from celery_sagas.core.rows import Address, Cause, SagaRow
 from celery_sagas.core.sender import Sender
 from celery_sagas.features import failures, lookups, mailbox
@@ -114,7 +123,7 @@ class SagaEnding:
         every = "running", "parked", "silent", "succeeded", "undoing", "undo_parked"
         for call in self._calls.having(*every):
             if call.job_id and call.status != "succeeded":
-                self._draft.add(BarJob(call.job_id))
+                self._draft.add(CancelJob(call.job_id))
             self._calls.drop_deadline(call)
             self._calls.delete(call)
         self._fail_parent("was terminated", self._cause.reason)
@@ -143,7 +152,7 @@ class SagaEnding:
     def _tell_parent(self, outcome: Post) -> None:
         draft = self._draft
         parent = draft.sagas[self._address].meta["parent"]
-        draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint))
+        draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint, self._address))
 
     def _finish(self, ending: str, *, report: bool) -> None:
         saga = self._draft.sagas[self._address]

@@ -27,32 +27,26 @@ def erase(draft: Draft, store: Store, address: Address) -> int:
     saga_ids = {draft.sagas[address].id, *(each.saga_id for each in entries if each.saga_id)}
     inputs = {each.message_id for each in entries if each.message_id}
     outputs = {e["id"] for each in entries for e in each.details.get("effects", ()) if "id" in e}
-    for call in search.calls(saga_ids):
-        draft.extend([DeleteCall(call), *([EndJob(call.job_id)] if call.job_id else [])])
-    draft.extend(map(EndJob, search.jobs(outputs)))
+    draft.extend(map(DeleteCall, search.calls(saga_ids)))
+    draft.extend(EndJob(row.id) for row in search.tasks(names, address.key))
     left = 0
     values = [text for _, held in store.lookups.values_of([address]) for _, text in held]
     for row in search.messages(address.key, values, outputs, saga_ids):
         sender = (row.meta.get("reply_to") or {}).get("saga_id")
         receivers = _receivers(draft, store, row)
         ours = [each for each in receivers if each and each.key == address.key and each[0] in names]
-        is_from_it = sender in saga_ids or (row.message_id in outputs and row.kind == "outgoing")
+        cause = row.meta.get("caused_by") or {}
+        is_from_it = (
+            sender in saga_ids
+            or (cause.get("saga_type") in names and cause["key"] == address.key)
+            or (row.message_id in outputs and row.kind == "outgoing")
+        )
         if is_from_it or (ours and len(ours) == len(receivers)):
             draft.add(Finish(row))
             if not is_from_it:
                 recovery.fail_parent(draft, row, f"{row.type} was erased.")
         else:
             left += bool(ours)
-    wanted = inputs | outputs
-    store.outbox.delete(
-        [
-            row.seq
-            for row in search.outgoing(wanted, saga_ids)
-            if row.kind != "raw"
-            or row.message_id in wanted
-            or any(e.encode() in row.body for e in saga_ids)
-        ]
-    )
     store.answers.erase(inputs)
     store.journal.erase(names, address.key)
     BulkRows(store.sql).forget_key(partial(_stands_for, draft, address))

@@ -14,7 +14,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post
 from celery_sagas.core.rows import MessageRow, StoredMessage
 from celery_sagas.core.writes import in_lane
-from celery_sagas.features import jobs, outbox
+from celery_sagas.features import outbox
 from celery_sagas.features.parking import park_new
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -39,17 +39,6 @@ def accept_success(
 
 def accept_lost_result(runtime: Runtime, address: ReplyTo, problem: str) -> None:
     _end(runtime, address, partial(reports.lost_result, address, problem))
-
-
-def accept_failure(
-    runtime: Runtime, address: ReplyTo, error: str, unstarted: str | None = None
-) -> None:
-    """``unstarted`` is the id of a task that a worker dropped, which may have been only a copy."""
-    if unstarted and "job" in address:
-        with runtime.connect() as store:
-            if jobs.has_begun(store, address["job"], unstarted):
-                return
-    _end(runtime, address, partial(reports.failure, address, error))
 
 
 def accept_request(runtime: Runtime, handle: Handle, row: MessageRow) -> None:
@@ -91,7 +80,7 @@ def _end(runtime: Runtime, address: ReplyTo, outcome: Callable[[], Post]) -> Non
     job = row.meta.get("job") if row else address["job"]
     crash.reach("received", [row] if row else [])
     with runtime.at_once() as store:
-        store.jobs.end([job] if job else [])
+        store.tasks.end({job: "done"} if job else {})
         if row:
             store.messages.add_now(row, in_lane(row))
     crash.reach("stored", [row] if row else [])

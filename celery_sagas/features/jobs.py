@@ -1,205 +1,279 @@
-"""Following a published task: who may run it, and what is done when it is lost."""
+"""What the end or the loss of one task does to its job."""
 
-from datetime import timedelta
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from celery_sagas.api.calls import wait_after
+from celery_sagas.api.scopes import ReplyTo
+from celery_sagas.core import canvas, reports
+from celery_sagas.core.canvas import Line, Step
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import EndJob, sending
+from celery_sagas.core.effects import EndJob, WakeOutbox
 from celery_sagas.core.recovery import MOST_DEATHS, logger
-from celery_sagas.core.reports import failure
-from celery_sagas.core.rows import JobRow, LeaseRow, lease_id
-from celery_sagas.features import outbox
-from celery_sagas.runtime import Runtime
+from celery_sagas.core.reports import Failure
+from celery_sagas.core.rows import STARTABLE, UNPLACED, MessageRow, TaskRow, TaskState, member_id
+from celery_sagas.features.parking import park_new
 from celery_sagas.store.store import Store
+from celery_sagas.store.tasks import NOT_HELD
 
-_BATCH = 200
-_LONGEST_PAUSE = timedelta(hours=1)
-
-
-class Run(NamedTuple):
-    """One worker's try at one task of a job."""
-
-    job_id: str
-    task_id: str
-    token: str
-    worker: str
-    retries: int = 0
-
-    @property
-    def lease(self) -> str:
-        return lease_id(self.job_id, self.task_id)
+_FREE: dict[str, Any] = {"state": "queued", **NOT_HELD}
 
 
-class Permit(NamedTuple):
-    # "unleased": this database does not know the task. "busy": another copy has it for now.
-    # "done": it is a finished part of a canvas. "barred": it must never start.
-    verdict: Literal["leased", "unleased", "busy", "done", "barred"]
-    retries: int = 0
-    result: bytes | None = None
+def address_of(job: TaskRow, endpoint: str) -> ReplyTo:
+    """Return what a job's tasks carry, so that their workers can find it and report to it."""
+    plain = {"endpoint": endpoint, "task": job.type, "task_id": job.message_id}
+    if "retry" in job.meta:
+        plain["retry"] = job.meta["retry"]
+    limit = {"limit": job.limit_name} if job.limit_name else {}
+    return {**plain, **job.meta.get("report_to", {}), "job": job.id, **limit}
 
 
-def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
-    with runtime.at_once() as store:
-        retries = store.jobs.take(run.lease, run.token, run.worker, run.retries, length)
-        if retries is not None:
-            return Permit("leased", retries)
-        lease = next((e for e in store.jobs.leases([run.job_id]) if e.id == run.lease), None)
-        if lease is not None and lease.status == "failed":
-            return Permit("barred")
-        if lease is not None:
-            return Permit("done", 0, lease.result) if lease.status == "done" else Permit("busy")
-        over = any(job.is_closed for job in store.jobs.get([run.job_id]))
-        return Permit("barred" if over else "unleased")
-
-
-def leave(
-    runtime: Runtime, run: Run, *, loose: bool = False, pause: timedelta | None = None, **lease: Any
+def park(
+    draft: Draft, row: TaskRow, error: str, attempts: int, cause: Exception | None = None
 ) -> None:
-    """The run has ended, but its job has not.
-
-    A ``loose`` job can be followed no further. For a ``pause``, only the task's retry may start.
-    """
-
-    def work(draft: Draft, store: Store) -> None:
-        for job in store.jobs.lock([run.job_id]):
-            leases = store.jobs.leases([job.id], lock=True)
-            ours = [each.id for each in leases if each.token == run.token]
-            store.jobs.release(ours, not_before=pause and draft.now + pause, **lease)
-            if job.barred:
-                _close_barred(draft, store, job, [e for e in leases if e.id not in ours])
-            elif loose and ours:
-                store.jobs.update(job.id, status="loose", due_at=draft.now)
-
-    runtime.commit(work)
+    """Put in the failed list what no saga waits for."""
+    meta: dict[str, Any] = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
+    if row.limit_name:
+        meta["job"] = {"limit": row.limit_name, "share": row.share}
+    if row.saga_type:
+        meta["caused_by"] = {"saga_type": row.saga_type, "key": row.saga_key}
+    parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
+    park_new(draft, parked, error, attempts, cause)
 
 
-def record_death(runtime: Runtime, job_id: str, task_id: str) -> bool:
-    """Its process was seen to die, so no lease need run out. False if the task is not known."""
+class Job:
+    """A locked row of ``tasks``, with its members. Its rows are kept up to date as they change."""
 
-    def work(draft: Draft, store: Store) -> bool:
-        for job in store.jobs.lock([job_id]):
-            leases = store.jobs.leases([job_id], lock=True)
-            dead = [e for e in leases if e.id == lease_id(job_id, task_id) and e.status != "done"]
-            if dead:
-                _Recovery(draft, store, [job]).after_loss(job, leases, dead, died=True)
-            return bool(dead) or job.is_closed
-        return False
-
-    return runtime.commit(work)
-
-
-def has_begun(store: Store, job_id: str, task_id: str) -> bool:
-    """Whether a copy of the task is running or has run, so that the fate of another is moot."""
-    leases = [e for e in store.jobs.leases([job_id]) if e.id == lease_id(job_id, task_id)]
-    if leases:
-        return leases[0].status != "free"
-    return any(job.is_closed for job in store.jobs.get([job_id]))
-
-
-def recover(runtime: Runtime) -> bool:
-    """See to expired leases, and to jobs that nobody has started. Returns whether more remain."""
-    with runtime.connect_for_queue() as store:
-        ids = store.jobs.needing_attention(store.now(), _BATCH)
-
-    def work(draft: Draft, store: Store) -> int:
-        jobs = store.jobs.lock(ids, wait=False)
-        leases = store.jobs.leases([job.id for job in jobs], lock=True)
-        recovery = _Recovery(draft, store, jobs)
-        for job in jobs:
-            recovery.check(job, [each for each in leases if each.job_id == job.id])
-        return len(jobs)
-
-    return bool(ids) and runtime.commit(work) >= _BATCH
-
-
-class _Recovery:
-    def __init__(self, draft: Draft, store: Store, jobs: list[JobRow]) -> None:
+    def __init__(self, draft: Draft, store: Store, root: TaskRow) -> None:
+        self.root = root
+        self.now = draft.now
         self._draft = draft
         self._store = store
-        self._settings = draft.setup.settings
-        calls = store.calls.read([job.call_id for job in jobs if job.call_id])
-        self._awaited = {
-            (call.id, call.attempt) for call in calls if call.status in ("running", "undoing")
-        }
+        self._members: dict[str, TaskRow] = {}
+        self._has_read_all = root.path == ""
 
-    def check(self, job: JobRow, leases: list[LeaseRow]) -> None:
-        now = self._draft.now
-        if expired := [each for each in leases if each.held_until and each.held_until <= now]:
-            died = any(each.status == "running" for each in expired)
-            self.after_loss(job, leases, expired, died=died)
-        elif job.status != "placed" or job.due_at > now:
-            return
-        elif job.kind != "task" or any(e.held_until or (e.not_before or now) > now for e in leases):
-            self._check_later(job, job.checks)
-        elif not self._is_awaited(job):
-            self._let_go(job)
-        elif not self._settings.are_leased(job.meta["queues"]):
-            self._check_later(job, job.checks + 1)
-        elif self._is_consumed(job):
-            self._draft.add(sending(job.row()))
-            self._check_later(job, job.checks + 1)
-        else:
-            self._check_later(job, job.checks)
+    @classmethod
+    def lock(cls, draft: Draft, store: Store, job_id: str) -> "Job | None":
+        return next((cls(draft, store, row) for row in store.tasks.lock([job_id])), None)
 
-    def after_loss(
-        self, job: JobRow, leases: list[LeaseRow], lost: list[LeaseRow], *, died: bool
-    ) -> None:
-        draft, store, deaths = self._draft, self._store, job.deaths + died
-        store.jobs.release([each.id for each in lost])
-        if job.barred:
-            _close_barred(draft, store, job, [each for each in leases if each not in lost])
-        elif not self._is_awaited(job):
-            self._let_go(job)
-        elif deaths >= MOST_DEATHS:
-            problem = (
-                f"The worker died {deaths} times while running {job.type}. Look for a crash or "
-                "exhausted memory."
-            )
-            outbox.fail_job(draft, store, job, problem, unknown=True)
-        else:
-            names, fields = (
-                (job.type, job.message_id, lost[0].worker),
-                {"message_id": job.message_id},
-            )
-            logger.warning("%s %s was lost with %s, and is published again.", *names, extra=fields)
-            # A retry that was waiting in that worker keeps its pause.
-            due = max((each.not_before for each in lost if each.not_before), default=None)
-            draft.add(sending(job.row(), due))
-            self._check_later(job, 0, deaths=deaths, status="placed")
-
-    def _is_awaited(self, job: JobRow) -> bool:
-        call = job.meta["row"].get("report_to")
-        return call is None or (call["call"], call["attempt"]) in self._awaited
-
-    def _is_consumed(self, job: JobRow) -> bool:
-        """A copy is no use while nobody reads its queue."""
-        return all(not queue or queue in self._consumed for queue in job.meta["queues"])
+    @property
+    def rows(self) -> list[TaskRow]:
+        """The rows that stand for tasks."""
+        if not self._has_read_all:
+            stored = self._store.tasks.lock_members([self.root.id])
+            self._members = {row.id: row for row in stored} | self._members
+            self._has_read_all = True
+        return [*self._members.values(), *([] if self.root.path is None else [self.root])]
 
     @cached_property
-    def _consumed(self) -> set[str]:
-        workers = self._store.jobs.workers(anywhere=True)
-        alive = (each for each in workers if each.alive_until > self._draft.now)
-        return {queue for each in alive for queue in each.meta["queues"]}
+    def is_awaited(self) -> bool:
+        """False once its call has been given up, or has gone on to another attempt."""
+        if self.root.call_id is None:
+            return True
+        attempt = self.root.meta["report_to"]["attempt"]
+        calls = self._store.calls.read([self.root.call_id])
+        return any(e.attempt == attempt and e.status in ("running", "undoing") for e in calls)
 
-    def _let_go(self, job: JobRow) -> None:
-        """It is not published again. It may still start, unless it would then have no place."""
-        if job.limit_name is None:
-            self._store.jobs.update(job.id, status="loose", due_at=self._draft.now)
+    def row_of(self, task_id: str) -> TaskRow | None:
+        if task_id == self.root.message_id:
+            return self.root
+        if (id := member_id(self.root.id, task_id)) not in self._members:
+            self._members |= {row.id: row for row in self._store.tasks.lock([id])}
+        return self._members.get(id)
+
+    def line_of(self, row: TaskRow) -> Line:
+        if row.own_queue is None:
+            return Line(self.root.queue or "", self.root.priority)
+        return Line(row.own_queue, row.own_priority)
+
+    def set(self, *rows: TaskRow, **values: Any) -> None:
+        self._store.tasks.update([row.id for row in rows], **values)
+        for row in rows:
+            vars(row).update(values)
+
+    # Going on
+
+    def spread(self, row: TaskRow, steps: Sequence[Step]) -> None:
+        """Put the tasks of a canvas in the row's place. The row stays as the one with its id."""
+        outer, now, members = row.path or "", self.now, []
+        own: dict[str, Any] = {"path": None}
+        for step in steps:
+            # Only the path of a task that stands alone is empty.
+            path = outer + step.path if len(steps) > 1 or step.id != row.message_id else outer
+            place = {"path": path, "own_queue": step.line.queue, "own_priority": step.line.priority}
+            if step.id == row.message_id:
+                own = place
+                continue
+            member = TaskRow(step.id, "member", step.name, None, b"", {}, {}, state="queued")
+            member.id, member.job_id = member_id(self.root.id, step.id), self.root.id
+            vars(member).update(place, since=now, due_at=now, is_cancelled=self.root.is_cancelled)
+            members.append(member)
+        self._store.tasks.add_members(members)
+        self._has_read_all &= not members
+        self.set(row, **own)
+
+    def requeue(
+        self, row: TaskRow, line: Line | None = None, wait: timedelta = timedelta(), **values: Any
+    ) -> None:
+        """Note that the row's run is over, and that the broker has a message that follows it."""
+        self.set(row, **_FREE, **values)
+        self._moved_on(self.now + wait, **line._asdict() if line else {})
+
+    def succeed(self, member: TaskRow, result: bytes | None) -> None:
+        """Note the success of a task that is not the job's last."""
+        self.set(member, state="done", result=result, **NOT_HELD)
+        self._moved_on(self.now, is_in_doubt=True)
+
+    def catch_up(self, started: Sequence[TaskRow]) -> list[TaskRow]:
+        """Mark as done, and return, the members that ran unseen before the given ones started."""
+        unseen = [row for row in self.rows if row.state in STARTABLE and row is not self.root]
+        passed = canvas.before(_paths(unseen), _paths(started))
+        self.set(*(done := [row for row in unseen if row.path in passed]), state="done", **NOT_HELD)
+        return done
+
+    def publish_again(self, at: datetime | None = None) -> None:
+        """Publish the whole signature. Members that are done only pass their results on."""
+        if self.root.state not in STARTABLE:
+            return
+        open_paths = _paths([row for row in self.rows if not row.has_ended])
+        forgotten = [row for row in self.rows if row.state == "done" and row.result is None]
+        needed = canvas.before(_paths(forgotten), open_paths)
+        self._store.tasks.reopen([row.id for row in forgotten if row.path in needed])
+        at = max(at or self.now, self.now)
+        self.set(self.root, state="publishing", available_at=at, due_at=at, error=None)
+        self._draft.add(WakeOutbox())
+
+    # Going wrong
+
+    def fail(self, row: TaskRow | None, failure: Failure) -> None:
+        """Run the task again if its policy says so. Otherwise, report it and stop what follows it.
+
+        With no row, the task is one that took another's place on a worker that takes no leases.
+        """
+        root = self.root
+        if row is None:
+            if root.call_id or root.path == "":
+                self.report(failure)
+                self.end("failed")
+        elif not (row.has_ended or row.path is None or self._try_again(row, failure)):
+            state: TaskState = "cancelled" if failure.is_cancelled else "failed"
+            is_first = root.path is not None
+            self._stop_after(row, state)
+            if root.is_cancelled and self._is_running():
+                self.set(root, is_in_doubt=True)
+                return
+            if is_first or root.is_cancelled:
+                self.report(failure)
+            if root.is_cancelled or all(each.has_ended for each in self.rows):
+                self.end("cancelled" if root.is_cancelled else state)
+
+    def recover(self, lost: Sequence[TaskRow]) -> None:
+        """See to tasks whose worker has died, while it ran them or had them reserved."""
+        root, worker = self.root, lost[0].worker
+        died = [row for row in lost if row.state == "running"]
+        self.set(*lost, **NOT_HELD)
+        for row in died:
+            self.set(row, state="queued", deaths=row.deaths + 1)
+        if died:
+            self.set(root, is_in_doubt=True)
+        if not (root.is_cancelled or self.is_awaited):
+            self.abandon()
+        elif root.is_cancelled:
+            self.settle()
         else:
-            self._store.jobs.bar([job.id])
+            for row in died:
+                if row.deaths >= MOST_DEATHS and not root.has_ended:
+                    self._give_up(row)
+            if again := [e for e in lost if not (root.has_ended or e.has_ended or e.path is None)]:
+                names, fields = (
+                    (root.type, root.message_id, worker),
+                    {"message_id": root.message_id},
+                )
+                logger.warning(
+                    "%s %s was lost with %s, and is published again.", *names, extra=fields
+                )
+                # A retry that was waiting in that worker keeps its pause.
+                self.publish_again(min(row.not_before or self.now for row in again))
 
-    def _check_later(self, job: JobRow, checks: int, **values: Any) -> None:
-        lease = timedelta(seconds=self._settings.call_lease)
-        pause = max(lease, min(lease * 2 ** min(checks, 20), _LONGEST_PAUSE))
-        self._store.jobs.update(job.id, checks=checks, due_at=self._draft.now + pause, **values)
+    def abandon(self) -> None:
+        """Cancel a job that was lost, and that nothing waits for."""
+        self.set(self.root, *self.rows, is_cancelled=True)
+        if self.root.is_in_doubt:
+            self.settle()
+        elif not self._is_running():
+            # It may have run where we could not see it, so its call's doubt must stay.
+            self.end("cancelled")
+
+    def settle(self) -> None:
+        """End the job if none of its tasks can run any more."""
+        root = self.root
+        if root.is_cancelled:
+            if not self._is_running():
+                # An abort may be waiting for it to stop, and would otherwise never hear of that.
+                self.report(Failure(reports.STOPPED, is_unknown=root.is_in_doubt))
+                self.end("cancelled")
+        elif root.path is None and not self._store.tasks.has_unfinished_member(root.id):
+            self.end("done" if all(row.state == "done" for row in self.rows) else "failed")
+
+    def report(self, failure: Failure) -> None:
+        if address := self.root.meta.get("report_to"):
+            unknown = failure.is_unknown or (failure.is_unstarted and self.root.is_in_doubt)
+            address, details = reports.without_job(address), failure.details
+            self._draft.add(
+                reports.failure(address, failure.error, unknown=unknown, details=details)
+            )
+
+    def end(self, state: TaskState) -> None:
+        self._draft.add(EndJob(self.root.id, state))
+        self.root.state = state
+
+    def _moved_on(self, at: datetime, **values: Any) -> None:
+        """The job's next task joins its queue at that time."""
+        root = self.root
+        found = {"state": "queued"} if root.state == "lost" else {}
+        pause = {} if root.state in UNPLACED else {"check_at": None, "copies": 0}
+        self.set(root, published_at=max(at, root.published_at or at), **found, **pause, **values)
+        self.settle()
+
+    def _try_again(self, row: TaskRow, failure: Failure) -> bool:
+        root, now = self.root, self.now
+        wait = wait_after(row.failures + 1, address_of(root, "").get("retry"))
+        if wait is None or failure.is_final or root.is_cancelled or not self.is_awaited:
+            return False
+        at = min(now + wait, root.due_at) if root.state in UNPLACED else now + wait
+        self.set(row, **_FREE, failures=row.failures + 1, not_before=now + wait)
+        is_in_doubt = failure.is_unknown or (root.is_in_doubt and root.path != "")
+        self.publish_again()
+        self.set(root, **root.timing(at, now), is_in_doubt=is_in_doubt)
+        return True
+
+    def _stop_after(self, row: TaskRow, state: TaskState) -> None:
+        """As in Celery, the tasks that do not depend on the one that failed still run."""
+        root, others = self.root, [each for each in self.rows if each is not row]
+        blocked = canvas.after(_paths(others), _paths([row]))
+        self.catch_up([row])
+        self.set(*(e for e in others if e.path in blocked and e is not root), state="cancelled")
+        if row is root:
+            self.set(root, path=None, **_FREE)
+        else:
+            self.set(row, state=state, **NOT_HELD)
+            # Every other task of a job precedes its last.
+            self.set(root, path=None, **NOT_HELD)
+
+    def _give_up(self, row: TaskRow) -> None:
+        problem = (
+            f"The worker died {row.deaths} times while running {row.type}. Look for a crash or "
+            "exhausted memory."
+        )
+        if self.root.call_id is None:
+            park(self._draft, self.root, problem, row.deaths)
+        self.fail(row, Failure(problem, is_unknown=True, is_final=True))
+
+    def _is_running(self) -> bool:
+        return any(row.state == "running" for row in self.rows)
 
 
-def _close_barred(draft: Draft, store: Store, job: JobRow, others: list[LeaseRow]) -> None:
-    """An abort may be waiting for this job to stop, and would otherwise never hear of it."""
-    if any(each.status == "running" for each in others):
-        store.jobs.bar([job.id])
-    elif address := job.meta["row"].get("report_to"):
-        draft.add(failure(address, "The task stopped with no outcome.", unknown=True))
-    else:
-        draft.add(EndJob(job.id))
+def _paths(rows: Sequence[TaskRow]) -> list[str]:
+    return [row.path for row in rows if row.path is not None]

@@ -1,25 +1,23 @@
-"""Publishing what the outbox holds."""
+"""Publishing the rows of ``tasks`` that are due."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 
-from celery_sagas.api.errors import BrokerUnavailable
+from celery_sagas.api.errors import BrokerUnavailable, SagasError
 from celery_sagas.core import crash, recovery, reports
+from celery_sagas.core.canvas import Line, Step
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import EndJob, StartJob
-from celery_sagas.core.rows import (
-    JobRow,
-    MessageRow,
-    OutboxRow,
-    StoredMessage,
-    StoredOutboxRow,
-)
+from celery_sagas.core.effects import EndJob, Publish
+from celery_sagas.core.rows import StoredMessage, TaskRow, but
 from celery_sagas.features import limits
-from celery_sagas.features.parking import park_new
+from celery_sagas.features.jobs import Job, address_of, park
 from celery_sagas.runtime import Runtime
+from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
+from celery_sagas.store.tasks import UNREADABLE
 
 _BATCH = 200
 # No transaction is open while we wait for the broker, so rows are leased rather than locked.
@@ -43,7 +41,7 @@ def publish_due(runtime: Runtime) -> bool:
     except BrokerUnavailable:
         return False
     with runtime.connect_for_queue() as store:
-        rows = store.outbox.claim(_BATCH, _LEASE)
+        rows = store.tasks.claim(_BATCH, _LEASE)
     if not rows:
         return False
     crash.reach("outbox_claimed", rows)
@@ -51,8 +49,8 @@ def publish_due(runtime: Runtime) -> bool:
     turn.publish()
     crash.reach("published", rows)
     with runtime.connect_for_queue() as store:
-        store.outbox.forget(turn.confirmed)
-    if len(turn.confirmed) < len(rows):
+        turn.record_confirmed(store)
+    if turn.untried or turn.unconfirmed or turn.refused:
         runtime.commit(turn.record_the_rest)
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
@@ -60,34 +58,24 @@ def publish_due(runtime: Runtime) -> bool:
 def send_again(draft: Draft, parked: StoredMessage) -> None:
     """Retry an "outgoing" entry of the failed list."""
     kind, destination, meta = (parked.meta[name] for name in ("kind", "destination", "meta"))
-    content = parked.type, destination, parked.body, parked.headers
-    if job := parked.meta.get("job"):
-        place = None, job["limit"], job["share"]
-        again = JobRow(job["id"], "waiting", parked.message_id, kind, *content, job["meta"], *place)
-        draft.add(StartJob(again))
-    else:
-        draft.add_outgoing(OutboxRow(parked.message_id, kind, *content, meta))
-
-
-def fail_job(draft: Draft, store: Store, job: JobRow, error: str, *, unknown: bool = False) -> None:
-    """Tell its saga. A task that has none goes to the failed list."""
-    if address := job.meta["row"].get("report_to"):
-        draft.add(reports.failure(address, error, unknown=unknown))
-        return
-    again = {"id": job.id, "meta": job.meta, "limit": job.limit_name, "share": job.share}
-    meta = {"kind": job.kind, "destination": None, "meta": job.meta["row"], "job": again}
-    draft.add(EndJob(job.id))
-    parked = MessageRow(job.message_id, "outgoing", job.type, job.body, job.headers, meta)
-    park_new(draft, parked, error, job.deaths + 1)
+    row = TaskRow(
+        parked.message_id, kind, parked.type, destination, parked.body, parked.headers, meta
+    )
+    if place := parked.meta.get("job"):
+        row.limit_name, row.share = place["limit"], place["share"]
+    draft.add(Publish(row.caused_by(parked.meta.get("caused_by", {}))))
 
 
 class _Turn:
-    def __init__(self, runtime: Runtime, rows: list[StoredOutboxRow]) -> None:
+    def __init__(self, runtime: Runtime, rows: list[TaskRow]) -> None:
         self._runtime = runtime
         self.untried = deque(rows)
-        self.unconfirmed: StoredOutboxRow | None = None
-        self.confirmed: list[int] = []
-        self._refused: list[tuple[StoredOutboxRow, Exception]] = []
+        self.unconfirmed: TaskRow | None = None
+        self.refused: list[tuple[TaskRow, Exception]] = []
+        # What the broker has confirmed: tasks by their line, limited children, and all the rest.
+        self._queued: defaultdict[Line, list[TaskRow]] = defaultdict(list)
+        self._children: list[TaskRow] = []
+        self._unfollowed: list[str] = []
 
     def publish(self) -> None:
         deadline = time.monotonic() + _TURN_SECONDS
@@ -95,58 +83,86 @@ class _Turn:
             row = self.untried.popleft()
             try:
                 self._publish(row)
-            except BrokerUnavailable:
-                self.unconfirmed = row
-                return
             except Exception as error:
-                self._refused.append((row, error))
-            else:
-                self.confirmed.append(row.seq)
+                if isinstance(error, BrokerUnavailable) or fault_of(error, follow_context=False):
+                    self.unconfirmed = row
+                    return
+                self.refused.append((row, error))
+
+    def record_confirmed(self, store: Store) -> None:
+        for line, rows in self._queued.items():
+            store.tasks.confirm(rows, line)
+        store.tasks.update_claimed(self._children, state="queued", available_at=None)
+        store.tasks.delete(self._unfollowed)
 
     def record_the_rest(self, draft: Draft, store: Store) -> None:
         if self.untried:
-            seqs = [row.seq for row in self.untried]
-            store.outbox.update(seqs, available_at=self.untried[0].due_at)
+            store.tasks.update_claimed(self.untried, available_at=self.untried[0].due_at)
         if self.unconfirmed:
             # Behind the others, in case it is only this row's queue that is full.
-            store.outbox.update([self.unconfirmed.seq], available_at=draft.now + _PAUSE)
-        for row, error in self._refused:
+            store.tasks.update_claimed([self.unconfirmed], available_at=draft.now + _PAUSE)
+        for row, error in self.refused:
             self._charge(draft, store, row, error)
 
-    def _publish(self, row: StoredOutboxRow) -> None:
+    def _publish(self, row: TaskRow) -> None:
+        runtime = self._runtime
+        if row.error == UNREADABLE:
+            raise SagasError(UNREADABLE)
+        body, steps = row.body, list[Step]()
+        if row.kind == "task":
+            body, steps = runtime.tasks.follow(body, address_of(row, runtime.settings.endpoint))
+        is_new_canvas = row.path == "" and any(step.id != row.message_id for step in steps)
+        if is_new_canvas and not runtime.commit(partial(_add_members, row.id, steps)):
+            return
         with ExitStack() as stack:
-            for scope in self._runtime.registry.publish_scopes:
+            for scope in runtime.registry.publish_scopes:
                 stack.enter_context(scope(row.headers))
-            self._runtime.publisher.publish(row)
+            runtime.publisher.publish(but(row, body=body))
+        if steps:
+            self._queued[steps[0].line].append(row)
+        elif row.call_id:
+            self._children.append(row)
+        else:
+            self._unfollowed.append(row.id)
 
-    def _charge(self, draft: Draft, store: Store, row: StoredOutboxRow, error: Exception) -> None:
+    def _charge(self, draft: Draft, store: Store, row: TaskRow, error: Exception) -> None:
         # In ASCII, which every connection can store.
         text = recovery.describe(error).encode("ascii", "backslashreplace").decode()
         delays = (0, *self._runtime.settings.retry_delays)
-        attempts = row.attempts + 1
-        if row.attempts < len(delays):
-            at = draft.now + timedelta(seconds=delays[row.attempts])
-            store.outbox.update([row.seq], available_at=at, attempts=attempts)
+        refusals = row.refusals + 1
+        if row.refusals < len(delays):
+            at = draft.now + timedelta(seconds=delays[row.refusals])
+            store.tasks.update_claimed([row], available_at=at, refusals=refusals)
             names, fields = (row.type, row.message_id), {"message_id": row.message_id}
             problem = type(error).__name__
             recovery.logger.warning(
                 "%s %s is not yet published: %s.", *names, problem, extra=fields
             )
-        elif store.outbox.delete([row.seq]):
-            _give_up(draft, store, row, text, attempts, error)
+        elif any(each.available_at == row.available_at for each in store.tasks.lock([row.id])):
+            _give_up(draft, store, row, text, refusals, error)
+
+
+def _add_members(job_id: str, steps: list[Step], draft: Draft, store: Store) -> bool:
+    """Give each task of a canvas a row. Returns False if the job has ended meanwhile."""
+    job = Job.lock(draft, store, job_id)
+    if job is None or job.root.has_ended:
+        return False
+    if job.root.path == "":
+        job.spread(job.root, steps)
+    return True
 
 
 def _give_up(
-    draft: Draft, store: Store, row: StoredOutboxRow, error: str, attempts: int, cause: Exception
+    draft: Draft, store: Store, row: TaskRow, error: str, attempts: int, cause: Exception
 ) -> None:
+    if row.kind == "task" or row.call_id:
+        draft.add(EndJob(row.id, "failed"))
+    else:
+        store.tasks.delete([row.id])
     if address := row.meta.get("report_to") or row.meta.get("parent"):
         # Its saga is waiting for an outcome, and would otherwise never get one.
         address = {"task_id": row.message_id, **address}
-        draft.add(reports.failure(address, f"The task could not be published. {error}"))
-    elif "job" in row.meta:
-        for job in draft.lock_jobs([row.meta["job"]], ["placed"]):
-            fail_job(draft, store, job, error)
+        problem = f"The task could not be published. {error}"
+        draft.add(reports.failure(address, problem, unknown=row.is_in_doubt))
     else:
-        meta = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
-        parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
-        park_new(draft, parked, error, attempts, cause)
+        park(draft, row, error, attempts, cause)

@@ -1,4 +1,4 @@
-"""Tasks that wait in the database: once, in the outbox, or again and again by a cron rule."""
+"""Tasks that wait in the database: once, or again and again by a cron rule."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.scopes import Signature
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Publish, Repeat, Unschedule, WakeOutbox
-from celery_sagas.core.rows import OutboxRow, ScheduleRow, but
+from celery_sagas.core.effects import Publish, Unschedule, WakeOutbox
+from celery_sagas.core.rows import TaskRow, but
 from celery_sagas.core.sender import Sender
 from celery_sagas.features import callers, naming
+from celery_sagas.features.isolation import process_each
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -44,45 +45,57 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
         )
 
     def work(draft: Draft, store: Store) -> str:
-        old = draft.scheduled[name] if name in draft.scheduled else store.schedules.lock(name)
-        at = cron.after(draft.now)
-        row = ScheduleRow(name, task.name, captured, headers, *cron, task.id, at, at)
-        if isinstance(old, ScheduleRow) and (old.cron, old.zone) == cron:
-            row.task_id, row.occurs_at, row.due_at = old.task_id, old.occurs_at, old.due_at
-        draft.add(Repeat(row))
-        return row.task_id
+        old, at = _scheduled(name, draft, store), cron.after(draft.now)
+        row = TaskRow(task.id, "cron", task.name, None, captured, headers, {}, name)
+        row.cron, row.zone, row.occurs_at, row.due_at = *cron, at, at
+        if old and (old.cron, old.zone) == cron:
+            row.message_id, row.occurs_at, row.due_at = old.message_id, old.occurs_at, old.due_at
+        draft.add(Publish(sender.owned(row)))
+        return row.message_id
 
     return callers.in_draft(runtime, session, work)
 
 
 def unschedule(key: str, draft: Draft, store: Store) -> bool:
-    if key in draft.scheduled:
-        waiting = bool(draft.scheduled[key])
-    else:
-        waiting = store.lock_schedule(key) or store.schedules.lock(key) is not None
+    waiting = _scheduled(key, draft, store) is not None
     draft.add(Unschedule(key))
     return waiting
 
 
-def publish_occurrences(runtime: Runtime) -> bool:
-    """Put each due occurrence in the outbox, once however many were missed. True if more remain."""
+def _scheduled(key: str, draft: Draft, store: Store) -> TaskRow | None:
+    if key in draft.scheduled:
+        return draft.scheduled[key]
+    return next(iter(store.tasks.lock_keyed([key])), None)
 
-    def work(draft: Draft, store: Store) -> int:
-        rows = store.schedules.lock_due(draft.now, _BATCH)
-        for row in rows:
-            try:
-                body = runtime.tasks.prepare(row.body, row.headers, task_id=row.task_id).body
-            except Exception:
-                # Publishing meets the same error, and puts this occurrence in the failed list.
-                body = row.body
-            draft.add(
-                Publish(OutboxRow(row.task_id, "task", row.type, None, body, row.headers, {}))
-            )
-            at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
-            draft.add(Repeat(but(row, task_id=new_id(), occurs_at=at, due_at=at)))
-        return len(rows)
 
-    return runtime.commit(work) == _BATCH
+def release_due(runtime: Runtime) -> bool:
+    """Give each due rule an occurrence, and let due tasks wait for their limits.
+
+    Returns whether more remain.
+    """
+    with runtime.connect_for_queue() as store:
+        ids = store.tasks.due(store.now(), _BATCH)
+    return process_each(runtime, ids, _release) == _BATCH
+
+
+def _release(draft: Draft, store: Store, row: TaskRow) -> None:
+    """A rule has one occurrence, however many were missed."""
+    if row.state != "scheduled" or row.check_at is None or row.check_at > draft.now:
+        return
+    if row.kind != "cron":
+        store.tasks.update([row.id], state="waiting", check_at=None, error=None)
+        return
+    assert row.cron and row.zone and row.occurs_at
+    at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
+    try:
+        body = draft.setup.tasks.prepare(row.body, row.headers, task_id=row.message_id).body
+    except Exception:
+        # Publishing meets the same error, and puts this occurrence in the failed list.
+        body = row.body
+    task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, {})
+    draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
+    moved = row.timing(at, draft.now)
+    store.tasks.update([row.id], message_id=new_id(), occurs_at=at, error=None, **moved)
 
 
 class ScheduleList:
@@ -97,11 +110,11 @@ class ScheduleList:
         """Soonest first. For the next page, pass the last one as ``after``."""
         naming.check_limit(limit)
         with self._runtime.connect() as store:
-            return store.schedules.page(None, (after.due_at, after.id) if after else None, limit)
+            return store.tasks.schedules(None, (after.due_at, after.id) if after else None, limit)
 
     def get(self, id: ScheduledTask | str) -> ScheduledTask | None:
         with self._runtime.connect() as store:
-            return next(iter(store.schedules.page(_name(id), None, 1)), None)
+            return next(iter(store.tasks.schedules(_name(id), None, 1)), None)
 
     def reschedule(
         self,
@@ -132,20 +145,16 @@ class ScheduleList:
         )
 
         def work(draft: Draft, store: Store) -> ScheduledTask:
-            if (task := next(iter(store.schedules.page(_name(id), None, 1)), None)) is None:
+            if (task := next(iter(store.tasks.schedules(_name(id), None, 1)), None)) is None:
                 raise missing
             at = None if due is None else times.resolve(due, draft.now)
-            if task.cron and task.key is not None:
-                row = store.schedules.lock(task.key)
-                if row is None or row.task_id != task.id:
-                    raise missing
-                draft.add(Repeat(but(row, due_at=at)) if at else Unschedule(row.key))
-            elif not (seqs := store.schedules.lock_single(task.id)):
+            if not (rows := store.tasks.lock_scheduled(task.id)):
                 raise missing
-            elif at:
-                store.outbox.update(seqs, available_at=at, due_at=at)
-            else:
-                store.outbox.delete(seqs)
+            for row in rows:
+                if at:
+                    store.tasks.update([row.id], **row.timing(at, draft.now))
+                else:
+                    store.tasks.delete([row.id])
             if at and at <= draft.now:
                 draft.add(WakeOutbox())
             return replace(task, due_at=at or task.due_at)

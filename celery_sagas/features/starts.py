@@ -29,7 +29,7 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
         child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}
         notice = {"call": parent["call"], "attempt": parent["attempt"], "child": child}
         started = reports.control(parent, reports.CHILD_STARTED, notice)
-        draft.add(reports.addressed(started, parent, here))
+        draft.add(reports.addressed(started, parent, here, address))
     draft.add(Start(address, saga_id, origin))
 
 

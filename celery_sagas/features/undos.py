@@ -6,7 +6,7 @@ task, by a count in the saga's "abandoned". "is_ambiguous" says that it has done
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import reports
-from celery_sagas.core.effects import Amend, BarJob, Moot, Revive
+from celery_sagas.core.effects import Amend, CancelJob, Moot, Revive
 from celery_sagas.core.rows import CallRow, but
 from celery_sagas.core.sender import is_child
 from celery_sagas.core.shares import without
@@ -105,7 +105,7 @@ class SagaUndos(SagaCalls):
         """The undo is a call of its own, so that a late success is still undone after it."""
         if call.job_id:
             running = self._draft.reader.is_running(call.job_id)
-            self._draft.add(BarJob(call.job_id))
+            self._draft.add(CancelJob(call.job_id))
             if running and "has_succeeded" not in call.meta:
                 self.save(call, status="running", meta=call.meta | {"disowned": True})
                 return

@@ -1,6 +1,7 @@
 """How a workflow's record keeps messages, results and errors."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
@@ -74,13 +75,37 @@ def no_record(name: str, key: str) -> Unrecoverable:
 def outcome(wait: Wait[Any], succeeded: bool, stored: str) -> tuple[Any, Exception | None]:
     try:
         if not succeeded:
-            return None, CallFailed(**dict(codec.load(TaskFailed, body(stored))))
+            return None, _failure(wait, body(stored))
         cls: Any = TaskSucceeded.__class_getitem__(wait.given["returns"])
         return steadied(codec.load(cls, body(stored)).result), None
     except (InvalidArgument, PydanticUserError) as error:
         raise Unrecoverable(
             f"What {wait.label} gave does not fit the returns= at {wait.where}. {error}"
         ) from None
+
+
+class TaskTraceback(Exception):
+    """The cause of a call's error, which shows where in its own worker the task raised."""
+
+
+def _failure(wait: Wait[Any], stored: bytes) -> Exception:
+    failed = codec.load(TaskFailed, stored)
+    error: Exception = CallFailed(**dict(failed))
+    if kept := codec.parse("The failure", stored).get(raised.OF_TASK):
+        error = _expected(wait, kept["error"], kept["expected"])
+    if "\n" in failed.error and error.__cause__ is None:
+        error.__cause__ = TaskTraceback(failed.error)
+    return error
+
+
+def _expected(wait: Wait[Any], data: dict[str, Any], listed: dict[str, str]) -> Exception:
+    """A subclass that only the task's worker has is raised as the class that was listed."""
+    for named in ({}, listed):
+        with suppress(raised.ClassIsGone):
+            return raised.restored(data | named)
+    raise Unrecoverable(
+        f"What {wait.label} at {wait.where} raised needs {listed['name']}, a class that is gone."
+    )
 
 
 def step_success(wait: Wait[Any], result: Any, max_bytes: int) -> Any:

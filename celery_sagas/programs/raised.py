@@ -1,4 +1,4 @@
-"""How the record keeps what a step raised: its class, its arguments, its fields and its cause."""
+"""How the record keeps what a step or task raised: its class, arguments, fields and cause."""
 
 import dataclasses
 from contextlib import suppress
@@ -13,6 +13,8 @@ from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, subclasses
 from celery_sagas.programs.sets import steadied
 
+# The key, in the body of a TaskFailed, of an exception that its call lists in ``raises``.
+OF_TASK = "raised"
 # These are kept outside an exception's ``__dict__``.
 _BUILT_IN = ("errno", "strerror", "filename", "name", "__cause__", "__context__")
 _CONTAINERS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset)}

@@ -13,12 +13,12 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JobRow,
     MailRow,
     MessageRow,
     PageRow,
     SagaRow,
     StoredMessage,
+    TaskRow,
     TimeoutRow,
 )
 from celery_sagas.core.writes import Writes
@@ -27,21 +27,21 @@ from celery_sagas.store.calls import Calls
 from celery_sagas.store.dialects.base import Part, Sql, rows_as
 from celery_sagas.store.failed import Failed
 from celery_sagas.store.history import History
-from celery_sagas.store.jobs import Jobs
 from celery_sagas.store.journal import Journal
+from celery_sagas.store.leases import Leases
 from celery_sagas.store.lookups import Lookups
 from celery_sagas.store.mail import Mail
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
-from celery_sagas.store.outbox import Outbox
 from celery_sagas.store.pages import Pages
 from celery_sagas.store.registers import Registers
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.store.schedules import Schedules
 from celery_sagas.store.slow import Slow
 from celery_sagas.store.sql import NOW, SESSION_ID
+from celery_sagas.store.tasks import Tasks
 from celery_sagas.store.timeouts import Timeouts
 from celery_sagas.store.upkeep import Upkeep
+from celery_sagas.store.workers import Workers
 
 _P = TypeVar("_P", bound=Part)
 _MOST_RELEASED = 100
@@ -69,15 +69,15 @@ class Store:
     sagas = _Own(SagaRows)
     timeouts = _Own(Timeouts)
     history = _Own(History)
-    outbox = _Own(Outbox)
+    tasks = _Own(Tasks)
+    leases = _Own(Leases)
     calls = _Own(Calls)
     journal = _Own(Journal)
     answers = _Own(Answers)
     lookups = _Own(Lookups)
-    schedules = _Own(Schedules)
     _pages = _Own(Pages)
     mail = _Own(Mail)
-    jobs = _Own(Jobs)
+    workers = _Own(Workers)
     registers = _Own(Registers)
     slow = _Own(Slow)
     upkeep = _Own(Upkeep)
@@ -130,9 +130,10 @@ class Store:
         self.timeouts.add(writes.new_timeouts)
         self.calls.delete(writes.old_calls)
         self.calls.save(writes.calls)
-        self.jobs.add(writes.jobs, writes.leases)
-        self.jobs.bar(writes.barred_jobs)
-        self.jobs.end(writes.ended_jobs)
+        self.tasks.add(writes.tasks)
+        self.tasks.replace_keyed(writes.scheduled)
+        self.tasks.cancel(writes.cancelled_jobs)
+        self.tasks.end(writes.ended_jobs)
         self._write_claimed(writes)
         self.timeouts.end(writes.ended, writes.now)
         self.failed.delete(writes.moot)
@@ -177,9 +178,6 @@ class Store:
             rows = [r for r in rows if once.get(r.message_id) is not r or r.message_id in new]
             writes.made_ready &= bool(rows or writes.revived)
         self.messages.add(rows)
-        self.outbox.add(writes.outbox, writes.scheduled)
-        self.schedules.delete(writes.scheduled.keys() - writes.repeating.keys())
-        self.schedules.save(list(writes.repeating.values()))
 
     # What a draft may read
 
@@ -234,12 +232,9 @@ class Store:
         locked = self.failed.with_ids(ids, lock=True) if ids else ()
         return [row for row in locked if address in row.sagas]
 
-    def lock_jobs(self, ids: Collection[str]) -> list[JobRow]:
-        return self.jobs.lock(ids)
+    def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]:
+        return self.tasks.lock(ids)
 
     def is_running(self, job_id: str) -> bool:
-        leases = self.jobs.lock([job_id]) and self.jobs.leases([job_id], lock=True)
-        return any(lease.status == "running" for lease in leases)
-
-    def lock_schedule(self, key: str) -> bool:
-        return self.outbox.lock_schedule(key)
+        rows = *self.tasks.lock([job_id]), *self.tasks.lock_members([job_id])
+        return any(row.state == "running" for row in rows)

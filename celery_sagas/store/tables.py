@@ -189,24 +189,6 @@ history = _table(
     _index("history_timeout", "timeout_id", having="timeout_id"),
 )
 
-outbox = _table(
-    "outbox",
-    sa.Column("seq", Serial, primary_key=True),
-    _required("message_id", Name()),
-    _required("kind", Token(16)),
-    _required("type", Name()),
-    sa.Column("destination", Name()),
-    _required("body", Bytes),
-    _required("headers", JsonObject),
-    _required("meta", JsonObject),
-    sa.Column("key", Name()),
-    _required("available_at", UtcTime),
-    _required("due_at", UtcTime),
-    _count("attempts"),
-    _index("outbox_available", "endpoint", "available_at", "seq"),
-    _index("outbox_key", "endpoint", "key", unique=True),
-)
-
 calls = _table(
     "calls",
     sa.Column("id", Token(), primary_key=True),
@@ -232,51 +214,67 @@ calls = _table(
     _index("calls_abandoned", "endpoint", "abandoned_at", having="abandoned_at"),
 )
 
-jobs = _table(
-    "jobs",
-    sa.Column("id", Token(), primary_key=True),
-    _required("status", Token(16)),
-    _required("message_id", Name()),
+tasks = _table(
+    "tasks",
+    sa.Column("id", Token(64), primary_key=True),
     _required("kind", Token(16)),
+    _required("state", Token(16)),
+    _required("message_id", Name()),
     _required("type", Name()),
     sa.Column("destination", Name()),
     _required("body", Bytes),
     _required("headers", JsonObject),
     _required("meta", JsonObject),
+    sa.Column("key", Name()),
+    sa.Column("saga_type", Name()),
+    sa.Column("saga_key", Name()),
     sa.Column("call_id", Token()),
     sa.Column("limit_name", Name()),
     _required("share", Name()),
+    sa.Column("job_id", Token()),
+    sa.Column("path", LongText),
     _required("since", UtcTime),
     _required("due_at", UtcTime),
-    _count("checks"),
-    _count("deaths"),
-    _required("barred", sa.Boolean),
-    _index("jobs_due", "endpoint", "status", "due_at"),
-    _index(
-        "jobs_limit",
-        "limit_name",
-        "endpoint",
-        "status",
-        "share",
-        "due_at",
-        "id",
-        having="limit_name",
-    ),
-)
-
-leases = _table(
-    "leases",
-    sa.Column("id", Token(64), primary_key=True),
-    _required("job_id", Token()),
-    _required("status", Token(16)),
+    sa.Column("available_at", UtcTime),
+    _count("refusals"),
+    sa.Column("check_at", UtcTime),
+    sa.Column("own_queue", Name()),
+    _count("own_priority"),
+    sa.Column("queue", Name()),
+    _count("priority"),
+    sa.Column("first_published_at", UtcTime),
+    sa.Column("published_at", UtcTime),
+    sa.Column("started_at", UtcTime),
     sa.Column("worker", Name()),
     sa.Column("token", Token()),
     sa.Column("held_until", UtcTime),
+    _count("copies"),
+    _count("deaths"),
+    _count("failures"),
     _count("retries"),
+    sa.Column("arguments", Bytes),
     sa.Column("not_before", UtcTime),
+    _count("generation"),
+    sa.Column("replacement", Bytes),
     sa.Column("result", Bytes),
-    _index("leases_job", "job_id"),
-    _index("leases_until", "endpoint", "held_until", having="held_until"),
+    _required("is_cancelled", sa.Boolean),
+    _required("is_in_doubt", sa.Boolean),
+    sa.Column("error", LongText),
+    sa.Column("cron", Name()),
+    sa.Column("zone", Name()),
+    sa.Column("occurs_at", UtcTime),
+    _index("tasks_available", "endpoint", "available_at", "id", having="available_at"),
+    _index("tasks_state", "endpoint", "state", "check_at"),
+    _index("tasks_held", "endpoint", "held_until", having="held_until"),
+    _index("tasks_queue", "endpoint", "state", "queue", "priority", "published_at", having="queue"),
+    _index(
+        "tasks_limit",
+        *("limit_name", "endpoint", "state", "share", "due_at", "id"),
+        having="limit_name",
+    ),
+    _index("tasks_key", "key", "endpoint", unique=True),
+    _index("tasks_job", "job_id", "state", having="job_id"),
+    _index("tasks_saga", "saga_key", having="saga_key"),
 )
 
 workers = _table(
@@ -289,7 +287,8 @@ workers = _table(
     sa.PrimaryKeyConstraint("endpoint", "name"),
 )
 
-# Small named values: whose turn it is in a limit, and how far a lookup has been indexed.
+# Small named values: whose turn it is in a limit, how far a lookup has been indexed, and when a
+# queue's task last ran without a lease.
 registers = _table(
     "registers",
     _required("kind", Token(16)),
@@ -320,21 +319,6 @@ lookups = _table(
     _required("value", Name()),
     sa.PrimaryKeyConstraint("entry", "key"),
     _index("lookups_key", "key"),
-)
-
-schedules = _table(
-    "schedules",
-    _required("key", Name()),
-    _required("type", Name()),
-    _required("body", Bytes),
-    _required("headers", JsonObject),
-    _required("cron", Name()),
-    _required("zone", Name()),
-    _required("task_id", Token()),
-    _required("occurs_at", UtcTime),
-    _required("due_at", UtcTime),
-    sa.PrimaryKeyConstraint("endpoint", "key"),
-    _index("schedules_due", "endpoint", "due_at"),
 )
 
 # The older part of each workflow's record. The newest part is in its state.

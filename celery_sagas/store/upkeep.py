@@ -30,13 +30,11 @@ from celery_sagas.store.tables import (
     bulk_batches,
     calls,
     history,
-    jobs,
     messages,
-    outbox,
     sagas,
-    schedules,
     seen,
     slow,
+    tasks,
     timeouts,
 )
 
@@ -54,9 +52,8 @@ _SURVEY = sa.select(
     _first(_m.available_at, _m.available_at >= FLOOR, UNLEASED),
     _first(_m.available_at, _m.available_at > NOW),
     _first(timeouts.c.due_at, timeouts.c.status == "waiting", timeouts.c.due_at >= FLOOR),
-    _first(outbox.c.available_at, outbox.c.available_at >= FLOOR),
-    _first(jobs.c.due_at, jobs.c.status == "delayed"),
-    _first(schedules.c.due_at),
+    _first(tasks.c.available_at, tasks.c.available_at >= FLOOR),
+    _first(tasks.c.check_at, tasks.c.state == "scheduled", tasks.c.check_at.is_not(None)),
 )
 _ANNOUNCE = Sweep(
     update_using(messages).values(has_wake_up=True),
@@ -114,8 +111,8 @@ class Survey(NamedTuple):
     delayed_message: datetime | None
     waiting_timeout: datetime | None
     outbox: datetime | None
-    delayed_job: datetime | None
-    occurrence: datetime | None
+    # A cron rule's occurrence, or the time at which a task begins to wait for its limit.
+    scheduled: datetime | None
 
     @property
     def oldest(self) -> datetime:

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.core.rows import StoredMessage
-from celery_sagas.features import jobs, limits
+from celery_sagas.features import limits, losses
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
@@ -103,7 +103,7 @@ class Driver(Loop):
 
     def recover(self) -> None:
         self.stubs.expiries = [at for at in self.stubs.expiries if at > self.clock.now]
-        while jobs.recover(self.runtime):
+        while losses.recover_expired(self.runtime):
             pass
 
     def move_to(self, moment: datetime) -> None:
@@ -140,7 +140,7 @@ class Driver(Loop):
         answers, expiries = self.stubs.answers(), self.stubs.expiries
         with self.runtime.connect() as store:
             survey = store.upkeep.survey()
-        later = survey.waiting_timeout, survey.outbox, survey.delayed_job, survey.occurrence
+        later = survey.waiting_timeout, survey.outbox, survey.scheduled
         dispatch = [at for at in (*later, admitted.again) if at]
         due = [
             at for at in (*dispatch, *expiries, survey.message, *(a.at for a in answers[:1])) if at

@@ -14,7 +14,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow, WorkflowState
-from celery_sagas.broker.signatures import CeleryTasks
+from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.endpoint import Sagas
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
@@ -72,7 +72,7 @@ class Harness:
         self._runtime = runtime = Runtime(
             checked,
             parts.registry_for(endpoint, sagas_and_handlers),
-            CeleryTasks(parts.app_of(endpoint)),
+            FollowedTasks(parts.app_of(endpoint)),
             recorder,
             open_database(database, session),
             recorder,
@@ -174,13 +174,17 @@ class Harness:
         The members of a chain or chord run in Celery's order and pass their results on, and
         ``after`` counts from each one's turn. A member with no stub is passed over if a later one
         has a stub.
+
+        A stub that is cancelled before its ``after`` has passed sees ``cancelled()``. If it or the
+        task is ``async def``, it gets ``CancelledError`` at once. An enqueued task is run only if
+        it has a stub when it is published.
         """
         __tracebackhide__ = True
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))
         self._driver.woken()
 
     def lose(self, task: Any, *, times: int = 1) -> None:
-        """Kill the worker under the next runs of a called task, before it can answer.
+        """Kill the worker under the next runs of a task, before it can answer.
 
         The task runs again when its lease has run out, ``sagas_call_lease`` later.
         """

@@ -23,7 +23,7 @@ _TOLD_BY_THE_JOURNAL = ("rejected", "paused", "resumed", "edited", "terminated",
 
 @dataclass(frozen=True)
 class PublishedTask:
-    """A Celery task that was enqueued, scheduled or called. A harness does not run it."""
+    """A Celery task that was enqueued, scheduled or called. Only a stub runs it."""
 
     # A chain or chord is shown as its last task.
     name: str
@@ -62,6 +62,8 @@ class Recorder(SignalListener):
         self.calls: list[tuple[PublishedTask, dict[str, Any]]] = []
         # The calls whose last task has not been answered, by their jobs.
         self.unfinished: dict[str, tuple[Members, PublishedTask, dict[str, Any]]] = {}
+        # The jobs of enqueued tasks that have no stub, which count as done.
+        self.unstubbed: list[str] = []
         self._jobs: set[str] = set()
         # For the driver to take: handlers' errors, and the ids of new messages and timeouts.
         self.errors: list[Exception] = []
@@ -138,15 +140,19 @@ class Recorder(SignalListener):
         shown = Member(last, last.args, last.kwargs, self.now())
         task = replace(self._as_published(shown, row.headers), name=row.type, id=row.message_id)
         self.new_ids.append(task.id)
-        address = callbacks.address_in(last.options.get("link_error"))
+        address = callbacks.address_in(next(canvases.tasks(signature)).options.get("link_error"))
         is_copy = address is not None and address["job"] in self._jobs
         if address:
             job = address["job"]
             self._jobs.add(job)
-            new = Members(signature, task.at, self.has_stub), task, address
-            members, *_ = self.unfinished.setdefault(job, new)
-            members.publish_again(task.at, (each.id for each, to in self.calls if to == address))
-            self.queue_members(job)
+            has_stub = any(self.has_stub(each.task) for each in canvases.tasks(signature))
+            if has_stub or "call" in address or "limit" in address:
+                new = Members(signature, task.at, self.has_stub), task, address
+                members, *_ = self.unfinished.setdefault(job, new)
+                members.publish_again(task.at, (e.id for e, to in self.calls if to == address))
+                self.queue_members(job)
+            else:
+                self.unstubbed.append(job)
         if is_copy:
             self.note(f"published {task.name} again")
         else:

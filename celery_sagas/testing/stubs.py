@@ -1,7 +1,9 @@
 """Answers for the tasks that sagas call."""
 
+import asyncio
+import inspect
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -11,12 +13,14 @@ from celery.exceptions import Retry
 from celery_sagas.api import results
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
-from celery_sagas.broker import exact
+from celery_sagas.broker import callbacks, exact
 from celery_sagas.broker.signatures import result_serializer
-from celery_sagas.core import reports
-from celery_sagas.features import inbox, jobs
+from celery_sagas.features import inbox, runs
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
+from celery_sagas.worker import awaiting
+from celery_sagas.worker.running import Cancellation, cancellation
+from celery_sagas.worker.tracing import awaiting_eagerly
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Stub:
     returns: Any
     raises: BaseException | None
     after: timedelta
+    is_async: bool
 
 
 class Answer(NamedTuple):
@@ -39,7 +44,7 @@ class Stubs:
         self._by_name: dict[str, Stub] = {}
         self._losses: Counter[str] = Counter()
         # The runs that hold leases, by job and task id; and when the leases of lost runs run out.
-        self._running: dict[tuple[str, str], jobs.Run] = {}
+        self._running: dict[tuple[str, str], runs.Run] = {}
         self.expiries: list[datetime] = []
         self._lease = timedelta(seconds=runtime.settings.call_lease)
         recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
@@ -53,7 +58,7 @@ class Stubs:
             raise InvalidArgument(f"raises= takes an exception, not {type(error).__name__}.")
         if not callable(returns):
             self._sent(name, returns, {})
-        self._by_name[name] = Stub(returns, error, after)
+        self._by_name[name] = Stub(returns, error, after, _is_async(task) or _is_async(returns))
         self._queue_members()
 
     def lose(self, task: Any, times: int) -> None:
@@ -67,14 +72,27 @@ class Stubs:
     def answers(self) -> list[Answer]:
         """The answers that are still to be given, soonest first."""
         waiting = (
-            Answer(task.at + self._by_name[task.name].after, task, address)
+            Answer(self._answer_time(task, address), task, address)
             for task, address in self._recorder.calls
             if task.name in self._by_name
         )
         return sorted(waiting, key=lambda answer: answer.at)
 
+    def _answer_time(self, task: PublishedTask, address: dict[str, Any]) -> datetime:
+        """An ``async def`` task that is cancelled does not take the rest of its time."""
+        stub = self._by_name[task.name]
+        is_cut_short = stub.is_async and self._is_cancelled(task, address)
+        return self._recorder.now() if is_cut_short else task.at + stub.after
+
+    def _is_cancelled(self, task: PublishedTask, address: dict[str, Any]) -> bool:
+        is_running = (address["job"], task.id) in self._running
+        return is_running and runs.is_cancelled(self._runtime, address["job"])
+
     def start(self, now: datetime) -> None:
         """Do as workers would with the tasks that take time, and with those that are to be lost."""
+        done, self._recorder.unstubbed = self._recorder.unstubbed, []
+        if done:
+            self._runtime.transact(lambda store: store.tasks.end(dict.fromkeys(done, "done")))
         for task, address in list(self._recorder.calls):
             stub = self._by_name.get(task.name)
             if self._losses[task.name] > 0:
@@ -89,15 +107,15 @@ class Stubs:
             self._recorder.calls.remove((task, address))
             run = self._running.pop((address["job"], task.id))
             if ran:
-                self._outcome(task)
-            jobs.take(self._runtime, run, lease_ends - self._recorder.now())
+                self._outcome(task, is_cancelled=False)
+            runs.take(self._runtime, run, lease_ends - self._recorder.now())
             self.expiries.append(lease_ends)
             self._recorder.note(f"{task.name} was lost with its worker")
 
     def _take(self, task: PublishedTask, address: dict[str, Any], length: timedelta) -> bool:
         if (address["job"], task.id) not in self._running:
-            run = jobs.Run(address["job"], task.id, new_id(), "harness")
-            if jobs.take(self._runtime, run, length).verdict not in ("leased", "unleased"):
+            run = runs.Run(address, task.id, new_id(), "harness")
+            if runs.take(self._runtime, run, length).verdict not in ("leased", "unleased"):
                 self._recorder.calls.remove((task, address))
                 self._recorder.note(f"{task.name} was not started")
                 return False
@@ -109,22 +127,23 @@ class Stubs:
         if not self._take(task, address, self._lease):
             return
         self._recorder.calls.remove((task, address))
+        result, error = self._outcome(task, is_cancelled=self._is_cancelled(task, address))
         run = self._running.pop((address["job"], task.id))
-        result, error = self._outcome(task)
         if error is not None:
             text = f"{type(error).__name__}: {error}"
             self._recorder.note(f"{task.name} raised {text}")
-            inbox.accept_failure(self._runtime, address, text)
-            if reports.goes_on_after_failure(address):
-                jobs.leave(self._runtime, run, loose=True, status="failed")
+            runs.fail(self._runtime, run, replace(callbacks.failure_of(error, address), error=text))
             return
-        (data, shapes), for_undo = self._sent(task.name, result, task.options)
+        is_wanted = "call" in address or not run.is_last
+        (data, shapes), for_undo = self._sent(
+            task.name, result if is_wanted else None, task.options
+        )
         self._recorder.note(f"{task.name} returned {result!r:.160}")
-        if task.id == address["task_id"]:
+        if run.is_last:
             del self._recorder.unfinished[run.job_id]
             inbox.accept_success(self._runtime, address, data, for_undo, shapes)
             return
-        jobs.leave(self._runtime, run, status="done", result=for_undo.encode())
+        runs.succeed(self._runtime, run, for_undo.encode())
         members, *_ = self._recorder.unfinished[run.job_id]
         arrived = exact.loads(self._recorder.app, for_undo.encode())
         members.succeed(task.id, arrived, self._recorder.now())
@@ -143,17 +162,30 @@ class Stubs:
                 f"The stub for {name} returns what Celery cannot send as {form}: {error}."
             ) from None
 
-    def _outcome(self, task: PublishedTask) -> tuple[Any, BaseException | None]:
+    def _outcome(
+        self, task: PublishedTask, *, is_cancelled: bool
+    ) -> tuple[Any, BaseException | None]:
         stub = self._by_name[task.name]
         if not callable(stub.returns):
-            return stub.returns, stub.raises
+            is_cut_short = is_cancelled and stub.is_async
+            return (None, asyncio.CancelledError()) if is_cut_short else (stub.returns, stub.raises)
+        told = Cancellation(lambda: is_cancelled)
+        told.ask()
+        token = cancellation.set(told)
         try:
             return _run(stub.returns, task), None
         except AssertionError:
             # That is the test speaking, not the task.
             raise
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             return None, error
+        finally:
+            cancellation.reset(token)
+
+
+def _is_async(code: Any) -> bool:
+    function = code.run if isinstance(code, Task) else code
+    return callable(function) and inspect.iscoroutinefunction(inspect.unwrap(function))
 
 
 def _name(method: str, task: Any) -> str:
@@ -164,10 +196,13 @@ def _name(method: str, task: Any) -> str:
 
 
 def _run(function: Any, task: PublishedTask) -> Any:
-    if not isinstance(function, Task):
-        return function(*task.args, **task.kwargs)
-    # Called directly, a task has no id to use as its idempotency key, and never retries.
-    return _apply(function.signature(task.args, task.kwargs, task_id=task.id))
+    if isinstance(function, Task):
+        # Called directly, a task has no id to use as its idempotency key, and never retries.
+        with awaiting_eagerly([function]):
+            result = _apply(function.signature(task.args, task.kwargs, task_id=task.id))
+    else:
+        result = function(*task.args, **task.kwargs)
+    return awaiting.complete(None, result) if inspect.iscoroutine(result) else result
 
 
 def _apply(signature: Any) -> Any:

@@ -21,6 +21,7 @@ from celery_sagas.worker.dropped import DroppedTasks
 from celery_sagas.worker.keeper import Keeper
 from celery_sagas.worker.leases import Leases
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
+from celery_sagas.worker.tracing import follow_tasks
 from celery_sagas.worker.watchdog import stop_watching
 
 
@@ -34,10 +35,11 @@ class WorkerSetup:
         self._serving = False
         self._warms_children = False
         self._has_satellite = False
-        self._threads: list[Supervised] = []
+        self._threads: list[Any] = []
         self._leases: Leases | None = None
+        self._keepers = 0
         self._is_prepared = False
-        self._dropped = DroppedTasks(app)
+        self._dropped = DroppedTasks(app, host)
         app.steps["worker"].add(_worker_step(self))
         app.steps["consumer"].add(_consumer_step(self))
         signals.celeryd_init.connect(self._before_queues)
@@ -57,13 +59,13 @@ class WorkerSetup:
                 quieten_wake_ups()
         except SagasError as error:
             raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
-        self._is_prepared, self._leases = True, self._take_leases()
+        self._follow_tasks(self._app)
         if self._leases:
-            parts = self._app, self._host.runtime, self._leases, worker.hostname, self._serving
-            self._host.keeper = Keeper(*parts)
-            # Before the pool's processes are forked, so that they know that there is a database.
+            runtime = self._host.runtime
+            self._host.keeper = Keeper(self._app, runtime, worker.hostname, serves=self._serving)
+            # Before the first task arrives, so that it is known whether there is a database.
             with suppress(Exception):
-                self._host.keeper.check_in()
+                self._host.keeper.check_in(runtime)
 
     def guard(self, consumer: Any) -> None:
         if self._serving:
@@ -77,7 +79,8 @@ class WorkerSetup:
         if self._threads:
             return
         if keeper := self._host.keeper:
-            self._threads = [Supervised("lease keeper", keeper.turn, keeper.finish)]
+            self._threads = keeper.threads()
+            self._keepers = len(self._threads)
         if self._serving:
             self._start_serving()
         for thread in self._threads:
@@ -100,13 +103,14 @@ class WorkerSetup:
 
     def stop_serving(self) -> None:
         """The keeper goes on, since the pool has yet to finish its tasks."""
-        self.stop(but=1 if self._host.keeper else 0)
+        self.stop(but=self._keepers)
 
-    def _take_leases(self) -> Leases | None:
-        try:
-            return Leases(self._app, self._host.runtime, reached=self._serving)
-        except (SagasError, ImportError):
-            return None  # A worker that only runs tasks needs no database.
+    def _follow_tasks(self, app: Any) -> None:
+        self._is_prepared, self._leases = True, None
+        # A worker that only runs tasks needs no database.
+        with suppress(SagasError, ImportError):
+            self._leases = Leases(self._host.runtime)
+        follow_tasks(app, self._leases)
 
     def _choose_queues(self, settings: Settings) -> bool:
         """Take the satellite's queue from Celery, which would drop its raw messages."""
@@ -137,9 +141,11 @@ class WorkerSetup:
                 self._app.amqp.queues.add(queue_named(self._app, name))
 
     def _in_child(self, sender: Any = None, **_: Any) -> None:
-        if not self._is_prepared and patches.current_app() is self._app:
-            self._is_prepared, self._leases = True, self._take_leases()
-            patches.rebuild_tracers(self._app, str(sender or socket.gethostname()))
+        # A spawned process runs its tasks in an unpickled copy of the app.
+        running = patches.current_app()
+        if not self._is_prepared and running is not None and running.main == self._app.main:
+            self._follow_tasks(running)
+            patches.rebuild_tracers(running, str(sender or socket.gethostname()))
         # A process that was spawned, not forked, has none of its parent's log filters.
         quieten_wake_ups()
         if self._serving and self._warms_children:

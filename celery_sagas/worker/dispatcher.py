@@ -1,6 +1,7 @@
 """Finding the work that no wake-up announced. Every saga worker runs one, with no leader."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +11,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post, WakeAt
 from celery_sagas.core.rows import TimeoutRow
 from celery_sagas.features import limits, schedules
+from celery_sagas.features.isolation import reporting
 from celery_sagas.features.outbox import publish_due
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -44,19 +46,25 @@ class Dispatcher:
             # wake(outbox=True) also makes the worker drop its floor, and so find this old row.
             runtime.publisher.wake(self._floor.needed and survey.message < survey.now - MARGIN)
         if survey.waiting_timeout and survey.waiting_timeout <= soon:
-            more |= self.stage()
+            more |= self._apart("stage timeouts", self.stage)
         if survey.delayed_message and survey.delayed_message <= soon:
-            more |= self._announce()
-        occurs = survey.occurrence is not None and survey.occurrence <= survey.now
-        if occurs:
-            more |= schedules.publish_occurrences(runtime)
-        if self._admit(survey) or occurs or (survey.outbox and survey.outbox <= survey.now):
-            more |= publish_due(runtime)
+            more |= self._apart("announce delayed messages", self._announce)
+        is_due = survey.scheduled is not None and survey.scheduled <= survey.now
+        if is_due:
+            more |= self._apart("release scheduled tasks", partial(schedules.release_due, runtime))
+        if self._admit(survey) or is_due or (survey.outbox and survey.outbox <= survey.now):
+            more |= self._apart("publish", partial(publish_due, runtime))
         if time.monotonic() >= self._next_prune:
-            more |= self.prune()
+            more |= self._apart("prune", self.prune)
         if survey.oldest < survey.now - _BEHIND:
             runtime.transact_in_worker(lambda store: store.sql.refresh_statistics())
         return more
+
+    def _apart(self, what: str, job: Callable[[], bool]) -> bool:
+        """Do one job, so that its failure does not keep the others from being done."""
+        with reporting(self._runtime, f"The dispatcher cannot {what}."):
+            return job()
+        return False
 
     def stage(self) -> bool:
         """Give timeouts within the horizon their message rows and wake-ups."""
@@ -85,7 +93,8 @@ class Dispatcher:
                 for name in each.names
                 if each.retention
             }
-            more = store.upkeep.prune(before, _BATCH, own) | store.jobs.prune(before, _BATCH)
+            store.workers.prune(before)
+            more = store.upkeep.prune(before, _BATCH, own) | store.tasks.prune(before, _BATCH)
             return more | store.journal.prune(now, _BATCH)
 
         more = self._runtime.transact_in_worker(prune)
@@ -93,8 +102,6 @@ class Dispatcher:
         return more
 
     def _admit(self, survey: Survey) -> bool:
-        if survey.delayed_job and survey.delayed_job <= survey.now:
-            limits.end_countdowns(self._runtime)
         (count, again), usual = limits.admit(self._runtime), self._runtime.settings.poll_interval
         wait = (again - survey.now).total_seconds() if again else usual
         self.pause = min(max(wait, _SHORTEST_PAUSE), usual)

@@ -1,18 +1,60 @@
-"""Called tasks that Celery drops without running their error callbacks."""
+"""Followed tasks whose end only a worker's main process sees."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from celery import signals
+from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.broker import callbacks
+from celery_sagas.core.reports import Failure
+from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.tracing import is_reported_here
+
+_KILLED = (WorkerLostError, TimeLimitExceeded)
+
+
+class _Host(Protocol):
+    keeper: Keeper | None
+
+
+def pass_on(
+    app: Any, keeper: Keeper | None, request: Any, error: BaseException, trace: Any, address: Any
+) -> None:
+    """Report an error that Celery has given to our error callback, on the task's own worker."""
+    if is_reported_here(request):
+        return
+    failure = callbacks.failure_of(error, address, trace)
+    if isinstance(error, ChordError) and any(each.__name__ in failure.error for each in _KILLED):
+        return  # The member that was killed has an error callback of its own.
+    if isinstance(error, _KILLED) and keeper and "job" in address:
+        if request.chord:
+            # Or a backend that polls would take its old failure for the chord's.
+            with suppress(Exception):
+                app.backend.forget(request.id)
+        is_death = isinstance(error, WorkerLostError) or _is_requeued(app, request, address)
+        if keeper.note_stop(request, address, failure, is_death=is_death):
+            return
+    callbacks.send_failure(app, address, request.id, failure)
+
+
+def _is_requeued(app: Any, request: Any, address: dict[str, Any]) -> bool:
+    """Whether an enqueued task has asked Celery to run it again after a hard time limit."""
+    task = app.tasks.get(request.task)
+    if "call" in address or task is None or not task.acks_late:
+        return False
+    return not getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
 
 
 class DroppedTasks:
-    """It needs no database. Held by the worker's set-up, as signals keep weak references."""
+    """Reports the tasks that Celery drops without running their error callbacks.
 
-    def __init__(self, app: Any) -> None:
+    It needs no database. The worker's set-up holds it, as signals keep weak references.
+    """
+
+    def __init__(self, app: Any, host: _Host) -> None:
         self._app = app
+        self._host = host
         signals.task_revoked.connect(self._revoked)
         signals.task_unknown.connect(self._unknown)
 
@@ -25,7 +67,12 @@ class DroppedTasks:
             text = "The task was revoked, and terminated while it ran."
         else:
             text = f"The task {'expired' if expired else 'was revoked'} before it started."
-        callbacks.send_failure(self._app, address, request.id, text, unstarted=not terminated)
+        failure = Failure(
+            text, terminated, is_final=True, is_unstarted=not terminated, is_cancelled=True
+        )
+        keeper = self._host.keeper
+        if not (terminated and keeper and keeper.note_stop(request, address, failure)):
+            callbacks.send_failure(self._app, address, request.id, failure)
 
     def _unknown(self, sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
         address = None
@@ -36,4 +83,4 @@ class DroppedTasks:
             )
         if address and sender.app is self._app:
             text = f"The task {name} is not registered in the worker {sender.hostname}."
-            callbacks.send_failure(self._app, address, id, text, unstarted=True)
+            callbacks.send_failure(self._app, address, id, Failure(text, is_unstarted=True))

@@ -4,13 +4,12 @@ import logging
 import reprlib
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Protocol
 
 from celery import Task, current_task
-from celery.exceptions import ChordError, Reject, SoftTimeLimitExceeded, WorkerLostError
+from celery.exceptions import Reject, SoftTimeLimitExceeded
 from kombu.utils import json
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument, problems
@@ -19,15 +18,17 @@ from celery_sagas.broker import callbacks, envelope, unreadable
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.core.recovery import logger, summary
-from celery_sagas.features import inbox
+from celery_sagas.core.reports import Failure
+from celery_sagas.features import inbox, runs
 from celery_sagas.runtime import Runtime
-from celery_sagas.worker.keeper import Death, Keeper
-from celery_sagas.worker.leases import holds_lease
+from celery_sagas.worker.dropped import pass_on
+from celery_sagas.worker.keeper import Keeper
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.results import accept_result
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
+_FAILURE = TypeAdapter(Failure)
 _NO_DETAIL = "The task failed on a worker without celery-sagas. That worker's log has the error."
 
 # Each is given a value, because Celery fills in None from the app's settings.
@@ -115,12 +116,17 @@ def register_tasks(app: Any, host: Host) -> None:
 
         _store(host, "Envelope", data, accept)
 
-    def succeeded(result: Any = None, *_: Any, address: Any = None, **__: Any) -> None:
+    def succeeded(
+        result: Any = None, *_: Any, address: Any = None, task_id: Any = None, **__: Any
+    ) -> None:
         def accept(runtime: Runtime) -> None:
             request = current_task.request
             serializer = str(request.kwargs.get(SENT_AS, "json"))
-            arrived = not request.is_eager
-            accept_result(app, runtime, _checked(address), result, serializer, is_delivered=arrived)
+            checked, arrived = _checked(address), not request.is_eager
+            own_id = checked["task_id"] if task_id is None else str(task_id)
+            runs.accept_success(runtime, checked, own_id, is_eager=not arrived)
+            if own_id == checked["task_id"]:
+                accept_result(app, runtime, checked, result, serializer, is_delivered=arrived)
 
         _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
 
@@ -130,18 +136,23 @@ def register_tasks(app: Any, host: Host) -> None:
         trace: Any = None,
         *_: Any,
         address: Any = None,
-        unstarted: bool = False,
+        how: Any = None,
+        unstarted: Any = False,
         **__: Any,
     ) -> None:
         if isinstance(error, BaseException):
             # Celery runs an error callback that takes the exception on the task's own worker.
-            _pass_on(app, host.keeper, request, error, trace, address)
+            pass_on(app, host.keeper, request, error, trace, address)
             return
 
         def accept(runtime: Runtime) -> None:
             text = str(error or _NO_DETAIL)[: callbacks.LONGEST_ERROR]
-            copy = str(request) if unstarted else None
-            inbox.accept_failure(runtime, _checked(address), text, copy)
+            # Format 2 has "unstarted" in place of "how".
+            failure = _failure(text, how or {"is_unstarted": bool(unstarted)})
+            is_eager = current_task.request.is_eager
+            runs.accept_failure(
+                runtime, _checked(address), str(request), failure, is_eager=is_eager
+            )
 
         _store(host, "TaskFailed", {"error": error, "address": address}, accept)
 
@@ -152,22 +163,6 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=envelope.RECEIVE_TASK, **storing)(receive)
     app.task(name=SUCCEEDED_TASK, **storing)(succeeded)
     app.task(name=FAILED_TASK, **storing)(failed)
-
-
-def _pass_on(
-    app: Any, keeper: Keeper | None, request: Any, error: BaseException, trace: Any, address: Any
-) -> None:
-    text, followed = callbacks.describe(error, trace), "job" in address
-    if followed and isinstance(error, ChordError) and WorkerLostError.__name__ in text:
-        return  # The lost member has an error callback of its own.
-    if followed and isinstance(error, WorkerLostError) and keeper:
-        if request.chord:
-            # Or a backend that polls would take its old failure for the chord's.
-            with suppress(Exception):
-                app.backend.forget(request.id)
-        keeper.deaths.append(Death(address, request.id, text))
-    elif not holds_lease(request):
-        callbacks.send_failure(app, address, request.id, text)
 
 
 def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
@@ -217,6 +212,13 @@ def _checked(address: object) -> dict[str, Any]:
         return model.model_validate(address).model_dump(exclude_none=True)
     except ValidationError as error:
         raise InvalidArgument(f"The call's address is not valid: {problems(error)}.") from None
+
+
+def _failure(error: str, how: Any) -> Failure:
+    try:
+        return _FAILURE.validate_python({**how, "error": error})
+    except (TypeError, ValidationError):
+        raise InvalidArgument("The report of how the task failed is not valid.") from None
 
 
 def _dumps(value: Any) -> str:

@@ -9,6 +9,5 @@ from examples.checkout.workflow import checkout
 
 app = Celery("shop", broker="redis://localhost")
 app.conf.sagas_database_url = os.environ.get("DATABASE_URL", "sqlite:///shop.sqlite3")
-app.conf.sagas_leased_queues = "*"
 sagas = Sagas(app)
 sagas.register(checkout)

@@ -22,7 +22,17 @@ RELIED_ON = {
     "consumer_tag": ["kombu.messaging:Consumer._add_tag"],
     "encoder_of": ["kombu.serialization:SerializerRegistry.register"],
     "check_arguments": ["celery.app.base:Celery._task_from_fun"],
-    "guard_task": ["celery.app.trace:build_tracer"],
+    "intercept_task": [
+        "celery.app.trace:build_tracer",
+        "celery.app.trace:fast_trace_task",
+        "celery.app.trace:trace_task",
+        "celery.app.autoretry:add_autoretry_behaviour",
+        "celery.app.task:Task.replace",
+    ],
+    "has_own_call": ["celery.app.trace:task_has_custom"],
+    "state_of": ["celery.app.trace:build_tracer"],
+    "ignored": ["celery.app.trace:build_tracer", "celery.worker.request:Request.on_failure"],
+    "as_current_task": ["celery._state:get_current_task", "celery.app.task:Task._get_request"],
     "rebuild_tracers": ["celery.concurrency.prefork:process_initializer"],
     "poll_sqlalchemy_every": [
         "kombu.transport.virtual.base:Transport.__init__",

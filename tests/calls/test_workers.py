@@ -31,7 +31,7 @@ def site_on(stack_name, folder, **settings):
 
 @pytest.fixture(scope="module", params=["postgresql-redis", "mysql-rabbitmq"])
 def site(request, tmp_path_factory):
-    settings = {"sagas_leased_queues": "*", "result_backend": server_url("redis")}
+    settings = {"result_backend": server_url("redis")}
     settings["sagas_limits"] = {"two": {"concurrency": 2}}
     with site_on(request.param, tmp_path_factory.mktemp("runs"), **settings) as site:
         site.worker(pool="prefork", concurrency=4)
@@ -112,7 +112,7 @@ def test_a_killed_workers_tasks_run_again_also_those_that_it_had_only_fetched(tm
         options = {"pool": "threads", "concurrency": 1, "queues": [f"{site.endpoint}.tasks"]}
         doomed, job = site.worker(**options), Job(site)
         job.start(job.work("running", stuck=1), job.work("fetched"))
-        held = "SELECT id FROM celery_sagas_leases WHERE held_until IS NOT NULL"
+        held = "SELECT id FROM celery_sagas_tasks WHERE held_until IS NOT NULL"
         site.wait_until(lambda: len(site.sql(held)) == 2 and job.runs("running") == [1])
         doomed.process.kill()
         site.worker(**options)

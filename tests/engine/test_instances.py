@@ -228,8 +228,7 @@ def test_erasing_leaves_the_marker_in_no_table(endpoint):
         "history",
         "journal",
         "calls",
-        "jobs",
-        "outbox",
+        "tasks",
         "lookups",
     }
     assert e.instances.erase(Indexed, "k", **WHO).status == "terminated"

@@ -136,7 +136,7 @@ def test_a_bad_argument_raises_at_the_call_and_stores_nothing(endpoint, message,
     e = endpoint()
     with pytest.raises(InvalidArgument, match=words):
         e.sagas.send(message, **options)
-    assert e.rows("messages") == e.rows("outbox") == e.rows("seen") == []
+    assert e.rows("messages") == e.rows("tasks") == e.rows("seen") == []
 
 
 def test_pruning_takes_what_has_expired_and_leaves_what_is_unfinished(endpoint):

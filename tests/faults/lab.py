@@ -110,6 +110,9 @@ class Lab:
         """How many rows one of the product's tables holds."""
         return self.sql(f"SELECT count(*) FROM celery_sagas_{table}")[0][0]
 
+    def count_unsent(self):
+        return self.count("tasks WHERE available_at IS NOT NULL")
+
     def sql(self, statement):
         with self.ledger.engine.begin() as connection:
             result = connection.execute(sa.text(statement))
@@ -120,12 +123,12 @@ class Lab:
 
         def is_done():
             # Counted first, as checking the whole ledger would take CPU from busy workers.
-            left = self.count("messages"), self.count("outbox")
+            left = self.count("messages"), self.count_unsent()
             assert left == (parked, unsent), left
             lost = check(self.ledger.read()).findings["lost"]
             assert not lost, lost[:10]
             # Again, as a timeout may have fired meanwhile and left more work.
-            assert (self.count("messages"), self.count("outbox")) == left
+            assert (self.count("messages"), self.count_unsent()) == left
             assert len(self.sagas.failed.list()) == parked
             return True
 

@@ -61,7 +61,7 @@ def test_a_task_that_the_broker_takes_but_never_confirms_is_sent_again_under_its
         lab.traps.set("release")
         lab.wait_until(lambda: len(lab.items("ran")) == 2, "the broker to take the task")
         lab.wait_until(lambda: lab.traps.is_set("published"), "the publisher to give up")
-        assert lab.count("outbox") == 1
+        assert lab.count_unsent() == 1
 
     lab.worker(settings=lab.rig.settings | {"sagas_poll_interval": 0.25})
     lab.wait_until(lambda: len(lab.items("ran")) >= 3, "the task to be sent again")

@@ -101,7 +101,7 @@ def test_a_satellite_request_is_applied_once_and_reported_under_one_id(new_lab):
     gauntlet = Gauntlet(lab)
     lab.wait_for("handled", *lab.send(*lab.deposits(1, term=3600)))
     [timeout] = lab.sagas.timeouts.list()
-    lab.wait_until(lambda: lab.count("outbox") == 0)
+    lab.wait_until(lambda: lab.count_unsent() == 0)
     gauntlet.set(RECEIVING + HANDLING, "SagaTimeoutManagement")
     gauntlet.set(PUBLISHING, "SagaTimeoutRescheduled")
 
@@ -112,7 +112,7 @@ def test_a_satellite_request_is_applied_once_and_reported_under_one_id(new_lab):
         )
     gauntlet.run()
 
-    lab.wait_until(lambda: lab.count("messages") + lab.count("outbox") == 0)
+    lab.wait_until(lambda: lab.count("messages") + lab.count_unsent() == 0)
     [moved] = lab.sagas.timeouts.list()
     assert (moved.version, moved.due_at) == (2, due)
     history = [change.event for change in lab.sagas.timeouts.history(timeout.id)]

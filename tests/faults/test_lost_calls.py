@@ -31,7 +31,7 @@ def test_a_call_that_a_worker_dropped_with_its_connection_is_published_again(new
     lab.wait_until(lambda: lab.traps.is_set("blocked"))
     sagas.send(shop.Placed(saga="order", tenant="a", is_declined=False, regret=None))
     sagas.close()
-    lab.wait_until(lambda: lab.sql("SELECT id FROM celery_sagas_leases WHERE worker IS NOT NULL"))
+    lab.wait_until(lambda: lab.sql("SELECT id FROM celery_sagas_tasks WHERE worker IS NOT NULL"))
 
     lab.broker.wipe()
     lab.broker.start()

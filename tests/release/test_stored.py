@@ -110,7 +110,12 @@ def test_what_the_first_release_stored_runs_to_its_end(deploy, database_url, any
     def finished():
         states = {name: sagas.state(Case, name) for name in LOGS}
         assert {name: state and sorted(state.log) for name, state in states.items()} == LOGS
-        for table in ("messages", "timeouts", "outbox", "waits"):
+        for table in (
+            "messages",
+            "timeouts",
+            "tasks WHERE state NOT IN ('done', 'failed')",
+            "waits",
+        ):
             assert not site.sql(f"SELECT endpoint FROM celery_sagas_{table}"), table
         return True
 

@@ -74,7 +74,7 @@ def test_any_text_and_any_id_cross_unchanged(firm, key):
 def test_a_delayed_message_for_another_endpoint_waits_in_the_senders_database(firm, key):
     message_id = firm.shop.sagas.send(Note(text=key), to=firm.warehouse.endpoint, delay=86_400)
     firm.settle()
-    query = "select destination from celery_sagas_outbox where message_id = :id"
+    query = "select destination from celery_sagas_tasks where message_id = :id"
     assert firm.shop.sql(query, id=message_id) == [(firm.warehouse.endpoint,)]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.rows import CallRow, MessageRow, OutboxRow, TimeoutRow
+from celery_sagas.core.rows import CallRow, MessageRow, TaskRow, TimeoutRow
 
 T0 = datetime(2031, 3, 30, 1, 30, 0, 999_999, tzinfo=timezone.utc)
 SECOND = timedelta(seconds=1)
@@ -33,7 +33,9 @@ def timeout(seconds, saga_id="s", **fields):
 
 
 def outgoing(name, key, seconds=0):
-    return OutboxRow(name, "task", "t", None, b"", {}, {}, key, at(seconds), at(seconds))
+    return TaskRow(
+        name, "task", "t", None, b"", {}, {}, key, due_at=at(seconds), available_at=at(seconds)
+    )
 
 
 def call(saga_id):

@@ -221,18 +221,20 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
         assert TimeoutSearch(store.sql).page(TimeoutQuery(), None) == []
 
 
-def test_the_outbox_replaces_a_pending_key_and_leases_what_is_due(runtime):
+def test_a_pending_key_is_replaced_and_what_is_due_is_leased(runtime):
     with runtime.transaction() as store:
         keyed = {"k": outgoing("old", "k", 3), "j": outgoing("x", "j", 4)}
-        store.outbox.add([outgoing("a", None, 1), outgoing("b", None, 2)], keyed)
-        assert store.lock_schedule("j")
-        store.outbox.add([], {"k": outgoing("new", "k", 5), "j": None})
-        assert not store.lock_schedule("j")
+        store.tasks.add([outgoing("a", None, 1), outgoing("b", None, 2)])
+        store.tasks.replace_keyed(keyed)
+        assert store.tasks.lock_keyed(["j"])
+        store.tasks.replace_keyed({"k": outgoing("new", "k", 5), "j": None})
+        assert not store.tasks.lock_keyed(["j"])
         set_clock(store, 9)
-        claimed = store.outbox.claim(10, SECOND)
+        claimed = store.tasks.claim(10, SECOND)
         assert ids(claimed) == ["a", "b", "new"]
-        assert (store.outbox.claim(10, SECOND), store.lock_schedule("k")) == ([], False)
-        assert store.outbox.delete([each.seq for each in claimed]) == 3
+        assert (store.tasks.claim(10, SECOND), store.tasks.lock_keyed(["k"])) == ([], [])
+        store.tasks.delete([each.id for each in claimed[1:]])
+        assert ids(store.tasks.get([each.id for each in claimed])) == ["a"]
 
 
 def test_the_newest_call_is_the_last_to_have_succeeded(runtime):

@@ -129,7 +129,7 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
         new_timeouts=[moved],
         calls=[kept],
         old_calls=[done.id],
-        outbox=[outgoing("task", None)],
+        tasks=[outgoing("task", None)],
         scheduled={"x": None, "y": outgoing("keyed", "y", 1)},
     )
     with runtime.transaction() as store:
@@ -138,7 +138,7 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
         assert store.timeouts_of([saga.id], None) == [moved]
         assert store.calls_of(saga.id, ["running"], None) == [kept]
         set_clock(store, 9)
-        assert ids(store.outbox.claim(10, SECOND)) == ["task", "keyed"]
+        assert ids(store.tasks.claim(10, SECOND)) == ["task", "keyed"]
 
 
 def test_write_finishes_hands_back_and_keeps_claimed_rows(runtime):

@@ -55,8 +55,8 @@ STEPS = {
     "end timeouts": lambda store: store.timeouts.end(IDS, NOW),
     "get calls": lambda store: store.calls.get(IDS),
     "newest call": lambda store: store.calls_of("s", ["running"], 1),
-    "lock schedule": lambda store: store.lock_schedule("k1"),
-    "unschedule": lambda store: store.outbox.add([], {"k1": None}),
+    "lock schedule": lambda store: store.tasks.lock_keyed(["k1"]),
+    "unschedule": lambda store: store.tasks.replace_keyed({"k1": None}),
     "survey": lambda store: store.upkeep.survey(),
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
@@ -78,7 +78,7 @@ QUEUE_STEPS = {
         [QUIET_LANE], NOW, SEQS, BATCH
     ),
     "hinted": lambda store: store.order.older("hinted", HASHES, NOW, SEQS, BATCH),
-    "outbox": lambda store: store.outbox.claim(BATCH, NO_LEASE),
+    "outbox": lambda store: store.tasks.claim(BATCH, NO_LEASE),
     "waiting": lambda store: store.order.older("waiting", KEYS, NOW, SEQS, BATCH),
     "named": lambda store: store.order.older("named", KEYS, NOW, SEQS, BATCH),
     "earlier timeouts": lambda store: store.order.earlier_timeouts(IDS, NOW, []),
@@ -94,7 +94,7 @@ def fill(runtime, count):
         store.timeouts.add([timeout(0, f"s{n}") for n in range(count)])
         store.sagas.save([SagaRow("S", key, new_id(), completed_at=at(0)) for key in keys])
         store.history.add([Change("started", at(0), "S", key, None) for key in keys])
-        store.outbox.add([outgoing("o", key) for key in keys], {})
+        store.tasks.add([outgoing("o", key) for key in keys])
         store.calls.save([call("s") for _ in keys])
         for insert in (
             "seen (endpoint, message_id, seen_at) SELECT endpoint, seq, at",

@@ -44,7 +44,9 @@ def test_the_returned_id_finds_a_chains_result(site):
 def test_each_task_of_a_group_runs_once(site, job):
     site.sagas.enqueue(group(job.work(name) for name in "abc"))
     site.wait_until(lambda: len(job.ran()) == 3)
-    site.wait_until(lambda: not site.sql("select 1 from celery_sagas_outbox"))
+    site.wait_until(
+        lambda: not site.sql("select 1 from celery_sagas_tasks WHERE available_at IS NOT NULL")
+    )
     assert sorted(job.ran()) == ["a", "b", "c"]
 
 

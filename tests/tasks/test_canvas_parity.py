@@ -119,7 +119,7 @@ def outcomes(tmp_path_factory):
             found = {key: start(site, *key, run) for key, run in runs.items()}
         waiting = (
             "select 1 from celery_sagas_messages where failed_at is null "
-            "union all select 1 from celery_sagas_outbox "
+            "union all select 1 from celery_sagas_tasks where available_at is not null "
             "union all select 1 from celery_sagas_calls c join celery_sagas_sagas s "
             "on s.id = c.saga_id where c.status = 'running' and s.key like '%-undo-%'"
         )

@@ -110,7 +110,9 @@ def test_a_task_that_the_broker_does_not_confirm_stays_in_the_outbox(start, rabb
     site.sagas.enqueue(SHAPES[shape](site.add))
 
     assert published(site) == []
-    assert site.sql("select attempts from celery_sagas_outbox") == [(0,)]
+    assert site.sql("select refusals from celery_sagas_tasks WHERE available_at IS NOT NULL") == [
+        (0,)
+    ]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -119,7 +121,9 @@ def test_enqueue_does_not_need_the_result_backend(start, shape):
         refusing.bind(("127.0.0.1", 0))
         site = start(result_backend=f"redis://127.0.0.1:{refusing.getsockname()[1]}")
         site.sagas.enqueue(SHAPES[shape](site.add))
-    assert site.sql("select attempts from celery_sagas_outbox") == [(0,)]
+    assert site.sql("select refusals from celery_sagas_tasks WHERE available_at IS NOT NULL") == [
+        (0,)
+    ]
 
 
 @pytest.mark.parametrize(

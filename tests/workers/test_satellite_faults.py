@@ -35,7 +35,9 @@ def test_a_kill_between_commit_and_dispatch_loses_neither_report_nor_timeout(bil
         successor.wait_for_log("acknowledging a request")  # The broker has redelivered it.
         moved = client.report("SagaTimeoutRescheduled", OperationId=operation(request))
         assert client.report("SagaTimeoutTriggered")["TriggerId"] == moved["TriggerId"]
-        site.wait_until(lambda: not site.sql("SELECT 1 FROM celery_sagas_outbox"))
+        site.wait_until(
+            lambda: not site.sql("SELECT 1 FROM celery_sagas_tasks WHERE available_at IS NOT NULL")
+        )
         assert client.reports(OperationId=operation(request)) == [moved]
     [overdue] = noted(site, "overdue")
     assert overdue.text == "stay"

@@ -22,7 +22,7 @@ _change = options.together(click.argument("id"), options.signed)
 
 @click.group()
 def calls() -> None:
-    """Find the calls that sagas wait for, and settle one by hand."""
+    """Find unfinished calls and tasks, and settle one by hand."""
 
 
 @calls.command("list")
@@ -39,7 +39,7 @@ def calls() -> None:
 def list_calls(
     zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool, **filters: Any
 ) -> None:
-    """List calls and limited tasks, oldest first."""
+    """List calls, and enqueued and scheduled tasks, oldest first."""
     operations = current_operations()
     note_unknown_saga(filters["saga"])
     pages = partial(operations.calls.list, CallFilter(**filters))
@@ -67,11 +67,14 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
             "Key": call.key,
             "Status": call.status,
             "Since": views.when(call.since),
+            "Due": views.when(call.due_at),
             "Deadline": views.when(call.deadline),
             "Child": views.relative(call.child),
             "Limit": call.limit,
             "Share": call.share,
+            "Queue": call.queue,
             "Worker": call.worker,
+            "Failed attempts": call.failures or None,
             "Workers lost": call.deaths or None,
             "Error": call.failure_id and f"see: sagas failed show {call.failure_id}",
         }

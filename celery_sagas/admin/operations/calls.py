@@ -18,7 +18,7 @@ from celery_sagas.features.call_list import CallList
 from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.store import Store
 
-UNDER_WAY = ("waiting", "queued", "running", "undoing")
+UNDER_WAY = ("scheduled", "waiting", "queued", "lost", "running", "undoing")
 
 
 class _Calls(Once, CallList):

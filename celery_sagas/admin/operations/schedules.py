@@ -31,7 +31,7 @@ class ScheduleOperations(Group):
         named = None if key is None else check_name("A schedule's key or id", key)
         with self._runtime.connect() as store:
             place = (start[0], start[1]) if start else None
-            found = store.schedules.page(named, place, paging.with_one_more(limit))
+            found = store.tasks.schedules(named, place, paging.with_one_more(limit))
         return paging.page_of(found, limit, lambda task: task, lambda task: (task.due_at, task.id))
 
     def get(self, id: str) -> ScheduledTask:

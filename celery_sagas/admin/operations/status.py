@@ -13,6 +13,7 @@ from celery_sagas.store.search.census import Census
 
 # A transaction is named at this age or, if its age is hidden, after this many others.
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000
+_MOST_NAMED = 10
 CALL_STATUSES = (*UNDER_WAY, "failed", "undo_failed")
 
 
@@ -30,8 +31,10 @@ def read_status(
             SlowHandler(r.message_id, r.type, r.worker, r.since, r.stack)
             for r in store.slow.alive()
         ]
-        tallies = CallSearch(store.sql).tallies()
-        serving = [each for each in store.jobs.workers() if each.serves]
+        search = CallSearch(store.sql)
+        tallies, lost = search.tallies(), search.lost_queues(now - max_age)
+        set_aside = search.set_aside(_MOST_NAMED)
+        serving = [each for each in store.workers.seen() if each.serves]
         oldest_open = [OldTransaction(*row) for row in store.sql.oldest_transaction()]
     workers = f"Check that a worker serves the queue {runtime.settings.endpoint}."
     waits = (
@@ -55,8 +58,18 @@ def read_status(
     calls = {each: CallTally(*tallies.get(each, (0, None))) for each in CALL_STATUSES}
     alive = sum(each.alive_until > now for each in serving)
     notes = [] if alive else [_no_worker(serving, runtime.settings.endpoint, now)]
+    problems += [
+        f"{row.type} {row.key or row.message_id} cannot be processed, and is set aside. {row.error}"
+        for row in set_aside
+    ]
+    for queue, count, awaited in lost:
+        (problems if awaited else notes).append(
+            f"The queue {queue} no longer has {count:,} of its tasks, and no worker has reported "
+            "on them. They are not published again, since no consumer of that queue is running, or "
+            "one takes no leases and may be running them. See sagas calls list --status lost."
+        )
     for status in UNDER_WAY:
-        if (since := calls[status].oldest) is None:
+        if (since := calls[status].oldest) is None or status == "scheduled":
             continue
         sentence = (
             f"The oldest {status} call was made {format_duration(now - since)} ago. "

@@ -1,22 +1,27 @@
-"""Finding calls, and the plain tasks that hold or await a limit's places."""
+"""Finding calls, and the tasks that no saga called."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import CallRow, JobRow
+from celery_sagas.core.rows import PLACED, UNPLACED, CallRow, TaskRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
-from celery_sagas.store.tables import calls, jobs, leases, messages
+from celery_sagas.store.tables import calls, messages, tasks
+from celery_sagas.store.tasks import COLUMNS, as_tasks
 
-_c, _j, _l = calls.c, jobs.c, leases.c
-_JOINED = calls.outerjoin(jobs, _j.id == _c.job_id)
-_IS_WAITING = _j.status.in_(("delayed", "waiting"))
-_IS_RUNNING = sa.exists().where(_l.job_id == _j.id, _l.status == "running")
-_OF_JOB = sa.case((_IS_WAITING, "waiting"), (_IS_RUNNING, "running"), else_="queued")
+_c, _j, _members = calls.c, tasks.c, tasks.alias("members").c
+_JOINED = calls.outerjoin(tasks, _j.id == _c.job_id)
+_OF_JOB = sa.case(
+    *((_j.state == state, state) for state in (*UNPLACED, "running")),
+    (sa.exists().where(_members.job_id == _j.id, _members.state == "running"), "running"),
+    (_j.state == "lost", "lost"),
+    else_="queued",
+)
 _HAS_CHILD = sa.type_coerce(_c.meta, sa.Text).like('%"child":%')
 # Its saga still waits, because the handler of its outcome has failed.
 _IS_UNTOLD = sa.exists().where(
@@ -38,11 +43,8 @@ _OF_CALL = sa.case(
     (_HAS_CHILD, "running"),
     else_=_OF_JOB,
 )
-_PLAIN = (
-    _j.endpoint == ENDPOINT,
-    _j.status.in_(("delayed", "waiting", "placed")),
-    _j.call_id.is_(None),
-)
+_UNFINISHED = _j.endpoint == ENDPOINT, _j.state.in_((*UNPLACED, *PLACED))
+_PLAIN = (*_UNFINISHED, _j.kind == "task", _j.call_id.is_(None))
 _UNSETTLED = ("running", "parked", "undoing", "undo_parked")
 
 
@@ -80,19 +82,42 @@ class CallSearch(Part):
             select = select.where(_c.saga_id == query.saga_id)
         if query.before:
             select = select.where(_c.since <= query.before)
-        return self._page(CallRow, select, _c.id, query, limit)
+        return self._page(partial(rows_as, CallRow), select, _c.id, query, limit)
 
-    def plain(self, query: CallQuery, limit: int | None) -> list[tuple[JobRow, str]]:
+    def plain(self, query: CallQuery, limit: int | None) -> list[tuple[TaskRow, str]]:
+        """Find the tasks that were enqueued or scheduled."""
         if query.saga_types or query.keys or query.saga_id:
             return []
-        select = sa.select(*columns_of(jobs, JobRow), _OF_JOB).where(*_PLAIN)
+        select = sa.select(*COLUMNS, _OF_JOB).where(*_PLAIN)
         if query.id is not None:
             select = select.where(_j.id == query.id)
         if query.statuses:
             select = select.where(_OF_JOB.in_(query.statuses))
         if query.before:
             select = select.where(_j.since <= query.before)
-        return self._page(JobRow, select, _j.id, query, limit)
+        return self._page(as_tasks, select, _j.id, query, limit)
+
+    def plain_id(self, task_id: str) -> str | None:
+        """Find a job that no saga called by the id of its task, which may be the caller's own."""
+        select = sa.select(_j.id).where(*_PLAIN, _j.message_id == task_id).order_by(_j.id)
+        found: str | None = self._sql.execute(select.limit(1)).scalar()
+        return found
+
+    def lost_queues(self, before: datetime) -> list[tuple[str, int, int]]:
+        """Count each queue's lost tasks that were published before then.
+
+        The second count is of those that a saga or a limit waits for.
+        """
+        awaited = sa.case((_j.call_id.is_(None) & _j.limit_name.is_(None), None), else_=1)
+        select = sa.select(_j.queue, sa.func.count(), sa.func.count(awaited)).where(
+            _j.endpoint == ENDPOINT, _j.state == "lost", _j.published_at < before
+        )
+        return [tuple(r) for r in self._sql.execute(select.group_by(_j.queue).order_by(_j.queue))]
+
+    def set_aside(self, most: int) -> list[TaskRow]:
+        """Find rows that a background loop could not process."""
+        select = sa.select(*COLUMNS).where(*_UNFINISHED, _j.error.is_not(None)).order_by(_j.id)
+        return as_tasks(self._sql.execute(select.limit(most)))
 
     def tallies(self) -> dict[str, tuple[int, datetime]]:
         """For each status of unsettled calls: how many, and since when the oldest has been so."""
@@ -108,14 +133,14 @@ class CallSearch(Part):
 
     def waiting_by_limit(self) -> list[tuple[str, int]]:
         waiting = sa.select(_j.limit_name, sa.func.count()).where(
-            _j.endpoint == ENDPOINT, _IS_WAITING, _j.limit_name.is_not(None)
+            _j.endpoint == ENDPOINT, _j.state.in_(UNPLACED), _j.limit_name.is_not(None)
         )
         found = self._sql.execute(waiting.group_by(_j.limit_name).order_by(_j.limit_name))
         return [(name, count) for name, count in found]
 
     def _page(
-        self, cls: Any, select: sa.Select[Any], id: Any, query: CallQuery, limit: int | None
+        self, read: Any, select: sa.Select[Any], id: Any, query: CallQuery, limit: int | None
     ) -> list[Any]:
         select = select if query.after is None else select.where(id > query.after)
         found = self._sql.execute(select.order_by(id).limit(limit)).all()
-        return list(zip(rows_as(cls, (r[:-1] for r in found)), (r[-1] for r in found), strict=True))
+        return list(zip(read(r[:-1] for r in found), (r[-1] for r in found), strict=True))

@@ -13,9 +13,9 @@ from celery_sagas.store.search.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.search.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.store.sql import ENDPOINT, among
-from celery_sagas.store.tables import messages, outbox, sagas, seen, timeouts
+from celery_sagas.store.tables import messages, sagas, seen, tasks, timeouts
 
-_m, _t, _o, _s = messages.c, timeouts.c, outbox.c, sagas.c
+_m, _t, _o, _s = messages.c, timeouts.c, tasks.c, sagas.c
 
 
 class Tally(NamedTuple):
@@ -55,7 +55,7 @@ class Census(Part):
                 _t.due_at, _t.status.in_(PENDING), _t.due_at <= now - OVERDUE_AFTER, ~IS_PAUSED
             ),
             failed_timeouts=self._tally(_t.due_at, _t.status.in_(FAILED)),
-            unsent=self._tally(_o.due_at, _o.due_at <= now),
+            unsent=self._tally(_o.due_at, _o.due_at <= now, _o.available_at.is_not(None)),
             kept=self._tally(_m.ordered_at, _m.available_at == NEVER, _m.held == sa.true()),
             paused_sagas=self._tally(_s.paused_at, _s.paused_at.is_not(None)),
         )

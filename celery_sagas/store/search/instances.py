@@ -6,12 +6,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address, CallRow, SagaRow, StoredMessage, StoredOutboxRow
+from celery_sagas.core.rows import ENDED, Address, CallRow, SagaRow, StoredMessage, TaskRow
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, among, belongs_here
-from celery_sagas.store.tables import calls, jobs, messages, outbox, sagas, waits
+from celery_sagas.store.sql import ENDPOINT, among, belongs_here, using
+from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
+from celery_sagas.store.tasks import COLUMNS, as_tasks
 
-_s, _m, _o, _c = sagas.c, messages.c, outbox.c, calls.c
+_s, _m, _t, _c = sagas.c, messages.c, tasks.c, calls.c
 _SELECT = sa.select(*columns_of(sagas, SagaRow)).where(_s.endpoint == ENDPOINT, _s.status != "new")
 _IS_LIVE, _IS_PAUSED = _s.status == "live", _s.paused_at.is_not(None)
 _STATUSES = {
@@ -61,21 +62,11 @@ class InstanceSearch(Part):
         )
         return rows_as(StoredMessage, self._sql.execute(select, ids=list(ids)))
 
-    def outgoing(self, ids: Collection[str], saga_ids: Collection[str]) -> list[StoredOutboxRow]:
-        """Rows with those ids or from those sagas, and all reports."""
-        theirs = (sa.type_coerce(_o.meta, sa.Text).contains(each) for each in saga_ids)
-        wanted = sa.or_(_o.kind == "raw", among(_o.message_id, "ids"), *theirs)
-        select = sa.select(*columns_of(outbox, StoredOutboxRow)).where(
-            _o.endpoint == ENDPOINT, wanted
-        )
-        return rows_as(StoredOutboxRow, self._sql.execute(select, ids=list(ids)))
-
-    def jobs(self, ids: Collection[str]) -> list[str]:
-        """Those with these ids, and those of calls with these ids."""
-        wanted = sa.or_(among(jobs.c.id, "ids"), among(jobs.c.call_id, "of_calls"))
-        select = sa.select(jobs.c.id).where(jobs.c.endpoint == ENDPOINT, wanted)
-        ours = [each for each in ids if each.isascii() and each.isprintable()]
-        return list(self._sql.execute(select, ids=ours, of_calls=ours).scalars())
+    def tasks(self, names: Collection[str], key: str) -> list[TaskRow]:
+        """Lock the unfinished rows that a saga with this key caused."""
+        theirs = _t.saga_key == key, _t.saga_type.in_(names), belongs_here(tasks)
+        select = sa.select(*COLUMNS).where(*theirs, _t.state.not_in(ENDED)).order_by(_t.id)
+        return as_tasks(self._sql.execute(using(select, tasks, "tasks_saga").with_for_update()))
 
     def calls(self, saga_ids: Collection[str]) -> list[CallRow]:
         select = sa.select(*columns_of(calls, CallRow)).where(

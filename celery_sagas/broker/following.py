@@ -1,0 +1,128 @@
+"""Making a signature's tasks report to their job, and finding the queues that they go to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery import canvas
+from celery.utils.functional import maybe_list
+
+from celery_sagas.broker import canvases, signatures
+from celery_sagas.broker.exact import CANVASES
+from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
+from celery_sagas.core import canvas as order
+from celery_sagas.core.canvas import Line, Step
+
+_LONGEST_QUEUE = 255
+
+
+class FollowedTasks(CeleryTasks):
+    def follow(self, body: bytes, address: dict[str, Any]) -> tuple[bytes, list[Step]]:
+        """Add plain Celery callbacks, so that a worker needs neither our code nor our database."""
+        signature = signatures.load(self._app, body)
+        found = list(_with_paths(signature))
+        ids = [task.options["task_id"] for task, _ in found]
+        routes = [self._route(task) for task, _ in found]
+        runs_once = len(set(ids)) == len(ids) and not any(map(_is_broadcast, routes))
+        if not (runs_once or "call" in address or "limit" in address):
+            return body, []
+        paths = [path for _, path in found]
+        earlier = order.before(paths, paths)
+        for task, path in found:
+            report_errors(task, address)
+            _unlink(task, "link", SUCCEEDED_TASK)
+            if path not in earlier:
+                task.link(self._success_callback(task, address))
+        return self._dumps(signature), self._steps(found, routes)
+
+    def steps(self, signature: Any) -> list[Step]:
+        found = list(_with_paths(signature))
+        return self._steps(found, [self._route(task) for task, _ in found])
+
+    def dumps(self, signature: Any) -> bytes:
+        return self._dumps(signature)
+
+    def line(self, queue: str, priority: object) -> Line:
+        priority = self._app.conf.task_default_priority if priority is None else priority
+        level = priority if isinstance(priority, int) and 0 <= priority <= 255 else 0
+        return Line(queue if len(queue) <= _LONGEST_QUEUE else "", level)
+
+    def _steps(self, found: list[tuple[Any, str]], routes: list[dict[str, Any]]) -> list[Step]:
+        return [
+            Step(
+                task.options["task_id"],
+                task.task,
+                path,
+                self.line(self._queue_name(route), route.get("priority")),
+            )
+            for (task, path), route in zip(found, routes, strict=True)
+        ]
+
+    def _success_callback(self, task: Any, address: dict[str, Any]) -> Any:
+        named: dict[str, Any] = {"address": address}
+        if "call" not in address:
+            # Nobody wants its result, which need not be one that can be sent.
+            named["task_id"] = task.options["task_id"]
+            return _callback(task, SUCCEEDED_TASK, named).set(immutable=True)
+        if (serializer := signatures.result_serializer(self._app, task)) != "json":
+            named[SENT_AS] = serializer
+        return _callback(task, SUCCEEDED_TASK, named, serializer)
+
+    def _route(self, step: Any) -> dict[str, Any]:
+        task = self._app.tasks.get(step.task)
+        own = {
+            name: getattr(task, name, None)
+            for name in ("queue", "exchange", "routing_key", "priority")
+        }
+        options = {name: value for name, value in own.items() if value is not None} | step.options
+        return dict(self._app.amqp.router.route(options, step.task, step.args, step.kwargs, task))
+
+    def _queue_name(self, route: dict[str, Any]) -> str:
+        """A route always names a queue, but an exchange or a routing key may lead elsewhere."""
+        queue, key = route.get("queue"), route.get("routing_key")
+        exchange = getattr(route.get("exchange"), "name", route.get("exchange"))
+        if queue is None:
+            return ""
+        own = getattr(queue.exchange, "name", "")
+        if not (exchange and key) and getattr(queue.exchange, "type", "direct") == "direct":
+            return str(queue.name)
+        wanted = exchange or own, key or queue.routing_key
+        bound = (
+            each.name
+            for each in (queue, *self._app.amqp.queues.values())
+            if (getattr(each.exchange, "name", ""), each.routing_key) == wanted
+        )
+        return str(next(bound, ""))
+
+
+def report_errors(task: Any, address: dict[str, Any]) -> None:
+    """Give one task the error callback, which also tells its worker which job it belongs to."""
+    _unlink(task, "link_error", FAILED_TASK)
+    task.link_error(_callback(task, FAILED_TASK, {"address": address}))
+
+
+def _callback(task: Any, name: str, named: dict[str, Any], serializer: str = "json") -> Any:
+    options = signatures.callback_options(named["address"]["endpoint"], serializer)
+    return canvas.Signature(name, kwargs=named, options=options, app=task.app)
+
+
+def _unlink(task: Any, option: str, name: str) -> None:
+    if links := maybe_list(task.options.get(option), scalars=(dict,)):
+        task.options[option] = [each for each in links if each["task"] != name]
+
+
+def _is_broadcast(route: dict[str, Any]) -> bool:
+    exchange = getattr(route.get("queue"), "exchange", None)
+    return "fanout" in (getattr(exchange, "type", None), route.get("exchange_type"))
+
+
+def _with_paths(signature: Any, path: str = "") -> Iterator[tuple[Any, str]]:
+    if signature.subtask_type not in CANVASES:
+        yield signature, path
+        return
+    body = signature.kwargs.get("body") and canvases.parts(signature)[-1]
+    for at, part in enumerate(canvases.parts(signature)):
+        if signature.subtask_type == "chord":
+            place = "s1." if part is body else f"s0.p{at}."
+        else:
+            place = f"{'s' if signature.subtask_type == 'chain' else 'p'}{at}."
+        yield from _with_paths(part, path + place)
