@@ -1,5 +1,6 @@
 """Tasks that die, dawdle and retry on request. Each run leaves a line in a file."""
 
+import ctypes
 import json
 import os
 import signal
@@ -63,6 +64,11 @@ def register(sagas, app):
         began = time.time()
         time.sleep(seconds)
         return began, time.time()
+
+    @app.task(name="blocks", shared=False)
+    def blocks(seconds):
+        """As a driver written in C does, it lets no other greenlet run."""
+        ctypes.CDLL(None).sleep(seconds)
 
     @app.task(name="connections", shared=False)
     def connections():

@@ -1,5 +1,8 @@
 """Leases on real workers, brokers and databases."""
 
+import os
+import subprocess
+import sys
 import uuid
 from contextlib import contextmanager
 
@@ -8,9 +11,16 @@ from celery import chain, chord
 
 from tests.calls.app import Run, Runner, runs
 from tests.support.servers import fresh_database, server_url
-from tests.support.site import deployed
+from tests.support.site import ROOT, deployed
 
 LEASE = 2
+EMBEDDED = """
+from celery.contrib.testing.worker import start_worker
+from tests.support.app import app
+
+with start_worker(app, pool="threads", concurrency=3, perform_ping_check=False):
+    input()
+"""
 
 
 @contextmanager
@@ -120,25 +130,46 @@ def test_a_killed_workers_tasks_run_again_also_those_that_it_had_only_fetched(tm
         assert job.runs("running", "fetched") == [2, 1]
 
 
-@pytest.mark.parametrize("is_leased", [True, False])
-def test_a_purged_task_is_published_again_only_on_a_leased_queue(is_leased, tmp_path):
-    leased = {"sagas_leased_queues": ["{endpoint}.tasks"] * is_leased}
-    with site_on("postgresql-rabbitmq", tmp_path, **leased) as site:
+@pytest.mark.parametrize("stack_name", ["postgresql-rabbitmq", "sqlite-redis"])
+def test_a_purged_task_is_listed_as_lost_and_runs_once_a_worker_takes_leases(stack_name, tmp_path):
+    with site_on(stack_name, tmp_path) as site:
         site.worker(pool="solo", queues=[site.endpoint])
         job = Job(site)
-        job.start(job.work("a"))
-        site.wait_until(
-            lambda: site.sagas.calls.list() and not site.sql("SELECT 1 FROM celery_sagas_outbox")
-        )
+        job.start(job.work("called"))
+        site.sagas.enqueue(job.work("enqueued"))
+        queued = "SELECT id FROM celery_sagas_tasks WHERE state = 'queued'"
+        site.wait_until(lambda: len(site.sql(queued)) == 2)
         with site.app.connection_for_write() as connection:
-            assert connection.default_channel.queue_purge(f"{site.endpoint}.tasks") == 1
+            assert connection.default_channel.queue_purge(f"{site.endpoint}.tasks") == 2
+        site.wait_until(lambda: len(site.sagas.calls.list(status="lost")) == 2)
+        status = site.cli("status", "--max-age", "1s")
+        assert status.returncode and "no longer has 2 of its tasks" in status.stdout + status.stderr
+
         site.worker(pool="solo", queues=[f"{site.endpoint}.tasks"])
-        if not is_leased:
-            site.wait_until(lambda: site.sql("SELECT 1 FROM celery_sagas_jobs WHERE checks > 0"))
-            [call] = site.sagas.calls.list(status="queued")
-            assert job.runs("a") == [0]
-            site.sagas.calls.retry(call)
-        assert (job.told(), job.runs("a")) == ([["a"]], [1])
+        assert job.told() == [["called"]]
+        site.wait_until(lambda: not site.sagas.calls.list())
+        assert job.runs("called", "enqueued") == [1, 1]
+
+
+def test_a_task_that_blocks_a_green_pool_keeps_its_lease(tmp_path):
+    with site_on("mysql-redis", tmp_path) as site:
+        site.worker(pool="solo", queues=[site.endpoint])
+        site.worker(pool="gevent", queues=[f"{site.endpoint}.tasks"])
+        job = Job(site)
+        job.start(site.app.signature("blocks", [3 * LEASE])).told()
+        assert site.sql("SELECT deaths FROM celery_sagas_tasks") == [(0,)]
+
+
+def test_a_worker_inside_the_process_renews_its_leases(tmp_path):
+    with site_on("postgresql-redis", tmp_path) as site:
+        options = {"cwd": ROOT, "env": os.environ | site.env(), "stdin": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", EMBEDDED], **options) as process:
+            try:
+                job = Job(site)
+                assert job.start(job.work("slow", seconds=3 * LEASE)).told() == [["slow"]]
+            finally:
+                process.kill()
+        assert job.runs("slow") == [1]
 
 
 def test_an_ordinary_task_pays_no_query(tmp_path):

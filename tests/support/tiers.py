@@ -22,6 +22,8 @@ FIRST_TIER = {
     "tests/workers/test_two_workers.py::test_exactly*rabbitmq": "all",
     "tests/monitor/test_fleet_in_browser.py::*redis-mysql": "all",
     "tests/calls/test_workers.py::*mysql": "all",
+    "tests/calls/test_endings.py::*spawn": "all",
+    "tests/calls/test_endings.py::*solo": "all",
     "tests/contrib/test_django.py::*psycopg2": "all",
     "tests/contrib/test_django.py::test_a_worker_keeps*postgresql-gevent": "all",
     "tests/contrib/test_django.py::test_a_worker_keeps*mysql": "all",
@@ -42,6 +44,7 @@ FIRST_TIER = {
     "tests/faults/": "ci",
     "tests/benchmarks/test_smoke.py": "ci",
     # These build packages, or start several Python processes each.
+    "tests/calls/test_endings.py": "ci",
     "tests/calls/test_workers.py": "ci",
     "tests/console/test_demo.py": "ci",
     "tests/contrib/test_django.py::*under_djangos_runner": "usual",
