@@ -2,12 +2,12 @@
 
 from celery_sagas.api.errors import RecordMismatch
 from celery_sagas.api.workflow import WorkflowState
-from celery_sagas.core import recovery, reports
+from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Park
 from celery_sagas.core.route import Input, Received, Requested, Routed
 from celery_sagas.core.rows import Address, Cause, StoredMessage
-from celery_sagas.features import failures, starts
+from celery_sagas.features import failures, mailbox, starts
 from celery_sagas.features.endings import SagaEnding
 
 
@@ -28,6 +28,8 @@ def park(draft: Draft, routed: Routed, row: StoredMessage, text: str, error: Exc
         elif isinstance(each, Received) and _would_start(each, saga.status):
             starts.start(draft, each.addresses[0], row)
             halted[each.addresses[0]] = {"is_own": len(routed.inputs) == 1}
+    if halted and len(routed.inputs) == 1 and isinstance(routed.inputs[0], Received):
+        row = mailbox.accepted(row)
     since = len(draft.effects)
     recovery.park(draft, row, text, error, routed.addresses)
     if any(type(effect) is Park for effect in draft.effects[since:]):
@@ -39,8 +41,10 @@ def _go_on_without_code(
     draft: Draft, address: Address, row: StoredMessage, text: str, error: Exception
 ) -> None:
     """An abort does not wait for clean-up that cannot run."""
-    ending = SagaEnding(draft, address, Cause(row.type, row.message_id))
+    ending = SagaEnding(draft, address, cause := Cause(row.type, row.message_id))
     ending.give_up_clean_up(text, is_listed=not isinstance(error, RecordMismatch))
+    if draft.sagas[address].status == "completed":
+        journal.note(draft, address, "aborted", cause)
     is_needed = row.kind == "outcome" or row.type in reports.CONTROLS
     draft.add(HandBack(row, 0, None, {"attempts": 0, "rounds": 0}) if is_needed else Finish(row))
 

@@ -7,15 +7,17 @@ a time "before" them all. That passes from each run of the key to the next.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_sagas.core import reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Amend, SetMail
-from celery_sagas.core.rows import Address, MailRow, MessageRow
+from celery_sagas.core.rows import Address, MailRow, MessageRow, but
 from celery_sagas.core.shares import without
+from celery_sagas.features.parking import park_new
 
 Summary = dict[str, Any]
+_Row = TypeVar("_Row", bound=MessageRow)
 
 
 class Mailbox:
@@ -98,6 +100,16 @@ def hand_on(draft: Draft, box: Address, saga_id: str, summary: Summary, *, may_s
     post = reports.control({**box._asdict(), "saga_id": None}, reports.HAND_ON, body)
     post.row.ordered_at = datetime.fromisoformat(summary["before"])
     draft.add(post)
+
+
+def list_accepted(draft: Draft, share: MessageRow, why: str) -> None:
+    """Put in the failed list a message that a live saga accepted, and that its code never got."""
+    park_new(draft, accepted(share), why)
+
+
+def accepted(row: _Row) -> _Row:
+    """Mark the row, so that a retry which finds no saga to take it does not drop it as late."""
+    return but(row, meta=row.meta | {"accepted": True})
 
 
 def as_share(row: MailRow) -> MessageRow:

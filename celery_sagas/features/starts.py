@@ -12,7 +12,7 @@ from celery_sagas.core.effects import Finish, Post, Start
 from celery_sagas.core.route import Received, Routed, receiver_name, route
 from celery_sagas.core.rows import Address, MessageRow
 from celery_sagas.core.shares import share_of
-from celery_sagas.features.parking import park_new
+from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.store.search.starts import StartSearch
 from celery_sagas.store.store import Store
 
@@ -79,7 +79,7 @@ def forestall(draft: Draft, address: Address, waiting: list[Routed], how: str) -
         if row is first or ((row.type, row.body) == (first.type, first.body) and not row.meta):
             asks.fail(draft, row.meta.get("ask"), why)
         else:
-            park_new(draft, share_of(row, address), f"{row.type} {why}")
+            list_accepted(draft, share_of(row, address), f"{row.type} {why}")
 
 
 def _place_in(routed: Routed, address: Address) -> int | None:

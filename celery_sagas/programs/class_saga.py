@@ -29,7 +29,7 @@ from celery_sagas.core.rows import Address, CallRow, MessageRow, but
 from celery_sagas.core.shares import share_of, without
 from celery_sagas.features import lookups, outcomes, requests
 from celery_sagas.features.endings import SagaEnding
-from celery_sagas.features.parking import park_new
+from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.features.starts import is_unwanted, start, stored_at
 from celery_sagas.features.timeouts import SagaTimeouts, view
 from celery_sagas.programs import states
@@ -245,12 +245,17 @@ def _hold(attempt: Attempt, input: Received | Looked, address: Address) -> None:
 
 
 def _list_accepted(attempt: Attempt, address: Address) -> None:
-    row, attempt.is_open = attempt.row, True
+    row = attempt.row
     why = (
         f"{row.type} was waiting for {address.saga_type} {address.key!r}, which was then aborted "
         "or terminated. Retry it if it is meant for a new run, or discard it."
     )
-    park_new(attempt.draft, share_of(row, address), why)
+    _list(attempt, address, why)
+
+
+def _list(attempt: Attempt, address: Address, why: str) -> None:
+    attempt.is_open = True
+    list_accepted(attempt.draft, share_of(attempt.row, address), why)
 
 
 def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> None:
@@ -264,6 +269,10 @@ def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> 
 
 def _drop(attempt: Attempt, address: Address) -> None:
     row = attempt.row
+    if "accepted" in row.meta:
+        why = f"{row.type} was retried, but {address.saga_type} {address.key!r} has no run to take"
+        _list(attempt, address, f"{why} it. Retry it once there is one, or discard it.")
+        return
     fields = recovery.log_fields(row, [address])
     text = "%s %s is dropped: it has no live %s %r."
     logger.info(text, row.type, row.message_id, *address, extra=fields)

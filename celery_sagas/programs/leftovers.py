@@ -11,7 +11,6 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post, SetMail
 from celery_sagas.core.rows import Address, Cause, MessageRow
 from celery_sagas.features import mailbox
-from celery_sagas.features.parking import park_new
 
 _MOST_AT_ONCE = 200
 
@@ -50,7 +49,7 @@ def turn_away(draft: Draft, saga: SagaDefinition, share: MessageRow, *, can_star
         asks.fail(draft, share.meta.get("ask"), why)
     else:
         advice = "Retry it to start a new run" if can_start else "Retry it once a new run is live"
-        park_new(draft, share, f"{share.type} {why} {advice}, or discard it.")
+        mailbox.list_accepted(draft, share, f"{share.type} {why} {advice}, or discard it.")
 
 
 def starts(draft: Draft, saga: SagaDefinition, type_name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from celery_sagas.api.errors import Unrecoverable
-from celery_sagas.core.rows import MailRow
+from celery_sagas.core.rows import CallRow, MailRow
 from celery_sagas.programs import entries, kept
 from celery_sagas.programs.entries import Cut, Entry
 from celery_sagas.programs.machine import Machine, Turn
@@ -72,14 +72,22 @@ class Rewind:
         world = self._world
         if pending.wait.kind != "call" or pending.id is None:
             return
-        if pending.number != self._failed:
-            if pending.wait.given["options"].undo is None:
-                world.kept_ids[pending.number] = pending.id
-        elif world.attempt.row.meta.get("is_unknown"):
+        is_failed, call = pending.number == self._failed, world.call(pending.id)
+        if is_failed and not world.attempt.row.meta.get("is_unknown"):
+            return
+        if pending.wait.given["options"].undo is None or (is_failed and self._stands(call)):
             world.kept_ids[pending.number] = pending.id
-            if call := world.call(pending.id):
+            if is_failed and call:
                 world.saga.calls.drop_precaution(call)
                 world.saga.calls.delete(call)
+
+    def _stands(self, call: CallRow | None) -> bool:
+        """Whether no undo of it has begun. After one, a task would take its old id for a repeat."""
+        if call is None or call.status.startswith("undo"):
+            return False
+        twin = self._world.call(call.meta["precaution"]) if "precaution" in call.meta else None
+        is_parked = twin is not None and twin.meta.get("parked_as") == twin.attempt
+        return is_parked or "precaution" not in call.meta
 
     def _offer_messages_again(self, forgotten: list[Entry]) -> None:
         world = self._world

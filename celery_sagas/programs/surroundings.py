@@ -15,8 +15,7 @@ from celery_sagas.core import journal, recovery
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.rows import Address, CallRow, Cause, MailRow, MessageRow
 from celery_sagas.core.shares import without
-from celery_sagas.features.mailbox import Mailbox, as_share
-from celery_sagas.features.parking import park_new
+from celery_sagas.features.mailbox import Mailbox, as_share, list_accepted
 from celery_sagas.programs import kept, raised
 from celery_sagas.programs.askers import Askers
 from celery_sagas.programs.kept import Letter, Taken
@@ -102,7 +101,7 @@ class Surroundings:
             read_message(self.draft.setup.registry, row.type, kept.text(row.body))
         except Unrecoverable as error:
             self.mailbox.remove(row.position, row.type)
-            park_new(self.draft, as_share(row), str(error))
+            list_accepted(self.draft, as_share(row), str(error))
             return False
         return True
 

@@ -15,7 +15,7 @@ from celery_sagas.core.rows import Address
 from celery_sagas.core.shares import share_of
 from celery_sagas.features import failures
 from celery_sagas.features.endings import runs_code
-from celery_sagas.features.parking import park_new
+from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.programs import digests, kept, leftovers
 from celery_sagas.programs.class_saga import ClassSagas, SagaInput, abort_from_outside, keep
 from celery_sagas.programs.entries import Cut
@@ -44,15 +44,17 @@ class Workflows(ClassSagas):
         is_start = input.handler.mark.role == "starts" and input.blank is not None
         is_barred = is_start and input.handler.mark.ignore
         was_accepted = row.meta.get("kept") == saga.id
+        has_ended = saga.status in ("aborting", "completed")
         may_wait = _latest(input).options.if_running in ("queue", "replace")
         is_for_next_run = is_start or ("is_replaced" in saga.meta and input.blank is not None)
         if saga.status == "live" and is_start and "parent" in row.meta and may_wait:
             self._run(attempt, address, input.handler, input.message)
-        elif saga.ending == "completed" and was_accepted and (is_barred or not is_start):
-            leftovers.turn_away(draft, input.receiver, share_of(row, address), can_start=is_start)
-            attempt.is_open = True
         elif saga.status == "aborting" and is_for_next_run and not (was_accepted or is_barred):
             _wait_for_the_end(attempt, address)
+        elif has_ended and "kept" in row.meta and (is_barred or not is_start):
+            # It may have been kept for an earlier run, or for one that was to follow.
+            leftovers.turn_away(draft, input.receiver, share_of(row, address), can_start=is_start)
+            attempt.is_open = True
         else:
             return super()._receive(attempt, address, input)
         return address
@@ -175,7 +177,7 @@ class _Input:
             asks.fail(world.draft, ask, f"was dropped: {name} has started.")
         else:
             attempt.event = "refused"
-            park_new(
+            list_accepted(
                 world.draft,
                 share_of(row, world.address),
                 f"{row.type} could not start {name}, which is still running. Retry it after that "

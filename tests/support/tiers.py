@@ -65,7 +65,7 @@ FIRST_TIER = {
     "tests/model_based/": "ci",
     "tests/store/test_growth.py": "ci",
     "tests/testing/test_explore.py": "ci",
-    "tests/workflows/test_generated.py": "ci",
+    "tests/workflows/generated/": "ci",
     # These take seconds each.
     "tests/engine/test_failures.py::test_racing": "usual",
     "tests/engine/test_fairness.py": "usual",
