@@ -29,6 +29,7 @@ nav:
           - Enqueue and schedule: tasks.md
           - Calls: calls.md
           - Undo: undo.md
+          - Tenants and other context: context.md
           - Rate limits: rate-limits.md
           - Ask, find and order: asking.md
           - Several services: services.md

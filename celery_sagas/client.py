@@ -13,6 +13,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.settings import Settings, read_settings
+from celery_sagas.broker import context
 from celery_sagas.broker.config import values_of
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.core.rows import OutboxRow
@@ -108,7 +109,8 @@ class Client:
         expires: times.When | None,
     ) -> str:
         message_id = new_id() if message_id is None else check_name("message_id", message_id)
-        name, checked = message.__stored_names__[0], check_headers(headers or {})
+        name = message.__stored_names__[0]
+        checked = check_headers(context.here(self._app) | check_headers(headers or {}))
         body = codec.dump(message, self._read_settings().max_bytes)
         end = None if expires is None else times.resolve(expires, times.utc_now())
         meta = {"expires": end.isoformat()} if end else {}

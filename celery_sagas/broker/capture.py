@@ -13,14 +13,12 @@ from celery import canvas
 from celery.utils.functional import maybe_list
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.ids import new_id
-from celery_sagas.broker import canvases, hooks
+from celery_sagas.broker import canvases, context, hooks
 from celery_sagas.broker.exact import CANVASES
 
 # The option that marks a captured task. It names the "options" and "headers" that its hooks set,
 # and under "also" it holds the signatures of other tasks that they sent.
 MARK = "sagas_captured"
-PROBE_TASK = "celery_sagas.context"
 
 _LINKS = ("link", "link_error")
 # A canvas gives its other options to the tasks that begin it, in place of their own.
@@ -50,27 +48,10 @@ class _Head(NamedTuple):
     options: dict[str, Any]
 
 
-def context_here(app: Any) -> dict[str, Any] | None:
-    """The headers that a task of the app's base class would get here. None if it has no hooks."""
-    if PROBE_TASK not in app.tasks:
-        app.task(name=PROBE_TASK, shared=False, lazy=False, ignore_result=True)(_probe)
-    task, task_id = app.tasks[PROBE_TASK], new_id()
-    if not hooks.exist(app, task):
-        return None
-    # No two are alike, in case the class drops duplicates. If it publishes later, that is lost.
-    options = {"task_id": task_id, "producer": hooks.Nowhere()}
-    sent = hooks.run(app, task, PROBE_TASK, (task_id,), {}, options)
-    return next((each.custom_headers for each in sent if each.name == PROBE_TASK), None)
-
-
-def _probe(*args: Any, **kwargs: Any) -> None:
-    """Never runs. It is only shown to the hooks."""
-
-
-def capture(app: Any, signature: Any, find: Finder, context: Mapping[str, Any] | None) -> None:
+def capture(app: Any, signature: Any, find: Finder, of_saga: Mapping[str, Any] | None) -> None:
     """Run the hooks of the tasks that begin a signature, and write what they did into it.
 
-    ``context`` is that of the saga that sends it. The signature already has those headers, and
+    ``of_saga`` is the context of the saga that sends it. The signature already has those headers, and
     keeps them whatever the hooks of the saga's worker say.
     """
     stamps, dropped = [], []
@@ -89,8 +70,8 @@ def capture(app: Any, signature: Any, find: Finder, context: Mapping[str, Any] |
         if not sent:
             dropped.append(head.signature)
             continue
-        for message in sent if context is not None else ():
-            _keep_context(app, message, given, context or {})
+        for message in sent if of_saga is not None else ():
+            _keep_context(app, message, given, of_saga or {})
         stamps.append(_rewrite(head, task, sent))
     _drop(signature, dropped)
     if shared := _shared(stamps):
@@ -116,14 +97,14 @@ def _heads(
 
 
 def _keep_context(
-    app: Any, message: hooks.Message, given: Mapping[str, Any], context: Mapping[str, Any]
+    app: Any, message: hooks.Message, given: Mapping[str, Any], of_saga: Mapping[str, Any]
 ) -> None:
     """Take back what the hooks say of the worker, and leave what they say of the task."""
     added = message.custom_headers.keys() - given.keys()
-    of_the_worker = added & (context_here(app) or {}).keys() if added else set()
+    of_the_worker = added & (context.probe(app) or {}).keys() if added else set()
     for headers in message.options["headers"], message.custom_headers:
-        headers.update({name: given.get(name, value) for name, value in context.items()})
-        for name in of_the_worker - context.keys():
+        headers.update({name: given.get(name, value) for name, value in of_saga.items()})
+        for name in of_the_worker - of_saga.keys():
             del headers[name]
 
 

@@ -8,7 +8,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,9 @@ _LOCAL = ("task_type", "result_cls", "producer", "publisher", "connection", "eve
 # Where create_task_message takes the options that a router is not shown.
 _POSITIONS = {"countdown": 4, "eta": 5, "expires": 8, "link": 11, "link_error": 12}
 _POSITIONS |= {"time_limit": 14, "soft_time_limit": 15, "shadow": 19}
+
+# What frameworks put around a run of the hooks. Each can ask whether anything was published.
+scopes: set[Callable[[Callable[[], bool]], AbstractContextManager[None]]] = set()
 
 
 class Message(NamedTuple):
@@ -84,6 +87,8 @@ def run(
                 warnings.simplefilter("ignore", AlwaysEagerIgnored)
                 if task is not None:
                     stack.enter_context(divert(task, "apply", by_name))
+            for scope in scopes:
+                stack.enter_context(scope(lambda: bool(messages)))
             apply_async = partial(app.send_task, name) if task is None else task.apply_async
             apply_async(args, dict(kwargs), **options)
 

@@ -1,25 +1,23 @@
 """Celery signatures to and from the JSON that the outbox holds."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from celery import canvas, current_app
 from celery.exceptions import QueueNotFound
 from kombu import serialization
-from kombu.utils import json
 
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.broker import canvases, capture, exact, hooks, patches
+from celery_sagas.broker import canvases, capture, context, exact, hooks, patches
 from celery_sagas.core.ports import PreparedTask
+from celery_sagas.core.task_context import with_context
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
 FAILED_TASK = "celery_sagas.failed"
 # The keyword argument that tells SUCCEEDED_TASK which serializer brought the result, if not JSON.
 SENT_AS = "sent_as"
-# The message header that holds, as JSON, the task headers of whoever started the work.
-CONTEXT_HEADER = "celery_sagas.context"
 
 _SIGNATURE_PARTS: dict[str, Any] = {
     "task": str,
@@ -32,7 +30,6 @@ _CELERY_HEADERS = {
     *("id", "task", "group", "group_index", "root_id", "parent_id", "eta", "expires", "retries"),
     *("timelimit", "shadow", "ignore_result", "stamps", "stamped_headers", "compression"),
 }
-_NOT_PASSED = {*_CELERY_HEADERS, CONTEXT_HEADER}
 
 
 def load(app: Any, body: bytes) -> Any:
@@ -124,15 +121,8 @@ class CeleryTasks:
         self._note_makers(signature)
         return captured
 
-    def context(self) -> str | None:
-        """The value of ``CONTEXT_HEADER`` for a message that is sent from here."""
-        headers = capture.context_here(self._app)
-        try:
-            return None if headers is None else str(json.dumps(headers, sort_keys=True))
-        except exact.ERRORS as error:
-            raise InvalidArgument(
-                f"The headers that this app gives its tasks cannot be stored as JSON: {error}."
-            ) from None
+    def context(self, but: Container[str]) -> dict[str, str]:
+        return context.here(self._app, but)
 
     def name(self, captured: bytes) -> str:
         return _name(load(self._app, captured))
@@ -154,11 +144,7 @@ class CeleryTasks:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)
         canvases.fix_ids(signature, report_to["task_id"] if report_to else task_id)
-        context = _context_in(headers)
-        given = (context or {}) | headers
-        if passed := {name: given[name] for name in given.keys() - _NOT_PASSED}:
-            canvases.add_headers(signature, passed)
-        self._run_hooks(signature, context, checks_arguments=argument is None)
+        self._run_hooks(signature, headers, checks_arguments=argument is None)
         due = canvases.take_due(signature)
         task_id = str(canvases.last(signature).options["task_id"])
         if report_to is None:
@@ -173,14 +159,17 @@ class CeleryTasks:
         return PreparedTask(task_id, _name(signature), body, due, [*steps], queues)
 
     def _run_hooks(
-        self, signature: Any, context: dict[str, Any] | None, *, checks_arguments: bool
+        self, signature: Any, headers: dict[str, str], *, checks_arguments: bool
     ) -> None:
+        of_saga = (found := context.read(headers)) and _without_celerys(found)
+        if passed := (of_saga or {}) | _without_celerys(with_context(headers, {})):
+            canvases.add_headers(signature, passed)
         # A base class may supply an argument, and Celery checks them after that.
         tasks = (self._find(head.task) for head in canvases.heads(signature))
         if checks_arguments and not any(hooks.exist(*each) for each in tasks):
             self._check_arguments(signature)
         try:
-            capture.capture(self._app, signature, self._find, context)
+            capture.capture(self._app, signature, self._find, of_saga)
         except TypeError:
             self._check_arguments(signature)
             raise
@@ -299,14 +288,8 @@ def _refusing(signature: Any) -> Iterator[None]:
         ) from None
 
 
-def _context_in(headers: dict[str, str]) -> dict[str, Any] | None:
-    if CONTEXT_HEADER not in headers:
-        return None
-    try:
-        context = json.loads(headers[CONTEXT_HEADER])
-        return {name: context[name] for name in context.keys() - _NOT_PASSED}
-    except (ValueError, AttributeError):
-        raise InvalidArgument(f"The header {CONTEXT_HEADER} is not a JSON object.") from None
+def _without_celerys(headers: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in headers.items() if name not in _CELERY_HEADERS}
 
 
 def _name(signature: Any) -> str:

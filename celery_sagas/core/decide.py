@@ -22,6 +22,7 @@ from celery_sagas.core.ports import Guard
 from celery_sagas.core.route import Input, Routed, receiver_name
 from celery_sagas.core.rows import Address, Cause, but
 from celery_sagas.core.sender import Sender, passed_on
+from celery_sagas.core.task_context import with_context
 
 logger = logging.getLogger("celery_sagas")
 
@@ -227,11 +228,18 @@ class Attempt:
         self._check_not_over()
         saga = self.running
         origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id} if saga else {}
-        return Sender(self.draft.setup, self.draft.add, self.headers, origin)
+        return Sender(self.draft.setup, self.draft.add, self._inherited(), origin)
 
     def passed_headers(self) -> dict[str, str]:
         """Those that go on to whatever this message causes."""
-        return passed_on(self.draft.setup, self.headers)
+        return passed_on(self.draft.setup, self._inherited())
+
+    def _inherited(self) -> Mapping[str, str]:
+        """Return the message's headers, with the running saga's context in place of its own."""
+        if (saga := self.running) is None:
+            return self.headers
+        meta = self.draft.sagas[Address(saga.saga_type, saga.key)].meta
+        return with_context(self.headers, meta.get("context", {}))
 
     def session(self) -> Any:
         self._check_not_over()

@@ -1,6 +1,6 @@
 """What the engine is given, so that workers, frameworks and tests can all run the same one."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -58,6 +58,9 @@ class PreparedTask(NamedTuple):
 class TaskCodec(Protocol):
     def capture(self, signature: Signature, *, called: bool = False) -> bytes:
         """Check a signature and give its JSON. A ``called`` one must have a single outcome."""
+
+    def context(self, but: Container[str]) -> dict[str, str]:
+        """The caller's context as a message's headers, ``but`` for those task headers."""
 
     def name(self, captured: bytes) -> str:
         """The name of the task, or of a chain's last task."""

@@ -131,8 +131,8 @@ class SagaRow:
     # may have had its effect. "parent": the address of the call that started it. "asks": the
     # askers who still wait for its reply. "by:<field>": a hash of a lookup's indexed values.
     # "pages": some of its record is in the pages. ``features.mailbox`` explains "mail",
-    # ``features.failures`` "failure", ``features.endings`` "clean_up" and "is_replaced", and
-    # ``features.abandoned`` "abandoned".
+    # ``features.failures`` "failure", ``features.endings`` "clean_up" and "is_replaced",
+    # ``features.abandoned`` "abandoned", and ``core.task_context`` "context".
     meta: dict[str, Any] = field(default_factory=dict)
     started_at: datetime | None = None
     updated_at: datetime | None = None

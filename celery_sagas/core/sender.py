@@ -15,6 +15,7 @@ from celery_sagas.core import lanes
 from celery_sagas.core.effects import Effect, Post, Publish, Sent
 from celery_sagas.core.ports import Setup
 from celery_sagas.core.rows import MessageRow, TaskRow, but
+from celery_sagas.core.task_context import context_in
 
 # How the stored form of a called message begins. That of a signature never does.
 _CHILD = b'{"child":'
@@ -35,7 +36,7 @@ def _placed(row: TaskRow, place: dict[str, str]) -> TaskRow:
 
 def passed_on(setup: Setup, cause: Mapping[str, str]) -> dict[str, str]:
     names = setup.settings.propagate_headers
-    headers = {name: cause[name] for name in names if name in cause} if cause else {}
+    headers = {name: cause[name] for name in names if name in cause} | context_in(cause)
     for stamp in setup.registry.header_stamps:
         stamp(headers)
     return headers
@@ -56,6 +57,7 @@ class Sender:
         self._add = add
         self._cause = cause
         self._origin = origin or {}
+        self._own_context: dict[str, str] | None = None
 
     def headers(self, given: Headers) -> dict[str, str]:
         """The given headers, and those that pass from message to message."""
@@ -253,7 +255,17 @@ class Sender:
         message_id: str | None,
     ) -> Sent:
         message_id = new_id() if message_id is None else check_name("message_id", message_id)
-        return Sent(message_id, names[0], body, self.headers(headers), endpoints)
+        return Sent(message_id, names[0], body, self._with_context(headers), endpoints)
+
+    def _with_context(self, given: Headers) -> dict[str, str]:
+        """Return a message's headers. It has the caller's context, unless it inherits one."""
+        headers = self.headers(given)
+        if context_in(self._cause or {}):
+            return headers
+        if self._own_context is None:
+            # The trace is left out, since it is stamped afresh at each step.
+            self._own_context = self._setup.tasks.context(passed_on(self._setup, {}))
+        return check_headers(self._own_context | headers) if self._own_context else headers
 
     def _post(
         self,

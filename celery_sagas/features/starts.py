@@ -12,6 +12,7 @@ from celery_sagas.core.effects import Finish, Post, Start
 from celery_sagas.core.route import Received, Routed, receiver_name, route
 from celery_sagas.core.rows import Address, MessageRow
 from celery_sagas.core.shares import share_of
+from celery_sagas.core.task_context import context_in
 from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.store.search.starts import StartSearch
 from celery_sagas.store.store import Store
@@ -24,6 +25,7 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
     saga_id = saga.id if saga.status == "new" else new_id()
     origin = {"originator": meta["reply_to"]} if "reply_to" in meta else {}
     origin |= {"mail": meta["mail"]} if "mail" in meta else {}
+    origin |= {"context": context} if (context := context_in(row.headers)) else {}
     if parent := meta.get("parent"):
         origin["parent"], here = parent, draft.setup.settings.endpoint
         child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}

@@ -8,8 +8,10 @@ from django.db.models.signals import post_migrate
 from django.utils.module_loading import module_has_submodule
 
 from celery_sagas.api.discovery import sagas_in
+from celery_sagas.broker import hooks
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.checks import check_settings
+from celery_sagas.contrib.django.deferring import without_waiting_for_commit
 from celery_sagas.contrib.django.upgrading import upgrade
 
 
@@ -21,6 +23,7 @@ class SagasConfig(AppConfig):  # type: ignore[misc]
     def ready(self) -> None:
         checks.register(check_settings, "celery_sagas")
         post_migrate.connect(_migrate, sender=self)
+        hooks.scopes.add(without_waiting_for_commit)
         sagas.bind_if_possible()
         for app in apps.get_app_configs():
             if module_has_submodule(app.module, "sagas"):

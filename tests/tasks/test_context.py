@@ -1,0 +1,205 @@
+"""A saga's tasks carry the context of whoever started it, and a sender's task that of its sender."""
+
+import asyncio
+import logging
+
+import pytest
+from celery import signals
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from celery_sagas import (
+    CallFailed,
+    Client,
+    Context,
+    Flow,
+    Message,
+    Saga,
+    Sagas,
+    TaskSucceeded,
+    on_timeout,
+    starts,
+    workflow,
+)
+from celery_sagas.testing import Harness
+from tests.tasks.test_capture import (  # noqa: F401
+    Dropping,
+    Stamping,
+    app,
+    as_tenant,
+    base_that,
+    connect,
+    make_app,
+    received,
+    tenant,
+)
+
+DAY = 86_400
+
+
+class Begin(Message):
+    id: str
+
+
+class Poke(Message):
+    id: str
+
+
+class BeginChild(Message):
+    id: str
+
+
+def running(app, *parts):
+    sagas = Sagas(app)
+    sagas.register(*parts)
+    return Harness(sagas)
+
+
+def tenants(harness):
+    return [(task.name, task.headers.get("tenant")) for task in harness.tasks]
+
+
+def test_a_class_sagas_tasks_are_its_starters_many_turns_later(app):
+    class Trip(Saga, key="id"):
+        id: str
+
+        @starts
+        def begin(self, message: Begin, ctx: Context) -> None:
+            ctx.request_timeout(Poke(id=self.id), delay=DAY)
+
+        @on_timeout
+        def due(self, timeout: Poke, ctx: Context) -> None:
+            ctx.call(app.signature("a"), on_success=self.booked, undo=app.signature("c"))
+
+        def booked(self, outcome: TaskSucceeded[None], ctx: Context) -> None:
+            ctx.enqueue(app.signature("b"))
+            ctx.abort()
+
+    with running(app, Trip) as harness:
+        harness.stub("a")
+        for name in ("acme", "42"):
+            with as_tenant(name):
+                harness.send(Begin(id=name))
+            harness.advance(2 * DAY)
+
+    assert tenants(harness) == [(task, name) for name in ("acme", "42") for task in "abc"]
+
+
+def test_a_workflow_keeps_its_context_whoever_writes_to_it_and_gives_it_to_its_children(app):
+    @workflow(key="id")
+    async def child(flow: Flow, begin: BeginChild) -> None:
+        await flow.sleep(DAY)
+        await flow.call(app.signature("c"))
+
+    @workflow(key="id", receives=[Poke])
+    async def parent(flow: Flow, begin: Begin) -> None:
+        await flow.receive(Poke)
+        flow.enqueue(app.signature("a"))
+        await flow.call(app.signature("b"))
+        await flow.call(BeginChild(id="called"))
+        flow.send(BeginChild(id="sent"))
+
+    with running(app, parent, child) as harness:
+        harness.stub("b")
+        harness.stub("c")
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"))
+        with as_tenant("support"):
+            harness.send(Poke(id="1"))
+            harness.advance(3 * DAY)
+
+    assert tenants(harness) == [(task, "acme") for task in "abcc"]
+
+
+def later(app, make):
+    """A workflow that calls `make()` a day after its start."""
+
+    @workflow(key="id")
+    async def waits(flow: Flow, begin: Begin) -> None:
+        await flow.sleep(DAY)
+        try:
+            await flow.call(make())
+        except CallFailed as error:
+            flow.publish(Poke(id=str(error)))
+
+    return running(app, waits)
+
+
+def test_a_restart_keeps_the_context(app):
+    @workflow(key="id")
+    async def rounds(flow: Flow, begin: Begin) -> None:
+        flow.enqueue(app.signature("a"))
+        await flow.sleep(DAY)
+        flow.restart(begin)
+
+    with running(app, rounds) as harness:
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"))
+        harness.advance(2 * DAY)
+
+    assert tenants(harness) == [("a", "acme")] * 3
+
+
+def test_a_real_task_as_a_stub_gets_the_headers_in_each_member_of_a_canvas(app):
+    seen = []
+
+    @app.task(bind=True, shared=False)
+    def stub(self, *args):
+        seen.append(self.request.headers["tenant"])
+
+    s = app.signature
+    with later(app, lambda: s("a") | s("b") | s("c")) as harness:
+        for name in "abc":
+            harness.stub(name, returns=stub)
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"))
+        harness.advance(DAY)
+
+    assert seen == ["acme"] * 3
+
+
+def test_a_header_that_the_starter_lacked_is_not_taken_from_the_worker(connect):
+    def stamp(sender, headers, **_):
+        headers.update({"tenant": tenant.get()} if tenant.get() != "public" else {})
+        headers.update({"about": "a"} if sender == "a" else {})
+
+    app = make_app()
+    connect(signals.before_task_publish, stamp)
+    with later(app, lambda: app.signature("a")) as harness:
+        harness.send(Begin(id="1"))
+        with as_tenant("left over"):
+            harness.advance(DAY)
+
+    assert [task.headers for task in harness.tasks] == [{"about": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("on_message", "on_signature"),
+    [({"celery_sagas.context.tenant": "zenith"}, {}), ({}, {"tenant": "zenith"})],
+)
+def test_another_tenant_can_be_named(app, on_message, on_signature):
+    with later(app, lambda: app.signature("a", headers=on_signature)) as harness:
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"), headers=on_message)
+        harness.advance(DAY)
+
+    assert tenants(harness) == [("a", "zenith")]
+
+
+def test_a_base_class_that_refuses_the_probe_does_not_stop_a_message(caplog):
+    app = make_app(base=base_that(lambda publish, a, k, o: publish(a, k, headers=k["to"], **o)))
+
+    with later(app, lambda: app.signature("a")) as harness, caplog.at_level(logging.WARNING):
+        harness.send(Begin(id="1"))
+        assert len(harness.timeouts) == 1
+
+    assert "gave no context" in caplog.text
+
+
+def test_a_client_sends_its_context():
+    app = make_app(base=Stamping)
+
+    with as_tenant("acme"), Client(app) as client:
+        client.send(Begin(id="1"), to=app.conf.task_default_queue)
+
+    (message,) = received(app)
+    assert message.decode()[0][0]["headers"] == {"celery_sagas.context.tenant": "acme"}
