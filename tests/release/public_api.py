@@ -83,14 +83,17 @@ def flags(path, command):
             yield from flags(f"{path} {name}", command.get_command(context, name))
 
 
-def routes():
+def sites():
     app = Celery("snapshot", broker="memory://", set_as_current=False)
     app.conf.sagas_database_url = "sqlite://"
-    sites = {
-        "console": create_console(Sagas(app)),
-        "monitor": create_monitor_console(Monitor(app, "sqlite://")),
+    return {
+        "console": create_console(Sagas(app), auth=False),
+        "monitor": create_monitor_console(Monitor(app, "sqlite://"), auth=False),
     }
-    for name, site in sites.items():
+
+
+def routes():
+    for name, site in sites().items():
         for rule in site.url_map.iter_rules():
             yield from (f"{name} {verb} {rule.rule}" for verb in rule.methods - {"HEAD", "OPTIONS"})
 

@@ -1,12 +1,22 @@
+import json
 import subprocess
 import sys
 
+import pytest
+
+from tests.release import openapi
 from tests.release.public_api import SNAPSHOT, public_api
 
 
 def test_the_public_api_is_the_frozen_one():
     """After an addition, run `python -m tests.release.public_api`. Nothing may be removed."""
     assert public_api() == SNAPSHOT.read_text(encoding="utf-8").splitlines()
+
+
+@pytest.mark.parametrize("site", ["console", "monitor"])
+def test_the_openapi_document_is_the_frozen_one(site):
+    """After an addition, run `python -m tests.release.openapi`. No field may be removed."""
+    assert openapi.document(site) == json.loads(openapi.snapshot(site).read_text(encoding="utf-8"))
 
 
 def heavy_modules(code):
