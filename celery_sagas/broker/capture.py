@@ -15,6 +15,7 @@ from celery.utils.functional import maybe_list
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import canvases, context, hooks
 from celery_sagas.broker.exact import CANVASES
+from celery_sagas.core.ports import NothingPublished
 
 # The option that marks a captured task. It names the "options" and "headers" that its hooks set,
 # and under "also" it holds the signatures of other tasks that they sent.
@@ -26,17 +27,6 @@ _NOT_INHERITED = {"task_id", "group_id", "chord", "stamped_headers", *_LINKS}
 
 # Given a task's name, its app and the task. The task is None if this process does not have it.
 Finder = Callable[[str], tuple[Any, Any]]
-
-
-class NothingPublished(InvalidArgument):
-    """A task's ``apply_async`` chose not to publish it, as one that drops duplicates does."""
-
-    def __init__(self, name: str, task_id: str) -> None:
-        super().__init__(name, task_id)
-        self.name, self.task_id = name, task_id
-
-    def __str__(self) -> str:
-        return f"The apply_async of {self.name} published nothing."
 
 
 class _Head(NamedTuple):
@@ -51,8 +41,8 @@ class _Head(NamedTuple):
 def capture(app: Any, signature: Any, find: Finder, of_saga: Mapping[str, Any] | None) -> None:
     """Run the hooks of the tasks that begin a signature, and write what they did into it.
 
-    ``of_saga`` is the context of the saga that sends it. The signature already has those headers, and
-    keeps them whatever the hooks of the saga's worker say.
+    ``of_saga`` is the context of the saga that sends it. The signature already has those headers,
+    and keeps them whatever the hooks of the saga's worker say.
     """
     stamps, dropped = [], []
     for head in list(_heads(signature, (), {}, {})):
@@ -172,6 +162,13 @@ def sent_with(signature: Any) -> list[Any]:
     """The other tasks that the hooks sent."""
     marks = (head.options.get(MARK) or {} for head in canvases.heads(signature))
     return [each for mark in marks for each in mark.get("also", ())]
+
+
+def forget_ids(signature: Any) -> None:
+    """Take out the ids of a captured signature's tasks, so that each copy can have its own."""
+    for part in (*canvases.walk(signature), *sent_with(signature)):
+        for name in ("task_id", "parent_id", "root_id"):
+            part["options"].pop(name, None)
 
 
 def as_captured(app: Any, signature: Any) -> AbstractContextManager[None]:

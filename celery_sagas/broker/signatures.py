@@ -1,4 +1,4 @@
-"""Celery signatures to and from the JSON that the outbox holds."""
+"""Celery signatures to and from the JSON that is stored."""
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -135,28 +135,22 @@ class CeleryTasks:
         self,
         captured: bytes,
         headers: dict[str, str],
-        report_to: dict[str, Any] | None = None,
+        task_id: str,
         argument: bytes | None = None,
-        task_id: str | None = None,
     ) -> PreparedTask:
         signature = load(self._app, captured)
         if argument is not None:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)
-        canvases.fix_ids(signature, report_to["task_id"] if report_to else task_id)
+        canvases.fix_ids(signature, task_id)
         self._run_hooks(signature, headers, checks_arguments=argument is None)
         due = canvases.take_due(signature)
         task_id = str(canvases.last(signature).options["task_id"])
-        if report_to is None:
-            return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
-        forks = any(part.subtask_type in ("group", "chord") for part in canvases.walk(signature))
-        self._report(
-            signature, report_to | {"task_id": task_id} | ({"forks": True} if forks else {})
-        )
-        steps = {step.options["task_id"]: step for step in canvases.tasks(signature)}
-        queues = sorted({self._check_route(step) for step in steps.values()})
-        body = self._dumps(signature)
-        return PreparedTask(task_id, _name(signature), body, due, [*steps], queues)
+        return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
+
+    def template(self, body: bytes) -> bytes:
+        capture.forget_ids(signature := load(self._app, body))
+        return self._dumps(signature)
 
     def _run_hooks(
         self, signature: Any, headers: dict[str, str], *, checks_arguments: bool
@@ -222,21 +216,6 @@ class CeleryTasks:
                     ) from None
         return carriers
 
-    def _report(self, signature: Any, address: dict[str, Any]) -> None:
-        """Plain Celery callbacks, so the task's worker needs neither our code nor our database."""
-
-        def callback(name: str, serializer: str = "json") -> Any:
-            options = callback_options(address["endpoint"], serializer)
-            named: dict[str, Any] = {"address": address}
-            if serializer != "json":
-                named[SENT_AS] = serializer
-            return self._app.signature(name, kwargs=named, options=options)
-
-        last = canvases.last(signature)
-        last.link(callback(SUCCEEDED_TASK, result_serializer(self._app, last)))
-        for step in canvases.tasks(signature):
-            step.link_error(callback(FAILED_TASK))
-
     def _check_backend(self) -> None:
         try:
             self._app.backend.ensure_chords_allowed()
@@ -264,17 +243,15 @@ class CeleryTasks:
             inherits = self._app.conf.task_inherit_parent_priority
             canvases.set_parent(signature, parent.request, with_priority=inherits)
 
-    def _check_route(self, step: Any) -> str:
-        """Returns the name of its queue, or "" if it is routed by an exchange alone."""
+    def _check_route(self, step: Any) -> None:
         task = self._app.tasks.get(step.task)
         queue = {"queue": task.queue} if getattr(task, "queue", None) else {}
         try:
-            route = self._app.amqp.router.route(
+            self._app.amqp.router.route(
                 queue | step.options, step.task, step.args, step.kwargs, task
             )
         except QueueNotFound as error:
             raise InvalidArgument(f"{step.task} has an unknown route: {error.args[0]}.") from None
-        return str(getattr(route.get("queue"), "name", ""))
 
 
 @contextmanager

@@ -50,9 +50,14 @@ class PreparedTask(NamedTuple):
     body: bytes
     # From its countdown or eta, which is waited for in the database.
     due: When | None
-    # If it reports: the ids of all its tasks, and their queues. An unknown queue is "".
-    steps: Sequence[str] = ()
-    queues: Sequence[str] = ()
+
+
+class NothingPublished(Exception):
+    """A task's ``apply_async`` chose not to publish it, as one that drops duplicates does."""
+
+    def __init__(self, name: str, task_id: str) -> None:
+        super().__init__(f"The apply_async of {name} published nothing.")
+        self.task_id = task_id
 
 
 class TaskCodec(Protocol):
@@ -72,14 +77,16 @@ class TaskCodec(Protocol):
         self,
         captured: bytes,
         headers: dict[str, str],
-        report_to: dict[str, Any] | None = None,
+        task_id: str,
         argument: bytes | None = None,
-        task_id: str | None = None,
     ) -> PreparedTask:
-        """Fix the task's id, and make it send its outcome to the address ``report_to``.
+        """Run the program's publishing hooks, and give the task this id unless it has its own.
 
-        The id is the signature's own, else the address's, else ``task_id``, else a new one.
+        Raises ``NothingPublished`` if the hooks drop the task.
         """
+
+    def template(self, body: bytes) -> bytes:
+        """Return a prepared signature without its ids. Preparing that again runs no hook."""
 
     def follow(self, body: bytes, address: dict[str, Any]) -> tuple[bytes, list[Step]]:
         """Make a prepared signature's tasks report to the address, and list them.

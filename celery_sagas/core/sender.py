@@ -11,9 +11,9 @@ from celery_sagas.api.limits import check_endpoint, check_headers, check_name, c
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, ReplyTo, Signature
 from celery_sagas.api.times import When
-from celery_sagas.core import lanes
+from celery_sagas.core import lanes, reports
 from celery_sagas.core.effects import Effect, Post, Publish, Sent
-from celery_sagas.core.ports import Setup
+from celery_sagas.core.ports import NothingPublished, Setup
 from celery_sagas.core.rows import MessageRow, TaskRow, but
 from celery_sagas.core.task_context import context_in
 
@@ -153,7 +153,10 @@ class Sender:
         place = self.place(limit, share)
         meta = {} if retry is None else {"retry": stored_policy(retry)}
         captured, headers, job_id = self.capture(signature), self.headers(None), new_id()
-        task = self._setup.tasks.prepare(captured, headers, task_id=job_id)
+        try:
+            task = self._setup.tasks.prepare(captured, headers, job_id)
+        except NothingPublished as dropped:
+            return dropped.task_id
         if due is not None and task.due is not None:
             raise InvalidArgument(
                 f"{task.name} has a countdown or eta, and at= or delay= was given too. Keep one."
@@ -210,7 +213,11 @@ class Sender:
         job_id, due = new_id(), None
         followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
         if not is_child(captured):
-            task = self._setup.tasks.prepare(captured, headers, None, argument, address["task_id"])
+            try:
+                task = self._setup.tasks.prepare(captured, headers, address["task_id"], argument)
+            except NothingPublished as dropped:
+                self._add(reports.failure(address | {"task_id": dropped.task_id}, str(dropped)))
+                return dropped.task_id, None
             meta, due = {"report_to": followed | {"task_id": task.id}}, task.due
             row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta)
         elif place:

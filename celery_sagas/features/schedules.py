@@ -16,6 +16,7 @@ from celery_sagas.api.limits import check_name
 from celery_sagas.api.scopes import Signature
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish, Unschedule, WakeOutbox
+from celery_sagas.core.ports import NothingPublished
 from celery_sagas.core.rows import TaskRow, but
 from celery_sagas.core.sender import Sender
 from celery_sagas.features import callers, naming
@@ -37,16 +38,20 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
     sender = attempt.sender() if attempt else Sender(runtime, lambda _: None)
     captured, headers = sender.capture(signature), sender.headers(None)
     probe = new_id()
-    task = runtime.tasks.prepare(captured, headers, task_id=probe)
+    try:
+        task = runtime.tasks.prepare(captured, headers, probe)
+    except NothingPublished as dropped:
+        raise InvalidArgument(f"{dropped} So there is no task for cron= to repeat.") from None
     if task.due is not None or task.id != probe:
         raise InvalidArgument(
             f"{task.name} has a countdown, eta or task id of its own, which cannot hold for each "
             "occurrence of cron=. Leave it out."
         )
+    template = runtime.tasks.template(task.body)
 
     def work(draft: Draft, store: Store) -> str:
         old, at = _scheduled(name, draft, store), cron.after(draft.now)
-        row = TaskRow(task.id, "cron", task.name, None, captured, headers, {}, name)
+        row = TaskRow(task.id, "cron", task.name, None, template, headers, {}, name)
         row.cron, row.zone, row.occurs_at, row.due_at = *cron, at, at
         if old and (old.cron, old.zone) == cron:
             row.message_id, row.occurs_at, row.due_at = old.message_id, old.occurs_at, old.due_at
@@ -88,12 +93,16 @@ def _release(draft: Draft, store: Store, row: TaskRow) -> None:
     assert row.cron and row.zone and row.occurs_at
     at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
     try:
-        body = draft.setup.tasks.prepare(row.body, row.headers, task_id=row.message_id).body
+        body = draft.setup.tasks.prepare(row.body, row.headers, row.message_id).body
+    except NothingPublished:
+        # Only a rule that an earlier release stored still meets its hooks here.
+        body = None
     except Exception:
         # Publishing meets the same error, and puts this occurrence in the failed list.
         body = row.body
-    task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, {})
-    draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
+    if body is not None:
+        task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, {})
+        draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
     moved = row.timing(at, draft.now)
     store.tasks.update([row.id], message_id=new_id(), occurs_at=at, error=None, **moved)
 

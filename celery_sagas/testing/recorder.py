@@ -74,13 +74,13 @@ class Recorder(SignalListener):
 
     def queue_members(self, job: str) -> None:
         """Bring ``calls`` up to date with a call's progress, and with the stubs."""
-        members, last, address = self.unfinished[job]
+        members, _, address = self.unfinished[job]
         ready = members.take_ready()
         self.calls[:] = [
             (task, to) for task, to in self.calls if to != address or not members.has_ended(task.id)
         ]
         for member in ready:
-            task = self._as_published(member, last.headers)
+            task = self._as_published(member)
             self.calls.append((task, address))
 
     # The listener
@@ -138,7 +138,7 @@ class Recorder(SignalListener):
         signature = signatures.load(self.app, row.body)
         last = canvases.last(signature)
         shown = Member(last, last.args, last.kwargs, self.now())
-        task = replace(self._as_published(shown, row.headers), name=row.type, id=row.message_id)
+        task = replace(self._as_published(shown), name=row.type, id=row.message_id)
         self.new_ids.append(task.id)
         address = callbacks.address_in(next(canvases.tasks(signature)).options.get("link_error"))
         is_copy = address is not None and address["job"] in self._jobs
@@ -160,11 +160,12 @@ class Recorder(SignalListener):
             how = "called" if address and "call" in address else "enqueued"
             self.note(f"{how} {task.name}{task.args!r:.160}")
 
-    def _as_published(self, member: Member, headers: dict[str, str]) -> PublishedTask:
+    def _as_published(self, member: Member) -> PublishedTask:
         signature, options = member.signature, member.signature.options
         serializer = signatures.serializer_of(self.app, signature)
         args, kwargs = exact.delivered((member.args, member.kwargs), serializer)
         task_id = options.get("task_id", "")
+        headers = options.get("headers") or {}
         return PublishedTask(
             signature.task, tuple(args), kwargs, task_id, member.at, headers, options
         )

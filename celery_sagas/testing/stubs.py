@@ -199,7 +199,8 @@ def _run(function: Any, task: PublishedTask) -> Any:
     if isinstance(function, Task):
         # Called directly, a task has no id to use as its idempotency key, and never retries.
         with awaiting_eagerly([function]):
-            result = _apply(function.signature(task.args, task.kwargs, task_id=task.id))
+            options = {"task_id": task.id, "headers": dict(task.headers)}
+            result = _apply(function.signature(task.args, task.kwargs, **options))
     else:
         result = function(*task.args, **task.kwargs)
     return awaiting.complete(None, result) if inspect.iscoroutine(result) else result

@@ -122,7 +122,7 @@ SENTRY = """
     task, tasks = app.task(mail), signatures.CeleryTasks(app)
     sentry_sdk.continue_trace({"sentry-trace": f"{'ab' * 16}-{'cd' * 8}-1"})
     with sentry_sdk.start_span(name="request") as request:
-        body = tasks.prepare(tasks.capture(task.s()), {}).body
+        body = tasks.prepare(tasks.capture(task.s()), {}, "id").body
     sentry_sdk.continue_trace({"sentry-trace": f"{'ef' * 16}-{'cd' * 8}-1"})
     signatures.publish(app, body)
     headers = app.connection().SimpleQueue("celery").get(timeout=1).headers

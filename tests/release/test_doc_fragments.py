@@ -175,7 +175,7 @@ CALLS = {
             <rate-limits 1>
             <tasks 1>
             assert [task.key for task in sagas.schedules.list()] == ["nightly"]
-            assert [call.share for call in sagas.calls.list()] == ["acme"]
+            assert [call.share for call in sagas.calls.list()] == ["acme", None]
 
         def test_tracing():
             from opentelemetry.sdk.trace.export import SimpleSpanProcessor

@@ -3,12 +3,20 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
+from celery import Celery, signals
 
 from celery_sagas.testing.workers import LocalWorker
 from tests.support.brokers import fresh_endpoint, isolated_settings
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import ROOT, deployed
 from tests.tasks.app import Call, Job
+from tests.tasks.stamping import (
+    Stamping,
+    StampingApp,
+    make_app,
+    stamped,
+    tenant,
+)
 from tests.tasks.work import Journal
 
 
@@ -106,3 +114,33 @@ class Driver:
 @pytest.fixture
 def job(shop):
     return Driver(shop)
+
+
+@pytest.fixture
+def connect():
+    connected = []
+
+    def connect(signal, receiver):
+        signal.connect(receiver, weak=False)
+        connected.append((signal, receiver))
+
+    yield connect
+    for signal, receiver in connected:
+        signal.disconnect(receiver)
+
+
+@pytest.fixture(params=["base class", "app class", "wrapped app", "signal"])
+def app(request, connect):
+    """Each way in which a library stamps the tenant."""
+    app = make_app(
+        StampingApp if request.param == "app class" else Celery,
+        Stamping if request.param == "base class" else None,
+    )
+    if request.param == "wrapped app":
+        send_task = app.send_task
+        app.send_task = lambda *args, **options: send_task(*args, **stamped(options))
+    if request.param == "signal":
+        connect(
+            signals.before_task_publish, lambda headers, **_: headers.update(tenant=tenant.get())
+        )
+    return app

@@ -1,87 +1,32 @@
 """A task's publishing hooks run once, where it is sent, and it arrives as after `delay()`."""
 
 import uuid
-from contextlib import contextmanager
-from contextvars import ContextVar
 from datetime import datetime, timedelta, timezone
 
 import pytest
 import time_machine
-from celery import Celery, Task, chord, group, signals
+from celery import chord, group, signals
 from kombu.utils import json
 
 from celery_sagas import InvalidArgument
-from celery_sagas.broker import capture, signatures
-
-tenant = ContextVar("tenant", default="public")
-
-
-@contextmanager
-def as_tenant(name):
-    token = tenant.set(name)
-    try:
-        yield
-    finally:
-        tenant.reset(token)
-
-
-def stamped(options):
-    return options | {"headers": (options.get("headers") or {}) | {"tenant": tenant.get()}}
-
-
-def base_that(change):
-    """A base class whose `apply_async` is `change(publish, args, kwargs, options)`."""
-
-    class Base(Task):
-        def apply_async(self, args=None, kwargs=None, **options):
-            return change(super().apply_async, args, kwargs, options)
-
-    return Base
-
-
-Stamping = base_that(lambda publish, a, k, options: publish(a, k, **stamped(options)))
-
-
-class StampingApp(Celery):
-    def send_task(self, *args, **options):
-        return super().send_task(*args, **stamped(options))
-
-
-@pytest.fixture
-def connect():
-    connected = []
-
-    def connect(signal, receiver):
-        signal.connect(receiver, weak=False)
-        connected.append((signal, receiver))
-
-    yield connect
-    for signal, receiver in connected:
-        signal.disconnect(receiver)
-
-
-def make_app(cls=Celery, base=None, **config):
-    app = cls("shop", task_cls=base, set_as_current=False)
-    usual = {"broker_url": "memory://", "result_backend": "cache+memory://"}
-    app.conf.update(usual | {"task_default_queue": uuid.uuid4().hex} | config)
-    for name in "abc":
-        app.task(name=name, shared=False, lazy=False)(anything)
-    return app
-
-
-def anything(*args, **kwargs): ...
+from celery_sagas.broker import signatures
+from celery_sagas.core.ports import NothingPublished
+from tests.tasks.stamping import (
+    Dropping,
+    Stamping,
+    StampingApp,
+    as_tenant,
+    base_that,
+    make_app,
+    received,
+    tenant,
+)
 
 
 def stored(signature, app=None, headers=None):
     tasks = signatures.CeleryTasks(app or signature.app)
     with as_tenant("acme"):
-        return tasks.prepare(tasks.capture(signature), headers or {})
-
-
-def received(app, queue=None):
-    with app.connection_for_write() as connection:
-        simple = connection.SimpleQueue(queue or app.conf.task_default_queue, no_ack=True)
-        return [simple.get(timeout=1) for _ in range(simple.qsize())]
+        return tasks.prepare(tasks.capture(signature), headers or {}, uuid.uuid4().hex)
 
 
 def enqueued(signature, queue=None):
@@ -105,23 +50,6 @@ def comparable(messages):
         )
         for each in messages
     ]
-
-
-@pytest.fixture(params=["base class", "app class", "wrapped app", "signal"])
-def app(request, connect):
-    """Each way in which a library stamps the tenant."""
-    app = make_app(
-        StampingApp if request.param == "app class" else Celery,
-        Stamping if request.param == "base class" else None,
-    )
-    if request.param == "wrapped app":
-        send_task = app.send_task
-        app.send_task = lambda *args, **options: send_task(*args, **stamped(options))
-    if request.param == "signal":
-        connect(
-            signals.before_task_publish, lambda headers, **_: headers.update(tenant=tenant.get())
-        )
-    return app
 
 
 SHAPES = {
@@ -300,9 +228,6 @@ def test_a_signature_that_an_earlier_release_stored_meets_its_hooks_in_the_worke
     assert [each.headers["tenant"] for each in received(app)] == ["the worker's"]
 
 
-Dropping = base_that(lambda publish, a, k, o: None if "again" in a else publish(a, k, **o))
-
-
 def test_a_group_goes_on_without_a_task_that_is_not_published():
     s = make_app(base=Dropping).signature
 
@@ -316,5 +241,5 @@ def test_a_chord_that_would_wait_for_ever_is_refused():
 
     with pytest.raises(InvalidArgument, match="a published nothing, so the tasks that wait"):
         stored(chord([s("a", ("again",)), s("b")], s("c")))
-    with pytest.raises(capture.NothingPublished):
+    with pytest.raises(NothingPublished):
         stored(s("a", ("again",)) | s("c"))

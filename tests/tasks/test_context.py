@@ -1,17 +1,16 @@
-"""A saga's tasks carry the context of whoever started it, and a sender's task that of its sender."""
+"""A saga's tasks carry the context of whoever started it, and other tasks their sender's."""
 
-import asyncio
 import logging
 
 import pytest
 from celery import signals
-from sqlalchemy.ext.asyncio import create_async_engine
 
 from celery_sagas import (
     CallFailed,
     Client,
     Context,
     Flow,
+    InvalidArgument,
     Message,
     Saga,
     Sagas,
@@ -21,13 +20,11 @@ from celery_sagas import (
     workflow,
 )
 from celery_sagas.testing import Harness
-from tests.tasks.test_capture import (  # noqa: F401
+from tests.tasks.stamping import (
     Dropping,
     Stamping,
-    app,
     as_tenant,
     base_that,
-    connect,
     make_app,
     received,
     tenant,
@@ -203,3 +200,38 @@ def test_a_client_sends_its_context():
 
     (message,) = received(app)
     assert message.decode()[0][0]["headers"] == {"celery_sagas.context.tenant": "acme"}
+
+
+def test_each_occurrence_of_a_rule_is_its_senders_and_has_ids_of_its_own(app):
+    seen = []
+
+    @app.task(bind=True, shared=False)
+    def stub(self, *args):
+        seen.append((self.request.id, self.request.headers["tenant"]))
+
+    with running(app) as harness:
+        harness.stub("a", returns=stub), harness.stub("b", returns=stub)
+        with as_tenant("acme"):
+            steps = app.signature("a") | app.signature("b")
+            first = harness.sagas.schedule(steps, cron="0 3 * * *", key="nightly")
+        harness.advance(2 * DAY)
+
+    ids, names = zip(*seen, strict=True)
+    assert (names, len(set(ids)), ids[1]) == (("acme",) * 4, 4, first)
+
+
+def test_a_task_that_its_base_class_drops_is_not_stored_and_fails_a_call():
+    app = make_app(base=Dropping)
+    dropped = app.signature("a", ("again",))
+
+    with later(app, lambda: dropped) as harness:
+        assert harness.sagas.enqueue(dropped.clone(task_id="own")) == "own"
+        harness.sagas.schedule(dropped, delay=60)
+        with pytest.raises(InvalidArgument, match="no task for cron= to repeat"):
+            harness.sagas.schedule(dropped, cron="0 3 * * *", key="nightly")
+        harness.send(Begin(id="1"))
+        harness.advance(DAY)
+
+        assert (harness.tasks, harness.calls, harness.failed) == ([], [], [])
+        [told] = harness.messages(Poke)
+        assert told.id == "a failed: The apply_async of a published nothing."

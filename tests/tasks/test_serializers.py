@@ -42,7 +42,7 @@ def make_app(**config):
 
 def stored(signature):
     tasks = signatures.CeleryTasks(signature.app)
-    return tasks.prepare(tasks.capture(signature), {}).body
+    return tasks.prepare(tasks.capture(signature), {}, "id").body
 
 
 def published(signature):

@@ -192,13 +192,10 @@ def _calls(sagas: Sagas) -> _Results:
 
 
 def _leases(sagas: Sagas) -> str:
-    """Advice, and no warning: only the user knows whether every consumer takes leases."""
-    if queues := sagas.settings.leased_queues:
-        return f"One that the broker loses is published again on: {', '.join(queues)}."
-    return (
-        "One that the broker loses is not published again. If every worker of its queue has this "
-        'app and its database, name that queue in sagas_leased_queues, or set it to "*".'
-    )
+    if (queues := sagas.settings.leased_queues) is None:
+        return "A task that the broker loses is published again, if its workers take leases."
+    listed = ", ".join(queues) or "no queue"
+    return f"A task that the broker loses is published again only on: {listed}."
 
 
 def _lookups(sagas: Sagas) -> _Results:

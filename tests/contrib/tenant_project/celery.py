@@ -15,3 +15,13 @@ def note(label):
     with connection.cursor() as cursor:
         cursor.execute("select current_schema()")
         Journal(os.environ["TENANTS_JOURNAL"]).add(label, schema=cursor.fetchone()[0])
+
+
+@app.task(name="note again")
+def note_again(label):
+    """Fail the first attempt, so that only the second is written down."""
+    journal = Journal(os.environ["TENANTS_JOURNAL"])
+    if not journal.is_open(label):
+        journal.open(label)
+        raise ValueError("Not yet.")
+    note.run(label)

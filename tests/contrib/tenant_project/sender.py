@@ -12,6 +12,7 @@ django.setup()
 from celery_sagas.contrib.django import sagas  # noqa: E402
 from tests.contrib.tenant_project.celery import note  # noqa: E402
 from tests.contrib.tenant_project.models import Tenant  # noqa: E402
+from tests.contrib.tenant_project.sagas import Begin  # noqa: E402
 
 
 def send_all(tenant):
@@ -24,6 +25,8 @@ def send_all(tenant):
     sagas.enqueue(task("chain 1") | task("chain 2"))
     sagas.enqueue(chord([task("header")], task("body")))
     async_to_sync(sagas.aio.enqueue)(task("async"))
+    sagas.schedule(task("cron"), cron="0 3 1 1 *", key=tenant)
+    sagas.send(Begin(tenant=tenant))
 
 
 call_command("migrate_schemas", "--shared", "--run-syncdb", verbosity=0)
@@ -33,3 +36,4 @@ for name in ("acme", "zenith"):
         cursor.execute(f"create schema {name}")
     with transaction.atomic(), schema_context(name):
         send_all(name)
+    sagas.schedules.trigger(name)
