@@ -47,7 +47,8 @@ class BeginChild(Message):
 
 def running(app, *parts):
     sagas = Sagas(app)
-    sagas.register(*parts)
+    for part in parts:
+        sagas.register(part)
     return Harness(sagas)
 
 
