@@ -349,8 +349,8 @@ class CallRow:
 @dataclass
 class WorkerRow:
     name: str
-    # "queues": those that it consumes.
-    meta: dict[str, Any]
+    # Those that it consumes.
+    queues: list[str]
     # Whether it handles the endpoint's messages, and not only tasks.
     serves: bool
     seen_at: datetime

@@ -1,7 +1,6 @@
 """Unfinished messages: storing, claiming and finishing them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -12,6 +11,7 @@ from celery_sagas.core.rows import Address, MessageRow, StoredMessage, by_type
 from celery_sagas.core.writes import LEASE, in_lane
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
+from celery_sagas.store.receipts import SeenRow
 from celery_sagas.store.sql import (
     ENDPOINT,
     LATER,
@@ -26,7 +26,7 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import messages, seen
+from celery_sagas.store.tables import messages, receipts
 
 _m = messages.c
 _THESE = among(_m.seq, "seqs")
@@ -97,12 +97,6 @@ _DROP_DEADLINES = Sweep(
 )
 
 
-@dataclass
-class _Seen:
-    message_id: str
-    seen_at: datetime | None
-
-
 class Messages(Part):
     def add(self, rows: Sequence[MessageRow]) -> None:
         self._sql.insert(messages, rows)
@@ -123,8 +117,8 @@ class Messages(Part):
     def unseen(self, times: dict[str, datetime | None]) -> set[str]:
         """Record the ids, and give those that are new. A repeat does not harm the transaction."""
         # In id order, so that two senders of the same ids cannot deadlock.
-        rows = [_Seen(*each) for each in sorted(times.items())]
-        return self._sql.insert_new(seen, rows, "message_id")
+        rows = [SeenRow(*each) for each in sorted(times.items())]
+        return self._sql.insert_new(receipts, rows, "message_id")
 
     def claim(
         self, token: str, lease: timedelta, most: int, floor: datetime, lane: int | None = None

@@ -22,7 +22,6 @@ from celery_sagas.core.rows import (
     TimeoutRow,
 )
 from celery_sagas.core.writes import Writes
-from celery_sagas.store.answers import Answers
 from celery_sagas.store.calls import Calls
 from celery_sagas.store.dialects.base import Part, Sql, rows_as
 from celery_sagas.store.failed import Failed
@@ -34,9 +33,9 @@ from celery_sagas.store.mail import Mail
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
 from celery_sagas.store.pages import Pages
+from celery_sagas.store.receipts import Answers
 from celery_sagas.store.registers import Registers
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.store.slow import Slow
 from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.tasks import Tasks
 from celery_sagas.store.timeouts import Timeouts
@@ -79,7 +78,6 @@ class Store:
     mail = _Own(Mail)
     workers = _Own(Workers)
     registers = _Own(Registers)
-    slow = _Own(Slow)
     upkeep = _Own(Upkeep)
 
     def __init__(self, sql: Sql) -> None:

@@ -85,7 +85,6 @@ messages = _table(
     _index("messages_lane", "endpoint", "lane", "available_at", "seq"),
     _index("messages_key_hash", "key_hash", "ordered_at", "seq", having="key_hash"),
     _index("messages_available", "endpoint", "available_at", "seq"),
-    _index("messages_unrouted", "endpoint", "routed", "ordered_at"),
     _index("messages_key", "key", "ordered_at", having="key"),
     _index("messages_failed", "message_id", having="failed_at"),
 )
@@ -98,20 +97,6 @@ waits = _table(
     _required("key", Name()),
     sa.PrimaryKeyConstraint("message_seq", "saga_type", "key"),
     _index("waits_key", "key"),
-)
-
-# The messages whose handlers have been running for long. Their workers renew these rows.
-slow = _table(
-    "slow",
-    _required("message_seq", sa.BigInteger),
-    _required("token", Token()),
-    _required("message_id", Name()),
-    _required("type", Name()),
-    _required("worker", Name()),
-    _required("stack", LongText),
-    _required("since", UtcTime),
-    _required("alive_until", UtcTime),
-    sa.PrimaryKeyConstraint("message_seq", "token"),
 )
 
 sagas = _table(
@@ -277,13 +262,24 @@ tasks = _table(
     _index("tasks_saga", "saga_key", having="saga_key"),
 )
 
+# Signs of life, which their workers renew: a row for each worker, and one for each handler that
+# has been running for long.
 workers = _table(
     "workers",
     _required("name", Name()),
-    _required("meta", JsonObject),
     _required("serves", sa.Boolean),
     _required("seen_at", UtcTime),
     _required("alive_until", UtcTime),
+    # Only in a worker's row: a JSON list.
+    sa.Column("queues", LongText),
+    # Only in a handler's row.
+    sa.Column("message_seq", sa.BigInteger),
+    sa.Column("token", Token()),
+    sa.Column("message_id", Name()),
+    sa.Column("type", Name()),
+    sa.Column("worker", Name()),
+    sa.Column("stack", LongText),
+    sa.Column("since", UtcTime),
     sa.PrimaryKeyConstraint("endpoint", "name"),
 )
 
@@ -297,16 +293,21 @@ registers = _table(
     sa.PrimaryKeyConstraint("endpoint", "kind", "name"),
 )
 
-answers = _table(
-    "answers",
+# What is remembered of a message's id. A row of the kind "seen" makes a second message with that id
+# a duplicate, and one of the kind "answer" is where an asker finds its reply. They are separate
+# rows because a handler locks the answer while it runs, and a repeated send must not wait for it.
+receipts = _table(
+    "receipts",
     _required("message_id", Name()),
-    _required("token", Token()),
-    _required("status", Token(16)),
+    _required("kind", Token(16)),
     _required("at", UtcTime),
+    # Only in an answer.
+    sa.Column("token", Token()),
+    sa.Column("status", Token(16)),
     sa.Column("type", Name()),
     sa.Column("body", Bytes),
-    sa.PrimaryKeyConstraint("message_id", "endpoint"),
-    _index("answers_at", "endpoint", "at"),
+    sa.PrimaryKeyConstraint("message_id", "kind", "endpoint"),
+    _index("receipts_at", "endpoint", "kind", "at"),
 )
 
 lookups = _table(
@@ -361,15 +362,6 @@ journal = _table(
     sa.Column("expires_at", UtcTime),
     _index("journal_key", "key", "seq"),
     _index("journal_expires", "endpoint", "expires_at", having="expires_at"),
-)
-
-# The deduplication records.
-seen = _table(
-    "seen",
-    _required("message_id", Name()),
-    _required("seen_at", UtcTime),
-    sa.PrimaryKeyConstraint("endpoint", "message_id"),
-    _index("seen_at", "endpoint", "seen_at"),
 )
 
 # Operators' changes to many things at once, and what each has still to change.

@@ -11,6 +11,7 @@ from celery_sagas.core.rows import Address
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows
 from celery_sagas.store.messages import FLOOR, UNLEASED
+from celery_sagas.store.receipts import IS_ANSWER, IS_SEEN
 from celery_sagas.store.sagas import SagaRows
 from celery_sagas.store.sql import (
     ENDPOINT,
@@ -20,20 +21,19 @@ from celery_sagas.store.sql import (
     NOW,
     Sweep,
     among,
+    belongs_here,
     delete_using,
     update_using,
     using,
 )
 from celery_sagas.store.tables import (
-    answers,
     bulk,
     bulk_batches,
     calls,
     history,
     messages,
+    receipts,
     sagas,
-    seen,
-    slow,
     tasks,
     timeouts,
 )
@@ -73,19 +73,16 @@ def _expired(age: sa.Column[Any], index: str, *columns: sa.Column[Any]) -> sa.Se
     return using(oldest.limit(MOST).with_for_update(skip_locked=True), table, index)
 
 
+_OLD_RECEIPTS = _expired(receipts.c.at, "receipts_at", receipts.c.message_id)
+_DELETE_RECEIPTS = delete_using(receipts).where(belongs_here(receipts))
 _PRUNE = [
     Sweep(
-        delete_using(answers).where(answers.c.endpoint == ENDPOINT),
+        _DELETE_RECEIPTS.where(IS_ANSWER),
         # A withdrawn message is dropped only for as long as its row says so.
-        _expired(answers.c.at, "answers_at", answers.c.message_id).where(
-            answers.c.status != "withdrawn"
-        ),
+        _OLD_RECEIPTS.where(IS_ANSWER, receipts.c.status != "withdrawn"),
     ),
+    Sweep(_DELETE_RECEIPTS.where(IS_SEEN), _OLD_RECEIPTS.where(IS_SEEN)),
     Sweep(delete_using(history), _expired(history.c.at, "history_at", history.c.seq)),
-    Sweep(
-        delete_using(seen).where(seen.c.endpoint == ENDPOINT),
-        _expired(seen.c.seen_at, "seen_at", seen.c.message_id),
-    ),
     Sweep(delete_using(calls), _expired(calls.c.abandoned_at, "calls_abandoned", calls.c.id)),
     Sweep(
         delete_using(bulk).where(bulk.c.endpoint == ENDPOINT),
@@ -96,7 +93,6 @@ _PRUNE = [
         _expired(bulk_batches.c.ages_from, "bulk_batches_age", bulk_batches.c.seq),
     ),
 ]
-_PRUNE_SLOW = sa.delete(slow).where(slow.c.endpoint == ENDPOINT, slow.c.alive_until < MOMENT)
 _EXPIRED_MARKERS = _expired(sagas.c.completed_at, "sagas_completed", sagas.c.saga_type, sagas.c.key)
 _OF_TYPES = among(sagas.c.saga_type, "types")
 _EXPIRED_OF_TYPES = _EXPIRED_MARKERS.where(_OF_TYPES)
@@ -144,7 +140,6 @@ class Upkeep(Part):
         for name, moment in own.items():
             markers.append(self._sql.ask(_EXPIRED_OF_TYPES, moment=moment, most=most, types=[name]))
         found = [self._sql.sweep(each, moment=before, most=most) for each in _PRUNE]
-        self._sql.do(_PRUNE_SLOW, moment=before)
         SagaRows(self._sql).delete([Address(*row) for rows in markers for row in rows])
         return any(len(list(rows)) == most for rows in (*markers, *found))
 

@@ -55,7 +55,7 @@ class Holding:
         if all(row.claims == 1 for row in rows):
             return rows
         with self._runtime.connect() as store:
-            running = {each.message_seq: each for each in store.slow.alive()}
+            running = {each.message_seq: each for each in store.workers.slow_handlers()}
 
         def give_back(draft: Draft, store: Store, row: StoredMessage) -> None:
             theirs = running[row.seq]

@@ -108,7 +108,7 @@ class Keeper:
     # Renewing
 
     def check_in(self, runtime: Runtime, life: float | None = None) -> None:
-        queues = {"queues": sorted(self._app.amqp.queues.consume_from)}
+        queues = sorted(self._app.amqp.queues.consume_from)
         with runtime.at_once() as store:
             now, life = store.now(), self._beat * _MISSES if life is None else life
             times = now, now + timedelta(seconds=life)

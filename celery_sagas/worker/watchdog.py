@@ -152,7 +152,7 @@ class Watch:
             for seq in self._reported:
                 # Left behind, the report runs out by itself.
                 with suppress(Exception), self._runtime.connect() as store:
-                    store.slow.withdraw(seq, self._token)
+                    store.workers.withdraw_slow(seq, self._token)
 
     def inspect(self) -> None:
         run, runtime = self._run, self._runtime
@@ -200,7 +200,7 @@ class Watch:
                 times = now - timedelta(seconds=age), now + _REPORT_LIFE
                 names = row.seq, self._token, row.message_id, row.type, worker
                 self._reported.add(row.seq)
-                store.slow.report(SlowRow(*names, stack, *times))
+                store.workers.report_slow(SlowRow(*names, stack, *times))
         finally:
             if run.expired:
                 self._sever(run)

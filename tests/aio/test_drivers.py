@@ -57,7 +57,7 @@ def test_everything_commits_or_rolls_back_with_the_caller(scene, kind, commit):
     if commit:
         assert_all_arrived(scene)
     else:
-        assert scene.rows("messages") == scene.rows("tasks") == scene.rows("seen") == []
+        assert scene.rows("messages") == scene.rows("tasks") == scene.rows("receipts") == []
 
 
 @pytest.mark.parametrize("kind", [None, *KINDS])

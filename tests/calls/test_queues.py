@@ -29,7 +29,7 @@ class Broker:
     def consume(self, *queues):
         times = self.harness.now, self.harness.now + timedelta(days=1)
         with self.runtime.transaction() as store:
-            store.workers.check_in(WorkerRow("w", {"queues": queues}, True, *times))
+            store.workers.check_in(WorkerRow("w", queues, True, *times))
 
     def copies_after(self, seconds):
         self.harness.advance(seconds)

@@ -64,7 +64,7 @@ def test_an_endpoint_lives_in_the_schema_that_its_engine_names(bare_url, moved, 
         assert len(list(store.sql.lanes())) == 1
     e.advance(days=400)
     e.dispatcher.prune()
-    assert e.rows("seen") == []
+    assert e.rows("receipts") == []
     tables = sa.inspect(e.engine).get_table_names
     assert (tables(), set(tables(moved))) == ([], {*metadata.tables, VERSION_TABLE})
     assert sa.inspect(e.engine).default_schema_name != moved

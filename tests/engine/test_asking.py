@@ -122,7 +122,7 @@ def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key):
         hurried() if key == "k" else served(e, hurried)
     assert raised.value.withdrawn
     e.run(Open(key=key))
-    assert "ann" not in e.state(e.cls, key).seen and e.rows("answers") == []
+    assert "ann" not in e.state(e.cls, key).seen and e.rows("receipts") == []
     served(e, lambda: e.ask(Note(key=key, text="ann"), Counted, message_id="m"))
     assert e.state(e.cls, key).seen.count("ann") == 1
 

@@ -28,7 +28,7 @@ def test_a_callers_id_is_handled_once_within_the_retention_and_ours_are_not_reme
     assert e.run(Note(), Note(), message_id="any \x00 string") == "any \x00 string"
     ours = e.run(Note())
     e.run(Note(), message_id="any \x00 string")
-    assert (len(got), len(e.rows("seen")), ours) == (2, 1, str(UUID(ours)))
+    assert (len(got), len(e.rows("receipts")), ours) == (2, 1, str(UUID(ours)))
     e.advance(101)
     e.dispatcher.prune()
     e.run(Note(), message_id="any \x00 string")
@@ -136,7 +136,7 @@ def test_a_bad_argument_raises_at_the_call_and_stores_nothing(endpoint, message,
     e = endpoint()
     with pytest.raises(InvalidArgument, match=words):
         e.sagas.send(message, **options)
-    assert e.rows("messages") == e.rows("tasks") == e.rows("seen") == []
+    assert e.rows("messages") == e.rows("tasks") == e.rows("receipts") == []
 
 
 def test_pruning_takes_what_has_expired_and_leaves_what_is_unfinished(endpoint):

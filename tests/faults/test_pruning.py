@@ -4,7 +4,7 @@ from tests.faults.app import Act
 
 LONG_AGO = "now() - interval '30 days'"
 EXPIRED = {
-    "seen": (80_000, "message_id, seen_at", f"n, {LONG_AGO}"),
+    "receipts": (80_000, "message_id, kind, at", f"n, 'seen', {LONG_AGO}"),
     "history": (10_000, "event, at, saga_type", f"'handled', {LONG_AGO}, 'Account'"),
     "sagas": (
         10_000,
@@ -33,7 +33,7 @@ def test_three_pruners_clear_a_large_backlog_under_traffic_and_keep_unfinished_w
 
     def pruned_under_traffic():
         lab.wait_for("fired", *lab.send(*lab.deposits(20)))
-        ages = {"seen": "seen_at", "history": "at", "sagas": "completed_at"}
+        ages = {"receipts": "at", "history": "at", "sagas": "completed_at"}
         return not any(
             lab.sql(
                 f"SELECT 1 FROM celery_sagas_{table} WHERE endpoint = '{lab.endpoint}' "

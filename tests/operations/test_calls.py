@@ -80,7 +80,7 @@ def test_status_says_when_no_worker_runs(shop):
 
     def check_in(name, serves, life):
         with shop.sagas._parts.runtime.connect() as store:
-            row = WorkerRow(name, {"queues": []}, serves, now, now + timedelta(hours=life))
+            row = WorkerRow(name, [], serves, now, now + timedelta(hours=life))
             store.workers.check_in(row)
         return shop.json("status")["workers"], "No worker is running" in client.get("/").text
 

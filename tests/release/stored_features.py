@@ -50,7 +50,7 @@ class Account(Saga, key="name", lookups="invoice", ordered=True):
         self.log.append(outcome.result)
 
 
-@workflow(key="name")
+@workflow(key="name", if_running="ignore")
 async def counting(flow, count: Count) -> str:
     total = 0
     for _ in range(count.times):

@@ -12,7 +12,7 @@ def test_the_apps_time_limit_does_not_lose_it(deploy, postgresql_url, rabbitmq_u
     worker = site.worker(concurrency=1, settings={"task_time_limit": 2})
 
     with site.engine.begin() as connection, Client(rabbitmq_url) as client:
-        connection.execute(sa.text("lock table celery_sagas_seen"))
+        connection.execute(sa.text("lock table celery_sagas_receipts"))
         client.send(Watch(name="a"), to=site.endpoint)
         worker.wait_for_log("exceeded for celery_sagas.receive")
 
@@ -27,7 +27,8 @@ def test_each_return_to_a_quorum_queue_takes_longer(deploy, postgresql_url, rabb
         Queue(site.endpoint, queue_arguments=arguments)(connection.default_channel).declare()
     site.sql("create sequence tries")
     site.sql(
-        "alter table celery_sagas_seen add constraint unwell check (nextval('tries') > 4) not valid"
+        "alter table celery_sagas_receipts add constraint unwell"
+        " check (nextval('tries') > 4) not valid"
     )
     site.worker(pool="threads", settings={"endpoint_arguments": arguments})
 
@@ -49,7 +50,8 @@ def test_unreadable_input_is_held_and_not_returned(deploy, postgresql_url, rabbi
     )
     site.sql("create sequence tries")
     site.sql(
-        "alter table celery_sagas_seen add constraint unwell check (nextval('tries') > 4) not valid"
+        "alter table celery_sagas_receipts add constraint unwell"
+        " check (nextval('tries') > 4) not valid"
     )
     site.worker(pool="threads")
 

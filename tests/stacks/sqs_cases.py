@@ -136,12 +136,12 @@ def test_a_frame_with_no_routing_key_and_no_task_is_kept(site, moto):
 
 def test_what_arrives_while_the_database_refuses_it_is_not_lost(site, moto):
     logs, number = site.workers[0].logs, uuid.uuid4().hex
-    site.sql("alter table celery_sagas_seen rename to away")
+    site.sql("alter table celery_sagas_receipts rename to away")
     moto.sqs.send_message(QueueUrl=site.urls["endpoint"], MessageBody="junk")
     with Client(site.app) as client:
         client.send(Issued(number=number, due=from_now(days=1)), to=site.endpoint)
     site.wait_until(lambda: "unstored" in logs() and "waits for the database" in logs())
-    site.sql("alter table away rename to celery_sagas_seen")
+    site.sql("alter table away rename to celery_sagas_receipts")
 
     site.wait_until(lambda: site.sagas.timeouts.list(saga="Invoice", key=number))
     [entry] = site.wait_until(site.sagas.failed.list)

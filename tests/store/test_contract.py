@@ -342,22 +342,22 @@ def test_a_slow_report_is_renewed_in_place_and_withdrawn_only_by_its_own_claim(r
     renewed, other = slow(seq, "a", 2, 30, "".join(TEXTS)), slow(seq, "b", 1, 20)
     for row in (slow(seq, "a", 2, 20), other, renewed):
         with runtime.connect() as store:
-            store.slow.report(row)
+            store.workers.report_slow(row)
     with runtime.connect() as store:
-        assert store.slow.alive() == [other, renewed]
-        store.slow.withdraw(seq, "b")
-        assert store.slow.alive() == [renewed]
+        assert store.workers.slow_handlers() == [other, renewed]
+        store.workers.withdraw_slow(seq, "b")
+        assert store.workers.slow_handlers() == [renewed]
         store.sql.endpoint += "-neighbour"
-        assert store.slow.alive() == []
+        assert store.workers.slow_handlers() == []
 
 
 def test_a_slow_report_that_is_not_renewed_runs_out_and_is_pruned(runtime):
     old, new = slow(1, new_id(), 0, 10), slow(2, new_id(), 1, 20)
     with runtime.transaction() as store:
-        store.slow.report(old)
-        store.slow.report(new)
+        store.workers.report_slow(old)
+        store.workers.report_slow(new)
         set_clock(store, 10)
-        assert store.slow.alive() == [new]
-        store.upkeep.prune(at(15), 10)
+        assert store.workers.slow_handlers() == [new]
+        store.workers.prune(at(15))
         set_clock(store, 5)
-        assert store.slow.alive() == [new]
+        assert store.workers.slow_handlers() == [new]

@@ -97,7 +97,7 @@ def fill(runtime, count):
         store.tasks.add([outgoing("o", key) for key in keys])
         store.calls.save([call("s") for _ in keys])
         for insert in (
-            "seen (endpoint, message_id, seen_at) SELECT endpoint, seq, at",
+            "receipts (endpoint, message_id, kind, at) SELECT endpoint, seq, 'seen', at",
             "waits (endpoint, message_seq, saga_type, key) SELECT endpoint, seq, saga_type, key",
         ):
             store.sql.execute(

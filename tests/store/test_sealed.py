@@ -68,7 +68,7 @@ def test_what_follows_a_rollback_from_inside_is_not_committed(runtime):
 @pytest.mark.parametrize("url", ["mysql"], indirect=True)
 def test_a_statement_that_commits_by_itself_is_refused(runtime):
     with pytest.raises(sa.exc.DBAPIError) as raised, sealed(runtime) as store:
-        store.sql.execute(sa.text("TRUNCATE celery_sagas_slow"))
+        store.sql.execute(sa.text("TRUNCATE celery_sagas_workers"))
     assert refused(runtime, raised.value)
     assert committed(runtime) == []
 

@@ -29,7 +29,7 @@ def read_status(
         totals = Census(store.sql).totals(now)
         slow = [
             SlowHandler(r.message_id, r.type, r.worker, r.since, r.stack)
-            for r in store.slow.alive()
+            for r in store.workers.slow_handlers()
         ]
         search = CallSearch(store.sql)
         tallies, lost = search.tallies(), search.lost_queues(now - max_age)

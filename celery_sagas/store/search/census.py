@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.api.times import NEVER
 from celery_sagas.store.dialects.base import Part
+from celery_sagas.store.receipts import IS_SEEN, WITH_IDS
 from celery_sagas.store.search.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.search.timeouts import FAILED, IS_PAUSED, PENDING
-from celery_sagas.store.sql import ENDPOINT, among
-from celery_sagas.store.tables import messages, sagas, seen, tasks, timeouts
+from celery_sagas.store.sql import ENDPOINT
+from celery_sagas.store.tables import messages, sagas, tasks, timeouts
 
 _m, _t, _o, _s = messages.c, timeouts.c, tasks.c, sagas.c
 
@@ -75,9 +76,7 @@ class Census(Part):
         return self._rows(self._grouped((_m.type,), kinds, _m.available_at.is_not(None)))
 
     def count_seen(self, message_ids: Collection[str]) -> int:
-        known = sa.select(sa.func.count()).where(
-            seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids")
-        )
+        known = sa.select(sa.func.count()).where(*WITH_IDS, IS_SEEN)
         return int(self._sql.execute(known, ids=list(message_ids)).scalar_one())
 
     def _tally(self, time: sa.Column[Any], *conditions: Condition) -> Tally:

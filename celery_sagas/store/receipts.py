@@ -1,6 +1,8 @@
-"""The rows in which askers find their answers."""
+"""What is remembered of message ids: that they have been seen, and the answers to askers."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -15,22 +17,39 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import answers, seen
+from celery_sagas.store.tables import receipts
 
-_a = answers.c
-_THESE = (among(_a.message_id, "ids"), belongs_here(answers))
-_GET = using(sa.select(*columns_of(answers, AnswerRow)).where(*_THESE), answers)
+_a = receipts.c
+IS_SEEN = _a.kind == sa.literal_column("'seen'")
+IS_ANSWER = _a.kind == sa.literal_column("'answer'")
+WITH_IDS = (among(_a.message_id, "ids"), belongs_here(receipts))
+_THESE = (*WITH_IDS, IS_ANSWER)
+_GET = using(sa.select(*columns_of(receipts, AnswerRow)).where(*_THESE), receipts)
 _LOCK = _GET.order_by(_a.message_id).with_for_update()
 _LOCK_FREE = _GET.with_for_update(skip_locked=True)
-_OPEN = sa.insert(answers).values(endpoint=ENDPOINT, at=NOW, status="waiting").inline()
+_OPEN = (
+    sa.insert(receipts).values(endpoint=ENDPOINT, kind="answer", at=NOW, status="waiting").inline()
+)
 _ASKING = (*_THESE, _a.token == sa.bindparam("asking"))
-_GIVE = update_using(answers).where(
+_GIVE = update_using(receipts).where(
     *_ASKING,
     _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]),
 )
-_DROP = delete_using(answers).where(*_ASKING, _a.status == "withdrawn")
-_ERASE = delete_using(answers).where(*_THESE)
-_UNSEE = delete_using(seen).where(seen.c.endpoint == ENDPOINT, among(seen.c.message_id, "ids"))
+_DROP = delete_using(receipts).where(*_ASKING, _a.status == "withdrawn")
+_ERASE = delete_using(receipts).where(*_THESE)
+_UNSEE = delete_using(receipts).where(*WITH_IDS, IS_SEEN)
+
+
+@dataclass
+class SeenRow:
+    message_id: str
+    at: datetime | None
+    kind: str = "seen"
+
+
+@dataclass
+class _StoredAnswer(AnswerRow):
+    kind: str = "answer"
 
 
 class Answers(Part):
@@ -38,7 +57,9 @@ class Answers(Part):
         self._sql.do(_OPEN, message_id=message_id, token=token)
 
     def replace(self, row: AnswerRow) -> None:
-        self._sql.insert(answers, [row], "replace", ("message_id", "endpoint"))
+        self._sql.insert(
+            receipts, [_StoredAnswer(**vars(row))], "replace", ("message_id", "kind", "endpoint")
+        )
 
     def get(self, ids: Collection[str]) -> list[AnswerRow]:
         return rows_as(AnswerRow, self._sql.ask(_GET, ids=list(ids)))
