@@ -20,6 +20,7 @@ CONFIGURATIONS = {
     "postgresql-rabbitmq": (PostgreSQL, RabbitMQ),
     "mariadb-redis": (MariaDB, Redis),
 }
+_COLUMNS = "Messages", "Timeouts", "Tasks", "Orders", "Workflows", "Cancels", "Faults", "Findings"
 
 
 def main() -> int:
@@ -46,10 +47,10 @@ def table(verdicts: dict[str, Verdict], faults: int) -> Iterator[str]:
     for name, each in verdicts.items():
         title = ", ".join(server.__name__ for server in CONFIGURATIONS[name])
         work = each.messages, each.timeouts, each.tasks, each.orders, each.workflows
-        rows[title] = [*work, faults, sum(map(len, each.findings.values()))]
+        rows[title] = [*work, each.cancels, faults, sum(map(len, each.findings.values()))]
     rows["Total"] = [sum(column) for column in zip(*rows.values(), strict=True)]
-    yield "| Configuration | Messages | Timeouts | Tasks | Orders | Workflows | Faults | Findings |"
-    yield "|---|" + "--:|" * 7
+    yield f"| Configuration | {' | '.join(_COLUMNS)} |"
+    yield "|---|" + "--:|" * len(_COLUMNS)
     for title, figures in rows.items():
         yield f"| {title} | {' | '.join(f'{figure:,}' for figure in figures)} |"
 

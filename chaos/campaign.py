@@ -25,7 +25,10 @@ from chaos.rig import Rig
 from chaos.servers import Broker, Database
 
 # A bug causes these only when it loses a race, so the load goes on until they show.
-_RACES = ("doubled", "uncommitted", "overlapping", "overtaking", "over limit", "out of order")
+_RACES = (
+    *("doubled", "uncommitted", "overlapping", "overtaking"),
+    *("over limit", "out of order", "after cancel"),
+)
 _LONGEST_SEARCH = 60
 
 
@@ -108,7 +111,7 @@ def _strike_all(plan: Plan, site: Site, say: Callable[[str], object]) -> None:
         handled = _wait_for_count(site, plan.mix.deposits * (number - 1) // plan.faults)
         elapsed = time.monotonic() - started
         say(f"{elapsed:6.1f} s {handled:8,} handled  fault {number}: {fault.__name__}")
-        faults.strike(site, fault)
+        fault(site)
     _wait_for_work(site, workers=WORKERS)
 
 

@@ -9,7 +9,10 @@ cancelled  the item's timeout was cancelled, or its saga completed
 fired      a timeout's effect
 enqueued   a handler enqueued a task; the item is new for each run of the handler
 ran        that task ran, under the Celery id in `note`
-unsafe     until `at`, the broker may have lost what it had been given
+called     like "enqueued", but a saga waits for the task's outcome
+answered   the saga's wait ended; `note` is the task's result, which is the item, or else the reason
+started    a run of that task or of its replacement began, some time after `due`
+stopped    a cancel of that call had been committed by `at`
 lined-up   a message was accepted for an ordered saga, after those of earlier entries
 looks-up   a message was accepted that finds its saga by a lookup
 begun      an order or a workflow was accepted, which must end with `note`
@@ -46,6 +49,7 @@ class Verdict:
     tasks: int
     orders: int
     workflows: int
+    cancels: int
     findings: dict[str, list[str]]
 
     @property
@@ -67,6 +71,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
         tasks=len(_items(events["ran"])) + len({e[:3] for e in events["did"] + events["undid"]}),
         orders=len(_items(events["ended"]) - _items(events["stepped"])),
         workflows=len(_items(events["ended"]) & _items(events["stepped"])),
+        cancels=len(_items(events["stopped"])),
         findings={
             "lost": [*_lost(events, due)],
             "doubled": [*_doubled(events)],
@@ -75,6 +80,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "overlapping": [*_overlapping(events)],
             "uncommitted": [*_uncommitted(events, due)],
             "waiting": [*_waiting(events)],
+            "after cancel": [*_after_cancel(events)],
             "over limit": [*_over_limit(events)],
             "not undone": [*_not_undone(events)],
             "wrong result": [*_wrong_results(events)],
@@ -99,6 +105,10 @@ def _items(entries: list[Entry]) -> set[str]:
     return {entry.item for entry in entries}
 
 
+def _tasks(events: Events) -> set[str]:
+    return _items(events["enqueued"] + events["called"])
+
+
 def _due_times(events: Events) -> dict[str, float]:
     """When each timeout should fire, after its last change. Cancelled means never."""
     due = {entry.item: entry.due for entry in events["handled"] if entry.due is not None}
@@ -112,13 +122,12 @@ def _lost(events: Events, due: dict[str, float]) -> Iterator[str]:
     for item in due.keys() - _items(events["fired"]):
         if due[item] != math.inf:
             yield f"timeout {item} never fired"
-    safe_from = max((entry.at for entry in events["unsafe"]), default=0)
-    for item in {e.item for e in events["enqueued"] if e.at > safe_from} - _items(events["ran"]):
+    for item in _tasks(events) - _items(events["ran"] + events["stopped"]):
         yield f"task {item} never ran"
 
 
 def _doubled(events: Events) -> Iterator[str]:
-    for event in "handled", "fired", "stepped", "ended":
+    for event in "handled", "fired", "stepped", "ended", "answered":
         for item, times in Counter(entry.item for entry in events[event]).items():
             if times > 1:
                 yield f"{item} was {event} {times} times"
@@ -167,13 +176,25 @@ def _uncommitted(events: Events, due: dict[str, float]) -> Iterator[str]:
         yield f"message {item} was handled, though sending it was rolled back"
     for item in _items(events["fired"]) - due.keys():
         yield f"timeout {item} fired, though requesting it was rolled back"
-    for item in _items(events["ran"]) - _items(events["enqueued"]):
+    for item in _items(events["ran"] + events["started"]) - _tasks(events):
         yield f"task {item} ran, though enqueuing it was rolled back"
 
 
 def _waiting(events: Events) -> Iterator[str]:
     for item in _items(events["begun"]) - _items(events["ended"]):
         yield f"{item} never ended"
+    for item in _items(events["called"]) - _items(events["answered"]):
+        yield f"call {item} had no outcome"
+
+
+def _after_cancel(events: Events) -> Iterator[str]:
+    stopped = {entry.item: entry.at for entry in events["stopped"]}
+    unstarted = {entry.item for entry in events["answered"] if entry.note == "unstarted"}
+    for entry in events["started"]:
+        if entry.item in unstarted:
+            yield f"task {entry.item} started, though its cancel said that it never would"
+        elif (late := entry.due - stopped.get(entry.item, math.inf)) > 0:
+            yield f"task {entry.item} started at least {late:.3f} s after its cancel"
 
 
 def _over_limit(events: Events) -> Iterator[str]:
@@ -204,6 +225,10 @@ def _wrong_results(events: Events) -> Iterator[str]:
             yield f"{entry.item} ended with {entry.note!r}, not {right!r}"
         elif right != "aborted" and entry.item in undone:
             yield f"{entry.item} was undone, though it completed"
+    stopped = _items(events["stopped"])
+    for entry in events["answered"]:
+        if entry.note != entry.item and entry.item not in stopped:
+            yield f"call {entry.item} ended with {entry.note!r}"
 
 
 def _out_of_order(events: Events) -> Iterator[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from celery_sagas import Message
+from chaos.errands import Assigned, Kind, Use
 from chaos.ledger import Entry
 from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
 
@@ -15,16 +17,21 @@ RUSH_EVERY = 4
 ORDERS, CHECKOUTS = 4, 2
 TENANTS = "abcd"
 STATEMENTS, LINES = 3, 4
+ERRANDS = 3
+# A task that is to be cancelled has enough retries to be still at work by then.
+RETRIES = {"enqueued": 2, "called": 2, "cancelled": 20, "aborted": 20}
 
 
 class Customers:
     def __init__(self, dice: random.Random, term: Callable[[], float]) -> None:
         self._dice, self._term = dice, term
         self._numbers = itertools.count()
+        self._errands = itertools.cycle(itertools.product(get_args(Kind), get_args(Use)))
 
     def around(self, group: int, others: list[Message]) -> list[Message]:
         """Mix a group's worth of messages in, so that related ones go to different workers."""
         ours = [*self._lines(), *self._shipment(), *self._shipment()]
+        ours += [self._errand() for _ in range(ERRANDS)]
         if group % RUSH_EVERY == 0:
             ours += self._rush()
         mixed = list(others)
@@ -46,6 +53,13 @@ class Customers:
     def scan(self, saga: str, which: str) -> Scanned:
         item, stumbles = f"scan-{which}-{saga}", self._dice.random() < 0.5
         return Scanned(item=item, saga=saga, tracking=f"track-{saga}", stumbles=stumbles)
+
+    def _errand(self) -> Assigned:
+        kind, use = next(self._errands)
+        name, patience = self._name(f"{kind}-{use}"), self._dice.random()
+        return Assigned(
+            item=name, saga=name, kind=kind, use=use, retries=RETRIES[use], patience=patience
+        )
 
     def _rush(self) -> Iterator[Message]:
         for place in range(ORDERS):

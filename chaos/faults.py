@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import psutil
 
 from celery_sagas.testing.waiting import wait_until
-from chaos.ledger import Entry, Ledger
+from chaos.ledger import Ledger
 from chaos.processes import Process
 from chaos.proxy import Proxy
 from chaos.rig import Rig
-from chaos.servers import Broker, Database, Redis
+from chaos.servers import Broker, Database
 
 WORKERS = 3
 
@@ -42,9 +42,6 @@ class Site:
     def linger(self) -> None:
         time.sleep(self.dice.uniform(0.2, 1) * self.longest_fault)
 
-    def excuse_broker(self) -> None:
-        self.ledger.commit(Entry("unsafe", "broker"))
-
 
 def kill_child(site: Site) -> None:
     worker = site.dice.choice(site.workers)
@@ -62,6 +59,23 @@ def kill_child_in_task(site: Site) -> None:
     """A called task dies after its effect, or an undo before it."""
     site.rig.traps.set("kill-task")
     site.rig.traps.wait("kill-task")
+
+
+def kill_child_in_enqueued_task(site: Site) -> None:
+    _kill_errands(site, ["plain-enqueued"])
+
+
+def kill_child_in_later_runs(site: Site) -> None:
+    """Each kind of replacement and of retry dies before its effect."""
+    kinds = "replaced", "chained", "retrying", "flaky"
+    _kill_errands(site, [f"{kind}-{site.dice.choice(['enqueued', 'called'])}" for kind in kinds])
+
+
+def _kill_errands(site: Site, names: list[str]) -> None:
+    for name in names:
+        site.rig.traps.set(f"kill-{name}")
+    for name in names:
+        site.rig.traps.wait(f"kill-{name}")
 
 
 def kill_worker(site: Site) -> None:
@@ -100,7 +114,6 @@ def wipe_broker(site: Site) -> None:
     site.broker.wipe()
     site.linger()
     site.broker.start()
-    site.excuse_broker()
 
 
 def cut_database(site: Site) -> None:
@@ -151,6 +164,8 @@ ALL: tuple[Fault, ...] = (
     kill_child,
     kill_child_in_handler,
     kill_child_in_task,
+    kill_child_in_enqueued_task,
+    kill_child_in_later_runs,
     kill_worker,
     kill_all_workers,
     freeze_worker_in_transaction,
@@ -163,15 +178,6 @@ ALL: tuple[Fault, ...] = (
     lose_database_replies,
     lose_broker_replies,
 )
-
-# Redis has no acknowledgements: a task is gone if its consumer dies just after taking it.
-_LOSE_TASKS_ON_REDIS = {kill_worker, kill_all_workers, cut_broker, lose_broker_replies}
-
-
-def strike(site: Site, fault: Fault) -> None:
-    fault(site)
-    if fault in _LOSE_TASKS_ON_REDIS and isinstance(site.broker, Redis):
-        site.excuse_broker()
 
 
 def schedule(dice: random.Random, kinds: tuple[Fault, ...], count: int) -> list[Fault]:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from celery_sagas.api.ids import new_id
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish
-from celery_sagas.core.rows import SagaRow
+from celery_sagas.core.rows import SagaRow, TaskRow
 from celery_sagas.features import jobs, limits, order
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.programs import kept
 from celery_sagas.programs.machine import Machine
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
+from celery_sagas.store.tasks import Tasks
 from chaos import faults
 from chaos.campaign import Plan
 from chaos.load import Mix
@@ -67,8 +68,57 @@ def no_saga_lock() -> None:
 
 
 @causes("waiting", "never ended")
-def lost_tasks_stay_lost() -> None:
-    jobs.Job.recover = lambda self, lost: self.set(*lost, held_until=None)
+def lost_calls_stay_lost() -> None:
+    _forget_lost(lambda job: job.call_id is not None)
+
+
+@causes("lost", "task plain-enqueued")
+def enqueued_tasks_die_with_their_workers() -> None:
+    _forget_lost(lambda job: job.call_id is None)
+
+
+def _forget_lost(is_chosen: Callable[[TaskRow], bool]) -> None:
+    recover = jobs.Job.recover
+    jobs.Job.recover = lambda self, lost: (
+        self.set(*lost, held_until=None) if is_chosen(self.root) else recover(self, lost)
+    )
+
+
+@causes("lost", "task replaced-enqueued")
+def replacing_ends_a_task() -> None:
+    _end_at_requeue("chaos.errands.replaced")
+
+
+@causes("lost", "task retrying-enqueued")
+def retrying_ends_a_task() -> None:
+    _end_at_requeue("chaos.errands.retrying")
+
+
+def _end_at_requeue(task: str) -> None:
+    requeue = jobs.Job.requeue
+
+    def end_or_requeue(self, *arguments, **values):
+        requeue(self, *arguments, **values)
+        if self.root.type == task and self.root.call_id is None:
+            self.end("done")
+
+    jobs.Job.requeue = end_or_requeue
+
+
+@causes("lost", "task flaky-enqueued")
+def no_retry_policy() -> None:
+    try_again = jobs.Job._try_again
+    jobs.Job._try_again = lambda self, *given: bool(self.root.call_id) and try_again(self, *given)
+
+
+@causes("after cancel", "after its cancel")
+def cancels_do_not_reach_tasks() -> None:
+    cancel = Tasks.cancel
+
+    def spare_errands(self, ids):
+        cancel(self, [job.id for job in self.get(ids) if not job.type.startswith("chaos.errands")])
+
+    Tasks.cancel = spare_errands
 
 
 @causes("over limit", "live leases")
@@ -135,11 +185,11 @@ def plant(*names: str) -> None:
 
 
 def plan(names: list[str], seed: int = 1) -> Plan:
-    """A short run. It wipes no broker, which would excuse lost tasks."""
+    """A short run, with only the faults that the bugs need."""
     return Plan(
         Mix(seed, 90, group_size=10, rate=60, longest_term=0.5, hot_share=0.5, longest_backlog=30),
-        faults=1,
-        kinds=(faults.kill_child_in_task,),
+        faults=2,
+        kinds=(faults.kill_child_in_task, faults.kill_child_in_enqueued_task),
         patience=2,
         bugs=tuple(names),
         seeks=tuple(BUGS[name][1:] for name in names),

@@ -26,13 +26,13 @@ from celery_sagas import (
 )
 from celery_sagas.store.tables import tasks
 from chaos import app as bank
+from chaos import errands
 from chaos.app import Counting, Due, Item
 from chaos.checker import PLACES, PLACES_PER_SHARE
 from chaos.ledger import Entry, until_done
 from chaos.rig import Rig
 
 SETTINGS = {
-    "sagas_leased_queues": "*",
     "sagas_call_lease": 2,
     "sagas_limits": {"stock": {"concurrency": PLACES, "concurrency_per_share": PLACES_PER_SHARE}},
 }
@@ -258,4 +258,5 @@ def build(rig: Rig) -> Sagas:
         sagas.register(saga)
     sagas.workflow(key="saga", receives=[Approved])(checkout)
     sagas.handler(aborted)
+    errands.register(sagas)
     return sagas

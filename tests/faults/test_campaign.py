@@ -19,7 +19,8 @@ def faults_for(database, broker):
         )
     if isinstance(database, MariaDB):
         on_database = [fault for fault in faults.ALL if "database" in fault.__name__]
-        return (faults.kill_child_in_task, faults.freeze_worker_in_transaction, *on_database)
+        in_tasks = faults.kill_child_in_task, faults.kill_child_in_later_runs
+        return (*in_tasks, faults.freeze_worker_in_transaction, *on_database)
     return faults.ALL
 
 
@@ -35,7 +36,7 @@ def test_every_guarantee_holds_through_each_kind_of_fault(database, broker, tmp_
 
     assert verdict.is_clean, {kind: found[:5] for kind, found in verdict.findings.items() if found}
     assert min(verdict.messages, verdict.timeouts) >= 160
-    assert verdict.orders >= 8 and verdict.workflows >= 4
+    assert verdict.orders >= 8 and verdict.workflows >= 4 and verdict.cancels >= 2
     ledger = Ledger(database.url())
     items = {entry.item.rpartition("-")[0] for entry in ledger.read()}
     ledger.engine.dispose()

@@ -40,6 +40,16 @@ SOUND |= {
     "sent scan": Entry("sent", "scan", "B"),
     "scan": Entry("looks-up", "scan", "B"),
 }
+# One call succeeds, and another is cancelled while its first run is under way.
+SOUND |= {
+    "call": Entry("called", "errand"),
+    "errand ran": Entry("ran", "errand", note="id-3"),
+    "answer": Entry("answered", "errand", note="errand"),
+    "call poll": Entry("called", "poll"),
+    "poll started": Entry("started", "poll", due=4, at=6),
+    "stop": Entry("stopped", "poll", at=5),
+    "poll answer": Entry("answered", "poll", note="aborted"),
+}
 
 
 def changed(name, **fields):
@@ -58,7 +68,8 @@ def found(changes):
         pytest.param({"again": SOUND["ran"]}, id="a task runs twice under one id"),
         pytest.param({"again": SOUND["did"]._replace(at=3)}, id="a stray copy follows the undo"),
         pytest.param(
-            {"ran": None, "wipe": Entry("unsafe", "broker", at=31)}, id="the broker loses a task"
+            {"poll started": None} | changed("poll answer", note="unstarted"),
+            id="a cancelled task never starts",
         ),
         pytest.param(
             {"fired": None, "cancel": Entry("cancelled", "issue")} | changed("pay", step=3),
@@ -75,7 +86,15 @@ def test_a_sound_ledger_is_clean(changes):
     [
         ("lost", {"pay": None}),
         ("lost", {"fired": None} | changed("pay", step=3)),
-        ("lost", {"ran": None, "wipe": Entry("unsafe", "broker", at=29)}),
+        ("lost", {"ran": None}),
+        ("lost", {"errand ran": None}),
+        ("after cancel", changed("poll started", due=5.001)),
+        ("after cancel", changed("poll answer", note="unstarted")),
+        ("waiting", {"answer": None}),
+        ("waiting", {"poll answer": None}),
+        ("doubled", {"again": SOUND["answer"]}),
+        ("wrong result", changed("answer", note="ValueError: flaky")),
+        ("uncommitted", {"call poll": None}),
         ("doubled", {"again": SOUND["pay"]._replace(step=5)}),
         ("doubled", {"again": SOUND["fired"]._replace(step=5)}),
         ("doubled", {"again": SOUND["ran"]._replace(note="id-2")}),
@@ -132,7 +151,7 @@ def test_the_figures_are_a_markdown_table_with_totals():
     }
 
     assert [*table(verdicts, faults=600)][2:] == [
-        "| PostgreSQL, Redis | 3 | 1 | 3 | 1 | 1 | 600 | 0 |",
-        "| MariaDB, Redis | 3 | 1 | 3 | 1 | 1 | 600 | 1 |",
-        "| Total | 6 | 2 | 6 | 2 | 2 | 1,200 | 1 |",
+        "| PostgreSQL, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 600 | 0 |",
+        "| MariaDB, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 600 | 1 |",
+        "| Total | 6 | 2 | 8 | 2 | 2 | 2 | 1,200 | 1 |",
     ]
