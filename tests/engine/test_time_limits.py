@@ -128,6 +128,18 @@ def test_a_session_whose_number_may_have_been_given_out_again_is_left_alone(endp
 
 
 @pytest.mark.parametrize("url", ["mysql"], indirect=True)
+def test_a_number_that_the_stuck_connection_was_not_greeted_with_is_left_alone(endpoint):
+    """A proxy's first number may equal the server's by chance, and its next transaction's not."""
+    e = endpoint()
+    e.runtime.clock = None
+    with e.engine.connect() as bystander, e.runtime.transaction() as stuck:
+        number = bystander.scalar(sa.select(SESSION_ID))
+        with e.runtime.transaction() as store:
+            assert not store.sql.sever(stuck.sql, number, store.now())
+        assert bystander.scalar(sa.select(SESSION_ID)) == number
+
+
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
 def test_behind_a_proxy_the_connection_is_broken_and_no_session_is_named(
     endpoint, ledger, monkeypatch
 ):

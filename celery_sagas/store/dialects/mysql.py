@@ -52,8 +52,8 @@ class _Session(NamedTuple):
     lock_wait: int
     idle: int
     syntax: Syntax
-    # Whether the server's number for it is the one that the driver was greeted with.
-    is_direct: bool
+    # The server's number for it. None if the driver was greeted with another, as by a proxy.
+    number: int | None
     server: list[object]
     # Made in advance, since mysqlclient does not show its socket while a statement is running.
     hang_up: Callable[[], None]
@@ -172,7 +172,7 @@ class MySql(Sql):
         # The number may be someone else's: to a proxy, which numbers its own sessions and acts on
         # KILL itself; on another server, after a failover; or after a restart.
         ours, theirs = self._session, cast(MySql, other)._session
-        if not (ours.is_direct and theirs.is_direct and ours.server == theirs.server):
+        if not (ours.number and theirs.number == session and ours.server == theirs.server):
             return False
         uptime = self.connection.exec_driver_sql("SHOW GLOBAL STATUS LIKE 'Uptime'").one()[1]
         if self.now() - timedelta(seconds=int(uptime) + 1) > since:
@@ -237,7 +237,12 @@ class MySql(Sql):
             syntax = mysql_syntax(backslashes="NO_BACKSLASH_ESCAPES" not in mode)
             is_direct = hasattr(driver, "thread_id") and driver.thread_id() == number
             driver.celery_sagas_session = _Session(
-                lock_wait, idle, syntax, is_direct, server, liveness.breaker(driver)
+                lock_wait,
+                idle,
+                syntax,
+                number if is_direct else None,
+                server,
+                liveness.breaker(driver),
             )
         return cast(_Session, driver.celery_sagas_session)
 
