@@ -75,9 +75,10 @@ class MariaDB(Database):
 class PgBouncer(Database):
     """Transaction mode, with so few server connections that clients keep swapping them."""
 
-    def __init__(self, behind: PostgreSQL) -> None:
+    def __init__(self, behind: PostgreSQL, user: str = "chaos") -> None:
+        """Every client reaches the server as `user`."""
         super().__init__()
-        self._behind = behind
+        self._behind, self._user = behind, user
 
     def url(self, port: int | None = None) -> str:
         return self._behind.url(port or self.port)
@@ -85,7 +86,7 @@ class PgBouncer(Database):
     def _command(self) -> list[str]:
         config = self.folder / "pgbouncer.ini"
         config.write_text(
-            f"[databases]\n* = host={HOST} port={self._behind.port} user=chaos\n"
+            f"[databases]\n* = host={HOST} port={self._behind.port} user={self._user}\n"
             f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = any\npool_mode = transaction\n"
             "default_pool_size = 4\nserver_round_robin = 1\n"

@@ -66,8 +66,10 @@ DATABASES = {
     ),
     "postgresql-django": postgresql("psycopg", [DJANGO]),
     "postgresql-django-pool": postgresql("psycopg", ["tests/contrib/test_django_pool.py"], "pool"),
+    "postgresql-pgbouncer": Stack(["tests/stacks/pgbouncer_cases.py"]),
     "postgresql-failover": Stack([FAILOVER, "-k", "postgresql"], {"redis": Redis}),
     "mysql-8.4-failover": Stack([FAILOVER, "-k", "mysql"], {"redis": Redis}),
+    "mysql-8.4-group": Stack(["tests/stacks/group_replication_cases.py"]),
     "mysql-8.0-pymysql-1.1": mysql(MYSQL_8_0, "pymysql", [*SERVER, ASYNC], ("pymysql==1.1.*",)),
     "mysql-8.4-mysqlclient": mysql(
         MYSQL_8_4,
