@@ -30,6 +30,7 @@ _RACES = (
     *("over limit", "out of order", "after cancel"),
 )
 _LONGEST_SEARCH = 60
+_UNKNOWN_OUTCOME = 'had its effect (if_unknown="park")'
 
 
 @dataclass(frozen=True)
@@ -138,13 +139,16 @@ def _seek(plan: Plan, ledger: Ledger) -> None:
 
 def _wait_for_work(site: Site, workers: int) -> None:
     """Nobody steps in: the deployment must get back to work by itself."""
+
+    def are_working() -> bool:
+        for worker in site.workers:
+            if worker.exit_code is not None:
+                raise RuntimeError(f"A worker exited by itself:\n{worker.log.read_text()[-3000:]}")
+        return len(site.ledger.workers_since(position)) >= workers
+
     position = site.ledger.position()
-    wait_until(
-        lambda: len(site.ledger.workers_since(position)) >= workers,
-        f"{workers} of the workers to handle something",
-        interval=0.2,
-        timeout=120,
-    )
+    what = f"{workers} of the workers to handle something"
+    wait_until(are_working, what, interval=0.2, timeout=120)
 
 
 def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
@@ -155,9 +159,16 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
         if position != (position := ledger.position()):
             last_effect = time.monotonic()
             continue
-        verdict = check(ledger.read())
         doomed = ledger.read("doomed")
-        parked = [(each.body, each.error) for each in sagas.failed.list(limit=len(doomed) + 100)]
+        failed = sagas.failed.list(limit=len(doomed) + 100)
+        if undos := [each for each in failed if _UNKNOWN_OUTCOME in each.error]:
+            # By default an operator decides whether to undo a task that died as it was cancelled.
+            for each in undos:
+                sagas.failed.retry(each.id)
+            last_effect = time.monotonic()
+            continue
+        verdict = check(ledger.read())
+        parked = [(each.body, each.error) for each in failed]
         verdict.findings["parked"] = [*wrongly_parked(doomed, parked)]
         missing = any(verdict.findings[kind] for kind in UNFINISHED)
         found = all(verdict.shows(*each) for each in plan.seeks)

@@ -11,8 +11,8 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish
 from celery_sagas.core.rows import SagaRow, TaskRow
 from celery_sagas.features import jobs, limits, order
-from celery_sagas.features.calls import SagaCalls
-from celery_sagas.programs import kept
+from celery_sagas.features.undos import SagaUndos
+from celery_sagas.programs import copies, kept
 from celery_sagas.programs.machine import Machine
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
@@ -129,14 +129,14 @@ def no_limit() -> None:
 
 @causes("not undone", "reserve")
 def no_undo() -> None:
-    undo_next = SagaCalls.undo_next
+    undo_next = SagaUndos.undo_next
 
     def forget_successes(self):
         for call in self.having("succeeded"):
             self.delete(call)
         return undo_next(self)
 
-    SagaCalls.undo_next = forget_successes
+    SagaUndos.undo_next = forget_successes
 
 
 @causes("out of order", "line-")
@@ -165,10 +165,10 @@ def timeouts_ignore_lookups() -> None:
 def steps_run_twice() -> None:
     step = Machine._step
 
-    def step_twice(self, wait):
+    def step_twice(self, strand, wait):
         if self._world and wait.label == "draw_ticket":
-            self._world.step(wait)
-        return step(self, wait)
+            self._world.step(wait, copies.isolated(wait, strand.frames()))
+        return step(self, strand, wait)
 
     Machine._step = step_twice
 

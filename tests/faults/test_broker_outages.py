@@ -44,28 +44,34 @@ def note_when_publishing_ends():
 
 
 @on_each_broker
-def test_a_task_that_the_broker_takes_but_never_confirms_is_sent_again_under_its_id(new_lab):
+def test_a_task_that_the_broker_takes_but_never_confirms_is_sent_again_and_runs_once(new_lab):
+    def queued():
+        with lab.sagas.app.connection_for_write() as connection:
+            return connection.default_channel.queue_declare(tasks, passive=True).message_count
+
     # The dispatcher is kept out, so that the one connection that is open does the publishing.
     lab = new_lab(sagas_poll_interval=3600)
     tasks = f"{lab.endpoint}.tasks"
-    lab.worker(f"--queues={tasks}", broker_url=lab.broker.url())
     patch = f"{__name__}:note_when_publishing_ends"
     lab.worker("--concurrency=1", f"--exclude-queues={tasks}", patch=patch)
     lab.send(Act(item="connect", saga="A", does="send_mail"))
-    lab.settle()
-    assert lab.traps.springs("published")
+    lab.wait_until(lambda: lab.traps.springs("published"))
     lab.send(Act(item="unconfirmed", saga="A", does="wait_then_send_mail"))
     lab.wait_until(lambda: lab.traps.is_set("blocked"))
 
     with lab.broker_link.stalled(replies_only=True):
         lab.traps.set("release")
-        lab.wait_until(lambda: len(lab.items("ran")) == 2, "the broker to take the task")
+        lab.wait_until(lambda: queued() == 2, "the broker to take the task")
         lab.wait_until(lambda: lab.traps.is_set("published"), "the publisher to give up")
         assert lab.count_unsent() == 1
 
-    lab.worker(settings=lab.rig.settings | {"sagas_poll_interval": 0.25})
-    lab.wait_until(lambda: len(lab.items("ran")) >= 3, "the task to be sent again")
-    assert lab.settle().tasks == 2
+    polling = lab.rig.settings | {"sagas_poll_interval": 0.25}
+    lab.worker(f"--exclude-queues={tasks}", settings=polling)
+    lab.wait_until(lambda: queued() >= 3, "the task to be sent again")
+    lab.send(Act(item="last", saga="A", does="send_mail"))
+    lab.worker("--concurrency=1", f"--queues={tasks}")
+    lab.wait_for("handled", "last")
+    assert lab.settle().tasks == len(lab.items("ran")) == 3
 
 
 def test_a_timeout_commits_once_past_redis_visibility_timeout_and_two_restarts(new_lab):
