@@ -223,8 +223,8 @@ class Keeper:
 
     def _depth(self, queue: str) -> int | None:
         with (
-            suppress(BrokerUnavailable),
             reporting(self._runtime, f"The queue {queue} cannot be measured."),
+            suppress(BrokerUnavailable),
         ):
             return self._link.count(queue)
         return None
