@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -86,6 +87,31 @@ def load(cls: type[_M], body: bytes) -> _M:
         return cls.model_validate(parse(cls.__name__, body), by_name=True, strict=False)
     except ValidationError as error:
         raise InvalidArgument(f"{cls.__name__} is not valid: {problems(error)}.") from None
+
+
+def load_partly(cls: type[_M], body: bytes) -> _M:
+    """Load what can be loaded of a body that may be invalid. Other fields stay as in the JSON."""
+    with suppress(Exception):
+        return load(cls, body)
+    with suppress(InvalidArgument):
+        if isinstance(data := parse(cls.__name__, body), dict):
+            return _partly(cls, data)
+    return _partly(cls, {})
+
+
+def _partly(cls: type[_M], data: dict[str, Any]) -> _M:
+    # These two are the names of ``model_construct``'s own parameters.
+    model = cls.model_construct(
+        **{k: v for k, v in data.items() if k not in ("cls", "_fields_set")}
+    )
+    for name in model.model_fields_set & cls.model_fields.keys():
+        value, kind = getattr(model, name), cls.model_fields[name].annotation
+        try:
+            cls.__pydantic_validator__.validate_assignment(model, name, value, strict=False)
+        except Exception:
+            if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, BaseModel):
+                vars(model)[name] = _partly(kind, value)
+    return model
 
 
 def parse(what: str, body: bytes) -> Any:

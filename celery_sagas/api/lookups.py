@@ -17,16 +17,16 @@ from celery_sagas.api.saga import Saga
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 # It sorts after the names of sagas, so that a value is locked after them, wherever it is locked.
-_MARK = "~"
+LOCK_MARK = "~"
 
 
 def lock_name(saga_name: str, field: str) -> str:
     """The saga type under which a value is locked and waited for, as if it were a key."""
-    return f"{_MARK}{saga_name}.{field}"
+    return f"{LOCK_MARK}{saga_name}.{field}"
 
 
 def saga_name_in(name: str) -> str:
-    return name[1:].rpartition(".")[0] if name.startswith(_MARK) else name
+    return name[1:].rpartition(".")[0] if name.startswith(LOCK_MARK) else name
 
 
 def check_declared(cls: type[Saga]) -> None:

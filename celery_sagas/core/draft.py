@@ -243,7 +243,8 @@ class Draft:
         self._set(self.indexed, index.address, index.values)
 
     def _abort(self, abort: fx.Abort) -> None:
-        given = {name: value for name, value in (("then", abort.then), ("why", abort.why)) if value}
+        why = abort.whole_reason or abort.why
+        given = {name: value for name, value in (("then", abort.then), ("why", why)) if value}
         meta = self.sagas[abort.address].meta | given
         self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 

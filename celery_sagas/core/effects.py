@@ -137,6 +137,8 @@ class Index(Effect):
     address: Address
     values: Values
     marks: dict[str, int]
+    # Whether it gives up its values because it is ending.
+    is_end: bool = False
 
 
 @dataclass(slots=True)
@@ -191,7 +193,9 @@ class AskToEnd(Effect):
     ending: Ending
     # The result, or the message that an abort publishes, in its stored form.
     given: dict[str, Any] | None
+    # An abort's reason as the journal keeps it, and as the code gave it.
     why: str | None = None
+    whole_reason: str | None = None
 
 
 @dataclass(slots=True)
@@ -199,7 +203,9 @@ class Abort(Effect):
     address: Address
     # The message to publish when its undos are done.
     then: dict[str, Any] | None
+    # The reason as the journal keeps it, and as the saga's parent is told it.
     why: str | None = None
+    whole_reason: str | None = None
 
 
 @dataclass(slots=True)

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from celery_sagas.api.errors import UnknownType, Unrecoverable
 from celery_sagas.api.settings import Settings
-from celery_sagas.core import asks, journal, reports
+from celery_sagas.core import asks, journal, reasons, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
-from celery_sagas.core.route import Routed
+from celery_sagas.core.route import Looked, Received, Routed, intended
 from celery_sagas.core.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 
 logger = logging.getLogger("celery_sagas")
@@ -22,6 +22,8 @@ _LONGEST_ERROR, _LONGEST_REASON = 32_768, 4096
 # Far more than a run of real outages or collisions would bring one message.
 MOST_DISCONNECTS, MOST_CONFLICTS = 10, 100
 MOST_DEATHS = 3
+# Why an erased saga is not given a message that was left for its other receivers.
+ERASED = "It was erased."
 
 
 class Trouble(Enum):
@@ -86,13 +88,22 @@ def _ends_round(settings: Settings, row: StoredMessage, error: Exception) -> boo
 
 
 def give_up_unrouted(draft: Draft, row: StoredMessage, text: str, error: Exception) -> None:
-    """For a row whose sagas this process could not tell."""
+    """Give up a row that could not be routed. It is listed under the sagas that it names."""
     if "parent" in row.meta:
         # It can start no saga, so it is the call that has failed.
         fail_parent(draft, row, text.partition("\n")[0])
         draft.add(Finish(row))
     else:
-        park(draft, row, text, error)
+        # After any other error, such as running out of time, users' code is not run again.
+        is_invalid = isinstance(error, Unrecoverable)
+        park(draft, row, text, error, _sagas_named(draft, row) if is_invalid else None)
+
+
+def _sagas_named(draft: Draft, row: StoredMessage) -> list[Address]:
+    inputs = intended(draft.setup.registry, row)
+    holders = draft.reader.holders([each for each in inputs if isinstance(each, Looked)])
+    keyed = [each.addresses[0] for each in inputs if isinstance(each, Received)]
+    return [*keyed, *sorted(address for found in holders.values() for address in found)]
 
 
 def charge(
@@ -123,27 +134,35 @@ def without_rejecter(routed: Routed, error: Exception) -> StoredMessage | None:
     row = routed.row
     if routed.rejecter is None or "ask" in row.meta or "parent" in row.meta:
         return None
-    rejections = row.meta.get("rejections", {}) | {routed.rejecter: reason_for(error)}
+    rejections = row.meta.get("rejections", {}) | {routed.rejecter: reason_without_quotes(error)}
     return but(row, meta=row.meta | {"rejections": rejections})
 
 
 def reject(draft: Draft, routed: Routed, error: Exception) -> None:
     row, reason = routed.row, reason_for(error)
-    note_rejection(draft, row, routed.addresses, reason)
+    note_rejection(draft, row, routed.addresses, reason_without_quotes(error), reason)
     if ask := row.meta.get("ask"):
         asks.reject(draft, ask, type(error), reason)
     fail_parent(draft, row, f"{row.type} was rejected: {reason}")
     draft.add(Finish(row))
 
 
-def note_rejection(draft: Draft, row: MessageRow, sagas: Sequence[Address], reason: str) -> None:
+def note_rejection(
+    draft: Draft, row: MessageRow, sagas: Sequence[Address], reason: str, whole_reason: str = ""
+) -> None:
+    """Tell the sagas' journals. Only a full one keeps the body and the whole reason."""
     for address in primary(draft, sagas) or [Address("", row.type)]:
-        cause = Cause(row.type, row.message_id, None, reason)
-        journal.note(draft, address, "rejected", cause, body=row.body)
+        is_full = journal.is_full(draft, address.saga_type)
+        cause = Cause(row.type, row.message_id, None, (is_full and whole_reason) or reason)
+        journal.note(draft, address, "rejected", cause, body=None if reason == ERASED else row.body)
 
 
 def reason_for(rejection: Exception) -> str:
     return str(rejection)[:_LONGEST_REASON]
+
+
+def reason_without_quotes(rejection: Exception) -> str:
+    return reasons.without_quotes(reason_for(rejection), reasons.causes(rejection))
 
 
 def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: int) -> None:

@@ -161,6 +161,24 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
     return routed
 
 
+def intended(registry: Registry, row: StoredMessage) -> list[Received | Looked | Heard | None]:
+    """Find whom a message is for, from the fields that can be read, even if it is not valid.
+
+    The receivers are in ``route``'s order. None stands for a saga for which it has no usable key.
+    """
+    cls = registry.message_class(row.type) if row.kind in ("message", "event") else None
+    if cls is None:
+        return []
+    message, receivers = codec.load_partly(cls, row.body), registry.receivers(cls)
+    found: list[Received | Looked | Heard | None] = []
+    for saga, handler in receivers.sagas:
+        try:
+            found.append(_for_saga(row, message, saga, handler))
+        except Unrecoverable:
+            found.append(None)
+    return [*found, *(Heard(message, function) for function in receivers.plain)]
+
+
 def _for_saga(
     row: StoredMessage, message: Message, saga: SagaDefinition, handler: Handler
 ) -> Received | Looked:

@@ -60,7 +60,13 @@ class SagaEnding:
             self._tell_parent(reports.given_result(parent, **given))
         self._finish("completed", report=had_timeouts)
 
-    def abort(self, then: dict[str, Any] | None = None, *, from_outside: bool = False) -> None:
+    def abort(
+        self,
+        then: dict[str, Any] | None = None,
+        whole_reason: str | None = None,
+        *,
+        from_outside: bool = False,
+    ) -> None:
         """When a workflow's own clean-up asks for it, that clean-up has ended."""
         before = self._saga
         if before.status == "aborting":
@@ -68,7 +74,7 @@ class SagaEnding:
             self.continue_abort()
             return
         had_timeouts = self._wind_up()
-        self._draft.add(Abort(self._address, then, self._cause.reason))
+        self._draft.add(Abort(self._address, then, self._cause.reason, whole_reason))
         self._record("aborted", had_timeouts)
         if before.is_stopped:
             self._draft.add(Open(self._address))

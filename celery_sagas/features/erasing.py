@@ -1,15 +1,18 @@
 """Removing all that is stored for a saga's key, apart from the key itself."""
 
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.core import recovery
+from celery_sagas.api.lookups import saga_name_in
+from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import DeleteCall, EndJob, Finish
-from celery_sagas.core.route import Looked, route
-from celery_sagas.core.rows import Address, JournalRow, StoredMessage
+from celery_sagas.core.effects import Amend, DeleteCall, EndJob, Finish, Index
+from celery_sagas.core.route import Received, intended, receiver_name
+from celery_sagas.core.rows import Address, JournalRow, MessageRow, StoredMessage
+from celery_sagas.core.shares import without
 from celery_sagas.features import naming
+from celery_sagas.features.mailbox import as_share
 from celery_sagas.store.bulk import BulkRows
 from celery_sagas.store.search.instances import InstanceSearch
 from celery_sagas.store.store import Store
@@ -17,68 +20,125 @@ from celery_sagas.store.store import Store
 _PAGE = 5000
 
 
-def erase(draft: Draft, store: Store, address: Address) -> int:
-    """It covers earlier instances under the key too. The saga is locked, and is ending or ended.
+def erase(draft: Draft, store: Store, address: Address) -> list[dict[str, Any]]:
+    """Remove what every instance of a locked key has stored. The caller then ends a live one.
 
-    Returns how many messages were left, because another receiver has yet to handle them.
+    Returns what is left, as a journal's effects: messages for other receivers, and children.
     """
-    names, search = draft.setup.registry.saga_names(address.saga_type), InstanceSearch(store.sql)
-    entries = _entries(store, names, address.key)
-    saga_ids = {draft.sagas[address].id, *(each.saga_id for each in entries if each.saga_id)}
-    inputs = {each.message_id for each in entries if each.message_id}
-    outputs = {e["id"] for each in entries for e in each.details.get("effects", ()) if "id" in e}
-    draft.extend(map(DeleteCall, search.calls(saga_ids)))
-    draft.extend(EndJob(row.id) for row in search.tasks(names, address.key))
-    left = 0
-    values = [text for _, held in store.lookups.values_of([address]) for _, text in held]
-    for row in search.messages(address.key, values, outputs, saga_ids):
-        sender = (row.meta.get("reply_to") or {}).get("saga_id")
-        receivers = _receivers(draft, store, row)
-        ours = [each for each in receivers if each and each.key == address.key and each[0] in names]
-        cause = row.meta.get("caused_by") or {}
-        is_from_it = (
-            sender in saga_ids
-            or (cause.get("saga_type") in names and cause["key"] == address.key)
-            or (row.message_id in outputs and row.kind == "outgoing")
+    return _Erasure(draft, store, address).run()
+
+
+class _Erasure:
+    def __init__(self, draft: Draft, store: Store, address: Address) -> None:
+        self._draft, self._store, self._address = draft, store, address
+        self._registry = draft.setup.registry
+        self._key, self._names = address.key, self._registry.saga_names(address.saga_type)
+        self._addresses = {Address(name, address.key) for name in self._names}
+
+    def run(self) -> list[dict[str, Any]]:
+        draft, store, address = self._draft, self._store, self._address
+        search, entries = InstanceSearch(store.sql), self._journal()
+        draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
+        draft.extend(EndJob(row.id) for row in search.tasks(self._names, self._key))
+        store.answers.erase({each.message_id for each in entries if each.message_id})
+        shared = self._erase_messages(search.messages(self._key))
+        for letter in store.mail.erase(self._names, self._key):
+            self._tell_senders(as_share(letter))
+        draft.add(Amend(address, {"meta": without(draft.sagas[address].meta, "mail")}))
+        # Its values go before it ends, so that not even their hashes are kept.
+        draft.add(Index(address, frozenset(), {}))
+        store.lookups.forget(self._addresses)
+        store.journal.erase(self._names, self._key)
+        BulkRows(store.sql).forget_key(self._is_typed_key)
+        left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
+        return left + _children(entries)
+
+    def _erase_messages(self, rows: list[StoredMessage]) -> int:
+        """Remove those that are from the saga, or only for it. Returns how many others need."""
+        receivers = {row.seq: self._receivers(row) for row in rows}
+        places = {place for found in receivers.values() for place in found.values() if place}
+        ours, theirs = self._holders(places)
+        shared = 0
+        for row in rows:
+            named, was_for_it = receivers[row.seq], not self._addresses.isdisjoint(row.sagas)
+            # A failed message was for the saga, even if that has since given up the value.
+            own = ours | set(filter(self._lookup, named.values())) if was_for_it else ours
+            erased = {name: recovery.ERASED for name, at in named.items() if at in own - theirs}
+            skipped = row.meta.get("rejections", {}) | erased
+            if self._is_sender_of(row):
+                self._draft.add(Finish(row))
+            elif not was_for_it and own.isdisjoint(named.values()):
+                continue
+            elif named.keys() <= skipped.keys():
+                self._draft.add(Finish(row))
+                self._tell_senders(row)
+            else:
+                shared += 1
+                if not row.address:
+                    self._store.messages.update([row.seq], meta=row.meta | {"rejections": skipped})
+        return shared
+
+    def _receivers(self, row: StoredMessage) -> dict[str, Address | None]:
+        """Return each receiver's saga or lookup value. A plain handler has none."""
+        if row.address:
+            return {"": row.address}
+        found: dict[str, Address | None] = {}
+        for place, each in enumerate(intended(self._registry, row)):
+            if isinstance(each, Received):
+                found[receiver_name(place, each)] = each.addresses[0]
+            elif each is not None:
+                found[receiver_name(place, each)] = getattr(each, "address", None)
+        return found
+
+    def _holders(self, places: set[Address]) -> tuple[set[Address], set[Address]]:
+        """Return the places that lead to this saga, live or ended, and those of other sagas."""
+        values = {place: value for place in places if (value := self._lookup(place))}
+        index, wanted = self._store.lookups, set(values.values())
+        ours = index.held_at_end(self._names, self._key, wanted)
+        theirs: set[tuple[str, str]] = set()
+        entries = ((name, *each) for name in self._names for each in wanted)
+        for field, value, _, key in index.holders(entries):
+            (ours if key == self._key else theirs).add((field, value))
+        return (
+            self._addresses | {place for place, value in values.items() if value in ours},
+            {place for place, value in values.items() if value in theirs},
         )
-        if is_from_it or (ours and len(ours) == len(receivers)):
-            draft.add(Finish(row))
-            if not is_from_it:
-                recovery.fail_parent(draft, row, f"{row.type} was erased.")
-        else:
-            left += bool(ours)
-    store.answers.erase(inputs)
-    store.journal.erase(names, address.key)
-    BulkRows(store.sql).forget_key(partial(_stands_for, draft, address))
-    return left
+
+    def _lookup(self, place: Address | None) -> tuple[str, str] | None:
+        """Return the field and the value, if the place is a value of one of the saga's lookups."""
+        if place and place.saga_type != (name := saga_name_in(place.saga_type)):
+            return (place.saga_type.rpartition(".")[2], place.key) if name in self._names else None
+        return None
+
+    def _is_sender_of(self, row: StoredMessage) -> bool:
+        here = self._draft.setup.settings.endpoint
+        sender = row.meta.get("reply_to") or row.meta.get("caused_by") or {}
+        is_here = sender.get("endpoint", here) == here
+        return is_here and (sender.get("saga_type"), sender.get("key")) in self._addresses
+
+    def _tell_senders(self, row: MessageRow) -> None:
+        """Tell a parent or an asker who waits for the message that it will not be handled."""
+        recovery.fail_parent(self._draft, row, f"{row.type} was erased.")
+        asks.fail(self._draft, row.meta.get("ask"), "was erased.")
+
+    def _is_typed_key(self, typed: str) -> bool:
+        """Whether an operator who typed that as a key would have found the saga."""
+        for key in (typed, typed.strip(), tuple(part.strip() for part in typed.split(","))):
+            with suppress(InvalidArgument):
+                if self._key in naming.key_texts(self._registry, self._address.saga_type, key):
+                    return True
+        return False
+
+    def _journal(self) -> list[JournalRow]:
+        found: list[tuple[int, JournalRow]] = []
+        read = self._store.journal.page
+        while page := read(self._names, self._key, found[-1][0] if found else 0, _PAGE):
+            found += page
+        return [row for _, row in found]
 
 
-def _stands_for(draft: Draft, address: Address, typed: str) -> bool:
-    """Whether an operator who typed that as a key would have found the saga."""
-    for key in (typed, typed.strip(), tuple(part.strip() for part in typed.split(","))):
-        with suppress(InvalidArgument):
-            if address.key in naming.key_texts(draft.setup.registry, address.saga_type, key):
-                return True
-    return False
-
-
-def _entries(store: Store, names: tuple[str, ...], key: str) -> list[JournalRow]:
-    found: list[tuple[int, JournalRow]] = []
-    while page := store.journal.page(names, key, found[-1][0] if found else 0, _PAGE):
-        found += page
-    return [row for _, row in found]
-
-
-def _receivers(draft: Draft, store: Store, row: StoredMessage) -> list[Address | None]:
-    """None stands for a plain handler, or for a saga that has yet to hold a lookup's value."""
-    if row.address is None:
-        with suppress(Exception):
-            found: list[Address | None] = []
-            for each in route(draft.setup.registry, row).inputs:
-                if isinstance(each, Looked):
-                    matched = {saga for saga in row.sagas if saga.saga_type in each.receiver.names}
-                    found += store.holders([each])[each.address] or matched or [None]
-                else:
-                    found.append(getattr(each, "addresses", [None])[0])
-            return found
-    return list(row.sagas)
+def _children(entries: list[JournalRow]) -> list[dict[str, Any]]:
+    """Return the journal's links to children, which would otherwise go with it."""
+    effects = (each for entry in entries for each in entry.details.get("effects", ()))
+    links = (each for each in effects if each["effect"] == "child")
+    return list({(each["endpoint"], each["type"], each["key"]): each for each in links}.values())

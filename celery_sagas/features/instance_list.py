@@ -15,15 +15,13 @@ from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, s
 from celery_sagas.api.instances import Instance, InstanceStatus, JournalEntry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core import journal, recovery
+from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Amend, Open, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, SagaRow
-from celery_sagas.core.shares import without
 from celery_sagas.features import callers, erasing, lookups, naming, starts
 from celery_sagas.features.endings import SagaEnding
-from celery_sagas.features.mailbox import as_share
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.instances import InstanceSearch
@@ -216,11 +214,9 @@ class InstanceList:
         def erase(change: _Change) -> None:
             draft, address = change.draft, change.address
             left = erasing.erase(draft, change.store, address)
-            _erase_mail(change)
             if change.before.status in ("live", "aborting"):
                 SagaEnding(draft, address, change.cause).terminate()
-            shared = [{"effect": "shared messages left", "count": left}] * bool(left)
-            journal.note(draft, address, "erased", change.cause, effects=shared)
+            journal.note(draft, address, "erased", change.cause, effects=left)
 
         return self._change(saga, key, actor, reason, session, erase, may_be_absent=True)
 
@@ -322,14 +318,6 @@ def status_of(row: SagaRow) -> InstanceStatus:
     return (
         "aborting" if row.status == "aborting" else cast(InstanceStatus, row.ending or "completed")
     )
-
-
-def _erase_mail(change: _Change) -> None:
-    draft, address = change.draft, change.address
-    names = draft.setup.registry.saga_names(address.saga_type)
-    for row in change.store.mail.erase(names, address.key):
-        recovery.fail_parent(draft, as_share(row), f"{row.type} was erased.")
-    draft.add(Amend(address, {"meta": without(draft.sagas[address].meta, "mail")}))
 
 
 def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:

@@ -31,7 +31,7 @@ def index(draft: Draft, address: Address, saga: Saga | None, *, force: bool = Fa
     stored = {k: v for k, v in draft.sagas[address].meta.items() if k.startswith("by:")}
     if force or marks != stored:
         values = frozenset((field, text) for field, texts in held.items() for text in texts)
-        draft.add(Index(address, values, marks))
+        draft.add(Index(address, values, marks, is_end=saga is None))
 
 
 def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:

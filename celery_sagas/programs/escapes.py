@@ -33,6 +33,10 @@ class Origins:
     def of(self, error: BaseException) -> Origin:
         return self._known[id(error)]
 
+    def errors(self) -> list[Exception]:
+        """Return every error that the code has met so far."""
+        return [origin.error for origin in self._known.values()]
+
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
     """The exception, and those that were being handled when it was raised."""

@@ -1,5 +1,6 @@
 """What ``ctx`` does to the saga whose handler is running."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from celery_sagas.api.calls import CallOptions
@@ -7,6 +8,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Ending, ReplyTo, Signature
+from celery_sagas.core import journal, reasons
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import AskToEnd, Record
 from celery_sagas.core.route import known
@@ -52,8 +54,13 @@ class RunningSaga:
     def cancel_call(self, call_id: str) -> bool:
         return self.calls.cancel(call_id)
 
-    def end(self, ending: Ending, given: Any, why: str | None = None) -> None:
-        """``given`` is a completion's result, or the message that an abort publishes."""
+    def end(
+        self, ending: Ending, given: Any, why: str = "", errors: Iterable[BaseException] = ()
+    ) -> None:
+        """Ask for the saga to end, for a reason that may quote some of the errors.
+
+        ``given`` is a completion's result, or the message that an abort publishes.
+        """
         asked, draft = self.ending(), self._attempt.draft
         if asked and asked.ending != ending:
             raise InvalidArgument("One handler called both ctx.complete and ctx.abort. Keep one.")
@@ -64,7 +71,9 @@ class RunningSaga:
         else:
             check_message(given)
             stored = endings.abort_message(self._attempt.sender(), draft, given)
-        draft.add(AskToEnd(ending, stored, why))
+        is_full = journal.is_full(draft, self.saga_type)
+        shown = why if is_full else reasons.without_quotes(why, errors)
+        draft.add(AskToEnd(ending, stored, shown or None, why or None))
 
     def ending(self) -> AskToEnd | None:
         """What the handler last asked for, outside any savepoint that it rolled back."""
@@ -77,7 +86,10 @@ class RunningSaga:
         cause = self._attempt.cause
         cause = cause._replace(reason=asked.why) if asked.why else cause
         ending = endings.SagaEnding(self._attempt.draft, self._address, cause, self._start)
-        (ending.complete if asked.ending == "complete" else ending.abort)(asked.given)
+        if asked.ending == "complete":
+            ending.complete(asked.given)
+        else:
+            ending.abort(asked.given, asked.whole_reason)
 
     def _record(self, event: Event) -> Record:
         cause, now = self._attempt.cause, self._attempt.now

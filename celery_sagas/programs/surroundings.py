@@ -74,8 +74,10 @@ class Surroundings:
 
     def refuse(self, taken: Taken, error: Rejected) -> None:
         name, body, back, *place = taken.letter
+        is_full = journal.is_full(self.draft, self.address.saga_type)
         reason = recovery.reason_for(error)
-        cause = Cause(name, place[1] if place else None, reason=reason)
+        shown = reason if is_full else recovery.reason_without_quotes(error)
+        cause = Cause(name, place[1] if place else None, reason=shown)
         journal.note(self.draft, self.address, "rejected", cause, body=kept.body(body))
         self.askers.reject(back.get("ask"), type(error), reason)
 
@@ -174,6 +176,8 @@ class Surroundings:
         elif to is None:
             raise InvalidArgument(f"flow.{method} was given a to= that this run has not received.")
         elif method == "reject":
+            # It was not raised, so nothing else says which error the code is handling.
+            arguments[0].__context__ = arguments[0].__context__ or sys.exc_info()[1]
             self.refuse(to, arguments[0])
         else:
             self._reply(arguments[0], to)

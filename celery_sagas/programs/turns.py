@@ -12,7 +12,7 @@ from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Rejected, U
 from celery_sagas.api.flow import Abort, Cancelled, Restart
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
-from celery_sagas.core import recovery, reports
+from celery_sagas.core import reasons, recovery, reports
 from celery_sagas.core.effects import Remember
 from celery_sagas.core.rows import MessageRow
 from celery_sagas.features import failures
@@ -221,7 +221,8 @@ class Turns:
         self._is_over = True
         try:
             if isinstance(raised, Abort):
-                saga.end("abort", raised.then, str(raised)[:4096] or None)
+                met = (e for e in machine.origins.errors() if not isinstance(e, Abort))
+                saga.end("abort", raised.then, str(raised)[:4096], (*reasons.causes(raised), *met))
             elif isinstance(raised, Cancelled) or self._is_cleaning_up:
                 saga.end("abort", None)
             else:

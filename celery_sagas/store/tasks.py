@@ -61,6 +61,7 @@ _END = _UPDATE.values(
     meta={},
     share="",
     **dict.fromkeys(("key", "limit_name", "available_at", "arguments", "replacement", "error")),
+    result=None,
     **NOT_HELD,
 )
 _DELETE = delete_using(tasks).where(_THESE)

@@ -10,6 +10,7 @@ from celery_sagas.api.times import EARLIEST
 from celery_sagas.core.rows import Address
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows
+from celery_sagas.store.lookups import Lookups
 from celery_sagas.store.messages import FLOOR, UNLEASED
 from celery_sagas.store.receipts import IS_ANSWER, IS_SEEN
 from celery_sagas.store.sagas import SagaRows
@@ -140,7 +141,9 @@ class Upkeep(Part):
         for name, moment in own.items():
             markers.append(self._sql.ask(_EXPIRED_OF_TYPES, moment=moment, most=most, types=[name]))
         found = [self._sql.sweep(each, moment=before, most=most) for each in _PRUNE]
-        SagaRows(self._sql).delete([Address(*row) for rows in markers for row in rows])
+        expired = [Address(*row) for rows in markers for row in rows]
+        SagaRows(self._sql).delete(expired)
+        Lookups(self._sql).forget(expired)
         return any(len(list(rows)) == most for rows in (*markers, *found))
 
 

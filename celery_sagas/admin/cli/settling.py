@@ -127,7 +127,11 @@ def _settle(
         echo(f"{saga.type} {saga.key} is {outcome.get(action) or after.ending or after.status}.")
         if action == "erase":
             for left in operations.stories.of(after, limit=1).items[0].effects:
-                remark(f"Messages left because another receiver still needs them: {left['count']}.")
+                remark(
+                    f"Messages left because another receiver still needs them: {left['count']}."
+                    if "count" in left
+                    else f"Its child {left['type']} {left['key']} keeps its own data. Erase it too."
+                )
         return
     if expected_version is not None:
         raise click.UsageError("--expected-version is about one saga. Give its type and key.")

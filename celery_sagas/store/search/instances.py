@@ -5,10 +5,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.api.lookups import LOCK_MARK
 from celery_sagas.core import lanes
 from celery_sagas.core.rows import ENDED, Address, CallRow, SagaRow, StoredMessage, TaskRow
+from celery_sagas.store.columns import json_text
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, among, belongs_here, using
+from celery_sagas.store.sql import ENDPOINT, belongs_here, using
 from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
 from celery_sagas.store.tasks import COLUMNS, as_tasks
 
@@ -47,20 +49,18 @@ class InstanceSearch(Part):
 
     # For erasing. These may read a whole table.
 
-    def messages(
-        self, key: str, values: Collection[str], ids: Collection[str], saga_ids: Collection[str]
-    ) -> list[StoredMessage]:
-        """Unfinished rows that may be for the key or values, have the ids, or are the sagas'."""
-        meta = sa.type_coerce(_m.meta, sa.Text)
-        unknown = sa.and_(_m.key.is_(None), _m.key_hash.is_(None))
+    def messages(self, key: str) -> list[StoredMessage]:
+        """Find the unfinished rows that may be for a saga with this key, or from one."""
+        hashed = _m.key_hash.in_([lanes.hash_of(key), lanes.SEVERAL_KEYS])
+        # A message that goes by lookup has no hash, and is held under its value.
+        unknown = _m.key_hash.is_(None) & (_m.key.is_(None) | _m.saga_type.startswith(LOCK_MARK))
         named = sa.exists().where(waits.c.message_seq == _m.seq, waits.c.key == key)
-        hashed = _m.key_hash.in_([*map(lanes.hash_of, (key, *values)), lanes.SEVERAL_KEYS])
-        theirs = (meta.contains(each) for each in saga_ids)
-        wanted = sa.or_(_m.key == key, hashed, unknown, named, among(_m.message_id, "ids"), *theirs)
+        quoted = json_text({"key": key}).removeprefix("{").removesuffix("}")
+        sent = sa.type_coerce(_m.meta, sa.Text).contains(quoted, autoescape=True)
         select = sa.select(*columns_of(messages, StoredMessage)).where(
-            _m.endpoint == ENDPOINT, wanted
+            _m.endpoint == ENDPOINT, sa.or_(_m.key == key, hashed, unknown, named, sent)
         )
-        return rows_as(StoredMessage, self._sql.execute(select, ids=list(ids)))
+        return rows_as(StoredMessage, self._sql.execute(select))
 
     def tasks(self, names: Collection[str], key: str) -> list[TaskRow]:
         """Lock the unfinished rows that a saga with this key caused."""
@@ -68,8 +68,8 @@ class InstanceSearch(Part):
         select = sa.select(*COLUMNS).where(*theirs, _t.state.not_in(ENDED)).order_by(_t.id)
         return as_tasks(self._sql.execute(using(select, tasks, "tasks_saga").with_for_update()))
 
-    def calls(self, saga_ids: Collection[str]) -> list[CallRow]:
+    def calls(self, names: Collection[str], key: str) -> list[CallRow]:
         select = sa.select(*columns_of(calls, CallRow)).where(
-            _c.saga_id.in_(saga_ids), belongs_here(calls)
+            _c.key == key, _c.saga_type.in_(names), belongs_here(calls)
         )
         return rows_as(CallRow, self._sql.execute(select))
