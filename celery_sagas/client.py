@@ -16,6 +16,7 @@ from celery_sagas.api.settings import Settings, read_settings
 from celery_sagas.broker import context
 from celery_sagas.broker.config import values_of
 from celery_sagas.broker.publisher import BrokerPublisher
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.rows import OutboxRow
 
 
@@ -113,7 +114,7 @@ class Client:
         checked = check_headers(context.here(self._app) | check_headers(headers or {}))
         body = codec.dump(message, self._read_settings().max_bytes)
         end = None if expires is None else times.resolve(expires, times.utc_now())
-        meta = {"expires": end.isoformat()} if end else {}
+        meta = TaskMeta(expires=end)
         for endpoint in endpoints:
             row = OutboxRow(message_id, "envelope", name, endpoint, body, checked, meta)
             self._publisher.publish_now(row)

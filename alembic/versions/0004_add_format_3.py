@@ -40,6 +40,7 @@ def upgrade() -> None:
     _fill_in_lanes()
     _fill_in_calls()
     _fill_in_deadlines()
+    _add_children()
     _add_mail()
     _add_failed_workflows()
     merge_into_tasks()
@@ -122,6 +123,18 @@ def _fill_in_deadlines() -> None:
         messages.c.seq,
         is_deadline & messages.c.key_hash.is_(None),
         lambda row: {"key_hash": hash_of(row.message_id)},
+    )
+
+
+def _add_children() -> None:
+    """Copy each call's child from its meta into a column."""
+    add_column("calls", sa.Column("child", JsonObject))
+    calls = table_of("calls", id=Token(), meta=JsonObject(), child=JsonObject())
+    has_child = sa.type_coerce(calls.c.meta, sa.Text).contains('"child":')
+    rewrite(
+        calls.c.id,
+        has_child & calls.c.child.is_(None),
+        lambda row: {"child": row.meta["child"]},
     )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -92,13 +92,22 @@ class RetryPolicy:
                 f"backoff={self.backoff!r:.100} is not a number of 1 or more. For equal waits, "
                 "give 1."
             )
-        for name, seconds in stored_policy(self).items():
-            if seconds < 0:
+        stored = stored_policy(self)
+        for name in ("delay", "max_delay"):
+            if stored[name] < 0:
                 raise InvalidArgument(f"{name}= cannot be negative.")
 
 
-def stored_policy(policy: RetryPolicy) -> dict[str, float]:
-    """Return the policy as JSON data, with its waits in seconds."""
+class StoredPolicy(TypedDict):
+    """A ``RetryPolicy`` as JSON data, with its waits in seconds."""
+
+    attempts: int
+    delay: float
+    backoff: float
+    max_delay: float
+
+
+def stored_policy(policy: RetryPolicy) -> StoredPolicy:
     if not isinstance(policy, RetryPolicy):
         raise InvalidArgument(
             f"retry= takes a RetryPolicy, such as RetryPolicy(attempts=3), not {policy!r:.100}."
@@ -112,7 +121,7 @@ def stored_policy(policy: RetryPolicy) -> dict[str, float]:
     }
 
 
-def wait_after(failures: int, policy: dict[str, float] | None) -> timedelta | None:
+def wait_after(failures: int, policy: StoredPolicy | None) -> timedelta | None:
     """Return a stored policy's wait after that many failed attempts, or None if none is left."""
     if policy is None or failures >= policy["attempts"]:
         return None

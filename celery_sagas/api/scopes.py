@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
+from celery_sagas.api.addresses import ReplyTo
 from celery_sagas.api.calls import CallOptions, RetryPolicy
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.message import Message
@@ -13,8 +14,6 @@ from celery_sagas.api.times import When
 # A Celery signature, which is a dict. Naming its class would make users' code need Celery stubs.
 Signature = Mapping[str, Any]
 Headers = Mapping[str, str] | None
-# Where a reply goes: "endpoint" (absent for this one), and "saga_type", "key" and "saga_id".
-ReplyTo = dict[str, Any]
 Ending = Literal["complete", "abort"]
 
 

@@ -3,11 +3,12 @@
 import sys
 import traceback
 from asyncio import CancelledError
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import ChordError, Reject, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.api import codec
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.broker.signatures import FAILED_TASK, callback_options
 from celery_sagas.core.reports import Failure
 from celery_sagas.programs import raised
@@ -17,15 +18,15 @@ _LONGEST_MESSAGE = 2000
 _LARGEST_EXCEPTION = 64 * 1024
 
 
-def address_in(errbacks: Any) -> dict[str, Any] | None:
+def address_in(errbacks: Any) -> ReportTo | None:
     for errback in errbacks or ():
         if isinstance(errback, dict) and errback.get("task") == FAILED_TASK:
             address = (errback.get("kwargs") or {}).get("address")
-            return address if isinstance(address, dict) else None
+            return cast(ReportTo, address) if isinstance(address, dict) else None
     return None
 
 
-def send_failure(app: Any, address: dict[str, Any], task_id: str, failure: Failure) -> None:
+def send_failure(app: Any, address: ReportTo, task_id: str, failure: Failure) -> None:
     """In the form of a callback that does not take the exception, so Celery queues it."""
     how = {name: value for name, value in vars(failure).items() if value and name != "error"}
     signature = app.signature(
@@ -34,7 +35,7 @@ def send_failure(app: Any, address: dict[str, Any], task_id: str, failure: Failu
     signature.apply_async(**callback_options(address["endpoint"]))
 
 
-def failure_of(error: BaseException, address: dict[str, Any], trace: object = None) -> Failure:
+def failure_of(error: BaseException, address: ReportTo, trace: object = None) -> Failure:
     """Describe what a task raised, or what its worker raised in its place."""
     # For an exception that cannot be pickled, Celery passes a stand-in with the same traceback
     # but another class and text. The real one is still being handled.
@@ -69,7 +70,7 @@ def failure_of(error: BaseException, address: dict[str, Any], trace: object = No
     )
 
 
-def _expected_class(error: BaseException, address: dict[str, Any]) -> dict[str, str] | None:
+def _expected_class(error: BaseException, address: ReportTo) -> dict[str, str] | None:
     """Return the nearest of the error's classes that the call lists in ``raises``."""
     listed = [tuple(each) for each in address.get("raises", ())]
     names = ((cls.__module__, cls.__qualname__) for cls in type(error).__mro__)

@@ -1,6 +1,6 @@
 """The envelope in which a message travels between endpoints."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 from uuid import UUID
 
 from pydantic import (
@@ -14,9 +14,11 @@ from pydantic import (
 )
 
 from celery_sagas.api import codec
+from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.times import instant
+from celery_sagas.core.meta import MessageMeta, OutcomeMeta
 from celery_sagas.core.reports import CONTROLS
 from celery_sagas.core.rows import MessageRow, OutboxRow
 
@@ -87,7 +89,8 @@ class _Envelope(_Strict):
 
 
 def wrap(row: OutboxRow) -> dict[str, Any]:
-    origin = dict(row.meta.get("reply_to") or {})
+    meta = row.meta.dump()
+    origin = dict(row.meta.reply_to or {})
     endpoint = origin.pop("endpoint", None)
     return {
         "version": VERSION,
@@ -97,8 +100,8 @@ def wrap(row: OutboxRow) -> dict[str, Any]:
         "body": row.body.decode("utf-8", "surrogatepass"),
         "headers": row.headers,
         "reply_to": endpoint and {"endpoint": endpoint, "saga": origin or None},
-        "saga": row.meta.get("saga") or None,
-        **{name: row.meta[name] for name in ("expires", "parent", "outcome") if name in row.meta},
+        "saga": row.meta.saga or None,
+        **{name: meta[name] for name in ("expires", "parent", "outcome") if name in meta},
     }
 
 
@@ -118,15 +121,16 @@ def unwrap(data: object, max_bytes: int) -> MessageRow:
     check_size("The message", len(body), max_bytes)
     origin = found.reply_to
     reply_to = origin and {"endpoint": origin.endpoint, **dict(origin.saga or {})}
-    row = MessageRow(found.id, "message", found.type, body, found.headers, {"reply_to": reply_to})
-    if found.expires:
-        row.meta["expires"] = found.expires.isoformat()
-    if found.parent:
-        row.meta["parent"] = found.parent.model_dump(exclude_none=True)
+    parent = found.parent and found.parent.model_dump(exclude_none=True)
+    meta = MessageMeta(
+        cast(ReplyTo | None, reply_to), cast(ReportTo | None, parent), expires=found.expires
+    )
+    row = MessageRow(found.id, "message", found.type, body, found.headers, meta)
     if found.saga:
         row.kind, row.routed = "control" if found.type in CONTROLS else "reply", True
         if found.outcome:
-            row.kind, row.meta = "outcome", found.outcome.model_dump(exclude_none=True)
+            outcome = OutcomeMeta.load(found.outcome.model_dump(exclude_none=True))
+            row.kind, row.meta = "outcome", MessageMeta(outcome=outcome)
         row.saga_type, row.key = found.saga.saga_type, found.saga.key
         row.saga_id = found.saga.saga_id
     return row

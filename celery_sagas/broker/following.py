@@ -6,6 +6,7 @@ from typing import Any
 from celery import canvas
 from celery.utils.functional import maybe_list
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.broker import canvases, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
@@ -16,7 +17,7 @@ _LONGEST_QUEUE = 255
 
 
 class FollowedTasks(CeleryTasks):
-    def follow(self, body: bytes, address: dict[str, Any]) -> tuple[bytes, list[Step]]:
+    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
         """Add plain Celery callbacks, so that a worker needs neither our code nor our database."""
         signature = signatures.load(self._app, body)
         found = list(_with_paths(signature))
@@ -57,7 +58,7 @@ class FollowedTasks(CeleryTasks):
             for (task, path), route in zip(found, routes, strict=True)
         ]
 
-    def _success_callback(self, task: Any, address: dict[str, Any]) -> Any:
+    def _success_callback(self, task: Any, address: ReportTo) -> Any:
         named: dict[str, Any] = {"address": address}
         if "call" not in address:
             # Nobody wants its result, which need not be one that can be sent.
@@ -94,7 +95,7 @@ class FollowedTasks(CeleryTasks):
         return str(next(bound, ""))
 
 
-def report_errors(task: Any, address: dict[str, Any]) -> None:
+def report_errors(task: Any, address: ReportTo) -> None:
     """Give one task the error callback, which also tells its worker which job it belongs to."""
     _unlink(task, "link_error", FAILED_TASK)
     task.link_error(_callback(task, FAILED_TASK, {"address": address}))

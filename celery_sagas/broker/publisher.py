@@ -53,8 +53,8 @@ class BrokerPublisher:
                     # Kombu writes into the headers that it is given.
                     headers=dict(row.headers),
                     message_id=row.message_id,
-                    content_type=row.meta.get("content_type") or "application/octet-stream",
-                    content_encoding=row.meta.get("content_encoding", "binary"),
+                    content_type=row.meta.content_type or "application/octet-stream",
+                    content_encoding=row.meta.content_encoding,
                     delivery_mode=_PERSISTENT,
                 )
 

@@ -14,6 +14,7 @@ from celery_sagas.api.limits import MAX_NAME
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.requests import ACTOR, CONTENT_TYPE, MESSAGE_ID, PREFIX, REASON
 from celery_sagas.core.draft import Draft
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import TaskRow
 from celery_sagas.runtime import Runtime
@@ -75,7 +76,7 @@ class Reporter:
         for header, text in ((ACTOR, change.actor), (REASON, change.reason), (ENDING, ending)):
             if text:
                 headers[header] = _plain(text, _LONGEST_HEADER)
-        meta = {"content_type": JSON, "content_encoding": "utf-8"}
+        meta = TaskMeta(content_type=JSON, content_encoding="utf-8")
         data = json.dumps(body).encode()
         row = TaskRow(message_id, "raw", name, self._queue, data, headers, meta)
         row.saga_type, row.saga_key = change.saga_type, change.key

@@ -7,6 +7,7 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME, escape, largest_kept
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import MessageRow
 from celery_sagas.features import inbox
@@ -75,7 +76,7 @@ def _park(
     headers: dict[str, str],
     content_type: str | None,
 ) -> None:
-    meta = {"problem": problem, "content_type": content_type and str(content_type)[:MAX_NAME]}
+    meta = MessageMeta(problem=problem, content_type=content_type and str(content_type)[:MAX_NAME])
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.
     lasting = sorted(each for each in headers.items() if each[0] != "x-delivery-count")

@@ -1,7 +1,4 @@
-"""Answering those who wait for a message's reply.
-
-An asked row's meta has "ask": its "id", its "token", and the stored name of the "reply" class.
-"""
+"""Answering those who wait for a message's reply."""
 
 from typing import Any
 
@@ -9,9 +6,8 @@ from celery_sagas.api import codec
 from celery_sagas.api.message import Message
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Answer
+from celery_sagas.core.meta import Ask
 from celery_sagas.core.rows import AnswerRow
-
-Ask = dict[str, Any]
 
 
 def is_withdrawn(draft: Draft, ask: Ask) -> bool:

@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
-from datetime import datetime
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from celery_sagas.api.addresses import ReplyTo
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, Rejected, SagasError
 from celery_sagas.api.history import Change
 from celery_sagas.api.message import Message, check_message
-from celery_sagas.api.scopes import Headers, ReplyTo, SagaScope
+from celery_sagas.api.scopes import Headers, SagaScope
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import When
 from celery_sagas.core import asks, journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Record
+from celery_sagas.core.meta import Ask, CallMeta
 from celery_sagas.core.ports import Guard
 from celery_sagas.core.route import Input, Routed, receiver_name
 from celery_sagas.core.rows import Address, Cause, but
@@ -25,6 +26,8 @@ from celery_sagas.core.sender import Sender, passed_on
 from celery_sagas.core.task_context import with_context
 
 logger = logging.getLogger("celery_sagas")
+
+_NO_CALL = CallMeta()
 
 # The message that this thread or greenlet is handling.
 current_attempt: ContextVar["Attempt | None"] = ContextVar("celery_sagas.attempt", default=None)
@@ -62,12 +65,12 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
             addresses = getattr(each, "addresses", ())
             attempt.offer(receiver_name(n, each), addresses, partial(program.step, attempt, each))
 
-    token, ask = current_attempt.set(attempt), row.meta.get("ask")
+    token, ask = current_attempt.set(attempt), row.meta.ask
     try:
         if ask and asks.is_withdrawn(draft, ask):
             asks.answer(draft, ask, "withdrawn")
             ask = None
-        elif "expires" in row.meta and datetime.fromisoformat(row.meta["expires"]) <= draft.now:
+        elif row.meta.expires and row.meta.expires <= draft.now:
             _expire(draft, routed)
         elif routed.refusal:
             recovery.fail_parent(draft, row, routed.refusal)
@@ -90,7 +93,7 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
     draft.add(Finish(row))
 
 
-def _answer(attempt: "Attempt", ask: asks.Ask) -> None:
+def _answer(attempt: "Attempt", ask: Ask) -> None:
     draft = attempt.draft
     if not (attempt.is_open or attempt.has_run):
         asks.fail(draft, ask, "was not handled: it has no live saga.")
@@ -134,7 +137,7 @@ class Attempt:
         self.shares = 0
         # What the journal calls this saga's step; and, for an outcome, the meta of its call.
         self.event = "handled"
-        self.outcome: Mapping[str, Any] = {}
+        self.call_meta = _NO_CALL
         self._first_effect = len(draft.effects)
         self.row = row = routed.row
         self.now = draft.now
@@ -185,7 +188,7 @@ class Attempt:
 
     def offer(self, receiver: str, sagas: Sequence[Address], step: Callable[[], object]) -> None:
         """Give a message to one of its several receivers, unless that one has rejected it."""
-        if (reason := self.row.meta.get("rejections", {}).get(receiver)) is not None:
+        if (reason := self.row.meta.rejections.get(receiver)) is not None:
             recovery.note_rejection(self.draft, self.row, sagas, reason)
             return
         try:
@@ -227,7 +230,7 @@ class Attempt:
     def sender(self) -> Sender:
         self._check_not_over()
         saga = self.running
-        origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id} if saga else {}
+        origin = Address(saga.saga_type, saga.key).instance(saga.id) if saga else None
         return Sender(self.draft.setup, self.draft.add, self._inherited(), origin)
 
     def passed_headers(self) -> dict[str, str]:
@@ -239,7 +242,7 @@ class Attempt:
         if (saga := self.running) is None:
             return self.headers
         meta = self.draft.sagas[Address(saga.saga_type, saga.key)].meta
-        return with_context(self.headers, meta.get("context", {}))
+        return with_context(self.headers, meta.context)
 
     def session(self) -> Any:
         self._check_not_over()
@@ -257,7 +260,7 @@ class Attempt:
             raise RunAlone
 
     def reply(self, message: Message, due: When | None, headers: Headers) -> str:
-        sender, ask = self.sender(), self.row.meta.get("ask")
+        sender, ask = self.sender(), self.row.meta.ask
         check_message(message)
         if ask and due is None and asks.reply(self.draft, ask, message):
             return self.message_id
@@ -268,8 +271,7 @@ class Attempt:
             raise InvalidArgument(
                 f"A {self.row.kind} has no sender to reply to. Use ctx.reply_to_originator."
             )
-        address: ReplyTo | None = self.row.meta.get("reply_to", {})
-        return address
+        return self.row.meta.reply_to
 
     def _check_not_over(self) -> None:
         if self._over:

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.times import When
 from celery_sagas.core import effects as fx
+from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.ports import Reader, Setup
 from celery_sagas.core.rows import (
     Address,
@@ -97,6 +98,9 @@ class Draft:
         if apply := _APPLIERS.get(type(effect)):
             apply(self, effect)
         self.effects.append(effect)
+
+    def set_meta(self, address: Address, meta: SagaMeta) -> None:
+        self.add(fx.Amend(address, {"meta": meta}))
 
     def extend(self, effects: Iterable[fx.Effect]) -> None:
         for effect in effects:
@@ -238,20 +242,21 @@ class Draft:
         self._set(self.carried, save.address, None)
 
     def _index(self, index: fx.Index) -> None:
-        meta = {k: v for k, v in self.sagas[index.address].meta.items() if not k.startswith("by:")}
-        self._update(index.address, meta=meta | index.marks)
+        meta = replace(self.sagas[index.address].meta, lookups=index.hashes)
+        self._update(index.address, meta=meta)
         self._set(self.indexed, index.address, index.values)
 
     def _abort(self, abort: fx.Abort) -> None:
-        why = abort.whole_reason or abort.why
-        given = {name: value for name, value in (("then", abort.then), ("why", why)) if value}
-        meta = self.sagas[abort.address].meta | given
+        meta, why = self.sagas[abort.address].meta, abort.whole_reason or abort.why
+        meta = replace(meta, abort_message=abort.then, abort_reason=why)
         self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 
     def _complete(self, complete: fx.Complete) -> None:
         times = {"completed_at": self.now, "updated_at": self.now, **_NOT_STOPPED}
         address, ending = complete.address, complete.ending
-        self._update(address, status="completed", state=None, meta={}, ending=ending, **times)
+        self._update(
+            address, status="completed", state=None, meta=SagaMeta(), ending=ending, **times
+        )
         self._set(self.carried, address, None)
 
     def _post(self, post: fx.Post) -> None:
@@ -268,9 +273,13 @@ class Draft:
 
     def _save_call(self, address: Address, call: CallRow) -> None:
         self._set(self.calls[call.saga_id], call.id, call)
-        saga, flag = self.sagas[address], "doubts" if "unknown" in call.meta else "calls"
-        if saga.id == call.saga_id and saga.status != "completed" and flag not in saga.meta:
-            self._update(address, meta=saga.meta | {flag: True})
+        saga = self.sagas[address]
+        if saga.id != call.saga_id or saga.status == "completed":
+            return
+        if call.meta.is_unknown and not saga.meta.has_unknown_outcomes:
+            self._update(address, meta=replace(saga.meta, has_unknown_outcomes=True))
+        elif not saga.meta.has_calls:
+            self._update(address, meta=replace(saga.meta, has_calls=True))
 
     def _set_timeout(self, before: TimeoutRow | None, after: TimeoutRow | None) -> None:
         row = after or before

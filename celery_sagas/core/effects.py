@@ -8,6 +8,7 @@ from typing import Any
 from celery_sagas.api.history import Change
 from celery_sagas.api.scopes import Ending
 from celery_sagas.api.times import When
+from celery_sagas.core.meta import AbortMessage, SagaMeta
 from celery_sagas.core.rows import (
     Address,
     AnswerRow,
@@ -112,7 +113,7 @@ class Lock(Effect):
 class Start(Effect):
     address: Address
     id: str
-    meta: dict[str, Any]
+    meta: SagaMeta
 
 
 @dataclass(slots=True)
@@ -132,11 +133,11 @@ class Amend(Effect):
 
 @dataclass(slots=True)
 class Index(Effect):
-    """Replace what a saga can be looked up by. ``marks`` go in its meta, and tell of changes."""
+    """Replace what a saga can be looked up by. ``hashes`` tell when that changes."""
 
     address: Address
     values: Values
-    marks: dict[str, int]
+    hashes: dict[str, int]
     # Whether it gives up its values because it is ending.
     is_end: bool = False
 
@@ -192,7 +193,7 @@ class AskToEnd(Effect):
 
     ending: Ending
     # The result, or the message that an abort publishes, in its stored form.
-    given: dict[str, Any] | None
+    given: Any
     # An abort's reason as the journal keeps it, and as the code gave it.
     why: str | None = None
     whole_reason: str | None = None
@@ -202,7 +203,7 @@ class AskToEnd(Effect):
 class Abort(Effect):
     address: Address
     # The message to publish when its undos are done.
-    then: dict[str, Any] | None
+    then: AbortMessage | None
     # The reason as the journal keeps it, and as the saga's parent is told it.
     why: str | None = None
     whole_reason: str | None = None

@@ -1,5 +1,6 @@
 """A saga's story: one entry for each input, failure and operator's act, with what it caused."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -125,8 +126,8 @@ def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> l
             if (change := effect.change).event != "triggered":
                 found.append(_effect(f"timeout {change.event}", change.type, change.timeout_id))
                 found[-1]["due_at"] = str(change.due_at)
-        elif type(effect) is fx.Start and "parent" in effect.meta:
-            found.append(_relative("parent", effect.meta["parent"]))
+        elif type(effect) is fx.Start and effect.meta.parent:
+            found.append(_relative("parent", effect.meta.parent))
         elif type(effect) is fx.Sent:
             how = "sent" if effect.endpoints else "published to nobody"
             found.append(_effect(how, effect.type, effect.message_id))
@@ -146,7 +147,7 @@ def _effect(how: str, type_name: str | None, id: str | None) -> dict[str, Any]:
     return {"effect": how, "type": type_name, "id": id}
 
 
-def _relative(role: str, saga: dict[str, Any]) -> dict[str, Any]:
+def _relative(role: str, saga: Mapping[str, Any]) -> dict[str, Any]:
     """Once either has ended, only this ties a parent to its child."""
     where = {name: saga[name] for name in ("endpoint", "key", "saga_id")}
     return {"effect": role, "type": saga["saga_type"], **where}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.history import Change
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
@@ -88,7 +89,7 @@ class TaskCodec(Protocol):
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""
 
-    def follow(self, body: bytes, address: dict[str, Any]) -> tuple[bytes, list[Step]]:
+    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
         """Make a prepared signature's tasks report to the address, and list them.
 
         None is listed if the signature cannot be followed, as a broadcast cannot.

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.core import asks, journal, reasons, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.route import Looked, Received, Routed, intended
 from celery_sagas.core.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 
@@ -89,7 +91,7 @@ def _ends_round(settings: Settings, row: StoredMessage, error: Exception) -> boo
 
 def give_up_unrouted(draft: Draft, row: StoredMessage, text: str, error: Exception) -> None:
     """Give up a row that could not be routed. It is listed under the sagas that it names."""
-    if "parent" in row.meta:
+    if row.meta.parent:
         # It can start no saga, so it is the call that has failed.
         fail_parent(draft, row, text.partition("\n")[0])
         draft.add(Finish(row))
@@ -132,16 +134,16 @@ def charge(
 def without_rejecter(routed: Routed, error: Exception) -> StoredMessage | None:
     """The row to run again for its other receivers. An asker or a parent hears one answer only."""
     row = routed.row
-    if routed.rejecter is None or "ask" in row.meta or "parent" in row.meta:
+    if routed.rejecter is None or row.meta.ask or row.meta.parent:
         return None
-    rejections = row.meta.get("rejections", {}) | {routed.rejecter: reason_without_quotes(error)}
-    return but(row, meta=row.meta | {"rejections": rejections})
+    rejections = {**row.meta.rejections, routed.rejecter: reason_without_quotes(error)}
+    return but(row, meta=replace(row.meta, rejections=rejections))
 
 
 def reject(draft: Draft, routed: Routed, error: Exception) -> None:
     row, reason = routed.row, reason_for(error)
     note_rejection(draft, row, routed.addresses, reason_without_quotes(error), reason)
-    if ask := row.meta.get("ask"):
+    if ask := row.meta.ask:
         asks.reject(draft, ask, type(error), reason)
     fail_parent(draft, row, f"{row.type} was rejected: {reason}")
     draft.add(Finish(row))
@@ -183,18 +185,19 @@ def park(
     addresses: list[Address] | None = None,
 ) -> None:
     if row.kind == "timeout":
-        stored = draft.reader.read_timeouts([row.meta["timeout_id"]], lock=True)
+        stored = draft.reader.read_timeouts([str(row.meta.timeout_id)], lock=True)
         if not (stored and stored[0].trigger_id == row.message_id):
             draft.add(Finish(row))
             return
     if addresses and not row.address:
-        row = but(row, meta=row.meta | {"sagas": primary(draft, addresses)})
+        row = but(row, meta=replace(row.meta, failed_for=primary(draft, addresses)))
     _note(draft, row, row.sagas, "parked", error)
     _tell_askers(draft, row, error.partition("\n")[0])
     draft.add(Park(but(row, error=error, failed_at=draft.now, available_at=None), cause, addresses))
     settings = draft.setup.settings
     # A copy that the broker refused must not breed another.
-    if settings.error_queue is None or row.meta.get("destination") == settings.error_queue:
+    destination = row.meta.outgoing and row.meta.outgoing.destination
+    if settings.error_queue in (None, destination):
         return
     headers = row.headers | {
         "celery_sagas.endpoint": settings.endpoint,
@@ -204,18 +207,18 @@ def park(
         "celery_sagas.attempts": str(row.attempts),
         "celery_sagas.failed_at": draft.now.isoformat(),
     }
-    meta = {"content_type": row.meta.get("content_type")}
+    meta = TaskMeta(content_type=row.meta.content_type)
     copy = TaskRow(row.message_id, "raw", row.type, settings.error_queue, row.body, headers, meta)
-    draft.add(Publish(copy.caused_by(row.sagas[0]._asdict() if row.sagas else {})))
+    draft.add(Publish(copy.caused_by(next(iter(row.sagas), None))))
 
 
 def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
     """A saga's own input may be what those who still wait for its reply depend on."""
-    asks.fail(draft, row.meta.get("ask"), f"is in the failed list. {error}")
+    asks.fail(draft, row.meta.ask, f"is in the failed list. {error}")
     if row.address and row.kind in ("timeout", "outcome", "control"):
         locked = draft.sagas.get(row.address)
         for saga in [locked] if locked else draft.reader.read_sagas([row.address]):
-            for ask in saga.meta.get("asks", ()) if saga.is_live(row.saga_id) else ():
+            for ask in saga.meta.asks if saga.is_live(row.saga_id) else ():
                 asks.fail(draft, ask, f"waits for {row.type}, which is in the failed list. {error}")
 
 
@@ -235,7 +238,7 @@ def _note(draft: Draft, row: StoredMessage, sagas: list[Address], event: str, er
 
 def fail_parent(draft: Draft, row: MessageRow, why: str) -> None:
     """Tell the saga that called this message, if any did, that there will be no child."""
-    if parent := row.meta.get("parent"):
+    if parent := row.meta.parent:
         here = draft.setup.settings.endpoint
         draft.add(reports.addressed(reports.failure(parent, why), parent, here, row.address))
 

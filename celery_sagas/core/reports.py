@@ -1,20 +1,16 @@
-"""What a saga is told of its calls, and what parents and children tell each other.
-
-A call's address has "endpoint", "saga_type", "key", "saga_id", "call", "attempt", "task" and
-"task_id". It may also have "job", "limit", "keep_result", "retry" and "raises". An outcome for an
-address that has a "job" ends that job.
-"""
+"""What a saga is told of its calls, and what parents and children tell each other."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from celery_sagas.api import codec, results
+from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import TaskFailed
-from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core.effects import Post, Publish
+from celery_sagas.core.meta import MessageMeta, OutcomeMeta, TaskMeta
 from celery_sagas.core.rows import Address, MessageRow, TaskRow
 
 # The types of control rows.
@@ -28,8 +24,6 @@ HAND_ON = "celery_sagas.HandOn"
 WORKFLOW_FAILED = "celery_sagas.WorkflowFailed"
 
 STOPPED = "The task was cancelled before it had an outcome."
-
-_SAGA = ("saga_type", "key", "saga_id")
 
 
 @dataclass(frozen=True)
@@ -49,40 +43,43 @@ class Failure:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-def success(address: ReplyTo, result: Any, exact: str, shapes: Any = None) -> Post:
+def success(address: ReportTo, result: Any, exact: str, shapes: Any = None) -> Post:
     """``result`` is plain JSON data. ``exact`` is the text that an undo is given back."""
     body = {"result": result, results.SHAPES: shapes} if shapes else {"result": result}
-    meta = {"result": exact} if address.get("keep_result") else {}
-    return _outcome(address, "TaskSucceeded", body, meta)
+    kept = exact if address.get("keep_result") else "null"
+    return _outcome(address, "TaskSucceeded", body, result=kept)
 
 
-def given_result(address: ReplyTo, data: Any, shapes: Any) -> Post:
+def given_result(address: ReportTo, data: Any, shapes: Any) -> Post:
     """The success of a child, or one that an operator declares."""
     return success(address, data, codec.plain_json(data).decode("utf-8", "surrogatepass"), shapes)
 
 
 def failure(
-    address: ReplyTo, error: str, *, unknown: bool = False, details: dict[str, Any] | None = None
+    address: ReportTo, error: str, *, unknown: bool = False, details: dict[str, Any] | None = None
 ) -> Post:
     """It is ``unknown`` if the task may have had its effect all the same."""
     body = (details or {}) | {"error": error}
-    return _outcome(address, "TaskFailed", body, {"unknown": True} if unknown else {})
+    return _outcome(address, "TaskFailed", body, is_unknown=unknown)
 
 
-def lost_result(address: ReplyTo, problem: str) -> Post:
+def lost_result(address: ReportTo, problem: str) -> Post:
     """The failure of a task that succeeded, but whose result cannot be kept."""
     error = f"The task succeeded, but its result cannot be stored: {problem}"
-    return _outcome(address, "TaskFailed", {"error": error}, {"unknown": True, "succeeded": True})
+    return _outcome(address, "TaskFailed", {"error": error}, is_unknown=True, has_lost_result=True)
 
 
-def without_job(address: ReplyTo) -> ReplyTo:
+def without_job(address: ReportTo) -> ReportTo:
     """Return the address for an outcome that leaves the job as it is."""
-    return {name: value for name, value in address.items() if name not in ("job", "limit")}
+    rest = address.copy()
+    rest.pop("job", None)
+    rest.pop("limit", None)
+    return rest
 
 
-def deadline(address: ReplyTo, error: str) -> MessageRow:
+def deadline(address: ReportTo, error: str) -> MessageRow:
     body = {"error": error, "timed_out": True}
-    return _outcome(without_job(address), "TaskFailed", body, {"deadline": True}).row
+    return _outcome(without_job(address), "TaskFailed", body, is_deadline=True).row
 
 
 def failure_summary(failure: bytes) -> str | None:
@@ -100,7 +97,7 @@ def failure_summary(failure: bytes) -> str | None:
 
 
 def control(saga: ReplyTo, type_name: str, body: dict[str, Any]) -> Post:
-    return _post(saga, new_id(), "control", type_name, body, {})
+    return _post(saga, new_id(), "control", type_name, body, MessageMeta())
 
 
 def addressed(post: Post, to: ReplyTo, here: str, by: Address | None = None) -> Post | Publish:
@@ -108,24 +105,22 @@ def addressed(post: Post, to: ReplyTo, here: str, by: Address | None = None) -> 
     endpoint, row = to.get("endpoint", here), post.row
     if endpoint == here:
         return post
-    meta = {"saga": {name: to[name] for name in _SAGA}}
-    if row.kind == "outcome":
-        meta["outcome"] = row.meta
+    saga = Address(to["saga_type"], to["key"]).instance(to["saga_id"])
+    meta = TaskMeta(saga=saga, outcome=row.meta.outcome)
     envelope = TaskRow(row.message_id, "envelope", row.type, endpoint, row.body, {}, meta)
-    return Publish(envelope.caused_by(by._asdict() if by else {}))
+    return Publish(envelope.caused_by(by))
 
 
-def _outcome(address: ReplyTo, type_name: str, body: dict[str, Any], meta: dict[str, Any]) -> Post:
+def _outcome(address: ReportTo, type_name: str, body: dict[str, Any], **how: Any) -> Post:
     body = {"task": address["task"], "task_id": address["task_id"], **body}
-    meta |= {
-        name: address[name] for name in ("call", "attempt", "job", "limit") if address.get(name)
-    }
+    place = address.get("job"), address.get("limit")
+    meta = MessageMeta(outcome=OutcomeMeta(address["call"], address["attempt"], *place, **how))
     return _post(address, address["task_id"], "outcome", type_name, body, meta)
 
 
 def _post(
-    saga: ReplyTo, message_id: str, kind: Kind, name: str, body: Any, meta: dict[str, Any]
+    saga: ReplyTo, message_id: str, kind: Kind, name: str, body: Any, meta: MessageMeta
 ) -> Post:
     row = MessageRow(message_id, kind, name, codec.plain_json(body), {}, meta, routed=True)
-    row.saga_type, row.key, row.saga_id = (saga[each] for each in _SAGA)
+    row.saga_type, row.key, row.saga_id = saga["saga_type"], saga["key"], saga.get("saga_id")
     return Post(row)

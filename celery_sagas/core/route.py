@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import Any, Literal
 
 from celery_sagas.api import codec, lookups
@@ -13,6 +12,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.registry import PlainHandler, Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.rows import Address, MessageRow, StoredMessage, Values
 
 _NO_LIMITS = HandlerLimits()
@@ -73,6 +73,8 @@ class Outcome:
     deadline: bool
     # It failed in a way that leaves open whether the task had its effect.
     unknown: bool
+    # The task succeeded, but its result could not be stored.
+    has_lost_result: bool
     # What an undo is given back.
     result: bytes
     # Set if an operator took this outcome from the failed list.
@@ -127,7 +129,7 @@ class Routed:
     # Set as a workflow raises an error that is in its record, which no retry could change; and
     # what ``features.failures`` is to keep of it.
     is_hopeless: bool = False
-    failure: dict[str, Any] = field(default_factory=dict)
+    failure: WorkflowFailure = field(default_factory=WorkflowFailure)
 
     @property
     def waits_for_older(self) -> bool:
@@ -136,7 +138,7 @@ class Routed:
 
 def route(registry: Registry, row: StoredMessage) -> Routed:
     if row.kind in ("unreadable", "outgoing"):
-        raise Unrecoverable(row.meta.get("problem", "It is not a message for this endpoint."))
+        raise Unrecoverable(row.meta.problem or "It is not a message for this endpoint.")
     if row.kind in ("timeout", "outcome", "request", "control"):
         return _for_own_saga(registry.saga(row.saga_type or ""), row)
     cls = registry.message_class(row.type)
@@ -145,7 +147,7 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
         if row.kind == "event":
             return Routed(row, [], [], [])
         raise _nothing_handles(registry, row, cls)
-    if "parent" in row.meta and not row.address and (refusal := registry.why_no_child(cls)):
+    if row.meta.parent and not row.address and (refusal := registry.why_no_child(cls)):
         return Routed(row, [], [], [], refusal=refusal)
     routed = Routed(row, [], [], [], decode(cls, row.body))
     assert routed.message is not None
@@ -154,7 +156,7 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
         routed.inputs.append(found)
         routed.addresses += [found.address] if isinstance(found, Looked) else found.addresses
         routed.limits.append(handler.mark.limits)
-        routed.is_ordered |= saga.ordered or "kept" in row.meta
+        routed.is_ordered |= saga.ordered or row.meta.set_aside_for is not None
     for function in plain:
         routed.inputs.append(Heard(routed.message, function))
         routed.limits.append(registry.limits[function])
@@ -224,23 +226,26 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
     address, meta = row.address, row.meta
     limits = (saga and saga.cls.__outcome_limits__) or _NO_LIMITS
     found: Input
-    if row.kind == "request" or address is None:
-        due = meta["due"] and datetime.fromisoformat(meta["due"])
-        request = replace(ChangeRequest(**meta), due=due, payload=row.body or None)
-        found = Requested(address, saga, request)
+    is_timed = row.kind == "timeout"
+    if meta.request or address is None:
+        assert meta.request is not None
+        found = Requested(address, saga, replace(meta.request, payload=row.body or None))
     elif row.kind == "timeout":
-        found = Fired(address, saga, meta["timeout_id"])
+        found = Fired(address, saga, str(meta.timeout_id))
         if saga and (cls := saga.timeout_class(row.type)):
             limits = saga.timeout_handlers[cls].mark.limits
-    elif row.kind == "control":
-        found = Control(address, saga, row.type, codec.parse(row.type, row.body))
+    elif outcome := meta.outcome:
+        is_timed = outcome.is_deadline
+        how = row.type == "TaskSucceeded", is_timed, outcome.is_unknown, outcome.has_lost_result
+        rest = outcome.result.encode("utf-8", "surrogatepass"), outcome.decision
+        found = Outcome(address, saga, outcome.call, outcome.attempt, *how, *rest)
     else:
-        how = row.type == "TaskSucceeded", "deadline" in meta, "unknown" in meta
-        rest = meta.get("result", "null").encode("utf-8", "surrogatepass"), meta.get("decision")
-        found = Outcome(address, saga, meta["call"], meta["attempt"], *how, *rest)
-    ordered = row.kind in ("outcome", "control") and bool("kept" in meta or (saga and saga.ordered))
-    timed, addresses = row.kind == "timeout" or "deadline" in meta, [address] if address else []
-    return Routed(row, [found], addresses, [limits], is_ordered=ordered, is_timed=timed)
+        found = Control(address, saga, row.type, codec.parse(row.type, row.body))
+    ordered = row.kind in ("outcome", "control") and bool(
+        meta.set_aside_for or (saga and saga.ordered)
+    )
+    addresses = [address] if address else []
+    return Routed(row, [found], addresses, [limits], is_ordered=ordered, is_timed=is_timed)
 
 
 def _receivers(

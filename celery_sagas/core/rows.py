@@ -1,15 +1,17 @@
 """What is stored, as plain objects. Their fields are named like the tables' columns."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from hashlib import blake2b
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from celery_sagas.api.addresses import ReplyTo
 from celery_sagas.api.failures import FailedMessage, Kind
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
 
 _R = TypeVar("_R")
 
@@ -26,6 +28,14 @@ class Address(NamedTuple):
 
     saga_type: str
     key: str
+
+    @classmethod
+    def of(cls, saga: ReplyTo | None) -> "Address | None":
+        return cls(saga["saga_type"], saga["key"]) if saga and "key" in saga else None
+
+    def instance(self, saga_id: str) -> ReplyTo:
+        """Return where messages for that very instance go."""
+        return {"saga_type": self.saga_type, "key": self.key, "saga_id": saga_id}
 
 
 # The fields and values that a saga can be looked up by.
@@ -56,8 +66,7 @@ class MessageRow:
     type: str
     body: bytes
     headers: dict[str, str]
-    # What the kind needs besides: where replies go, which call ended, what an operator asked.
-    meta: dict[str, Any]
+    meta: MessageMeta
     # When it was stored or is to be delivered. It keeps later timeouts of its saga waiting.
     ordered_at: datetime | None = None
     # When a worker may claim it; None in the failed list.
@@ -81,6 +90,19 @@ class MessageRow:
             Address(self.saga_type, self.key) if self.saga_type and self.key is not None else None
         )
 
+    @property
+    def call_id(self) -> str | None:
+        """The call that it is an outcome of."""
+        return self.meta.outcome.call if self.meta.outcome else None
+
+    def share_for(self, address: Address) -> "MessageRow":
+        """Return a copy for that saga alone, in the row's own place in time."""
+        kind = self.kind if self.kind in ("timeout", "outcome", "control") else "share"
+        content = self.type, self.body, self.headers, self.meta.for_one_saga()
+        share = MessageRow(self.message_id, kind, *content, self.ordered_at)
+        share.saga_type, share.key, share.saga_id, share.routed = *address, self.saga_id, True
+        return share
+
 
 @dataclass(kw_only=True)
 class StoredMessage(MessageRow):
@@ -103,11 +125,8 @@ class StoredMessage(MessageRow):
 
     @property
     def sagas(self) -> list[Address]:
-        """The sagas that a failed row was for.
-
-        They are in meta, since setting saga_type and key would hide a retry from other receivers.
-        """
-        return [self.address] if self.address else [Address(*e) for e in self.meta.get("sagas", ())]
+        """The sagas that a failed row was for."""
+        return [self.address] if self.address else [Address(*e) for e in self.meta.failed_for]
 
     def as_failed(self) -> FailedMessage:
         assert self.failed_at is not None
@@ -126,14 +145,7 @@ class SagaRow:
     state: bytes | None = None
     state_version: int = 0
     pending_timeouts: int = 0
-    # "originator": where reply_to_originator goes. "then": what an abort publishes at its end.
-    # "why": the abort's reason. "calls": it has made a call. "doubts": it has given up one that
-    # may have had its effect. "parent": the address of the call that started it. "asks": the
-    # askers who still wait for its reply. "by:<field>": a hash of a lookup's indexed values.
-    # "pages": some of its record is in the pages. ``features.mailbox`` explains "mail",
-    # ``features.failures`` "failure", ``features.endings`` "clean_up" and "is_replaced",
-    # ``features.abandoned`` "abandoned", and ``core.task_context`` "context".
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: SagaMeta = field(default_factory=SagaMeta)
     started_at: datetime | None = None
     updated_at: datetime | None = None
     completed_at: datetime | None = None
@@ -178,7 +190,7 @@ class TimeoutRow:
 
     def trigger(self) -> MessageRow:
         """The row that makes a worker fire this version of the timeout."""
-        content = self.type, self.payload, self.headers, {"timeout_id": self.id}
+        content = self.type, self.payload, self.headers, MessageMeta(timeout_id=self.id)
         saga = self.saga_type, self.key, self.saga_id
         due = self.due_at
         return MessageRow(self.trigger_id, "timeout", *content, due, due, *saga, routed=True)
@@ -223,8 +235,7 @@ class OutboxRow:
     destination: str | None
     body: bytes
     headers: dict[str, str]
-    # What goes out with it: a call's "report_to", an envelope's fields, a raw body's type.
-    meta: dict[str, Any]
+    meta: TaskMeta
 
 
 @dataclass
@@ -297,9 +308,9 @@ class TaskRow(OutboxRow):
     def has_ended(self) -> bool:
         return self.state in ENDED
 
-    def caused_by(self, saga: Mapping[str, Any]) -> "TaskRow":
-        """Return a copy that belongs to the saga with that "saga_type" and "key", if any."""
-        return but(self, saga_type=saga.get("saga_type"), saga_key=saga.get("key"))
+    def caused_by(self, saga: Address | None) -> "TaskRow":
+        """Return a copy that belongs to that saga."""
+        return but(self, saga_type=saga.saga_type, saga_key=saga.key) if saga else self
 
     def timing(self, at: datetime, now: datetime) -> dict[str, Any]:
         """Return the columns that make the row go out at that time, or then wait for its limit."""
@@ -328,9 +339,7 @@ class CallRow:
     attempt: int
     signature: bytes
     undo: bytes | None
-    # The options given to ctx.call. "unknown": it was given up, and may have had its effect.
-    # "child": the saga that it started. "disowned": no code waits for its outcome.
-    meta: dict[str, Any]
+    meta: CallMeta
     headers: dict[str, str]
     result: bytes | None = None
     # The order in which the saga's calls succeeded.
@@ -344,6 +353,8 @@ class CallRow:
     task_id: str | None = None
     job_id: str | None = None
     since: datetime = EARLIEST
+    # The saga that it has started, if it is a message.
+    child: ReplyTo | None = None
 
 
 @dataclass
@@ -384,7 +395,7 @@ class MailRow:
     type: str
     body: bytes
     headers: dict[str, str]
-    meta: dict[str, Any]
+    meta: MessageMeta
     ordered_at: datetime
 
     @property

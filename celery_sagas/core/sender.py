@@ -3,18 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from celery_sagas.api import codec, keys
+from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.calls import RetryPolicy, stored_policy
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.message import Message, check_message
-from celery_sagas.api.scopes import Headers, ReplyTo, Signature
+from celery_sagas.api.scopes import Headers, Signature
 from celery_sagas.api.times import When
 from celery_sagas.core import lanes, reports
 from celery_sagas.core.effects import Effect, Post, Publish, Sent
+from celery_sagas.core.meta import MessageMeta, Place, TaskMeta
 from celery_sagas.core.ports import NothingPublished, Setup
-from celery_sagas.core.rows import MessageRow, TaskRow, but
+from celery_sagas.core.rows import Address, MessageRow, TaskRow, but
 from celery_sagas.core.task_context import context_in
 
 # How the stored form of a called message begins. That of a signature never does.
@@ -27,10 +29,11 @@ def is_child(captured: bytes) -> bool:
 
 def as_message(row: TaskRow) -> MessageRow:
     """Return the message that starts a child saga at this endpoint."""
-    return MessageRow(row.message_id, "message", row.type, row.body, row.headers, row.meta)
+    meta = MessageMeta(reply_to=row.meta.reply_to, parent=row.meta.parent)
+    return MessageRow(row.message_id, "message", row.type, row.body, row.headers, meta)
 
 
-def _placed(row: TaskRow, place: dict[str, str]) -> TaskRow:
+def _placed(row: TaskRow, place: Place) -> TaskRow:
     return but(row, limit_name=place["limit"], share=place["share"]) if place else row
 
 
@@ -56,7 +59,7 @@ class Sender:
         self._here = setup.settings.endpoint
         self._add = add
         self._cause = cause
-        self._origin = origin or {}
+        self._origin: ReplyTo = origin or {}
         self._own_context: dict[str, str] | None = None
 
     def headers(self, given: Headers) -> dict[str, str]:
@@ -125,7 +128,8 @@ class Sender:
                 "one. Use send or publish."
             )
         sent = self._sent(names, body, headers, (to.get("endpoint", self._here),), None)
-        saga = {name: value for name, value in to.items() if name != "endpoint"}
+        saga = to.copy()
+        saga.pop("endpoint", None)
         return self._post(sent, "reply" if saga else "message", due=due, saga=saga)
 
     def destination(self, names: tuple[str, ...], to: str | None = None) -> str:
@@ -151,7 +155,7 @@ class Sender:
         if key is not None:
             check_name("A schedule's key", key)
         place = self.place(limit, share)
-        meta = {} if retry is None else {"retry": stored_policy(retry)}
+        meta = TaskMeta(retry=None if retry is None else stored_policy(retry))
         captured, headers, job_id = self.capture(signature), self.headers(None), new_id()
         try:
             task = self._setup.tasks.prepare(captured, headers, job_id)
@@ -167,10 +171,10 @@ class Sender:
 
     def owned(self, row: TaskRow) -> TaskRow:
         """Mark the row as caused by the saga that is sending, if one is."""
-        return row.caused_by(self._origin)
+        return row.caused_by(Address.of(self._origin))
 
-    def place(self, limit: str | None, share: object) -> dict[str, str]:
-        """The "limit" and "share" to wait in, if any."""
+    def place(self, limit: str | None, share: object) -> Place:
+        """Check a task's ``limit`` and ``share``."""
         if limit is None:
             if share is not None:
                 raise InvalidArgument("share= divides a limit, so it needs limit= too.")
@@ -205,20 +209,22 @@ class Sender:
         self,
         captured: bytes,
         headers: dict[str, str],
-        address: ReplyTo,
-        place: dict[str, str],
+        address: ReportTo,
+        place: Place,
         argument: bytes | None = None,
     ) -> tuple[str, str | None]:
         """Send what must report to the address. Returns its id, and that of its job."""
         job_id, due = new_id(), None
-        followed = address | {"job": job_id} | ({"limit": place["limit"]} if place else {})
+        followed: ReportTo = {**address, "job": job_id}
+        if place:
+            followed["limit"] = place["limit"]
         if not is_child(captured):
             try:
                 task = self._setup.tasks.prepare(captured, headers, address["task_id"], argument)
             except NothingPublished as dropped:
                 self._add(reports.failure(address | {"task_id": dropped.task_id}, str(dropped)))
                 return dropped.task_id, None
-            meta, due = {"report_to": followed | {"task_id": task.id}}, task.due
+            meta, due = TaskMeta(report_to={**followed, "task_id": task.id}), task.due
             row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta)
         elif place:
             row = self._child(captured, headers, followed)
@@ -230,15 +236,15 @@ class Sender:
         self._add(Publish(self.owned(row), due))
         return row.message_id, job_id
 
-    def _child(self, captured: bytes, headers: dict[str, str], parent: ReplyTo) -> TaskRow:
+    def _child(self, captured: bytes, headers: dict[str, str], parent: ReportTo) -> TaskRow:
         stored = codec.parse("The call", captured)
         name, endpoint = stored["child"], stored["endpoint"]
         body = stored["body"].encode("utf-8", "surrogatepass")
         self._add(Sent(parent["task_id"], name, body, headers, (endpoint,)))
         if endpoint == self._here:
-            meta = {"reply_to": self._origin, "parent": parent}
+            meta = TaskMeta(reply_to=self._origin, parent=parent)
             return TaskRow(parent["task_id"], "message", name, None, body, headers, meta)
-        meta = {"reply_to": {"endpoint": self._here, **self._origin}, "parent": parent}
+        meta = TaskMeta(reply_to={"endpoint": self._here, **self._origin}, parent=parent)
         return TaskRow(parent["task_id"], "envelope", name, endpoint, body, headers, meta)
 
     def encode(self, message: Message) -> tuple[tuple[str, ...], bytes]:
@@ -288,15 +294,18 @@ class Sender:
         message_id, name, body, headers = sent.message_id, sent.type, sent.body, sent.headers
         for endpoint in sent.endpoints:
             if endpoint == self._here:
-                meta = {"reply_to": self._origin} if self._origin else {}
-                row = MessageRow(message_id, kind, name, body, headers, meta, **saga or {})
-                row.routed = bool(saga)
+                row = MessageRow(message_id, kind, name, body, headers, MessageMeta(self._origin))
+                if saga:
+                    row.saga_type, row.key = saga["saga_type"], saga["key"]
+                    row.saga_id, row.routed = saga["saga_id"], True
                 # A delayed message may outlive this routing.
                 if message is not None and due is None:
                     row.lane, row.key_hash = lanes.hint(self._setup.registry, message, headers)
                 self._add(Post(row, due, expires, once))
             else:
-                meta = {"reply_to": {"endpoint": self._here, **self._origin}, "saga": saga or {}}
+                meta = TaskMeta(
+                    reply_to={"endpoint": self._here, **self._origin}, saga=saga or None
+                )
                 envelope = TaskRow(message_id, "envelope", name, endpoint, body, headers, meta)
                 self._add(Publish(self.owned(envelope), due, expires))
         self._add(sent)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
@@ -222,7 +222,7 @@ class _Fold:
         for box, changed in draft.mail.items():
             writes.mail += filter(None, changed.values())
             # Mail that is taken as it arrives is never stored, and needs no statement.
-            if "mail" in self._locked[box].meta or self._locked[box].status != "live":
+            if self._locked[box].meta.mail or self._locked[box].status != "live":
                 writes.old_mail += [(box, position) for position in changed]
         writes.answers = list(draft.answers.values())
         old = [row for row in self._stored.values() if row]
@@ -248,10 +248,10 @@ class _Fold:
         self.writes.messages.append(self._expiring(row, post.expires))
         if post.once:
             self.writes.once[row.message_id] = row
-        if row.kind == "outcome" and "job" in row.meta:
+        if (outcome := row.meta.outcome) and outcome.job:
             state: TaskState = "done" if row.type == "TaskSucceeded" else "failed"
-            self.writes.ended_jobs[row.meta["job"]] = state
-            self.writes.filled_outbox |= "limit" in row.meta
+            self.writes.ended_jobs[outcome.job] = state
+            self.writes.filled_outbox |= outcome.limit is not None
 
     def _publish(self, publish: fx.Publish) -> None:
         row, now = publish.row, self._draft.now
@@ -274,7 +274,7 @@ class _Fold:
 
     def _expiring(self, row: _Row, expires: When | None) -> _Row:
         if expires is not None:
-            row.meta = row.meta | {"expires": resolve(expires, self._draft.now).isoformat()}
+            row.meta = replace(row.meta, expires=resolve(expires, self._draft.now))
         return row
 
     def _expect(self, at: datetime) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Headers
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Effect, Post
+from celery_sagas.core.meta import Ask
 from celery_sagas.core.recovery import logger, summary
 from celery_sagas.core.rows import AnswerRow
 from celery_sagas.core.sender import Sender
@@ -64,12 +66,8 @@ class Question:
             )
         self._post, self._token = post, new_id()
         name = reply.__stored_names__[0] if reply else None
-        post.row.meta["ask"] = {
-            "id": self.id,
-            "token": self._token,
-            "reply": name,
-            "seconds": self.seconds,
-        }
+        ask: Ask = {"id": self.id, "token": self._token, "reply": name, "seconds": self.seconds}
+        post.row.meta = replace(post.row.meta, ask=ask)
 
     @property
     def remaining(self) -> float:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import builtins
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from celery_sagas.api import codec, times
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import Call, CallStatus
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.limits import check_name
@@ -133,10 +134,16 @@ class CallList:
 
 def _of_call(call: CallRow, status: Any, rows: list[TaskRow]) -> Call:
     names = call.id, call.task, call.saga_type, call.key
-    place = call.meta.get("limit"), call.meta.get("share") or None
+    place = call.meta.limit, call.meta.share or None
     ids = call.task_id or call.id, call.saga_id
     return Call(
-        *names, status, call.since, *ids, *place, child=call.meta.get("child"), **_runs(rows)
+        *names,
+        status,
+        call.since,
+        *ids,
+        *place,
+        child=cast(dict[str, str] | None, call.child),
+        **_runs(rows),
     )
 
 
@@ -177,7 +184,7 @@ class _Settler:
         self._failed: builtins.list[StoredMessage] = [
             row
             for row in (store.failed.of_saga(self._address) if call else ())
-            if call and row.kind == "outcome" and row.meta["call"] == call.id
+            if call and row.call_id == call.id
         ]
 
     def retry(self) -> None:
@@ -189,7 +196,9 @@ class _Settler:
             raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")
-        has_failed = any("deadline" not in row.meta for row in self._failed)
+        has_failed = any(
+            row.meta.outcome and not row.meta.outcome.is_deadline for row in self._failed
+        )
         if (
             call
             and call.status in ("running", "undoing")
@@ -209,7 +218,7 @@ class _Settler:
 
     def _retry_child(self, call: CallRow) -> None:
         """Not as a new attempt: the first may yet start a child, whose outcome must count."""
-        if "child" in call.meta:
+        if call.child:
             raise self._refusal("has a live child saga. Look at what that waits for")
         endpoint = codec.parse("The call", captured_of(call))["endpoint"]
         if endpoint == self._draft.setup.settings.endpoint:
@@ -233,7 +242,7 @@ class _Settler:
         self._tell(lambda address: reports.failure(address, error))
         self._note("call failed")
 
-    def _tell(self, outcome: Callable[[dict[str, Any]], Post]) -> None:
+    def _tell(self, outcome: Callable[[ReportTo], Post]) -> None:
         self._close()
         if self._call is not None:
             self._draft.add(outcome(self._calls.address_of(self._call)))

@@ -1,18 +1,19 @@
 """A saga's calls: starting them, running them again and stopping them."""
 
 from collections.abc import Container
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import CallOptions, stored_policy
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
-from celery_sagas.api.scopes import ReplyTo, Signature
+from celery_sagas.api.scopes import Signature
 from celery_sagas.core import lanes, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import (
-    Amend,
     CancelJob,
     DeleteCall,
     DropDeadline,
@@ -20,9 +21,9 @@ from celery_sagas.core.effects import (
     Post,
     SaveCall,
 )
+from celery_sagas.core.meta import CallMeta
 from celery_sagas.core.rows import PLACED, UNPLACED, Address, CallRow, SagaRow, TaskRow, but
 from celery_sagas.core.sender import Sender, is_child
-from celery_sagas.core.shares import without
 
 
 class SagaCalls:
@@ -42,31 +43,35 @@ class SagaCalls:
         target: Signature | Message,
         options: CallOptions,
         task_id: str | None = None,
-        **handlers: Any,
+        *,
+        on_success: str | None = None,
+        on_failure: str | None = None,
+        wait: tuple[int, int] | None = None,
     ) -> str:
-        """``handlers`` names what takes its outcome, under "on_success" and "on_failure"."""
-        meta = {"timeout": options.timeout and options.timeout.total_seconds(), **handlers}
-        meta |= sender.place(options.limit, options.share)
+        meta = CallMeta(
+            timeout=None if options.timeout is None else options.timeout.total_seconds(),
+            retry=None if options.retry is None else stored_policy(options.retry),
+            raises=tuple([each.__module__, each.__qualname__] for each in options.raises),
+            if_unknown=options.if_unknown,
+            on_success=on_success,
+            on_failure=on_failure,
+            wait=wait,
+            **sender.place(options.limit, options.share),
+        )
         captured = sender.capture_called(target)
         undo = None if options.undo is None else sender.capture_called(options.undo)
-        if options.retry is not None:
-            meta["retry"] = stored_policy(options.retry)
-        if options.raises:
-            meta["raises"] = [[each.__module__, each.__qualname__] for each in options.raises]
         if is_child(captured) and (options.retry or options.raises):
             raise InvalidArgument(
                 "retry= and raises= are for a task, and this call starts a child saga. Give them "
                 "to the calls that the child makes."
             )
-        if options.if_unknown != "ignore":
-            meta["if_unknown"] = options.if_unknown
         if options.if_unknown == "undo" and undo and self.takes_result(undo):
             raise InvalidArgument(
                 'With if_unknown="undo" there may be no result to give the undo. Make it '
                 "immutable, and give it what it needs: refund.si(order)."
             )
-        if counts := self._saga.meta.get("abandoned"):
-            self._count(counts, sender.name_of(captured))
+        if self._saga.meta.calls_made:
+            self._count(sender.name_of(captured))
         content = captured, undo, meta, sender.headers(None)
         return self.run(CallRow(new_id(), self._saga.id, "running", 0, *content), task_id)
 
@@ -75,7 +80,7 @@ class SagaCalls:
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
         """After a failure. What may have succeeded keeps its id, and a live child is waited for."""
-        if may_have_succeeded and "child" in call.meta:
+        if may_have_succeeded and call.child:
             self._set_deadline(call)
             return
         if call.job_id:
@@ -103,18 +108,18 @@ class SagaCalls:
 
     def having(self, *statuses: str, most: int | None = None) -> list[CallRow]:
         saga = self._saga
-        return self._draft.calls_of(saga.id, *statuses, most=most) if "calls" in saga.meta else []
+        return self._draft.calls_of(saga.id, *statuses, most=most) if saga.meta.has_calls else []
 
     def next_position(self, call: CallRow) -> int:
         newest = self._draft.calls_of(call.saga_id, "succeeded", most=1)
         return newest[0].position + 1 if newest else 1
 
-    def address_of(self, call: CallRow) -> ReplyTo:
+    def address_of(self, call: CallRow) -> ReportTo:
         is_undo = call.status.startswith("undo")
-        options = () if is_undo else ("retry", "raises")
-        return {name: call.meta[name] for name in options if name in call.meta} | {
+        address: ReportTo = {
             "endpoint": self._draft.setup.settings.endpoint,
-            **self._address._asdict(),
+            "saga_type": self._address.saga_type,
+            "key": self._address.key,
             "saga_id": call.saga_id,
             "call": call.id,
             "attempt": call.attempt,
@@ -122,6 +127,11 @@ class SagaCalls:
             "task_id": call.task_id or call.id,
             "keep_result": not is_undo and call.undo is not None,
         }
+        if call.meta.retry and not is_undo:
+            address["retry"] = call.meta.retry
+        if call.meta.raises and not is_undo:
+            address["raises"] = call.meta.raises
+        return address
 
     # Giving calls up
 
@@ -145,7 +155,7 @@ class SagaCalls:
 
     def withdraw(self, calls: list[CallRow]) -> set[str]:
         """Delete those that still wait for a place. Returns their ids."""
-        limited = {call.job_id: call for call in calls if call.job_id and "limit" in call.meta}
+        limited = {call.job_id: call for call in calls if call.job_id and call.meta.limit}
         jobs = self._draft.lock_jobs(limited, UNPLACED)
         waiting = [limited[job.id] for job in jobs if not (job.is_in_doubt or job.path)]
         for call in waiting:
@@ -163,7 +173,7 @@ class SagaCalls:
         for call in calls:
             if call.id in withdrawn:
                 continue
-            call = but(call, meta=call.meta | {"disowned": True})
+            call = but(call, meta=replace(call.meta, is_disowned=True))
             if is_child(call.signature):
                 self.abort_child(call)
             elif call.id not in ended and call.job_id:
@@ -182,34 +192,34 @@ class SagaCalls:
             return call
         self.drop_deadline(call)
         call = but(call, status="silent")
-        return self.doubted(call) if job.is_in_doubt else call
+        return self.as_unknown(call) if job.is_in_doubt else call
 
-    def doubted(self, call: CallRow) -> CallRow:
+    def as_unknown(self, call: CallRow) -> CallRow:
         """The call, marked as one that may have had its effect."""
-        position = self.next_position(call) if "if_unknown" in call.meta else 0
-        return but(call, meta=call.meta | {"unknown": True}, position=position)
+        position = self.next_position(call) if call.meta.if_unknown != "ignore" else 0
+        return but(call, meta=replace(call.meta, is_unknown=True), position=position)
 
     def time_out(self, call: CallRow) -> bool:
         """Take back its place in its limit, or its next attempt.
 
         Returns whether it may have had its effect.
         """
-        if not (call.job_id and ("limit" in call.meta or "retry" in call.meta)):
+        if not (call.job_id and (call.meta.limit or call.meta.retry)):
             return True
         for job in self._draft.lock_jobs([call.job_id], UNPLACED):
             self._draft.add(CancelJob(job.id))
             return job.is_in_doubt or job.path != ""
-        if "limit" in call.meta and not is_child(captured_of(call)):
+        if call.meta.limit and not is_child(captured_of(call)):
             self._draft.add(CancelJob(call.job_id))
         return True
 
     def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
-        if call.meta["timeout"] is not None:
+        if call.meta.timeout is not None:
             self._draft.add(DropDeadline(_deadline_id(call), failed))
 
     def abort_child(self, call: CallRow) -> bool:
         """Returns whether it has a child, which is then bound to report."""
-        if (child := call.meta.get("child")) is None:
+        if (child := call.child) is None:
             return False
         here = self._draft.setup.settings.endpoint
         abort = reports.control(child, reports.ABORT, {})
@@ -219,39 +229,37 @@ class SagaCalls:
     # Publishing
 
     def _sender(self, call: CallRow) -> Sender:
-        origin = {**self._address._asdict(), "saga_id": call.saga_id}
+        origin = self._address.instance(call.saga_id)
         return Sender(self._draft.setup, self._draft.add, {}, origin)
 
-    def _count(self, counts: dict[str, int], task: str) -> None:
+    def _count(self, task: str) -> None:
         """``features.undos`` asks whether a task was called again after a call was abandoned."""
-        if task in counts:
-            meta = self._saga.meta | {"abandoned": counts | {task: counts[task] + 1}}
-            self._draft.add(Amend(self._address, {"meta": meta}))
+        meta = self._saga.meta
+        if task in meta.calls_made:
+            counts = {**meta.calls_made, task: meta.calls_made[task] + 1}
+            self._draft.set_meta(self._address, replace(meta, calls_made=counts))
 
     def _post(
         self, call: CallRow, captured: bytes, argument: bytes | None, task_id: str | None = None
     ) -> str:
         sender = self._sender(call)
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
-        call.meta = without(call.meta, "unknown", "has_succeeded", "child")
+        call.meta, call.child = replace(call.meta, is_unknown=False, has_succeeded=False), None
         call.saga_type, call.key = self._address
         call.task = sender.name_of(captured)
         call.task_id = task_id or (None if call.attempt == 1 else new_id())
-        place: dict[str, str] = {
-            name: call.meta[name] for name in ("limit", "share") if name in call.meta
-        }
         task_id, call.job_id = sender.post_called(
-            captured, call.headers, self.address_of(call), place, argument
+            captured, call.headers, self.address_of(call), call.meta.place, argument
         )
         call.task_id = None if task_id == call.id else task_id
-        if call.meta["timeout"] is not None:
-            self._set_deadline(call)
+        self._set_deadline(call)
         self.save(call)
         return task_id
 
     def _set_deadline(self, call: CallRow) -> None:
         """An undo has one too, or its loss would leave the abort waiting for ever."""
-        seconds = call.meta["timeout"]
+        if (seconds := call.meta.timeout) is None:
+            return
         error = f"The task gave no outcome within {seconds:g} s."
         row = reports.deadline(self.address_of(call), error)
         # By the hash, its outcome finds it among all the saga's other deadlines.

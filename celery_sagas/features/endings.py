@@ -1,13 +1,11 @@
-"""How a saga ends: it completes, it aborts and undoes its calls, or an operator terminates it.
-
-While a workflow that was aborted from outside has yet to clean up, its meta has "clean_up": "due"
-until its calls have stopped, and then "running". "is_replaced" says that a start waits for its end.
-"""
+"""How a saga ends: it completes, it aborts and undoes its calls, or an operator terminates it."""
 
 from base64 import b64decode, b64encode
+from dataclasses import replace
 from typing import Any
 
 from celery_sagas.api import codec, results
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.limits import check_size
@@ -17,7 +15,6 @@ from celery_sagas.core import asks, journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import (
     Abort,
-    Amend,
     CancelJob,
     Complete,
     DropPages,
@@ -25,6 +22,7 @@ from celery_sagas.core.effects import (
     Post,
     Record,
 )
+from celery_sagas.core.meta import AbortMessage
 from celery_sagas.core.rows import Address, Cause, SagaRow
 from celery_sagas.core.sender import Sender
 from celery_sagas.features import failures, lookups, mailbox
@@ -55,14 +53,14 @@ class SagaEnding:
     def complete(self, result: dict[str, Any] | None) -> None:
         had_timeouts = self._wind_up()
         self._calls.leave_behind()
-        if parent := self._saga.meta.get("parent"):
+        if parent := self._saga.meta.parent:
             given = result or {"data": None, "shapes": None}
-            self._tell_parent(reports.given_result(parent, **given))
+            self._tell_parent(parent, reports.given_result(parent, **given))
         self._finish("completed", report=had_timeouts)
 
     def abort(
         self,
-        then: dict[str, Any] | None = None,
+        then: AbortMessage | None = None,
         whole_reason: str | None = None,
         *,
         from_outside: bool = False,
@@ -70,7 +68,7 @@ class SagaEnding:
         """When a workflow's own clean-up asks for it, that clean-up has ended."""
         before = self._saga
         if before.status == "aborting":
-            self._set_meta(clean_up=None, then=then)
+            self._set_meta(clean_up=None, abort_message=then)
             self.continue_abort()
             return
         had_timeouts = self._wind_up()
@@ -79,7 +77,8 @@ class SagaEnding:
         if before.is_stopped:
             self._draft.add(Open(self._address))
         if from_outside and (before.failed_at or record_in(before.state)):
-            self._set_meta(is_from_outside=True, clean_up=None if before.failed_at else "due")
+            stage = None if before.failed_at else "due"
+            self._set_meta(is_aborted_from_outside=True, clean_up=stage)
             if before.failed_at:
                 self._note_no_clean_up("The workflow had failed.")
         self._calls.begin_abort()
@@ -92,7 +91,7 @@ class SagaEnding:
         self._set_meta(clean_up=None)
         self._note_no_clean_up(journal.error_line(draft, name, error))
         if is_listed:
-            saga = {**self._address._asdict(), "saga_id": self._saga.id}
+            saga = self._address.instance(self._saga.id)
             entry = reports.control(saga, reports.WORKFLOW_FAILED, {}).row
             advice = (
                 "Its abort went on to the undos. Finish the clean-up by hand, and discard this."
@@ -103,10 +102,10 @@ class SagaEnding:
 
     def continue_abort(self) -> None:
         """Start the clean-up or the next undo, or end the saga, unless a task has yet to report."""
-        if stage := self._saga.meta.get("clean_up"):
+        if stage := self._saga.meta.clean_up:
             if stage == "due" and not self._calls.having("running", most=1):
                 self._set_meta(clean_up="running")
-                ours = {**self._address._asdict(), "saga_id": self._saga.id}
+                ours = self._address.instance(self._saga.id)
                 self._draft.add(reports.control(ours, reports.CLEAN_UP, {}))
             return
         if self._calls.undo_next():
@@ -115,12 +114,12 @@ class SagaEnding:
         # These were given up, but one that does succeed must still be undone.
         for call in self._calls.having("silent", "parked"):
             self._calls.save(call, status="silent", abandoned_at=draft.now)
-        if then := saga.meta.get("then"):
-            origin = {"saga_type": saga.saga_type, "key": saga.key, "saga_id": saga.id}
+        if then := saga.meta.abort_message:
+            origin = self._address.instance(saga.id)
             Sender(draft.setup, draft.add, {}, origin).publish_encoded(
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
-        self._fail_parent("was aborted", saga.meta.get("why"))
+        self._fail_parent("was aborted", saga.meta.abort_reason)
         self._finish("aborted", report=False)
 
     def terminate(self) -> None:
@@ -142,32 +141,30 @@ class SagaEnding:
         return had_any or self._cause.is_timeout
 
     def _set_meta(self, **values: Any) -> None:
-        meta = {k: v for k, v in (self._saga.meta | values).items() if v is not None}
-        self._draft.add(Amend(self._address, {"meta": meta}))
+        self._draft.set_meta(self._address, replace(self._saga.meta, **values))
 
     def _note_no_clean_up(self, why: str) -> None:
         reason = f"The undos run without the workflow's clean-up. {why}"
         journal.note(self._draft, self._address, "no clean-up", self._cause._replace(reason=reason))
 
     def _fail_parent(self, how: str, why: str | None) -> None:
-        if parent := self._draft.sagas[self._address].meta.get("parent"):
+        if parent := self._draft.sagas[self._address].meta.parent:
             name, key = self._address
             error = f"{name} {key!r} {how}" + (f": {why}" if why else ".")
-            self._tell_parent(reports.failure(parent, error))
+            self._tell_parent(parent, reports.failure(parent, error))
 
-    def _tell_parent(self, outcome: Post) -> None:
+    def _tell_parent(self, parent: ReportTo, outcome: Post) -> None:
         draft = self._draft
-        parent = draft.sagas[self._address].meta["parent"]
         draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint, self._address))
 
     def _finish(self, ending: str, *, report: bool) -> None:
         saga = self._draft.sagas[self._address]
-        for ask in saga.meta.get("asks", ()):
+        for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
-        if "pages" in saga.meta:
+        if saga.meta.has_pages:
             self._draft.add(DropPages(saga.id))
-        if summary := saga.meta.get("mail"):
-            may_start = ending != "terminated" and "is_from_outside" not in saga.meta
+        if summary := saga.meta.mail:
+            may_start = ending != "terminated" and not saga.meta.is_aborted_from_outside
             mailbox.hand_on(self._draft, self._address, saga.id, summary, may_start=may_start)
         self._record("completed", report)
         self._draft.add(Complete(self._address, ending))
@@ -181,10 +178,10 @@ class SagaEnding:
 
 def runs_code(saga: SagaRow, saga_id: str | None) -> bool:
     """Whether that instance's code takes inputs: it is live, or a workflow that is cleaning up."""
-    return saga.is_live(saga_id) or (saga.id == saga_id and saga.meta.get("clean_up") == "running")
+    return saga.is_live(saga_id) or (saga.id == saga_id and saga.meta.clean_up == "running")
 
 
-def abort_message(sender: Sender, draft: Draft, message: Message) -> dict[str, Any]:
+def abort_message(sender: Sender, draft: Draft, message: Message) -> AbortMessage:
     """The stored form of the message that an abort publishes when its undos are done."""
     names, body = sender.encode(message)
     return {

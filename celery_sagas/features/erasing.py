@@ -1,16 +1,16 @@
 """Removing all that is stored for a saga's key, apart from the key itself."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.lookups import saga_name_in
 from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Amend, DeleteCall, EndJob, Finish, Index
+from celery_sagas.core.effects import DeleteCall, EndJob, Finish, Index
 from celery_sagas.core.route import Received, intended, receiver_name
 from celery_sagas.core.rows import Address, JournalRow, MessageRow, StoredMessage
-from celery_sagas.core.shares import without
 from celery_sagas.features import naming
 from celery_sagas.features.mailbox import as_share
 from celery_sagas.store.bulk import BulkRows
@@ -44,7 +44,7 @@ class _Erasure:
         shared = self._erase_messages(search.messages(self._key))
         for letter in store.mail.erase(self._names, self._key):
             self._tell_senders(as_share(letter))
-        draft.add(Amend(address, {"meta": without(draft.sagas[address].meta, "mail")}))
+        draft.set_meta(address, replace(draft.sagas[address].meta, mail=None))
         # Its values go before it ends, so that not even their hashes are kept.
         draft.add(Index(address, frozenset(), {}))
         store.lookups.forget(self._addresses)
@@ -64,7 +64,7 @@ class _Erasure:
             # A failed message was for the saga, even if that has since given up the value.
             own = ours | set(filter(self._lookup, named.values())) if was_for_it else ours
             erased = {name: recovery.ERASED for name, at in named.items() if at in own - theirs}
-            skipped = row.meta.get("rejections", {}) | erased
+            skipped = {**row.meta.rejections, **erased}
             if self._is_sender_of(row):
                 self._draft.add(Finish(row))
             elif not was_for_it and own.isdisjoint(named.values()):
@@ -75,7 +75,8 @@ class _Erasure:
             else:
                 shared += 1
                 if not row.address:
-                    self._store.messages.update([row.seq], meta=row.meta | {"rejections": skipped})
+                    meta = replace(row.meta, rejections=skipped)
+                    self._store.messages.update([row.seq], meta=meta)
         return shared
 
     def _receivers(self, row: StoredMessage) -> dict[str, Address | None]:
@@ -112,14 +113,14 @@ class _Erasure:
 
     def _is_sender_of(self, row: StoredMessage) -> bool:
         here = self._draft.setup.settings.endpoint
-        sender = row.meta.get("reply_to") or row.meta.get("caused_by") or {}
+        sender = row.meta.reply_to or (row.meta.outgoing and row.meta.outgoing.caused_by) or {}
         is_here = sender.get("endpoint", here) == here
         return is_here and (sender.get("saga_type"), sender.get("key")) in self._addresses
 
     def _tell_senders(self, row: MessageRow) -> None:
         """Tell a parent or an asker who waits for the message that it will not be handled."""
         recovery.fail_parent(self._draft, row, f"{row.type} was erased.")
-        asks.fail(self._draft, row.meta.get("ask"), "was erased.")
+        asks.fail(self._draft, row.meta.ask, "was erased.")
 
     def _is_typed_key(self, typed: str) -> bool:
         """Whether an operator who typed that as a key would have found the saga."""

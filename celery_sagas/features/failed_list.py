@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.failures import FailedMessage
@@ -14,6 +15,7 @@ from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
+from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.rows import Address, Cause, StoredMessage, but
 from celery_sagas.features import callers, failures, naming, outbox, timeout_list
 from celery_sagas.features.calls import SagaCalls
@@ -134,7 +136,7 @@ def decide(
     return len(rows)
 
 
-def _failures(draft: Draft, row: StoredMessage) -> dict[Address, failures.Failure]:
+def _failures(draft: Draft, row: StoredMessage) -> dict[Address, WorkflowFailure]:
     """Those of the workflows that the entry has stopped."""
     sagas = {each: draft.sagas[each] for each in row.sagas if each in draft.sagas}
     return {at: found for at, saga in sagas.items() if (found := failures.caused_by(saga, row))}
@@ -190,18 +192,18 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
 def _run_call_again(draft: Draft, row: StoredMessage) -> bool:
     """Returns False unless the entry is a call's failure that escaped a workflow's code."""
     for address, failure in _failures(draft, row).items():
-        if call := "call" in failure and draft.find_call(str(row.saga_id), failure["call"]):
-            SagaCalls(draft, address).run_again(call, may_have_succeeded=failure["is_unknown"])
+        if call := failure.call and draft.find_call(str(row.saga_id), failure.call):
+            SagaCalls(draft, address).run_again(call, may_have_succeeded=failure.may_have_succeeded)
             return True
     return False
 
 
 def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
     """Whether it is what an await of a live workflow is to give."""
-    if row.kind == "outcome":
-        call = draft.find_call(str(row.saga_id), row.meta["call"])
-        is_running = call and (call.status, call.attempt) == ("running", row.meta["attempt"])
-        if not (call and is_running and "wait" in call.meta):
+    if outcome := row.meta.outcome:
+        call = draft.find_call(str(row.saga_id), outcome.call)
+        is_running = call and (call.status, call.attempt) == ("running", outcome.attempt)
+        if not (call and is_running and call.meta.wait):
             return False
     elif row.type not in (reports.TIMEOUT_CANCELLED, reports.WORKFLOW_FAILED):
         return False
@@ -211,7 +213,7 @@ def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
 def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
     if row.kind == "timeout":
         _change_timeout(draft, row, ChangeRequest("Cancel", None, actor=actor))
-    elif row.kind == "outcome" and row.meta.get("decision") != "discard":
+    elif row.meta.outcome and row.meta.outcome.decision != "discard":
         # Its call has still to be closed, or an abort would wait for it for ever.
         _revive(draft, row, "discard")
     else:
@@ -219,14 +221,14 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
         draft.add(Finish(row))
 
 
-def _revive(draft: Draft, row: StoredMessage, decision: str) -> None:
-    meta = row.meta | ({"decision": decision} if row.kind == "outcome" else {})
-    draft.add(Revive(but(row, meta=meta)))
+def _revive(draft: Draft, row: StoredMessage, decision: Literal["retry", "discard"]) -> None:
+    outcome = row.meta.outcome and replace(row.meta.outcome, decision=decision)
+    draft.add(Revive(but(row, meta=replace(row.meta, outcome=outcome))))
 
 
 def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) -> None:
     draft.add(Finish(row))
-    for timeout in draft.reader.read_timeouts([row.meta["timeout_id"]]):
+    for timeout in draft.reader.read_timeouts([str(row.meta.timeout_id)]):
         signed = replace(request, timeout_id=timeout.id, operation_id=new_id())
         change, _ = timeout_list.apply(draft, timeout, signed)
         if change.event == "cancelled":

@@ -1,10 +1,13 @@
 """What it does to a workflow when one of its inputs has had its last attempt."""
 
+from dataclasses import replace
+
 from celery_sagas.api.errors import RecordMismatch
 from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Park
+from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.route import Input, Received, Requested, Routed
 from celery_sagas.core.rows import Address, Cause, StoredMessage
 from celery_sagas.features import failures, mailbox, starts
@@ -20,14 +23,14 @@ def park(draft: Draft, routed: Routed, row: StoredMessage, text: str, error: Exc
         address = starts.stored_at(draft, _addresses(each))
         saga = draft.sagas[address]
         is_its = row.saga_id in (None, saga.id)
-        if is_its and "clean_up" in saga.meta and not isinstance(each, Received):
+        if is_its and saga.meta.clean_up and not isinstance(each, Received):
             _go_on_without_code(draft, address, row, text, error)
             return
         if is_its and saga.status == "live" and not saga.failed_at:
-            halted[address] = routed.failure | {"is_own": row.kind == "control"}
+            halted[address] = replace(routed.failure, is_own=row.kind == "control")
         elif isinstance(each, Received) and _would_start(each, saga.status):
             starts.start(draft, each.addresses[0], row)
-            halted[each.addresses[0]] = {"is_own": len(routed.inputs) == 1}
+            halted[each.addresses[0]] = WorkflowFailure(is_own=len(routed.inputs) == 1)
     if halted and len(routed.inputs) == 1 and isinstance(routed.inputs[0], Received):
         row = mailbox.accepted(row)
     since = len(draft.effects)

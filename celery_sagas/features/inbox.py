@@ -6,8 +6,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.ids import new_id, time_of
-from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.api.times import EARLIEST, utc_now
 from celery_sagas.core import crash, reports
 from celery_sagas.core.draft import Draft
@@ -30,14 +30,14 @@ def accept_message(runtime: Runtime, row: MessageRow) -> None:
 
 
 def accept_success(
-    runtime: Runtime, address: ReplyTo, result: Any, exact_result: str, shapes: Any = None
+    runtime: Runtime, address: ReportTo, result: Any, exact_result: str, shapes: Any = None
 ) -> None:
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""
     # A repeat needs no deduplication record: it finds that its call has moved on.
     _end(runtime, address, partial(reports.success, address, result, exact_result, shapes))
 
 
-def accept_lost_result(runtime: Runtime, address: ReplyTo, problem: str) -> None:
+def accept_lost_result(runtime: Runtime, address: ReportTo, problem: str) -> None:
     _end(runtime, address, partial(reports.lost_result, address, problem))
 
 
@@ -69,15 +69,15 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
 
     def park(draft: Draft, store: Store) -> None:
         if store.messages.unseen({fingerprint: draft.now}):
-            park_new(draft, row, row.meta["problem"])
+            park_new(draft, row, str(row.meta.problem))
 
     runtime.commit(park)
 
 
-def _end(runtime: Runtime, address: ReplyTo, outcome: Callable[[], Post]) -> None:
+def _end(runtime: Runtime, address: ReportTo, outcome: Callable[[], Post]) -> None:
     """It needs no draft: the outcome is ready at once, and its job ends with it."""
     row = outcome().row if "call" in address else None
-    job = row.meta.get("job") if row else address["job"]
+    job = address.get("job")
     crash.reach("received", [row] if row else [])
     with runtime.at_once() as store:
         store.tasks.end({job: "done"} if job else {})
@@ -96,7 +96,7 @@ class _Stream:
         self._last = EARLIEST
         self._wakes_at = 0.0
 
-    def announce(self, runtime: Runtime, address: ReplyTo) -> None:
+    def announce(self, runtime: Runtime, address: ReportTo) -> None:
         last, self._last = self._last, utc_now()
         # A task that was called before the last one ended has queued, and others will follow it.
         is_busy = self._last - last < _GATHERING and time_of(address.get("job") or new_id()) < last

@@ -281,10 +281,10 @@ class InstanceList:
         if definition and row.state:
             with suppress(Exception):
                 state = definition.load(row.state, row.state_version)
-        parent = row.meta.get("parent")
+        parent: Mapping[str, Any] | None = row.meta.parent
         names = "endpoint", "saga_type", "key", "saga_id", "call"
         times = row.started_at, row.updated_at, row.paused_at, row.completed_at
-        called_by = parent and {name: parent[name] for name in names}
+        called_by = {name: parent[name] for name in names} if parent else None
         return Instance(
             row.saga_type, row.key, row.id, status_of(row), row.version, *times, state, called_by
         )

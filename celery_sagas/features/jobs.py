@@ -5,15 +5,23 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
-from celery_sagas.api.scopes import ReplyTo
 from celery_sagas.core import canvas, reports
 from celery_sagas.core.canvas import Line, Step
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import EndJob, WakeOutbox
+from celery_sagas.core.meta import MessageMeta, OutgoingMeta, TaskMeta
 from celery_sagas.core.recovery import MOST_DEATHS, logger
 from celery_sagas.core.reports import Failure
-from celery_sagas.core.rows import STARTABLE, UNPLACED, MessageRow, TaskRow, TaskState, member_id
+from celery_sagas.core.rows import (
+    STARTABLE,
+    UNPLACED,
+    MessageRow,
+    TaskRow,
+    TaskState,
+    member_id,
+)
 from celery_sagas.features.parking import park_new
 from celery_sagas.store.store import Store
 from celery_sagas.store.tasks import NOT_HELD
@@ -21,24 +29,28 @@ from celery_sagas.store.tasks import NOT_HELD
 _FREE: dict[str, Any] = {"state": "queued", **NOT_HELD}
 
 
-def address_of(job: TaskRow, endpoint: str) -> ReplyTo:
+def address_of(job: TaskRow, endpoint: str) -> ReportTo:
     """Return what a job's tasks carry, so that their workers can find it and report to it."""
-    plain = {"endpoint": endpoint, "task": job.type, "task_id": job.message_id}
-    if "retry" in job.meta:
-        plain["retry"] = job.meta["retry"]
-    limit = {"limit": job.limit_name} if job.limit_name else {}
-    return {**plain, **job.meta.get("report_to", {}), "job": job.id, **limit}
+    address: ReportTo = {"endpoint": endpoint, "task": job.type, "task_id": job.message_id}
+    if job.meta.retry:
+        address["retry"] = job.meta.retry
+    if job.limit_name:
+        address["limit"] = job.limit_name
+    return {**address, **(job.meta.report_to or {}), "job": job.id}
 
 
 def park(
     draft: Draft, row: TaskRow, error: str, attempts: int, cause: Exception | None = None
 ) -> None:
     """Put in the failed list what no saga waits for."""
-    meta: dict[str, Any] = {"kind": row.kind, "destination": row.destination, "meta": row.meta}
-    if row.limit_name:
-        meta["job"] = {"limit": row.limit_name, "share": row.share}
-    if row.saga_type:
-        meta["caused_by"] = {"saga_type": row.saga_type, "key": row.saga_key}
+    outgoing = OutgoingMeta(
+        row.kind,
+        row.destination,
+        row.meta,
+        {"limit": row.limit_name, "share": row.share} if row.limit_name else None,
+        {"saga_type": row.saga_type, "key": row.saga_key or ""} if row.saga_type else None,
+    )
+    meta = MessageMeta(outgoing=outgoing)
     parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)
     park_new(draft, parked, error, attempts, cause)
 
@@ -70,9 +82,9 @@ class Job:
     @cached_property
     def is_awaited(self) -> bool:
         """False once its call has been given up, or has gone on to another attempt."""
-        if self.root.call_id is None:
+        if self.root.call_id is None or self.root.meta.report_to is None:
             return True
-        attempt = self.root.meta["report_to"]["attempt"]
+        attempt = self.root.meta.report_to["attempt"]
         calls = self._store.calls.read([self.root.call_id])
         return any(e.attempt == attempt and e.status in ("running", "undoing") for e in calls)
 
@@ -106,7 +118,9 @@ class Job:
             if step.id == row.message_id:
                 own = place
                 continue
-            member = TaskRow(step.id, "member", step.name, None, b"", {}, {}, state="queued")
+            member = TaskRow(
+                step.id, "member", step.name, None, b"", {}, TaskMeta(), state="queued"
+            )
             member.id, member.job_id = member_id(self.root.id, step.id), self.root.id
             vars(member).update(place, since=now, due_at=now, is_cancelled=self.root.is_cancelled)
             members.append(member)
@@ -218,7 +232,7 @@ class Job:
             self.end("done" if all(row.state == "done" for row in self.rows) else "failed")
 
     def report(self, failure: Failure) -> None:
-        if address := self.root.meta.get("report_to"):
+        if address := self.root.meta.report_to:
             unknown = failure.is_unknown or (failure.is_unstarted and self.root.is_in_doubt)
             address, details = reports.without_job(address), failure.details
             self._draft.add(

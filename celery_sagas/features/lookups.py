@@ -24,14 +24,14 @@ _PAGE = 200
 
 def index(draft: Draft, address: Address, saga: Saga | None, *, force: bool = False) -> None:
     """Bring the index up to a saga's new state. With None, it is no longer live."""
-    if not (draft.sagas[address].meta or (saga and saga.__lookups__) or force):
+    stored = draft.sagas[address].meta.lookups
+    if not (stored or (saga and saga.__lookups__) or force):
         return
     held = lookups.held_by(saga) if saga else {}
-    marks = {f"by:{field}": lanes.hash_of(repr(sorted(texts))) for field, texts in held.items()}
-    stored = {k: v for k, v in draft.sagas[address].meta.items() if k.startswith("by:")}
-    if force or marks != stored:
+    hashes = {field: lanes.hash_of(repr(sorted(texts))) for field, texts in held.items()}
+    if force or hashes != stored:
         values = frozenset((field, text) for field, texts in held.items() for text in texts)
-        draft.add(Index(address, values, marks, is_end=saga is None))
+        draft.add(Index(address, values, hashes, is_end=saga is None))
 
 
 def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:

@@ -1,22 +1,18 @@
-"""A workflow's mailbox: the messages that it has accepted, and that its code has not been given.
-
-While it holds any, the saga's meta has "mail": the "counts" of each type, the "last" position, and
-a time "before" them all. That passes from each run of the key to the next.
-"""
+"""A workflow's mailbox: the messages that it has accepted, and that its code has not been given."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from celery_sagas.core import reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Amend, SetMail
+from celery_sagas.core.effects import SetMail
+from celery_sagas.core.meta import MailSummary
 from celery_sagas.core.rows import Address, MailRow, MessageRow, but
-from celery_sagas.core.shares import without
 from celery_sagas.features.parking import park_new
 
-Summary = dict[str, Any]
 _Row = TypeVar("_Row", bound=MessageRow)
 
 
@@ -31,30 +27,38 @@ class Mailbox:
         self._passed: dict[str, int] = {}
 
     @property
-    def summary(self) -> Summary:
-        found: Summary = self._draft.sagas[self._box].meta.get("mail", {})
-        return found
+    def _summary(self) -> MailSummary | None:
+        return self._draft.sagas[self._box].meta.mail
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many messages it holds of each type."""
+        return self._summary["counts"] if self._summary else {}
+
+    @property
+    def last_position(self) -> int:
+        return self._summary["last"] if self._summary else 0
 
     def __len__(self) -> int:
-        return sum(self.summary.get("counts", {}).values())
+        return sum(self.counts.values())
 
     def put(self, row: MailRow) -> None:
         self._draft.add(SetMail(self._box, row.position, row))
         self._unwritten[row.position] = row
         before = (row.ordered_at - timedelta.resolution).isoformat()
-        summary: Summary = {"before": before, "counts": {}} | self.summary
-        last = max(summary.get("last", 0), row.position)
-        self._save(counted(summary | {"last": last}, row.type, 1))
+        summary: MailSummary = self._summary or {"before": before, "counts": {}, "last": 0}
+        last = max(summary["last"], row.position)
+        self._save(counted({**summary, "last": last}, row.type, 1))
 
     def remove(self, position: int, type_name: str) -> None:
         self._draft.add(SetMail(self._box, position, None))
         self._unwritten.pop(position, None)
-        if summary := self.summary:
+        if summary := self._summary:
             self._save(counted(summary, type_name, -1))
 
     def oldest(self, is_wanted: Callable[[str], bool], reserved: dict[int, str]) -> MailRow | None:
         """Of the types that are wanted, and not at a reserved position."""
-        counts = {k: v for k, v in self.summary.get("counts", {}).items() if is_wanted(k)}
+        counts = {k: v for k, v in self.counts.items() if is_wanted(k)}
         if not counts:
             return None
         unwritten = [
@@ -75,9 +79,8 @@ class Mailbox:
             self._passed[type_name] = row.position
         return None
 
-    def _save(self, summary: Summary | None) -> None:
-        meta = without(self._draft.sagas[self._box].meta, "mail")
-        self._draft.add(Amend(self._box, {"meta": meta | ({"mail": summary} if summary else {})}))
+    def _save(self, summary: MailSummary | None) -> None:
+        self._draft.set_meta(self._box, replace(self._draft.sagas[self._box].meta, mail=summary))
 
 
 def stored_rows(draft: Draft, box: Address, type_name: str | None, after: int) -> Iterator[MailRow]:
@@ -88,16 +91,18 @@ def stored_rows(draft: Draft, box: Address, type_name: str | None, after: int) -
         after, most = page[-1].position, min(2 * most, 256)
 
 
-def counted(summary: Summary, type_name: str, step: int) -> Summary | None:
+def counted(summary: MailSummary, type_name: str, step: int) -> MailSummary | None:
     """The summary with one more or one less of a type. None if the mailbox is then empty."""
     counts = Counter(summary["counts"]) + Counter({type_name: step})
-    return summary | {"counts": dict(counts)} if counts else None
+    return {**summary, "counts": dict(counts)} if counts else None
 
 
-def hand_on(draft: Draft, box: Address, saga_id: str, summary: Summary, *, may_start: bool) -> None:
+def hand_on(
+    draft: Draft, box: Address, saga_id: str, summary: MailSummary, *, may_start: bool
+) -> None:
     """Have a worker see to what that run has left, before any later message for the key."""
     body = {"after": saga_id, "mail": summary, "may_start": may_start}
-    post = reports.control({**box._asdict(), "saga_id": None}, reports.HAND_ON, body)
+    post = reports.control({"saga_type": box.saga_type, "key": box.key}, reports.HAND_ON, body)
     post.row.ordered_at = datetime.fromisoformat(summary["before"])
     draft.add(post)
 
@@ -109,7 +114,7 @@ def list_accepted(draft: Draft, share: MessageRow, why: str) -> None:
 
 def accepted(row: _Row) -> _Row:
     """Mark the row, so that a retry which finds no saga to take it does not drop it as late."""
-    return but(row, meta=row.meta | {"accepted": True})
+    return but(row, meta=replace(row.meta, was_accepted=True))
 
 
 def as_share(row: MailRow) -> MessageRow:

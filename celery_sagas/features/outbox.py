@@ -11,7 +11,7 @@ from celery_sagas.core import crash, recovery, reports
 from celery_sagas.core.canvas import Line, Step
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import EndJob, Publish
-from celery_sagas.core.rows import StoredMessage, TaskRow, but
+from celery_sagas.core.rows import Address, StoredMessage, TaskRow, but
 from celery_sagas.features import limits
 from celery_sagas.features.jobs import Job, address_of, park
 from celery_sagas.runtime import Runtime
@@ -57,13 +57,13 @@ def publish_due(runtime: Runtime) -> bool:
 
 def send_again(draft: Draft, parked: StoredMessage) -> None:
     """Retry an "outgoing" entry of the failed list."""
-    kind, destination, meta = (parked.meta[name] for name in ("kind", "destination", "meta"))
-    row = TaskRow(
-        parked.message_id, kind, parked.type, destination, parked.body, parked.headers, meta
-    )
-    if place := parked.meta.get("job"):
+    outgoing = parked.meta.outgoing
+    assert outgoing is not None
+    content = outgoing.destination, parked.body, parked.headers, outgoing.meta
+    row = TaskRow(parked.message_id, outgoing.kind, parked.type, *content)
+    if place := outgoing.place:
         row.limit_name, row.share = place["limit"], place["share"]
-    draft.add(Publish(row.caused_by(parked.meta.get("caused_by", {}))))
+    draft.add(Publish(row.caused_by(Address.of(outgoing.caused_by))))
 
 
 class _Turn:
@@ -159,7 +159,7 @@ def _give_up(
         draft.add(EndJob(row.id, "failed"))
     else:
         store.tasks.delete([row.id])
-    if address := row.meta.get("report_to") or row.meta.get("parent"):
+    if address := row.meta.report_to or row.meta.parent:
         # Its saga is waiting for an outcome, and would otherwise never get one.
         address = {"task_id": row.message_id, **address}
         problem = f"The task could not be published. {error}"

@@ -1,6 +1,7 @@
 """What a call's success, failure or silence does to it; and what its child's start does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -10,7 +11,6 @@ from celery_sagas.core.decide import Attempt
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.route import Outcome, decode
 from celery_sagas.core.rows import Address, CallRow, but
-from celery_sagas.core.shares import without
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.endings import SagaEnding, runs_code
 from celery_sagas.features.undos import SagaUndos, matters_once_given_up
@@ -37,14 +37,14 @@ def settle(attempt: Attempt, outcome: Outcome, tell: Tell) -> str | None:
 def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, Any]) -> None:
     """A child has started. If its parent has aborted meanwhile, so must the child."""
     call, saga = draft.find_call(saga_id, notice["call"]), draft.sagas[address]
-    awaited = call and (call.status in ("running", "undoing") or "unknown" in call.meta)
+    awaited = call and (call.status in ("running", "undoing") or call.meta.is_unknown)
     if not (call and awaited and call.attempt == notice["attempt"]):
         return
-    calls, call = SagaCalls(draft, address), but(call, meta=call.meta | {"child": notice["child"]})
+    calls, call = SagaCalls(draft, address), but(call, child=notice["child"])
     calls.save(call)
     is_over = saga.id == saga_id and saga.status == "aborting" and call.status != "running"
     is_left = call.abandoned_at and call.status == "silent"
-    if call.status != "undoing" and ("disowned" in call.meta or is_over or is_left):
+    if call.status != "undoing" and (call.meta.is_disowned or is_over or is_left):
         calls.abort_child(call)
 
 
@@ -58,14 +58,14 @@ class _Settling:
         self._ended = saga.id != call.saga_id or saga.status == "completed"
         self._is_aborting = not self._ended and saga.status == "aborting"
         # Whether any code waits for this outcome.
-        self._is_awaited = runs_code(saga, call.saga_id) and "disowned" not in call.meta
+        self._is_awaited = runs_code(saga, call.saga_id) and not call.meta.is_disowned
         self._tell = tell
         # A task that was only slow no longer needs an operator for its silence.
         self._calls.drop_deadline(call, failed=outcome.succeeded and call.status != "running")
 
     def of_undo(self) -> str | None:
         call, outcome = self._call, self._outcome
-        if outcome.succeeded or outcome.decision == "discard" or self._has_lost_result:
+        if outcome.succeeded or outcome.decision == "discard" or outcome.has_lost_result:
             self._calls.delete(call)
         elif call.status == "undoing":
             if outcome.deadline:
@@ -79,10 +79,10 @@ class _Settling:
 
     def of_task(self) -> str | None:
         outcome, decision = self._outcome, self._outcome.decision
-        doubted = "unknown" in self._call.meta and not decision
-        if doubted and (self._has_lost_result or not (outcome.deadline or outcome.unknown)):
-            self._calls.drop_precaution(self._call)
-            self._call = but(self._call, meta=without(self._call.meta, "unknown"))
+        was_unknown = self._call.meta.is_unknown and not decision
+        if was_unknown and (outcome.has_lost_result or not (outcome.deadline or outcome.unknown)):
+            self._calls.drop_parked_undo(self._call)
+            self._call = but(self._call, meta=replace(self._call.meta, is_unknown=False))
             self._calls.save(self._call)
         call = self._call
         if call.status == "parked" and decision and not outcome.succeeded:
@@ -90,7 +90,7 @@ class _Settling:
                 self._calls.run(call)
             else:
                 self._give_up()
-        elif self._has_lost_result or self._is_too_large():
+        elif outcome.has_lost_result or self._is_too_large():
             return self._lost_result()
         elif outcome.succeeded:
             self._success()
@@ -98,14 +98,10 @@ class _Settling:
             return self._failure()
         return None
 
-    @property
-    def _has_lost_result(self) -> bool:
-        return "succeeded" in self._attempt.row.meta
-
     def _is_too_large(self) -> bool:
         """A workflow could not record it. A class saga's goes to the failed list, to be edited."""
         most, is_told = self._draft.setup.settings.max_bytes, self._is_awaited
-        if not (is_told and self._outcome.succeeded and "wait" in self._call.meta):
+        if not (is_told and self._outcome.succeeded and self._call.meta.wait):
             return False
         if self._call.status != "running" or len(self._body) <= most:
             return False
@@ -117,7 +113,7 @@ class _Settling:
         if self._call.status == "succeeded":
             return
         call = but(self._call, result=self._outcome.result)
-        is_wanted = call.status != "silent" and "disowned" not in call.meta
+        is_wanted = call.status != "silent" and not call.meta.is_disowned
         if call.undo is None or (self._ended and is_wanted):
             self._calls.delete(call)
         elif is_wanted or self._is_aborting:
@@ -130,12 +126,13 @@ class _Settling:
     def _lost_result(self) -> str | None:
         """The code is told of a failure, but there is a success to undo."""
         call = self._call
-        if call.status == "succeeded" or "has_succeeded" in call.meta:
+        if call.status == "succeeded" or call.meta.has_succeeded:
             return None
-        meta = call.meta | {"has_succeeded": True}
+        meta = replace(call.meta, has_succeeded=True)
         if call.undo is not None:
-            meta["if_unknown"] = "park" if self._calls.takes_result(call.undo) else "undo"
-        self._call = self._calls.doubted(but(call, meta=meta))
+            takes_result = self._calls.takes_result(call.undo)
+            meta = replace(meta, if_unknown="park" if takes_result else "undo")
+        self._call = self._calls.as_unknown(but(call, meta=meta))
         if call.status == "running":
             return self._fail()
         self._give_up()
@@ -144,13 +141,13 @@ class _Settling:
     def _failure(self) -> str | None:
         call, outcome = self._call, self._outcome
         if self._calls.time_out(call) if outcome.deadline else outcome.unknown:
-            self._call = self._calls.doubted(call)
+            self._call = self._calls.as_unknown(call)
         return self._fail()
 
     def _fail(self) -> str | None:
         call, outcome = self._call, self._outcome
-        is_moot = self._is_aborting or "disowned" in call.meta or outcome.decision == "discard"
-        if "on_failure" in call.meta or is_moot or (self._ended and outcome.deadline):
+        is_unwanted = self._is_aborting or call.meta.is_disowned or outcome.decision == "discard"
+        if call.meta.on_failure or is_unwanted or (self._ended and outcome.deadline):
             self._give_up(tells=True)
             return None
         self._calls.save(call, status="parked", abandoned_at=None)
@@ -158,11 +155,11 @@ class _Settling:
 
     def _give_up(self, *, tells: bool = False) -> None:
         calls, call = self._calls, self._call
-        was_abandoned = call.status == "silent" or "disowned" in call.meta
+        was_abandoned = call.status == "silent" or call.meta.is_disowned
         if not matters_once_given_up(call) or (self._ended and not was_abandoned):
             calls.delete(call)
         else:
-            calls.save(calls.abandon(call) if "unknown" in call.meta else call, status="silent")
+            calls.save(calls.abandon(call) if call.meta.is_unknown else call, status="silent")
         if tells:
             self._tell_saga("on_failure")
         # While the saga lives, an outcome that is unknown may yet come.
@@ -170,9 +167,9 @@ class _Settling:
             self._draft.sagas[self._outcome.address],
             self._draft.call(call.saga_id, call.id),
         )
-        is_due = self._ended or ("has_succeeded" in call.meta and saga.status == "live")
+        is_due = self._ended or (call.meta.has_succeeded and saga.status == "live")
         if left and left.status == "silent" and is_due:
-            calls.settle_doubt(left)
+            calls.settle_unknown_outcome(left)
 
     def _tell_saga(self, option: str) -> None:
         if self._is_awaited and self._outcome.decision != "discard":

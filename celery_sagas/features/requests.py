@@ -6,6 +6,7 @@ from typing import Any
 from celery_sagas.api.history import Change
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core.draft import Draft
+from celery_sagas.core.meta import MessageMeta, RequestMeta
 from celery_sagas.core.route import Requested
 from celery_sagas.core.rows import MessageRow
 from celery_sagas.features.timeouts import SagaTimeouts, reject
@@ -21,8 +22,9 @@ def request_row(
     headers: dict[str, str],
 ) -> MessageRow:
     """A row that keeps the request whole. Its key is filled in if the saga is found."""
-    meta: dict[str, Any] = {**vars(request), "payload": None}
-    meta["due"] = request.due.isoformat() if isinstance(request.due, datetime) else None
+    due = request.due if isinstance(request.due, datetime) else None
+    fields: dict[str, Any] = vars(request) | {"payload": None, "due": due}
+    meta = MessageMeta(request=RequestMeta(**fields))
     body = request.payload or b""
     row = MessageRow(message_id, "request", REQUEST_TYPE, body, headers, meta, routed=True)
     row.saga_type, row.saga_id = saga_type, saga_id

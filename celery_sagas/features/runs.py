@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Literal, NamedTuple
 
-from celery_sagas.api.scopes import ReplyTo
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.core import crash, reports
 from celery_sagas.core.canvas import Line, Step
 from celery_sagas.core.draft import Draft
@@ -20,7 +20,7 @@ from celery_sagas.store.store import Store
 class Run(NamedTuple):
     """One worker's try at one task of a job."""
 
-    address: ReplyTo
+    address: ReportTo
     task_id: str
     token: str
     worker: str
@@ -28,12 +28,12 @@ class Run(NamedTuple):
 
     @property
     def job_id(self) -> str:
-        return str(self.address["job"])
+        return self.address["job"]
 
     @property
     def is_last(self) -> bool:
         """Whether its success is that of the job."""
-        return bool(self.task_id == self.address["task_id"])
+        return self.task_id == self.address["task_id"]
 
     @property
     def row_id(self) -> str:
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
     @property
     def generation(self) -> int:
-        return int(self.address.get("generation", 0))
+        return self.address.get("generation", 0)
 
 
 class Permit(NamedTuple):
@@ -175,7 +175,7 @@ def _change(runtime: Runtime, run: Run, change: Callable[[Job, TaskRow], None]) 
 # What a worker reports through the broker
 
 
-def accept_success(runtime: Runtime, address: ReplyTo, task_id: str, *, is_eager: bool) -> None:
+def accept_success(runtime: Runtime, address: ReportTo, task_id: str, *, is_eager: bool) -> None:
     """Learn what a success shows of its queues. If it is a member's, store it too."""
 
     def work(draft: Draft, store: Store) -> None:
@@ -193,7 +193,7 @@ def accept_success(runtime: Runtime, address: ReplyTo, task_id: str, *, is_eager
 
 
 def accept_failure(
-    runtime: Runtime, address: ReplyTo, task_id: str, failure: Failure, *, is_eager: bool = False
+    runtime: Runtime, address: ReportTo, task_id: str, failure: Failure, *, is_eager: bool = False
 ) -> None:
     def work(draft: Draft, store: Store) -> None:
         job = Job.lock(draft, store, address["job"]) if "job" in address else None

@@ -16,6 +16,7 @@ from celery_sagas.api.limits import check_name
 from celery_sagas.api.scopes import Signature
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish, Unschedule, WakeOutbox
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.ports import NothingPublished
 from celery_sagas.core.rows import TaskRow, but
 from celery_sagas.core.sender import Sender
@@ -51,7 +52,7 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
 
     def work(draft: Draft, store: Store) -> str:
         old, at = _scheduled(name, draft, store), cron.after(draft.now)
-        row = TaskRow(task.id, "cron", task.name, None, template, headers, {}, name)
+        row = TaskRow(task.id, "cron", task.name, None, template, headers, TaskMeta(), name)
         row.cron, row.zone, row.occurs_at, row.due_at = *cron, at, at
         if old and (old.cron, old.zone) == cron:
             row.message_id, row.occurs_at, row.due_at = old.message_id, old.occurs_at, old.due_at
@@ -101,7 +102,7 @@ def _release(draft: Draft, store: Store, row: TaskRow) -> None:
         # Publishing meets the same error, and puts this occurrence in the failed list.
         body = row.body
     if body is not None:
-        task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, {})
+        task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, TaskMeta())
         draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
     moved = row.timing(at, draft.now)
     store.tasks.update([row.id], message_id=new_id(), occurs_at=at, error=None, **moved)

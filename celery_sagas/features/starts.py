@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import subclasses
@@ -9,9 +10,9 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.core import asks, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Post, Start
+from celery_sagas.core.meta import MessageMeta, SagaMeta
 from celery_sagas.core.route import Received, Routed, receiver_name, route
 from celery_sagas.core.rows import Address, MessageRow
-from celery_sagas.core.shares import share_of
 from celery_sagas.core.task_context import context_in
 from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.store.search.starts import StartSearch
@@ -23,15 +24,13 @@ _PRECEDENCE = ("live", "aborting", "completed", "new")
 def start(draft: Draft, address: Address, row: MessageRow) -> None:
     saga, meta = draft.sagas[address], row.meta
     saga_id = saga.id if saga.status == "new" else new_id()
-    origin = {"originator": meta["reply_to"]} if "reply_to" in meta else {}
-    origin |= {"mail": meta["mail"]} if "mail" in meta else {}
-    origin |= {"context": context} if (context := context_in(row.headers)) else {}
-    if parent := meta.get("parent"):
-        origin["parent"], here = parent, draft.setup.settings.endpoint
-        child = {"endpoint": here, **address._asdict(), "saga_id": saga_id}
+    if parent := meta.parent:
+        here = draft.setup.settings.endpoint
+        child = {"endpoint": here, **address.instance(saga_id)}
         notice = {"call": parent["call"], "attempt": parent["attempt"], "child": child}
         started = reports.control(parent, reports.CHILD_STARTED, notice)
         draft.add(reports.addressed(started, parent, here, address))
+    origin = SagaMeta(meta.reply_to, parent, context_in(row.headers), mail=meta.mail)
     draft.add(Start(address, saga_id, origin))
 
 
@@ -44,11 +43,11 @@ def stored_at(draft: Draft, addresses: Sequence[Address]) -> Address:
 
 def is_unwanted(draft: Draft, row: MessageRow) -> bool:
     """Whether it would start a child whose parent, at this endpoint, has cancelled the call."""
-    parent = row.meta.get("parent")
+    parent = row.meta.parent
     if not parent or parent["endpoint"] != draft.setup.settings.endpoint:
         return False
     call = draft.find_call(parent["saga_id"], parent["call"])
-    return call is not None and call.status == "running" and "disowned" in call.meta
+    return call is not None and call.status == "running" and call.meta.is_disowned
 
 
 def lock_waiting(draft: Draft, store: Store, saga: SagaDefinition, key: str) -> list[Routed]:
@@ -73,15 +72,16 @@ def forestall(draft: Draft, address: Address, waiting: list[Routed], how: str) -
         draft.add(Finish(row))
         if len(routed.inputs) > 1:
             skipped = {receiver_name(place, routed.inputs[place]): f"It was {how}."}
-            meta = row.meta | {"rejections": row.meta.get("rejections", {}) | skipped}
+            meta = replace(row.meta, rejections={**row.meta.rejections, **skipped})
             rest = MessageRow(row.message_id, row.kind, row.type, row.body, row.headers, meta)
             rest.ordered_at, rest.available_at = row.ordered_at, row.available_at
             draft.add(Post(rest))
         why = f"was not handled: {address.saga_type} {address.key!r} was {how} before it started."
-        if row is first or ((row.type, row.body) == (first.type, first.body) and not row.meta):
-            asks.fail(draft, row.meta.get("ask"), why)
+        is_duplicate = (row.type, row.body, row.meta) == (first.type, first.body, MessageMeta())
+        if row is first or is_duplicate:
+            asks.fail(draft, row.meta.ask, why)
         else:
-            list_accepted(draft, share_of(row, address), f"{row.type} {why}")
+            list_accepted(draft, row.share_for(address), f"{row.type} {why}")
 
 
 def _place_in(routed: Routed, address: Address) -> int | None:

@@ -91,7 +91,7 @@ class SagaTimeouts:
 
     def get(self, timeout_id: str | None) -> TimeoutRow | None:
         saga = self._draft.sagas[self._address]
-        is_live = saga.status == "live" or "clean_up" in saga.meta
+        is_live = saga.status == "live" or saga.meta.clean_up
         return self._draft.timeout(saga, timeout_id) if timeout_id and is_live else None
 
     def apply(self, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
@@ -103,7 +103,7 @@ class SagaTimeouts:
             return reject(self._draft, blank, request, reason), row
         if request.change == "Cancel":
             if row.type == SLEEP and request.operation_id is not None:
-                saga = {**self._address._asdict(), "saga_id": row.saga_id}
+                saga = self._address.instance(row.saga_id)
                 self._draft.add(reports.control(saga, reports.TIMEOUT_CANCELLED, {"id": row.id}))
             return self._set("cancelled", row, None, request), None
         return self._move(row, request, row.headers)

@@ -1,15 +1,12 @@
-"""Undoing a saga's calls: all of them in an abort, and at any time those that its code abandons.
+"""Undoing a saga's calls: all of them in an abort, and at any time those that its code abandons."""
 
-A call that is abandoned has "calls_before" in its meta: how often the saga had then called its
-task, by a count in the saga's "abandoned". "is_ambiguous" says that it has done so since.
-"""
+from dataclasses import replace
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import reports
-from celery_sagas.core.effects import Amend, CancelJob, Moot, Revive
+from celery_sagas.core.effects import CancelJob, Moot, Revive
 from celery_sagas.core.rows import CallRow, but
 from celery_sagas.core.sender import is_child
-from celery_sagas.core.shares import without
 from celery_sagas.features.calls import SagaCalls
 
 
@@ -18,21 +15,21 @@ class SagaUndos(SagaCalls):
 
     def abandon(self, call: CallRow) -> CallRow:
         """Note that the code will never be given this call's success."""
-        if call.undo is None or self.takes_result(call.undo) or "calls_before" in call.meta:
+        if call.undo is None or self.takes_result(call.undo) or call.meta.calls_before is not None:
             return call
         meta = self._saga.meta
-        counts = {call.task: 0} | meta.get("abandoned", {})
+        counts = {call.task: 0, **meta.calls_made}
         if self._saga.id == call.saga_id and self._saga.status != "completed":
-            self._draft.add(Amend(self._address, {"meta": meta | {"abandoned": counts}}))
-        return but(call, meta=call.meta | {"calls_before": counts[call.task]})
+            self._draft.set_meta(self._address, replace(meta, calls_made=counts))
+        return but(call, meta=replace(call.meta, calls_before=counts[call.task]))
 
     def disown(self, call: CallRow) -> None:
         """Cancel a call that has lost a race. If it succeeds all the same, it is undone."""
         call = self.abandon(call)
-        if "calls_before" in call.meta:
+        if call.meta.calls_before is not None:
             winners = self.having("succeeded", most=1)
             if any(each.undo == call.undo for each in winners):
-                call.meta["is_ambiguous"] = True
+                call = but(call, meta=replace(call.meta, is_ambiguous=True))
         self.stop([call])
 
     def undo_abandoned(self, call: CallRow) -> None:
@@ -51,70 +48,76 @@ class SagaUndos(SagaCalls):
             if call.status == "succeeded" or (call.status == "silent" and call.undo is None):
                 self.delete(call)
                 continue
-            flags = {"is_ambiguous": self._is_ambiguous(call), "disowned": "wait" in call.meta}
-            meta = without(call.meta, "calls_before") | {k: v for k, v in flags.items() if v}
+            meta = replace(
+                call.meta,
+                calls_before=None,
+                is_ambiguous=call.meta.is_ambiguous or self._is_ambiguous(call),
+                is_disowned=call.meta.is_disowned or call.meta.wait is not None,
+            )
             self.save(call := but(call, meta=meta, abandoned_at=self._draft.now))
             if call.status == "silent":
-                self.settle_doubt(call)
+                self.settle_unknown_outcome(call)
 
-    def settle_doubt(self, call: CallRow) -> None:
+    def settle_unknown_outcome(self, call: CallRow) -> None:
         """Do as ``if_unknown`` says, unless a child is still bound to report."""
-        if "unknown" in call.meta and "if_unknown" in call.meta and "child" not in call.meta:
-            self._take_precaution(call)
+        if call.meta.is_unknown and call.meta.if_unknown != "ignore" and not call.child:
+            self._undo_unknown_outcome(call)
 
     # Aborting
 
     def begin_abort(self) -> None:
         running = self.having("running")
         # A workflow's code is told no more of these outcomes, so those that it failed on can pass.
-        awaited, failed = {call.id for call in running if "wait" in call.meta}, set()
+        awaited, failed = {call.id for call in running if call.meta.wait}, set()
         for row in self._draft.reader.lock_failed(self._address) if running else ():
-            failed.add(row.meta.get("call"))
-            if row.meta.get("call") in awaited and row.seq not in self._draft.settled:
+            failed.add(row.call_id)
+            if row.call_id in awaited and row.seq not in self._draft.settled:
                 self._draft.add(Revive(row))
-        self.stop([call for call in running if "disowned" not in call.meta], failed)
-        for call in self._doubtful():
+        self.stop([call for call in running if not call.meta.is_disowned], failed)
+        for call in self._with_unknown_outcomes():
             if self.abort_child(call):
-                self.save(call, status="running", meta=call.meta | {"disowned": True})
+                self.save(call, status="running", meta=replace(call.meta, is_disowned=True))
 
     def undo_next(self) -> bool:
         """Returns False when nothing is left to wait for or to undo."""
         if any(self.having(each, most=1) for each in ("running", "undoing", "undo_parked")):
             return True
-        doubtful = [call for call in self._doubtful() if "if_unknown" in call.meta]
-        candidates = [*self.having("succeeded", most=1), *doubtful]
+        unknown = [
+            call for call in self._with_unknown_outcomes() if call.meta.if_unknown != "ignore"
+        ]
+        candidates = [*self.having("succeeded", most=1), *unknown]
         if call := max(candidates, key=lambda each: each.position, default=None):
-            (self.undo if call.status == "succeeded" else self._take_precaution)(call)
+            (self.undo if call.status == "succeeded" else self._undo_unknown_outcome)(call)
         return call is not None
 
-    def drop_precaution(self, call: CallRow) -> None:
+    def drop_parked_undo(self, call: CallRow) -> None:
         """Its outcome is known now, so no operator need decide whether to undo it."""
-        twin_id = call.meta.get("precaution")
+        twin_id = call.meta.undone_by
         twin = twin_id and self._draft.find_call(call.saga_id, twin_id)
-        if twin and twin.meta.get("parked_as") == twin.attempt:
+        if twin and twin.meta.parked_as == twin.attempt:
             self._draft.add(Moot(twin.task_id or twin.id))
             self.delete(twin)
 
-    def _doubtful(self) -> list[CallRow]:
+    def _with_unknown_outcomes(self) -> list[CallRow]:
         """Calls that were given up, though they may have had their effect."""
-        if "doubts" not in self._saga.meta:
+        if not self._saga.meta.has_unknown_outcomes:
             return []
-        return [call for call in self.having("silent", "parked") if "unknown" in call.meta]
+        return [call for call in self.having("silent", "parked") if call.meta.is_unknown]
 
-    def _take_precaution(self, call: CallRow) -> None:
+    def _undo_unknown_outcome(self, call: CallRow) -> None:
         """The undo is a call of its own, so that a late success is still undone after it."""
         if call.job_id:
             running = self._draft.reader.is_running(call.job_id)
             self._draft.add(CancelJob(call.job_id))
-            if running and "has_succeeded" not in call.meta:
-                self.save(call, status="running", meta=call.meta | {"disowned": True})
+            if running and not call.meta.has_succeeded:
+                self.save(call, status="running", meta=replace(call.meta, is_disowned=True))
                 return
         twin = but(call, id=new_id(), attempt=0, result=b"null", task_id=None, abandoned_at=None)
-        twin.meta = without(call.meta, "unknown", "child")
-        self.save(call, meta=without(call.meta, "if_unknown") | {"precaution": twin.id})
-        if call.meta["if_unknown"] == "undo":
+        twin.meta, twin.child = replace(call.meta, is_unknown=False), None
+        self.save(call, meta=replace(call.meta, if_unknown="ignore", undone_by=twin.id))
+        if call.meta.if_unknown == "undo":
             (self.undo if self._saga.status == "aborting" else self.undo_abandoned)(twin)
-        elif "has_succeeded" in call.meta:
+        elif call.meta.has_succeeded:
             self._park(twin, f"{call.task} {call.id} succeeded, but its result was not kept")
         else:
             why = f"it is not known whether {call.task} {call.id} had its effect"
@@ -126,7 +129,7 @@ class SagaUndos(SagaCalls):
         attempt, task = call.attempt + 1, self._sender(call).name_of(call.undo)
         call = but(call, status="undoing", attempt=attempt, task=task, since=self._draft.now)
         call.task_id, call.job_id = None if attempt == 1 else new_id(), None
-        call.meta, call.abandoned_at = call.meta | {"parked_as": attempt}, None
+        call.meta, call.abandoned_at = replace(call.meta, parked_as=attempt), None
         self.save(call)
         self._draft.add(reports.failure(self.address_of(call), f"It was not run, since {why}."))
 
@@ -135,12 +138,12 @@ class SagaUndos(SagaCalls):
         if call.undo is None or self.takes_result(call.undo):
             return False
         if self._saga.id != call.saga_id:
-            return "is_ambiguous" in call.meta or self._saga.status != "new"
-        before = call.meta.get("calls_before")
-        now = self._saga.meta.get("abandoned", {}).get(call.task, before)
-        return "is_ambiguous" in call.meta or (before is not None and now != before)
+            return call.meta.is_ambiguous or self._saga.status != "new"
+        before = call.meta.calls_before
+        now = self._saga.meta.calls_made.get(call.task, before)
+        return call.meta.is_ambiguous or (before is not None and now != before)
 
 
 def matters_once_given_up(call: CallRow) -> bool:
     """A child that has timed out lives on, and is still to be aborted with its parent."""
-    return call.undo is not None or ("unknown" in call.meta and is_child(call.signature))
+    return call.undo is not None or (call.meta.is_unknown and is_child(call.signature))

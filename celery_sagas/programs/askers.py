@@ -1,16 +1,12 @@
-"""Those who wait in ``ask`` for a reply to a message that a workflow has taken.
+"""Those who wait in ``ask`` for a reply to a message that a workflow has taken."""
 
-They are in the saga's meta, as "asks". Each has "until", when it stops waiting, and "joined" if
-its message was a duplicate of the one that began the run.
-"""
-
+from dataclasses import replace
 from datetime import timedelta
 
 from celery_sagas.api.message import Message
 from celery_sagas.core import asks
-from celery_sagas.core.asks import Ask
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Amend
+from celery_sagas.core.meta import Ask
 from celery_sagas.core.rows import Address
 
 # Beyond this many, those who have stopped waiting are forgotten.
@@ -21,7 +17,7 @@ class Askers:
     def __init__(self, draft: Draft, address: Address) -> None:
         self._draft, self._address = draft, address
 
-    def add(self, ask: Ask | None, **marks: bool) -> None:
+    def add(self, ask: Ask | None, *, joined: bool = False) -> None:
         """One that wants no reply has its answer now."""
         if ask is None:
             return
@@ -32,7 +28,7 @@ class Askers:
         if len(waiting) >= _FEW:
             waiting = [each for each in waiting if each.get("until", 0) > now.timestamp()]
         until = now + timedelta(seconds=ask.get("seconds", 0))
-        self._save([*waiting, ask | {"until": until.timestamp(), **marks}])
+        self._save([*waiting, {**ask, "until": until.timestamp(), "joined": joined}])
 
     def reply(self, ask: Ask | None, message: Message, *, is_to_start: bool) -> bool:
         """Returns whether the message was that asker's answer, and so is not to be sent."""
@@ -40,7 +36,7 @@ class Askers:
         answered = [
             each["token"]
             for each in self._all
-            if each["token"] == token or (is_to_start and "joined" in each)
+            if each["token"] == token or (is_to_start and each.get("joined"))
             if asks.reply(self._draft, each, message)
         ]
         if answered:
@@ -54,11 +50,11 @@ class Askers:
 
     @property
     def _all(self) -> list[Ask]:
-        return list(self._draft.sagas[self._address].meta.get("asks", ()))
+        return list(self._draft.sagas[self._address].meta.asks)
 
     def _others(self, ask: Ask) -> list[Ask]:
         return [each for each in self._all if each["token"] != ask["token"]]
 
     def _save(self, waiting: list[Ask]) -> None:
-        meta = self._draft.sagas[self._address].meta | {"asks": waiting}
-        self._draft.add(Amend(self._address, {"meta": meta}))
+        meta = self._draft.sagas[self._address].meta
+        self._draft.set_meta(self._address, replace(meta, asks=tuple(waiting)))

@@ -1,6 +1,7 @@
 """Class sagas: which of a saga's methods takes an input, if any."""
 
 import logging
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -26,7 +27,6 @@ from celery_sagas.core.route import (
     known,
 )
 from celery_sagas.core.rows import Address, CallRow, MessageRow, but
-from celery_sagas.core.shares import share_of, without
 from celery_sagas.features import lookups, outcomes, requests
 from celery_sagas.features.endings import SagaEnding
 from celery_sagas.features.mailbox import list_accepted
@@ -101,14 +101,14 @@ class ClassSagas:
         """Returns the saga's address, which is another if the key was last used under an alias."""
         row, mark, saga = attempt.row, input.handler.mark, attempt.draft.sagas[address]
         barred = saga.status == "live" or (saga.status != "new" and mark.ignore)
-        if barred and mark.role == "starts" and "parent" in row.meta:
+        if barred and mark.role == "starts" and row.meta.parent:
             state = "is already live" if saga.status == "live" else "has already run"
             why = f"{row.type} started no saga: {address.saga_type} {address.key!r} {state}."
             recovery.fail_parent(attempt.draft, row, why)
             attempt.draft.add(_unhandled(attempt, "ignored", address, saga.id))
         elif saga.status == "live" and row.saga_id in (None, saga.id):
             self._run(attempt, address, input.handler, input.message)
-        elif row.meta.get("kept") == saga.id and saga.ending != "completed":
+        elif row.meta.set_aside_for == saga.id and saga.ending != "completed":
             _list_accepted(attempt, address)
         elif input.blank is None:
             _not_found(attempt, input, address)
@@ -170,8 +170,8 @@ class ClassSagas:
     def _tell(
         self, attempt: Attempt, input: Outcome, option: str, call: CallRow, body: bytes
     ) -> None:
-        row, draft, attempt.outcome = attempt.row, attempt.draft, call.meta
-        if (method := call.meta.get(option)) is None:
+        row, draft, attempt.call_meta = attempt.row, attempt.draft, call.meta
+        if (method := getattr(call.meta, option)) is None:
             cause = draft.change("handled", input.address, type=row.type, message_id=row.message_id)
             draft.add(Record(cause))
             return
@@ -217,17 +217,18 @@ def abort_from_outside(attempt: Attempt, address: Address, reason: str) -> None:
 def keep(attempt: Attempt, address: Address, *, accepted_by: str | None) -> None:
     """Put a row aside until its saga goes on or ends. A live one has then accepted it."""
     share = _share(attempt, address)
-    share.available_at, share.meta = NEVER, share.meta | {"kept": accepted_by or True}
+    share.available_at = NEVER
+    share.meta = replace(share.meta, set_aside_for=accepted_by or True)
     attempt.draft.add(Post(share))
 
 
 def _share(attempt: Attempt, address: Address) -> MessageRow:
     """One saga's part of the row, to be held in the row's own place in time."""
-    share = but(share_of(attempt.row, address), held=True)
+    share = but(attempt.row.share_for(address), held=True)
     if share.kind == "share":
         attempt.is_open, attempt.shares = True, attempt.shares + 1
         if not _starts_child(attempt, address):
-            share.meta = without(share.meta, "parent")
+            share.meta = replace(share.meta, parent=None)
     return share
 
 
@@ -255,7 +256,7 @@ def _list_accepted(attempt: Attempt, address: Address) -> None:
 
 def _list(attempt: Attempt, address: Address, why: str) -> None:
     attempt.is_open = True
-    list_accepted(attempt.draft, share_of(attempt.row, address), why)
+    list_accepted(attempt.draft, attempt.row.share_for(address), why)
 
 
 def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> None:
@@ -269,7 +270,7 @@ def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> 
 
 def _drop(attempt: Attempt, address: Address) -> None:
     row = attempt.row
-    if "accepted" in row.meta:
+    if row.meta.was_accepted:
         why = f"{row.type} was retried, but {address.saga_type} {address.key!r} has no run to take"
         _list(attempt, address, f"{why} it. Retry it once there is one, or discard it.")
         return

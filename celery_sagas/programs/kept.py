@@ -12,6 +12,7 @@ from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.flow import CallFailed, Wait
 from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
 from celery_sagas.api.stored import Stored
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import MailRow, MessageRow
 from celery_sagas.programs import raised
 from celery_sagas.programs.sets import steadied
@@ -49,7 +50,7 @@ def body(text: str) -> bytes:
 
 
 def letter_of(row: MessageRow | MailRow) -> Letter:
-    back = {name: row.meta[name] for name in ("reply_to", "ask") if name in row.meta}
+    back = MessageMeta(reply_to=row.meta.reply_to, ask=row.meta.ask).dump()
     place = [row.position, row.message_id] if isinstance(row, MailRow) else []
     return [row.type, text(row.body), back, *place]
 

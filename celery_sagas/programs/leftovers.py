@@ -1,5 +1,6 @@
 """What becomes of the messages that a workflow's run never took."""
 
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import Any, cast
@@ -30,7 +31,7 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
         can_start = starts(draft, saga, row.type)
         if has_started or (can_start and word["may_start"] and _may(saga)):
             share.ordered_at, has_started = first, True
-            share.meta = share.meta | ({"mail": summary} if summary and not is_renamed else {})
+            share.meta = replace(share.meta, mail=None if is_renamed else summary)
             draft.add(Post(share))
             if not is_renamed:
                 break
@@ -46,7 +47,7 @@ def turn_away(draft: Draft, saga: SagaDefinition, share: MessageRow, *, can_star
     if _code(saga).options.if_untaken == "ignore" and not can_start:
         cause = Cause(share.type, share.message_id)
         journal.note(draft, share.address, "untaken", cause, body=share.body)
-        asks.fail(draft, share.meta.get("ask"), why)
+        asks.fail(draft, share.meta.ask, why)
     else:
         advice = "Retry it to start a new run" if can_start else "Retry it once a new run is live"
         mailbox.list_accepted(draft, share, f"{share.type} {why} {advice}, or discard it.")

@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import AddPage, Amend, DropPages, Remember
+from celery_sagas.core.effects import AddPage, DropPages, Remember
 from celery_sagas.core.ports import Reader
 from celery_sagas.core.route import decode
 from celery_sagas.core.rows import Address, PageRow
@@ -139,7 +140,7 @@ class Record:
 
     def replace(self, turns: list[Turn]) -> None:
         state = self._state
-        if "pages" in self._draft.sagas[self._address].meta:
+        if self._draft.sagas[self._address].meta.has_pages:
             self._draft.add(DropPages(self._id))
         state.flow_turns, state.flow_size, state.flow_tail = 0, 0, ""
         for turn in turns:
@@ -151,8 +152,8 @@ class Record:
             first = state.flow_turns - state.flow_tail.count("\n")
             self._draft.add(AddPage(PageRow(self._id, first, kept.body(state.flow_tail))))
             state.flow_tail = ""
-            if "pages" not in meta:
-                self._draft.add(Amend(self._address, {"meta": meta | {"pages": True}}))
+            if not meta.has_pages:
+                self._draft.set_meta(self._address, replace(meta, has_pages=True))
 
 
 def lines_of(

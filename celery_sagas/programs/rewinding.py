@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import CallRow, MailRow
 from celery_sagas.programs import entries, kept
 from celery_sagas.programs.entries import Cut, Entry
@@ -73,29 +74,29 @@ class Rewind:
         if pending.wait.kind != "call" or pending.id is None:
             return
         is_failed, call = pending.number == self._failed, world.call(pending.id)
-        if is_failed and not world.attempt.row.meta.get("is_unknown"):
+        if is_failed and not world.attempt.row.meta.may_have_succeeded:
             return
         if pending.wait.given["options"].undo is None or (is_failed and self._stands(call)):
             world.kept_ids[pending.number] = pending.id
             if is_failed and call:
-                world.saga.calls.drop_precaution(call)
+                world.saga.calls.drop_parked_undo(call)
                 world.saga.calls.delete(call)
 
     def _stands(self, call: CallRow | None) -> bool:
         """Whether no undo of it has begun. After one, a task would take its old id for a repeat."""
         if call is None or call.status.startswith("undo"):
             return False
-        twin = self._world.call(call.meta["precaution"]) if "precaution" in call.meta else None
-        is_parked = twin is not None and twin.meta.get("parked_as") == twin.attempt
-        return is_parked or "precaution" not in call.meta
+        twin = self._world.call(call.meta.undone_by) if call.meta.undone_by else None
+        is_parked = twin is not None and twin.meta.parked_as == twin.attempt
+        return is_parked or not call.meta.undone_by
 
     def _offer_messages_again(self, forgotten: list[Entry]) -> None:
         world = self._world
         for name, body, back, position, message_id in self._letters(forgotten):
             place = world.saga.saga_type, world.saga.key, position
-            world.mailbox.put(
-                MailRow(*place, message_id, name, kept.body(body), {}, back, world.now)
-            )
+            meta = MessageMeta.load(back)
+            row = MailRow(*place, message_id, name, kept.body(body), {}, meta, world.now)
+            world.mailbox.put(row)
 
     def _letters(self, forgotten: list[Entry]) -> Iterator[kept.Letter]:
         given = (turn["in"][1] for turn in self._later if turn["in"][0] == "message")

@@ -7,7 +7,7 @@ from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.history import Change, Event
 from celery_sagas.api.message import Message, check_message
-from celery_sagas.api.scopes import Ending, ReplyTo, Signature
+from celery_sagas.api.scopes import Ending, Signature
 from celery_sagas.core import journal, reasons
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import AskToEnd, Record
@@ -24,7 +24,7 @@ class RunningSaga:
         self.saga_type, self.key = address
         self.id = saga.id
         self.is_new = is_new
-        self.originator: ReplyTo | None = saga.meta.get("originator", {})
+        self.originator = saga.meta.originator
         self._attempt = attempt
         self._address = address
         if is_new:
@@ -64,6 +64,7 @@ class RunningSaga:
         asked, draft = self.ending(), self._attempt.draft
         if asked and asked.ending != ending:
             raise InvalidArgument("One handler called both ctx.complete and ctx.abort. Keep one.")
+        stored: object
         if given is None:
             stored = asked.given if asked else None
         elif ending == "complete":

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -13,8 +14,8 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep, WorkflowState
 from celery_sagas.core import journal, recovery
 from celery_sagas.core.decide import Attempt
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import Address, CallRow, Cause, MailRow, MessageRow
-from celery_sagas.core.shares import without
 from celery_sagas.features.mailbox import Mailbox, as_share, list_accepted
 from celery_sagas.programs import kept, raised
 from celery_sagas.programs.askers import Askers
@@ -55,9 +56,9 @@ class Surroundings:
 
     def accept(self, row: MessageRow) -> int:
         """Put a message in the mailbox, and return its position."""
-        position = max(self.state.flow_messages, self.mailbox.summary.get("last", 0)) + 1
+        position = max(self.state.flow_messages, self.mailbox.last_position) + 1
         self.state.flow_messages = position
-        meta = without(row.meta, "mail", "kept", "rejections", "sagas")
+        meta = replace(row.meta.for_one_saga(), mail=None)
         content = row.message_id, row.type, row.body, row.headers, meta, row.ordered_at or self.now
         self.mailbox.put(MailRow(self.saga.saga_type, self.saga.key, position, *content))
         return position
@@ -79,13 +80,13 @@ class Surroundings:
         shown = reason if is_full else recovery.reason_without_quotes(error)
         cause = Cause(name, place[1] if place else None, reason=shown)
         journal.note(self.draft, self.address, "rejected", cause, body=kept.body(body))
-        self.askers.reject(back.get("ask"), type(error), reason)
+        self.askers.reject(MessageMeta.load(back).ask, type(error), reason)
 
     def hand_over(self, gain: Gain) -> None:
         if not isinstance(gain, Taken):
             return
         name, _, back, *place = gain.letter
-        self.askers.add(back.get("ask"))
+        self.askers.add(MessageMeta.load(back).ask)
         if place:
             self.mailbox.remove(place[0], name)
             if place[0] != self.arrived:
@@ -117,7 +118,7 @@ class Surroundings:
                 wait.given["target"],
                 wait.given["options"],
                 self.kept_ids.pop(pending.number, None),
-                wait=[self.state.flow_run, pending.number],
+                wait=(self.state.flow_run, pending.number),
                 on_success="flow_succeeded",
                 on_failure="flow_failed",
             )
@@ -132,7 +133,7 @@ class Surroundings:
                 self.saga.timeouts.cancel(pending.id, None)
             return
         call = self.call(str(pending.id))
-        if call and call.status == "running" and "disowned" not in call.meta:
+        if call and call.status == "running" and not call.meta.is_disowned:
             self.saga.calls.disown(call)
 
     def call(self, id: str) -> CallRow | None:
@@ -183,11 +184,11 @@ class Surroundings:
             self._reply(arguments[0], to)
 
     def _reply(self, message: Message, to: Taken) -> None:
-        back, registry = to.letter[2], self.draft.setup.registry
-        if self.askers.reply(back.get("ask"), message, is_to_start=to.order == 0):
+        back, registry = MessageMeta.load(to.letter[2]), self.draft.setup.registry
+        if self.askers.reply(back.ask, message, is_to_start=to.order == 0):
             return
-        if "reply_to" in back or registry.message_class(message.__stored_names__[0]):
-            self.attempt.sender().reply(message, back.get("reply_to", {}), None, None)
+        if back.reply_to != {} or registry.message_class(message.__stored_names__[0]):
+            self.attempt.sender().reply(message, back.reply_to, None, None)
         else:
             name = type(message).__name__
             logger.info("%s %r replied with a %s that nobody awaits.", *self.address, name)

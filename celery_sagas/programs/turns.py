@@ -14,6 +14,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.core import reasons, recovery, reports
 from celery_sagas.core.effects import Remember
+from celery_sagas.core.meta import MessageMeta, WorkflowFailure
 from celery_sagas.core.rows import MessageRow
 from celery_sagas.features import failures
 from celery_sagas.features.parking import park_new
@@ -84,7 +85,7 @@ class Turns:
             self._inputs = deque(self._rewind.inputs(self.machine()))
         if self._inputs:
             return self._inputs.popleft()
-        if not (self._world.mailbox.summary and (machine := self.machine()).pending.receiving):
+        if not (self._world.mailbox.counts and (machine := self.machine()).pending.receiving):
             return None
         self._world.begin_turn()
         letter = self._world.peek(tuple(machine.pending.receiving), machine.letters.reserved)
@@ -92,7 +93,7 @@ class Turns:
 
     def _move_to_mailbox(self, letters: list[kept.Letter]) -> None:
         for name, body, back in letters:
-            row = MessageRow(new_id(), "share", name, kept.body(body), {}, back)
+            row = MessageRow(new_id(), "share", name, kept.body(body), {}, MessageMeta.load(back))
             row.ordered_at = self._attempt.row.ordered_at - timedelta.resolution
             self._world.accept(row)
 
@@ -101,7 +102,7 @@ class Turns:
         world, attempt = self._world, self._attempt
         # A savepoint is needed unless the only message to reject is the attempt's own.
         is_alone = not self._has_played and len(world.mailbox) <= (world.arrived is not None)
-        is_plain = is_alone or not world.mailbox.summary
+        is_plain = is_alone or not world.mailbox.counts
         try:
             with nullcontext() if is_plain else attempt.guard.savepoint(attempt.session()):
                 self._play(given)
@@ -181,8 +182,10 @@ class Turns:
             and is_call
             and (origin.cut.turn + 1, origin.acts) == (machine.turns, machine.acts)
         ):
-            is_unknown = "unknown" in self._attempt.outcome or row.type == "TaskSucceeded"
-            self._attempt.routed.failure = {"call": row.meta["call"], "is_unknown": is_unknown}
+            is_unknown = self._attempt.call_meta.is_unknown or row.type == "TaskSucceeded"
+            self._attempt.routed.failure = WorkflowFailure(
+                call=row.call_id, may_have_succeeded=is_unknown
+            )
             return True
         return False
 
@@ -201,13 +204,16 @@ class Turns:
         world, row, error = self._world, self._attempt.row, origin.original or origin.error
         self._is_over, self._state.flow_waits, pending = True, [], origin.pending
         is_unknown = bool(pending and pending.is_unknown)
-        saga = {**world.address._asdict(), "saga_id": world.saga.id}
+        saga = world.address.instance(world.saga.id)
         body = {"cut": list(origin.cut), "await": pending and pending.number}
         entry = reports.control(saga, reports.WORKFLOW_FAILED, body).row
-        entry.headers, entry.meta = dict(self._attempt.headers), {"is_unknown": is_unknown}
+        entry.headers = dict(self._attempt.headers)
+        entry.meta = MessageMeta(may_have_succeeded=is_unknown)
         entry.ordered_at = row.ordered_at - timedelta.resolution
         park_new(self._draft, entry, recovery.describe(error), row.attempts + 1, error)
-        failure = {"is_own": True, "has_cleaned_up": has_cleaned_up, "is_unknown": is_unknown}
+        failure = WorkflowFailure(
+            is_own=True, has_cleaned_up=has_cleaned_up, may_have_succeeded=is_unknown
+        )
         failures.mark(self._draft, world.address, entry.message_id, failure)
         tell = partial(self._draft.setup.listener.attempt_failed, row, error)
         self._draft.add(Remember(entry.message_id, None, tell))

@@ -1,5 +1,6 @@
 """Workflows: each input is a turn of a coroutine, whose awaits become calls and timeouts."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 from celery_sagas.api import codec
@@ -9,10 +10,9 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState
 from celery_sagas.core import asks, reports
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Amend, Moot
+from celery_sagas.core.effects import Moot
 from celery_sagas.core.route import Control, Outcome, Received, known
 from celery_sagas.core.rows import Address
-from celery_sagas.core.shares import share_of
 from celery_sagas.features import failures
 from celery_sagas.features.endings import runs_code
 from celery_sagas.features.mailbox import list_accepted
@@ -31,29 +31,29 @@ class Workflows(ClassSagas):
     def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
         """A call that failed the workflow by timing out may yet succeed, which puts that right."""
         draft, saga = attempt.draft, attempt.draft.sagas[address]
-        failure = saga.meta.get("failure", {})
-        is_awaited = isinstance(input, Outcome) and failure.get("call") == input.call_id
-        if is_awaited and getattr(input, "succeeded", False) and not saga.paused_at:
-            if failure["entry"] != attempt.message_id:
-                draft.add(Moot(failure["entry"]))
-            failures.forget(draft, address, [failure["entry"]])
+        failure = saga.meta.failure
+        succeeded = input.call_id if isinstance(input, Outcome) and input.succeeded else None
+        if failure and succeeded and failure.call == succeeded and not saga.paused_at:
+            if failure.entry != attempt.message_id:
+                draft.add(Moot(failure.entry))
+            failures.forget(draft, address, [failure.entry])
         return super()._passes(attempt, address, input)
 
     def _receive(self, attempt: Attempt, address: Address, input: Received) -> Address:
         draft, row, saga = attempt.draft, attempt.row, attempt.draft.sagas[address]
         is_start = input.handler.mark.role == "starts" and input.blank is not None
         is_barred = is_start and input.handler.mark.ignore
-        was_accepted = row.meta.get("kept") == saga.id
+        was_accepted = row.meta.set_aside_for == saga.id
         has_ended = saga.status in ("aborting", "completed")
         may_wait = _latest(input).options.if_running in ("queue", "replace")
-        is_for_next_run = is_start or ("is_replaced" in saga.meta and input.blank is not None)
-        if saga.status == "live" and is_start and "parent" in row.meta and may_wait:
+        is_for_next_run = is_start or (saga.meta.is_replaced and input.blank is not None)
+        if saga.status == "live" and is_start and row.meta.parent and may_wait:
             self._run(attempt, address, input.handler, input.message)
         elif saga.status == "aborting" and is_for_next_run and not (was_accepted or is_barred):
             _wait_for_the_end(attempt, address)
-        elif has_ended and "kept" in row.meta and (is_barred or not is_start):
+        elif has_ended and row.meta.set_aside_for and (is_barred or not is_start):
             # It may have been kept for an earlier run, or for one that was to follow.
-            leftovers.turn_away(draft, input.receiver, share_of(row, address), can_start=is_start)
+            leftovers.turn_away(draft, input.receiver, row.share_for(address), can_start=is_start)
             attempt.is_open = True
         else:
             return super()._receive(attempt, address, input)
@@ -81,7 +81,7 @@ class Workflows(ClassSagas):
     ) -> None:
         super()._run(attempt, address, handler, message, blank)
         saga = attempt.draft.sagas[address]
-        if saga.status == "live" and "is_replaced" in saga.meta:
+        if saga.status == "live" and saga.meta.is_replaced:
             abort_from_outside(attempt, address, "Another start has replaced it.")
 
     def _handle(self, attempt: Attempt, handler: Handler, saga: Saga, message: Message) -> None:
@@ -113,7 +113,7 @@ class _Input:
             self._receive()
 
     def _start(self, message: Message) -> None:
-        state, ask = self._state, self._row.meta.get("ask")
+        state, ask = self._state, self._row.meta.ask
         state.flow_version = state.version_for(type(message)) or state.__workflow__.version
         if ask and ask["reply"]:
             self._attempt.is_open = True
@@ -129,11 +129,11 @@ class _Input:
             self._turns.run(["cancelled", body["id"]])
 
     def _settle(self, outcome: Message) -> None:
-        call, row = self._world.call(self._row.meta["call"]), self._row
-        run, number = self._attempt.outcome.get("wait", (None, 0))
+        call, row = self._world.call(str(self._row.call_id)), self._row
+        run, number = self._attempt.call_meta.wait or (None, 0)
         succeeded = isinstance(outcome, TaskSucceeded)
         body = row.body if succeeded == (row.type == "TaskSucceeded") else codec.write(outcome)
-        doubt = ["unknown"] if "unknown" in self._attempt.outcome else []
+        doubt = ["unknown"] if self._attempt.call_meta.is_unknown else []
         given = ["outcome", number, succeeded, kept.text(body), *doubt]
         if not (run == self._state.flow_run and self._turns.run(given)) and call:
             self._world.abandon(call.id)
@@ -151,18 +151,18 @@ class _Input:
 
     def _is_second_start(self, message: Message) -> bool:
         code = self._turns.machine().workflow
-        if isinstance(message, code.receives) and "parent" not in self._row.meta:
+        if isinstance(message, code.receives) and not self._row.meta.parent:
             return False
         return self._state.version_for(type(message)) is not None
 
     def _start_again(self, message: Message) -> None:
         world, attempt, row = self._world, self._attempt, self._row
-        attempt.is_open, ask = True, row.meta.get("ask")
+        attempt.is_open, ask = True, row.meta.ask
         policy, name = (
             self._state.__workflow__.options.if_running,
             f"{world.address[0]} {world.address[1]!r}",
         )
-        if "parent" not in row.meta and self._is_duplicate(message):
+        if not row.meta.parent and self._is_duplicate(message):
             attempt.event = "duplicate"
             world.askers.add(ask, joined=True)
             for reply in self._turns.machine().letters.first_replies if ask else ():
@@ -179,7 +179,7 @@ class _Input:
             attempt.event = "refused"
             list_accepted(
                 world.draft,
-                share_of(row, world.address),
+                row.share_for(world.address),
                 f"{row.type} could not start {name}, which is still running. Retry it after that "
                 'run has ended, or give the workflow if_running="queue", "replace" or "ignore".',
             )
@@ -199,14 +199,14 @@ class _Input:
             self._world.draft.setup.registry,
             self._turns.machine().workflow.receives,
         )
-        types = self._world.mailbox.summary.get("counts", ())
+        types = self._world.mailbox.counts
         return any(issubclass(registry.message_class(each) or object, receives) for each in types)
 
 
 def _wait_for_the_end(attempt: Attempt, address: Address) -> None:
     """Keep a start until the present run has ended, and the messages behind it too."""
     meta = attempt.draft.sagas[address].meta
-    attempt.draft.add(Amend(address, {"meta": meta | {"is_replaced": True}}))
+    attempt.draft.set_meta(address, replace(meta, is_replaced=True))
     keep(attempt, address, accepted_by=None)
 
 

@@ -65,7 +65,7 @@ def column_reader(kind: Any) -> Callable[[Column], Column] | None:
         return _read_texts
     if isinstance(kind, JsonObject):
         read: Any = kind.process_result_value
-        return lambda values: [{} if each == "{}" else read(each, None) for each in values]
+        return lambda values: [read(each, None) for each in values]
     return None
 
 
@@ -89,7 +89,7 @@ def _writers(table: sa.Table, row_class: Any) -> tuple[Any, dict[str, Callable[[
         if not isinstance(kind, JsonObject):
             return array_text
         write: Any = kind.process_bind_param
-        return lambda values: _quoted([write(each, None) if each else "{}" for each in values])
+        return lambda values: _quoted([write(each, None) for each in values])
 
     names = list(row_class.__dataclass_fields__)
     return attrgetter(*names), {name: writer(table.c[name].type) for name in names}

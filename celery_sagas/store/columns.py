@@ -11,6 +11,7 @@ from sqlalchemy.types import TypeDecorator, TypeEngine, UserDefinedType
 
 from celery_sagas.api.limits import escape, unescape
 from celery_sagas.api.times import UTC
+from celery_sagas.core.meta import Meta
 
 MYSQL = ("mysql", "mariadb")
 
@@ -103,6 +104,35 @@ class JsonObject(TypeDecorator[dict[str, Any]]):
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> dict[str, Any]:
         return {} if value is None or value == "{}" else dict(json.loads(unescape(value)))
+
+
+class OptionalJson(JsonObject):
+    """A dict, or NULL."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else json_text(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else super().process_result_value(value, dialect)
+
+
+class MetaJson(JsonObject):
+    """One of the values in ``core.meta``."""
+
+    cache_ok = True
+
+    def __init__(self, holds: type[Meta]) -> None:
+        super().__init__()
+        self.holds, self._empty = holds, holds()
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str:
+        return "{}" if value is None or value == self._empty else json_text(value.dump())
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        stored = super().process_result_value(value, dialect)
+        return self.holds.load(stored) if stored else self._empty
 
 
 class AsciiJson(JsonObject):

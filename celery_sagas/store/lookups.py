@@ -7,6 +7,7 @@ from hashlib import blake2b
 import sqlalchemy as sa
 
 from celery_sagas.api import codec
+from celery_sagas.core.meta import LOOKUP
 from celery_sagas.core.rows import Address, Values, by_type
 from celery_sagas.store.dialects.base import Part, Rows
 from celery_sagas.store.sql import ENDPOINT, MOST, among, belongs_here, delete_using, using
@@ -107,7 +108,7 @@ class Lookups(Part):
 
     def has_unindexed(self, names: Collection[str], field: str) -> bool:
         """It reads the type's sagas until it finds one."""
-        marked = sa.type_coerce(_s.meta, sa.Text).contains(f'"by:{field}"', autoescape=True)
+        marked = sa.type_coerce(_s.meta, sa.Text).contains(f'"{LOOKUP}{field}"', autoescape=True)
         return (
             self._sql.execute(_LIVE.where(~marked).limit(1), types=list(names)).first() is not None
         )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from celery_sagas.api.ids import new_id
+from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.rows import Address, SagaRow, by_type
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, delete_using, using
 from celery_sagas.store.tables import sagas
 
 _s = sagas.c
+_NO_META = SagaMeta()
 _UNIQUE = ("endpoint", "key", "saga_type")
 _SELECT = sa.select(*columns_of(sagas, SagaRow))
 _THESE = (_s.endpoint == ENDPOINT, among(_s.key, "keys"), _s.saga_type == sa.bindparam("name"))
@@ -33,7 +35,7 @@ class _Lock:
     key: str
     id: str
     status: str
-    meta: dict[str, object]
+    meta: SagaMeta
 
 
 def _locked(locks: list[_Lock], found: list[Rows]) -> Iterator[SagaRow]:
@@ -47,7 +49,9 @@ class SagaRows(Part):
     def lock(self, addresses: Collection[Address]) -> Iterator[SagaRow]:
         """Lock and read each key's row. A key that had none gets one with the status "new"."""
         # One order everywhere, so that two batches cannot deadlock on their sagas.
-        locks = [_Lock(saga_type, key, new_id(), "new", {}) for saga_type, key in sorted(addresses)]
+        locks = [
+            _Lock(saga_type, key, new_id(), "new", _NO_META) for saga_type, key in sorted(addresses)
+        ]
         self._sql.insert(sagas, locks, "lock", _UNIQUE)
         found = self._ask(_READ_LATEST if self._sql.reads_snapshots else _READ_STARTED, addresses)
         return _locked(locks, found)

@@ -97,7 +97,7 @@ class Store:
         locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
         timeouts = self.timeouts.get(timeout_ids)
         calls = self.calls.get([each.call_id for each in inputs if isinstance(each, Outcome)])
-        answers = self.answers.lock({r.row.message_id for r in batch if "ask" in r.row.meta})
+        answers = self.answers.lock({r.row.message_id for r in batch if r.row.meta.ask})
         values = self.lookups.values_of([r.addresses[0] for r in batch if r.values is not None])
         self.sql.wait_for_locks(wait)
         [(now, self.session_id)] = self.sql.ask(_HERE_AND_NOW)
@@ -169,7 +169,7 @@ class Store:
         for rows, status in ((writes.parked, "failed"), (writes.revived, "staged")):
             for row in rows:
                 if row.kind == "timeout":
-                    self.timeouts.set_status(row.meta["timeout_id"], row.message_id, status)
+                    self.timeouts.set_status(str(row.meta.timeout_id), row.message_id, status)
 
     def _write_new(self, writes: Writes) -> None:
         rows, once = writes.messages, writes.once

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from celery_sagas.api.cron import ScheduledTask
 from celery_sagas.core.canvas import Line
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.rows import ENDED, PLACED, STARTABLE, TaskRow, TaskState
 from celery_sagas.store.columns import JsonObject, UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
@@ -58,7 +59,7 @@ _END = _UPDATE.values(
     check_at=NOW,
     body=b"",
     headers={},
-    meta={},
+    meta=TaskMeta(),
     share="",
     **dict.fromkeys(("key", "limit_name", "available_at", "arguments", "replacement", "error")),
     result=None,
@@ -144,9 +145,9 @@ def as_tasks(rows: Rows) -> list[TaskRow]:
     read: Any = _JSON.process_result_value
     for row in found:
         try:
-            row.headers, row.meta = read(row.headers, None), read(row.meta, None)
+            row.headers, row.meta = read(row.headers, None), TaskMeta.load(read(row.meta, None))
         except (TypeError, ValueError):
-            row.headers, row.meta, row.error = {}, {}, UNREADABLE
+            row.headers, row.meta, row.error = {}, TaskMeta(), UNREADABLE
     return found
 
 

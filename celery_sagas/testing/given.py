@@ -11,6 +11,7 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Record, Start
+from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.rows import Address, Cause
 from celery_sagas.features import callers
 from celery_sagas.features.timeouts import SagaTimeouts
@@ -36,7 +37,7 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
         draft.lock([address])
         if draft.sagas[address].status in ("live", "aborting"):
             raise InvalidArgument(f"{address.saga_type} {address.key!r} has already started.")
-        draft.add(Start(address, new_id(), {"originator": {}}))
+        draft.add(Start(address, new_id(), SagaMeta()))
         states.save(draft, address, states.Held(definition, saga, [], "given"))
         draft.add(Record(draft.change("started", address, type="Harness.given", message_id=cause)))
         journal.note(draft, address, "started", Cause("Harness.given", cause))

@@ -7,6 +7,7 @@ from typing import Any
 
 from kombu.utils import json
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.history import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
@@ -59,9 +60,9 @@ class Recorder(SignalListener):
         self.reports: list[Report] = []
         self.has_stub: Callable[[str], bool] = lambda name: False
         # Called tasks whose turn has come and that have had no answer, with the address for it.
-        self.calls: list[tuple[PublishedTask, dict[str, Any]]] = []
+        self.calls: list[tuple[PublishedTask, ReportTo]] = []
         # The calls whose last task has not been answered, by their jobs.
-        self.unfinished: dict[str, tuple[Members, PublishedTask, dict[str, Any]]] = {}
+        self.unfinished: dict[str, tuple[Members, PublishedTask, ReportTo]] = {}
         # The jobs of enqueued tasks that have no stub, which count as done.
         self.unstubbed: list[str] = []
         self._jobs: set[str] = set()

@@ -11,6 +11,7 @@ from celery import Task
 from celery.exceptions import Retry
 
 from celery_sagas.api import results
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import callbacks, exact
@@ -34,7 +35,7 @@ class Stub:
 class Answer(NamedTuple):
     at: datetime
     task: PublishedTask
-    address: dict[str, Any]
+    address: ReportTo
 
 
 class Stubs:
@@ -78,13 +79,13 @@ class Stubs:
         )
         return sorted(waiting, key=lambda answer: answer.at)
 
-    def _answer_time(self, task: PublishedTask, address: dict[str, Any]) -> datetime:
+    def _answer_time(self, task: PublishedTask, address: ReportTo) -> datetime:
         """An ``async def`` task that is cancelled does not take the rest of its time."""
         stub = self._by_name[task.name]
         is_cut_short = stub.is_async and self._is_cancelled(task, address)
         return self._recorder.now() if is_cut_short else task.at + stub.after
 
-    def _is_cancelled(self, task: PublishedTask, address: dict[str, Any]) -> bool:
+    def _is_cancelled(self, task: PublishedTask, address: ReportTo) -> bool:
         is_running = (address["job"], task.id) in self._running
         return is_running and runs.is_cancelled(self._runtime, address["job"])
 
@@ -112,7 +113,7 @@ class Stubs:
             self.expiries.append(lease_ends)
             self._recorder.note(f"{task.name} was lost with its worker")
 
-    def _take(self, task: PublishedTask, address: dict[str, Any], length: timedelta) -> bool:
+    def _take(self, task: PublishedTask, address: ReportTo, length: timedelta) -> bool:
         if (address["job"], task.id) not in self._running:
             run = runs.Run(address, task.id, new_id(), "harness")
             if runs.take(self._runtime, run, length).verdict not in ("leased", "unleased"):

@@ -103,5 +103,5 @@ class EagerAwarePublisher:
             raise
         except Exception as error:
             errors = _errors_of(self._host)
-            if errors is not None and "report_to" not in row.meta:
+            if errors is not None and not row.meta.report_to:
                 errors.append(error)

@@ -118,7 +118,7 @@ class Holding:
         failed = but(row, attempts=row.attempts + 1, error=error)
 
         def park(draft: Draft, *_: object) -> None:
-            asks.fail(draft, row.meta.get("ask"), "is in the failed list.")
+            asks.fail(draft, row.meta.ask, "is in the failed list.")
             draft.add(Park(but(failed, failed_at=draft.now)))
 
         self._each([row], park)

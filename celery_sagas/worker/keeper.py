@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from celery import signals
 from celery.worker import state
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import BrokerUnavailable
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import callbacks
@@ -36,7 +37,7 @@ _LONGEST_TICK, _LONGEST_BEAT = 0.25, 5.0
 _MISSES = 4
 
 
-def run_of(ticket: dict[str, Any], address: dict[str, Any], task_id: str, retries: int = 0) -> Run:
+def run_of(ticket: dict[str, Any], address: ReportTo, task_id: str, retries: int = 0) -> Run:
     return Run(address, task_id, ticket["token"], ticket["worker"], retries)
 
 
@@ -94,7 +95,7 @@ class Keeper:
         return [renewer, recovery]
 
     def note_stop(
-        self, request: Any, address: dict[str, Any], failure: Failure, *, is_death: bool = False
+        self, request: Any, address: ReportTo, failure: Failure, *, is_death: bool = False
     ) -> bool:
         """Take on a run that was killed. Returns False if it was not started from here."""
         if not (ticket := getattr(request, TICKET, None)):

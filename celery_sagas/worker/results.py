@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery_sagas.api import results
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import plain_json
 from celery_sagas.api.limits import largest_kept
 from celery_sagas.broker import exact
@@ -13,7 +14,7 @@ from celery_sagas.runtime import Runtime
 def accept_result(
     app: Any,
     runtime: Runtime,
-    address: dict[str, Any],
+    address: ReportTo,
     result: Any,
     serializer: str,
     *,

@@ -4,13 +4,14 @@ import logging
 import reprlib
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from celery import Task, current_task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 from kombu.utils import json
 from pydantic import TypeAdapter, ValidationError
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.settings import Settings
@@ -205,11 +206,11 @@ def _accept_or_keep(
         unreadable.keep(runtime, type_name, str(problem), body, {}, message_id, JSON)
 
 
-def _checked(address: object) -> dict[str, Any]:
+def _checked(address: object) -> ReportTo:
     try:
         plain = isinstance(address, dict) and "job" in address and "call" not in address
         model = envelope.TaskAddress if plain else envelope.CallAddress
-        return model.model_validate(address).model_dump(exclude_none=True)
+        return cast(ReportTo, model.model_validate(address).model_dump(exclude_none=True))
     except ValidationError as error:
         raise InvalidArgument(f"The call's address is not valid: {problems(error)}.") from None
 

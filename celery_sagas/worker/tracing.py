@@ -21,6 +21,7 @@ from celery.exceptions import Ignore, Reject, Retry, TaskPredicate, TaskRevokedE
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import EncodeError
 
+from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
@@ -140,7 +141,7 @@ def _note_published(body: Any, headers: Any, exchange: Any, routing_key: Any, **
 class _Trace:
     """One delivery of a followed task."""
 
-    def __init__(self, task: Any, task_id: str, address: dict[str, Any], request: Any) -> None:
+    def __init__(self, task: Any, task_id: str, address: ReportTo, request: Any) -> None:
         self.task, self.task_id = task, task_id
         self.has_entered = False
         # The context variables that the task's body was called with.

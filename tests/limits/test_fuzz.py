@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from celery_sagas import InvalidArgument
 from celery_sagas.api import codec
 from celery_sagas.broker import compression, envelope, requests
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.rows import OutboxRow
 from celery_sagas.features import inbox
 from celery_sagas.features.requests import request_row
@@ -133,12 +134,12 @@ def test_a_request_is_stored_or_refused(sagas, headers, body, broker_id):
 @given(text=texts, headers=st.dictionaries(texts, texts, max_size=2))
 def test_what_is_wrapped_unwraps_unchanged(text, headers):
     body, _ = codec.capture(Data(anything=text), MAX_BYTES)
-    meta = {"reply_to": {"endpoint": "shop", **SAGA}, "saga": SAGA}
+    meta = TaskMeta(reply_to={"endpoint": "shop", **SAGA}, saga=SAGA)
     sent = OutboxRow("a", "envelope", "Data", "there", body, headers, meta)
 
     row = envelope.unwrap(envelope.wrap(sent), MAX_BYTES)
 
-    assert (row.body, row.headers, row.meta["reply_to"]) == (body, headers, meta["reply_to"])
+    assert (row.body, row.headers, row.meta.reply_to) == (body, headers, meta.reply_to)
 
 
 @pytest.mark.parametrize(("method", "module"), [("gzip", zlib), ("bzip2", bz2), ("lzma", lzma)])

@@ -7,6 +7,7 @@ import pytest
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.meta import CallMeta, MessageMeta, TaskMeta
 from celery_sagas.core.rows import CallRow, MessageRow, TaskRow, TimeoutRow
 
 T0 = datetime(2031, 3, 30, 1, 30, 0, 999_999, tzinfo=timezone.utc)
@@ -21,7 +22,7 @@ def at(seconds):
 
 
 def message(name, seconds=0, **fields):
-    row = MessageRow(name, "message", "T", b"{}", {}, {}, at(seconds), at(seconds))
+    row = MessageRow(name, "message", "T", b"{}", {}, MessageMeta(), at(seconds), at(seconds))
     return replace(row, **fields)
 
 
@@ -34,12 +35,21 @@ def timeout(seconds, saga_id="s", **fields):
 
 def outgoing(name, key, seconds=0):
     return TaskRow(
-        name, "task", "t", None, b"", {}, {}, key, due_at=at(seconds), available_at=at(seconds)
+        name,
+        "task",
+        "t",
+        None,
+        b"",
+        {},
+        TaskMeta(),
+        key,
+        due_at=at(seconds),
+        available_at=at(seconds),
     )
 
 
 def call(saga_id):
-    return CallRow(new_id(), saga_id, "running", 1, b"s", b"u", {}, {})
+    return CallRow(new_id(), saga_id, "running", 1, b"s", b"u", CallMeta(), {})
 
 
 def set_clock(store, seconds):

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST, utc_now
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import Address, SlowRow
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
@@ -54,7 +55,9 @@ def test_the_clock_is_utc(runtime):
 
 @pytest.mark.parametrize("text", TEXTS, ids=ascii)
 def test_text_bytes_and_microseconds_come_back_exactly(runtime, text):
-    row = message(text, key=text, headers={text: text}, meta={"a": [text]}, body=bytes(range(256)))
+    row = message(
+        text, key=text, headers={text: text}, meta=MessageMeta(problem=text), body=bytes(range(256))
+    )
     with runtime.transaction() as store:
         store.messages.add([row])
         [found] = claim(store)
@@ -68,7 +71,13 @@ def test_text_bytes_and_microseconds_come_back_exactly(runtime, text):
 
 @pytest.mark.parametrize("text", TEXTS, ids=ascii)
 def test_a_message_added_alone_is_ready_now_and_comes_back_exactly(runtime, text):
-    row = message(text, type=text, headers={text: text}, meta={"a": [text]}, body=bytes(range(256)))
+    row = message(
+        text,
+        type=text,
+        headers={text: text},
+        meta=MessageMeta(problem=text),
+        body=bytes(range(256)),
+    )
     with runtime.connect() as store:
         before = store.now()
         store.messages.add_now(row, 7)

@@ -111,7 +111,9 @@ def test_an_outcome_does_not_read_its_sagas_other_deadlines(endpoint, kind):
             deadline = driven.rows("messages")[outstanding // 2]
             saga = {"saga_type": deadline.saga_type, "key": "1", "saga_id": deadline.saga_id}
             address = (
-                saga | deadline.meta | {"task": "work", "task_id": new_id(), "keep_result": False}
+                saga
+                | deadline.meta.dump()
+                | {"task": "work", "task_id": new_id(), "keep_result": False}
             )
             analyse(driven)
             inbox.accept_success(driven.runtime, address, None, "null")

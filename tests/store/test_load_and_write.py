@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from celery_sagas.api.history import Change
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import lanes
+from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.route import Fired, Outcome, Routed
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.core.writes import Writes
@@ -60,7 +61,8 @@ def test_load_gives_the_rows_still_ours_their_sagas_and_what_their_inputs_name(r
         claim(store, "thief", most=1, now=101)
     inputs = [Fired(HERE, None, each) for each in (due.id, gone)]
     inputs += [
-        Outcome(HERE, None, each, 1, True, False, False, b"", None) for each in (running.id, gone)
+        Outcome(HERE, None, each, 1, True, False, False, False, b"", None)
+        for each in (running.id, gone)
     ]
     batch = [Routed(taken, [], [ELSEWHERE], []), Routed(mine, inputs, [HERE], [])]
     with runtime.transaction() as store, store.sql.bounded(1, 60):
@@ -117,7 +119,7 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
         calls=[kept, done],
         scheduled={"x": outgoing("x", "x")},
     )
-    saga = replace(saga, status="live", state=b"{}", meta={"calls": True}, started_at=T0)
+    saga = replace(saga, status="live", state=b"{}", meta=SagaMeta(has_calls=True), started_at=T0)
     moved, kept = replace(first, version=2, due_at=at(9)), replace(kept, attempt=2, undo=None)
     change = Change("rescheduled", T0, *HERE, saga.id, timeout_id=first.id)
     write(

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.meta import MessageMeta
 from celery_sagas.store.columns import Bytes, LongText, UtcTime
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.faults import fault_of
@@ -43,7 +44,7 @@ ECHO = sa.select(
 def check_round_trips(runtime, text, blob, time, prepared=False):
     """Through a bulk insert, a single one, an update, and a look-up in a list."""
     content = {"message_id": text, "type": text, "headers": {text: text}, "body": blob}
-    row = replace(message("", ordered_at=time, key=text, meta={"a": [text]}), **content)
+    row = replace(message("", ordered_at=time, key=text, meta=MessageMeta(problem=text)), **content)
     with runtime.transaction() as store:
         if prepared:
             store.sql.reuse_plans()

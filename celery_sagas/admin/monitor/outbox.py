@@ -12,6 +12,7 @@ from celery_sagas.api.errors import BrokerUnavailable
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import REPORT_MALFORMED
 from celery_sagas.broker.requests import request_headers
+from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.rows import OutboxRow
 from celery_sagas.features.requests import REQUEST_TYPE
 
@@ -71,4 +72,6 @@ def _request(operation: dict[str, Any]) -> OutboxRow:
     )
     headers[REPORT_MALFORMED] = "true"
     body = operation["payload"] or b""
-    return OutboxRow(operation["id"], "raw", REQUEST_TYPE, operation["address"], body, headers, {})
+    return OutboxRow(
+        operation["id"], "raw", REQUEST_TYPE, operation["address"], body, headers, TaskMeta()
+    )

@@ -67,7 +67,7 @@ class Group(Once):
         owner = next(iter(row.sagas), None)
         saga_type, lookup = type_and_lookup(owner.saga_type) if owner else (row.saga_type, None)
         is_early = row.kind == "share" and (row.held or "sagas_early_wait" in (row.error or ""))
-        early = saga_type if is_early and not (lookup or "kept" in row.meta) else None
+        early = saga_type if is_early and not (lookup or row.meta.set_aside_for) else None
         return StoredMessage(
             id=row.message_id,
             type=row.type,
@@ -85,8 +85,8 @@ class Group(Once):
             awaits=fates.starters(self._runtime.registry, early) if early else [],
             sagas=[] if lookup else [each._asdict() for each in row.sagas],
             lookup=lookup,
-            call_id=row.meta.get("call") if row.kind == "outcome" else None,
-            timeout_id=row.meta.get("timeout_id") if row.kind == "timeout" else None,
+            call_id=row.call_id,
+            timeout_id=row.meta.timeout_id if row.kind == "timeout" else None,
         )
 
 

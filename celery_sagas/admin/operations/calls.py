@@ -86,10 +86,10 @@ def _entries(store: Store, calls: builtins.list[Call]) -> builtins.list[CallEntr
         for each in (row.task_id or row.id, f"{row.id}.{row.attempt}")
     ]
     failed = store.failed.with_ids(ids) if ids else []
-    failures = {row.meta.get("call"): row.message_id for row in failed}
+    failures = {row.call_id: row.message_id for row in failed}
     entries = []
     for call in calls:
-        seconds = call.id in rows and call.status in UNDER_WAY and rows[call.id].meta.get("timeout")
+        seconds = call.id in rows and call.status in UNDER_WAY and rows[call.id].meta.timeout
         deadline = call.since + timedelta(seconds=seconds) if seconds else None
         entries.append(CallEntry(**vars(call), deadline=deadline, failure_id=failures.get(call.id)))
     return entries

@@ -189,7 +189,7 @@ class SagaOperations(Group):
 
 
 def summary_of(row: SagaRow) -> SagaSummary:
-    parent = row.meta.get("parent")
+    parent: Any = row.meta.parent
     status = status_of(row) if row.status == "live" else row.status
     called_by = parent and {n: parent[n] for n in ("endpoint", "saga_type", "key", "saga_id")}
     rest = row.started_at, row.updated_at, row.ending, row.version, row.paused_at, called_by

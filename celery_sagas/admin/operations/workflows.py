@@ -117,7 +117,7 @@ def _live(store: Store, saga: SagaDefinition) -> Iterator[SagaRow]:
     after, query = None, SagaQuery(["live", "aborting"], saga.names)
     while page := SagaSearch(store.sql).page(query, after, _PAGE):
         rows = store.sagas.read([Address(row.saga_type, row.key) for row in page])
-        running = (row for row in rows if row.status == "live" or "clean_up" in row.meta)
+        running = (row for row in rows if row.status == "live" or row.meta.clean_up)
         yield from sorted((row for row in running if row.state), key=lambda row: row.key)
         after = page[-1].key, page[-1].saga_type
 
@@ -153,6 +153,6 @@ def _replay(
 
 
 def _turns_kept(store: Store, row: SagaRow) -> int | None:
-    entries = store.failed.with_ids([row.meta["failure"]["entry"]]) if row.failed_at else ()
+    entries = store.failed.with_ids([row.meta.failure.entry]) if row.meta.failure else ()
     bodies = (codec.parse(e.type, e.body) for e in entries if e.type == reports.WORKFLOW_FAILED)
     return next((each["cut"][0] for each in bodies), None)

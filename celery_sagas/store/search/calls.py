@@ -22,7 +22,6 @@ _OF_JOB = sa.case(
     (_j.state == "lost", "lost"),
     else_="queued",
 )
-_HAS_CHILD = sa.type_coerce(_c.meta, sa.Text).like('%"child":%')
 # Its saga still waits, because the handler of its outcome has failed.
 _IS_UNTOLD = sa.exists().where(
     messages.c.message_id == sa.func.coalesce(_c.task_id, sa.type_coerce(_c.id, _c.task_id.type)),
@@ -40,7 +39,7 @@ _STORED = {
 _OF_CALL = sa.case(
     *((_c.status == stored, shown) for stored, shown in _STORED.items()),
     (_IS_UNTOLD, "failed"),
-    (_HAS_CHILD, "running"),
+    (_c.child.is_not(None), "running"),
     else_=_OF_JOB,
 )
 _UNFINISHED = _j.endpoint == ENDPOINT, _j.state.in_((*UNPLACED, *PLACED))

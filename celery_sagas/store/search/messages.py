@@ -25,7 +25,7 @@ _META = sa.type_coerce(_m.meta, sa.Text)
 IS_EARLY = (_m.held == sa.true()) & (_m.available_at < NEVER)
 # The failure that a call will be given if its task does not report in time.
 IS_DEADLINE = sa.and_(
-    _m.kind == "outcome", _m.held == sa.false(), _m.error.is_(None), _META.contains('"deadline"')
+    _m.kind == "outcome", _m.held == sa.false(), _m.error.is_(None), _m.key_hash.is_not(None)
 )
 
 
