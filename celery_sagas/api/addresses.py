@@ -29,5 +29,7 @@ class ReportTo(ReplyTo, total=False):
     keep_result: bool
     # How often the task has replaced itself.
     generation: int
+    # The job of an earlier run of the call, which must end before this one is published.
+    after: str
     retry: StoredPolicy
     raises: Sequence[Sequence[str]]

@@ -143,7 +143,7 @@ class CeleryTasks:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)
         canvases.fix_ids(signature, task_id)
-        self._run_hooks(signature, headers, checks_arguments=argument is None)
+        self._add_context(signature, headers, checks_arguments=argument is None)
         due = canvases.take_due(signature)
         task_id = str(canvases.last(signature).options["task_id"])
         return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
@@ -152,7 +152,11 @@ class CeleryTasks:
         capture.forget_ids(signature := load(self._app, body))
         return self._dumps(signature)
 
-    def _run_hooks(
+    def run_hooks(self, signature: Any) -> None:
+        """Write into the signature what the publishing hooks do to it here, unless that is done."""
+        capture.capture(self._app, signature, self._find, None)
+
+    def _add_context(
         self, signature: Any, headers: dict[str, str], *, checks_arguments: bool
     ) -> None:
         of_saga = (found := context.read(headers)) and _without_celerys(found)

@@ -152,6 +152,12 @@ class Reader(Protocol):
 
     def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]: ...
 
+    def jobs_of_calls(self, address: Address) -> list[TaskRow]:
+        """The unfinished tasks that were called under that key, by this saga or an earlier one."""
+
+    def unleased_at(self, queue: str) -> datetime | None:
+        """When a task of that queue was last seen to have run without a lease."""
+
     def is_running(self, job_id: str) -> bool:
         """Whether a worker has a lease on it. If none has, none gets one in this transaction."""
 

@@ -24,6 +24,7 @@ from celery_sagas.core.effects import (
 from celery_sagas.core.meta import CallMeta
 from celery_sagas.core.rows import PLACED, UNPLACED, Address, CallRow, SagaRow, TaskRow, but
 from celery_sagas.core.sender import Sender, is_child
+from celery_sagas.features.queues import may_run_unseen
 
 
 class SagaCalls:
@@ -76,7 +77,11 @@ class SagaCalls:
         return self.run(CallRow(new_id(), self._saga.id, "running", 0, *content), task_id)
 
     def run(self, call: CallRow, task_id: str | None = None) -> str:
-        return self._post(but(call, status="running"), call.signature, None, task_id)
+        """Publish the call's task. If an earlier run of it is under way, it keeps that run's id."""
+        is_first = call.attempt == 0 and task_id is None
+        earlier = None if is_first else self._cancel_earlier(call, task_id)
+        task_id = task_id or (earlier and earlier.message_id)
+        return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
         """After a failure. What may have succeeded keeps its id, and a live child is waited for."""
@@ -94,7 +99,9 @@ class SagaCalls:
 
     def undo(self, call: CallRow) -> None:
         assert call.undo is not None
-        self._post(but(call, status="undoing"), call.undo, call.result)
+        earlier = self._cancel_earlier(call, None) if call.status.startswith("undo") else None
+        task_id = earlier and earlier.message_id
+        self._post(but(call, status="undoing"), call.undo, call.result, task_id, earlier)
 
     def resend(self, call: CallRow) -> None:
         """Send the message that starts a child again. Its endpoint drops a second copy."""
@@ -144,13 +151,14 @@ class SagaCalls:
             return bool(self.withdraw([call]))
         for job in self._draft.lock_jobs([call.job_id], (*UNPLACED, *PLACED)):
             is_running = self._draft.reader.is_running(job.id)
-            if not (is_running or job.started_at or job.failures or job.is_in_doubt):
+            is_unknown = job.is_in_doubt or may_run_unseen(self._draft, job)
+            if not (is_running or job.started_at or job.failures or is_unknown):
                 self.stop([call])
                 return True
             self._draft.add(CancelJob(job.id))
             if not is_running:
                 address = self.address_of(call)
-                self._draft.add(reports.failure(address, reports.STOPPED, unknown=job.is_in_doubt))
+                self._draft.add(reports.failure(address, reports.STOPPED, unknown=is_unknown))
         return False
 
     def withdraw(self, calls: list[CallRow]) -> set[str]:
@@ -184,6 +192,27 @@ class SagaCalls:
             else:
                 self.delete(call)
 
+    def cancel_given_up(self) -> None:
+        """Cancel the tasks of calls that no longer wait for them, as after a time-out."""
+        if not self._saga.meta.has_calls:
+            return
+        if jobs := self._jobs():
+            awaited = {call.job_id for call in self.having("running", "undoing", "undo_parked")}
+            self._draft.extend(CancelJob(job.id) for job in jobs if job.id not in awaited)
+
+    def _cancel_earlier(self, call: CallRow, task_id: str | None) -> TaskRow | None:
+        """Cancel what is left of a call's earlier runs. Returns the one that is still running."""
+        earlier = [
+            e for e in self._jobs(call.saga_id) if e.call_id == call.id or e.message_id == task_id
+        ]
+        self._draft.extend(CancelJob(job.id) for job in earlier)
+        return next((job for job in earlier if self._draft.reader.is_running(job.id)), None)
+
+    def _jobs(self, saga_id: str | None = None) -> list[TaskRow]:
+        """Return the unfinished tasks that the saga has called, even if their calls are gone."""
+        jobs, wanted = self._draft.reader.jobs_of_calls(self._address), saga_id or self._saga.id
+        return [job for job in jobs if (to := job.meta.report_to) and to["saga_id"] == wanted]
+
     def _bar(self, call: CallRow, job: TaskRow) -> CallRow:
         """One that is not running is given up. A worker that takes no lease may yet report it."""
         is_running = self._draft.reader.is_running(job.id)
@@ -192,7 +221,8 @@ class SagaCalls:
             return call
         self.drop_deadline(call)
         call = but(call, status="silent")
-        return self.as_unknown(call) if job.is_in_doubt else call
+        is_unknown = job.is_in_doubt or may_run_unseen(self._draft, job)
+        return self.as_unknown(call) if is_unknown else call
 
     def as_unknown(self, call: CallRow) -> CallRow:
         """The call, marked as one that may have had its effect."""
@@ -240,7 +270,12 @@ class SagaCalls:
             self._draft.set_meta(self._address, replace(meta, calls_made=counts))
 
     def _post(
-        self, call: CallRow, captured: bytes, argument: bytes | None, task_id: str | None = None
+        self,
+        call: CallRow,
+        captured: bytes,
+        argument: bytes | None,
+        task_id: str | None,
+        earlier: TaskRow | None,
     ) -> str:
         sender = self._sender(call)
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
@@ -248,8 +283,11 @@ class SagaCalls:
         call.saga_type, call.key = self._address
         call.task = sender.name_of(captured)
         call.task_id = task_id or (None if call.attempt == 1 else new_id())
+        address = self.address_of(call)
+        if earlier:
+            address["after"] = earlier.id
         task_id, call.job_id = sender.post_called(
-            captured, call.headers, self.address_of(call), call.meta.place, argument
+            captured, call.headers, address, call.meta.place, argument
         )
         call.task_id = None if task_id == call.id else task_id
         self._set_deadline(call)

@@ -131,6 +131,7 @@ class SagaEnding:
                 self._draft.add(CancelJob(call.job_id))
             self._calls.drop_deadline(call)
             self._calls.delete(call)
+        self._calls.cancel_given_up()
         self._fail_parent("was terminated", self._cause.reason)
         self._finish("terminated", report=had_timeouts)
 

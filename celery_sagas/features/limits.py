@@ -65,21 +65,26 @@ def _admit(name: str, draft: Draft, store: Store) -> Admitted:
             break
         wrapped, after = wrapped or job is None, job and job.share
         if job and places.take(job):
-            _place(job, draft, store, count)
-            state = {"share": job.share, "last": slot.isoformat()}
+            _place(job, draft, store, at := _next_turn(state.get("turn"), draft.now))
+            state = {"share": job.share, "last": slot.isoformat(), "turn": at.isoformat()}
             count, slot, wrapped = count + 1, slot + interval, False
     if count:
         store.registers.save("limit", name, state)
     return Admitted(count, slot if slot > draft.now else draft.now if count == _MOST else None)
 
 
-def _place(job: TaskRow, draft: Draft, store: Store, number: int) -> None:
+def _next_turn(last: str | None, now: datetime) -> datetime:
+    """Return a time that has come, and follows the last one: jobs are published in that order."""
+    earliest = now - _MOST * timedelta.resolution
+    after = datetime.fromisoformat(last) + timedelta.resolution if last else earliest
+    return min(max(after, earliest), now)
+
+
+def _place(job: TaskRow, draft: Draft, store: Store, at: datetime) -> None:
     if job.kind == "message":
         store.tasks.update([job.id], state="queued")
         draft.add(Post(as_message(job)))
     else:
-        # They are published in the order of their turns.
-        at = draft.now - timedelta(microseconds=_MOST - number)
         store.tasks.update([job.id], state="publishing", available_at=at, due_at=at)
 
 

@@ -50,7 +50,7 @@ def publish_due(runtime: Runtime) -> bool:
     crash.reach("published", rows)
     with runtime.connect_for_queue() as store:
         turn.record_confirmed(store)
-    if turn.untried or turn.unconfirmed or turn.refused:
+    if turn.untried or turn.unconfirmed or turn.refused or turn.too_early:
         runtime.commit(turn.record_the_rest)
     return turn.unconfirmed is None and (len(rows) == _BATCH or bool(turn.untried))
 
@@ -72,6 +72,8 @@ class _Turn:
         self.untried = deque(rows)
         self.unconfirmed: TaskRow | None = None
         self.refused: list[tuple[TaskRow, Exception]] = []
+        # New runs of calls whose earlier runs have yet to stop.
+        self.too_early: list[TaskRow] = []
         # What the broker has confirmed: tasks by their line, limited children, and all the rest.
         self._queued: defaultdict[Line, list[TaskRow]] = defaultdict(list)
         self._children: list[TaskRow] = []
@@ -101,6 +103,7 @@ class _Turn:
         if self.unconfirmed:
             # Behind the others, in case it is only this row's queue that is full.
             store.tasks.update_claimed([self.unconfirmed], available_at=draft.now + _PAUSE)
+        store.tasks.update_claimed(self.too_early, available_at=draft.now + _PAUSE)
         for row, error in self.refused:
             self._charge(draft, store, row, error)
 
@@ -108,6 +111,9 @@ class _Turn:
         runtime = self._runtime
         if row.error == UNREADABLE:
             raise SagasError(UNREADABLE)
+        if self._would_overlap(row):
+            self.too_early.append(row)
+            return
         body, steps = row.body, list[Step]()
         if row.kind == "task":
             body, steps = runtime.tasks.follow(body, address_of(row, runtime.settings.endpoint))
@@ -124,6 +130,12 @@ class _Turn:
             self._children.append(row)
         else:
             self._unfollowed.append(row.id)
+
+    def _would_overlap(self, row: TaskRow) -> bool:
+        if not (row.meta.report_to and (earlier := row.meta.report_to.get("after"))):
+            return False
+        with self._runtime.connect_for_queue() as store:
+            return any(not job.has_ended for job in store.tasks.get([earlier]))
 
     def _charge(self, draft: Draft, store: Store, row: TaskRow, error: Exception) -> None:
         # In ASCII, which every connection can store.

@@ -74,6 +74,7 @@ class SagaUndos(SagaCalls):
             if row.call_id in awaited and row.seq not in self._draft.settled:
                 self._draft.add(Revive(row))
         self.stop([call for call in running if not call.meta.is_disowned], failed)
+        self.cancel_given_up()
         for call in self._with_unknown_outcomes():
             if self.abort_child(call):
                 self.save(call, status="running", meta=replace(call.meta, is_disowned=True))

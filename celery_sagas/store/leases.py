@@ -7,11 +7,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.core.canvas import Line
-from celery_sagas.core.rows import STARTABLE
+from celery_sagas.core.rows import PLACED, STARTABLE, UNPLACED, Address, TaskRow
 from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.sql import LATER, MOMENT, MOST, NOW, Sweep, among, update_using, using
 from celery_sagas.store.tables import tasks
-from celery_sagas.store.tasks import HERE, is_in
+from celery_sagas.store.tasks import COLUMNS, HERE, as_tasks, is_in
 
 _t = tasks.c
 _RETRIES = sa.bindparam("tries", type_=sa.Integer)
@@ -66,6 +66,18 @@ _HOLD = _extending(
 )
 _LET_GO = update_using(tasks).where(among(_t.id, "ids"), _IS_STARTABLE, _t.worker == _HOLDER)
 _CANCELLED = using(sa.select(_t.is_cancelled, _t.state).where(_t.id == sa.bindparam("row")), tasks)
+_OF_CALLS = using(
+    sa.select(*COLUMNS).where(
+        HERE,
+        _t.saga_key == sa.bindparam("of_key"),
+        _t.saga_type == sa.bindparam("of_type"),
+        _t.kind == "task",
+        _t.call_id.is_not(None),
+        is_in((*UNPLACED, *PLACED)),
+    ),
+    tasks,
+    "tasks_saga",
+)
 _EXPIRED = using(
     sa.select(_t.id, _t.job_id)
     .where(HERE, _t.held_until <= MOMENT)
@@ -132,6 +144,10 @@ class Leases(Part):
     def is_cancelled(self, job_id: str) -> bool:
         found = self._sql.ask(_CANCELLED, row=job_id)
         return any(is_cancelled or state == "cancelled" for is_cancelled, state in found)
+
+    def of_calls(self, address: Address) -> list[TaskRow]:
+        """Find the unfinished jobs of the calls that were made under a saga's key."""
+        return as_tasks(self._sql.ask(_OF_CALLS, of_type=address.saga_type, of_key=address.key))
 
     def expired(self, now: datetime, most: int) -> list[str]:
         """Find the jobs in which a lease or a reservation has run out."""

@@ -235,6 +235,13 @@ class Store:
     def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]:
         return self.tasks.lock(ids)
 
+    def jobs_of_calls(self, address: Address) -> list[TaskRow]:
+        return self.leases.of_calls(address)
+
+    def unleased_at(self, queue: str) -> datetime | None:
+        at = self.registers.read("unleased", queue).get("at")
+        return datetime.fromisoformat(at) if at else None
+
     def is_running(self, job_id: str) -> bool:
         rows = *self.tasks.lock([job_id]), *self.tasks.lock_members([job_id])
         return any(row.state == "running" for row in rows)

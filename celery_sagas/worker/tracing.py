@@ -25,7 +25,7 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
-from celery_sagas.broker import callbacks, canvases, exact, patches, signatures
+from celery_sagas.broker import callbacks, canvases, capture, exact, patches, signatures
 from celery_sagas.broker.following import FollowedTasks, report_errors
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.core import crash
@@ -236,6 +236,9 @@ class _Trace:
         last = canvases.last(signature)
         last.options["task_id"] = self.task_id
         canvases.fix_ids(signature)
+        if self._lease:
+            # If it is lost, it is published again from outside this task's context.
+            self._codec.run_hooks(signature)
         generation = self._permit.generation or self._hand_over(signature)
         for task in canvases.tasks(signature):
             report_errors(task, address | {"generation": generation if task is last else 0})
@@ -243,7 +246,11 @@ class _Trace:
         request.errbacks = [each for each in errbacks or () if each["task"] != FAILED_TASK]
         try:
             self._is_replaced = True
-            return replace(signature)
+            for other in map(self._app.signature, capture.sent_with(signature)):
+                with capture.as_captured(self._app, other):
+                    other.apply_async()
+            with capture.as_captured(self._app, signature):
+                return replace(signature)
         except Exception as error:
             self._is_replaced = isinstance(error, Ignore)
             raise

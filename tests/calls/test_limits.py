@@ -85,7 +85,7 @@ def test_aborting_withdraws_the_calls_that_wait(harness):
     assert (names(h), status(h, saga), h.failed) == (["fetch"] * 3 + ["drop"] * 3, "aborted", [])
 
 
-def test_only_a_call_that_still_waits_can_be_cancelled(harness):
+def test_a_cancelled_call_gives_up_its_place_or_its_turn(harness):
     def begin(saga, ctx):
         for name in "abcd":
             saga.call(ctx, task(name), limit="crm")
@@ -99,7 +99,7 @@ def test_only_a_call_that_still_waits_can_be_cancelled(harness):
 
     h = limited(harness, cls := caller(begin, cancel=cancel), concurrency=1)
     h.send(Begin()), h.send(Do(what="cancel"))
-    assert h.state(cls, "k").told == [True, False, True, False, False]
+    assert h.state(cls, "k").told == [True, True, True, False, False]
     h.stub("a")
     assert names(h) == ["a", "c"]
 

@@ -63,7 +63,7 @@ def test_a_charge_that_never_reported_is_refunded_if_asked(harness, if_unknown, 
     assert (names(h), status(h, cls)) == (["charge", *ran], "aborted")
 
     h.stub("charge")
-    assert ("charge was not started" in h.timeline()) == bool(ran)
+    assert "charge was not started" in h.timeline()
 
 
 @pytest.mark.parametrize("ending", ["succeeds", "fails", "dies"])

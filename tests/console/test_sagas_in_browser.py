@@ -66,6 +66,7 @@ def test_a_saga_is_found_by_a_lookup_paused_edited_and_resumed(shop, page):
 
 def test_an_abort_is_brought_to_its_end_from_the_call_that_it_waits_for(shop, page):
     shop.handle(Placed(id="2"), Do(id="2", what="charge"))
+    shop.start_task("2")
     page.goto("/sagas/find?saga=Order&key=2")
     press(page, "Abort")
     expect(page.locator("#waits")).to_contain_text("the task charge")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from celery_sagas import cli
 from celery_sagas.admin.operations import Operations, TimeoutFilter
+from celery_sagas.features import runs
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
 from tests.operations.billing import InvoiceIssued
@@ -32,6 +33,14 @@ class Desk:
     def handle(self, *messages):
         self.sagas.send_many(messages)
         self.work()
+
+    def start_task(self, key):
+        """Take the lease on the task that a saga last called, as the worker that runs it would."""
+        runtime, call = self.sagas._parts.runtime, self.sagas.calls.list(key=key)[-1]
+        with runtime.connect() as store:
+            [row] = store.calls.find(call.id)
+        run = runs.Run({"job": row.job_id, "task_id": call.task_id}, call.task_id, call.id, "w1")
+        assert runs.take(runtime, run, DAY).verdict == "leased"
 
     def issue(self, number="A-1", due=DUE, reminders=0):
         """Start an invoice, and give its first timeout."""

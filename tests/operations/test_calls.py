@@ -45,8 +45,9 @@ def test_an_abort_says_what_it_waits_for_at_each_step(shop):
         shop.work()
         return shop.json("show", "Order", "7")["waits_for"]
 
+    shop.start_task("7")
     assert shop.run("abort", "Order", "7").stdout == "Order 7 is aborting.\n"
-    assert waits() == ["the task charge to report, which is queued"]
+    assert waits() == ["the task charge to report, which is running"]
     assert [each["key"] for each in shop.json("list", "--status", "aborting")] == ["7"]
     client.post(f"/api/calls/{id}/resolve", json={"result": 1})
     assert waits() == ["the undo refund to report"]
@@ -90,14 +91,16 @@ def test_status_says_when_no_worker_runs(shop):
     assert check_in("sagas", True, 0) == (0, True)
 
 
-def test_check_advises_leases_and_names_a_limit_that_is_gone(shop, shared_database):
+def test_check_says_where_lost_tasks_run_again_and_names_a_limit_that_is_gone(
+    shop, shared_database
+):
     def findings(desk):
         return [(f["level"], f["message"]) for f in desk.json("check") if f["check"] == "calls"]
 
     shop.handle(Placed(id="7"), *[Do(id="7", what="sync")] * 3)
     [(level, advice)] = findings(shop)
-    assert (level, "sagas_leased_queues" in advice) == ("ok", True)
+    assert (level, "workers take leases" in advice) == ("ok", True)
     settings = {"sagas_endpoint": shop.site.endpoint, "sagas_leased_queues": "*"}
     with open_desk(shared_database, shop.site.module, **settings) as later:
         (level, warning), (_, advice) = findings(later)
-    assert (level, 'no "crm"' in warning, "sagas_leased" in advice) == ("warning", True, False)
+    assert (level, 'no "crm"' in warning, "only on: *" in advice) == ("warning", True, True)

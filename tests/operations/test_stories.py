@@ -116,6 +116,7 @@ def test_many_are_changed_as_previewed(shop):
 
 def test_a_saga_that_comes_to_match_after_the_preview_is_left_alone(shop):
     shop.handle(Placed(id="a"), Placed(id="b"), Do(id="b", what="charge"))
+    shop.start_task("b")
     client, as_of = create_console(shop.sagas, auth=False).test_client(), shop.ops.now().isoformat()
     shop.run("pause", "Order", "a")
     shop.run("abort", "Order", "b")

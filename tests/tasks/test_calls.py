@@ -172,7 +172,10 @@ def test_a_silent_undo_is_parked_until_it_answers(job):
 
 def test_a_task_that_succeeds_after_its_timeout_and_the_abort_is_undone(job):
     task = job.work("book", result="late-1", waits_for="slow")
-    job.call(task, undo=job.work("undo"), on_failure="give_up", timeout=0.2)
+    job.call(task, undo=job.work("undo"), on_failure="failed", timeout=0.2, if_unknown="ignore")
+    job.wait_for_run("book")
+    job.wait_for("failures")
+    job.sagas.send(Abort(job=job.key))
     job.wait_for_run("announced")
 
     job.open("slow")

@@ -12,6 +12,7 @@ from celery_sagas import (
     Flow,
     InvalidArgument,
     Message,
+    RetryPolicy,
     Saga,
     Sagas,
     TaskSucceeded,
@@ -20,6 +21,7 @@ from celery_sagas import (
     workflow,
 )
 from celery_sagas.testing import Harness
+from tests.support.site import deployed
 from tests.tasks.stamping import (
     Dropping,
     Stamping,
@@ -29,6 +31,7 @@ from tests.tasks.stamping import (
     received,
     tenant,
 )
+from tests.tasks.work import Journal
 
 DAY = 86_400
 
@@ -236,3 +239,33 @@ def test_a_task_that_its_base_class_drops_is_not_stored_and_fails_a_call():
         assert (harness.tasks, harness.calls, harness.failed) == ([], [], [])
         [told] = harness.messages(Poke)
         assert told.id == "a failed: The apply_async of a published nothing."
+
+
+def register(sagas, app):
+    """A base class that has the tenant only while its task runs, and tasks that replace theirs."""
+
+    class Restoring(Stamping):
+        def __call__(self, *args, **kwargs):
+            with as_tenant(self.request.get("tenant")):
+                return super().__call__(*args, **kwargs)
+
+    @app.task(name="outer", base=Restoring, bind=True, shared=False)
+    def outer(self):
+        raise self.replace(inner.s())
+
+    @app.task(name="inner", base=Restoring, shared=False)
+    def inner():
+        journal = Journal(app.conf.journal)
+        journal.add(tenant.get())
+        if len(journal.labels("")) == 1:
+            raise ValueError("Not yet.")
+
+
+def test_a_replacement_that_is_published_again_keeps_its_tenant(sqlite_url, redis_url, tmp_path):
+    with deployed(__name__, sqlite_url, redis_url, journal=str(tmp_path)) as site:
+        with as_tenant("acme"):
+            site.sagas.enqueue(site.app.tasks["outer"].s(), retry=RetryPolicy(delay=0))
+        site.worker(pool="solo")
+        site.wait_until(lambda: not site.sagas.calls.list())
+
+    assert Journal(tmp_path).labels("") == ["acme"] * 2

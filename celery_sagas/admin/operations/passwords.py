@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
 from celery_sagas.api import codec
 
@@ -13,7 +14,11 @@ _PASSWORD = re.compile(
     r"""|(?P<item>(?:password|passwd|pwd)['"]: ?(?P<quote>['"]))(?:\\.|(?!(?P=quote)).)+""",
     re.IGNORECASE,
 )
-_KEPT_FAILURE = re.compile(r'("task_id":"[^"]*","error":)("(?:[^"\\]|\\.)*")')
+_TEXT = r'"(?:[^"\\]|\\.)*"'
+# A TaskFailed, from its id to the last of the fields that quote the task's exception.
+_KEPT_FAILURE = re.compile(
+    rf'"task_id":"[^"]*","error":{_TEXT}(?:,"(?:timed_out|error_type|message)":(?:{_TEXT}|\w+))*'
+)
 
 
 def masked(text: str) -> str:
@@ -24,17 +29,25 @@ def masked_state(state: str) -> str:
     """A saga may keep the TaskFailed that it was given. The rest of its JSON stays as it is."""
 
     def mask(found: re.Match[str]) -> str:
-        error = json.loads(found[2])
-        return found[0] if masked(error) == error else found[1] + json.dumps(masked(error))
+        text = json.loads(found[0])
+        return found[0] if masked(text) == text else json.dumps(masked(text))
 
-    return _KEPT_FAILURE.sub(mask, state)
+    return _KEPT_FAILURE.sub(lambda failure: re.sub(_TEXT, mask, failure[0]), state)
 
 
 def masked_body(type_name: str, body: bytes) -> bytes:
     """A TaskFailed's body holds its task's error. Any other is its sender's data, and stays."""
     if type_name == "TaskFailed":
-        with suppress(ValueError, TypeError, KeyError):
+        with suppress(ValueError, RecursionError):
             values = codec.parse("The body", body)
-            if (error := masked(values["error"])) != values["error"]:
-                return codec.plain_json({**values, "error": error})
+            if (shown := _masked_value(values)) != values:
+                return codec.plain_json(shown)
     return body
+
+
+def _masked_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked_value(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_masked_value(each) for each in value]
+    return masked(value) if isinstance(value, str) else value
