@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import closing, nullcontext, suppress
 from contextvars import Context, copy_context
 from typing import Any
@@ -14,25 +14,34 @@ from celery_sagas.worker.running import FRESH_FOR, Cancellation, cancellation, h
 
 _Coroutine = Coroutine[Any, Any, Any]
 _threads = threading.local()
+# Django's ``async_to_sync``, in a Django project. Its ORM then runs in the task's own thread, whose
+# connection has the task's tenant and is closed by Celery when it goes stale.
+async_to_sync: Callable[[Callable[[], _Coroutine]], Callable[[], Any]] | None = None
 
 
 def complete(task: Any, coroutine: _Coroutine, context: Context | None = None) -> Any:
     """Run the coroutine to its end, in the thread that has the task's request if it can be."""
     context, watched = context or copy_context(), cancellation.get()
-    if not (green.is_green() or has_event_loop()):
-        return context.run(_run, _loop_of_thread(), _watch(coroutine, watched, asks=True))
     # A thread runs one event loop at a time, and all greenlets share a thread.
+    is_shared = green.is_green() or has_event_loop()
+    if not (is_shared or async_to_sync):
+        return context.run(_run, _loop_of_thread(), _watch(coroutine, watched, asks=True))
     current = patches.as_current_task(task, task.request) if task else nullcontext()
     stop = Cancellation(watched.ask if watched else lambda: False, 0)
     stop.ask()
 
-    def run() -> Any:
-        with current, closing(asyncio.new_event_loop()) as loop:
-            return context.run(_run, loop, _watch(coroutine, stop, asks=False))
+    async def elsewhere() -> Any:
+        with current:
+            return await _watch(coroutine, stop, asks=not is_shared)
 
-    thread = green.RealThread(run)
+    def run() -> Any:
+        with closing(asyncio.new_event_loop()) as loop:
+            return context.run(_run, loop, elsewhere())
+
     try:
-        return thread.result(stop.ask)
+        if async_to_sync and not is_shared:
+            return context.run(async_to_sync(elsewhere))
+        return green.RealThread(run).result(stop.ask)
     finally:
         # A time limit may have ended the wait.
         stop.is_set = True

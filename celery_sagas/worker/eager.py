@@ -14,6 +14,7 @@ from celery_sagas.features import limits
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.listener import SignalListener
 from celery_sagas.worker.tasks import Host
+from celery_sagas.worker.tracing import awaiting_eagerly
 
 # The endpoints that this thread is working for, each with the errors that it has met.
 _turns: ContextVar[dict[object, list[Exception]] | None] = ContextVar("eager", default=None)
@@ -94,7 +95,7 @@ class EagerAwarePublisher:
 
     def _run_task(self, row: OutboxRow) -> None:
         try:
-            with allow_join_result():
+            with allow_join_result(), awaiting_eagerly(list(self._app.tasks.values())):
                 # Not thrown at first, because Celery would then skip the error callbacks.
                 sent = signatures.load_all(self._app, row.body)
                 for result in [each.apply(throw=False) for each in sent]:

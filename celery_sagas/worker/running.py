@@ -10,6 +10,7 @@ from contextvars import ContextVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_sagas.core.recovery import logger, summary
 from celery_sagas.worker import green
 
 # How old an answer from the database may be.
@@ -27,11 +28,13 @@ class Cancellation:
         """Query the database, unless that was done a moment ago. An outage counts as a no."""
         if not self.is_set and time.monotonic() >= self._asked + self._fresh_for:
             try:
-                self.is_set = self._query()
+                # Another thread may set it meanwhile.
+                if self._query():
+                    self.is_set = True
             except SoftTimeLimitExceeded:
                 raise
-            except Exception:
-                self.is_set = False
+            except Exception as error:
+                logger.debug("It is not known whether the task is cancelled. %s", summary(error))
             self._asked = time.monotonic()
         return self.is_set
 

@@ -46,6 +46,8 @@ _CHAIN_ENDED = Failure("A task ended its chain early, so that has no result.", i
 
 _current: ContextVar["_Trace | None"] = ContextVar("followed_task", default=None)
 _is_eager = ContextVar("eager_task", default=False)
+# The context variables that an eager task's body was called with.
+_eager_variables: ContextVar[Variables | None] = ContextVar("eager_variables", default=None)
 
 
 def follow_tasks(app: Any, leases: Leases | None) -> None:
@@ -63,11 +65,12 @@ def awaiting_eagerly(tasks: Iterable[Any]) -> Iterator[None]:
     for task in tasks:
         if inspect.iscoroutinefunction(inspect.unwrap(task.run)):
             patches.intercept_task(task, _Hooks(None), replaces_hooks=False)
-    token = _is_eager.set(True)
+    tokens = _is_eager.set(True), _eager_variables.set(None)
     try:
         yield
     finally:
-        _is_eager.reset(token)
+        _is_eager.reset(tokens[0])
+        _eager_variables.reset(tokens[1])
 
 
 def is_reported_here(request: Any) -> bool:
@@ -100,15 +103,21 @@ class _Hooks:
     def call(self, task: Any, code: Any, args: Any, kwargs: Any) -> Any:
         trace = _trace_of(task)
         # A task may call itself as a function.
-        if trace is None or trace.has_entered:
-            return code(*args, **kwargs)
-        return trace.call(code, args, kwargs)
+        if trace is not None and not trace.has_entered:
+            return trace.call(code, args, kwargs)
+        result = code(*args, **kwargs)
+        if inspect.iscoroutine(result) and _is_eager.get() and task.request.is_eager:
+            return awaiting.complete(task, result, _eager_variables.get())
+        return result
 
     def body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
         trace = _trace_of(task)
         if trace is not None and trace.variables is None:
             trace.variables = copy_context()
-        elif not (_is_eager.get() and task.request.is_eager):
+        elif not _is_eager.get():
+            return body(*args, **kwargs)
+        elif patches.has_own_call(task) or not task.request.is_eager:
+            _eager_variables.set(copy_context())
             return body(*args, **kwargs)
         result = body(*args, **kwargs)
         # A base class with a __call__ of its own may be about to await it.

@@ -8,7 +8,7 @@ from tests.tasks.work import Journal
 
 PROJECT = "tests.contrib.tenant_project"
 WAYS = ("delay", "enqueue", "schedule", "chain 1", "chain 2", "header", "body", "async")
-WAYS += ("cron", "call", "retry", "child", "undo")
+WAYS += ("async def", "cron", "call", "retry", "child", "undo")
 EXPECTED = {f"{tenant} {way}": tenant for tenant in ("acme", "zenith") for way in WAYS}
 
 

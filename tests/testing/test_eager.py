@@ -1,6 +1,9 @@
+import asyncio
+from contextvars import ContextVar
 from datetime import timedelta
 
 import pytest
+from celery import Task
 from sqlalchemy.orm import Session
 
 from celery_sagas.api.times import utc_now
@@ -88,3 +91,30 @@ def test_a_message_for_another_endpoint_is_logged_as_not_sent(eager, caplog):
     eager.send(Subscribed(user="u"), to="elsewhere")
 
     assert "Subscribed is not sent to elsewhere" in caplog.text
+
+
+currency = ContextVar("currency", default="USD")
+
+
+class InEuros(Task):
+    def __call__(self, *args, **kwargs):
+        token = currency.set("EUR")
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            currency.reset(token)
+
+
+@pytest.mark.parametrize(("base", "expected"), [(Task, "USD"), (InEuros, "EUR")])
+def test_an_async_task_is_awaited_in_the_context_of_its_base_class(app, eager, base, expected):
+    seen = []
+
+    @app.task(name="shop.charge", base=base, shared=False)
+    async def charge(cart, cents):
+        await asyncio.sleep(0)
+        seen.append(currency.get())
+        return cents
+
+    eager.send(Checkout(cart="5"))
+
+    assert (eager.state(Purchase, "5").receipt, seen) == (500, [expected])

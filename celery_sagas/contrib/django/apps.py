@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from asgiref.sync import async_to_sync
 from django.apps import AppConfig, apps
 from django.core import checks
 from django.db.models.signals import post_migrate
@@ -13,6 +14,7 @@ from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.checks import check_settings
 from celery_sagas.contrib.django.deferring import without_waiting_for_commit
 from celery_sagas.contrib.django.upgrading import upgrade
+from celery_sagas.worker import awaiting
 
 
 class SagasConfig(AppConfig):  # type: ignore[misc]
@@ -24,6 +26,7 @@ class SagasConfig(AppConfig):  # type: ignore[misc]
         checks.register(check_settings, "celery_sagas")
         post_migrate.connect(_migrate, sender=self)
         hooks.scopes.add(without_waiting_for_commit)
+        awaiting.async_to_sync = async_to_sync
         sagas.bind_if_possible()
         for app in apps.get_app_configs():
             if module_has_submodule(app.module, "sagas"):

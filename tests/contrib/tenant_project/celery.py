@@ -1,5 +1,6 @@
 import os
 
+from asgiref.sync import sync_to_async
 from django.db import connection
 from tenant_schemas_celery.app import CeleryApp
 
@@ -25,3 +26,10 @@ def note_again(label):
         journal.open(label)
         raise ValueError("Not yet.")
     note.run(label)
+
+
+@app.task(name="note awaited", bind=True)
+async def note_awaited(self, label):
+    """Query as the ORM's async methods do."""
+    assert self.request.id
+    await sync_to_async(note.run)(label)

@@ -10,7 +10,7 @@ from django_tenants.utils import schema_context
 django.setup()
 
 from celery_sagas.contrib.django import sagas  # noqa: E402
-from tests.contrib.tenant_project.celery import note  # noqa: E402
+from tests.contrib.tenant_project.celery import note, note_awaited  # noqa: E402
 from tests.contrib.tenant_project.models import Tenant  # noqa: E402
 from tests.contrib.tenant_project.sagas import Begin  # noqa: E402
 
@@ -26,6 +26,7 @@ def send_all(tenant):
     sagas.enqueue(chord([task("header")], task("body")))
     async_to_sync(sagas.aio.enqueue)(task("async"))
     sagas.schedule(task("cron"), cron="0 3 1 1 *", key=tenant)
+    sagas.enqueue(note_awaited.si(f"{tenant} async def"))
     sagas.send(Begin(tenant=tenant))
 
 
