@@ -80,7 +80,7 @@ class SagaCalls:
         """Publish the call's task. If an earlier run of it is under way, it keeps that run's id."""
         is_first = call.attempt == 0 and task_id is None
         earlier = None if is_first else self._cancel_earlier(call, task_id)
-        task_id = task_id or (earlier and earlier.message_id)
+        task_id = task_id or (earlier.message_id if earlier else None)
         return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
@@ -100,7 +100,7 @@ class SagaCalls:
     def undo(self, call: CallRow) -> None:
         assert call.undo is not None
         earlier = self._cancel_earlier(call, None) if call.status.startswith("undo") else None
-        task_id = earlier and earlier.message_id
+        task_id = earlier.message_id if earlier else None
         self._post(but(call, status="undoing"), call.undo, call.result, task_id, earlier)
 
     def resend(self, call: CallRow) -> None:
