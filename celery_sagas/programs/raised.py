@@ -1,13 +1,16 @@
 """How the record keeps what a step or task raised: its class, arguments, fields and cause."""
 
+import builtins
 import dataclasses
 from contextlib import suppress
 from enum import Enum
+from functools import partial
+from types import MemberDescriptorType
 from typing import Any
 
 from kombu.utils import json
 from pydantic import BaseModel, ValidationError
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from pydantic_core import PydanticCustomError
 
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, subclasses
@@ -15,8 +18,8 @@ from celery_sagas.programs.sets import steadied
 
 # The key, in the body of a TaskFailed, of an exception that its call lists in ``raises``.
 OF_TASK = "raised"
-# These are kept outside an exception's ``__dict__``.
-_BUILT_IN = ("errno", "strerror", "filename", "name", "__cause__", "__context__")
+# Python has exception groups from 3.11.
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _CONTAINERS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset)}
 _SCALARS = (str, int, float, bool, type(None))
 
@@ -48,13 +51,13 @@ class _Writer:
 
     def error(self, error: Exception) -> dict[str, Any]:
         self._errors[id(error)] = len(self._errors)
-        built_in = {name: getattr(error, name, None) for name in _BUILT_IN}
+        data: dict[str, Any] = _named(type(error))
+        if (made_from := _made_from(error)) is not None:
+            data["made_from"] = self.value(made_from)
+        built_in = {name: getattr(error, name, None) for name in _built_in_fields(type(error))}
         fields = {k: v for k, v in built_in.items() if v is not None and v is not self._ambient}
-        if isinstance(error, ValidationError):
-            found = [[each["type"], each["msg"], each["loc"]] for each in error.errors()]
-            return {**_named(type(error)), "args": [error.title, found], "fields": {}}
         parts = {"args": error.args, **fields, **vars(error)}
-        return {**_named(type(error)), "parts": {k: self.value(v) for k, v in parts.items()}}
+        return data | {"parts": {k: self.value(v) for k, v in parts.items()}}
 
     def value(self, value: Any) -> Any:
         if type(value) in _SCALARS:
@@ -93,9 +96,15 @@ class _Reader:
         self._errors: list[Exception] = []
 
     def error(self, data: dict[str, Any]) -> Exception:
-        cls = _class(Exception, data)
-        error = _validation_error(*data["args"]) if cls is ValidationError else _blank(cls)
-        self._errors.append(error)
+        # It is numbered before the errors that it is made from. Until then, a stand-in serves.
+        number = len(self._errors)
+        self._errors.append(Exception(data["name"]))
+        cls, made_from = _class(Exception, data), self.value(data.get("made_from"))
+        if cls is ValidationError:
+            error: Exception = _validation_error(*made_from or _from_format_2(*data["args"]))
+        else:
+            error = _GROUP.__new__(cls, *made_from) if made_from else _blank(cls)
+        self._errors[number] = error
         if "parts" in data:
             parts = {name: steadied(self.value(each)) for name, each in data["parts"].items()}
         else:  # Format 2 kept only what JSON holds.
@@ -113,8 +122,7 @@ class _Reader:
                 try:
                     return self.error(data)
                 except ClassIsGone:
-                    self._errors.append(stand_in := Exception(data["name"]))
-                    return stand_in
+                    return Exception(data["name"])
             case "again", number:
                 return self._errors[number]
             case "json", text:
@@ -156,12 +164,45 @@ def _blank(cls: type[Exception]) -> Exception:
     raise ClassIsGone(cls.__qualname__)
 
 
-def _validation_error(title: str, errors: list[Any]) -> ValidationError:
-    details = [
-        InitErrorDetails(type=PydanticCustomError(kind, text), loc=tuple(place), input=None)
-        for kind, text, place in errors
-    ]
-    return ValidationError.from_exception_data(title, details)
+def _built_in_fields(cls: type[Exception]) -> list[str]:
+    """Return the names of the fields that are kept outside an exception's ``__dict__``."""
+    slots = (
+        name
+        for base in cls.__mro__
+        for name, each in vars(base).items()
+        if isinstance(each, MemberDescriptorType)
+    )
+    # An AttributeError's "obj" may be anything of any size. A group is made from its own two.
+    skipped = ("message", "exceptions") if issubclass(cls, _GROUP) else ("obj",)
+    return ["__cause__", "__context__", *(name for name in slots if name not in skipped)]
+
+
+def _made_from(error: Any) -> list[Any] | None:
+    """Return what it must be given when it is made, for the classes that cannot be made blank."""
+    if isinstance(error, ValidationError):
+        return [error.title, error.errors(), "input_value=" not in str(error)]
+    return [error.message, list(error.exceptions)] if isinstance(error, _GROUP) else None
+
+
+def _from_format_2(title: str, errors: list[Any]) -> list[Any]:
+    details = [{"type": kind, "msg": text, "loc": tuple(place)} for kind, text, place in errors]
+    return [title, [each | {"input": None} for each in details], False]
+
+
+def _validation_error(title: str, errors: list[Any], hides_input: bool) -> ValidationError:
+    """Keep pydantic's own types, which have links to its manual, if they give the same words."""
+    make = partial(ValidationError.from_exception_data, title, hide_input=hides_input)
+
+    def custom(error: Any) -> Any:
+        return error | {"type": PydanticCustomError(error["type"], error["msg"], error.get("ctx"))}
+
+    details = [each if "url" in each else custom(each) for each in errors]
+    for source in ("python", "json"):
+        with suppress(KeyError, TypeError):
+            made = make(details, input_type=source)
+            if [each["msg"] for each in made.errors()] == [each["msg"] for each in errors]:
+                return made
+    return make(list(map(custom, errors)))
 
 
 def _placeholder(value: object) -> str:
