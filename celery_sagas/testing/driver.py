@@ -12,6 +12,7 @@ from celery_sagas.features import limits, losses
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
+from celery_sagas.testing.views import Instances
 from celery_sagas.worker.claim import Claim
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
@@ -40,6 +41,7 @@ class Driver(Loop):
         self.clock = clock
         self.stubs = Stubs(runtime, recorder)
         self.dispatcher = Dispatcher(runtime)
+        self.instances = Instances(runtime)
         self.raise_errors = True
         self.max_steps = 10_000
         # Whether what handlers send needs no receiver, as when one saga is tested alone.
@@ -110,8 +112,11 @@ class Driver(Loop):
         if moment > self.clock.now:
             self.clock.now = moment
             self._depths.clear()
-            while moment > self._keeps_all_until and self.dispatcher.prune():
-                pass
+            if moment > self._keeps_all_until:
+                self.instances.remember(self.recorder.ended)
+                self.recorder.ended.clear()
+                while self.dispatcher.prune():
+                    pass
 
     def raise_first_error(self) -> None:
         __tracebackhide__ = True

@@ -50,6 +50,7 @@ class Harness:
 
     ``send``, ``publish``, ``ask``, ``find`` and ``instances`` are as on ``Sagas``, and ``sagas``
     has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
+    ``instances.get`` still shows an instance that ended longer ago than its retention.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Harness:
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
         self.send, self.publish = self.sagas.send, self.sagas.publish
-        self.ask, self.find, self.instances = self.sagas.ask, self.sagas.find, self.sagas.instances
+        self.ask, self.find, self.instances = self.sagas.ask, self.sagas.find, driver.instances
         self.calls = views.Calls(runtime)
         self.timeouts, self.failed = views.Timeouts(runtime), views.Failures(runtime)
 

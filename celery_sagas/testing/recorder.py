@@ -12,9 +12,9 @@ from celery_sagas.api.history import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.core.effects import Effect, Note, Park, Record, Sent, SetTimeout
+from celery_sagas.core.effects import Complete, Effect, Note, Park, Record, Sent, SetTimeout
 from celery_sagas.core.ports import Outbox
-from celery_sagas.core.rows import OutboxRow, StoredMessage
+from celery_sagas.core.rows import Address, OutboxRow, StoredMessage
 from celery_sagas.testing.members import Member, Members
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener
@@ -69,6 +69,8 @@ class Recorder(SignalListener):
         # For the driver to take: handlers' errors, and the ids of new messages and timeouts.
         self.errors: list[Exception] = []
         self.new_ids: list[str] = []
+        # The instances that have ended since the driver last pruned.
+        self.ended: set[Address] = set()
 
     def note(self, text: str) -> None:
         self.timeline.add(self.now(), text)
@@ -107,6 +109,8 @@ class Recorder(SignalListener):
                         filter(None, (entry.event, entry.type, entry.details.get("reason")))
                     )
                     self.note(f"{entry.saga_type} {entry.key!r} {what}")
+                case Complete(address):
+                    self.ended.add(address)
                 case Park(row):
                     self.note(f"{row.type} is in the failed list: {_first_line(row.error or '')}")
         super().committed(effects)

@@ -1,6 +1,6 @@
 """What a harness shows of its database."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import sqlalchemy as sa
@@ -8,11 +8,14 @@ import sqlalchemy as sa
 from celery_sagas.api.calls import Call
 from celery_sagas.api.errors import subclasses
 from celery_sagas.api.failures import FailedMessage
+from celery_sagas.api.instances import Instance
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
-from celery_sagas.core.rows import StoredMessage, TimeoutRow
+from celery_sagas.core.rows import Address, StoredMessage, TimeoutRow
+from celery_sagas.features import naming
 from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
+from celery_sagas.features.instance_list import InstanceList
 from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import columns_of, rows_as
@@ -62,6 +65,29 @@ class Calls(CallList, _AsList[Call]):
 
 class Failures(FailedList, _AsList[FailedMessage]):
     pass
+
+
+class Instances(InstanceList):
+    """Remembers how each instance ended, so that a test can look after the retention has passed."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._ended: dict[Address, Instance] = {}
+
+    def remember(self, addresses: Iterable[Address]) -> None:
+        """Call this with the instances that have ended, before they are pruned."""
+        for address in addresses:
+            if (found := super().get(*address)) and found.ended_at:
+                self._ended[address] = found
+
+    def get(self, saga: object, key: object) -> Instance | None:
+        """Return the key's latest instance, however long ago it ended. None if none has started."""
+        if found := super().get(saga, key):
+            return found
+        registry = self._runtime.registry
+        names, texts = naming.saga_names(registry, saga), naming.key_texts(registry, saga, key)
+        ended = (self._ended.get(Address(name, text)) for name in names for text in texts)
+        return next(filter(None, ended), None)
 
 
 def unfinished(runtime: Runtime) -> list[StoredMessage]:

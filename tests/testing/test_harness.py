@@ -124,6 +124,16 @@ def test_a_message_id_is_forgotten_after_the_retention(harness):
         assert harness.state(Trial, "u").renewals == renewals
 
 
+def test_an_ended_instance_can_be_looked_at_after_its_retention_but_bars_no_start(harness):
+    harness.given(Trial(user="u"))
+    ended = harness.instances.abort(Trial, "u")
+    harness.advance(30 * DAY)
+    assert (harness.instances.get(Trial, "u"), harness.sagas.instances.list()) == (ended, [])
+    assert (ended.status, harness.instances.get(Trial, "other")) == ("aborted", None)
+    harness.given(Trial(user="u"))
+    assert harness.instances.get(Trial, "u").status == "live"
+
+
 def test_a_given_state_has_the_given_timeouts(harness):
     harness.given(Trial(user="u", renewals=4), (TrialEnds(), 2 * DAY, "end"))
     assert [(each.name, each.due_at) for each in harness.timeouts] == [("end", START + 2 * DAY)]
