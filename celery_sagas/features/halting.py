@@ -14,7 +14,9 @@ from celery_sagas.features import failures, mailbox, starts
 from celery_sagas.features.endings import SagaEnding
 
 
-def park(draft: Draft, routed: Routed, row: StoredMessage, text: str, error: Exception) -> None:
+def park(
+    draft: Draft, routed: Routed, row: StoredMessage, text: str, error: Exception | None = None
+) -> None:
     """Put the row in the failed list, and mark the workflows that it was for as failed."""
     inputs = [each for each in routed.inputs if routed.addresses and _is_for_workflow(each)]
     draft.lock(address for each in inputs for address in _addresses(each))
@@ -41,7 +43,7 @@ def park(draft: Draft, routed: Routed, row: StoredMessage, text: str, error: Exc
 
 
 def _go_on_without_code(
-    draft: Draft, address: Address, row: StoredMessage, text: str, error: Exception
+    draft: Draft, address: Address, row: StoredMessage, text: str, error: Exception | None
 ) -> None:
     """An abort does not wait for clean-up that cannot run."""
     ending = SagaEnding(draft, address, cause := Cause(row.type, row.message_id))

@@ -110,6 +110,7 @@ class Claim:
                 rows.append(self._watch.run(partial(route, self._runtime.registry, row), row))
             except Exception as error:
                 again.append(self._charge(row, None, error))
+        self.held.routed |= {each.row.seq: each for each in rows}
         return rows, again
 
     def _pull(self, verdict: order.Verdict) -> Group:
@@ -232,14 +233,24 @@ class Claim:
         counted: set[int] = set()
         with self._shared.running_alone:
             try:
-                runs = len(group) > 1 or self.held.count_death(group[0], counted.add)
-                rest = self._run(group) if runs else []
+                deaths = 0 if len(group) > 1 else self.held.count_death(group[0], counted.add)
+                rest = [] if deaths is None else self._run_or_park(group, deaths)
             except Exception:
                 self._shared.survived.extend(counted)
                 raise
         self._shared.survived.extend(counted)
         self._shared.take_back_deaths()
         return rest
+
+    def _run_or_park(self, group: Group, deaths: int) -> list[Group]:
+        if deaths < recovery.MOST_DEATHS:
+            return self._run(group)
+        [row] = group
+        with suppress(Exception):
+            routing = partial(route, self._runtime.registry, row)
+            self.held.routed[row.seq] = self._watch.run(routing, row)
+        self.held.park_killer(row, deaths)
+        return []
 
 
 def _without(rows: list[Routed], seqs: set[int]) -> list[Routed]:

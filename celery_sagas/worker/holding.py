@@ -1,6 +1,7 @@
 """Bookkeeping on claimed rows, each time in a short transaction and only while they are ours."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -32,6 +33,8 @@ class Holding:
         self._first_progress: float | None = None
         # What its commits have left to do, and whether any of that has an old time.
         self.made_ready = self.filled_outbox = self.handed_back = self.freed = False
+        # By their numbers, the rows that have been routed.
+        self.routed: dict[int, Routed] = {}
 
     def since_progress(self) -> float:
         began = self._first_progress
@@ -114,8 +117,12 @@ class Holding:
         self._each([routed.row], lambda draft, *_: recovery.reject(draft, routed, error))
 
     def give_up(self, row: StoredMessage, error: str) -> None:
-        """Park a row with the least that can go wrong."""
+        """Park a row, and fail its workflows. If that raises, do the least that can go wrong."""
         failed = but(row, attempts=row.attempts + 1, error=error)
+        if routed := self.routed.get(row.seq):
+            with suppress(Exception):
+                self._each([row], lambda draft, *_: halting.park(draft, routed, failed, error))
+                return
 
         def park(draft: Draft, *_: object) -> None:
             asks.fail(draft, row.meta.ask, "is in the failed list.")
@@ -123,28 +130,30 @@ class Holding:
 
         self._each([row], park)
 
-    def count_death(self, row: StoredMessage, on_count: Callable[[int], None]) -> bool:
-        """Returns whether the row is to be run: it is still ours, and has a life left.
+    def count_death(self, row: StoredMessage, on_count: Callable[[int], None]) -> int | None:
+        """Return how many workers have died of the row, or None if it is no longer ours.
+
+        One with no life left is counted once more, since it must be routed to be parked with its
+        workflows. If a worker dies of that too, it is parked here.
 
         ``on_count`` is called before the commit, whose answer may never come.
         """
 
-        def count(draft: Draft, store: Store, _: StoredMessage) -> bool:
+        def count(draft: Draft, store: Store, _: StoredMessage) -> int | None:
             # An earlier claimant may have taken its count back since the row was claimed.
             deaths = store.messages.get([row.seq])[0].deaths
-            if deaths >= recovery.MOST_DEATHS:
-                problem = (
-                    f"The worker process died {deaths} times while handling this message. Look "
-                    "for a crash, exhausted memory or a hard time limit."
-                )
-                recovery.park(draft, but(row, attempts=row.attempts + deaths), problem)
-                return False
+            if deaths > recovery.MOST_DEATHS:
+                recovery.park(draft, but(row, attempts=row.attempts + deaths), _died(deaths))
+                return None
             lease = draft.now + LEASE * _LEASE_GROWTH**deaths
             draft.add(Keep(row, {"deaths": deaths + 1, "leased_until": lease}))
             on_count(row.seq)
-            return True
+            return deaths
 
-        return any(self._each([row], count))
+        return next(iter(self._each([row], count)), None)
+
+    def park_killer(self, row: StoredMessage, deaths: int) -> None:
+        self.give_up(but(row, attempts=row.attempts + deaths - 1), _died(deaths))
 
     def _each(
         self, rows: list[StoredMessage], work: Callable[[Draft, Store, StoredMessage], _T]
@@ -160,3 +169,10 @@ class Holding:
         )
         self.committed(written)
         return results
+
+
+def _died(deaths: int) -> str:
+    return (
+        f"The worker process died {deaths} times while handling this message. Look for a crash, "
+        "exhausted memory or a hard time limit."
+    )
