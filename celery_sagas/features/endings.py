@@ -25,7 +25,7 @@ from celery_sagas.core.effects import (
 from celery_sagas.core.meta import AbortMessage
 from celery_sagas.core.rows import Address, Cause, SagaRow
 from celery_sagas.core.sender import Sender
-from celery_sagas.features import failures, lookups, mailbox
+from celery_sagas.features import early_mail, failures, lookups, mailbox
 from celery_sagas.features.parking import park_new
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.features.undos import SagaUndos
@@ -80,6 +80,7 @@ class SagaEnding:
             stage = None if before.failed_at else "due"
             self._set_meta(is_aborted_from_outside=True, clean_up=stage)
             if before.failed_at:
+                early_mail.move_to_mailbox(self._draft, self._address)
                 self._note_no_clean_up("The workflow had failed.")
         self._calls.begin_abort()
         self.continue_abort()
@@ -89,6 +90,7 @@ class SagaEnding:
         draft, (name, key) = self._draft, self._address
         SagaTimeouts(draft, self._address).end(len(draft.effects))
         self._set_meta(clean_up=None)
+        early_mail.move_to_mailbox(draft, self._address)
         self._note_no_clean_up(journal.error_line(draft, name, error))
         if is_listed:
             saga = self._address.instance(self._saga.id)

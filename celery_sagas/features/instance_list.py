@@ -20,7 +20,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Amend, Open, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, SagaRow
-from celery_sagas.features import callers, erasing, lookups, naming, starts
+from celery_sagas.features import callers, early_mail, erasing, lookups, naming, starts
 from celery_sagas.features.endings import SagaEnding
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.runtime import Runtime
@@ -171,7 +171,8 @@ class InstanceList:
         """End it at once, undoing nothing. Its children go on."""
 
         def terminate(change: _Change) -> None:
-            change.needs(*_LIVE, "aborting")
+            if change.needs(*_LIVE, "aborting") != "aborting" or change.before.meta.clean_up:
+                early_mail.move_to_mailbox(change.draft, change.address)
             SagaEnding(change.draft, change.address, change.cause).terminate()
             change.note("terminated")
 

@@ -65,6 +65,29 @@ async def varied(flow, opened: Opened):
     flow.publish(Said(what=[flow.key, drawn, str(flow.uuid()), flow.random.random()]))
 
 
+class Veto(Vote):
+    pass
+
+
+@workflow(key="key", receives=[Vote])
+async def picky(flow, opened: Opened):
+    await flow.receive(Veto, timeout=1)
+    await flow.first(flow.receive(Vote), flow.sleep(1))
+    await flow.receive(Vote)
+    await flow.sleep(10)
+    await flow.first(collect(flow), flow.sleep(0))
+    await flow.sleep(3600)
+
+
+def leave_untaken(h):
+    """The code takes or rejects each vote until the "last" one, and leaves the two after it."""
+    h.send(Opened(key="k")), h.advance(3)
+    h.send(Veto(key="k", by="ann"))
+    for by in ("nobody", "b" * 3000, "last", "cat"):
+        h.send(Vote(key="k", by=by))
+    h.advance(20), h.send(Veto(key="k", by="dan"))
+
+
 def begin(h):
     h.stub("charge", raises=ValueError)
     for key in ("declined", "voting", "racing", "napping"):
@@ -84,9 +107,10 @@ def main(url, *phases):
     # An instance's chance is drawn from its id, so each run must give it the same one.
     numbers = itertools.count()
     sys.modules["celery_sagas.store.sagas"].new_id = lambda: f"saga-{next(numbers)}"
-    minute, second = (0, 0) if "begin" in phases else (5, 12)
+    minute, second = (0, 0) if phases[0] != "finish" else (5, 12)
     now = datetime(2031, 1, 1, 0, minute, second, tzinfo=timezone.utc)
-    with Harness(varied, database=url, now=now, raise_errors=False) as h:
+    code = picky if "leave_untaken" in phases else varied
+    with Harness(code, database=url, now=now, raise_errors=False) as h:
         for phase in phases:
             globals()[phase](h)
         print(json.dumps([each.what for each in h.messages(Said)]))

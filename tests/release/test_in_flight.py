@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 import pytest
 
 from benchmarks import released
+from celery_sagas import workflow
 from celery_sagas.testing import Harness
 from tests.release import in_flight
 
@@ -42,3 +43,20 @@ def test_they_end_with_the_same_results_uuids_and_random_numbers(release, expect
         assert h.instances.get("varied", "declined").status == "failed"
         h.stub("charge"), h.failed.retry(*h.failed)
         assert {each.status for each in h.instances.list()} == {"completed"}
+
+
+@pytest.mark.parametrize("how", ["terminate", "abort", "abort with other code", "erase"])
+def test_the_messages_that_its_record_holds_untaken_are_listed_at_the_end(
+    release, database_url, how
+):
+    @workflow(key="key", receives=[in_flight.Vote], name="picky")
+    async def other(flow, opened: in_flight.Opened):
+        await flow.sleep(1)
+
+    run(release, database_url, "leave_untaken")
+    code = other if "other" in how else in_flight.picky
+    later = datetime(2031, 1, 1, 0, 5, tzinfo=timezone.utc)
+    with Harness(code, database=database_url, now=later, raise_errors=False) as h:
+        getattr(h.instances, how.split()[0])("picky", "k"), h.advance(600)
+        listed = [json.loads(each.body)["by"] for each in h.failed]
+        assert listed == ([] if how == "erase" else ["cat", "dan"])
