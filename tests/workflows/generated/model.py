@@ -1,4 +1,4 @@
-"""What must hold after any play. It knows the rules and the public API, and nothing of the engine."""
+"""What must hold after any play. It knows the rules and the public API, but not the engine."""
 
 from collections import Counter, defaultdict
 from itertools import zip_longest
@@ -6,11 +6,11 @@ from itertools import zip_longest
 from tests.workflows.generated.playing import Play
 from tests.workflows.generated.script import Start, remember
 
-REPLAY, MESSAGES, UNDOS, ENDINGS = "rule 1", "rule 2", "rule 3", "endings"
+REPLAY, MESSAGES, UNDOS, TASKS, ENDINGS = "rule 1", "rule 2", "rule 3", "tasks", "endings"
 # The only errors that a scenario's code can cause.
-CAUGHT_BY_TRY = ("Boom", "CallFailed")
+CAUGHT_BY_TRY = ("Boom", "CallFailed", "Declined")
 ADVICE = ("Rejected was raised too late", "flow.restart would drop the undo", "It cannot go back")
-EXPECTED = (*CAUGHT_BY_TRY, *ADVICE)
+EXPECTED = (*CAUGHT_BY_TRY, *ADVICE, "Crash")
 
 
 def violations(scenario, **options):
@@ -40,7 +40,7 @@ class Model:
 
     def check(self):
         checks = {REPLAY: self.replay, MESSAGES: self.messages, UNDOS: self.undos}
-        for rule, check in (checks | {ENDINGS: self.ends}).items():
+        for rule, check in (checks | {TASKS: self.tasks, ENDINGS: self.ends}).items():
             yield from ((rule, problem) for problem in check())
 
     def noted(self, kind):
@@ -92,12 +92,16 @@ class Model:
                 yield f"{id}, {message!r}, must not be {fate}."
             if id in self.play.answers:
                 yield from self.answer(id, message, fate, run)
+        for each in self.play.journal:
+            blamed = (each.error or "").partition("Crash: ")[2] if each.event == "parked" else ""
+            if blamed and each.message_id != blamed and not each.type.endswith("WorkflowFailed"):
+                yield f"{blamed} crashed the code, and {each.type} {each.message_id} was listed."
 
     def fates(self, id, message):
         """Return what became of a message, each time with the run that took it, if one did."""
         play, is_start = self.play, isinstance(message, Start)
         journal = [each for each in play.journal if each.message_id == id]
-        events = {"late", "ignored", "untaken", "duplicate", "rejected"}
+        events = {"late", "ignored", "untaken", "duplicate", "rejected", "expired", "discarded"}
         began = (run for (run,) in self.noted("began") if play.runs[run]["restart"] is None)
         fates = [
             *(("taken", run) for run, label in self.noted("took") if label == id and not is_start),
@@ -126,14 +130,19 @@ class Model:
                 return self.options.get("if_untaken") == "ignore" and not is_start
             case "rejected":
                 return not is_start and message.bad
+            case "expired":
+                return bool(self.play.expiries.get(id))
             case "duplicate":
-                [saga] = (
-                    e.saga_id for e in self.play.journal if (e.message_id, e.event) == (id, fate)
-                )
-                return (message.label, saga) in {
-                    (each["label"], each["saga"]) for each in self.play.runs.values()
-                }
+                return self.is_duplicate(id, message)
         return True
+
+    def is_duplicate(self, id, message):
+        """It equals the start of the run that it joined, and has overtaken no queued start."""
+        journal, runs = self.play.journal, self.play.runs.values()
+        [joined] = (e for e in journal if (e.message_id, e.event) == (id, "duplicate"))
+        earlier = (e for e in journal if e.saga_id == joined.saga_id and e.seq < joined.seq)
+        is_equal = (message.label, joined.saga_id) in {(e["label"], e["saga"]) for e in runs}
+        return is_equal and not any(each.event == "queued" for each in earlier)
 
     def answer(self, id, message, fate, run):
         first, last, label = self.play.first_answers[id], self.play.answers[id], message.label
@@ -164,9 +173,8 @@ class Model:
             for run, notes in self.notes.items()
             if notes[-1].what == ["ended", "returned"] and self.has_completed(run)
         )
-        for effect in (
-            each for each in (*play.effects, *children) if each["path"] in play.undoable
-        ):
+        undoable = {path for path, options in play.calls.items() if "undo" in options}
+        for effect in (each for each in (*play.effects, *children) if each["path"] in undoable):
             undos = [
                 each
                 for each in play.undos
@@ -190,9 +198,31 @@ class Model:
         after = next((e for (e,) in self.noted("began") if e.startswith(f"{run} again#")), None)
         if after is None:
             return self.has_completed(run)
-        return self.play.runs[after]["restart"] == {"keep_undos": False} or self.keeps_effects(
-            after
-        )
+        drops_undos = self.play.runs[after]["restart"] == {"keep_undos": False}
+        return drops_undos or self.keeps_effects(after)
+
+    # Retrying and cancelling tasks
+
+    def tasks(self):
+        """A task runs again only as its policy says, and the code gets its last error."""
+        by_id = defaultdict(list)
+        for each in self.play.attempts:
+            by_id[each["id"]].append(each)
+        for *earlier, last in by_id.values():
+            options = self.play.calls[path := last["path"]]
+            if len(earlier) >= options.get("attempts", 1):
+                yield f"{path} had {len(earlier) + 1} attempts."
+            for each in earlier:
+                is_listed = each["outcome"] == "Declined" and "raises" in options
+                if each["outcome"] == "returned" or each["was_cancelled"] or is_listed:
+                    yield f"{path} ran again after {each}."
+        for _, kind, path in self.noted("failed"):
+            options = self.play.calls[path]
+            if kind != "ValueError" and (kind == "as itself") != ("raises" in options):
+                yield f"{path}, with {options}, failed with {kind}."
+            count = sum(each["path"] == path for each in self.play.attempts)
+            if kind != "as itself" and count < options.get("attempts", 1) and not self.play.retries:
+                yield f"{path} failed after only {count} attempts."
 
     # How a run ends
 
@@ -214,8 +244,7 @@ class Model:
             if self.endings.get(saga) != "aborted":
                 yield f"An instance that was aborted is {self.endings.get(saga)}."
         ended = {play.runs[run]["saga"]: how for run, how in self.noted("ended")}
-        excused = {each.saga_id for each in play.journal if each.event == "no clean-up"}
+        excused = {e.saga_id for e in play.journal if e.event in ("no clean-up", "aborting")}
         for saga in {play.runs[run]["saga"] for (run,) in self.noted("began")} - excused:
             if (self.endings.get(saga) == "completed") != (ended.get(saga) == "returned"):
-                if not any(e.saga_id == saga and e.event == "aborting" for e in play.journal):
-                    yield f"The code ended by {ended.get(saga)}, as {self.endings.get(saga)}."
+                yield f"The code ended by {ended.get(saga)}, as {self.endings.get(saga)}."

@@ -1,5 +1,6 @@
-"""Playing a scenario on a harness, as its senders, tasks and operator, and keeping what they saw."""
+"""Playing a scenario on a harness as its senders, tasks and operator, and keeping what they saw."""
 
+import asyncio
 import json
 import sys
 from collections import Counter
@@ -9,12 +10,20 @@ from functools import cache, partial
 
 from celery import Celery
 
-from celery_sagas import AskFailed, AskTimeout, ChangeRejected, InvalidArgument, NotFound, Rejected
+from celery_sagas import (
+    AskFailed,
+    AskTimeout,
+    ChangeRejected,
+    InvalidArgument,
+    NotFound,
+    Rejected,
+    cancelled,
+)
 from celery_sagas.programs import records
 from celery_sagas.testing import Harness
 from tests.workflows.generated import script
 from tests.workflows.generated.scenarios import generate
-from tests.workflows.generated.script import Answer, Note, Ping, Pong, Start, Stepped
+from tests.workflows.generated.script import Answer, Declined, Note, Ping, Pong, Start, Stepped
 
 LIVE = ("live", "failed", "paused")
 SETTINGS = {
@@ -25,20 +34,27 @@ SETTINGS = {
     "sagas_journal": "full",
     "sagas_report_timeouts": False,
 }
-DURATIONS = {"quick": 1.1003, "slow": 4.7009, "undo": 0.9001}
+DURATIONS = {"quick": 1.1003, "slow": 4.7009, "async": 2.9011, "undo": 2.3001}
 MOST_ROUNDS = 80
 
 
 @cache
-def task_with_id():
-    """Return a task that gives `work` its id, which a stub that is a plain function is not told."""
+def tasks_with_ids():
+    """Return an app whose tasks give `work` their ids, which a plain function is not told."""
     app = Celery("generated", set_as_current=False, fixups=[])
 
     @app.task(bind=True, name="with_id", shared=False, typing=False)
     def with_id(self, *args, **kwargs):
-        return self.work(self.request.id, *args, **kwargs)
+        return app.work(self.request.id, *args, **kwargs)
 
-    return app.tasks["with_id"]
+    @app.task(bind=True, name="async", shared=False, typing=False)
+    async def interruptible(self, *args, **kwargs):
+        result = app.work(self.request.id, *args, **kwargs)
+        if cancelled():  # The worst case: it is interrupted when it has had its effect.
+            raise asyncio.CancelledError
+        return result
+
+    return app
 
 
 def key_of(entry):
@@ -49,20 +65,24 @@ class Play:
     """A `cold` one replays the record for each input, even within a batch."""
 
     def __init__(self, scenario, *, cold=False, **options):
-        self.scenario, self.runs, self.undoable = scenario, {}, set()
+        self.scenario, self.runs, self.calls = scenario, {}, {}
         # By message id: the message, and whether a live instance was there to accept it.
         self.sent, self.accepted = {}, set()
         # By message id: what its asker was told at first, and on asking again at the end.
         self.first_answers, self.answers = {}, {}
-        # What tasks did, in order; and by task id, what each returned, or None if it failed.
+        # By message id: when it expires, if it does.
+        self.expiries = {}
+        # What tasks did, in order; and by task id, what each has returned.
         self.effects, self.undos, self._results, self._tries = [], [], {}, []
+        # Each run of a called task, until the operator first retries something.
+        self.attempts, self._is_lost = [], False
         # The instances that the operator aborted; the ids of the parked undos that it ran; and
         # for each retry, the entry's key and how many notes there were by then.
         self.aborted, self.chosen_undos, self.retries = set(), set(), []
         # The messages that may have been waiting to start an instance when it was aborted.
         self.forestalled = set()
         self._back_at = script.EPOCH
-        self.workflow = script.workflows(scenario, self.runs, self.undoable)
+        self.workflow = script.workflows(scenario, self.runs, self.calls)
         options |= SETTINGS | {"sagas_batch_size": scenario.get("batch", 100)}
         with Harness(self.workflow, now=script.EPOCH, raise_errors=False, **options) as self.h:
             self._arrange(cold)
@@ -76,11 +96,17 @@ class Play:
         h._runtime.rehearses = False
         if cold:
             h._runtime.registry.add_middleware(self._run_cold)
-        # The worst case: a task that is lost has had its effect.
-        h._driver.stubs.kill = partial(h._driver.stubs.kill, ran=True)
-        task_with_id().work = self._work
+        h._driver.stubs.kill = partial(self._kill, h._driver.stubs.kill)
+        app = tasks_with_ids()
+        app.work = self._work
         for name, seconds in DURATIONS.items():
-            h.stub(name, returns=task_with_id(), after=seconds)
+            h.stub(name, returns=app.tasks.get(name) or app.tasks["with_id"], after=seconds)
+
+    def _kill(self, kill, *arguments):
+        """The worst case: a task that is lost has had its effect."""
+        self._is_lost = True
+        kill(*arguments, ran=True)
+        self._is_lost = False
 
     def _run_cold(self, message, ctx, call_next):
         self.forget()
@@ -90,18 +116,27 @@ class Play:
     # Tasks. Each takes its id as its idempotency key.
 
     def _work(self, task_id, *args, **kwargs):
-        if task_id not in self._results:
-            self._results[task_id] = (self._undo if kwargs.get("path") else self._do)(
-                task_id, *args, **kwargs
-            )
-        if self._results[task_id] is None:
-            raise ValueError("It was declined.")
-        return self._results[task_id]
+        is_undo, outcome = "path" in kwargs, "returned"
+        try:
+            if task_id not in self._results:
+                work = partial(self._undo, task_id) if is_undo else self._do
+                self._results[task_id] = work(*args, **kwargs)
+            return self._results[task_id]
+        except (Declined, ValueError) as error:
+            outcome = type(error).__name__
+            raise
+        finally:
+            if not (is_undo or self.retries or self._is_lost):
+                ended = {"outcome": outcome, "was_cancelled": cancelled()}
+                self.attempts.append({"id": task_id, "path": args[0], **ended})
 
-    def _do(self, _, path, failures, luck):
+    def _do(self, path, luck):
+        options = self.calls[path]
         self._tries.append(path)
-        if (tries := self._tries.count(path)) <= failures:
-            return None
+        if cancelled() and options.get("if_cancelled") == "give up":
+            raise ValueError(path)
+        if (tries := self._tries.count(path)) <= options.get("failures", 0):
+            raise (Declined if "declines" in options else ValueError)(path)
         result = {"path": path, "effect": f"{path}@{tries}"}
         self.effects.append(result | {"seconds": self.seconds})
         return result
@@ -109,7 +144,7 @@ class Play:
     def _undo(self, task_id, result=None, *, path, fails):
         self._tries.append(("undo", path))
         if fails and self._tries.count(("undo", path)) == 1:
-            return None
+            raise ValueError(path)
         undo = {"path": path, "effect": result and result["effect"], "seconds": self.seconds}
         self.undos.append(undo | {"is_chosen": task_id in self.chosen_undos})
         return "undone"
@@ -123,8 +158,8 @@ class Play:
     def wait(self, seconds):
         self.h.advance(seconds)
 
-    def send(self, pong=False, bad=False, ask=None):
-        self._post((Pong if pong else Ping)(label=f"m{len(self.sent)}", bad=bad), ask)
+    def send(self, pong=False, bad=False, ask=None, expires=None):
+        self._post((Pong if pong else Ping)(label=f"m{len(self.sent)}", bad=bad), ask, expires)
 
     def start(self, different=False, ask=None):
         self._post(Start(label=f"m{len(self.sent)}" if different else "usual"), ask)
@@ -159,14 +194,21 @@ class Play:
             if "It was not run" not in entry.error:
                 self._retry(entry, force)
 
-    def _post(self, message, ask):
+    def discard(self):
+        """Discard the messages that have crashed the code."""
+        for entry in self._entries():
+            if "Crash" in entry.error and entry.id in self.sent:
+                self.h.failed.discard(entry)
+
+    def _post(self, message, ask, expires=None):
         self.sent[id := f"m{len(self.sent)}"] = message
         if self.h.now >= self._back_at and self._instances(*LIVE, child=False):
             self.accepted.add(id)
         if ask:
             self.first_answers[id] = self._ask(id, ask)
         else:
-            self.h.send(message, message_id=id)
+            self.expiries[id] = expires and self.seconds + expires
+            self.h.send(message, message_id=id, expires=expires)
 
     def _ask(self, id, seconds):
         try:

@@ -10,7 +10,7 @@ AWAITS = {"call": 7, "receive": 5, "sleep": 2, "step": 3}
 OTHER_LEAVES = {"serve": 4, "raise": 1, "abort": 0.4, "restart": 0.7, "changed": 0.4, "chance": 0.4}
 BRANCHES = {"block": 4, "gather": 4, "first": 4, "try": 2, "finally": 4, "loop": 1, "child": 1.5}
 EVENTS = {"wait": 12, "send": 9, "start": 3, "retry": 4, "outage": 1.5, "lose": 1, "forget": 1}
-EVENTS |= {"pause": 1, "resume": 1, "abort": 1.2}
+EVENTS |= {"pause": 1, "resume": 1, "abort": 1.2, "discard": 1}
 
 
 def generate(seed):
@@ -48,14 +48,7 @@ class Dice(Random):
         if not depth or self.random() < 0.25:
             kind = self.kind(AWAITS | OTHER_LEAVES)
             between = [self.kind({"call": 2, "sleep": 1, "step": 1})] * self.randint(0, 1)
-            parts = [
-                [
-                    each,
-                    self.options(each),
-                ]
-                for each in between
-                if kind == "serve"
-            ]
+            parts = [[each, self.options(each)] for each in between if kind == "serve"]
         else:
             kind = self.kind(BRANCHES)
             count = 1 if kind in ("loop", "child") else self.randint(2, 3)
@@ -70,17 +63,23 @@ class Dice(Random):
         ask = 0.4, choice([0.001, 0.001, seconds(5)])
         match kind:
             case "call" | "child":
-                return some(
+                of_a_task = some(
+                    attempts=(0.35, choice([2, 3])),
+                    raises=(0.3, True),
+                    declines=(0.3, True),
+                    if_cancelled=(0.5, choice(["give up", "interrupt"])),
+                )
+                return (of_a_task if kind == "call" else {}) | some(
                     undo=(0.8, choice(["by result", "by name", "at once if unknown"])),
                     timeout=(0.3, seconds(6)),
                     slow=(0.35, True),
-                    failures=(0.3, choice([1, 1, 99])),
+                    failures=(0.3, choice([1, 1, 2, 99])),
                     undo_fails=(0.1, True),
                     in_helper=(0.3, True),
                 )
             case "receive" | "serve":
-                late = choice(["raise late", "reject"])
-                return some(timeout=(0.5, seconds(9)), pong=(0.3, True), refusal=(0.3, late))
+                late = choice(["raise late", "reject", "crash"])
+                return some(timeout=(0.5, seconds(9)), pong=(0.3, True), refusal=(0.5, late))
             case "step":
                 return some(fails_until=(0.35, choice([seconds(12), 1e9])), in_helper=(0.3, True))
             case "sleep" | "wait" | "outage":
@@ -90,7 +89,7 @@ class Dice(Random):
             case "loop":
                 return some(over=(0.7, choice(["message", "step"])))
             case "send":
-                return some(pong=(0.3, True), bad=(0.25, True), ask=ask)
+                return some(pong=(0.3, True), bad=(0.25, True), ask=ask, expires=(0.2, seconds(9)))
             case "start":
                 return some(different=(0.6, True), ask=ask)
             case "lose":

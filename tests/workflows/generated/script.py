@@ -1,13 +1,12 @@
 """The workflow that runs a scenario's code, and publishes a note of all that it is given."""
 
-from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 from zlib import crc32
 
 from celery import signature
 
-from celery_sagas import Abort, CallFailed, Cancelled, Message, Rejected, workflow
+from celery_sagas import Abort, CallFailed, Cancelled, Message, Rejected, RetryPolicy, workflow
 
 EPOCH = datetime(2031, 1, 1, tzinfo=timezone.utc)
 
@@ -57,6 +56,14 @@ class Boom(Exception):
         self.detail = detail
 
 
+class Declined(Exception):
+    """What a task raises, with its path, for a call to list in `raises`."""
+
+
+class Crash(Exception):
+    """What a bad message makes the code raise, with its label."""
+
+
 def remember(memory, what):
     return crc32(repr(what).encode(), memory)
 
@@ -65,11 +72,11 @@ def seconds_at(moment):
     return (moment - EPOCH).total_seconds()
 
 
-def workflows(scenario, runs, undoable):
+def workflows(scenario, runs, calls):
     """Return the scenario's workflow, for key "main" and for its children.
 
     `runs` gains each run's name, with its key, its instance and the message that began it.
-    `undoable` gains the path of each call that has an undo.
+    `calls` gains the path of each call, with its options.
     """
 
     def name_run(ctx, start) -> str:
@@ -83,7 +90,7 @@ def workflows(scenario, runs, undoable):
 
     @workflow(key="key", receives=[Ping, Pong], name="generated", **scenario["options"])
     async def generated(flow, start: Start):
-        script = Script(flow, start, await flow.step(name_run, start), undoable)
+        script = Script(flow, start, await flow.step(name_run, start), calls)
         script.note("began")
         try:
             await script.run(start.code or scenario["code"], script.name)
@@ -109,8 +116,8 @@ def step(ctx, path, basket, fails_until) -> set[str]:
 class Script:
     """One run. A `path` names one visit to one node, and is what its call is known by."""
 
-    def __init__(self, flow, start, name, undoable):
-        self.flow, self.start, self.name, self.undoable = flow, start, name, undoable
+    def __init__(self, flow, start, name, calls):
+        self.flow, self.start, self.name, self.calls = flow, start, name, calls
         self.number = self.memory = 0
         # Steps are given this, and try to change it.
         self.basket = []
@@ -121,6 +128,12 @@ class Script:
         place = {"run": self.name, "number": self.number, "memory": self.memory}
         self.flow.publish(Note(**place, seconds=seconds_at(self.flow.now), what=list(what)))
         self.number, self.memory = self.number + 1, remember(self.memory, list(what))
+
+    def failed(self, error):
+        if isinstance(error, Declined):
+            self.note("failed", "as itself", *error.args)
+        elif isinstance(error, CallFailed) and error.error_type in ("Declined", "ValueError"):
+            self.note("failed", error.error_type, error.message)
 
     def reply(self, message, **to):
         self.flow.reply(Answer(label=message.label), **to)
@@ -136,7 +149,8 @@ class Script:
             case "try":
                 try:
                     await self.run(*parts[0])
-                except (CallFailed, Boom) as error:
+                except (CallFailed, Declined, Boom) as error:
+                    self.failed(error)
                     fields = getattr(error, "detail", None), type(error.__cause__).__name__
                     self.note("caught", path, type(error).__name__, *fields)
                     for part in parts[1:]:
@@ -178,10 +192,14 @@ class Script:
         refusal = options.get("refusal", "raise") if message.bad else None
         if refusal == "raise":
             raise Rejected(message.label)
+        if refusal == "crash":
+            raise Crash(message.label)
         self.note("took", message.label)
         for part in parts:
-            with suppress(CallFailed):
+            try:
                 await self.run(*part)
+            except (CallFailed, Declined) as error:
+                self.failed(error)
         if refusal == "raise late":
             raise Rejected(message.label)
         if refusal == "reject":
@@ -201,11 +219,9 @@ class Script:
                 )
                 return getattr(flow, kind)(*made)
             case "call":
-                name, arguments = (
-                    "slow" if "slow" in options else "quick",
-                    (path, options.get("failures", 0)),
-                )
-                return self.call(signature(name, arguments, {"luck": self.luck}), options, path)
+                name = "slow" if "slow" in options else "quick"
+                name = "async" if options.get("if_cancelled") == "interrupt" else name
+                return self.call(signature(name, [path], {"luck": self.luck}), options, path)
             case "child":
                 return self.call(Start(key=path, label=path, code=parts[0]), options, path)
             case "sleep":
@@ -220,12 +236,16 @@ class Script:
 
     def call(self, target, options, path):
         how, arguments = options.get("undo"), {"path": path, "fails": "undo_fails" in options}
-        if how:
-            self.undoable.add(path)
+        self.calls[path] = options
         undo = how and signature("undo", kwargs=arguments, immutable=how != "by result")
-        if_unknown = "undo" if how == "at once if unknown" else None
+        attempts = options.get("attempts")
         return self.flow.call(
-            target, undo=undo, timeout=options.get("timeout"), if_unknown=if_unknown
+            target,
+            undo=undo,
+            timeout=options.get("timeout"),
+            if_unknown="undo" if how == "at once if unknown" else None,
+            retry=attempts and RetryPolicy(attempts=attempts, delay=0.6007),
+            raises=[Declined] if "raises" in options else [],
         )
 
     def given(self, value, path, *, is_gather=False):
