@@ -41,7 +41,7 @@ class WorkflowState(Saga):
     __workflow__: ClassVar["Workflow[Any, Any]"]
     __unjournaled__ = (
         *("flow_version", "flow_messages", "flow_rewinds", "flow_run", "flow_turns", "flow_size"),
-        *("flow_tail", "flow_waits"),
+        *("flow_tail", "flow_waits", "flow_forgotten", "flow_delayed"),
     )
 
     flow_version: int = 1
@@ -56,6 +56,10 @@ class WorkflowState(Saga):
     flow_tail: str = ""
     # What it waits for, and where in the code.
     flow_waits: list[str] = []
+    # The runs and numbers of the awaits whose calls or undos were unfinished at a retry.
+    flow_forgotten: list[tuple[int, int]] = []
+    # By number, the calls that wait for those, each with the task id that it is to keep.
+    flow_delayed: dict[int, str | None] = {}
 
     @classmethod
     def version_for(cls, message: type[Message]) -> int | None:

@@ -1,6 +1,5 @@
 """Step three, decide: run a row's inputs through their programs, adding effects to the draft."""
 
-import logging
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -10,22 +9,19 @@ from typing import Any, Protocol
 from celery_sagas.api.addresses import ReplyTo
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, Rejected, SagasError
-from celery_sagas.api.history import Change
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, SagaScope
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import When
-from celery_sagas.core import asks, journal, recovery, reports
+from celery_sagas.core import asks, expiry, journal, recovery, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Finish, Record
+from celery_sagas.core.effects import Finish
 from celery_sagas.core.meta import Ask, CallMeta
 from celery_sagas.core.ports import Guard
 from celery_sagas.core.route import Input, Routed, receiver_name
 from celery_sagas.core.rows import Address, Cause, but
 from celery_sagas.core.sender import Sender, passed_on
 from celery_sagas.core.task_context import with_context
-
-logger = logging.getLogger("celery_sagas")
 
 _NO_CALL = CallMeta()
 
@@ -70,8 +66,8 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
         if ask and asks.is_withdrawn(draft, ask):
             asks.answer(draft, ask, "withdrawn")
             ask = None
-        elif row.meta.expires and row.meta.expires <= draft.now:
-            _expire(draft, routed)
+        elif expiry.has_expired(row, draft.now):
+            expiry.record(draft, row, routed.addresses)
         elif routed.refusal:
             recovery.fail_parent(draft, row, routed.refusal)
         elif not steps:
@@ -103,19 +99,6 @@ def _answer(attempt: "Attempt", ask: Ask) -> None:
     # the withdrawal, and the others would then be handled.
     elif (attempt.has_run or attempt.shares > 1) and ask["id"] not in draft.answers:
         asks.answer(draft, ask, "begun")
-
-
-def _expire(draft: Draft, routed: Routed) -> None:
-    row = routed.row
-    cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
-    sagas = recovery.primary(draft, routed.addresses)
-    for address in sagas:
-        journal.note(draft, address, "expired", Cause(**cause), body=row.body)
-    changes = [draft.change("expired", address, **cause) for address in sagas]
-    for change in changes or [Change("expired", draft.now, "", None, None, **cause)]:
-        draft.add(Record(change))
-    fields = recovery.log_fields(row, routed.addresses)
-    logger.info("%s %s has expired, and is not handled.", row.type, row.message_id, extra=fields)
 
 
 class Attempt:

@@ -209,6 +209,8 @@ class MessageMeta(Meta):
     was_accepted: bool = stored_as("accepted", False)
     # On a start: the mail that the last run left for the next.
     mail: MailSummary | None = None
+    # Its place in the mailbox of the workflow that has set it aside, because it broke the code.
+    mail_position: int | None = None
     # On a failed workflow's own entry: the await that raised may have had its effect.
     may_have_succeeded: bool = stored_as("is_unknown", False)
     timeout_id: str | None = None

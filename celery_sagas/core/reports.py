@@ -20,6 +20,7 @@ TIMEOUT_CANCELLED = "celery_sagas.TimeoutCancelled"
 CONTROLS = (CHILD_STARTED, ABORT, TIMEOUT_CANCELLED)
 # These never leave their endpoint.
 CLEAN_UP = "celery_sagas.CleanUp"
+CONTINUE = "celery_sagas.Continue"
 HAND_ON = "celery_sagas.HandOn"
 WORKFLOW_FAILED = "celery_sagas.WorkflowFailed"
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from datetime import timedelta
 
+from celery_sagas.api.errors import Rejected
 from celery_sagas.api.message import Message
-from celery_sagas.core import asks
+from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.meta import Ask
 from celery_sagas.core.rows import Address
@@ -43,10 +44,22 @@ class Askers:
             self._save([each for each in self._all if each["token"] not in answered])
         return token in answered
 
-    def reject(self, ask: Ask | None, cls: type[Exception], reason: str) -> None:
-        if ask is not None:
-            asks.reject(self._draft, ask, cls, reason)
-            self._save(self._others(ask))
+    def reject(self, ask: Ask | None, error: Rejected, *, is_to_start: bool) -> None:
+        joined = [each for each in self._all if is_to_start and each.get("joined")]
+        refused = {each["token"]: each for each in (ask, *joined) if each}
+        for each in refused.values():
+            asks.reject(self._draft, each, type(error), recovery.reason_for(error))
+        if refused:
+            self._save([each for each in self._all if each["token"] not in refused])
+
+    def join(self, ask: Ask, answers: list[Message | Rejected]) -> None:
+        """Add the asker of a duplicate start, and give it what the first start has been told."""
+        self.add(ask, joined=True)
+        for answer in answers:
+            if isinstance(answer, Rejected):
+                self.reject(ask, answer, is_to_start=False)
+            if isinstance(answer, Rejected) or self.reply(ask, answer, is_to_start=False):
+                return
 
     @property
     def _all(self) -> list[Ask]:

@@ -84,7 +84,7 @@ class ClassSagas:
         elif isinstance(input, Fired):
             self._fire(attempt, input)
         elif isinstance(input, Outcome):
-            problem = outcomes.settle(attempt, input, partial(self._tell, attempt, input))
+            problem = self._settle(attempt, input)
         else:
             self._obey(attempt, input)
         if len(draft.effects) > since and problem is None:
@@ -140,6 +140,9 @@ class ClassSagas:
             _not_found(attempt, input, input.address)
         elif not found:
             _hold(attempt, input, input.address)
+
+    def _settle(self, attempt: Attempt, input: Outcome) -> str | None:
+        return outcomes.settle(attempt, input, partial(self._tell, attempt, input))
 
     def _obey(self, attempt: Attempt, input: Control) -> None:
         draft, saga_id = attempt.draft, str(attempt.row.saga_id)

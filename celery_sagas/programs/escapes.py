@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from celery_sagas.programs.entries import Cut
+from celery_sagas.programs.kept import Taken
 from celery_sagas.programs.strands import Pending
 
 
@@ -18,6 +19,8 @@ class Origin:
     pending: Pending | None = None
     # For a step that has just run: its own exception, which has the traceback.
     original: Exception | None = None
+    # The message that the part which raised it had taken in the same turn.
+    taken: Taken | None = None
 
 
 class Origins:

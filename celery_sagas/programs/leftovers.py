@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.workflow import Workflow, WorkflowState
-from celery_sagas.core import asks, journal
+from celery_sagas.core import asks, expiry, journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post, SetMail
 from celery_sagas.core.rows import Address, Cause, MessageRow
@@ -29,7 +29,9 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
         draft.add(SetMail(box, row.position, None))
         summary, share = summary and mailbox.counted(summary, row.type, -1), mailbox.as_share(row)
         can_start = starts(draft, saga, row.type)
-        if has_started or (can_start and word["may_start"] and _may(saga)):
+        if expiry.has_expired(row, draft.now):
+            expiry.record(draft, share, [box])
+        elif has_started or (can_start and word["may_start"] and _may(saga)):
             share.ordered_at, has_started = first, True
             share.meta = replace(share.meta, mail=None if is_renamed else summary)
             draft.add(Post(share))

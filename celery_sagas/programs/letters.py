@@ -3,6 +3,7 @@
 from copy import copy
 from typing import Any
 
+from celery_sagas.api.errors import Rejected
 from celery_sagas.api.message import Message
 from celery_sagas.programs import kept
 from celery_sagas.programs.kept import Letter, Taken
@@ -15,8 +16,8 @@ class Letters:
         # The one that began the run, and the one that this turn took last.
         self.first: Taken | None = None
         self.last: Taken | None = None
-        # The replies to the first. A duplicate of that message gets the same.
-        self.first_replies: list[Message] = []
+        # The replies to the first, and its rejection. A duplicate of that message gets the same.
+        self.first_answers: list[Message | Rejected] = []
         # The positions and types of those that a ``gather`` holds. They are still in the mailbox.
         self.reserved: dict[int, str] = {}
         # Format 2 kept untaken messages in the record. They came with the inputs "start" and
@@ -26,7 +27,11 @@ class Letters:
 
     @property
     def has_taken_others(self) -> bool:
-        return len(self._by_identity) > 1
+        return self.count > 1
+
+    @property
+    def count(self) -> int:
+        return len(self._by_identity)
 
     def read(self, letter: Letter) -> Message:
         return steadied(self._read(*letter[:2]))
@@ -37,7 +42,7 @@ class Letters:
         return self.first
 
     def take(self, message: Message, letter: Letter) -> Taken:
-        self.last = self._by_identity[id(message)] = Taken(message, letter, len(self._by_identity))
+        self.last = self._by_identity[id(message)] = Taken(message, letter, self.count)
         if self.last.position is not None:
             self.reserved[self.last.position] = letter[0]
         return self.last
@@ -48,9 +53,9 @@ class Letters:
     def answered(self, method: str, arguments: Any, to: object, own: Taken | None) -> Taken | None:
         """The message that a reply or a rejection is for: ``to``, or else its part's own."""
         found = own if to is None else self._by_identity.get(id(to))
-        is_new = type(arguments[0]) not in map(type, self.first_replies)
-        if method == "reply" and found is self.first and is_new:
-            self.first_replies.append(copy(arguments[0]))
+        is_new = type(arguments[0]) not in map(type, self.first_answers)
+        if method in ("reply", "reject") and found is self.first and is_new:
+            self.first_answers.append(copy(arguments[0]) if method == "reply" else arguments[0])
         return found
 
     def keep_early(self, message: Message, letter: Letter) -> bool:

@@ -2,7 +2,8 @@
 
 A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of ``["start", letter]``,
 ``["message", letter]``, ``["due", timeout id]``, ``["cancelled", timeout id]``, ``["aborted"]``,
-``["again", number]`` and ``["outcome", number, succeeded, body]``, which "unknown" may follow.
+``["again", number]``, ``["outcome", number, succeeded, body]``, which "unknown" may follow, and
+``["late", body, call id]``, the success of a call that an error had withdrawn.
 ``kept`` explains letters, and ``letters`` the inputs that only format 2 has.
 """
 
@@ -76,6 +77,10 @@ class Machine:
         self._is_late = self._is_tried_out = False
         # Each place at which the code has waited while handling a kind of error, and gone on.
         self._survived: set[object] = set()
+        # The calls that an error has withdrawn, and that a retry would wait for again.
+        self._interrupted: set[str | None] = set()
+        # How many messages had been taken when this turn began.
+        self._taken_before = 0
         self._fatal: Exception | None = None
         self._forgotten: str | None = None
 
@@ -184,6 +189,8 @@ class Machine:
 
     def withdraw(self, pending: Pending) -> None:
         self.pending.remove(pending)
+        if pending.wait.kind == "call" and _is_in_failed_join(pending.strand):
+            self._interrupted.add(pending.id)
         if not self._is_tried_out:
             self._entry(pending.wait, "withdrawn", lambda world: world.withdraw(pending))
 
@@ -208,6 +215,7 @@ class Machine:
         self.now, self._world = datetime.fromisoformat(turn["at"]), world
         self._entries, self.origins.fresh = Entries(turn["did"]), []
         self.is_active, self._is_late, self.letters.last = True, False, None
+        self._taken_before = self.letters.count
         try:
             if not self._deliver(*turn["in"]):
                 return False
@@ -238,6 +246,10 @@ class Machine:
             self._strands.cancel()
         elif kind in ("rejected", "moved"):
             self.letters.forget_early(*rest)
+        elif kind == "late":
+            if (found := self.pending.by_id.get(rest[1])) is None:
+                return rest[1] in self._interrupted
+            self._resume(found, *kept.outcome(found.wait, True, rest[0]))
         elif kind in ("outcome", "again"):
             if (found := self.pending.by_number.get(rest[0])) is None:
                 return False
@@ -325,7 +337,12 @@ class Machine:
 
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
-            self.origins.note(Origin(error, self._cut_here(), self.acts))
+            self.origins.note(Origin(error, self._cut_here(), self.acts, taken=self._just_taken()))
+
+    def _just_taken(self) -> Taken | None:
+        """Return the message that the running part took last, if it took it in this turn."""
+        taken = self._strand.taken if self._strand else None
+        return taken if taken and taken.order >= self._taken_before else None
 
     def _held_up(self) -> Iterator[tuple[Origin, object]]:
         for origin in self.origins.fresh:
@@ -396,7 +413,7 @@ class Machine:
         # A step that uses the flow must leave no mark that a replay would lack.
         self.acts, self._random = acts, None
         if error is not None:
-            self.origins.note(Origin(error, cut, acts, original=originals[0]))
+            self.origins.note(Origin(error, cut, acts, None, originals[0], self._just_taken()))
         return value, error
 
     def _early(self, wait: Wait[Any]) -> tuple[Message, Letter] | None:
@@ -411,13 +428,21 @@ class Machine:
             self._entry(wait, "receive", lambda _: None)
             return early
         if world := self._live(at_entry=True):
-            letter = world.peek((cls,), self.letters.reserved)
+            # Another part may want an older message, or be about to win a race with one. This one
+            # then waits, and the mail is given out in order when all the parts are waiting.
+            ready = self._strands.ready
+            rivals = self.workflow.receives if ready else self.pending.receiving
+            is_behind = ready and ready[-1][0].part is None
+            letter = None if is_behind else world.peek((cls, *rivals), self.letters.reserved)
         else:
             letter = (self._entries.upcoming() or [None] * 3)[2]
         if not isinstance(letter, list):
             return None
+        message = self.letters.read(letter)
+        if world and (not isinstance(message, cls) or self.pending.receiver_of(message)):
+            return None
         self._entry(wait, "receive", lambda _: letter)
-        return self.letters.read(letter), letter
+        return message, letter
 
     def _entry(self, wait: Wait[Any], kind: str, act: Callable[[World], Any]) -> Any:
         """Do it and record it; or, in a replay, see that the record has it. Returns its data."""
@@ -443,5 +468,13 @@ class Machine:
             world, sent = self._after_cut
             if at_entry or self._entries.sent >= sent:
                 self._world, self._after_cut, self._is_late = world, None, True
-                self.letters.last = None
+                self.letters.last, self._taken_before = None, self.letters.count
         return self._world
+
+
+def _is_in_failed_join(strand: Strand) -> bool:
+    """Whether it is, at any depth, a part of a ``gather`` or ``first`` that is raising an error."""
+    if (join := strand.join) is None:
+        return False
+    is_failed = join.outcome is not None and isinstance(join.outcome[1], Exception)
+    return is_failed or _is_in_failed_join(join.owner)

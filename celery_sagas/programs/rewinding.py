@@ -36,8 +36,10 @@ class Rewind:
         self._offer_messages_again(forgotten)
         for turn in self._later:
             for entry in turn["did"] if turn["in"][0] != "again" else ():
-                if entry[0] == "call":
+                if entry[0] == "call" and entry[2]:
                     world.abandon(entry[2])
+        world.undo_abandoned()
+        world.forgotten.note()
 
     def note_awaits(self, machine: Machine) -> None:
         """The machine has taken the turns before the cut."""

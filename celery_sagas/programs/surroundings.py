@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -12,13 +13,15 @@ from celery_sagas.api.errors import InvalidArgument, Rejected, Unrecoverable
 from celery_sagas.api.flow import Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep, WorkflowState
-from celery_sagas.core import journal, recovery
+from celery_sagas.core import expiry, journal, recovery, reports
 from celery_sagas.core.decide import Attempt
+from celery_sagas.core.effects import Post
 from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import Address, CallRow, Cause, MailRow, MessageRow
 from celery_sagas.features.mailbox import Mailbox, as_share, list_accepted
 from celery_sagas.programs import kept, raised
 from celery_sagas.programs.askers import Askers
+from celery_sagas.programs.forgotten import ForgottenCalls
 from celery_sagas.programs.kept import Letter, Taken
 from celery_sagas.programs.records import Record, read_message
 from celery_sagas.programs.running import RunningSaga
@@ -28,8 +31,14 @@ from celery_sagas.store.faults import causes, fault_of
 logger = logging.getLogger("celery_sagas")
 
 
+def is_attempts_trouble(error: Exception) -> bool:
+    """Whether it comes of the database or a time limit, and so not of the workflow's code."""
+    return bool(fault_of(error)) or any(isinstance(e, SoftTimeLimitExceeded) for e in causes(error))
+
+
 class Surroundings:
-    def __init__(self, attempt: Attempt, state: WorkflowState) -> None:
+    def __init__(self, attempt: Attempt, state: WorkflowState, skipped: dict[int, MailRow]) -> None:
+        """The code is not given the ``skipped`` messages, nor those that wait behind them."""
         self.attempt, self.draft, self.state = attempt, attempt.draft, state
         self.now = self.draft.now
         self.saga = cast(RunningSaga, attempt.running)
@@ -37,10 +46,13 @@ class Surroundings:
         self.record = Record(self.draft, self.address, state)
         self.mailbox = Mailbox(self.draft, self.address)
         self.askers = Askers(self.draft, self.address)
+        self.forgotten = ForgottenCalls(attempt, self.saga.calls, state)
+        # By position: those that are skipped, and those that the code has been offered.
+        self._skipped, self.offered = skipped, dict[int, MailRow]()
         # The position at which this attempt's own message was put in the mailbox.
         self.arrived: int | None = None
         # For the calls that run again after a rewind: the task ids that they keep.
-        self.kept_ids: dict[int, str] = {}
+        self.kept_ids: dict[int, str | None] = {}
         # The size of this turn's results and messages, and the successes that it has abandoned.
         self._size = 0
         self._abandoned: list[str] = []
@@ -56,9 +68,10 @@ class Surroundings:
 
     def accept(self, row: MessageRow) -> int:
         """Put a message in the mailbox, and return its position."""
-        position = max(self.state.flow_messages, self.mailbox.last_position) + 1
-        self.state.flow_messages = position
-        meta = replace(row.meta.for_one_saga(), mail=None)
+        last = max(self.state.flow_messages, self.mailbox.last_position)
+        position = (row.meta.set_aside_for == self.saga.id and row.meta.mail_position) or last + 1
+        self.state.flow_messages = max(last, position)
+        meta = replace(row.meta.for_one_saga(), mail=None, mail_position=None)
         content = row.message_id, row.type, row.body, row.headers, meta, row.ordered_at or self.now
         self.mailbox.put(MailRow(self.saga.saga_type, self.saga.key, position, *content))
         return position
@@ -68,10 +81,29 @@ class Surroundings:
             return issubclass(self.draft.setup.registry.message_class(name) or object, classes)
 
         while row := self.mailbox.oldest(is_wanted, reserved):
-            if row.position == self.arrived or self._is_readable(row):
+            if row.position in self._skipped:
+                break
+            if expiry.has_expired(row, self.now):
+                self.mailbox.remove(row.position, row.type)
+                expiry.record(self.draft, as_share(row), [self.address])
+            elif row.position == self.arrived or self._is_readable(row):
                 self._grow(len(row.body))
+                self.offered[row.position] = row
                 return kept.letter_of(row)
         return None
+
+    def set_aside_skipped(self) -> None:
+        """Make each skipped message the workflow's next input. After them, it looks at its mail."""
+        rows = [row for _, row in sorted(self._skipped.items())]
+        first = min(self.attempt.row.ordered_at, *(row.ordered_at for row in rows))
+        saga = self.address.instance(self.saga.id)
+        inputs = [*map(as_share, rows), reports.control(saga, reports.CONTINUE, {}).row]
+        for row, share in zip(rows, inputs, strict=False):
+            self.mailbox.remove(row.position, row.type)
+            share.meta = replace(share.meta, set_aside_for=self.saga.id, mail_position=row.position)
+        for steps, each in enumerate(inputs, -len(inputs)):
+            each.ordered_at = first + steps * timedelta.resolution
+            self.draft.add(Post(each))
 
     def refuse(self, taken: Taken, error: Rejected) -> None:
         name, body, back, *place = taken.letter
@@ -80,7 +112,7 @@ class Surroundings:
         shown = reason if is_full else recovery.reason_without_quotes(error)
         cause = Cause(name, place[1] if place else None, reason=shown)
         journal.note(self.draft, self.address, "rejected", cause, body=kept.body(body))
-        self.askers.reject(MessageMeta.load(back).ask, type(error), reason)
+        self.askers.reject(MessageMeta.load(back).ask, error, is_to_start=taken.order == 0)
 
     def hand_over(self, gain: Gain) -> None:
         if not isinstance(gain, Taken):
@@ -95,8 +127,10 @@ class Surroundings:
     def drop(self, gain: Gain) -> None:
         if isinstance(gain, Taken):
             self.mailbox.look_again()
-        elif gain.wait.given["options"].undo is not None:
-            self.abandon(str(gain.id))
+        elif gain.wait.given["options"].undo is not None and (
+            call := self._call_of(gain, "succeeded")
+        ):
+            self.abandon(call.id)
 
     def _is_readable(self, row: MailRow) -> bool:
         """One that no longer fits its class is listed, and holds back no other."""
@@ -113,11 +147,14 @@ class Surroundings:
     def begin(self, pending: Pending) -> str | None:
         wait, attempt = pending.wait, self.attempt
         if wait.kind == "call":
+            task_id = self.kept_ids.pop(pending.number, None)
+            if self.forgotten.delay(pending, task_id):
+                return pending.id
             return self.saga.calls.start(
                 attempt.sender(),
                 wait.given["target"],
                 wait.given["options"],
-                self.kept_ids.pop(pending.number, None),
+                task_id,
                 wait=(self.state.flow_run, pending.number),
                 on_success="flow_succeeded",
                 on_failure="flow_failed",
@@ -132,12 +169,20 @@ class Surroundings:
             if self.saga.timeouts.get(pending.id):
                 self.saga.timeouts.cancel(pending.id, None)
             return
-        call = self.call(str(pending.id))
+        call = self._call_of(pending, "running")
         if call and call.status == "running" and not call.meta.is_disowned:
             self.saga.calls.disown(call)
 
     def call(self, id: str) -> CallRow | None:
         return self.draft.find_call(self.saga.id, id)
+
+    def _call_of(self, pending: Pending, status: str) -> CallRow | None:
+        """A call that an operator has run again may no longer have the id that was recorded."""
+        if call := self.call(str(pending.id)):
+            return call
+        wait = [self.state.flow_run, pending.number]
+        calls = (each for each in self.saga.calls.having(status) if not each.meta.is_disowned)
+        return next((each for each in calls if list(each.meta.wait or ()) == wait), None)
 
     def abandon(self, id: str) -> None:
         """The code will never be given this success. An abort may yet undo it in its turn."""
@@ -159,8 +204,7 @@ class Surroundings:
             with attempt.guard.savepoint(attempt.session()):
                 result = run(attempt.context)
         except Exception as error:
-            # These are the whole attempt's trouble, and not for the workflow to catch.
-            if fault_of(error) or any(isinstance(e, SoftTimeLimitExceeded) for e in causes(error)):
+            if is_attempts_trouble(error):
                 raise
             attempt.guard.check()
             if (data := raised.stored(error, ambient)) is None:

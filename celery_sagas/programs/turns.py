@@ -15,7 +15,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.core import reasons, recovery, reports
 from celery_sagas.core.effects import Remember
 from celery_sagas.core.meta import MessageMeta, WorkflowFailure
-from celery_sagas.core.rows import MessageRow
+from celery_sagas.core.rows import MailRow, MessageRow
 from celery_sagas.features import failures
 from celery_sagas.features.parking import park_new
 from celery_sagas.programs import kept, sandbox
@@ -25,7 +25,7 @@ from celery_sagas.programs.kept import Taken
 from celery_sagas.programs.machine import Machine, Turn
 from celery_sagas.programs.records import Suspended
 from celery_sagas.programs.rewinding import Rewind
-from celery_sagas.programs.surroundings import Surroundings
+from celery_sagas.programs.surroundings import Surroundings, is_attempts_trouble
 
 _MOST_SHOWN = 20
 # A harness replays after each of so many inputs, and then after every so many.
@@ -47,6 +47,11 @@ class Turns:
         self._has_played = self._is_over = False
         self._suspended: Suspended | None = None
         self._rewind: Rewind | None = None
+        # The message that an error would now be blamed on, and the one that led to a restart.
+        self._suspect: Taken | None = None
+        self._restarted_by: Taken | None = None
+        # Whether the first turn's input was the attempt's own message.
+        self._began_with_own = False
 
     def machine(self) -> Machine:
         """The instance's machine, with every recorded turn taken."""
@@ -65,6 +70,23 @@ class Turns:
         ):
             self._world.undo_abandoned()
         return self._has_played
+
+    def may_take_mail(self) -> bool:
+        """Whether this input may lead the code to a message that was waiting before it."""
+        row, has_mail = self._attempt.row, bool(self._world.mailbox)
+        if row.type == reports.WORKFLOW_FAILED or not self._state.flow_turns:
+            return has_mail or row.type == reports.WORKFLOW_FAILED
+        machine, is_message = self.machine(), row.kind not in ("timeout", "outcome", "control")
+        wakes = not is_message or machine.pending.receiving
+        return bool(wakes and (has_mail or machine.letters.early))
+
+    def culprit(self, error: Exception) -> MailRow | None:
+        """Return the message that made the code raise the error, unless that is the input."""
+        position, world = self._suspect and self._suspect.position, self._world
+        is_own = position == world.arrived and self._began_with_own
+        if position is None or is_own or is_attempts_trouble(error):
+            return None
+        return None if isinstance(error, Rejected) else world.offered.get(position)
 
     def rewind(self, cut: Cut, failed: int | None) -> None:
         """Forget all that follows the cut, and go on from there."""
@@ -103,6 +125,7 @@ class Turns:
         # A savepoint is needed unless the only message to reject is the attempt's own.
         is_alone = not self._has_played and len(world.mailbox) <= (world.arrived is not None)
         is_plain = is_alone or not world.mailbox.counts
+        before = dict(vars(self._state))
         try:
             with nullcontext() if is_plain else attempt.guard.savepoint(attempt.session()):
                 self._play(given)
@@ -111,7 +134,8 @@ class Turns:
             taken, error = refusal.taken, refusal.error
         if taken.position is None or (taken.position == world.arrived and not self._has_played):
             raise error
-        self._suspended = None
+        self._suspended = self._suspect = None
+        vars(self._state).update(before)
         world.roll_back()
         world.mailbox.remove(taken.position, taken.letter[0])
         world.refuse(taken, error)
@@ -124,12 +148,10 @@ class Turns:
         # Until the turn is recorded, the machine matches no record.
         suspended.last = None
         self._world.begin_turn()
-        if given == ["resume"] and self._rewind and self._rewind.partial:
-            turn: Turn | None = machine.resume(self._rewind.partial, self._rewind.sent, self._world)
-        else:
-            turn = machine.play(given, self._world)
-        if turn is None:
-            suspended.last = last
+        if not self._has_played and given[0] == "message":
+            self._began_with_own = kept.position_of(given[1]) == self._world.arrived
+        if (turn := self._take_turn(machine, given)) is None:
+            suspended.last, self._suspect = last, None
             return
         waits, ending = list(islice(machine.waits(), _MOST_SHOWN)), machine.ending
         failed = self._judge(machine)
@@ -139,11 +161,26 @@ class Turns:
             line = self._record.append(turn)
             suspended.last = line if self._suspended else None
         if rehearses and (machine.turns <= _REHEARSALS or not machine.turns % _REHEARSALS):
+            suspect, self._suspect = self._suspect, None
             self._rehearse(machine, may_end=bool(ending))
+            self._suspect = suspect
         if failed:
             self._fail(failed, machine.acts > failed.acts)
         elif ending:
             self._end(machine, *ending)
+        self._suspect, self._restarted_by = None, machine.letters.last if ending else None
+
+    def _take_turn(self, machine: Machine, given: list[Any]) -> Turn | None:
+        try:
+            if given == ["resume"] and self._rewind and self._rewind.partial:
+                return machine.resume(self._rewind.partial, self._rewind.sent, self._world)
+            return machine.play(given, self._world)
+        finally:
+            self._blame(machine.letters.last)
+
+    def _blame(self, taken: Taken | None) -> None:
+        """The message that a restart is given stands for the one that led to that restart."""
+        self._suspect = self._restarted_by if taken and taken.order == 0 else taken
 
     def _judge(self, machine: Machine) -> Origin | None:
         """Raise if the turn is not to commit. Returns an error that ends the code, but commits.
@@ -161,6 +198,7 @@ class Turns:
             return None
         origin = machine.origins.of(error)
         is_fresh = origin in machine.origins.fresh
+        self._blame(origin.taken if is_fresh else None)
         if isinstance(error, Rejected):
             if taken and is_refusable and is_fresh:
                 raise _Refusal(taken, error)
@@ -258,6 +296,7 @@ class Turns:
         for call in outstanding:
             calls.delete(call)
         self._record.replace([])
+        state.flow_delayed = {}
         state.flow_run, state.flow_version = state.flow_run + 1, version
         names, body = self._attempt.sender().encode(message)
         self._inputs.append(["start", [names[0], kept.text(body), {}]])

@@ -1,28 +1,35 @@
 """Workflows: each input is a turn of a coroutine, whose awaits become calls and timeouts."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
-from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState
+from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
 from celery_sagas.core import asks, reports
 from celery_sagas.core.decide import Attempt
 from celery_sagas.core.effects import Moot
 from celery_sagas.core.route import Control, Outcome, Received, known
-from celery_sagas.core.rows import Address
+from celery_sagas.core.rows import Address, MailRow
 from celery_sagas.features import failures
 from celery_sagas.features.endings import runs_code
 from celery_sagas.features.mailbox import list_accepted
-from celery_sagas.programs import digests, kept, leftovers
+from celery_sagas.programs import digests, forgotten, kept, leftovers, states
 from celery_sagas.programs.class_saga import ClassSagas, SagaInput, abort_from_outside, keep
 from celery_sagas.programs.entries import Cut
 from celery_sagas.programs.surroundings import Surroundings
 from celery_sagas.programs.turns import Turns
 
-_FOR_THE_CODE = (reports.TIMEOUT_CANCELLED, reports.CLEAN_UP, reports.WORKFLOW_FAILED)
+_FOR_THE_CODE = (
+    reports.TIMEOUT_CANCELLED,
+    reports.CLEAN_UP,
+    reports.CONTINUE,
+    reports.WORKFLOW_FAILED,
+)
 
 
 class Workflows(ClassSagas):
@@ -59,6 +66,22 @@ class Workflows(ClassSagas):
             return super()._receive(attempt, address, input)
         return address
 
+    def _settle(self, attempt: Attempt, input: Outcome) -> str | None:
+        """An outcome that no code waits for may still matter to a retry, past or to come."""
+        draft, row, address = attempt.draft, attempt.row, input.address
+        call = draft.call(str(row.saga_id), input.call_id)
+        problem = super()._settle(attempt, input)
+        is_current = call and call.attempt == input.attempt and forgotten.is_abandoned(call)
+        if not (call and is_current and draft.sagas[address].is_live(call.saga_id)):
+            return problem
+        states.save_carried(draft, address)
+        if (state := record_in(draft.sagas[address].state)) and state.flow_forgotten:
+            draft.add(reports.control(address.instance(call.saga_id), reports.CONTINUE, {}))
+        fits = len(row.body) <= draft.setup.settings.max_bytes
+        if input.succeeded and call.undo is None and fits:
+            self._tell(attempt, input, "on_success", call, row.body)
+        return problem
+
     def _obey(self, attempt: Attempt, input: Control) -> None:
         draft, address = attempt.draft, input.address
         definition = known(input.receiver, address.saga_type)
@@ -85,17 +108,41 @@ class Workflows(ClassSagas):
             abort_from_outside(attempt, address, "Another start has replaced it.")
 
     def _handle(self, attempt: Attempt, handler: Handler, saga: Saga, message: Message) -> None:
-        attempt.call(_Input(Surroundings(attempt, cast(WorkflowState, saga))).give, message)
+        attempt.call(partial(_give, attempt, cast(WorkflowState, saga)), message)
+
+
+def _give(attempt: Attempt, state: WorkflowState, message: Message, _: object) -> None:
+    """Give the code its input. If a message from the mailbox breaks it, do so without that one.
+
+    That message is then handled alone, so that the retries and the failed entry are its own.
+    """
+    before, skipped = dict(vars(state)), dict[int, MailRow]()
+    while True:
+        world = Surroundings(attempt, state, skipped)
+        turns = Turns(world)
+        is_guarded = turns.may_take_mail()
+        try:
+            with attempt.guard.savepoint(attempt.session()) if is_guarded else nullcontext():
+                _Input(world, turns).give(message)
+            break
+        except Exception as error:
+            if not (is_guarded and (culprit := turns.culprit(error))):
+                raise
+        attempt.guard.check()
+        vars(state).update(before)
+        skipped[culprit.position] = culprit
+    if skipped and not (world.saga.ending() or attempt.draft.sagas[world.address].failed_at):
+        world.set_aside_skipped()
 
 
 class _Input:
     """Says what one row means to a workflow's code."""
 
-    def __init__(self, world: Surroundings) -> None:
-        self._world, self._turns = world, Turns(world)
+    def __init__(self, world: Surroundings, turns: Turns) -> None:
+        self._world, self._turns = world, turns
         self._attempt, self._row, self._state = world.attempt, world.attempt.row, world.state
 
-    def give(self, message: Message, _: object) -> None:
+    def give(self, message: Message) -> None:
         world, row, state = self._world, self._row, self._state
         if world.saga.is_new:
             self._start(message)
@@ -105,6 +152,9 @@ class _Input:
             self._turns.run(["due", self._attempt.timeout.id])
         elif row.kind == "control":
             self._obey(codec.parse(row.type, row.body))
+        elif isinstance(message, TaskSucceeded) and self._attempt.call_meta.is_disowned:
+            ids = dict.fromkeys((row.call_id, message.task_id))
+            self._turns.run(*(["late", kept.text(row.body), id] for id in ids))
         elif row.kind == "outcome":
             self._settle(message)
         elif self._is_second_start(message):
@@ -125,6 +175,11 @@ class _Input:
             self._turns.rewind(Cut(*body["cut"]), body["await"])
         elif self._row.type == reports.CLEAN_UP:
             self._turns.run(["aborted"])
+        elif self._row.type == reports.CONTINUE:
+            self._world.kept_ids = self._world.forgotten.release(
+                self._turns.machine().pending.by_number
+            )
+            self._turns.run(*(["again", number] for number in self._world.kept_ids))
         else:
             self._turns.run(["cancelled", body["id"]])
 
@@ -164,9 +219,8 @@ class _Input:
         )
         if not row.meta.parent and self._is_duplicate(message):
             attempt.event = "duplicate"
-            world.askers.add(ask, joined=True)
-            for reply in self._turns.machine().letters.first_replies if ask else ():
-                world.askers.reply(ask, reply, is_to_start=False)
+            if ask:
+                world.askers.join(ask, self._turns.machine().letters.first_answers)
         elif policy == "queue":
             attempt.event = "queued"
             world.accept(row)
@@ -186,21 +240,13 @@ class _Input:
         self._turns.run()
 
     def _is_duplicate(self, message: Message) -> bool:
+        """A start that follows any other message, taken or still waiting, is for the next run."""
         letters = self._turns.machine().letters
-        if letters.first is None or letters.has_taken_others or letters.early:
+        has_others = letters.has_taken_others or letters.early or self._world.mailbox
+        if letters.first is None or has_others:
             return False
         first = letters.read(letters.first.letter)
-        is_equal = type(first) is type(message) and digests.digest(first) == digests.digest(message)
-        return is_equal and not self._has_other_mail()
-
-    def _has_other_mail(self) -> bool:
-        """A start that follows a message which waits to be taken is meant for the next run."""
-        registry, receives = (
-            self._world.draft.setup.registry,
-            self._turns.machine().workflow.receives,
-        )
-        types = self._world.mailbox.counts
-        return any(issubclass(registry.message_class(each) or object, receives) for each in types)
+        return type(first) is type(message) and digests.digest(first) == digests.digest(message)
 
 
 def _wait_for_the_end(attempt: Attempt, address: Address) -> None:

@@ -156,3 +156,74 @@ def test_discarding_the_message_that_broke_it_lets_it_take_the_next(run):
     assert (said(h), status(h, "wf")) == ([], "failed")
     h.failed.discard(h.failed[0])
     assert (said(h), status(h, "wf")) == ([7], "completed")
+
+
+def with_sibling(harness, **options):
+    """Return a harness whose `gather` fails after 1 s, and then cleans up."""
+
+    async def code(flow, placed):
+        try:
+            calls = flow.call(task("slow", 1), **options), flow.call(task("bad", 2))
+            flow.publish(Said(what=await flow.gather(*calls)))
+        finally:
+            await flow.sleep(5)
+
+    h = harness(flow_of(code), raise_errors=False)
+    h.stub("bad", raises=ValueError("down"), after=1)
+    return h
+
+
+@pytest.mark.parametrize("cold", [False, True])
+@pytest.mark.parametrize("takes", [0.5, 3, 8, 50], ids=["before", "cleaning", "failed", "retried"])
+def test_a_forced_retry_keeps_the_success_of_a_sibling_with_no_undo(harness, takes, cold):
+    h = with_sibling(harness)
+    h.stub("slow", returns="S", after=takes), h.send(Placed()), h.advance(10)
+    if cold:
+        records.cache.clear()
+    h.stub("bad", returns="B"), h.failed.retry(h.failed[0], force=True), h.advance(200)
+    assert (said(h), names(h), h.failed) == ([["S", "B"]], ["slow", "bad", "bad"], [])
+
+
+def test_a_forced_retry_runs_a_sibling_again_once_it_has_failed(harness):
+    h = with_sibling(harness)
+    h.stub("slow", raises=ValueError, after=50), h.send(Placed()), h.advance(10)
+    h.stub("bad", returns="B"), h.failed.retry(h.failed[0], force=True), h.advance(39)
+    assert names(h).count("slow") == 1
+    h.advance(2), h.stub("slow", returns="S"), h.advance(200)
+    assert (said(h), names(h).count("slow"), h.failed) == ([["S", "B"]], 2, [])
+
+
+@pytest.mark.parametrize("takes", [0.5, 3, 8, 50], ids=["before", "cleaning", "failed", "retried"])
+def test_a_forced_retry_runs_a_sibling_again_only_after_its_undo(harness, takes):
+    done, h = [], with_sibling(harness, undo=task("refund"))
+    h.stub("slow", returns=lambda _: done.append("charged"), after=takes)
+    h.stub("refund", returns=lambda _: done.append("refunded"), after=100)
+    h.send(Placed()), h.advance(10)
+    h.stub("bad", returns="B"), h.failed.retry(h.failed[0], force=True), h.advance(600)
+    assert done == ["charged", "refunded", "charged"]
+    assert (said(h), h.failed) == ([[None, "B"]], [])
+
+
+@pytest.mark.parametrize("act", ["retry", "discard"])
+def test_a_sibling_whose_undo_is_listed_waits_for_the_operator(harness, act):
+    h = with_sibling(harness, undo=task("refund"))
+    h.stub("slow"), h.stub("refund", raises=ValueError), h.send(Placed()), h.advance(10)
+    [error] = (each for each in h.failed if each.kind == "control")
+    h.stub("bad"), h.stub("refund"), h.failed.retry(error, force=True), h.advance(600)
+    assert names(h).count("slow") == 1
+    getattr(h.failed, act)(*h.failed), h.advance(5)
+    assert (names(h)[-1], status(h, "wf"), h.failed) == ("slow", "completed", [])
+
+
+def test_a_call_of_the_clean_up_is_made_again_only_after_its_undo(harness):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("bad"))
+        finally:
+            await flow.call(task("close"), undo=task("open"))
+
+    done, h = [], harness(flow_of(code), raise_errors=False)
+    h.stub("bad", raises=ValueError), h.stub("close", returns=lambda: done.append("closed"))
+    h.stub("open", returns=lambda _: done.append("opened"), after=10), h.send(Placed())
+    h.stub("bad"), h.failed.retry(h.failed[0], force=True), h.advance(60)
+    assert (done, status(h, "wf"), h.failed) == (["closed", "opened", "closed"], "completed", [])

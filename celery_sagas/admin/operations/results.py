@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _CONTROLS = {
     reports.CLEAN_UP: "the start of its clean-up",
+    reports.CONTINUE: "a look at what it was waiting for",
     reports.HAND_ON: "the messages that it left",
     reports.WORKFLOW_FAILED: "the workflow's error",
     reports.CHILD_STARTED: "the start of a child",
