@@ -17,18 +17,27 @@ from typing import Any
 
 from celery import canvas, signals, states
 from celery.app.task import Context
-from celery.exceptions import Ignore, Reject, Retry, TaskPredicate, TaskRevokedError
+from celery.exceptions import (
+    Ignore,
+    Reject,
+    Retry,
+    SoftTimeLimitExceeded,
+    TaskPredicate,
+    TaskRevokedError,
+)
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu.exceptions import EncodeError
+from kombu.exceptions import EncodeError, SerializationError, SerializerNotInstalled
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker import callbacks, canvases, capture, exact, patches, signatures
+from celery_sagas.broker.diverting import divert
 from celery_sagas.broker.following import FollowedTasks, report_errors
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.core import crash
+from celery_sagas.core.recovery import logger, summary
 from celery_sagas.core.reports import Failure
 from celery_sagas.features import inbox, runs
 from celery_sagas.features.runs import NextRun, Permit, Run
@@ -41,6 +50,8 @@ from celery_sagas.worker.running import Cancellation, cancellation
 
 # How long a copy waits when it can neither run nor be dropped.
 _POSTPONEMENT = 2.0
+# The permits of a task that may run, and whose job the database follows.
+_KNOWN = "leased", "done", "replaced"
 _IGNORED = Failure("The task raised Ignore, so it has no result.", is_final=True)
 _CHAIN_ENDED = Failure("A task ended its chain early, so that has no result.", is_final=True)
 
@@ -136,15 +147,15 @@ def _trace_of(task: Any) -> "_Trace | None":
 
 
 def _note_published(body: Any, headers: Any, exchange: Any, routing_key: Any, **_: Any) -> None:
-    if trace := _current.get():
-        is_first_protocol = isinstance(body, dict)
-        fields = (
-            body
-            if is_first_protocol
-            else {**headers, **body[2], "args": body[0], "kwargs": body[1]}
-        )
-        if fields.get("id") == trace.task_id:
-            trace.published = fields | {"queue": None if exchange else routing_key}
+    if (trace := _current.get()) and (fields := _fields(body, headers)).get("id") == trace.task_id:
+        trace.published = fields | {"queue": None if exchange else routing_key}
+
+
+def _fields(body: Any, headers: Any) -> dict[str, Any]:
+    """Return a task message's fields, as the first protocol has them."""
+    if isinstance(body, dict):
+        return body
+    return {**headers, **body[2], "args": body[0], "kwargs": body[1]}
 
 
 class _Trace:
@@ -196,7 +207,8 @@ class _Trace:
         watched = self._lease and Cancellation(partial(Leases.is_cancelled, *self._lease))
         tokens = _current.set(self), cancellation.set(watched)
         try:
-            traced = tracer(self.task_id, args, kwargs, request)
+            with divert(self._app.amqp, "send_task_message", self._publish):
+                traced = tracer(self.task_id, args, kwargs, request)
         except Exception as error:
             self._end(states.REJECTED if isinstance(error, Reject) else states.FAILURE, error)
             raise
@@ -265,6 +277,28 @@ class _Trace:
             raise
         finally:
             request.errbacks = errbacks
+
+    def _publish(self, send: Any, producer: Any, name: str, message: Any, /, **options: Any) -> Any:
+        """Publish a message from inside the task.
+
+        One that carries this job on, and that the broker does not take, is left to be found as
+        lost. Celery would fail the task, and its retry, replacement or successor would never run.
+        """
+        try:
+            return send(producer, name, message, **options)
+        except (SerializationError, SerializerNotInstalled, SoftTimeLimitExceeded):
+            raise
+        # In an outage, kombu does not raise only its OperationalError.
+        except Exception as error:
+            fields = _fields(message.body, message.headers)
+            address = callbacks.address_in(fields.get("errbacks")) or {}
+            if self._permit.verdict not in _KNOWN or address.get("job") != self._address["job"]:
+                raise
+            names = name, fields["id"], summary(error)
+            logger.warning("%s %s could not be published, and will be later. %s", *names)
+            if fields["id"] == self.task_id:
+                self.published = fields | {"queue": None}
+            return None
 
     def _hand_over(self, replacement: Any) -> int:
         """Returns the generation that the task which takes over this one's id is to have."""
