@@ -48,7 +48,9 @@ class Entry(NamedTuple):
 
 class Ledger:
     def __init__(self, url: str) -> None:
-        self.engine = sa.create_engine(url, pool_pre_ping=True)
+        # PgBouncer loses the statements that psycopg would prepare.
+        options = {"prepare_threshold": None} if "+psycopg:" in url else {}
+        self.engine = sa.create_engine(url, pool_pre_ping=True, connect_args=options)
         self._clock = sa.literal_column(_CLOCKS[self.engine.dialect.name], sa.Double)
         self._insert = TABLE.insert().values(at=self._clock).inline()
         # A worker has a new Connection object for each transaction.
