@@ -37,8 +37,8 @@ from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
 from celery_sagas.features.instance_list import InstanceList
 from celery_sagas.features.schedules import ScheduleList
-from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.store import schema
+from celery_sagas.timeouts.listing import TimeoutList
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine

@@ -19,7 +19,7 @@ lower-case UUIDs.
 # What a Sagas object has, under the attribute that holds it.
 PARTS = {
     "aio": "aio.AsyncSagas",
-    "timeouts": "features.timeout_list.TimeoutList",
+    "timeouts": "timeouts.listing.TimeoutList",
     "calls": "features.call_list.CallList",
     "schedules": "features.schedules.ScheduleList",
     "instances": "features.instance_list.InstanceList",

@@ -24,19 +24,19 @@ class Timeout:
     due_at: datetime
     name: str | None
     type: str
-    # None if this process lacks the class or the payload does not fit it.
     message: Message | None
+    """None if this process lacks the class or the payload does not fit it."""
     payload: bytes
     content_type: str
     saga_type: str
     saga_id: str
     key: str
-    # It is five minutes or more past its due time.
     overdue: bool
-    # Its handler failed for good, and it is in the failed list.
+    """It is five minutes or more past its due time."""
     failed: bool
-    # The rule by which it repeats, if it does.
+    """Its handler failed for good, and it is in the failed list."""
     cron: str | None = None
+    """The rule by which it repeats, if it does."""
     zone: str | None = None
 
 

@@ -57,4 +57,4 @@ def _change_some(stage: Stage, operations: Operations) -> None:
     invoice, *_ = stage.sagas.timeouts.list(key="INV-1011")
     operations.timeouts.reschedule(invoice.id, by=timedelta(days=14), reason="Asked for more time")
     order, *_ = stage.sagas.timeouts.list(key="acme")
-    operations.timeouts.reschedule(order.id, payload='{"amount": "15"}', reason="Partly refunded")
+    operations.timeouts.reschedule(order.id, message='{"amount": "15"}', reason="Partly refunded")

@@ -17,7 +17,7 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
 from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.rows import Address, Cause, StoredMessage, but
-from celery_sagas.features import callers, failures, naming, outbox, timeout_list
+from celery_sagas.features import callers, failures, naming, outbox, timeouts
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
 from celery_sagas.runtime import Runtime
@@ -230,7 +230,7 @@ def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) ->
     draft.add(Finish(row))
     for timeout in draft.reader.read_timeouts([str(row.meta.timeout_id)]):
         signed = replace(request, timeout_id=timeout.id, operation_id=new_id())
-        change, _ = timeout_list.apply(draft, timeout, signed)
+        change, _ = timeouts.apply(draft, timeout, signed)
         if change.event == "cancelled":
             # It is one occurrence that is discarded, and not the rule.
             SagaTimeouts(draft, Address(timeout.saga_type, timeout.key)).repeat(timeout)

@@ -1,6 +1,6 @@
 """The one path by which a timeout changes, for handlers, ``sagas.timeouts`` and the satellite."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import datetime
 from typing import Any
 
@@ -22,6 +22,7 @@ from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, TimeoutRow, but
 from celery_sagas.features import failures
 
+_SHOWN = {each.name for each in fields(Timeout)}
 _ONCE = {"cron": None, "zone": None, "occurs_at": None}
 
 
@@ -231,26 +232,13 @@ def view(
     definition: SagaDefinition | None,
     message: Message | None = None,
 ) -> Timeout:
-    # A frozen class's own constructor takes five times as long, and most callers drop the result.
-    timeout = object.__new__(Timeout)
-    vars(timeout).update(
-        id=row.id,
-        version=row.version,
-        due_at=row.due_at,
-        name=row.name,
-        type=row.type,
+    """Return the row as users see it. A field of ``Timeout`` that the row has too is copied."""
+    return Timeout(
+        **{name: value for name, value in vars(row).items() if name in _SHOWN},
         message=_decoded(row, definition) if message is None else message,
-        payload=row.payload,
-        content_type=row.content_type,
-        saga_type=row.saga_type,
-        saga_id=row.saga_id,
-        key=row.key,
         overdue=now - row.due_at >= OVERDUE_AFTER,
         failed=row.status == "failed",
-        cron=row.cron,
-        zone=row.zone,
     )
-    return timeout
 
 
 def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | None:
@@ -263,3 +251,12 @@ def _decoded(row: TimeoutRow, definition: SagaDefinition | None) -> Message | No
 
 def _who(request: ChangeRequest) -> dict[str, Any]:
     return {"operation_id": request.operation_id, "actor": request.actor, "reason": request.reason}
+
+
+def apply(
+    draft: Draft, seen: TimeoutRow, request: ChangeRequest
+) -> tuple[Change, TimeoutRow | None]:
+    """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
+    address = Address(seen.saga_type, seen.key)
+    draft.lock([address])
+    return SagaTimeouts(draft, address).apply(request)

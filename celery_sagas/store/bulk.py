@@ -19,24 +19,24 @@ _ERASED = "(erased)"
 @dataclass
 class BulkRow:
     id: str
-    # What it changes, such as "timeouts", and how.
     kind: str
+    """What it changes, such as "timeouts"."""
     action: str
     details: dict[str, Any]
-    # As the operator typed them. They only describe the selection, which is in the batches.
     filters: dict[str, Any]
+    """As the operator typed them. They only describe the selection, which is in the batches."""
     status: Literal["unfinished", "done", "stopped"]
     total: int
     changed: int
-    # Left alone, because something else changed them after the preview.
     skipped: int
+    """Left alone, because something else changed them after the preview."""
     actor: str | None
     reason: str | None
     stopped_by: str | None
     started_at: datetime
     updated_at: datetime
-    # The retention counts from here.
     ages_from: datetime
+    """The retention counts from here."""
 
     @property
     def left(self) -> int:

@@ -19,9 +19,20 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import history, messages, timeouts
+from celery_sagas.store.tables import history, messages, sagas, timeouts
 
 _t, _m = timeouts.c, messages.c
+PENDING = ("waiting", "staged")
+FAILED = ("failed",)
+# Its saga keeps it waiting: it is paused, or is a workflow that has failed.
+IS_PAUSED = _t.saga_id.in_(
+    sa.union_all(
+        *(
+            sa.select(sagas.c.id).where(each.is_not(None))
+            for each in sagas.c["paused_at", "failed_at"]
+        )
+    )
+)
 _COLUMNS = columns_of(timeouts, TimeoutRow)
 _SELECT = sa.select(*_COLUMNS)
 _THESE = among(_t.id, "ids")

@@ -16,12 +16,14 @@ from celery_sagas.features import naming
 from celery_sagas.features.call_list import CallList
 from celery_sagas.features.failed_list import FailedList
 from celery_sagas.features.instance_list import InstanceList
-from celery_sagas.features.timeout_list import TimeoutList
+from celery_sagas.operations.names import Names
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import columns_of, rows_as
-from celery_sagas.store.search.timeouts import PENDING, TimeoutQuery, TimeoutSearch
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages
+from celery_sagas.timeouts.listing import TimeoutList
+from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.search import TimeoutSearch
 
 _T = TypeVar("_T")
 
@@ -98,7 +100,10 @@ def unfinished(runtime: Runtime) -> list[StoredMessage]:
 
 def pending_timeouts(runtime: Runtime) -> list[TimeoutRow]:
     with runtime.connect() as store:
-        return TimeoutSearch(store.sql).page(TimeoutQuery(PENDING), None)
+        search = TimeoutSearch(
+            Names(runtime.registry), TimeoutFilter(status="pending"), store.now()
+        )
+        return search.page(store.sql, None, None)
 
 
 def class_named(runtime: Runtime, name: str, base: type[Message]) -> type[Message] | None:

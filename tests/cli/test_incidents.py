@@ -10,7 +10,7 @@ from datetime import datetime, timedelta, timezone
 import sqlalchemy as sa
 
 from benchmarks.console_pages import fill
-from celery_sagas.admin.operations.times import format_time
+from celery_sagas.operations.times import format_time
 from chaos.servers import Redis
 from tests.operations.billing import Charge, Invoice
 from tests.operations.desk import BILLING, DUE, Desk

@@ -1,8 +1,9 @@
 import pytest
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.operations import BulkChange, bulk
-from celery_sagas.admin.operations.times import Shift
+from celery_sagas.operations import bulk
+from celery_sagas.operations.times import Shift
+from celery_sagas.timeouts.bulk import BulkChange
 from tests.console.shipping import Delivered, Packed, Scanned, Weighed
 from tests.operations.desk import ALL, DAY, DUE, open_desk
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from celery_sagas.admin.console.web import bulk_pages
-from celery_sagas.admin.operations import bulk
 from celery_sagas.console import create_console
+from celery_sagas.operations import bulk
 from tests.console.billing import Extended, Invoice, Issued, Paid
 from tests.console.helpers import DUE, check_of, fail, issue
 

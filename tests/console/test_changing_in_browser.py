@@ -7,8 +7,8 @@ from threading import Barrier
 import pytest
 from playwright.sync_api import expect
 
-from celery_sagas.admin.operations import bulk
 from celery_sagas.console import create_console
+from celery_sagas.operations import bulk
 from tests.console.browser import chromium, new_page, press
 from tests.console.helpers import DUE
 from tests.console.serving import serving

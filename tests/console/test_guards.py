@@ -4,9 +4,9 @@ import re
 import pytest
 
 from celery_sagas.admin.console.web.guards import MAX_BODY_BYTES
-from celery_sagas.admin.console.web.passwords import masked
 from celery_sagas.admin.operations import Operations
 from celery_sagas.console import create_console
+from celery_sagas.operations.passwords import masked
 from tests.console.helpers import submit
 from tests.console.serving import dead_address
 from tests.support.site import deployed

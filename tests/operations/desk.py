@@ -7,8 +7,9 @@ from datetime import datetime, timedelta, timezone
 from click.testing import CliRunner
 
 from celery_sagas import cli
-from celery_sagas.admin.operations import Operations, TimeoutFilter
+from celery_sagas.admin.operations import Operations
 from celery_sagas.features import runs
+from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
 from tests.operations.billing import InvoiceIssued

@@ -6,15 +6,11 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.admin.operations import (
-    BadInput,
-    BulkChange,
-    FailedFilter,
-    NotFound,
-    TimeoutFilter,
-    bulk,
-)
-from celery_sagas.admin.operations.times import Shift, parse_shift
+from celery_sagas.admin.operations import BadInput, FailedFilter, NotFound
+from celery_sagas.operations import bulk
+from celery_sagas.operations.times import Shift, parse_shift
+from celery_sagas.timeouts.bulk import BulkChange
+from celery_sagas.timeouts.models import TimeoutFilter
 from tests.operations.billing import Charge, InvoicePaid
 from tests.operations.desk import ALL, DAY, DUE
 
@@ -87,11 +83,15 @@ def test_whatever_came_or_changed_after_the_preview_is_left_alone_and_counted(de
 
 
 def test_a_timeout_that_fails_after_the_preview_is_not_among_the_failed(desk):
-    desk.ops.timeouts.trigger(desk.issue().id, payload='{"note": "fail"}')
-    order = desk.ops.timeouts.order(TimeoutFilter("failed"), BulkChange("cancel"), desk.ops.now())
+    desk.ops.timeouts.trigger(desk.issue().id, message='{"note": "fail"}')
+    order = desk.ops.timeouts.order(
+        TimeoutFilter(status="failed"), BulkChange("cancel"), desk.ops.now()
+    )
     desk.work()
     assert finish(desk, desk.ops.bulk.start(order)).total == 0
-    assert finish(desk, start(desk, TimeoutFilter("failed"), BulkChange("cancel"))).changed == 1
+    assert (
+        finish(desk, start(desk, TimeoutFilter(status="failed"), BulkChange("cancel"))).changed == 1
+    )
 
 
 def test_several_processes_that_start_and_drive_one_change_move_each_timeout_once(desk):
@@ -145,11 +145,11 @@ def test_the_preview_counts_the_timeouts_that_would_fire_at_once(desk):
 
 
 def test_timeouts_that_failed_after_a_bulk_trigger_can_be_triggered_again(desk):
-    id = desk.ops.timeouts.reschedule(desk.issue().id, payload='{"note": "fail"}').id
+    id = desk.ops.timeouts.reschedule(desk.issue().id, message='{"note": "fail"}').id
     trigger = BulkChange("trigger")
     assert [finish(desk, start(desk, ALL, trigger)).changed for _ in range(2)] == [1, 0]
     desk.work()
-    assert "ledger is closed" in desk.ops.failed.get(desk.ops.timeouts.get(id).failure_id).cause
+    assert "ledger is closed" in desk.ops.failed.get(desk.ops.timeouts.detail(id).failure_id).cause
     assert finish(desk, start(desk, ALL, trigger)).changed == 1
 
 

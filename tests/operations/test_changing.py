@@ -12,25 +12,25 @@ from tests.operations.desk import DAY, DUE
 def test_a_move_and_a_new_payload_are_recorded_with_who_and_why(desk):
     id = desk.issue().id
     desk.ops.timeouts.reschedule(id.upper(), by=-DAY, reason="asked by phone")
-    edited = desk.ops.timeouts.reschedule(id, payload='{"note": "kind"}', expected_version=2)
+    edited = desk.ops.timeouts.reschedule(id, message='{"note": "kind"}', expected_version=2)
     assert (edited.due_at, edited.version, edited.message) == (
         DUE - DAY,
         3,
         CheckPayment(note="kind"),
     )
-    moved = desk.ops.timeouts.get(id).history[1]
+    moved = desk.ops.timeouts.detail(id).history[1]
     assert (moved.kind, moved.actor, moved.reason) == ("rescheduled", "ana", "asked by phone")
 
 
 def test_a_bad_change_changes_nothing(desk):
     timeout = desk.issue()
     for change, advice in [
-        ({"payload": '{"nte": "x"}'}, 'no field "nte". Did you mean "note"'),
-        ({"payload": '{"note": 1}'}, "note: Input should be a valid string"),
-        ({"payload": "{'note': 'x'}"}, "double quotes"),
-        ({"payload": "[]"}, "must be an object"),
-        ({"payload": " " * 2**21}, "over the limit"),
-        ({"by": 3_000_000 * DAY}, "cannot be moved"),
+        ({"message": '{"nte": "x"}'}, 'no field "nte". Did you mean "note"'),
+        ({"message": '{"note": 1}'}, "note: Input should be a valid string"),
+        ({"message": "{'note': 'x'}"}, "double quotes"),
+        ({"message": "[]"}, "must be an object"),
+        ({"message": " " * 2**21}, "over the limit"),
+        ({"by": 3_000_000 * DAY}, "under 1,000 years"),
         ({"by": DAY, "at": DUE}, "not both"),
         ({}, "nothing to change"),
     ]:

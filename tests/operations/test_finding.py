@@ -2,14 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.admin.operations import (
-    BadInput,
-    FailedFilter,
-    NotFound,
-    SagaFilter,
-    TimeoutFilter,
-)
+from celery_sagas.admin.operations import BadInput, FailedFilter, NotFound, SagaFilter
 from celery_sagas.store.history import History
+from celery_sagas.timeouts.models import TimeoutFilter
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
 from tests.operations.desk import ALL, DAY, DUE
 from tests.support.racing import before_the_next
@@ -30,22 +25,22 @@ def test_pages_cover_each_list_once_even_when_times_tie(desk):
     desk.handle(InvoicePaid(number="A-35"), *(Charge(card=str(n)) for n in range(5)))
     ops = desk.ops
     for pages, where, count in [
-        (ops.timeouts.list, ALL, 6),
-        (ops.timeouts.history, ALL, 6),
+        (ops.timeouts.page, ALL, 6),
+        (ops.timeouts.recent_changes, ALL, 6),
         (ops.sagas.list, SagaFilter(), 7),
         (ops.failed.list, FailedFilter(), 5),
     ]:
         whole = pages(where).items
         assert len(whole) == count
         assert walk(pages, where, 2) == whole
-    assert [t.due_at for t in ops.timeouts.list(ALL).items] == [DUE] * 3 + [DUE + DAY] * 3
+    assert [t.due_at for t in ops.timeouts.page(ALL).items] == [DUE] * 3 + [DUE + DAY] * 3
 
 
 def test_each_timeout_filter_narrows_list_and_count_alike(desk):
     first = desk.issue("A-1", reminders=2)
     broken = desk.issue("A-2")
     desk.handle(SeatBooked(flight="LH 1", seat=7))
-    desk.ops.timeouts.reschedule(broken.id, at=desk.ops.now(), payload='{"note": "fail"}')
+    desk.ops.timeouts.reschedule(broken.id, at=desk.ops.now(), message='{"note": "fail"}')
     desk.work()
     desk.set_clock(DUE + timedelta(minutes=5))
     for filters, keys in [
@@ -64,7 +59,7 @@ def test_each_timeout_filter_narrows_list_and_count_alike(desk):
         ({"due_after": DUE, "due_before": DUE + 2 * DAY}, ["A-1", "A-1"]),
     ]:
         where = TimeoutFilter(**filters)
-        assert [t.key for t in desk.ops.timeouts.list(where).items] == keys, filters
+        assert [t.key for t in desk.ops.timeouts.page(where).items] == keys, filters
         assert desk.ops.timeouts.count(where) == len(keys)
         assert desk.ops.timeouts.count(where, up_to=2) == min(len(keys), 2)
 
@@ -88,7 +83,7 @@ def test_a_saga_shows_state_timeouts_and_the_timeline_of_its_key(desk):
         "completed",
         "started",
     ]
-    ended = desk.ops.timeouts.get(old.id)
+    ended = desk.ops.timeouts.detail(old.id)
     assert (ended.timeout, [e.kind for e in ended.history]) == (None, ["requested", "ended"])
 
 
@@ -133,12 +128,12 @@ def test_status_counts_each_kind_of_work_and_names_the_oldest_overdue(desk):
 def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
     with pytest.raises(NotFound, match='Did you mean "Invoice"'):
         desk.ops.sagas.get("Invioce", "A-1")
-    for look in (desk.ops.timeouts.get, desk.ops.failed.get, desk.ops.sagas.get_by_id):
+    for look in (desk.ops.timeouts.detail, desk.ops.failed.get, desk.ops.sagas.get_by_id):
         with pytest.raises(NotFound):
             look("no\0such")
     for after in ("x", "é", "WzEsMl0="):
         with pytest.raises(BadInput, match="first page"):
-            desk.ops.timeouts.list(ALL, after=after)
+            desk.ops.timeouts.page(ALL, after=after)
 
 
 def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, monkeypatch):
@@ -147,7 +142,7 @@ def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, m
     timeout = timeouts.list()[0]
 
     before_the_next(monkeypatch, History, "of_timeout", lambda: timeouts.cancel(timeout.id))
-    detail = desk.ops.timeouts.get(timeout.id)
+    detail = desk.ops.timeouts.detail(timeout.id)
 
     assert [event.kind for event in detail.history] == ["requested", "cancelled"]
     assert detail.timeout is None

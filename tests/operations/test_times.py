@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from celery_sagas.admin.operations import BadInput
-from celery_sagas.admin.operations.times import (
+from celery_sagas.operations.times import (
     format_duration,
     format_relative,
     format_time,

@@ -15,8 +15,8 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.cli import sagas as command_line
 from celery_sagas.console import create_console
 from celery_sagas.features.failed_list import FailedList
-from celery_sagas.features.timeout_list import TimeoutList
 from celery_sagas.monitor import Monitor, create_monitor_console
+from celery_sagas.timeouts.listing import TimeoutList
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 MODULES = ["", ".signals", ".testing", ".console", ".monitor", ".contrib.alembic"]

@@ -12,8 +12,10 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST, utc_now
 from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import Address, SlowRow
+from celery_sagas.operations.names import Names
 from celery_sagas.store.faults import fault_of
-from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
+from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.search import TimeoutSearch
 from tests.store.rows import (
     SECOND,
     T0,
@@ -217,7 +219,8 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
         assert store.timeouts.stage(at(5), 2) == [staged[0]]
         store.timeouts.set_status(rows[2].id, rows[2].trigger_id, "failed")
         store.timeouts.set_status(rows[0].id, "an old trigger", "failed")
-        page = TimeoutSearch(store.sql).page(TimeoutQuery(after=(at(1), rows[1].id)), 3)
+        search = TimeoutSearch(Names(runtime.registry), TimeoutFilter(), T0)
+        page = search.page(store.sql, (at(1), rows[1].id), 3)
         assert [row.status for row in page] == ["failed", "staged", "waiting"]
         assert [row.id for row in store.timeouts.named("s", "n")] == [rows[1].id]
         [trigger] = stored(store, rows[2].trigger())
@@ -227,7 +230,7 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
         assert store.failed.page(0, None) == []
         for row in rows:
             assert [(c.event, c.at) for c in store.history.of_timeout(row.id)] == [("ended", at(9))]
-        assert TimeoutSearch(store.sql).page(TimeoutQuery(), None) == []
+        assert search.page(store.sql, None, None) == []
 
 
 def test_a_pending_key_is_replaced_and_what_is_due_is_leased(runtime):

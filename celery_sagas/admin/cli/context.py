@@ -5,18 +5,22 @@ from __future__ import annotations
 import getpass
 import os
 import socket
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import click
 
+from celery_sagas.admin.cli.options import typed_time
 from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import Operations, SagaSummary
-from celery_sagas.admin.operations.names import Names
-from celery_sagas.admin.operations.rows import simplified
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.endpoint import Sagas, sagas_of
+from celery_sagas.operations.filters import Filter
+from celery_sagas.operations.names import Names, simplified
 from celery_sagas.store import schema
 
+_F = TypeVar("_F", bound=Filter)
 _FOUND = "celery_sagas.sagas"
 
 
@@ -33,6 +37,12 @@ def current_operations(actor: str | None = None) -> Operations:
     sagas = current_sagas()
     schema.check(sagas._parts.runtime.database)
     return Operations(sagas, actor=actor or f"{_login()}@{socket.gethostname()}")
+
+
+def typed_filter(operations: Operations, model: type[_F], given: Mapping[str, Any]) -> _F:
+    """Make a filter of the options that `options.filters` added."""
+    note_unknown_saga(given.get("saga"))
+    return model.typed(given, partial(typed_time, zone=given["zone"], now=operations.now()))
 
 
 def note_unknown_saga(name: str | None) -> None:

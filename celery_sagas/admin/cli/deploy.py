@@ -9,7 +9,7 @@ from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
 from celery_sagas.admin.operations import BadInput, NotFound, SagaFilter
 from celery_sagas.admin.operations.checks import run_checks
-from celery_sagas.admin.operations.names import Names
+from celery_sagas.operations.names import Names
 
 
 @click.command()

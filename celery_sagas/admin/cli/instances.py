@@ -27,13 +27,14 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views, key_of
-from celery_sagas.admin.operations import NotFound, Page, SagaDetail, SagaFilter
+from celery_sagas.admin.operations import NotFound, SagaDetail, SagaFilter
 from celery_sagas.admin.operations.diagram import mermaid
-from celery_sagas.admin.operations.names import Names
-from celery_sagas.admin.operations.plain import plain
 from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api import codec
 from celery_sagas.core.journal import MOST_ENTRIES
+from celery_sagas.operations.names import Names
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.plain import plain
 
 
 @click.command("list")

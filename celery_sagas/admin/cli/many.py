@@ -11,11 +11,11 @@ from typing import Any, Protocol, TypeVar
 import click
 
 from celery_sagas.admin.cli.output import counted, echo, remark
-from celery_sagas.admin.operations import Page, Preview, Progress
-from celery_sagas.admin.operations.bulk import Bulk, Order
-from celery_sagas.admin.operations.plain import plain
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
+from celery_sagas.operations.bulk import Bulk, Order, Preview, Progress
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.plain import plain
 from celery_sagas.store.bulk import BulkRow
 
 T = TypeVar("T")

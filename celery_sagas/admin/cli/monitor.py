@@ -34,7 +34,7 @@ def monitor(
     site = checked_site(**options)
     from celery_sagas.admin.monitor.app import build_monitor_console
     from celery_sagas.admin.monitor.service import Monitor
-    from celery_sagas.admin.operations.times import parse_duration
+    from celery_sagas.operations.times import parse_duration
 
     running = Monitor(context.app, database_url, queue=queue, retention=parse_duration(retention))
     with running:

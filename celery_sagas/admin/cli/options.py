@@ -5,14 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from datetime import datetime, tzinfo
-from typing import Any, TypeVar, get_args
+from functools import partial
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
 from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import BadInput
 from celery_sagas.admin.operations.filters import SagaStatus
-from celery_sagas.admin.operations.times import parse_duration, parse_time, parse_zone
+from celery_sagas.operations.filters import Filter, is_time
+from celery_sagas.operations.times import parse_duration, parse_time, parse_zone
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +41,23 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def filters(model: type[Filter]) -> Callable[[F], F]:
+    """Give a command an option for each field of the filter, and --tz."""
+    return together(*(_option_for(model, name) for name in model.model_fields), zone)
+
+
+def _option_for(model: type[Filter], name: str) -> Callable[[F], F]:
+    info, word = model.model_fields[name], name.replace("_", "-")
+    option = partial(click.option, help=(info.description or "").replace("`", ""))
+    kind = (*get_args(info.annotation), info.annotation)[0]
+    if kind is bool:
+        return option(f"--{word}/--no-{word}", default=None)
+    if get_origin(kind) is Literal:
+        return option(f"--{word}", type=click.Choice(get_args(kind), case_sensitive=False))
+    metavar = "TIME" if is_time(model, name) else name.upper()
+    return option(f"--{word}", metavar=metavar, multiple=get_origin(kind) is tuple)
 
 
 def typed_time(text: str | None, zone: tzinfo | None, now: datetime) -> datetime | None:

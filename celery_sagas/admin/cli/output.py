@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import click
 
-from celery_sagas.admin.operations.plain import as_text, plain
+from celery_sagas.operations.plain import as_text, plain
 
 
 def printable(text: str) -> str:

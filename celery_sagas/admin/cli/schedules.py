@@ -12,7 +12,7 @@ from celery_sagas.admin.cli.context import current_operations
 from celery_sagas.admin.cli.many import echo_list
 from celery_sagas.admin.cli.output import echo
 from celery_sagas.admin.cli.views import Views, rule
-from celery_sagas.admin.operations.times import Shift
+from celery_sagas.operations.times import Shift
 
 _task = click.argument("id", metavar="{KEY | ID}")
 

@@ -16,10 +16,10 @@ from celery_sagas.admin.cli.output import counted, echo, remark
 from celery_sagas.admin.operations import BadInput
 from celery_sagas.admin.operations.cells import Conventions
 from celery_sagas.admin.operations.loading import Load, MessageReader
-from celery_sagas.admin.operations.names import Names
-from celery_sagas.admin.operations.payloads import typed_object
 from celery_sagas.admin.operations.sending import Sending
 from celery_sagas.api.message import Message
+from celery_sagas.operations.names import Names
+from celery_sagas.operations.payloads import typed_object
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 

@@ -14,8 +14,8 @@ from celery_sagas.admin.cli.many import run_bulk
 from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
 from celery_sagas.admin.operations import NotFound, SagaFilter
-from celery_sagas.admin.operations.moves import describe
 from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
+from celery_sagas.operations.bulk import describe
 
 _PAST = {"abort": "Aborting", "edit": "Edited"}
 _change = options.together(

@@ -10,7 +10,6 @@ from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations
 from celery_sagas.admin.cli.output import echo, echo_json, echo_table
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations.plain import plain
 
 
 @click.command()
@@ -46,7 +45,7 @@ def status(
         max_age=max_age, max_failed=max_failed, max_call_age=max_call_age, zone=zone
     )
     if as_json:
-        echo_json({"ok": figures.ok, **plain(figures)})
+        echo_json(figures)
     else:
         when = Views(figures.now, zone).when
         echo_table(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from functools import partial
@@ -12,7 +11,7 @@ import click
 
 from celery_sagas import Timeout
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations, note_unknown_saga
+from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
 from celery_sagas.admin.cli.output import (
@@ -24,21 +23,17 @@ from celery_sagas.admin.cli.output import (
     echo_section,
 )
 from celery_sagas.admin.cli.views import Views, flag, rule
-from celery_sagas.admin.operations import BulkChange, NotFound, Operations, TimeoutFilter
-from celery_sagas.admin.operations.moves import describe
-from celery_sagas.admin.operations.plain import plain
-from celery_sagas.admin.operations.times import Shift
+from celery_sagas.admin.operations import Operations
+from celery_sagas.operations.bulk import describe
+from celery_sagas.operations.plain import plain
+from celery_sagas.operations.times import Shift
+from celery_sagas.timeouts.bulk import BulkChange
+from celery_sagas.timeouts.models import TimeoutFilter
 
 _filters = options.together(
-    click.option("--saga", metavar="NAME", help="Only of this saga type."),
-    click.option("--key", help="Only of sagas with this key."),
-    click.option("--type", metavar="NAME", help="Only of this timeout type."),
-    click.option("--name", help="Only those requested under this name."),
-    click.option("--overdue", is_flag=True, help="Only those over five minutes late."),
-    click.option("--failed", is_flag=True, help="Only those whose handler failed."),
-    click.option("--due-after", metavar="TIME", help="Only those due at or after this time."),
-    click.option("--due-before", metavar="TIME", help="Only those due before this time."),
-    options.zone,
+    options.filters(TimeoutFilter),
+    click.option("--overdue", is_flag=True, help="The same as --status overdue."),
+    click.option("--failed", is_flag=True, help="The same as --status failed."),
 )
 _change = options.together(
     click.argument("id", required=False),
@@ -67,7 +62,7 @@ def timeouts() -> None:
 def list_timeouts(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
     """List timeouts, soonest first."""
     operations = current_operations()
-    pages = partial(operations.timeouts.list, _filter(operations, **filters))
+    pages = partial(operations.timeouts.page, _filter(operations, **filters))
     table = Views(operations.now(), filters["zone"]).timeouts
     echo_list(pages, table, "timeout", limit=limit, everything=everything, as_json=as_json)
 
@@ -79,7 +74,7 @@ def list_timeouts(limit: int | None, everything: bool, as_json: bool, **filters:
 def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
     """Show a timeout and its history, even after it has ended."""
     operations = current_operations()
-    detail = operations.timeouts.get(id)
+    detail = operations.timeouts.detail(id)
     if as_json:
         rest = {"history": detail.history, "failure_id": detail.failure_id}
         echo_json({"id": detail.id, **(plain(detail.timeout) or {}), **rest})
@@ -112,7 +107,7 @@ def reschedule(at: str | None, by: timedelta | None, payload: str | None, **give
         return
     request.warn_if_past(due, by)
     moved = request.operations.timeouts.reschedule(
-        request.id, at=due, by=by, payload=inline_or_file(payload), **request.conditions
+        request.id, at=due, by=by, message=inline_or_file(payload), **request.conditions
     )
     echo(f"Timeout {moved.id} is due {request.views.when(moved.due_at)}, version {moved.version}.")
 
@@ -182,12 +177,11 @@ class _Request:
         return cls(operations, now, views, id, where, filters, conditions, run, dry_run, yes)
 
     def warn_if_past(self, at: datetime | None, by: timedelta | None) -> None:
-        with suppress(NotFound):  # The change itself says so.
-            if timeout := self.operations.timeouts.get(str(self.id)).timeout:
-                due = at or (Shift(by).applied_to(timeout.due_at) if by else self.now)
-                if due < self.now:
-                    warning = f"{self.views.when(due)} is in the past, so it fires at once."
-                    options.warn(warning, yes=self.yes)
+        if timeout := self.operations.timeouts.get(str(self.id)):
+            due = at or (Shift(by).applied_to(timeout.due_at) if by else self.now)
+            if due < self.now:
+                warning = f"{self.views.when(due)} is in the past, so it fires at once."
+                options.warn(warning, yes=self.yes)
 
     def change_all(self, change: BulkChange, verb: tuple[str, str]) -> None:
         timeouts = self.operations.timeouts
@@ -214,26 +208,11 @@ class _Request:
         )
 
 
-def _filter(
-    operations: Operations,
-    *,
-    overdue: bool,
-    failed: bool,
-    due_after: str | None,
-    due_before: str | None,
-    zone: tzinfo | None,
-    **names: str | None,
-) -> TimeoutFilter:
-    if overdue and failed:
-        raise click.UsageError("A failed timeout is not counted as overdue. Give one of the two.")
-    note_unknown_saga(names["saga"])
-    now = operations.now()
-    return TimeoutFilter(
-        status="failed" if failed else "overdue" if overdue else None,
-        due_after=options.typed_time(due_after, zone, now),
-        due_before=options.typed_time(due_before, zone, now),
-        **names,
-    )
+def _filter(operations: Operations, **given: Any) -> TimeoutFilter:
+    statuses = {given["status"], *(each for each in ("overdue", "failed") if given[each])} - {None}
+    if len(statuses) > 1:
+        raise click.UsageError("A failed timeout is not counted as overdue. Give one status.")
+    return typed_filter(operations, TimeoutFilter, given | {"status": next(iter(statuses), None)})
 
 
 def _echo_timeout(timeout: Timeout, failure_id: str | None, views: Views) -> None:

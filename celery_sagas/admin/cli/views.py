@@ -11,14 +11,15 @@ from itertools import zip_longest
 from celery_sagas import Timeout
 from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
-from celery_sagas.admin.operations import Event, SagaSummary, StoredMessage
+from celery_sagas.admin.operations import SagaSummary, StoredMessage
 from celery_sagas.admin.operations.causes import FailureKind
-from celery_sagas.admin.operations.moves import describe
-from celery_sagas.admin.operations.plain import as_text
 from celery_sagas.admin.operations.results import CallEntry, StoryEntry
 from celery_sagas.admin.operations.story import due_time
-from celery_sagas.admin.operations.times import format_relative, format_time
 from celery_sagas.api.cron import ScheduledTask
+from celery_sagas.operations.bulk import describe
+from celery_sagas.operations.events import Event
+from celery_sagas.operations.plain import as_text
+from celery_sagas.operations.times import format_relative, format_time
 from celery_sagas.store.bulk import BulkRow
 
 

@@ -26,21 +26,6 @@ from celery_sagas.admin.console.queries import (
     ScheduleQuery,
     operations,
 )
-from celery_sagas.admin.console.results import (
-    Call,
-    Event,
-    FailedPreview,
-    JournalEntry,
-    Preview,
-    Saga,
-    SagaDetail,
-    ScheduledTask,
-    Status,
-    StoredMessage,
-    Timeout,
-    TimeoutDetail,
-    TimeoutsPreview,
-)
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of
 from celery_sagas.admin.console.web.bulk_pages import TimeoutsChange
@@ -51,12 +36,31 @@ from celery_sagas.admin.console.web.inputs import (
     Paging,
     Reasoned,
     Reschedule,
-    TimeoutQuery,
-    TimeoutSearch,
     json_text,
+    selection,
 )
-from celery_sagas.admin.console.web.outputs import DueBucket, Page
+from celery_sagas.admin.operations.results import (
+    CallEntry,
+    FailedPreview,
+    SagaDetail,
+    SagaSummary,
+    Status,
+    StoredMessage,
+    StoryEntry,
+)
 from celery_sagas.admin.operations.settling import SagaChange
+from celery_sagas.api.cron import ScheduledTask
+from celery_sagas.api.timeouts import Timeout
+from celery_sagas.operations.bulk import Preview
+from celery_sagas.operations.events import Event
+from celery_sagas.operations.paging import Page
+from celery_sagas.timeouts.models import (
+    DueBucket,
+    TimeoutDetail,
+    TimeoutFilter,
+    TimeoutHistoryFilter,
+    TimeoutsPreview,
+)
 
 api = Api("celery-sagas console")
 _CHANGE = (404, 409)
@@ -69,23 +73,22 @@ def status() -> object:
 
 
 @api.route("GET", "/timeouts", Page[Timeout])
-def list_timeouts(query: TimeoutQuery, paging: Paging) -> object:
+def list_timeouts(query: TimeoutFilter, paging: Paging) -> object:
     """Timeouts, soonest first."""
-    return operations().timeouts.list(query.where(), **paging.model_dump())
+    return operations().timeouts.page(selection(TimeoutFilter, query), **paging.model_dump())
 
 
 @api.route("GET", "/timeouts/history", Page[Event])
-def timeout_history(query: TimeoutSearch, paging: Paging) -> object:
+def timeout_history(query: TimeoutHistoryFilter, paging: Paging) -> object:
     """Changes to timeouts, newest first."""
-    where = TimeoutQuery(**query.model_dump()).where()
-    return operations().timeouts.history(where, **paging.model_dump())
+    return operations().timeouts.recent_changes(query, **paging.model_dump())
 
 
 @api.route("GET", "/timeouts/chart", Page[DueBucket])
-def due_chart(query: TimeoutQuery, span: Span) -> object:
+def due_chart(query: TimeoutFilter, span: Span) -> object:
     """How many timeouts fall due in each hour, day or month of UTC."""
     edges = span.edges(g.now, timezone.utc)
-    return {"items": operations().timeouts.due_chart(query.where(), edges), "next": None}
+    return Page(operations().timeouts.due_chart(selection(TimeoutFilter, query), edges))
 
 
 @api.route("POST", "/timeouts/bulk/preview", TimeoutsPreview)
@@ -97,13 +100,13 @@ def preview_timeouts(body: TimeoutsChange) -> object:
 @api.route("POST", "/timeouts/bulk", Progress, errors=(409,))
 def change_timeouts(body: ApplyToTimeouts) -> object:
     """Make a previewed change. Repeat the request until it is done."""
-    return progress_of(body, body, TimeoutQuery)
+    return progress_of(body, body, TimeoutFilter)
 
 
 @api.route("GET", "/timeouts/<id>", TimeoutDetail, errors=(404,))
 def get_timeout(id: str) -> object:
     """A timeout and its history."""
-    return operations().timeouts.get(id)
+    return operations().timeouts.detail(id)
 
 
 @api.route("POST", "/timeouts/<id>/reschedule", Timeout, errors=_CHANGE)
@@ -124,7 +127,7 @@ def cancel(id: str, body: Change) -> None:
     operations().timeouts.cancel(id, **body.model_dump())
 
 
-@api.route("GET", "/sagas", Page[Saga], errors=(409,))
+@api.route("GET", "/sagas", Page[SagaSummary], errors=(409,))
 def list_sagas(query: SagaQuery, paging: Paging) -> object:
     """Sagas, by key."""
     return operations().sagas.list(query.selection(), **paging.model_dump())
@@ -142,50 +145,50 @@ def get_saga(id: str) -> object:
     return operations().sagas.get_by_id(id)
 
 
-@api.route("GET", "/sagas/journal", Page[JournalEntry], errors=(404,))
+@api.route("GET", "/sagas/journal", Page[StoryEntry], errors=(404,))
 def saga_journal(query: SagaKey, paging: Paging) -> object:
     """A saga's story, newest first."""
     saga = operations().sagas.find(query.saga, query.key)
     return operations().stories.of(saga, **paging.model_dump())
 
 
-@api.route("POST", "/sagas/<id>/pause", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/pause", SagaSummary, errors=_CHANGE)
 def pause(id: str, body: Change) -> object:
     """Make a saga's messages, timeouts and outcomes wait."""
     return _settle(id, SagaChange("pause"), body)
 
 
-@api.route("POST", "/sagas/<id>/resume", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/resume", SagaSummary, errors=_CHANGE)
 def resume(id: str, body: Resume) -> object:
     """Let a paused saga go on."""
     return _settle(id, SagaChange("resume", body.shift_timeouts), body)
 
 
-@api.route("POST", "/sagas/<id>/abort", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/abort", SagaSummary, errors=_CHANGE)
 def abort(id: str, body: Change) -> object:
     """Undo a saga's calls, and end it."""
     return _settle(id, SagaChange("abort"), body)
 
 
-@api.route("POST", "/sagas/<id>/terminate", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/terminate", SagaSummary, errors=_CHANGE)
 def terminate(id: str, body: Change) -> object:
     """End a saga at once, undoing nothing."""
     return _settle(id, SagaChange("terminate"), body)
 
 
-@api.route("POST", "/sagas/<id>/edit", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/edit", SagaSummary, errors=_CHANGE)
 def edit(id: str, body: Edit) -> object:
     """Set some fields of a saga's state, or replace it."""
     return _settle(id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body)
 
 
-@api.route("POST", "/sagas/<id>/erase", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/erase", SagaSummary, errors=_CHANGE)
 def erase(id: str, body: Change) -> object:
     """End a saga, and remove all that is stored for its key."""
     return _settle(id, SagaChange("erase"), body)
 
 
-@api.route("POST", "/sagas/erase", Saga, errors=_CHANGE)
+@api.route("POST", "/sagas/erase", SagaSummary, errors=_CHANGE)
 def erase_key(body: Erase) -> object:
     """Erase a saga by its type and key, even one that never started."""
     saga = operations().sagas.find(body.saga, body.key)
@@ -199,7 +202,7 @@ def _settle(id: str, change: SagaChange, body: Change) -> object:
     )
 
 
-@api.route("POST", "/sagas/bulk/preview", Preview[Saga], errors=(409,))
+@api.route("POST", "/sagas/bulk/preview", Preview[SagaSummary], errors=(409,))
 def preview_sagas(body: SagasChange) -> object:
     """What a change to every matching saga would touch."""
     return body.preview(g.now)
@@ -211,19 +214,19 @@ def change_sagas(body: ApplyToSagas) -> object:
     return progress_of(body, body, SagaQuery)
 
 
-@api.route("GET", "/unreceived", Page[JournalEntry])
+@api.route("GET", "/unreceived", Page[StoryEntry])
 def list_unreceived(query: OfType, paging: Paging) -> object:
     """Published events that no saga or handler took, newest first."""
     return operations().stories.unreceived(query.type, **paging.model_dump())
 
 
-@api.route("GET", "/calls", Page[Call])
+@api.route("GET", "/calls", Page[CallEntry])
 def list_calls(query: CallQuery, paging: Paging) -> object:
     """Calls and limited tasks, oldest first."""
     return operations().calls.list(query.where(), **paging.model_dump())
 
 
-@api.route("GET", "/calls/<id>", Call, errors=(404,))
+@api.route("GET", "/calls/<id>", CallEntry, errors=(404,))
 def get_call(id: str) -> object:
     """A call, by its id or its task's."""
     return operations().calls.get(id)

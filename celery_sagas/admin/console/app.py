@@ -14,11 +14,11 @@ from celery_sagas.admin.console.saga_pages import sagas as saga_pages
 from celery_sagas.admin.console.task_pages import calls, schedules
 from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
-from celery_sagas.admin.console.web.inputs import TimeoutQuery
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
 from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
-from celery_sagas.admin.operations import FailedFilter, Operations, TimeoutFilter
+from celery_sagas.admin.operations import FailedFilter, Operations
 from celery_sagas.store import schema
+from celery_sagas.timeouts.models import TimeoutFilter
 
 if TYPE_CHECKING:
     from celery_sagas import Sagas
@@ -62,7 +62,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
             "Bulk": ("/bulk", lambda: len(operations().bulk.unfinished())),
         },
     )
-    timeouts = TimeoutPages(TimeoutQuery, ("pending", "overdue", "failed")).blueprint
+    timeouts = TimeoutPages(TimeoutFilter, ("pending", "overdue", "failed")).blueprint
     bulk = BulkPages([TIMEOUTS, SAGAS, FAILED]).blueprint
     sections = pages.overview, timeouts, saga_pages, calls, schedules, failed, bulk
     for blueprint in (*sections, api.blueprint):
@@ -71,7 +71,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
 
 
 def _overdue() -> int:
-    return operations().timeouts.count(TimeoutFilter("overdue"), up_to=COUNT_CAP)
+    return operations().timeouts.count(TimeoutFilter(status="overdue"), up_to=COUNT_CAP)
 
 
 def _failed() -> int:

@@ -10,8 +10,10 @@ from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, op
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import AlreadyMade, BadInput, Page
+from celery_sagas.admin.operations import BadInput
 from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.operations.base import AlreadyMade
+from celery_sagas.operations.paging import Page
 
 failed = Blueprint("failed", __name__, url_prefix="/failed")
 

@@ -8,12 +8,13 @@ from pydantic import AwareDatetime, Field, model_validator
 
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
 from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, typed_time
-from celery_sagas.admin.operations import CallFilter, FailedFilter, Operations, Preview, SagaFilter
-from celery_sagas.admin.operations.bulk import Order
+from celery_sagas.admin.operations import CallFilter, FailedFilter, Operations, SagaFilter
 from celery_sagas.admin.operations.filters import SagaStatus
 from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
-from celery_sagas.admin.operations.times import parse_duration
 from celery_sagas.api.calls import CallStatus
+from celery_sagas.operations.bulk import Order, Preview
+from celery_sagas.operations.filters import Filter
+from celery_sagas.operations.times import parse_duration
 
 
 def operations() -> Operations:
@@ -21,7 +22,7 @@ def operations() -> Operations:
     return current
 
 
-class SagaQuery(Input):
+class SagaQuery(Filter):
     status: SagaStatus | None = Field(
         None, description="Live includes paused and aborting, and completed every ending."
     )
@@ -124,7 +125,7 @@ class ScheduleQuery(Input):
     key: str | None = Field(None, description="A schedule's key, or its task's id.")
 
 
-class FailedQuery(Input):
+class FailedQuery(Filter):
     type: str | None = None
     error: str | None = Field(None, description="Text that the error contains.")
     in_traceback: bool = Field(True, description="False looks for it only in the error's cause.")

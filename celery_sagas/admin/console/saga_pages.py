@@ -10,9 +10,11 @@ from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.display import is_text
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import AlreadyMade, BadInput, Page, SagaSummary
+from celery_sagas.admin.operations import BadInput, SagaSummary
 from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
 from celery_sagas.api.errors import ChangeRejected, NotIndexed
+from celery_sagas.operations.base import AlreadyMade
+from celery_sagas.operations.paging import Page
 
 sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 

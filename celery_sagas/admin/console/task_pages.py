@@ -9,7 +9,9 @@ from celery_sagas.admin.console.queries import CallQuery, Fail, ScheduleQuery, o
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import AlreadyMade, BadInput, Page
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.operations.base import AlreadyMade
+from celery_sagas.operations.paging import Page
 
 calls = Blueprint("calls", __name__, url_prefix="/calls")
 schedules = Blueprint("schedules", __name__, url_prefix="/schedules")

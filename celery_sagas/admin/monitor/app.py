@@ -13,7 +13,7 @@ from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
 from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.selection import FleetFilter
 from celery_sagas.admin.monitor.service import Monitor
-from celery_sagas.admin.monitor.views import FleetForm, FleetQuery, api, fleet, pages
+from celery_sagas.admin.monitor.views import FleetForm, api, fleet, pages
 
 
 def create_monitor_console(
@@ -54,12 +54,12 @@ def build_monitor_console(monitor: Monitor, access: Access) -> Flask:
     # So that a page of ours can extend the console's page of the same name.
     shared = PrefixLoader({"console": PackageLoader("celery_sagas.admin.console")})
     app.jinja_env.loader = ChoiceLoader([*filter(None, [app.jinja_env.loader]), shared])
-    bulk = BulkPages([replace(TIMEOUTS, filters=FleetQuery, form=FleetForm)]).blueprint
-    timeouts = TimeoutPages(FleetQuery, ("pending", "overdue")).blueprint
+    bulk = BulkPages([replace(TIMEOUTS, filters=FleetFilter, form=FleetForm)]).blueprint
+    timeouts = TimeoutPages(FleetFilter, ("pending", "overdue")).blueprint
     for blueprint in (pages, timeouts, bulk, api.blueprint):
         app.register_blueprint(blueprint)
     return app
 
 
 def _overdue() -> int:
-    return fleet().timeouts.count(FleetFilter("overdue"), up_to=COUNT_CAP)
+    return fleet().timeouts.count(FleetFilter(status="overdue"), up_to=COUNT_CAP)

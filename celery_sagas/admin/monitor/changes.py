@@ -12,9 +12,10 @@ from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
 from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
-from celery_sagas.admin.operations import BadInput, NotFound, Page
+from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.times import instant
+from celery_sagas.operations.paging import Page
 
 
 def with_payload(query: sa.Select[Any]) -> sa.Select[Any]:
@@ -82,17 +83,17 @@ class TimeoutChanges:
         *,
         at: datetime | None = None,
         by: timedelta | None = None,
-        payload: str | None = None,
+        message: str | None = None,
         **change: Any,
     ) -> Operation:
         def details(timeout: sa.RowMapping) -> Row:
-            return {"due_at": _due(at or timeout["due_at"], by), **self._payload(timeout, payload)}
+            return {"due_at": _due(at or timeout["due_at"], by), **self._payload(timeout, message)}
 
         return self._request(id, "reschedule", details, **change)
 
-    def trigger(self, id: str, *, payload: str | None = None, **change: Any) -> Operation:
+    def trigger(self, id: str, *, message: str | None = None, **change: Any) -> Operation:
         def details(timeout: sa.RowMapping) -> Row:
-            return {"due_at": self.now, **self._payload(timeout, payload)}
+            return {"due_at": self.now, **self._payload(timeout, message)}
 
         return self._request(id, "trigger", details, **change)
 

@@ -7,7 +7,6 @@ from functools import cached_property
 import sqlalchemy as sa
 
 from celery_sagas.admin.console.web.display import readable
-from celery_sagas.admin.console.web.passwords import masked
 from celery_sagas.admin.monitor.bulk import fleet_bulk
 from celery_sagas.admin.monitor.changes import with_status
 from celery_sagas.admin.monitor.health import Health
@@ -16,8 +15,10 @@ from celery_sagas.admin.monitor.results import Endpoint, Parked, Status
 from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, parked, reports, timeouts
 from celery_sagas.admin.monitor.timeouts import FleetTimeouts
-from celery_sagas.admin.operations import NotFound, Page
+from celery_sagas.admin.operations import NotFound
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.passwords import masked
 
 # Nothing ever answers some operations, so each raises the alarm for this long and no longer.
 _ALARMING = timedelta(days=1)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from celery_sagas.admin.operations import BadInput
-from celery_sagas.admin.operations.rows import parse_json
 from celery_sagas.api.errors import suggestion
+from celery_sagas.operations.payloads import parse_json
 
 # The endpoints' own default. Theirs has the last word.
 MAX_PAYLOAD_BYTES = 1024 * 1024

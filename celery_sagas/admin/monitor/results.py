@@ -1,23 +1,50 @@
-"""What the monitor's queries return: the console's shapes, with the endpoint added."""
+"""What the monitor's queries return. It knows only what the endpoints report."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
 from pydantic import Field
 
-from celery_sagas.admin.console.web import outputs
 from celery_sagas.admin.console.web.outputs import Headers, Masked, Output, Text
+from celery_sagas.timeouts.models import TimeoutsPreview
 
 UNANSWERED_AFTER = timedelta(minutes=10)
 _LATE_AFTER = timedelta(seconds=30)
 
 
-class Timeout(outputs.Timeout):
+class Timeout(Output):
+    """A pending timeout, as far as its endpoint's reports tell."""
+
+    id: str
+    version: int
+    due_at: datetime | None
+    type: Text | None
+    payload: Text | None
+    content_type: Text | None
+    saga_type: Text
+    saga_id: str
+    key: Text | None
+    overdue: bool
     endpoint: str
 
 
-class Event(outputs.Event):
+class Event(Output):
+    at: datetime
+    kind: str
+    saga_type: Text
+    saga_id: str | None
+    key: Text | None
+    type: Text | None
+    timeout_id: Text | None
+    version: int | None
+    due_at: datetime | None
+    payload: Text | None
+    actor: Text | None
+    reason: Text | None
+    rejection: Text | None = None
+    operation_id: Text | None
     endpoint: str
     host: Text | None
     action: str | None = Field(description="What was asked for, if it was asked for here.")
@@ -57,14 +84,11 @@ class TimeoutDetail(Output):
     more_operations: bool
 
 
-class TimeoutsPreview(Output):
-    count: int
-    sample: list[Timeout]
-    as_of: datetime
-    already_done: int
-    new_times: list[datetime] = Field(description="When each of the sample would be due.")
-    in_past: int = Field(description="How many would get a time in the past, and fire at once.")
-    under_way: int = Field(description="Left out, as another change to them awaits its answer.")
+@dataclass(frozen=True)
+class FleetPreview(TimeoutsPreview):
+    sample: list[Timeout]  # type: ignore[assignment]
+    under_way: int = 0
+    """Left out, as another change to them awaits its answer."""
 
 
 class Answers(Output):

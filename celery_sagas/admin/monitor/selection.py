@@ -1,34 +1,43 @@
 """Which timeouts a filter means, and which of them a bulk change would touch."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from datetime import datetime
+from typing import Literal
 
 import sqlalchemy as sa
+from pydantic.json_schema import SkipJsonSchema
 
 from celery_sagas.admin.monitor.changes import under_way
 from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.store import MonitorStore
 from celery_sagas.admin.monitor.tables import operations, timeouts
-from celery_sagas.admin.operations import BulkChange, TimeoutFilter
-from celery_sagas.admin.operations.bulk import Target
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.features.naming import check_text
+from celery_sagas.operations.bulk import SELECTED_AT_ONCE, Target
+from celery_sagas.operations.filters import bound
+from celery_sagas.timeouts.bulk import BulkChange
+from celery_sagas.timeouts.models import TimeoutFilter, TimeoutHistoryFilter
 
 Condition = sa.ColumnElement[bool]
 
-_SELECTED_AT_ONCE = 1000
 
-
-@dataclass(frozen=True)
-class FleetFilter(TimeoutFilter):
+class FleetHistoryFilter(TimeoutHistoryFilter):
     endpoint: str | None = None
+    """Only those of this endpoint."""
 
 
-def matching(table: sa.Table, where: FleetFilter) -> list[Condition]:
-    values = {**asdict(where), "saga_type": where.saga}
+class FleetFilter(FleetHistoryFilter, TimeoutFilter):
+    # Reports tell neither a timeout's name nor that its handler failed.
+    name: SkipJsonSchema[None] = None
+    status: Literal["pending", "overdue"] | None = None
+
+
+def matching(table: sa.Table, where: FleetHistoryFilter) -> list[Condition]:
+    values = {**vars(where), "saga_type": where.saga}
     values["saga_id"] = where.saga_id and normal_id(where.saga_id)
     names = ("endpoint", "saga_type", "key", "saga_id", "type")
-    return [table.c[name] == storable(values[name]) for name in names if values[name] is not None]
+    given = {name: check_text(name, values[name]) for name in names if values[name] is not None}
+    return [table.c[name] == storable(text) for name, text in given.items()]
 
 
 def pending(where: FleetFilter, now: datetime) -> list[Condition]:
@@ -36,10 +45,10 @@ def pending(where: FleetFilter, now: datetime) -> list[Condition]:
     conditions = [timeouts.c.status == "pending", *matching(timeouts, where)]
     if where.status == "overdue":
         conditions.append(due <= now - OVERDUE_AFTER)
-    if where.due_after:
-        conditions.append(due >= where.due_after)
-    if where.due_before:
-        conditions.append(due < where.due_before)
+    if start := bound(where.due_after, "due_after"):
+        conditions.append(due >= start)
+    if end := bound(where.due_before, "due_before"):
+        conditions.append(due < end)
     return conditions
 
 
@@ -65,7 +74,7 @@ class Selection:
         due, after = timeouts.c.due_at, None
         while True:
             page = store.page(
-                self.chosen, due, dict, limit=_SELECTED_AT_ONCE, after=after, newest_first=False
+                self.chosen, due, dict, limit=SELECTED_AT_ONCE, after=after, newest_first=False
             )
             for row in page.items:
                 # One that cannot move refuses the change before it starts.

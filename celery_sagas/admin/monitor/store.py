@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from pydantic import AwareDatetime, Field, TypeAdapter
 
 from celery_sagas.admin.monitor.tables import VERSION_TABLE
-from celery_sagas.admin.operations import Page, paging
 from celery_sagas.api.errors import ConfigurationError
+from celery_sagas.operations import paging
+from celery_sagas.operations.paging import Page
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects import dialect_named

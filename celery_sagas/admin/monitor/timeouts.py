@@ -9,14 +9,22 @@ import sqlalchemy as sa
 
 from celery_sagas.admin.monitor import changes, state
 from celery_sagas.admin.monitor.reports import normal_id
-from celery_sagas.admin.monitor.results import Event, Timeout, TimeoutDetail, TimeoutsPreview
-from celery_sagas.admin.monitor.selection import FleetFilter, Selection, matching, pending
+from celery_sagas.admin.monitor.results import Event, FleetPreview, Timeout, TimeoutDetail
+from celery_sagas.admin.monitor.selection import (
+    FleetFilter,
+    FleetHistoryFilter,
+    Selection,
+    matching,
+    pending,
+)
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
-from celery_sagas.admin.operations import BulkChange, DueBucket, NotFound, Page
-from celery_sagas.admin.operations.base import SAMPLE
-from celery_sagas.admin.operations.bulk import Order
+from celery_sagas.admin.operations import NotFound
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.api.times import instant
+from celery_sagas.operations.bulk import SAMPLE, Order
+from celery_sagas.operations.paging import Page
+from celery_sagas.timeouts.bulk import BulkChange
+from celery_sagas.timeouts.models import DueBucket
 
 # A timeout that its saga moves at every heartbeat has a history with no end.
 _MOST_EVENTS = 200
@@ -34,7 +42,7 @@ _EVENTS = sa.select(
 
 
 class FleetTimeouts(changes.TimeoutChanges):
-    def list(
+    def page(
         self, where: FleetFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Timeout]:
         query = changes.WITH_PAYLOAD.where(*pending(where, self.now))
@@ -51,13 +59,13 @@ class FleetTimeouts(changes.TimeoutChanges):
             for start, end in pairwise(edges)
         ]
 
-    def history(
-        self, where: FleetFilter, *, limit: int = 50, after: str | None = None
+    def recent_changes(
+        self, where: FleetHistoryFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Event]:
         query = _EVENTS.where(*matching(reports, where))
         return self.store.page(query, reports.c.changed_at, _event, limit=limit, after=after)
 
-    def get(self, id: str) -> TimeoutDetail:
+    def detail(self, id: str) -> TimeoutDetail:
         id = normal_id(id)
         # Read first, so that a request never shows as applied beside the timeout as it was before.
         latest = self.operations(timeout_id=id, limit=_MOST_OPERATIONS)
@@ -77,7 +85,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             more_operations=latest.next is not None,
         )
 
-    def preview(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> TimeoutsPreview:
+    def preview(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> FleetPreview:
         # A batch of reports that began before `as_of` counts as previewed, so let it commit.
         with self.store.writing():
             pass
@@ -90,7 +98,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             edge = change.by.reversed().applied_to(as_of)
             in_past = self.store.count(selection.chosen.where(due < edge))
         moved = [] if change.action == "cancel" else sample
-        return TimeoutsPreview(
+        return FleetPreview(
             count=count,
             sample=sample,
             as_of=as_of,
@@ -102,9 +110,7 @@ class FleetTimeouts(changes.TimeoutChanges):
 
     def order(self, where: FleetFilter, change: BulkChange, as_of: datetime) -> Order:
         as_of = instant(as_of, "as_of")
-        targets = Selection(where, change, as_of).targets(self.store)
-        asked, adds_up = (where, change.again), change.again and change.by is not None
-        return Order("timeouts", change.action, asked, as_of, targets, change.details(), adds_up)
+        return change.order(where, as_of, Selection(where, change, as_of).targets(self.store))
 
     def _history_of(self, id: str, row: dict[str, Any] | None) -> Sequence[Event]:
         its_own = _EVENTS.where(reports.c.timeout_id == id)

@@ -8,51 +8,47 @@ from flask import Blueprint, g, redirect, request
 from pydantic import AwareDatetime
 from werkzeug import Response
 
-from celery_sagas.admin.console.web import inputs
 from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_api import Progress, add_bulk_routes, progress_of
 from celery_sagas.admin.console.web.bulk_pages import Previewed, TimeoutsChange, TimeoutsForm
 from celery_sagas.admin.console.web.chart import Span
-from celery_sagas.admin.console.web.inputs import Change, Input, Paging, Reschedule, read_form
+from celery_sagas.admin.console.web.inputs import (
+    Change,
+    Input,
+    Paging,
+    Reschedule,
+    read_form,
+    selection,
+)
 from celery_sagas.admin.console.web.metrics import gauges
-from celery_sagas.admin.console.web.outputs import DueBucket, Page
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.monitor.fleet import Fleet
 from celery_sagas.admin.monitor.results import (
     Answers,
     Event,
+    FleetPreview,
     Operation,
     Parked,
     Status,
     Timeout,
     TimeoutDetail,
-    TimeoutsPreview,
 )
-from celery_sagas.admin.monitor.selection import FleetFilter
+from celery_sagas.admin.monitor.selection import FleetFilter, FleetHistoryFilter
 from celery_sagas.admin.operations import NotFound
+from celery_sagas.operations.paging import Page
+from celery_sagas.timeouts.models import DueBucket
 
 pages = Blueprint("fleet", __name__)
 api = Api("celery-sagas monitor")
 _REFUSALS = (404, 409)
 
 
-class FleetSearch(inputs.TimeoutSearch):
-    endpoint: str | None = None
+class FleetChange(FleetFilter, TimeoutsChange):
+    FILTER = FleetFilter
 
 
-class FleetQuery(FleetSearch, inputs.TimeoutQuery):
-    status: Literal["pending", "overdue"] | None = None
-
-    def where(self) -> FleetFilter:
-        return FleetFilter(**vars(super().where()), endpoint=self.endpoint)
-
-
-class FleetChange(FleetQuery, TimeoutsChange):
-    pass
-
-
-class FleetForm(FleetQuery, TimeoutsForm):
+class FleetForm(FleetChange, TimeoutsForm):
     pass
 
 
@@ -146,25 +142,25 @@ def get_status() -> object:
 
 
 @api.route("GET", "/timeouts", Page[Timeout])
-def list_timeouts(query: FleetQuery, paging: Paging) -> object:
+def list_timeouts(query: FleetFilter, paging: Paging) -> object:
     """Pending timeouts, soonest first."""
-    return fleet().timeouts.list(query.where(), **paging.model_dump())
+    return fleet().timeouts.page(selection(FleetFilter, query), **paging.model_dump())
 
 
 @api.route("GET", "/timeouts/history", Page[Event])
-def timeout_history(query: FleetSearch, paging: Paging) -> object:
+def timeout_history(query: FleetHistoryFilter, paging: Paging) -> object:
     """The reports, newest first."""
-    return fleet().timeouts.history(FleetFilter(**query.model_dump()), **paging.model_dump())
+    return fleet().timeouts.recent_changes(query, **paging.model_dump())
 
 
 @api.route("GET", "/timeouts/chart", Page[DueBucket])
-def due_chart(query: FleetQuery, span: Span) -> object:
+def due_chart(query: FleetFilter, span: Span) -> object:
     """How many timeouts fall due in each hour, day or month of UTC."""
     edges = span.edges(g.now, timezone.utc)
-    return {"items": fleet().timeouts.due_chart(query.where(), edges), "next": None}
+    return Page([*fleet().timeouts.due_chart(selection(FleetFilter, query), edges)])
 
 
-@api.route("POST", "/timeouts/bulk/preview", TimeoutsPreview)
+@api.route("POST", "/timeouts/bulk/preview", FleetPreview)
 def preview_timeouts(body: FleetChange) -> object:
     """What a change to every matching timeout would touch."""
     return body.preview(g.now)
@@ -173,13 +169,13 @@ def preview_timeouts(body: FleetChange) -> object:
 @api.route("POST", "/timeouts/bulk", Progress, errors=(409,))
 def change_timeouts(body: ApplyToFleet) -> object:
     """Store an operation for each previewed timeout. Repeat the request until it is done."""
-    return progress_of(body, body, FleetQuery)
+    return progress_of(body, body, FleetFilter)
 
 
 @api.route("GET", "/timeouts/<path:id>", TimeoutDetail, errors=(404,))
 def get_timeout(id: str) -> object:
     """A timeout, its history and its latest operations."""
-    return fleet().timeouts.get(id)
+    return fleet().timeouts.detail(id)
 
 
 @api.route("POST", "/timeouts/<path:id>/reschedule", Operation, status=202, errors=_REFUSALS)

@@ -5,26 +5,19 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from celery_sagas.admin.operations import fates
-from celery_sagas.admin.operations.errors import AlreadyMade
-from celery_sagas.admin.operations.names import Names, type_and_lookup
-from celery_sagas.admin.operations.passwords import masked, masked_body
-from celery_sagas.admin.operations.results import Event, StoredMessage
+from celery_sagas.admin.operations.results import StoredMessage
 from celery_sagas.api import times
-from celery_sagas.api.history import Change
 from celery_sagas.core import rows
 from celery_sagas.core.draft import Draft
 from celery_sagas.features import callers
+from celery_sagas.operations.base import AlreadyMade
+from celery_sagas.operations.names import Names, type_and_lookup
+from celery_sagas.operations.passwords import masked, masked_body, masked_headers
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.search.census import Census
 from celery_sagas.store.store import Store
 
 _T = TypeVar("_T")
-
-# How many of its matches a preview shows.
-SAMPLE = 5
-
-# The transaction in which a batch of a bulk change is made.
-Writing = tuple[Draft, Store]
 
 
 class Once:
@@ -76,7 +69,7 @@ class Group(Once):
             failed_at=row.failed_at,
             attempts=row.attempts,
             error=row.error and masked(row.error),
-            headers=row.headers,
+            headers=masked_headers(row.headers),
             body=masked_body(row.type, row.body),
             saga_type=saga_type,
             key=owner.key if owner else row.key,
@@ -92,23 +85,3 @@ class Group(Once):
 
 def bound(moment: datetime | None, what: str) -> datetime | None:
     return moment and times.instant(moment, what)
-
-
-def event_of(change: Change) -> Event:
-    return Event(
-        at=change.at,
-        kind=change.event,
-        saga_type=change.saga_type,
-        saga_id=change.saga_id,
-        key=change.key,
-        type=change.type,
-        message_id=change.message_id,
-        timeout_id=change.timeout_id,
-        version=change.version,
-        due_at=change.due_at,
-        payload=change.payload,
-        actor=change.actor,
-        reason=change.reason,
-        operation_id=change.operation_id,
-        rejection=change.rejection,
-    )

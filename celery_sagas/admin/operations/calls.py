@@ -5,16 +5,17 @@ from __future__ import annotations
 import builtins
 from datetime import timedelta
 
-from celery_sagas.admin.operations import paging
 from celery_sagas.admin.operations.base import Group, Once
 from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import CallFilter
-from celery_sagas.admin.operations.results import CallEntry, Page
-from celery_sagas.admin.operations.rows import parse_json
-from celery_sagas.admin.operations.times import Shift
+from celery_sagas.admin.operations.results import CallEntry
 from celery_sagas.api.calls import Call
 from celery_sagas.api.limits import check_size
 from celery_sagas.features.call_list import CallList
+from celery_sagas.operations import paging
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.payloads import parse_json
+from celery_sagas.operations.times import Shift
 from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.store import Store
 

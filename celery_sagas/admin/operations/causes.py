@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from celery_sagas.admin.operations.passwords import masked
+from celery_sagas.operations.passwords import masked
 from celery_sagas.store.search.messages import Failure
 
 _OF_A_TASK = re.compile(r"(The (?:task|undo) .+? failed)\. .*\n(.+)")

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import AwareDatetime, BaseModel, FutureDatetime, PastDatetime
 
 from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.rows import parse_json
-from celery_sagas.admin.operations.times import parse_duration, parse_time
+from celery_sagas.operations.payloads import parse_json
+from celery_sagas.operations.times import parse_duration, parse_time
 
 Kind = Literal["time", "date", "duration", "number", "text", "json", "other"]
 

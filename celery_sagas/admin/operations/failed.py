@@ -10,19 +10,22 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Literal
 
-from celery_sagas.admin.operations import causes, fates, paging
-from celery_sagas.admin.operations.base import SAMPLE, Group, Writing, bound
-from celery_sagas.admin.operations.bulk import BATCH, Order, Target
+from celery_sagas.admin.operations import causes, fates
+from celery_sagas.admin.operations.base import Group, bound
 from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import FailedFilter
-from celery_sagas.admin.operations.passwords import MASK, masked
-from celery_sagas.admin.operations.payloads import typed_message, typed_object
-from celery_sagas.admin.operations.results import FailedPreview, Page, StoredMessage
+from celery_sagas.admin.operations.results import FailedPreview, StoredMessage
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.core import rows
 from celery_sagas.core.draft import Draft
 from celery_sagas.features import failed_list
+from celery_sagas.operations import paging
+from celery_sagas.operations.base import Writing
+from celery_sagas.operations.bulk import BATCH, SAMPLE, Order, Target
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.passwords import MASK, masked
+from celery_sagas.operations.payloads import typed_message, typed_object
 from celery_sagas.store.bulk import BulkRow
 from celery_sagas.store.search.messages import FailedQuery, Failure, MessageSearch
 from celery_sagas.store.store import Store

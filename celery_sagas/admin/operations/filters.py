@@ -14,22 +14,6 @@ SagaStatus = Literal[
 
 
 @dataclass(frozen=True)
-class TimeoutFilter:
-    status: Literal["pending", "overdue", "failed"] | None = None
-    """Pending includes overdue."""
-    saga: str | None = None
-    key: str | None = None
-    """The whole key, as typed or as listed."""
-    saga_id: str | None = None
-    type: str | None = None
-    name: str | None = None
-    due_after: datetime | None = None
-    """Inclusive."""
-    due_before: datetime | None = None
-    """Exclusive."""
-
-
-@dataclass(frozen=True)
 class SagaFilter:
     status: SagaStatus | None = None
     """Live includes failed, paused and aborting. Completed includes aborted and terminated."""

@@ -15,10 +15,11 @@ from pydantic_core import to_json
 
 from celery_sagas.admin.operations.cells import Conventions, Kind, convert, kind_of
 from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.rows import Row, Table, read_csv, read_json_lines, simplified
+from celery_sagas.admin.operations.rows import Row, Table, read_csv, read_json_lines
 from celery_sagas.api import state
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
+from celery_sagas.operations.names import simplified
 
 M = TypeVar("M", bound=Message)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 
 from celery_sagas.admin.operations.causes import FailureKind, cause_of
 from celery_sagas.api.calls import Call
@@ -13,6 +13,9 @@ from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.core import reports
 from celery_sagas.core.rows import Address
+from celery_sagas.operations.bulk import Preview
+from celery_sagas.operations.events import Event
+from celery_sagas.operations.paging import Page
 
 T = TypeVar("T")
 
@@ -25,72 +28,6 @@ _CONTROLS = {
     reports.ABORT: "its parent's request to abort",
     reports.TIMEOUT_CANCELLED: "a cancelled sleep",
 }
-
-
-@dataclass(frozen=True)
-class Page(Generic[T]):
-    items: list[T]
-    next: str | None = None
-    """Pass as `after=` for the following page. None on the last one."""
-
-
-@dataclass(frozen=True)
-class Event:
-    """One line of a timeout's history or a saga's timeline."""
-
-    at: datetime
-    kind: str
-    """One of `api.history.Event`."""
-    saga_type: str
-    saga_id: str | None
-    key: str | None
-    type: str | None = None
-    """The timeout's or the message's type."""
-    message_id: str | None = None
-    timeout_id: str | None = None
-    version: int | None = None
-    due_at: datetime | None = None
-    payload: bytes | None = None
-    actor: str | None = None
-    """Who asked. None when the saga itself did."""
-    reason: str | None = None
-    operation_id: str | None = None
-    rejection: str | None = None
-
-    @property
-    def label(self) -> str:
-        return label(self)
-
-
-def label(event: Any) -> str:
-    """What an operator calls an event, the endpoint's or the monitor's.
-
-    A trigger is stored as a reschedule to that very moment, and a firing as "triggered".
-    """
-    if event.kind == "rescheduled" and event.operation_id:
-        asked = getattr(event, "action", None)
-        return "triggered" if asked == "trigger" or event.due_at == event.at else "rescheduled"
-    if ending := getattr(event, "ending", None):
-        return str(ending)
-    return "fired" if event.kind == "triggered" else str(event.kind)
-
-
-@dataclass(frozen=True)
-class TimeoutDetail:
-    id: str
-    timeout: Timeout | None
-    """None once it has fired or was cancelled: only the history is left."""
-    history: list[Event]
-    """Oldest first."""
-    failure_id: str | None = None
-    """Its entry in the failed list."""
-
-
-@dataclass(frozen=True)
-class DueBucket:
-    start: datetime
-    end: datetime
-    count: int
 
 
 @dataclass(frozen=True)
@@ -187,9 +124,12 @@ class StoryEntry(JournalEntry):
     failure_entry: int | None = None
     """Set while its message is in the failed list."""
 
-    @property
-    def label(self) -> str:
-        return {"triggered": "fired", "brought forward": "triggered"}.get(self.event, self.event)
+    label: str = field(default="", init=False)
+    """As `event`, in the words of the pages."""
+
+    def __post_init__(self) -> None:
+        words = {"triggered": "fired", "brought forward": "triggered"}
+        object.__setattr__(self, "label", words.get(self.event, self.event))
 
     @property
     def subject(self) -> str:
@@ -229,7 +169,7 @@ class SagaDetail:
     state: str | None
     """JSON text, as stored. None unless it is live, and for a workflow."""
     timeouts: Page[Timeout]
-    """The first page. `timeouts.list` with `saga_id` continues it."""
+    """The first page. `timeouts.page` with `saga_id` continues it."""
     messages: list[StoredMessage]
     """Those held or kept for it, waiting for a retry or failed."""
     timeline: list[Event]
@@ -271,6 +211,8 @@ class Status:
 
     endpoint: str
     now: datetime
+    ok: bool
+    """Whether there are no `problems`."""
     backlog: int
     """Messages that a worker could handle now."""
     oldest_unhandled: datetime | None
@@ -299,49 +241,16 @@ class Status:
     kept: int = 0
     """Messages, timeouts and outcomes that wait for a paused saga."""
 
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
     def age(self, moment: datetime | None) -> float:
         """Seconds from `moment` to now, or 0 without one: `age(oldest_due)` is the lateness."""
         return max((self.now - moment).total_seconds(), 0.0) if moment else 0.0
 
 
 @dataclass(frozen=True)
-class Preview(Generic[T]):
-    """What a bulk change would do."""
-
-    count: int
-    sample: list[T]
-    as_of: datetime
-    """Give this to the change, which then leaves alone whatever was added or changed since."""
-    already_done: int = 0
-    """Matches that an earlier run of the same change dealt with. They are in `count` only
-    if the change is to be made `again`."""
-
-
-@dataclass(frozen=True)
-class TimeoutsPreview(Preview[Timeout]):
-    new_times: list[datetime] = field(default_factory=list)
-    """When each of the sample would be due. Empty for a cancellation."""
-    in_past: int = 0
-    """How many a reschedule would leave in the past, so that they fire at once."""
-
-
-@dataclass(frozen=True)
 class FailedPreview(Preview[StoredMessage]):
+    sample: list[StoredMessage]
     kinds: list[FailureKind] = field(default_factory=list)
     """Of all the matches, the most common first."""
     dropped: int = 0
     """How many of the `checked` latest are for a saga that has ended, and would drop them."""
     checked: int = 0
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The running totals of a bulk change."""
-
-    changed: int = 0
-    skipped: int = 0
-    """Changed by something else in the meantime."""

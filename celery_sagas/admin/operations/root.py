@@ -8,21 +8,21 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from celery_sagas.admin.operations.base import Writing
-from celery_sagas.admin.operations.bulk import Apply, Bulk
 from celery_sagas.admin.operations.calls import CallOperations
 from celery_sagas.admin.operations.failed import FailedOperations, decide_failed
-from celery_sagas.admin.operations.moves import change_timeouts
 from celery_sagas.admin.operations.results import Status
 from celery_sagas.admin.operations.schedules import ScheduleOperations
 from celery_sagas.admin.operations.settling import Settling, change_sagas
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.admin.operations.story import Stories
-from celery_sagas.admin.operations.timeouts import TimeoutOperations
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.features import callers
+from celery_sagas.operations.base import Writing
+from celery_sagas.operations.bulk import Apply, Bulk
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.bulk import BulkRows
+from celery_sagas.timeouts.bulk import change_timeouts
+from celery_sagas.timeouts.operations import TimeoutOperations
 
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas

@@ -5,13 +5,14 @@ from __future__ import annotations
 import csv
 import difflib
 import io
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.operations.names import simplified
+from celery_sagas.operations.payloads import parse_json
 
 # How far down the header may be. Reports put a title and a date above it.
 _HEADER_WITHIN = 20
@@ -31,35 +32,11 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
 
-def simplified(name: str) -> str:
-    """What `Due date`, `due_date` and `dueDate` have in common."""
-    return "".join(filter(str.isalnum, name.casefold()))
-
-
 def read_json_lines(text: str) -> Table:
     if text.lstrip().startswith("["):
         raise BadInput("This is a JSON array. Put one object on each line, as jq -c '.[]' does.")
     lines = enumerate(io.StringIO(text, newline=None), 1)
     return Table([_json_row(number, line) for number, line in lines if line.strip()])
-
-
-def parse_json(text: str) -> Any:
-    """Raises ValueError."""
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg} at character {error.pos + 1})") from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in values and values[name] != value:
-            raise ValueError(f'"{name}" is given twice')
-        values[name] = value
-    return values
 
 
 def _json_row(number: int, line: str) -> Row:

@@ -8,15 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from celery_sagas.admin.operations import names, paging, workflows
-from celery_sagas.admin.operations.base import Group, event_of
+from celery_sagas.admin.operations import workflows
+from celery_sagas.admin.operations.base import Group
 from celery_sagas.admin.operations.calls import CallOperations, awaited_by_abort
 from celery_sagas.admin.operations.errors import BadInput, NotFound
-from celery_sagas.admin.operations.filters import SagaFilter, TimeoutFilter
-from celery_sagas.admin.operations.passwords import masked_body, masked_state
-from celery_sagas.admin.operations.plain import as_text
-from celery_sagas.admin.operations.results import Page, SagaDetail, SagaSummary, StoredMessage
-from celery_sagas.admin.operations.timeouts import TimeoutOperations
+from celery_sagas.admin.operations.filters import SagaFilter
+from celery_sagas.admin.operations.results import SagaDetail, SagaSummary, StoredMessage
 from celery_sagas.api.errors import NotIndexed, suggestion
 from celery_sagas.api.limits import escape
 from celery_sagas.api.lookups import text_of, why_not_declared
@@ -24,11 +21,18 @@ from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.core.rows import Address, MailRow, SagaRow
 from celery_sagas.features import lookups
 from celery_sagas.features.instance_list import status_of
+from celery_sagas.operations import names, paging
+from celery_sagas.operations.events import event_of
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.passwords import masked_body, masked_headers, masked_state
+from celery_sagas.operations.plain import as_text
 from celery_sagas.store.search.calls import CallQuery
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.messages import MessageSearch
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.operations import TimeoutOperations
 
 _STORED = {None: None, "live": ("live", "aborting"), "completed": ("completed",)}
 # A saga may have any number of messages and events.
@@ -117,7 +121,7 @@ class SagaOperations(Group):
         return SagaDetail(
             saga=saga,
             state=masked_state(as_text(row.state)) if row and row.state and not workflow else None,
-            timeouts=timeouts.list(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
+            timeouts=timeouts.page(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
             messages=waiting[:_SHOWN],
             timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
             more_messages=len(waiting) > _SHOWN,
@@ -130,7 +134,12 @@ class SagaOperations(Group):
         )
 
     def _untaken(self, row: MailRow) -> StoredMessage:
-        content = row.headers, masked_body(row.type, row.body), row.saga_type, row.key
+        content = (
+            masked_headers(row.headers),
+            masked_body(row.type, row.body),
+            row.saga_type,
+            row.key,
+        )
         return StoredMessage(
             row.message_id, row.type, "untaken", row.ordered_at, None, 0, None, *content
         )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta
 
-from celery_sagas.admin.operations import paging
 from celery_sagas.admin.operations.base import Group, Once
 from celery_sagas.admin.operations.errors import BadInput, NotFound
-from celery_sagas.admin.operations.results import Page
-from celery_sagas.admin.operations.times import Shift
 from celery_sagas.api.cron import ScheduledTask
 from celery_sagas.api.limits import check_name
 from celery_sagas.features.schedules import ScheduleList
+from celery_sagas.operations import paging
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.times import Shift
 
 
 class _Schedules(Once, ScheduleList):

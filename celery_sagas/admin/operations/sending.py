@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.loading import Load
-from celery_sagas.admin.operations.results import Progress
 from celery_sagas.api import codec
 from celery_sagas.api.errors import Unrecoverable
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
+from celery_sagas.operations.bulk import Progress
 from celery_sagas.store.search.census import Census
 
 if TYPE_CHECKING:

@@ -11,21 +11,20 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
 
-from celery_sagas.admin.operations.base import SAMPLE, Writing
-from celery_sagas.admin.operations.bulk import Order, Target
 from celery_sagas.admin.operations.errors import BadInput, NotFound
 from celery_sagas.admin.operations.filters import SagaFilter
-from celery_sagas.admin.operations.passwords import masked_state
-from celery_sagas.admin.operations.payloads import typed_object
-from celery_sagas.admin.operations.plain import as_text
-from celery_sagas.admin.operations.results import Preview, SagaSummary
-from celery_sagas.admin.operations.rows import parse_json
+from celery_sagas.admin.operations.results import SagaSummary
 from celery_sagas.admin.operations.sagas import SagaOperations, summary_of
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, suggestion
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import SagaRow
 from celery_sagas.features.instance_list import InstanceList, status_of
+from celery_sagas.operations.base import Writing
+from celery_sagas.operations.bulk import SAMPLE, Order, Preview, Target
+from celery_sagas.operations.passwords import masked_state
+from celery_sagas.operations.payloads import parse_json, typed_object
+from celery_sagas.operations.plain import as_text
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.bulk import BulkRow
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch

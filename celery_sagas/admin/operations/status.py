@@ -4,8 +4,8 @@ from datetime import datetime, timedelta, tzinfo
 
 from celery_sagas.admin.operations.calls import UNDER_WAY
 from celery_sagas.admin.operations.results import CallTally, SlowHandler, Status
-from celery_sagas.admin.operations.times import format_duration, format_time
 from celery_sagas.core.rows import WorkerRow
+from celery_sagas.operations.times import format_duration, format_time
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import OldTransaction
 from celery_sagas.store.search.calls import CallSearch
@@ -83,6 +83,7 @@ def read_status(
     return Status(
         endpoint=runtime.settings.endpoint,
         now=now,
+        ok=not problems,
         backlog=totals.ready.total,
         oldest_unhandled=totals.ready.oldest,
         delayed=totals.delayed.total,

@@ -6,12 +6,14 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from celery_sagas.admin.operations import paging
-from celery_sagas.admin.operations.base import Group, event_of
-from celery_sagas.admin.operations.passwords import masked, masked_body, masked_state
-from celery_sagas.admin.operations.results import Page, SagaSummary, StoryEntry
+from celery_sagas.admin.operations.base import Group
+from celery_sagas.admin.operations.results import SagaSummary, StoryEntry
 from celery_sagas.api.history import Change
 from celery_sagas.core.rows import JournalRow
+from celery_sagas.operations import paging
+from celery_sagas.operations.events import event_of
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.passwords import masked, masked_body, masked_state
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.unreceived import UnreceivedSearch
 from celery_sagas.store.store import Store

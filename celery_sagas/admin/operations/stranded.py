@@ -9,10 +9,12 @@ from celery_sagas.api.state import unknown_fields
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep
 from celery_sagas.core.rows import Address
 from celery_sagas.features.timeouts import view
+from celery_sagas.operations.names import Names
 from celery_sagas.store.search.census import Census
 from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
-from celery_sagas.store.search.timeouts import TimeoutQuery, TimeoutSearch
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.search import TimeoutSearch
 
 # Every name is checked. Content is read for this many of each type, which shows a changed field.
 _SAMPLE = 100
@@ -86,8 +88,9 @@ def _unreadable_state(store: Store, saga: SagaDefinition, name: str) -> Iterator
 def _unreadable_payloads(
     store: Store, saga: SagaDefinition, owner: str, name: str
 ) -> Iterator[str]:
-    query = TimeoutQuery(saga_types=[owner], types=[name])
-    for row in TimeoutSearch(store.sql).page(query, _SAMPLE):
+    # With no registry, a name stands for itself and not for its aliases too.
+    names, where = Names(Registry()), TimeoutFilter(saga=owner, type=name)
+    for row in TimeoutSearch(names, where, store.now()).page(store.sql, None, _SAMPLE):
         if view(row, row.due_at, saga).message is None:
             yield f"Timeout {row.id} no longer fits {name}. Give new fields defaults."
             return

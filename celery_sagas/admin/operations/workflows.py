@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
 
-from celery_sagas.admin.operations.passwords import masked
 from celery_sagas.admin.operations.results import FlowPlace, FlowStep
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
@@ -15,6 +14,7 @@ from celery_sagas.core import reports
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.features.endings import runs_code
+from celery_sagas.operations.passwords import masked
 from celery_sagas.programs import kept
 from celery_sagas.programs.entries import described
 from celery_sagas.programs.machine import Turn

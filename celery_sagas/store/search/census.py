@@ -12,9 +12,9 @@ from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.receipts import IS_SEEN, WITH_IDS
 from celery_sagas.store.search.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.search.paging import Condition
-from celery_sagas.store.search.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages, sagas, tasks, timeouts
+from celery_sagas.store.timeouts import FAILED, IS_PAUSED, PENDING
 
 _m, _t, _o, _s = messages.c, timeouts.c, tasks.c, sagas.c
 

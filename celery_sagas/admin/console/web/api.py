@@ -6,15 +6,19 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
+from types import GenericAlias
 from typing import Any, TypeVar, get_type_hints
 
 from flask import Blueprint, Flask, Response, jsonify, render_template, request
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json, to_jsonable_python
 
 from celery_sagas.admin.console.web.addresses import ID_PARAMETER
 from celery_sagas.admin.console.web.inputs import read
-from celery_sagas.admin.console.web.outputs import Problem
+from celery_sagas.admin.console.web.outputs import Problem, readable_throughout
 from celery_sagas.admin.operations import BadInput
+from celery_sagas.operations.plain import plain
 
 View = TypeVar("View", bound=Callable[..., object])
 _ARGUMENT = re.compile(r"<(?:\w+:)?(\w+)>")
@@ -29,7 +33,7 @@ class Route:
     method: str
     rule: str
     view: Callable[..., object]
-    returns: type[BaseModel] | None
+    returns: type | None
     status: int
     errors: tuple[int, ...]
     takes: dict[str, type[BaseModel]]
@@ -50,7 +54,7 @@ class Route:
         if self.method == "POST":
             query, body = [], self.takes.get("body")
         query += [AnyId] if "<path:" in self.rule else []
-        answers = {self.status: self.returns, **dict.fromkeys((*self.errors, 503), Problem)}
+        answers = {self.status: None, **dict.fromkeys((*self.errors, 503), Problem)}
 
         def view() -> None: ...
 
@@ -66,7 +70,7 @@ class Route:
         result = self.view(**path, **self._arguments())
         if self.returns is None:
             return Response(status=self.status)
-        body = self.returns.model_validate(result, from_attributes=True).model_dump_json()
+        body = to_json(readable_throughout(plain(result, to_jsonable_python)), inf_nan_mode="null")
         return Response(body, self.status, mimetype="application/json")
 
     def _arguments(self) -> dict[str, BaseModel]:
@@ -97,7 +101,7 @@ class Api:
         self,
         method: str,
         rule: str,
-        returns: type[BaseModel] | None = None,
+        returns: type | None = None,
         *,
         status: int = 200,
         errors: tuple[int, ...] = (),
@@ -138,7 +142,34 @@ class Api:
         for route in self.routes:
             if body := document["paths"][route.path][route.method.lower()].get("requestBody"):
                 body["required"] = "required" in route.takes["body"].model_json_schema()
+        self._describe_results(document)
         return document
+
+    def _describe_results(self, document: dict[str, Any]) -> None:
+        routes = [route for route in self.routes if route.returns]
+        # One tuple of them all, since a dataclass takes its configuration from what holds it.
+        results: Any = GenericAlias(tuple, tuple(route.returns for route in routes))
+        schema = TypeAdapter[Any](
+            results, config=ConfigDict(use_attribute_docstrings=True)
+        ).json_schema(
+            ref_template="#/components/schemas/{model}",
+            schema_generator=_ResultSchema,
+            mode="serialization",
+        )
+        document["components"]["schemas"] |= schema["$defs"]
+        for route, result in zip(routes, schema["prefixItems"], strict=True):
+            responses = document["paths"][route.path][route.method.lower()]["responses"]
+            responses[str(route.status)]["content"] = {"application/json": {"schema": result}}
+
+
+class _ResultSchema(GenerateJsonSchema):
+    """Describes what `plain` writes: every field, and bytes as text."""
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return True
+
+    def bytes_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": "string"}
 
 
 def _json_body() -> object:

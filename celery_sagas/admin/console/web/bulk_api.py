@@ -1,33 +1,17 @@
 """Stored bulk changes in the JSON API."""
 
-from datetime import datetime
-
 from flask import g
 from pydantic import Field
 
 from celery_sagas.admin.console.web.api import Api
 from celery_sagas.admin.console.web.bulk_pages import Many, Previewed, bulk, work_on
-from celery_sagas.admin.console.web.inputs import Input, Paging
-from celery_sagas.admin.console.web.outputs import Object, Output, Page, Text
+from celery_sagas.admin.console.web.inputs import Paging
+from celery_sagas.admin.console.web.outputs import Output
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
-
-
-class StoredBulk(Output):
-    id: str
-    kind: str
-    action: str
-    details: Object
-    filters: dict[str, Text | bool]
-    status: str = Field(description="unfinished, done or stopped.")
-    total: int
-    changed: int
-    skipped: int = Field(description="Left alone: something changed them after the preview.")
-    actor: Text | None
-    reason: Text | None
-    stopped_by: Text | None
-    started_at: datetime
-    updated_at: datetime
+from celery_sagas.operations.filters import Filter
+from celery_sagas.operations.paging import Page
+from celery_sagas.store.bulk import BulkRow
 
 
 class Progress(Output):
@@ -37,7 +21,7 @@ class Progress(Output):
     done: bool
 
 
-def progress_of(change: Many, confirmed: Previewed, filters: type[Input]) -> Progress:
+def progress_of(change: Many, confirmed: Previewed, filters: type[Filter]) -> Progress:
     """Start the change or, if this request was made before, go on with it."""
     # "+2h" must mean the same instant in the preview and in every request.
     g.typed_at = confirmed.as_of
@@ -60,22 +44,22 @@ def progress_of(change: Many, confirmed: Previewed, filters: type[Input]) -> Pro
 
 
 def add_bulk_routes(api: Api) -> None:
-    @api.route("GET", "/bulk", Page[StoredBulk])
+    @api.route("GET", "/bulk", Page[BulkRow])
     def list_bulk(paging: Paging) -> object:
         """Bulk changes, newest first."""
         return bulk().list(**paging.model_dump())
 
-    @api.route("GET", "/bulk/<id>", StoredBulk, errors=(404,))
+    @api.route("GET", "/bulk/<id>", BulkRow, errors=(404,))
     def get_bulk(id: str) -> object:
         """A bulk change and its totals."""
         return bulk().get(id)
 
-    @api.route("POST", "/bulk/<id>/resume", StoredBulk, errors=(404, 409))
+    @api.route("POST", "/bulk/<id>/resume", BulkRow, errors=(404, 409))
     def resume_bulk(id: str) -> object:
         """Go on with a bulk change. Repeat the request while it is unfinished."""
         return work_on(id)
 
-    @api.route("POST", "/bulk/<id>/stop", StoredBulk, errors=(404,))
+    @api.route("POST", "/bulk/<id>/stop", BulkRow, errors=(404,))
     def stop_bulk(id: str) -> object:
         """Give up what is left of a bulk change."""
         return bulk().stop(id)

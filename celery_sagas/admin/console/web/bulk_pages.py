@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from flask import Blueprint, g, redirect, request, url_for
 from pydantic import AwareDatetime, Field
@@ -19,15 +19,18 @@ from celery_sagas.admin.console.web.inputs import (
     Move,
     Paging,
     Reasoned,
-    TimeoutQuery,
     read_form,
+    selection,
     typed_time,
 )
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput, BulkChange, Preview
-from celery_sagas.admin.operations.bulk import Bulk, Order
+from celery_sagas.admin.operations import BadInput
 from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.operations.bulk import Bulk, Order, Preview
+from celery_sagas.operations.filters import Filter
 from celery_sagas.store.bulk import BulkRow
+from celery_sagas.timeouts.bulk import BulkChange
+from celery_sagas.timeouts.models import TimeoutFilter
 
 # How long one request works on a bulk change: well inside any proxy's or WSGI server's limit.
 SLICE_SECONDS = 2.0
@@ -57,7 +60,9 @@ class Confirmation(Previewed):
     total: int = Field(0, ge=0, lt=2**31)
 
 
-class TimeoutsChange(TimeoutQuery, Move, Many):
+class TimeoutsChange(TimeoutFilter, Move, Many):
+    FILTER: ClassVar[type[TimeoutFilter]] = TimeoutFilter
+
     action: Literal["reschedule", "trigger", "cancel"]
     run: str = Field("", description="A new name, to make a change again that was made before.")
 
@@ -72,11 +77,15 @@ class TimeoutsChange(TimeoutQuery, Move, Many):
         return False
 
     def preview(self, as_of: datetime) -> Preview[Any]:
-        preview: Preview[Any] = g.operations.timeouts.preview(self.where(), self.change(), as_of)
+        preview: Preview[Any] = g.operations.timeouts.preview(
+            selection(self.FILTER, self), self.change(), as_of
+        )
         return preview
 
     def order(self, as_of: datetime) -> Order:
-        order: Order = g.operations.timeouts.order(self.where(), self.change(), as_of)
+        order: Order = g.operations.timeouts.order(
+            selection(self.FILTER, self), self.change(), as_of
+        )
         return order
 
 
@@ -95,7 +104,7 @@ class BulkKind:
     """Its list is at /path, as the blueprint of that name, and its preview at /path/bulk."""
     plural: str
     """Also its `Order.kind`."""
-    filters: type[Input]
+    filters: type[Filter]
     form: type[Many]
     actions: Mapping[str, str]
     """What each one does, in a sentence."""
@@ -104,7 +113,7 @@ class BulkKind:
 TIMEOUTS = BulkKind(
     "timeouts",
     "timeouts",
-    TimeoutQuery,
+    TimeoutFilter,
     TimeoutsForm,
     {
         "reschedule": "Each is moved once, and its history records it.",

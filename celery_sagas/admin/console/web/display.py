@@ -10,11 +10,11 @@ from typing import Any
 
 from flask import g
 
-from celery_sagas.admin.console.web.passwords import masked
-from celery_sagas.admin.operations import moves
-from celery_sagas.admin.operations.results import label
 from celery_sagas.admin.operations.story import due_time
-from celery_sagas.admin.operations.times import format_relative
+from celery_sagas.operations.bulk import describe
+from celery_sagas.operations.events import label
+from celery_sagas.operations.passwords import masked
+from celery_sagas.operations.times import format_relative
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -148,7 +148,7 @@ def counted(count: int, plural: str) -> str:
 
 
 def bulk_detail(details: dict[str, Any]) -> str:
-    return moves.describe(details, lambda moment: f"{clock(moment)} {g.zone}")
+    return describe(details, lambda moment: f"{clock(moment)} {g.zone}")
 
 
 def compact(count: int) -> str:

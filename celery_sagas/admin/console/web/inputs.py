@@ -3,15 +3,16 @@
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from flask import g, request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from celery_sagas.admin.console.web.display import fingerprint
-from celery_sagas.admin.operations import BadInput, TimeoutFilter
-from celery_sagas.admin.operations.paging import LARGEST_PAGE
-from celery_sagas.admin.operations.times import Shift, parse_shift, parse_time
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.operations.filters import Filter
+from celery_sagas.operations.paging import LARGEST_PAGE
+from celery_sagas.operations.times import Shift, parse_shift, parse_time
 
 _TIME = "A time such as 2031-03-04T10:00Z, or a distance from now such as +2h."
 
@@ -24,26 +25,6 @@ class Input(BaseModel):
 class Paging(Input):
     limit: int = Field(50, ge=1, le=LARGEST_PAGE)
     after: str | None = Field(None, description="The `next` of the previous page.")
-
-
-class TimeoutSearch(Input):
-    saga: str | None = None
-    key: str | None = Field(None, description="The saga's whole key.")
-    saga_id: str | None = None
-    type: str | None = None
-
-
-class TimeoutQuery(TimeoutSearch):
-    status: Literal["pending", "overdue", "failed"] | None = None
-    due_after: str | None = Field(None, description=f"Inclusive. {_TIME}")
-    due_before: str | None = Field(None, description=f"Exclusive. {_TIME}")
-
-    def where(self) -> TimeoutFilter:
-        return TimeoutFilter(
-            **self.model_dump(include={*TimeoutSearch.model_fields, "status"}),
-            due_after=typed_time(self.due_after),
-            due_before=typed_time(self.due_before),
-        )
 
 
 class Reasoned(Input):
@@ -79,10 +60,11 @@ class Reschedule(Change, Move):
         if not (self.at or self.by) and self.payload is None:
             raise BadInput("Give a new due time, a distance to move by, or a changed payload.")
         change = self.model_dump(include=set(Change.model_fields))
-        return {**self.times(), **change, "payload": json_text(self.payload)}
+        return {**self.times(), **change, "message": json_text(self.payload)}
 
 
 Model = TypeVar("Model", bound=BaseModel)
+_F = TypeVar("_F", bound=Filter)
 
 
 def read(model: type[Model], data: object) -> Model:
@@ -111,6 +93,11 @@ def typed_time(text: str | None) -> datetime | None:
     if not text:
         return None
     return parse_time(text, zone=g.zone, now=now, zone_advice="write +2h", calendar=True)
+
+
+def selection(model: type[_F], given: BaseModel) -> _F:
+    """Make a filter of its fields in a request, whose times are as they were typed."""
+    return model.typed(vars(given), typed_time)
 
 
 def json_text(value: str | dict[str, Any] | None) -> str | None:

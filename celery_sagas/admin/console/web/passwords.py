@@ -1,20 +1,9 @@
 """Keep the passwords in connection strings off pages and out of logs."""
 
 import logging
-import re
 import traceback
 
-from celery_sagas.admin.operations.passwords import MASK
-from celery_sagas.admin.operations.passwords import masked as masked
-
-_SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token", re.IGNORECASE)
-
-
-def masked_headers(headers: dict[str, str]) -> dict[str, str]:
-    return {
-        name: MASK if _SECRET_HEADER.search(name) else masked(str(value))
-        for name, value in headers.items()
-    }
+from celery_sagas.operations.passwords import masked
 
 
 def cause(error: BaseException) -> str:

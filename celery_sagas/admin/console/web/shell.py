@@ -16,8 +16,9 @@ from celery_sagas.admin.console.web import addresses, display, passwords, sign_i
 from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin, wants_json
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.admin.operations import BadInput, NotFound
-from celery_sagas.admin.operations.times import parse_zone
 from celery_sagas.api.errors import ChangeRejected, NotIndexed, SchemaError
+from celery_sagas.operations.passwords import masked, masked_headers
+from celery_sagas.operations.times import parse_zone
 from celery_sagas.store.faults import fault_of
 
 logger = logging.getLogger("celery_sagas.console")
@@ -48,8 +49,8 @@ def create_shell(
         "trim_blocks": True,
         "lstrip_blocks": True,
     }
-    app.jinja_env.filters.update(display.FILTERS, masked=passwords.masked)
-    app.jinja_env.filters["masked_headers"] = passwords.masked_headers
+    app.jinja_env.filters.update(display.FILTERS, masked=masked)
+    app.jinja_env.filters["masked_headers"] = masked_headers
     app.jinja_env.tests["text"] = display.is_text
     app.jinja_env.globals.update(
         COUNT_CAP=COUNT_CAP,

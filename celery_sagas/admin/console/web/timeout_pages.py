@@ -1,6 +1,5 @@
 """The timeout pages. `g.operations.timeouts` is one endpoint's, or the monitor's whole fleet."""
 
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -13,17 +12,20 @@ from celery_sagas.admin.console.web.inputs import (
     Change,
     Paging,
     Reschedule,
-    TimeoutQuery,
     edited,
     read_form,
+    selection,
 )
 from celery_sagas.admin.console.web.shell import COUNT_CAP, page
-from celery_sagas.admin.operations import AlreadyMade, BadInput, NotFound, Page, TimeoutFilter
+from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.operations.base import AlreadyMade
+from celery_sagas.operations.paging import Page
+from celery_sagas.timeouts.models import TimeoutFilter
 
 
 class TimeoutPages:
-    def __init__(self, query: type[TimeoutQuery], tabs: tuple[str, ...]) -> None:
+    def __init__(self, query: type[TimeoutFilter], tabs: tuple[str, ...]) -> None:
         self._query, self._tabs = query, tabs
         self.blueprint = Blueprint("timeouts", __name__, url_prefix="/timeouts")
         self.blueprint.get("")(self.index)
@@ -33,22 +35,22 @@ class TimeoutPages:
         self.blueprint.post("/<path:id>")(change)
 
     def index(self) -> Response:
-        return self._list("timeouts.html", g.operations.timeouts.list)
+        return self._list("timeouts.html", g.operations.timeouts.page)
 
     def history(self) -> Response:
-        return self._list("history.html", g.operations.timeouts.history)
+        return self._list("history.html", g.operations.timeouts.recent_changes)
 
     def chart(self) -> Response:
         """Fetched by the list after it has loaded: the chart counts every row, and it does not."""
         span = read_form(Span, request.args)
         edges = span.edges(g.now, g.zone)
-        where = replace(self._where(), due_after=None, due_before=None)
+        where = self._where().model_copy(update={"due_after": None, "due_before": None})
         counts = [bucket.count for bucket in g.operations.timeouts.due_chart(where, edges)]
         return page("chart.html", span=span.span, bars=span.bars(edges, counts, g.zone))
 
     def _where(self) -> TimeoutFilter:
-        where = read_form(self._query, request.args).where()
-        return replace(where, status=where.status or "pending")
+        where = selection(self._query, read_form(self._query, request.args))
+        return where.model_copy(update={"status": where.status or "pending"})
 
     def _list(self, template: str, fetch: Any) -> Response:
         if id := _timeout_with_id(request.args.get("key", "").strip()):
@@ -90,7 +92,7 @@ def change(id: str) -> Response:
 
 def _apply(id: str, action: str) -> None:
     timeouts = g.operations.timeouts
-    form, timeout = read_form(Reschedule, request.form), timeouts.get(id).timeout
+    form, timeout = read_form(Reschedule, request.form), timeouts.detail(id).timeout
     form.payload = edited("payload", lambda: timeout.payload if timeout else b"")
     conditions = form.model_dump(include=set(Change.model_fields))
     if action == "reschedule":
@@ -98,7 +100,7 @@ def _apply(id: str, action: str) -> None:
     elif action == "trigger" and (form.at or form.by):
         raise BadInput("Trigger now would ignore the time that you typed. Clear it, or save it.")
     elif action == "trigger":
-        timeouts.trigger(id, **form.model_dump(include={*conditions, "payload"}, exclude_none=True))
+        timeouts.trigger(id, message=form.payload, **conditions)
     elif action == "cancel":
         timeouts.cancel(id, **conditions)
     else:
@@ -121,17 +123,18 @@ def _move(form: Reschedule, timeout: Any) -> dict[str, Any]:
 
 def _timeout_page(id: str, status: int, **notes: Any) -> Response:
     context = {"error": None, "rejection": None, "past": None, **notes}
-    return page("timeout.html", status, detail=g.operations.timeouts.get(id), **context)
+    return page("timeout.html", status, detail=g.operations.timeouts.detail(id), **context)
 
 
 def _timeout_with_id(text: str) -> str | None:
     """An id copied from a log goes in the same box as a key, which may be a UUID too."""
     try:
-        return str(g.operations.timeouts.get(str(UUID(text))).id)
+        return str(g.operations.timeouts.detail(str(UUID(text))).id)
     except (ValueError, NotFound):
         return None
 
 
 def _count(where: TimeoutFilter, status: Any) -> int:
-    count: int = g.operations.timeouts.count(replace(where, status=status), up_to=COUNT_CAP)
+    where = where.model_copy(update={"status": status})
+    count: int = g.operations.timeouts.count(where, up_to=COUNT_CAP)
     return count

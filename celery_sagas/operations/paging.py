@@ -2,14 +2,14 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import AfterValidator, AwareDatetime, Field, TypeAdapter
 
-from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.plain import plain
-from celery_sagas.admin.operations.results import Page
 from celery_sagas.api import codec, times
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.operations.plain import plain
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -25,6 +25,15 @@ ONE_ID = TypeAdapter(tuple[Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]])
 TWO_NAMES = TypeAdapter(tuple[str, str])
 
 
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """One page of a list."""
+
+    items: list[T]
+    next: str | None = None
+    """Pass as `after` for the following page. None on the last one."""
+
+
 def position(after: str | None, shape: TypeAdapter[Any]) -> Sequence[Any] | None:
     if after is None:
         return None
@@ -32,13 +41,15 @@ def position(after: str | None, shape: TypeAdapter[Any]) -> Sequence[Any] | None
         values = codec.parse("after", base64.urlsafe_b64decode(after))
         return tuple(shape.validate_python(values))
     except ValueError:
-        raise BadInput("That is not a place in this list. Start from its first page.") from None
+        raise InvalidArgument(
+            "That is not a place in this list. Start from its first page."
+        ) from None
 
 
 def with_one_more(limit: int) -> int:
     """How many rows to read: the extra one shows whether another page follows."""
     if not 1 <= limit <= LARGEST_PAGE:
-        raise BadInput(f"A page holds from 1 to {LARGEST_PAGE} entries, not {limit}.")
+        raise InvalidArgument(f"A page holds from 1 to {LARGEST_PAGE} entries, not {limit}.")
     return limit + 1
 
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from celery_sagas.admin.operations.base import Writing
-from celery_sagas.admin.operations.bulk import NAMESPACE, Target
-from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.times import Shift, format_duration, parse_zone
 from celery_sagas.api import times
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core.rows import Address
-from celery_sagas.features import timeout_list
+from celery_sagas.features import timeouts
+from celery_sagas.operations.base import Writing
+from celery_sagas.operations.bulk import NAMESPACE, Order, Target
+from celery_sagas.operations.times import Shift, parse_zone
 from celery_sagas.store.bulk import BulkRow
+from celery_sagas.timeouts.models import TimeoutFilter
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class BulkChange:
     def __post_init__(self) -> None:
         given = (self.at is not None) + (self.by is not None)
         if self.action == "reschedule" and given != 1:
-            raise BadInput("Give either a new time or a duration to move by.")
+            raise InvalidArgument("Give either a new time or a duration to move by.")
         if self.action != "reschedule" and given:
-            raise BadInput(f"A {self.action} takes no time or duration.")
+            raise InvalidArgument(f"A {self.action} takes no time or duration.")
 
     @property
     def operation_id(self) -> str:
@@ -61,6 +62,10 @@ class BulkChange:
             details |= {"days": self.by.days, "zone": str(self.by.zone)}
         return details
 
+    def order(self, where: TimeoutFilter, as_of: datetime, targets: Iterable[Target]) -> Order:
+        asked, adds_up = (where, self.again), self.again and self.by is not None
+        return Order("timeouts", self.action, asked, as_of, targets, self.details(), adds_up)
+
     @classmethod
     def stored_in(cls, row: BulkRow) -> BulkChange:
         details, by = row.details, None
@@ -71,21 +76,15 @@ class BulkChange:
         return cls(row.action, at, by, details["run"])  # type: ignore[arg-type]
 
 
-def describe(details: dict[str, Any], show: Callable[[datetime], str | None]) -> str:
-    """What follows "Reschedule 3 timeouts", for a change's stored details."""
-    if "fields" in details:
-        return f", setting {', '.join(details['fields'])}"
-    if details.get("shift_timeouts"):
-        return ", putting off their timeouts"
-    if "at" in details:
-        return f" to {show(datetime.fromisoformat(details['at']))}"
-    return f" by {format_duration(timedelta(seconds=details['by']), 4)}" if "by" in details else ""
-
-
 def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> int:
     (draft, store), change, versions = writing, BulkChange.stored_in(row), dict(targets)
-    blank = ChangeRequest("Cancel" if change.action == "cancel" else "Reschedule", None)
-    request = timeout_list.signed(blank, None, row.actor, row.reason, change.operation_id)
+    request = ChangeRequest(
+        "Cancel" if change.action == "cancel" else "Reschedule",
+        None,
+        operation_id=change.operation_id,
+        actor=row.actor,
+        reason=row.reason,
+    )
     found = sorted(store.read_timeouts(versions), key=lambda seen: (seen.due_at, seen.id))
     draft.lock(Address(seen.saga_type, seen.key) for seen in found)
     draft.read_timeouts(seen.id for seen in found)
@@ -94,7 +93,7 @@ def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> in
         timeout = draft.timeout(draft.sagas[Address(seen.saga_type, seen.key)], seen.id)
         if timeout and timeout.version == versions[timeout.id]:
             due = timedelta(0) if change.action == "trigger" else change.due(timeout.due_at)
-            result, _ = timeout_list.apply(
+            result, _ = timeouts.apply(
                 draft, timeout, replace(request, timeout_id=timeout.id, due=due)
             )
             changed += not result.rejection

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
-from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.api.errors import InvalidArgument
 
 _SECONDS = {
     name: seconds
@@ -71,7 +71,7 @@ class Shift:
             start = moment.astimezone(self.zone) + whole if whole else moment
             return start.astimezone(timezone.utc) + (self.length - whole)
         except OverflowError:
-            raise BadInput(
+            raise InvalidArgument(
                 f"{format_time(moment)} cannot be moved by {self.length.days:,} days."
             ) from None
 
@@ -92,15 +92,17 @@ def parse_duration(text: str) -> timedelta:
     rest = typed.removeprefix("-" if typed.startswith("-") else "+").lstrip()
     amounts = _AMOUNT.findall(rest)
     if not amounts or _AMOUNT.sub("", rest) or any(u.lower() not in _SECONDS for _, u in amounts):
-        raise BadInput(
+        raise InvalidArgument(
             f'"{typed}" is not a duration. Give numbers with the units w, d, h, m or s: '
             "3d, 1h30m, -45m. Months and years vary in length, so count them in days."
         )
     if any(unit == "M" for _, unit in amounts):
-        raise BadInput(f'The M in "{typed}" could be minutes or months. Write min, or count days.')
+        raise InvalidArgument(
+            f'The M in "{typed}" could be minutes or months. Write min, or count days.'
+        )
     seconds = sum(float(number) * _SECONDS[unit.lower()] for number, unit in amounts)
     if seconds > _LONGEST.total_seconds():
-        raise BadInput(f'"{typed}" is over the limit of 1,000 years.')
+        raise InvalidArgument(f'"{typed}" is over the limit of 1,000 years.')
     return timedelta(seconds=-seconds if typed.startswith("-") else seconds)
 
 
@@ -114,7 +116,7 @@ def parse_zone(text: str) -> tzinfo:
         return timezone(-offset if match["sign"] == "-" else offset)
     if name := _zone_names().get(typed.lower().replace(" ", "_")):
         return ZoneInfo(name)
-    raise BadInput(
+    raise InvalidArgument(
         f'"{typed}" is not a time zone. Give a name such as Europe/Berlin, UTC, or an offset '
         "such as +01:00. Abbreviations such as CST mean different things in different places."
     )
@@ -143,13 +145,13 @@ def parse_time(
         local, rest = _wall_time(typed) if now is None else _near_wall_time(typed, now, zone)
         zone = parse_zone(rest) if rest else zone
         if zone is None:
-            raise BadInput(
+            raise InvalidArgument(
                 f'"{typed}" has no time zone. Write it as {local.isoformat(" ")}Z for UTC, '
                 f"add an offset such as +01:00, or {zone_advice}."
             )
         return to_instant(local, zone)
     except OverflowError:
-        raise BadInput(f'"{typed}" is outside the years 1 to 9999.') from None
+        raise InvalidArgument(f'"{typed}" is outside the years 1 to 9999.') from None
 
 
 def to_instant(local: datetime, zone: tzinfo) -> datetime:
@@ -159,7 +161,7 @@ def to_instant(local: datetime, zone: tzinfo) -> datetime:
         return first.astimezone(timezone.utc).astimezone(timezone(first.utcoffset() or timedelta()))
     repeated = first.timestamp() < second.timestamp()
     happens = "happens twice" if repeated else "does not exist"
-    raise BadInput(
+    raise InvalidArgument(
         f"{local.isoformat(' ')} {happens} in {zone}, because the clocks change. "
         f"Give the offset you mean: {first.isoformat(' ')} or {second.isoformat(' ')}."
     )
@@ -190,7 +192,9 @@ def format_relative(moment: datetime, now: datetime) -> str:
 
 def _tidy(text: str) -> str:
     if len(text) > _MAX_LENGTH:
-        raise BadInput(f'"{text[:20]}..." is over {_MAX_LENGTH} characters: too long for a time.')
+        raise InvalidArgument(
+            f'"{text[:20]}..." is over {_MAX_LENGTH} characters: too long for a time.'
+        )
     return " ".join(text.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").split())
 
 
@@ -204,7 +208,9 @@ def _distance(typed: str, zone: tzinfo | None) -> Shift | None:
     if lower == "now":
         return Shift(timedelta(0))
     if re.fullmatch(r"\d+ ?(?![ap]m$)[a-z]+", lower):
-        raise BadInput(f'"{typed}" is a duration. Write +{typed} or -{typed} to count from now.')
+        raise InvalidArgument(
+            f'"{typed}" is a duration. Write +{typed} or -{typed} to count from now.'
+        )
     if lower.endswith(" ago"):
         return parse_shift(typed[:-4], zone).reversed()
     if lower.startswith(("in ", "now")):
@@ -228,14 +234,14 @@ def _wall_time(typed: str) -> tuple[datetime, str]:
     date = next((match for pattern in _DATES if (match := pattern.match(dated))), None)
     month = date and (_MONTH_NUMBERS.get(date["month"].lower()) or date["month"])
     if not date or not str(month).isdigit():
-        raise BadInput(_why_unreadable(typed))
+        raise InvalidArgument(_why_unreadable(typed))
     rest = dated[date.end() :]
     clock = _CLOCK.match(rest)
     try:
         day = datetime(int(date["year"]), int(str(month)), int(date["day"]))
         return (_on(day, clock), rest[clock.end() :].strip()) if clock else (day, rest.strip())
     except ValueError as error:
-        raise BadInput(f'"{typed}" is not a real time: {error}.') from None
+        raise InvalidArgument(f'"{typed}" is not a real time: {error}.') from None
 
 
 def _on(day: datetime, clock: re.Match[str]) -> datetime:

@@ -19,6 +19,7 @@ _TEXT = r'"(?:[^"\\]|\\.)*"'
 _KEPT_FAILURE = re.compile(
     rf'"task_id":"[^"]*","error":{_TEXT}(?:,"(?:timed_out|error_type|message)":(?:{_TEXT}|\w+))*'
 )
+_SECRET_HEADER = re.compile("passw|secret|authorization|cookie|api[-_]?key|token", re.IGNORECASE)
 
 
 def masked(text: str) -> str:
@@ -51,3 +52,10 @@ def _masked_value(value: Any) -> Any:
     if isinstance(value, list):
         return [_masked_value(each) for each in value]
     return masked(value) if isinstance(value, str) else value
+
+
+def masked_headers(headers: dict[str, str]) -> dict[str, str]:
+    return {
+        name: MASK if _SECRET_HEADER.search(name) else masked(str(value))
+        for name, value in headers.items()
+    }

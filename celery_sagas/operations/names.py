@@ -4,48 +4,55 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from celery_sagas.admin.operations.errors import BadInput
-from celery_sagas.admin.operations.rows import simplified
-from celery_sagas.api.errors import subclasses, suggestion
+from celery_sagas.api.errors import InvalidArgument, subclasses, suggestion
 from celery_sagas.api.limits import check_name, escape
 from celery_sagas.api.lookups import lock_name, saga_name_in
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
-from celery_sagas.features.naming import key_text
+from celery_sagas.features.naming import key_text, key_texts, saga_names
 
 
 class Names:
-    """Each method gives None, meaning any, for None. A name unknown to the code stands as typed."""
+    """Finds the stored names and keys that a filter means. None, which means any, gives None.
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    Text that a person typed may differ in letter case, punctuation or spacing, unless ``exact``.
+    A name that the code does not know stands as it is.
+    """
 
-    def sagas(self, typed: str | None) -> Sequence[str] | None:
-        return _spellings(typed, [saga.names for saga in self._registry.sagas])
+    def __init__(self, registry: Registry, *, exact: bool = False) -> None:
+        self._registry, self._exact = registry, exact
+
+    def sagas(self, saga: object) -> Sequence[str] | None:
+        if isinstance(saga, str):
+            return _spellings(saga, [each.names for each in self._registry.sagas], self._exact)
+        return saga_names(self._registry, saga) or None
 
     def no_such_saga(self, typed: str | None) -> str:
         known = [saga.name for saga in self._registry.sagas]
         return f'No saga is registered as "{typed}".{suggestion(typed or "", known)}'
 
-    def sagas_and_lookups(self, typed: str | None) -> Sequence[str] | None:
+    def sagas_and_lookups(self, typed: object) -> Sequence[str] | None:
         """With the names under which messages wait for a value of one of the saga's lookups."""
         names = self.sagas(typed)
         saga = self._registry.saga(names[0]) if names else None
         return [*saga.names, *(lock_name(saga.name, e) for e in saga.lookups)] if saga else names
 
     def types(self, typed: str | None) -> Sequence[str] | None:
-        return _spellings(typed, [cls.__stored_names__ for cls in self.message_classes()])
+        known = [cls.__stored_names__ for cls in self.message_classes()] if typed else []
+        return _spellings(typed, known, self._exact)
 
-    def keys(self, saga: str | None, typed: str | None) -> Sequence[str] | None:
+    def keys(self, saga: object, typed: object) -> Sequence[str] | None:
         """As typed, and as each saga's key type writes it: 007 finds 7, and a,b finds a pair."""
         if typed is None:
             return None
+        if self._exact or not isinstance(typed, str):
+            return key_texts(self._registry, saga, typed)
         names = self.sagas(saga)
         texts = {check_name("A key", typed), typed.strip()}
         for definition in self._registry.sagas:
             if names is None or definition.name in names:
                 for reading in _readings(typed.strip(), len(definition.cls.__key_fields__)):
-                    with suppress(BadInput):
+                    with suppress(InvalidArgument):
                         texts.add(key_text(definition.cls, reading))
         return sorted(texts)
 
@@ -63,7 +70,7 @@ class Names:
             if found := [cls for cls in classes if cls.__stored_names__ == names]:
                 return found[-1]
         known = sorted(cls.__stored_names__[0] for cls in self.message_classes())
-        raise BadInput(
+        raise InvalidArgument(
             f'No message type is named "{typed}".{suggestion(typed, known)} '
             f"This endpoint knows: {', '.join(known) or 'none'}."
         )
@@ -83,13 +90,15 @@ def ids(typed: str | None) -> Sequence[str] | None:
     return None if typed is None else [escape(check_name("An id", typed.strip().lower()))]
 
 
-def _spellings(typed: str | None, known: list[tuple[str, ...]]) -> Sequence[str] | None:
+def _spellings(
+    typed: str | None, known: list[tuple[str, ...]], exact: bool = False
+) -> Sequence[str] | None:
     if typed is None:
         return None
     check_name("A type name", typed)
     same = [names for names in known if typed in names]
     alike = {names for names in known if simplified(typed) in map(simplified, names)}
-    return same[0] if same else alike.pop() if len(alike) == 1 else (typed,)
+    return same[0] if same else alike.pop() if len(alike) == 1 and not exact else (typed,)
 
 
 def _readings(typed: str, parts: int) -> Iterator[object]:
@@ -99,3 +108,8 @@ def _readings(typed: str, parts: int) -> Iterator[object]:
     yield [part.strip() for part in typed.split(",")]
     with suppress(ValueError):
         yield json.loads(typed)
+
+
+def simplified(name: str) -> str:
+    """What `Due date`, `due_date` and `dueDate` have in common."""
+    return "".join(filter(str.isalnum, name.casefold()))

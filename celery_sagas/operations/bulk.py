@@ -20,16 +20,20 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar
 
-from celery_sagas.admin.operations import paging
-from celery_sagas.admin.operations.errors import NotFound
-from celery_sagas.admin.operations.results import Page
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, NotFound
 from celery_sagas.api.limits import check_name, escape
 from celery_sagas.features.naming import check_text
+from celery_sagas.operations import paging
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.times import format_duration
 from celery_sagas.store.bulk import BulkRow, BulkRows
 
 # This many sagas are locked at once, which their messages have to wait for.
 BATCH = 100
+# How many of its matches a preview shows.
+SAMPLE = 5
+# How many targets one statement selects.
+SELECTED_AT_ONCE = 1000
 NAMESPACE = uuid.UUID("6f0c1c52-8f4e-4b57-9a55-2f5d6c1b7e30")
 # However short the retention, there is this long to finish a change.
 _TIME_TO_FINISH = timedelta(days=1)
@@ -51,6 +55,28 @@ class Ledger(Protocol[_Given]):
 
     def writing(self, work: Callable[[BulkRows, _Given], _T]) -> _T:
         """Do the work in one transaction."""
+
+
+@dataclass(frozen=True)
+class Preview(Generic[_T]):
+    """What a bulk change would do."""
+
+    count: int
+    sample: list[_T]
+    as_of: datetime
+    """Give this to the change, which then leaves alone whatever was added or changed since."""
+    already_done: int = 0
+    """Matches that an earlier run of the same change dealt with. They are in `count` only
+    if the change is to be made `again`."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The running totals of a bulk change."""
+
+    changed: int = 0
+    skipped: int = 0
+    """Changed by something else in the meantime."""
 
 
 @dataclass(frozen=True)
@@ -231,3 +257,14 @@ def _found(rows: BulkRows, id: str, *, lock: bool = False) -> BulkRow:
     if row is None:
         raise NotFound(f'No bulk change has the id "{id:.100}". It may be past the retention.')
     return row
+
+
+def describe(details: dict[str, Any], show: Callable[[datetime], str | None]) -> str:
+    """What follows "Reschedule 3 timeouts", for a change's stored details."""
+    if "fields" in details:
+        return f", setting {', '.join(details['fields'])}"
+    if details.get("shift_timeouts"):
+        return ", putting off their timeouts"
+    if "at" in details:
+        return f" to {show(datetime.fromisoformat(details['at']))}"
+    return f" by {format_duration(timedelta(seconds=details['by']), 4)}" if "by" in details else ""

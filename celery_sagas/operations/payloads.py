@@ -1,0 +1,58 @@
+"""JSON that an operator typed, checked against the class it stands for."""
+
+import json
+from typing import Any
+
+from celery_sagas.api import codec, state
+from celery_sagas.api.errors import InvalidArgument, suggestion
+from celery_sagas.api.limits import check_size
+from celery_sagas.api.message import Message
+
+
+def typed_object(text: str, max_bytes: int) -> dict[str, object]:
+    check_size("The JSON", len(text), max_bytes)
+    try:
+        values = parse_json(text)
+    except ValueError as error:
+        raise InvalidArgument(
+            f"Cannot read that: {error}. Names and text need double quotes."
+        ) from None
+    if not isinstance(values, dict):
+        raise InvalidArgument('The JSON must be an object, such as {"field": "value"}.')
+    return values
+
+
+def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
+    values = typed_object(text, max_bytes)
+    fields = cls.model_fields
+    known = {*fields, *(field.alias for field in fields.values() if field.alias)}
+    # Pydantic would drop a misspelt field, and the edit would seem to have worked.
+    if cls.model_config.get("extra") != "allow" and (unknown := sorted(values.keys() - known)):
+        raise InvalidArgument(
+            f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], known)}'
+        )
+    body = codec.plain_json(values)
+    if nested := state.unknown_in(codec.load(cls, body), body):
+        raise InvalidArgument(
+            f'{cls.__name__} has no field "{nested[0]}", so its value would be lost.'
+        )
+    return codec.load(cls, body)
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error.msg} at character {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values and values[name] != value:
+            raise ValueError(f'"{name}" is given twice')
+        values[name] = value
+    return values

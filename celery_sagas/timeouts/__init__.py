@@ -1,0 +1,1 @@
+"""Timeouts: finding them, and changing one or many from outside their sagas."""
