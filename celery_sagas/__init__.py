@@ -4,9 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from celery_sagas.api.calls import Call, RetryPolicy
+    from celery_sagas.api.calls import RetryPolicy
     from celery_sagas.api.context import Context
-    from celery_sagas.api.cron import ScheduledTask
     from celery_sagas.api.decorators import handles, on_not_found, on_timeout, starts
     from celery_sagas.api.errors import (
         AskFailed,
@@ -23,17 +22,22 @@ if TYPE_CHECKING:
         SchemaError,
         Unrecoverable,
     )
-    from celery_sagas.api.failures import FailedMessage
     from celery_sagas.api.flow import Abort, CallFailed, Cancelled, Flow, SleepCancelled
     from celery_sagas.api.history import Change
-    from celery_sagas.api.instances import Instance, JournalEntry
+    from celery_sagas.api.instances import JournalEntry
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
     from celery_sagas.api.times import local_time
     from celery_sagas.api.workflow import ReceiveTimeout, Sleep, Workflow, workflow
+    from celery_sagas.calls.models import Call, CallFilter
     from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
+    from celery_sagas.failed.models import FailedFilter, FailedMessage
+    from celery_sagas.operations.paging import Page
+    from celery_sagas.sagas.models import Instance, InstanceFilter
+    from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
+    from celery_sagas.timeouts.models import TimeoutFilter
     from celery_sagas.worker.running import cancelled
 
 __all__ = [
@@ -43,6 +47,7 @@ __all__ = [
     "BrokerUnavailable",
     "Call",
     "CallFailed",
+    "CallFilter",
     "Cancelled",
     "Change",
     "ChangeRejected",
@@ -50,20 +55,24 @@ __all__ = [
     "ConfigurationError",
     "Context",
     "DeclarationError",
+    "FailedFilter",
     "FailedMessage",
     "Flow",
     "Instance",
+    "InstanceFilter",
     "InvalidArgument",
     "JournalEntry",
     "Message",
     "NotFound",
     "NotIndexed",
+    "Page",
     "ReceiveTimeout",
     "Rejected",
     "RetryPolicy",
     "Saga",
     "Sagas",
     "SagasError",
+    "ScheduleFilter",
     "ScheduledTask",
     "SchemaError",
     "Sleep",
@@ -71,6 +80,7 @@ __all__ = [
     "TaskFailed",
     "TaskSucceeded",
     "Timeout",
+    "TimeoutFilter",
     "Unrecoverable",
     "Workflow",
     "cancelled",
@@ -103,17 +113,21 @@ _MODULES = {
         "SchemaError",
         "Unrecoverable",
     ),
-    "api.calls": ("Call", "RetryPolicy"),
-    "api.cron": ("ScheduledTask",),
+    "api.calls": ("RetryPolicy"),
     "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),
-    "api.instances": ("Instance", "JournalEntry"),
+    "api.instances": ("JournalEntry"),
     "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
-    "api.failures": ("FailedMessage",),
     "api.history": ("Change",),
     "api.message": ("Message", "TaskFailed", "TaskSucceeded"),
     "api.saga": ("Saga",),
     "api.timeouts": ("Timeout",),
     "api.times": ("local_time",),
+    "timeouts.models": ("TimeoutFilter",),
+    "operations.paging": ("Page",),
+    "failed.models": ("FailedFilter", "FailedMessage"),
+    "schedules.models": ("ScheduleFilter", "ScheduledTask"),
+    "calls.models": ("Call", "CallFilter"),
+    "sagas.models": ("Instance", "InstanceFilter"),
     "worker.running": ("cancelled",),
 }
 

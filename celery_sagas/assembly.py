@@ -149,7 +149,7 @@ class Assembly:
         self._reporter = Reporter(settings) if settings.report_timeouts else None
         if self._reporter:
             signals.timeout_changing.connect(self._report, sender=self.owner)
-        listener = EagerAwareListener(self.owner, self)
+        listener = EagerAwareListener(self.owner, self.registry, self)
         listener.observers.append(partial(self._task_events.report, settings))
         return Runtime(
             settings,

@@ -31,12 +31,12 @@ from celery_sagas.api.workflow import (
     workflow,
 )
 from celery_sagas.assembly import Assembly
+from celery_sagas.calls.listing import CallList
+from celery_sagas.failed.listing import FailedList
 from celery_sagas.features import callers, lookups, naming, schedules
 from celery_sagas.features.asking import Question
-from celery_sagas.features.call_list import CallList
-from celery_sagas.features.failed_list import FailedList
-from celery_sagas.features.instance_list import InstanceList
-from celery_sagas.features.schedules import ScheduleList
+from celery_sagas.sagas.listing import InstanceList
+from celery_sagas.schedules.listing import ScheduleList
 from celery_sagas.store import schema
 from celery_sagas.timeouts.listing import TimeoutList
 

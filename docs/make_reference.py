@@ -20,17 +20,18 @@ lower-case UUIDs.
 PARTS = {
     "aio": "aio.AsyncSagas",
     "timeouts": "timeouts.listing.TimeoutList",
-    "calls": "features.call_list.CallList",
-    "schedules": "features.schedules.ScheduleList",
-    "instances": "features.instance_list.InstanceList",
-    "failed": "features.failed_list.FailedList",
+    "calls": "calls.listing.CallList",
+    "schedules": "schedules.listing.ScheduleList",
+    "instances": "sagas.listing.InstanceList",
+    "failed": "failed.listing.FailedList",
 }
 SECTIONS = {
     "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Workflow local_time",
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
-    "Values": "Timeout ScheduledTask Call api.calls.CallStatus Instance JournalEntry FailedMessage "
-    "api.failures.Kind Change api.history.Event",
+    "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
+    "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance JournalEntry "
+    "FailedMessage api.failures.Kind Change api.history.Event",
 }
 TESTING = (
     "Harness explore Exploration InvariantBroken EndlessLoop PublishedTask Report "
@@ -81,7 +82,8 @@ def public(parent):
 
 
 def fields(cls):
-    return [each for each in public(cls) if each.is_attribute and each.annotation]
+    inherited = {each.name: each for base in (*cls.mro()[::-1], cls) for each in public(base)}
+    return [each for each in inherited.values() if each.is_attribute and each.annotation]
 
 
 def field(attribute):

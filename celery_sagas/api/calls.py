@@ -1,10 +1,10 @@
-"""The options of a call, the limits that it may wait for, and how operators see it."""
+"""The options of a call, and the limits that it may wait for."""
 
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -14,18 +14,6 @@ from celery_sagas.api.errors import InvalidArgument
 
 IfUnknown = Literal["ignore", "undo", "park"]
 Raises = Iterable[type[Exception]] | type[Exception]
-CallStatus = Literal[
-    "scheduled",  # until its time, or that of its next attempt
-    "waiting",  # for a place in its limit
-    "queued",  # published, and not known to have started
-    "lost",  # gone from a queue on which it is not published again
-    "running",
-    "failed",  # its outcome is in the failed list
-    "given_up",  # its saga has gone on, but would still undo a late success
-    "succeeded",  # and kept for its undo
-    "undoing",
-    "undo_failed",
-]
 
 _MOST_ATTEMPTS = 1_000_000
 _LONGEST_WAIT = timedelta(days=365)
@@ -171,33 +159,3 @@ class CallOptions(NamedTuple):
                 f"raises= takes exception classes, as in [CardDeclined], not {raises!r:.100}."
             )
         return cls(undo, wait, if_unknown, limit, share, retry, classes)
-
-
-@dataclass(frozen=True)
-class Call:
-    """A task or child saga that was called, or a task that was enqueued or scheduled."""
-
-    # What ``ctx.call`` or ``enqueue`` returned, unless the signature had a task id of its own.
-    id: str
-    task: str
-    # None for a task that no saga called.
-    saga_type: str | None
-    key: str | None
-    status: CallStatus
-    # When it, or its undo, was last called.
-    since: datetime
-    task_id: str | None = None
-    saga_id: str | None = None
-    limit: str | None = None
-    share: str | None = None
-    # The worker that runs it now, and how many have died while running it.
-    worker: str | None = None
-    deaths: int = 0
-    # "endpoint", "saga_type", "key" and "saga_id", once a child saga has started.
-    child: dict[str, str] | None = None
-    # How many attempts of its ``RetryPolicy`` have failed.
-    failures: int = 0
-    # The queue that it was last published to.
-    queue: str | None = None
-    # If it is scheduled: until when.
-    due_at: datetime | None = None

@@ -1,6 +1,5 @@
-"""Rules for what repeats, and how operators see a scheduled task."""
+"""Rules for what repeats."""
 
-from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import NamedTuple
 
@@ -53,16 +52,3 @@ class Cron(NamedTuple):
             ) from None
         except StopIteration:
             raise InvalidArgument(f"cron={self.rule!r} names a day that never comes.") from None
-
-
-@dataclass(frozen=True)
-class ScheduledTask:
-    """A task that waits in the database. If it repeats, this is its next occurrence."""
-
-    # The id that the task will be published under.
-    id: str
-    task: str
-    due_at: datetime
-    key: str | None
-    cron: str | None = None
-    zone: str | None = None

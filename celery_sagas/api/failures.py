@@ -1,7 +1,5 @@
-"""Entries of the failed list."""
+"""The kinds of stored message, as entries of the failed list name them."""
 
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Literal
 
 Kind = Literal[
@@ -16,24 +14,3 @@ Kind = Literal[
     "unreadable",  # broker input that could not be parsed, kept for the failed list
     "outgoing",  # an outbox row that the broker refused, kept for the failed list
 ]
-
-
-@dataclass(frozen=True)
-class FailedMessage:
-    """A message that is kept, unchanged, until it is retried or discarded."""
-
-    # The message's own id.
-    id: str
-    type: str
-    kind: Kind
-    # The cause, with its traceback if it had one.
-    error: str
-    attempts: int
-    headers: dict[str, str]
-    body: bytes
-    failed_at: datetime
-    # Set when the message was for one particular saga.
-    saga_type: str | None
-    key: str | None
-    # Tells entries apart, and orders them.
-    seq: int

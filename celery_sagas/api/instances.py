@@ -1,32 +1,8 @@
-"""A saga instance and its journal, as operators see them."""
+"""A saga's journal, as operators see them."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
-
-from celery_sagas.api.saga import Saga
-
-InstanceStatus = Literal[
-    "live", "failed", "paused", "aborting", "completed", "aborted", "terminated"
-]
-
-
-@dataclass(frozen=True)
-class Instance:
-    saga_type: str
-    key: str
-    id: str
-    status: InstanceStatus
-    # It grows with each input and each change. ``edit`` takes it as ``expected_version``.
-    version: int
-    started_at: datetime | None
-    updated_at: datetime | None
-    paused_at: datetime | None
-    ended_at: datetime | None
-    # None once it has ended, or if this process cannot load it.
-    state: Saga | None
-    # "endpoint", "saga_type", "key", "saga_id" and "call", if another saga called it.
-    parent: dict[str, str] | None = None
+from typing import Any
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from sentry_sdk import consts
 
 from celery_sagas import signals
 from celery_sagas.api.context import Context
-from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.message import Message
 from celery_sagas.core.decide import current_attempt
 from celery_sagas.endpoint import Sagas
+from celery_sagas.failed.models import FailedMessage
 from celery_sagas.worker.listener import PARKED
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from celery_sagas.api.addresses import ReplyTo
-from celery_sagas.api.failures import FailedMessage, Kind
+from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
 from celery_sagas.core.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
@@ -127,12 +127,6 @@ class StoredMessage(MessageRow):
     def sagas(self) -> list[Address]:
         """The sagas that a failed row was for."""
         return [self.address] if self.address else [Address(*e) for e in self.meta.failed_for]
-
-    def as_failed(self) -> FailedMessage:
-        assert self.failed_at is not None
-        names = self.message_id, self.type, self.kind, self.error or "", self.attempts
-        saga = next(iter(self.sagas), (self.saga_type, self.key))
-        return FailedMessage(*names, self.headers, self.body, self.failed_at, *saga, self.seq)
 
 
 @dataclass

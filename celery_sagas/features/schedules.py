@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Callable
-from dataclasses import replace
-from datetime import datetime
-from typing import Any, TypeVar
-
-from celery_sagas.api import times
-from celery_sagas.api.cron import Cron, ScheduledTask
-from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.api.cron import Cron
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.scopes import Signature
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Publish, Unschedule, WakeOutbox
+from celery_sagas.core.effects import Publish, Unschedule
 from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.ports import NothingPublished
 from celery_sagas.core.rows import TaskRow, but
 from celery_sagas.core.sender import Sender
-from celery_sagas.features import callers, naming
+from celery_sagas.features import callers
 from celery_sagas.features.isolation import process_each
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
-_T = TypeVar("_T")
 _BATCH = 200
 
 
@@ -106,76 +98,3 @@ def _release(draft: Draft, store: Store, row: TaskRow) -> None:
         draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
     moved = row.timing(at, draft.now)
     store.tasks.update([row.id], message_id=new_id(), occurs_at=at, error=None, **moved)
-
-
-class ScheduleList:
-    """``sagas.schedules``. A task is named by its key, or by the id that it will have."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    def list(
-        self, *, limit: int | None = None, after: ScheduledTask | None = None
-    ) -> builtins.list[ScheduledTask]:
-        """Soonest first. For the next page, pass the last one as ``after``."""
-        naming.check_limit(limit)
-        with self._runtime.connect() as store:
-            return store.tasks.schedules(None, (after.due_at, after.id) if after else None, limit)
-
-    def get(self, id: ScheduledTask | str) -> ScheduledTask | None:
-        with self._runtime.connect() as store:
-            return next(iter(store.tasks.schedules(_name(id), None, 1)), None)
-
-    def reschedule(
-        self,
-        id: ScheduledTask | str,
-        *,
-        at: datetime | None = None,
-        delay: times.Delay | None = None,
-        session: Any = None,
-    ) -> ScheduledTask:
-        """Move a task. If it repeats, only its next occurrence moves."""
-        if (due := times.when(at, delay)) is None:
-            raise InvalidArgument("reschedule needs to know when: give at= or delay=.")
-        return self._change(id, due, session)
-
-    def trigger(self, id: ScheduledTask | str, *, session: Any = None) -> ScheduledTask:
-        """Reschedule a task to the present."""
-        return self.reschedule(id, delay=0, session=session)
-
-    def cancel(self, id: ScheduledTask | str, *, session: Any = None) -> None:
-        """If it repeats, this ends the repetition."""
-        self._change(id, None, session)
-
-    def _change(
-        self, id: ScheduledTask | str, due: times.When | None, session: Any
-    ) -> ScheduledTask:
-        missing = NotFound(
-            f"No task waits as {_name(id)!r}. It may have been published or cancelled."
-        )
-
-        def work(draft: Draft, store: Store) -> ScheduledTask:
-            if (task := next(iter(store.tasks.schedules(_name(id), None, 1)), None)) is None:
-                raise missing
-            at = None if due is None else times.resolve(due, draft.now)
-            if not (rows := store.tasks.lock_scheduled(task.id)):
-                raise missing
-            for row in rows:
-                if at:
-                    store.tasks.update([row.id], **row.timing(at, draft.now))
-                else:
-                    store.tasks.delete([row.id])
-            if at and at <= draft.now:
-                draft.add(WakeOutbox())
-            return replace(task, due_at=at or task.due_at)
-
-        return self._transact(session, work)
-
-    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
-        return callers.in_draft(self._runtime, session, work)
-
-
-def _name(task: ScheduledTask | str) -> str:
-    return (
-        task.id if isinstance(task, ScheduledTask) else check_name("A schedule's key or id", task)
-    )

@@ -26,7 +26,9 @@ class Filter(BaseModel):
         cls: type[_F], values: Mapping[str, Any], read_time: Callable[[str], datetime | None]
     ) -> _F:
         """Make a filter of its own fields among what a person typed."""
-        given = {name: values[name] for name in cls.model_fields if values.get(name) is not None}
+        given = {
+            name: values[name] for name in cls.model_fields if values.get(name) not in (None, ())
+        }
         for name, text in given.items():
             if is_time(cls, name) and isinstance(text, str):
                 given[name] = read_time(text)

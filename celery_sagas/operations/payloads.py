@@ -22,6 +22,14 @@ def typed_object(text: str, max_bytes: int) -> dict[str, object]:
     return values
 
 
+def typed_result(text: str | None) -> Any:
+    """Read what a task is said to have returned. With no text, that is None."""
+    try:
+        return parse_json(text or "null")
+    except ValueError as error:
+        raise InvalidArgument(f"The result is {error}. Put text in double quotes.") from None
+
+
 def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
     values = typed_object(text, max_bytes)
     fields = cls.model_fields

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.api.times import NEVER
 from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, MessageRow, StoredMessage, by_type
 from celery_sagas.core.writes import LEASE, in_lane
@@ -94,6 +95,12 @@ _RELEASE_STEPPED_BACK = Sweep(
 _DELAYED = (among(_m.message_id, "ids"), _m.available_at > MOMENT)
 _DROP_DEADLINES = Sweep(
     delete_using(messages), _finding("messages_key_hash", among(_m.key_hash, "hashes"), *_DELAYED)
+)
+# Held for a saga to start. One that a paused saga keeps is held too, with no end.
+IS_EARLY = (_m.held == sa.true()) & (_m.available_at < NEVER)
+# The failure that a call will be given if its task does not report in time.
+IS_DEADLINE = sa.and_(
+    _m.kind == "outcome", _m.held == sa.false(), _m.error.is_(None), _m.key_hash.is_not(None)
 )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.api.cron import ScheduledTask
 from celery_sagas.core.canvas import Line
 from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.rows import ENDED, PLACED, STARTABLE, TaskRow, TaskState
@@ -110,7 +109,7 @@ _STALE = [
     )
 ]
 # A called task, and one that waits for its next attempt, is listed as a call only.
-_IS_SCHEDULED = (
+IS_SCHEDULED = (
     HERE,
     _t.state == "scheduled",
     is_in(("task", "cron"), _t.kind),
@@ -249,21 +248,8 @@ class Tasks(Part):
         """Find the rules that have an occurrence, and tasks that are to wait for their limits."""
         return [id for (id,) in self._sql.ask(_DUE, moment=now, most=most)]
 
-    def schedules(
-        self, named: str | None, after: tuple[datetime, str] | None, limit: int | None
-    ) -> list[ScheduledTask]:
-        """List scheduled tasks, soonest first. ``named`` is a key or a task id."""
-        id, due = _t.message_id, _t.due_at
-        select = sa.select(id, _t.type, due, _t.key, _t.cron, _t.zone).where(*_IS_SCHEDULED)
-        if named is not None:
-            select = select.where(sa.or_(id == named, _t.key == named))
-        if after is not None:
-            select = select.where(due >= after[0], sa.or_(due > after[0], id > after[1]))
-        rows = self._sql.execute(select.order_by(due, id).limit(limit))
-        return [ScheduledTask(*row) for row in rows]
-
     def lock_scheduled(self, task_id: str) -> list[TaskRow]:
-        found = sa.select(_t.id).where(*_IS_SCHEDULED, _t.message_id == task_id)
+        found = sa.select(_t.id).where(*IS_SCHEDULED, _t.message_id == task_id)
         rows = self.lock(self._sql.execute(found).scalars().all())
         return [row for row in rows if (row.state, row.message_id) == ("scheduled", task_id)]
 

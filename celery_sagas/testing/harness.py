@@ -67,12 +67,13 @@ class Harness:
         start = times.utc_now().replace(microsecond=0) if now is None else now
         self._clock = clock = VirtualClock(times.instant(start, "now"))
         checked = parts.settings_for(endpoint, settings)
+        registry = parts.registry_for(endpoint, sagas_and_handlers)
         self._recorder = recorder = Recorder(
-            endpoint or self, checked, clock, parts.app_of(endpoint)
+            endpoint or self, registry, checked, clock, parts.app_of(endpoint)
         )
         self._runtime = runtime = Runtime(
             checked,
-            parts.registry_for(endpoint, sagas_and_handlers),
+            registry,
             FollowedTasks(parts.app_of(endpoint)),
             recorder,
             open_database(database, session),

@@ -9,6 +9,7 @@ from kombu.utils import json
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.history import Change
+from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
@@ -46,9 +47,14 @@ class Report:
 
 class Recorder(SignalListener):
     def __init__(
-        self, sender: object, settings: Settings, clock: Callable[[], datetime], app: Any
+        self,
+        sender: object,
+        registry: Registry,
+        settings: Settings,
+        clock: Callable[[], datetime],
+        app: Any,
     ) -> None:
-        super().__init__(sender)
+        super().__init__(sender, registry)
         self.app = app
         self._settings = settings
         self.now = clock

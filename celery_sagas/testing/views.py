@@ -5,19 +5,18 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
-from celery_sagas.api.calls import Call
 from celery_sagas.api.errors import subclasses
-from celery_sagas.api.failures import FailedMessage
-from celery_sagas.api.instances import Instance
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
+from celery_sagas.calls.listing import CallList
 from celery_sagas.core.rows import Address, StoredMessage, TimeoutRow
+from celery_sagas.failed.listing import FailedList
+from celery_sagas.failed.models import FailedMessage
 from celery_sagas.features import naming
-from celery_sagas.features.call_list import CallList
-from celery_sagas.features.failed_list import FailedList
-from celery_sagas.features.instance_list import InstanceList
 from celery_sagas.operations.names import Names
 from celery_sagas.runtime import Runtime
+from celery_sagas.sagas.listing import InstanceList
+from celery_sagas.sagas.models import Instance
 from celery_sagas.store.dialects.base import columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages

@@ -18,7 +18,7 @@ class TimeoutHistoryFilter(OfSagas):
 
 
 class TimeoutFilter(TimeoutHistoryFilter):
-    """Says which timeouts are meant. It also has ``saga``, ``key``, ``saga_id`` and ``type``."""
+    """Says which timeouts are meant."""
 
     name: str | None = None
     """Only those requested under this name."""

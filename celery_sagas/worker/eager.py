@@ -6,6 +6,7 @@ from typing import Any
 from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 
+from celery_sagas.api.registry import Registry
 from celery_sagas.broker import signatures
 from celery_sagas.core.ports import Publisher
 from celery_sagas.core.recovery import logger
@@ -25,8 +26,8 @@ def _errors_of(host: object) -> list[Exception] | None:
 
 
 class EagerAwareListener(SignalListener):
-    def __init__(self, sender: object, host: Host) -> None:
-        super().__init__(sender)
+    def __init__(self, sender: object, registry: Registry, host: Host) -> None:
+        super().__init__(sender, registry)
         self._host = host
 
     def attempt_failed(self, row: StoredMessage, error: Exception) -> None:

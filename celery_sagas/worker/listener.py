@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from celery_sagas import signals
 from celery_sagas.api.history import Change
+from celery_sagas.api.registry import Registry
 from celery_sagas.core.effects import Effect, Park, Record, SetTimeout
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.recovery import log_fields, logger
 from celery_sagas.core.rows import StoredMessage
+from celery_sagas.failed.models import failed_message
 
 PARKED = "%s %s is in the failed list. %s"
 
@@ -21,8 +23,8 @@ _SIGNALS = set(_AFTER_COMMIT.values())
 
 
 class SignalListener:
-    def __init__(self, sender: object) -> None:
-        self._sender = sender
+    def __init__(self, sender: object, registry: Registry) -> None:
+        self._sender, self._registry = sender, registry
         # Also given each commit's effects.
         self.observers: list[Callable[[Sequence[Effect]], None]] = []
 
@@ -52,7 +54,9 @@ class SignalListener:
     def _failed(self, park: Park) -> None:
         row, fields = park.row, log_fields(park.row, park.addresses)
         about = {"exception": park.cause, "saga": fields["saga"], "key": fields["key"]}
-        signals.message_failed.send(self._sender, failed=row.as_failed(), **about)
+        signals.message_failed.send(
+            self._sender, failed=failed_message(row, self._registry), **about
+        )
         # Second, since Sentry keeps only the first report of an exception, and that says more.
         cause = (row.error or "").partition("\n")[0]
         logger.error(PARKED, row.type, row.message_id, cause, exc_info=park.cause, extra=fields)

@@ -22,7 +22,7 @@ def shipping(site):
             lambda: (
                 sagas.failed.list()
                 and getattr(sagas.state(Parcel, "remember"), "failures", None)
-                and Desk(shipping).json("list", "--status", "completed")
+                and Desk(shipping).json("list", "--status", "ended")
             )
         )
         yield shipping
@@ -35,12 +35,12 @@ def client(shipping):
 
 def test_an_aborted_saga_says_so_and_names_the_task_and_its_exception(shipping, client):
     page = client.get("/sagas/find?saga=Parcel&key=give_up").text
-    [listed] = client.get("/api/sagas?status=completed").json["items"]
+    [listed] = client.get("/api/sagas?status=ended").json["items"]
 
     assert "The task print_label failed with ConnectionError." in page
-    for text in (page, client.get("/sagas?status=completed").text):
+    for text in (page, client.get("/sagas?status=ended").text):
         assert (">aborted<" in text, ">completed<" in text) == (True, False)
-    assert (listed["status"], listed["ending"]) == ("completed", "aborted")
+    assert listed["status"] == "aborted"
     assert "completed  aborted" in Desk(shipping).run("list").stdout
 
 
@@ -64,7 +64,7 @@ def test_a_retry_from_the_page_does_not_store_the_mask(shipping, client, monkeyp
     [entry], bodies = shipping.sagas.failed.list(), []
     shown = client.get(f"/api/failed/{entry.id}").json["body"]
     monkeypatch.setattr(
-        "celery_sagas.features.failed_list._retry", lambda _, row, body, actor: bodies.append(body)
+        "celery_sagas.failed.listing._retry", lambda _, row, body, actor: bodies.append(body)
     )
 
     assert submit(client, f"/failed/{entry.id}", action="retry", body=shown).status_code == 303

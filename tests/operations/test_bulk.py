@@ -6,7 +6,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.admin.operations import BadInput, FailedFilter, NotFound
+from celery_sagas.admin.operations import BadInput, NotFound
+from celery_sagas.failed.models import FailedFilter
 from celery_sagas.operations import bulk
 from celery_sagas.operations.times import Shift, parse_shift
 from celery_sagas.timeouts.bulk import BulkChange

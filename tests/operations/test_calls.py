@@ -58,7 +58,7 @@ def test_an_abort_says_what_it_waits_for_at_each_step(shop):
     shop.run("calls", "retry", id)
     shop.run("calls", "resolve", id)
     assert waits() == []
-    found = [len(shop.json("list", "--status", s)) for s in ("aborted", "completed", "terminated")]
+    found = [len(shop.json("list", "--status", s)) for s in ("aborted", "ended", "completed")]
     assert found == [1, 1, 0]
 
 
@@ -69,7 +69,7 @@ def test_a_parent_and_its_child_name_each_other_also_after_they_end(shop):
     shop.run("abort", "Order", "7")
     shop.work()
 
-    assert shop.json("show", "Shipment", "7,7")["ending"] == "aborted"
+    assert shop.json("show", "Shipment", "7,7")["status"] == "aborted"
     assert f"-> child Shipment {child}" in shop.run("journal", "Order", "7").stdout
     page = client.get("/sagas/find?saga=Shipment&key=7,7").text
     assert 'href="/sagas/find?saga=Order&amp;key=7"' in page

@@ -1,8 +1,7 @@
 import pytest
 
-from celery_sagas.admin.operations.causes import kind_of
+from celery_sagas.failed.causes import Failure, kind_of
 from celery_sagas.operations.passwords import masked
-from celery_sagas.store.search.messages import Failure
 from tests.operations.desk import DUE
 
 TASK = "The task {} failed. Retrying runs it again; discarding skips it.\n{}\n\nTraceback"

@@ -1,10 +1,8 @@
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.admin.operations import (
-    BadInput,
-    FailedFilter,
-)
+from celery_sagas.admin.operations import BadInput
+from celery_sagas.failed.models import FailedFilter
 from tests.operations.billing import Charge, CheckPayment, Invoice, InvoicePaid
 from tests.operations.desk import DAY, DUE
 
@@ -76,7 +74,7 @@ def test_the_operator_is_told_when_the_handler_came_first(desk):
 
 def test_a_failed_message_is_edited_only_into_a_valid_one(desk):
     desk.handle(Charge(card="bad"))
-    (entry,) = desk.ops.failed.list(FailedFilter()).items
+    (entry,) = desk.ops.failed.page(FailedFilter()).items
     with pytest.raises(BadInput, match="card: Field required"):
         desk.ops.failed.decide("retry", entry.id, body="{}")
     assert desk.ops.failed.get(entry.id) == entry

@@ -2,7 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.admin.operations import BadInput, FailedFilter, NotFound, SagaFilter
+from celery_sagas.admin.operations import BadInput, NotFound
+from celery_sagas.failed.models import FailedFilter
+from celery_sagas.sagas.models import InstanceFilter
 from celery_sagas.store.history import History
 from celery_sagas.timeouts.models import TimeoutFilter
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
@@ -20,6 +22,10 @@ def walk(pages, where, limit):
     return items
 
 
+def detail_of(desk, *named):
+    return desk.ops.sagas.detail(desk.ops.sagas.find(*named))
+
+
 def test_pages_cover_each_list_once_even_when_times_tie(desk):
     desk.handle(*(InvoiceIssued(number=f"A-{n}", due=DUE + n % 2 * DAY) for n in range(6)))
     desk.handle(InvoicePaid(number="A-35"), *(Charge(card=str(n)) for n in range(5)))
@@ -27,8 +33,8 @@ def test_pages_cover_each_list_once_even_when_times_tie(desk):
     for pages, where, count in [
         (ops.timeouts.page, ALL, 6),
         (ops.timeouts.recent_changes, ALL, 6),
-        (ops.sagas.list, SagaFilter(), 7),
-        (ops.failed.list, FailedFilter(), 5),
+        (ops.sagas.page, InstanceFilter(), 7),
+        (ops.failed.page, FailedFilter(), 5),
     ]:
         whole = pages(where).items
         assert len(whole) == count
@@ -74,8 +80,8 @@ def test_a_saga_shows_state_timeouts_and_the_timeline_of_its_key(desk):
     old = desk.issue()
     desk.handle(InvoicePaid(number="A-1"))
     new = desk.issue()
-    detail = desk.ops.sagas.get("Invoice", "A-1")
-    assert detail == desk.ops.sagas.get_by_id(new.saga_id.upper())
+    detail = detail_of(desk, "Invoice", "A-1")
+    assert detail == detail_of(desk, new.saga_id.upper())
     assert (detail.state, detail.timeouts.items) == ('{"number":"A-1","notes":[]}', [new])
     kinds = [event.kind for event in detail.timeline]
     assert [kind for kind in kinds if kind in ("started", "completed")] == [
@@ -90,22 +96,24 @@ def test_a_saga_shows_state_timeouts_and_the_timeline_of_its_key(desk):
 def test_a_key_with_only_held_messages_is_found_as_waiting(desk):
     desk.issue()
     desk.handle(InvoicePaid(number="B-7"))
-    (waiting,) = desk.ops.sagas.list(SagaFilter(status="waiting")).items
-    (held,) = desk.ops.sagas.get(waiting.type, waiting.key).messages
+    (waiting,) = desk.ops.sagas.page(InstanceFilter(status="waiting")).items
+    (held,) = detail_of(desk, waiting.saga_type, waiting.key).messages
     assert (waiting.key, held.type, held.status) == ("B-7", "InvoicePaid", "held")
-    assert [saga.key for saga in desk.ops.sagas.list(SagaFilter(status="live")).items] == ["A-1"]
+    assert [saga.key for saga in desk.ops.sagas.page(InstanceFilter(status="live")).items] == [
+        "A-1"
+    ]
 
 
 def test_failures_are_searched_by_text_not_by_pattern(desk):
     desk.handle(Charge(card="100%"), Charge(card="1000"))
-    (found,) = desk.ops.failed.list(FailedFilter(type="Charge", error="declined: 100%")).items
+    (found,) = desk.ops.failed.page(FailedFilter(type="Charge", error="declined: 100%")).items
     assert found.cause.endswith("Declined: 100%")
     for text, counts in (("billing.py", [2, 0]), ("DECLINED", [2, 2]), ("a\0\\", [0, 0])):
         filters = (FailedFilter(error=text, in_traceback=deep) for deep in (True, False))
         assert [desk.ops.failed.count(each) for each in filters] == counts
-    first = desk.ops.failed.list(FailedFilter(error="declined"), limit=1)
-    rest = desk.ops.failed.list(FailedFilter(error="declined"), after=first.next)
-    assert first.items + rest.items == desk.ops.failed.list(FailedFilter()).items
+    first = desk.ops.failed.page(FailedFilter(error="declined"), limit=1)
+    rest = desk.ops.failed.page(FailedFilter(error="declined"), after=first.next)
+    assert first.items + rest.items == desk.ops.failed.page(FailedFilter()).items
     assert desk.ops.failed.get(found.id.upper()) == found
     assert desk.ops.failed.count(FailedFilter(failed_after=desk.ops.now() + DAY)) == 0
 
@@ -127,8 +135,8 @@ def test_status_counts_each_kind_of_work_and_names_the_oldest_overdue(desk):
 
 def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
     with pytest.raises(NotFound, match='Did you mean "Invoice"'):
-        desk.ops.sagas.get("Invioce", "A-1")
-    for look in (desk.ops.timeouts.detail, desk.ops.failed.get, desk.ops.sagas.get_by_id):
+        desk.ops.sagas.find("Invioce", "A-1")
+    for look in (desk.ops.timeouts.detail, desk.ops.failed.entries, desk.ops.sagas.find):
         with pytest.raises(NotFound):
             look("no\0such")
     for after in ("x", "é", "WzEsMl0="):

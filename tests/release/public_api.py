@@ -14,7 +14,7 @@ from celery_sagas.aio import AsyncSagas
 from celery_sagas.api.settings import Settings
 from celery_sagas.cli import sagas as command_line
 from celery_sagas.console import create_console
-from celery_sagas.features.failed_list import FailedList
+from celery_sagas.failed.listing import FailedList
 from celery_sagas.monitor import Monitor, create_monitor_console
 from celery_sagas.timeouts.listing import TimeoutList
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from datetime import tzinfo
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations, note_unknown_saga
+from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list
 from celery_sagas.admin.cli.output import echo, echo_fields, echo_json
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import CallFilter
-from celery_sagas.api.calls import CallStatus
+from celery_sagas.calls.listing import DEFAULT_ERROR
+from celery_sagas.calls.models import CallFilter
+from celery_sagas.operations.payloads import typed_result
 
 _change = options.together(click.argument("id"), options.signed)
 
@@ -26,24 +27,13 @@ def calls() -> None:
 
 
 @calls.command("list")
-@click.option("--saga", metavar="NAME", help="Only of this saga type.")
-@click.option("--key", help="Only of sagas with this key.")
-@click.option(
-    "--status",
-    type=click.Choice(get_args(CallStatus), case_sensitive=False),
-    help="Waiting: for a place in its limit. Default: all but succeeded and given_up.",
-)
-@click.option("--older-than", type=options.DURATION, help="Only those made this long ago, as 2h.")
-@options.zone
+@options.filters(CallFilter)
 @options.listing
-def list_calls(
-    zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool, **filters: Any
-) -> None:
+def list_calls(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
     """List calls, and enqueued and scheduled tasks, oldest first."""
     operations = current_operations()
-    note_unknown_saga(filters["saga"])
-    pages = partial(operations.calls.list, CallFilter(**filters))
-    table = Views(operations.now(), zone).calls
+    pages = partial(operations.calls.page, typed_filter(operations, CallFilter, filters))
+    table = Views(operations.now(), filters["zone"]).calls
     echo_list(pages, table, "call", limit=limit, everything=everything, as_json=as_json)
 
 
@@ -54,7 +44,7 @@ def list_calls(
 def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
     """Show a call, by its id or its task's."""
     operations = current_operations()
-    call, views = operations.calls.get(id), Views(operations.now(), zone)
+    call, views = operations.calls.detail(id), Views(operations.now(), zone)
     if as_json:
         echo_json(call)
         return
@@ -94,7 +84,8 @@ def retry(id: str, reason: str | None, actor: str | None) -> None:
 @_change
 def resolve(id: str, result: str | None, reason: str | None, actor: str | None) -> None:
     """Tell the saga that a call succeeded. Its task will not start any more."""
-    current_operations(actor).calls.resolve(id, result=inline_or_file(result), reason=reason)
+    value = typed_result(inline_or_file(result))
+    current_operations(actor).calls.resolve(id, result=value, reason=reason)
     echo(f"Call {id} is resolved. If a saga waits for it, the next free worker tells that saga.")
 
 
@@ -103,5 +94,5 @@ def resolve(id: str, result: str | None, reason: str | None, actor: str | None) 
 @_change
 def fail(id: str, error: str | None, reason: str | None, actor: str | None) -> None:
     """Tell the saga that a call failed. Its task will not start any more."""
-    current_operations(actor).calls.fail(id, error=error, reason=reason)
+    current_operations(actor).calls.fail(id, error=error or DEFAULT_ERROR, reason=reason)
     echo(f"Call {id} is failed. If a saga waits for it, the next free worker tells that saga.")

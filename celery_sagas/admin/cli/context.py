@@ -13,11 +13,12 @@ import click
 
 from celery_sagas.admin.cli.options import typed_time
 from celery_sagas.admin.cli.output import remark
-from celery_sagas.admin.operations import Operations, SagaSummary
+from celery_sagas.admin.operations import Operations
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.endpoint import Sagas, sagas_of
 from celery_sagas.operations.filters import Filter
 from celery_sagas.operations.names import Names, simplified
+from celery_sagas.sagas.models import Instance
 from celery_sagas.store import schema
 
 _F = TypeVar("_F", bound=Filter)
@@ -52,7 +53,7 @@ def note_unknown_saga(name: str | None) -> None:
         remark(Names(registry).no_such_saga(name))
 
 
-def named_saga(operations: Operations, saga: str, key: str | None) -> SagaSummary:
+def named_saga(operations: Operations, saga: str, key: str | None) -> Instance:
     """For the arguments SAGA KEY, or ID."""
     if key is None and simplified(saga) in map(simplified, operations.sagas.types()):
         command = click.get_current_context().info_name

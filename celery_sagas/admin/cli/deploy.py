@@ -7,9 +7,10 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
-from celery_sagas.admin.operations import BadInput, NotFound, SagaFilter
+from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.admin.operations.checks import run_checks
 from celery_sagas.operations.names import Names
+from celery_sagas.sagas.models import InstanceFilter
 
 
 @click.command()
@@ -52,7 +53,7 @@ def reindex(saga: str | None) -> None:
             )
         chosen = [named]
     for each in chosen:
-        total = operations.sagas.count(SagaFilter("live", each.name))
+        total = operations.sagas.count(InstanceFilter(status="unfinished", saga=each.name))
         with click.progressbar(
             length=total, label=each.name, show_pos=True, file=sys.stderr
         ) as bar:

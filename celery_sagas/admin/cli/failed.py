@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations
+from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
 from celery_sagas.admin.cli.output import (
@@ -21,20 +21,12 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import FailedFilter, NotFound, Operations
-from celery_sagas.admin.operations.failed import Action
+from celery_sagas.admin.operations import NotFound
 from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.failed.models import FailedFilter
+from celery_sagas.failed.operations import Action
 
-_filters = options.together(
-    click.option("--type", metavar="NAME", help="Only of this message type."),
-    click.option("--error", metavar="TEXT", help="Only those whose error contains this text."),
-    click.option("--kind", metavar="ID", help="Only this kind of failure, as `kinds` lists it."),
-    click.option("--saga", metavar="NAME", help="Only those for this saga type."),
-    click.option("--key", help="Only those for sagas with this key."),
-    click.option("--failed-after", metavar="TIME", help="Only those that failed since, as in -2h."),
-    click.option("--failed-before", metavar="TIME", help="Only those that failed before."),
-    options.zone,
-)
+_filters = options.filters(FailedFilter)
 _entry = click.option(
     "--entry",
     type=click.IntRange(0, 2**63 - 1),
@@ -57,7 +49,7 @@ def failed() -> None:
 def list_failed(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
     """List failed messages, latest failure first."""
     operations = current_operations()
-    pages = partial(operations.failed.list, _filter(operations, **filters))
+    pages = partial(operations.failed.page, typed_filter(operations, FailedFilter, filters))
     table = Views(operations.now(), filters["zone"]).failed
     echo_list(pages, table, "failed message", limit=limit, everything=everything, as_json=as_json)
 
@@ -68,7 +60,7 @@ def list_failed(limit: int | None, everything: bool, as_json: bool, **filters: A
 def kinds(as_json: bool, **filters: Any) -> None:
     """Count the failed messages by kind of failure."""
     operations = current_operations()
-    found = operations.failed.kinds(_filter(operations, **filters))
+    found = operations.failed.kinds(typed_filter(operations, FailedFilter, filters))
     if as_json:
         echo_json(found)
     elif found:
@@ -87,7 +79,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
     operations = current_operations()
     message, *others = operations.failed.entries(id, entry)
     for other in others:
-        remark(f"{other.owner or 'Another entry'} has this id too: see --entry {other.entry}.")
+        remark(f"{other.owner or 'Another entry'} has this id too: see --entry {other.seq}.")
     if as_json:
         echo_json(message)
         return
@@ -95,7 +87,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
     echo_fields(
         {
             "Id": message.id,
-            "Entry": message.entry if others else None,
+            "Entry": message.seq if others else None,
             "Type": message.type,
             "Saga": message.owner,
             "Call": message.call_id,
@@ -113,7 +105,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
     echo_section("Body")
     echo_body(message.body)
     echo_section("Error")
-    echo(message.error or "")
+    echo(message.error)
 
 
 @failed.command()
@@ -155,8 +147,8 @@ def _change_some(
 ) -> bool:
     """Returns whether it was one message, by its id."""
     operations = current_operations()
-    where = _filter(operations, **filters)
-    filtered = where != FailedFilter()
+    where = typed_filter(operations, FailedFilter, filters)
+    filtered = any(value is not None for name, value in where if name != "in_traceback")
     options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
     if id is not None:
         shares = operations.failed.entries(id, entry)
@@ -197,19 +189,3 @@ def _change_some(
         yes=yes,
     )
     return False
-
-
-def _filter(
-    operations: Operations,
-    *,
-    failed_after: str | None,
-    failed_before: str | None,
-    zone: tzinfo | None,
-    **texts: Any,
-) -> FailedFilter:
-    now = operations.now()
-    return FailedFilter(
-        failed_after=options.typed_time(failed_after, zone, now),
-        failed_before=options.typed_time(failed_before, zone, now),
-        **texts,
-    )

@@ -14,7 +14,7 @@ from celery_sagas.admin.cli.context import (
     current_operations,
     current_sagas,
     named_saga,
-    note_unknown_saga,
+    typed_filter,
 )
 from celery_sagas.admin.cli.many import echo_list, items_of
 from celery_sagas.admin.cli.output import (
@@ -27,7 +27,7 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views, key_of
-from celery_sagas.admin.operations import NotFound, SagaDetail, SagaFilter
+from celery_sagas.admin.operations import NotFound
 from celery_sagas.admin.operations.diagram import mermaid
 from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api import codec
@@ -35,19 +35,17 @@ from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.plain import plain
+from celery_sagas.sagas.models import InstanceFilter, SagaDetail
 
 
 @click.command("list")
-@options.saga_filters
+@options.filters(InstanceFilter)
 @options.listing
-def list_sagas(
-    zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool, **filters: Any
-) -> None:
+def list_sagas(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
     """List sagas, by key."""
     operations = current_operations()
-    note_unknown_saga(filters["saga"])
-    pages = partial(operations.sagas.list, SagaFilter(**filters))
-    table = Views(operations.now(), zone).sagas
+    pages = partial(operations.sagas.page, typed_filter(operations, InstanceFilter, filters))
+    table = Views(operations.now(), filters["zone"]).sagas
     echo_list(pages, table, "saga", limit=limit, everything=everything, as_json=as_json)
 
 
@@ -133,10 +131,9 @@ def _echo_saga(detail: SagaDetail, story: Page[StoryEntry], views: Views) -> Non
     saga = detail.saga
     echo_fields(
         {
-            "Saga": saga.type,
+            "Saga": saga.saga_type,
             "Key": key_of(saga),
             "Status": saga.status,
-            "Ending": saga.ending,
             "Waits for": "; ".join(detail.waits_for),
             "Parent": views.relative(saga.parent),
             "Id": saga.id,
@@ -144,6 +141,7 @@ def _echo_saga(detail: SagaDetail, story: Page[StoryEntry], views: Views) -> Non
             "Paused": views.when(saga.paused_at),
             "Started": views.when(saga.started_at),
             "Updated": views.when(saga.updated_at),
+            "Ended": views.when(saga.ended_at),
         }
     )
     if detail.state:

@@ -12,7 +12,6 @@ import click
 
 from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import BadInput
-from celery_sagas.admin.operations.filters import SagaStatus
 from celery_sagas.operations.filters import Filter, is_time
 from celery_sagas.operations.times import parse_duration, parse_time, parse_zone
 
@@ -108,23 +107,6 @@ listing = together(
 signed = together(
     click.option("--reason", help="Why, for the journal."),
     click.option("--actor", help="Who, for the journal. Default: your login and host."),
-)
-saga_filters = together(
-    click.option("--saga", metavar="NAME", help="Only of this saga type."),
-    click.option("--key", help="Only those with this key."),
-    click.option(
-        "--status",
-        type=click.Choice(get_args(SagaStatus), case_sensitive=False),
-        help="Live includes failed, paused and aborting, and completed every ending. "
-        "Waiting: messages are held for it, and it has not started.",
-    ),
-    click.option(
-        "--where",
-        metavar="FIELD=VALUE",
-        multiple=True,
-        help="Only live sagas whose lookup holds this value. Repeat it for more.",
-    ),
-    zone,
 )
 confirmed = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 bulk = together(

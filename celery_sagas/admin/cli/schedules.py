@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from datetime import timedelta, tzinfo
 from functools import partial
+from typing import Any
 
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations
+from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.many import echo_list
 from celery_sagas.admin.cli.output import echo
 from celery_sagas.admin.cli.views import Views, rule
 from celery_sagas.operations.times import Shift
+from celery_sagas.schedules.models import ScheduleFilter
 
 _task = click.argument("id", metavar="{KEY | ID}")
 
@@ -23,15 +25,13 @@ def schedules() -> None:
 
 
 @schedules.command("list")
-@click.option("--key", help="Only the one with this key or id.")
-@options.zone
+@options.filters(ScheduleFilter)
 @options.listing
-def list_schedules(
-    key: str | None, zone: tzinfo | None, limit: int | None, everything: bool, as_json: bool
-) -> None:
+def list_schedules(limit: int | None, everything: bool, as_json: bool, **filters: Any) -> None:
     """List scheduled tasks, soonest first."""
     operations = current_operations()
-    pages, table = partial(operations.schedules.list, key), Views(operations.now(), zone).schedules
+    pages = partial(operations.schedules.page, typed_filter(operations, ScheduleFilter, filters))
+    table = Views(operations.now(), filters["zone"]).schedules
     echo_list(pages, table, "scheduled task", limit=limit, everything=everything, as_json=as_json)
 
 
@@ -46,7 +46,7 @@ def reschedule(
 ) -> None:
     """Move a task. If it repeats, only its next occurrence moves."""
     operations = current_operations()
-    task, now = operations.schedules.get(id), operations.now()
+    task, now = operations.schedules.detail(id), operations.now()
     given, views = options.typed_time(at, zone, now), Views(now, zone)
     due = given if by is None else Shift(by).applied_to(task.due_at)
     if due and due < now:
@@ -59,7 +59,8 @@ def reschedule(
 @_task
 def trigger(id: str) -> None:
     """Make a task due now. If it repeats, this takes the place of its next occurrence."""
-    task = current_operations().schedules.trigger(id)
+    tasks = current_operations().schedules
+    task = tasks.trigger(tasks.detail(id))
     echo(f"Task {task.task} is due now. The next free worker publishes it.")
 
 
@@ -69,6 +70,7 @@ def trigger(id: str) -> None:
 def cancel(id: str, yes: bool) -> None:
     """Cancel a task. If it repeats, this ends the repetition."""
     tasks = current_operations().schedules
-    if (task := tasks.get(id)).cron:
+    if (task := tasks.detail(id)).cron:
         options.warn(f"It repeats ({rule(task)}), and this ends every occurrence.", yes=yes)
-    echo(f"Task {tasks.cancel(task.id).task} is cancelled.")
+    tasks.cancel(task)
+    echo(f"Task {task.task} is cancelled.")

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from datetime import tzinfo
 from typing import Any
 
 import click
 
 from celery_sagas.admin.cli import options
-from celery_sagas.admin.cli.context import current_operations, named_saga, note_unknown_saga
+from celery_sagas.admin.cli.context import (
+    current_operations,
+    named_saga,
+    typed_filter,
+)
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import run_bulk
 from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import NotFound, SagaFilter
-from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
+from celery_sagas.admin.operations import NotFound
 from celery_sagas.operations.bulk import describe
+from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
+from celery_sagas.sagas.models import InstanceFilter
 
 _PAST = {"abort": "Aborting", "edit": "Edited"}
 _change = options.together(
@@ -27,7 +31,7 @@ _change = options.together(
         help="Change nothing unless the saga is at this version, as `show` gives it.",
     ),
     options.signed,
-    options.saga_filters,
+    options.filters(InstanceFilter),
     options.bulk,
 )
 
@@ -93,19 +97,19 @@ def _settle(
     everything: bool,
     dry_run: bool,
     yes: bool,
-    zone: tzinfo | None,
     shift_timeouts: bool = False,
     assignments: tuple[str, ...] = (),
     state: str | None = None,
     **filters: Any,
 ) -> None:
-    operations, where = current_operations(actor), SagaFilter(**filters)
+    operations = current_operations(actor)
+    where = typed_filter(operations, InstanceFilter, filters)
     if len(names) > 2:
         advice = "Set fields with --set FIELD=VALUE." * (action == "edit")
         raise click.UsageError(f"Name one saga, and put a key with spaces in quotes. {advice}")
     first, key = (*names, None, None)[:2]
     options.id_or_filter(
-        first, filtered=where != SagaFilter(), everything=everything, dry_run=dry_run
+        first, filtered=where != InstanceFilter(), everything=everything, dry_run=dry_run
     )
     try:
         saga = None if first is None else named_saga(operations, first, key)
@@ -114,17 +118,19 @@ def _settle(
             raise
         echo(f"{first} {key} had not started yet, and now never will.")
         return
-    saga_type = saga.type if saga else where.saga
+    saga_type = saga.saga_type if saga else where.saga
     fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
     change = SagaChange(action, shift_timeouts, fields, state)
     if saga is not None:
         if action in ("abort", "terminate", "erase") and options.at_terminal() and not yes:
-            options.warn(f"This will {action} {saga.type} {saga.key}. {MEANINGS[action]}", yes=yes)
+            options.warn(
+                f"This will {action} {saga.saga_type} {saga.key}. {MEANINGS[action]}", yes=yes
+            )
         after = operations.sagas.change(
             saga, change, expected_version=expected_version, reason=reason
         )
         outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
-        echo(f"{saga.type} {saga.key} is {outcome.get(action) or after.ending or after.status}.")
+        echo(f"{saga.saga_type} {saga.key} is {outcome.get(action) or after.status}.")
         if action == "erase":
             for left in operations.stories.of(after, limit=1).items[0].effects:
                 remark(
@@ -135,14 +141,13 @@ def _settle(
         return
     if expected_version is not None:
         raise click.UsageError("--expected-version is about one saga. Give its type and key.")
-    note_unknown_saga(where.saga)
     now = operations.now()
     order = operations.sagas.order(where, change, now)
     run_bulk(
         operations.bulk,
         order,
         operations.sagas.preview(where, change, now),
-        Views(now, zone).sagas,
+        Views(now, filters["zone"]).sagas,
         filters=filters,
         verb=(action.capitalize(), _PAST.get(action, f"{action.capitalize()}d")),
         detail=describe(order.details, str),

@@ -11,15 +11,17 @@ from itertools import zip_longest
 from celery_sagas import Timeout
 from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
-from celery_sagas.admin.operations import SagaSummary, StoredMessage
-from celery_sagas.admin.operations.causes import FailureKind
-from celery_sagas.admin.operations.results import CallEntry, StoryEntry
+from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.admin.operations.story import due_time
-from celery_sagas.api.cron import ScheduledTask
+from celery_sagas.calls.models import Call
+from celery_sagas.failed.causes import FailureKind
+from celery_sagas.failed.models import FailedMessage, UnfinishedMessage
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.events import Event
 from celery_sagas.operations.plain import as_text
 from celery_sagas.operations.times import format_relative, format_time
+from celery_sagas.sagas.models import Instance
+from celery_sagas.schedules.models import ScheduledTask
 from celery_sagas.store.bulk import BulkRow
 
 
@@ -82,32 +84,34 @@ class Views:
             ),
         )
 
-    def sagas(self, sagas: list[SagaSummary]) -> None:
-        echo_table(
-            ("saga", "key", "status", "ending", "started", "updated", "id"),
+    def sagas(self, sagas: list[Instance]) -> None:
+        rows = (
             (
-                (
-                    *(s.type, key_of(s), s.status, None if s.ending == "completed" else s.ending),
-                    *(self.time(s.started_at), self.when(s.updated_at), s.id),
-                )
-                for s in sagas
-            ),
+                s.saga_type,
+                key_of(s),
+                s.status,
+                self.time(s.started_at),
+                self.when(s.updated_at),
+                s.id,
+            )
+            for s in sagas
         )
+        echo_table(("saga", "key", "status", "started", "updated", "id"), rows)
 
-    def failed(self, messages: list[StoredMessage]) -> None:
+    def failed(self, messages: list[FailedMessage]) -> None:
         ids = Counter(m.id for m in messages)
         echo_table(
             ("id", "entry", "type", "saga", "key", "failed", "attempts", "error"),
             (
                 (
-                    *(m.id, m.entry if ids[m.id] > 1 else None, m.subject, m.saga_type, key_of(m)),
+                    *(m.id, m.seq if ids[m.id] > 1 else None, m.subject, m.saga_type, key_of(m)),
                     *(self.when(m.failed_at), m.attempts, shortened(m.cause)),
                 )
                 for m in messages
             ),
         )
 
-    def calls(self, calls: list[CallEntry]) -> None:
+    def calls(self, calls: list[Call]) -> None:
         echo_table(
             (
                 "id",
@@ -177,7 +181,7 @@ class Views:
         rows = ((k.id, f"{k.count:,}", k.type, shortened(k.cause, 120)) for k in kinds)
         echo_table(("kind", "count", "type", "error"), rows)
 
-    def messages(self, messages: list[StoredMessage]) -> None:
+    def messages(self, messages: list[UnfinishedMessage]) -> None:
         echo_table(
             ("id", "type", "status", "stored", "awaits", "until", "error"),
             (
@@ -208,7 +212,7 @@ def rule(repeating: Timeout | ScheduledTask) -> str | None:
     return repeating.cron and f"{repeating.cron} in {repeating.zone}"
 
 
-def key_of(of: SagaSummary | StoredMessage) -> str | None:
+def key_of(of: Instance | UnfinishedMessage) -> str | None:
     return f"(any whose {of.lookup} is {of.key})" if of.lookup else of.key
 
 

@@ -1,6 +1,5 @@
 """The console's JSON API."""
 
-import json
 from datetime import timezone
 
 from flask import g
@@ -9,21 +8,17 @@ from celery_sagas.admin.console.queries import (
     ApplyToFailed,
     ApplyToSagas,
     ApplyToTimeouts,
-    CallQuery,
     Decision,
     Edit,
     Entry,
     Erase,
     Fail,
-    FailedQuery,
     OfType,
     Resolve,
     Resume,
     Retry,
     SagaKey,
-    SagaQuery,
     SagasChange,
-    ScheduleQuery,
     operations,
 )
 from celery_sagas.admin.console.web.api import Api
@@ -39,21 +34,17 @@ from celery_sagas.admin.console.web.inputs import (
     json_text,
     selection,
 )
-from celery_sagas.admin.operations.results import (
-    CallEntry,
-    FailedPreview,
-    SagaDetail,
-    SagaSummary,
-    Status,
-    StoredMessage,
-    StoryEntry,
-)
-from celery_sagas.admin.operations.settling import SagaChange
-from celery_sagas.api.cron import ScheduledTask
+from celery_sagas.admin.operations.results import Status, StoryEntry
 from celery_sagas.api.timeouts import Timeout
+from celery_sagas.calls.listing import DEFAULT_ERROR
+from celery_sagas.calls.models import Call, CallFilter
+from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.events import Event
 from celery_sagas.operations.paging import Page
+from celery_sagas.sagas.changes import SagaChange
+from celery_sagas.sagas.models import Instance, InstanceFilter, SagaDetail
+from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
 from celery_sagas.timeouts.models import (
     DueBucket,
     TimeoutDetail,
@@ -127,22 +118,22 @@ def cancel(id: str, body: Change) -> None:
     operations().timeouts.cancel(id, **body.model_dump())
 
 
-@api.route("GET", "/sagas", Page[SagaSummary], errors=(409,))
-def list_sagas(query: SagaQuery, paging: Paging) -> object:
+@api.route("GET", "/sagas", Page[Instance], errors=(409,))
+def list_sagas(query: InstanceFilter, paging: Paging) -> object:
     """Sagas, by key."""
-    return operations().sagas.list(query.selection(), **paging.model_dump())
+    return operations().sagas.page(query, **paging.model_dump())
 
 
 @api.route("GET", "/sagas/find", SagaDetail, errors=(404,))
 def find_saga(query: SagaKey) -> object:
     """A saga's state, timeouts, calls, unfinished messages and timeline, by its type and key."""
-    return operations().sagas.get(query.saga, query.key)
+    return operations().sagas.detail(operations().sagas.find(query.saga, query.key))
 
 
 @api.route("GET", "/sagas/<id>", SagaDetail, errors=(404,))
 def get_saga(id: str) -> object:
     """A saga's state, timeouts, calls, unfinished messages and timeline, by its id."""
-    return operations().sagas.get_by_id(id)
+    return operations().sagas.detail(operations().sagas.find(id))
 
 
 @api.route("GET", "/sagas/journal", Page[StoryEntry], errors=(404,))
@@ -152,43 +143,43 @@ def saga_journal(query: SagaKey, paging: Paging) -> object:
     return operations().stories.of(saga, **paging.model_dump())
 
 
-@api.route("POST", "/sagas/<id>/pause", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/pause", Instance, errors=_CHANGE)
 def pause(id: str, body: Change) -> object:
     """Make a saga's messages, timeouts and outcomes wait."""
     return _settle(id, SagaChange("pause"), body)
 
 
-@api.route("POST", "/sagas/<id>/resume", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/resume", Instance, errors=_CHANGE)
 def resume(id: str, body: Resume) -> object:
     """Let a paused saga go on."""
     return _settle(id, SagaChange("resume", body.shift_timeouts), body)
 
 
-@api.route("POST", "/sagas/<id>/abort", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/abort", Instance, errors=_CHANGE)
 def abort(id: str, body: Change) -> object:
     """Undo a saga's calls, and end it."""
     return _settle(id, SagaChange("abort"), body)
 
 
-@api.route("POST", "/sagas/<id>/terminate", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/terminate", Instance, errors=_CHANGE)
 def terminate(id: str, body: Change) -> object:
     """End a saga at once, undoing nothing."""
     return _settle(id, SagaChange("terminate"), body)
 
 
-@api.route("POST", "/sagas/<id>/edit", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/edit", Instance, errors=_CHANGE)
 def edit(id: str, body: Edit) -> object:
     """Set some fields of a saga's state, or replace it."""
     return _settle(id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body)
 
 
-@api.route("POST", "/sagas/<id>/erase", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/<id>/erase", Instance, errors=_CHANGE)
 def erase(id: str, body: Change) -> object:
     """End a saga, and remove all that is stored for its key."""
     return _settle(id, SagaChange("erase"), body)
 
 
-@api.route("POST", "/sagas/erase", SagaSummary, errors=_CHANGE)
+@api.route("POST", "/sagas/erase", Instance, errors=_CHANGE)
 def erase_key(body: Erase) -> object:
     """Erase a saga by its type and key, even one that never started."""
     saga = operations().sagas.find(body.saga, body.key)
@@ -202,7 +193,7 @@ def _settle(id: str, change: SagaChange, body: Change) -> object:
     )
 
 
-@api.route("POST", "/sagas/bulk/preview", Preview[SagaSummary], errors=(409,))
+@api.route("POST", "/sagas/bulk/preview", Preview[Instance], errors=(409,))
 def preview_sagas(body: SagasChange) -> object:
     """What a change to every matching saga would touch."""
     return body.preview(g.now)
@@ -211,7 +202,7 @@ def preview_sagas(body: SagasChange) -> object:
 @api.route("POST", "/sagas/bulk", Progress, errors=(409,))
 def change_sagas(body: ApplyToSagas) -> object:
     """Make a previewed change. Repeat the request until it is done."""
-    return progress_of(body, body, SagaQuery)
+    return progress_of(body, body, InstanceFilter)
 
 
 @api.route("GET", "/unreceived", Page[StoryEntry])
@@ -220,16 +211,16 @@ def list_unreceived(query: OfType, paging: Paging) -> object:
     return operations().stories.unreceived(query.type, **paging.model_dump())
 
 
-@api.route("GET", "/calls", Page[CallEntry])
-def list_calls(query: CallQuery, paging: Paging) -> object:
+@api.route("GET", "/calls", Page[Call])
+def list_calls(query: CallFilter, paging: Paging) -> object:
     """Calls and limited tasks, oldest first."""
-    return operations().calls.list(query.where(), **paging.model_dump())
+    return operations().calls.page(selection(CallFilter, query), **paging.model_dump())
 
 
-@api.route("GET", "/calls/<id>", CallEntry, errors=(404,))
+@api.route("GET", "/calls/<id>", Call, errors=(404,))
 def get_call(id: str) -> object:
     """A call, by its id or its task's."""
-    return operations().calls.get(id)
+    return operations().calls.detail(id)
 
 
 @api.route("POST", "/calls/<id>/retry", errors=(404,))
@@ -241,19 +232,19 @@ def retry_call(id: str, body: Reasoned) -> None:
 @api.route("POST", "/calls/<id>/resolve", errors=(404,))
 def resolve_call(id: str, body: Resolve) -> None:
     """Tell the saga that a call succeeded."""
-    operations().calls.resolve(id, result=json.dumps(body.result), reason=body.reason)
+    operations().calls.resolve(id, result=body.result, reason=body.reason)
 
 
 @api.route("POST", "/calls/<id>/fail", errors=(404,))
 def fail_call(id: str, body: Fail) -> None:
     """Tell the saga that a call failed."""
-    operations().calls.fail(id, error=body.error, reason=body.reason)
+    operations().calls.fail(id, error=body.error or DEFAULT_ERROR, reason=body.reason)
 
 
 @api.route("GET", "/schedules", Page[ScheduledTask])
-def list_schedules(query: ScheduleQuery, paging: Paging) -> object:
+def list_schedules(query: ScheduleFilter, paging: Paging) -> object:
     """Scheduled tasks, soonest first."""
-    return operations().schedules.list(query.key, **paging.model_dump())
+    return operations().schedules.page(query, **paging.model_dump())
 
 
 @api.route("POST", "/schedules/<path:id>/reschedule", ScheduledTask, errors=(404,))
@@ -274,28 +265,28 @@ def cancel_task(id: str) -> None:
     operations().schedules.cancel(id)
 
 
-@api.route("GET", "/failed", Page[StoredMessage])
-def list_failed(query: FailedQuery, paging: Paging) -> object:
+@api.route("GET", "/failed", Page[FailedMessage])
+def list_failed(query: FailedFilter, paging: Paging) -> object:
     """Failed messages."""
-    return operations().failed.list(query.where(), **paging.model_dump())
+    return operations().failed.page(selection(FailedFilter, query), **paging.model_dump())
 
 
 @api.route("POST", "/failed/bulk/preview", FailedPreview)
-def preview_failed(body: FailedQuery) -> object:
+def preview_failed(body: FailedFilter) -> object:
     """What retrying or discarding every matching message would touch."""
-    return operations().failed.preview(body.where(), "retry", g.now)
+    return operations().failed.preview(selection(FailedFilter, body), "retry", g.now)
 
 
 @api.route("POST", "/failed/bulk", Progress, errors=(409,))
 def change_failed(body: ApplyToFailed) -> object:
     """Retry or discard the previewed messages. Repeat the request until it is done."""
-    return progress_of(body, body, FailedQuery)
+    return progress_of(body, body, FailedFilter)
 
 
-@api.route("GET", "/failed/<path:id>", StoredMessage, errors=(404,))
+@api.route("GET", "/failed/<path:id>", FailedMessage, errors=(404,))
 def get_failed(id: str, query: Entry) -> object:
     """A failed message, with its traceback."""
-    return operations().failed.get(id, query.entry)
+    return operations().failed.entries(id, query.entry)[0]
 
 
 @api.route("POST", "/failed/<path:id>/retry", errors=_CHANGE)

@@ -16,7 +16,8 @@ from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
 from celery_sagas.admin.console.web.guards import Access
 from celery_sagas.admin.console.web.shell import COUNT_CAP, create_shell
 from celery_sagas.admin.console.web.timeout_pages import TimeoutPages
-from celery_sagas.admin.operations import FailedFilter, Operations
+from celery_sagas.admin.operations import Operations
+from celery_sagas.failed.models import FailedFilter
 from celery_sagas.store import schema
 from celery_sagas.timeouts.models import TimeoutFilter
 

@@ -1,6 +1,5 @@
 """The failed list, and one of its entries."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 from flask import Blueprint, redirect, request
@@ -8,10 +7,11 @@ from werkzeug import Response
 
 from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, operations
 from celery_sagas.admin.console.web.addresses import back_to
-from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
+from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, selection
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.operations import BadInput
 from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.failed.models import FailedFilter
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
 
@@ -31,11 +31,11 @@ class _Form(Decision):
 @failed.get("", endpoint="index")
 def list_failed() -> Response:
     try:
-        where = read_form(FailedSearch, request.args).where()
-        found = operations().failed.list(where, **read_form(Paging, request.args).model_dump())
+        where = selection(FailedFilter, read_form(FailedSearch, request.args))
+        found = operations().failed.page(where, **read_form(Paging, request.args).model_dump())
     except BadInput as error:
         return page("failed.html", 422, found=Page([]), error=str(error))
-    kinds = operations().failed.kinds(replace(where, kind=None), among=_MOST_GROUPED)
+    kinds = operations().failed.kinds(where.model_copy(update={"kind": None}), among=_MOST_GROUPED)
     return page("failed.html", found=found, kinds=kinds, most_grouped=_MOST_GROUPED, error=None)
 
 
@@ -62,7 +62,7 @@ def _decide(id: str, form: _Form) -> None:
     entries = operations().failed
     if form.entry is None and len(entries.entries(id)) > 1:
         raise BadInput("Several sagas' shares of this message failed. Choose one.")
-    body = edited("body", lambda: entries.get(id, form.entry).body)
+    body = edited("body", lambda: entries.entries(id, form.entry)[0].body)
     entries.decide(
         form.action,
         id,

@@ -7,32 +7,17 @@ from flask import g
 from pydantic import AwareDatetime, Field, model_validator
 
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
-from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, typed_time
-from celery_sagas.admin.operations import CallFilter, FailedFilter, Operations, SagaFilter
-from celery_sagas.admin.operations.filters import SagaStatus
-from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
-from celery_sagas.api.calls import CallStatus
+from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, selection
+from celery_sagas.admin.operations import Operations
+from celery_sagas.failed.models import FailedFilter
 from celery_sagas.operations.bulk import Order, Preview
-from celery_sagas.operations.filters import Filter
-from celery_sagas.operations.times import parse_duration
+from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
+from celery_sagas.sagas.models import InstanceFilter
 
 
 def operations() -> Operations:
     current: Operations = g.operations
     return current
-
-
-class SagaQuery(Filter):
-    status: SagaStatus | None = Field(
-        None, description="Live includes paused and aborting, and completed every ending."
-    )
-    saga: str | None = None
-    key: str | None = None
-    where: str | None = Field(None, description="A lookup and its value, as in invoice=A-1.")
-
-    def selection(self) -> SagaFilter:
-        lookups = () if self.where is None else (self.where,)
-        return SagaFilter(self.status, self.saga, self.key, lookups)
 
 
 class SagaKey(Input):
@@ -62,7 +47,7 @@ class Erase(SagaKey, Reasoned):
     pass
 
 
-class SagasMany(SagaQuery, Many):
+class SagasMany(InstanceFilter, Many):
     action: Action
     shift_timeouts: bool = False
 
@@ -70,10 +55,10 @@ class SagasMany(SagaQuery, Many):
         raise NotImplementedError
 
     def preview(self, as_of: datetime) -> Preview[Any]:
-        return operations().sagas.preview(self.selection(), self.change(), as_of)
+        return operations().sagas.preview(selection(InstanceFilter, self), self.change(), as_of)
 
     def order(self, as_of: datetime) -> Order:
-        return operations().sagas.order(self.selection(), self.change(), as_of)
+        return operations().sagas.order(selection(InstanceFilter, self), self.change(), as_of)
 
 
 class SagasChange(SagasMany):
@@ -100,19 +85,6 @@ class ApplyToSagas(SagasChange, Previewed):
     pass
 
 
-class CallQuery(Input):
-    status: CallStatus | None = Field(
-        None, description="Left out, all but those that succeeded or were given up."
-    )
-    saga: str | None = None
-    key: str | None = None
-    older_than: str | None = Field(None, description="A duration, such as 2h.")
-
-    def where(self) -> CallFilter:
-        age = parse_duration(self.older_than) if self.older_than else None
-        return CallFilter(self.status, self.saga, self.key, age)
-
-
 class Resolve(Reasoned):
     result: Any = Field(None, description="What the task returned.")
 
@@ -121,27 +93,7 @@ class Fail(Reasoned):
     error: str | None = Field(None, description="The error that the saga is given.")
 
 
-class ScheduleQuery(Input):
-    key: str | None = Field(None, description="A schedule's key, or its task's id.")
-
-
-class FailedQuery(Filter):
-    type: str | None = None
-    error: str | None = Field(None, description="Text that the error contains.")
-    in_traceback: bool = Field(True, description="False looks for it only in the error's cause.")
-    kind: str | None = Field(None, description="The id of a kind of failure, as a preview lists.")
-    saga: str | None = None
-    key: str | None = Field(None, description="The whole key of the saga that it is for.")
-    failed_after: str | None = None
-    failed_before: str | None = None
-
-    def where(self) -> FailedFilter:
-        after, before = typed_time(self.failed_after), typed_time(self.failed_before)
-        rest = self.model_dump(include={"saga", "key", "kind", "in_traceback"})
-        return FailedFilter(self.type, self.error, after, before, **rest)
-
-
-class FailedSearch(FailedQuery):
+class FailedSearch(FailedFilter):
     """A page looks only in what its list shows, unless asked to look further."""
 
     in_traceback: bool = False
@@ -165,14 +117,14 @@ class Retry(Decision):
     force: bool = Field(False, description="Retry a workflow although its entry has `needs_force`.")
 
 
-class FailedChange(FailedQuery, Many):
+class FailedChange(FailedFilter, Many):
     action: Literal["retry", "discard"]
 
     def preview(self, as_of: datetime) -> Preview[Any]:
-        return operations().failed.preview(self.where(), self.action, as_of)
+        return operations().failed.preview(selection(FailedFilter, self), self.action, as_of)
 
     def order(self, as_of: datetime) -> Order:
-        return operations().failed.order(self.where(), self.action, as_of)
+        return operations().failed.order(selection(FailedFilter, self), self.action, as_of)
 
 
 class FailedForm(FailedChange):
@@ -187,7 +139,7 @@ class ApplyToFailed(FailedChange, Previewed):
     pass
 
 
-SAGAS = BulkKind("sagas", "sagas", SagaQuery, SagasForm, MEANINGS)
+SAGAS = BulkKind("sagas", "sagas", InstanceFilter, SagasForm, MEANINGS)
 FAILED = BulkKind(
     "failed",
     "failed messages",

@@ -5,16 +5,17 @@ from typing import Any
 from flask import Blueprint, redirect, request, url_for
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import Resume, SagaQuery, operations
+from celery_sagas.admin.console.queries import Resume, operations
 from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.display import is_text
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput, SagaSummary
-from celery_sagas.admin.operations.settling import MEANINGS, Action, SagaChange
+from celery_sagas.admin.operations import BadInput
 from celery_sagas.api.errors import ChangeRejected, NotIndexed
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
+from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
+from celery_sagas.sagas.models import Instance, InstanceFilter
 
 sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 
@@ -24,18 +25,18 @@ class _Form(Resume):
 
 
 @sagas.app_template_global()
-def saga_address(saga: SagaSummary, **query: Any) -> str:
+def saga_address(saga: Instance, **query: Any) -> str:
     """By its key, which outlives the instance, if an address can hold that."""
     if saga.id and not is_text(saga.key):
         return url_for("sagas.show", id=saga.id, **query)
-    return url_for("sagas.find", saga=saga.type, key=saga.key, lookup=saga.lookup, **query)
+    return url_for("sagas.find", saga=saga.saga_type, key=saga.key, lookup=saga.lookup, **query)
 
 
 @sagas.get("", endpoint="index")
 def list_sagas() -> Response:
     try:
-        where = read_form(SagaQuery, request.args).selection()
-        found = operations().sagas.list(where, **read_form(Paging, request.args).model_dump())
+        where = read_form(InstanceFilter, request.args)
+        found = operations().sagas.page(where, **read_form(Paging, request.args).model_dump())
     except (BadInput, NotIndexed) as error:
         return page("sagas.html", 422, found=Page([]), lookups=[], error=str(error))
     lookups = [*operations().sagas.lookups_holding(where)] if where.key and not where.where else []
@@ -66,12 +67,12 @@ def change_saga(id: str) -> Response:
     return _change(operations().sagas.find(id))
 
 
-def _by_key() -> SagaSummary:
+def _by_key() -> Instance:
     given = request.args
     return operations().sagas.find(given["saga"], given["key"], given.get("lookup"))
 
 
-def _change(saga: SagaSummary) -> Response:
+def _change(saga: Instance) -> Response:
     try:
         form = read_form(_Form, request.form)
         state = edited("state", lambda: operations().sagas.editable(saga).encode())
@@ -92,7 +93,7 @@ def _change(saga: SagaSummary) -> Response:
     return redirect(saga_address(saga, done=form.action, back=request.args.get("back")), 303)
 
 
-def _saga_page(saga: SagaSummary, status: int, **notes: Any) -> Response:
+def _saga_page(saga: Instance, status: int, **notes: Any) -> Response:
     detail = operations().sagas.detail(saga, timeline=False)
     story = operations().stories.of(saga, **read_form(Paging, request.args).model_dump())
     can_edit = saga.status in ("live", "paused") and detail.state is not None

@@ -5,13 +5,17 @@ from typing import Any, Literal
 from flask import Blueprint, g, redirect, request
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import CallQuery, Fail, ScheduleQuery, operations
+from celery_sagas.admin.console.queries import Fail, operations
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.admin.operations import BadInput
+from celery_sagas.calls.listing import DEFAULT_ERROR
+from celery_sagas.calls.models import CallFilter
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
+from celery_sagas.operations.payloads import typed_result
+from celery_sagas.schedules.models import ScheduleFilter
 
 calls = Blueprint("calls", __name__, url_prefix="/calls")
 schedules = Blueprint("schedules", __name__, url_prefix="/schedules")
@@ -32,8 +36,8 @@ class _ScheduleForm(Move):
 @calls.get("", endpoint="index")
 def list_calls() -> Response:
     try:
-        where = read_form(CallQuery, request.args).where()
-        found = operations().calls.list(where, **read_form(Paging, request.args).model_dump())
+        where = read_form(CallFilter, request.args)
+        found = operations().calls.page(where, **read_form(Paging, request.args).model_dump())
     except BadInput as error:
         return page("calls.html", 422, found=Page([]), error=str(error))
     return page("calls.html", found=found, error=None)
@@ -41,33 +45,31 @@ def list_calls() -> Response:
 
 @calls.get("/<id>", endpoint="show")
 def show_call(id: str) -> Response:
-    return page("call.html", call=operations().calls.get(id), error=None)
+    return page("call.html", call=operations().calls.detail(id), error=None)
 
 
 @calls.post("/<id>", endpoint="change")
 def change_call(id: str) -> Response:
     try:
         form = read_form(_CallForm, request.form)
-        operations().calls.check_not_made()
+        operations().check_not_made()
         if form.action == "resolve":
-            operations().calls.resolve(id, result=form.result, reason=form.reason)
+            operations().calls.resolve(id, result=typed_result(form.result), reason=form.reason)
         elif form.action == "fail":
-            operations().calls.fail(id, error=form.error, reason=form.reason)
+            operations().calls.fail(id, error=form.error or DEFAULT_ERROR, reason=form.reason)
         else:
             operations().calls.retry(id, reason=form.reason)
     except AlreadyMade:
         pass
     except BadInput as error:
-        return page("call.html", 422, call=operations().calls.get(id), error=str(error))
+        return page("call.html", 422, call=operations().calls.detail(id), error=str(error))
     return redirect(back_to(".index", done=form.action), 303)
 
 
 @schedules.get("", endpoint="index")
 def list_schedules() -> Response:
-    query, paging = read_form(ScheduleQuery, request.args), read_form(Paging, request.args)
-    return page(
-        "schedules.html", found=operations().schedules.list(query.key, **paging.model_dump())
-    )
+    query, paging = read_form(ScheduleFilter, request.args), read_form(Paging, request.args)
+    return page("schedules.html", found=operations().schedules.page(query, **paging.model_dump()))
 
 
 @schedules.get("/<path:id>", endpoint="show")
@@ -80,8 +82,8 @@ def change_schedule(id: str) -> Response:
     tasks = operations().schedules
     try:
         form = read_form(_ScheduleForm, request.form)
-        tasks.check_not_made()
-        if form.seen not in (None, (task := tasks.get(id)).due_at.isoformat()):
+        operations().check_not_made()
+        if form.seen not in (None, (task := tasks.detail(id)).due_at.isoformat()):
             problem = "Nothing was changed: the task has moved since your page was shown."
             return _schedule_page(id, 409, error=problem)
         if form.action == "reschedule":
@@ -89,9 +91,9 @@ def change_schedule(id: str) -> Response:
             due = shift.applied_to(task.due_at) if shift else typed_time(form.at)
             if due and due < g.now and form.warned != (typed := f"{form.at or form.by}"):
                 return _schedule_page(id, 200, past=due, warned=typed)
-            tasks.reschedule(id, at=due)
+            tasks.reschedule(task, at=due)
         else:
-            (tasks.trigger if form.action == "trigger" else tasks.cancel)(id)
+            (tasks.trigger if form.action == "trigger" else tasks.cancel)(task)
     except AlreadyMade:
         pass
     except BadInput as error:
@@ -101,4 +103,4 @@ def change_schedule(id: str) -> Response:
 
 def _schedule_page(id: str, status: int, **notes: Any) -> Response:
     context = {"error": None, "past": None, "warned": None, **notes}
-    return page("schedule.html", status, task=operations().schedules.get(id), **context)
+    return page("schedule.html", status, task=operations().schedules.detail(id), **context)

@@ -8,15 +8,15 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from celery_sagas.admin.operations.stranded import stranded, undeclared
-from celery_sagas.admin.operations.workflows import replay_all, workflows_of
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
+from celery_sagas.calls.search import CallCensus
 from celery_sagas.core.recovery import summary
 from celery_sagas.features.lookups import not_indexed
 from celery_sagas.operations.times import format_duration
+from celery_sagas.sagas.workflows import replay_all, workflows_of
 from celery_sagas.store import schema
-from celery_sagas.store.search.calls import CallSearch
 
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas
@@ -178,7 +178,7 @@ def _stored(sagas: Sagas) -> _Results:
 
 def _calls(sagas: Sagas) -> _Results:
     with sagas._parts.runtime.connect() as store:
-        waiting = CallSearch(store.sql).waiting_by_limit()
+        waiting = CallCensus(store.sql).waiting_by_limit()
     for name, count in waiting:
         if name not in sagas.settings.limits:
             yield (

@@ -8,19 +8,20 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from celery_sagas.admin.operations.calls import CallOperations
-from celery_sagas.admin.operations.failed import FailedOperations, decide_failed
 from celery_sagas.admin.operations.results import Status
-from celery_sagas.admin.operations.schedules import ScheduleOperations
-from celery_sagas.admin.operations.settling import Settling, change_sagas
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.admin.operations.story import Stories
 from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.calls.listing import CallOperations
+from celery_sagas.failed.operations import FailedOperations, decide_failed
 from celery_sagas.features import callers
-from celery_sagas.operations.base import Writing
+from celery_sagas.operations.base import AlreadyMade, Writing, receipt_of
 from celery_sagas.operations.bulk import Apply, Bulk
 from celery_sagas.runtime import Runtime
+from celery_sagas.sagas.changes import Settling, change_sagas
+from celery_sagas.schedules.listing import ScheduleOperations
 from celery_sagas.store.bulk import BulkRows
+from celery_sagas.store.search.census import Census
 from celery_sagas.timeouts.bulk import change_timeouts
 from celery_sagas.timeouts.operations import TimeoutOperations
 
@@ -46,6 +47,7 @@ class Operations:
         self, sagas: Sagas, *, actor: str | None = None, submission: str | None = None
     ) -> None:
         self._runtime = runtime = sagas._parts.runtime
+        self._submission = submission
         self.endpoint = runtime.settings.endpoint
         self.timeouts = TimeoutOperations(runtime, actor, submission)
         self.sagas = Settling(runtime, actor, submission)
@@ -59,6 +61,13 @@ class Operations:
         """The database's clock."""
         with self._runtime.connect() as store:
             return store.now()
+
+    def check_not_made(self) -> None:
+        """Ask this first: the first request of a double click may have removed its subject."""
+        if self._submission:
+            with self._runtime.connect() as store:
+                if Census(store.sql).count_seen([receipt_of(self._submission)]):
+                    raise AlreadyMade
 
     def status(
         self,

@@ -2,13 +2,13 @@
 
 from datetime import datetime, timedelta, tzinfo
 
-from celery_sagas.admin.operations.calls import UNDER_WAY
 from celery_sagas.admin.operations.results import CallTally, SlowHandler, Status
+from celery_sagas.calls.models import UNDER_WAY
+from celery_sagas.calls.search import CallCensus
 from celery_sagas.core.rows import WorkerRow
 from celery_sagas.operations.times import format_duration, format_time
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import OldTransaction
-from celery_sagas.store.search.calls import CallSearch
 from celery_sagas.store.search.census import Census
 
 # A transaction is named at this age or, if its age is hidden, after this many others.
@@ -31,7 +31,7 @@ def read_status(
             SlowHandler(r.message_id, r.type, r.worker, r.since, r.stack)
             for r in store.workers.slow_handlers()
         ]
-        search = CallSearch(store.sql)
+        search = CallCensus(store.sql)
         tallies, lost = search.tallies(), search.lost_queues(now - max_age)
         set_aside = search.set_aside(_MOST_NAMED)
         serving = [each for each in store.workers.seen() if each.serves]

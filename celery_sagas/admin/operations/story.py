@@ -6,14 +6,15 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from celery_sagas.admin.operations.base import Group
-from celery_sagas.admin.operations.results import SagaSummary, StoryEntry
+from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api.history import Change
 from celery_sagas.core.rows import JournalRow
 from celery_sagas.operations import paging
+from celery_sagas.operations.base import ForOperator
 from celery_sagas.operations.events import event_of
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.passwords import masked, masked_body, masked_state
+from celery_sagas.sagas.models import Instance
 from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.unreceived import UnreceivedSearch
 from celery_sagas.store.store import Store
@@ -23,10 +24,8 @@ _LAST = 2**63 - 1
 _TO_TIMEOUTS = ("rescheduled", "brought forward", "cancelled")
 
 
-class Stories(Group):
-    def of(
-        self, saga: SagaSummary, *, limit: int = 50, after: str | None = None
-    ) -> Page[StoryEntry]:
+class Stories(ForOperator):
+    def of(self, saga: Instance, *, limit: int = 50, after: str | None = None) -> Page[StoryEntry]:
         """It covers every instance that has had the key."""
         start, most = paging.position(after, paging.TIME_AND_SIGNED), paging.with_one_more(limit)
         stored, key = saga.address

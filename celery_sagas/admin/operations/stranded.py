@@ -10,13 +10,16 @@ from celery_sagas.api.workflow import ReceiveTimeout, Sleep
 from celery_sagas.core.rows import Address
 from celery_sagas.features.timeouts import view
 from celery_sagas.operations.names import Names
+from celery_sagas.sagas.models import InstanceFilter
+from celery_sagas.sagas.search import InstanceSearch
 from celery_sagas.store.search.census import Census
-from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.search import TimeoutSearch
 
 # Every name is checked. Content is read for this many of each type, which shows a changed field.
+# With no registry, a name stands for itself and not for its aliases too.
+_AS_STORED = Names(Registry())
 _SAMPLE = 100
 
 
@@ -67,7 +70,8 @@ def _alias(name: str) -> str:
 
 def _sample(store: Store, name: str) -> Iterator[tuple[str, bytes, int]]:
     """Some instances' keys, states and state versions."""
-    sample = SagaSearch(store.sql).page(SagaQuery(("live", "aborting"), [name]), None, _SAMPLE)
+    search = InstanceSearch(_AS_STORED, InstanceFilter(saga=name, status="unfinished"))
+    sample = search.page(store.sql, None, _SAMPLE)
     for row in store.sagas.read([Address(name, row.key) for row in sample]):
         if row.state is not None:
             yield row.key, row.state, row.state_version
@@ -88,9 +92,8 @@ def _unreadable_state(store: Store, saga: SagaDefinition, name: str) -> Iterator
 def _unreadable_payloads(
     store: Store, saga: SagaDefinition, owner: str, name: str
 ) -> Iterator[str]:
-    # With no registry, a name stands for itself and not for its aliases too.
-    names, where = Names(Registry()), TimeoutFilter(saga=owner, type=name)
-    for row in TimeoutSearch(names, where, store.now()).page(store.sql, None, _SAMPLE):
+    where = TimeoutFilter(saga=owner, type=name)
+    for row in TimeoutSearch(_AS_STORED, where, store.now()).page(store.sql, None, _SAMPLE):
         if view(row, row.due_at, saga).message is None:
             yield f"Timeout {row.id} no longer fits {name}. Give new fields defaults."
             return

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.api.times import NEVER
 from celery_sagas.store.dialects.base import Part
+from celery_sagas.store.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.receipts import IS_SEEN, WITH_IDS
-from celery_sagas.store.search.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages, sagas, tasks, timeouts

@@ -1,13 +1,12 @@
-"""Finding sagas by how they stand, and all that is stored for one of them."""
+"""Finding all that is stored for a saga, to erase it. These may read a whole table."""
 
 from collections.abc import Collection
-from typing import Any
 
 import sqlalchemy as sa
 
 from celery_sagas.api.lookups import LOCK_MARK
 from celery_sagas.core import lanes
-from celery_sagas.core.rows import ENDED, Address, CallRow, SagaRow, StoredMessage, TaskRow
+from celery_sagas.core.rows import ENDED, CallRow, StoredMessage, TaskRow
 from celery_sagas.store.columns import json_text
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, belongs_here, using
@@ -15,40 +14,9 @@ from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
 from celery_sagas.store.tasks import COLUMNS, as_tasks
 
 _s, _m, _t, _c = sagas.c, messages.c, tasks.c, calls.c
-_SELECT = sa.select(*columns_of(sagas, SagaRow)).where(_s.endpoint == ENDPOINT, _s.status != "new")
-_IS_LIVE, _IS_PAUSED = _s.status == "live", _s.paused_at.is_not(None)
-_STATUSES = {
-    "live": _IS_LIVE & ~_IS_PAUSED & _s.failed_at.is_(None),
-    "failed": _IS_LIVE & ~_IS_PAUSED & _s.failed_at.is_not(None),
-    "paused": _IS_LIVE & _IS_PAUSED,
-    "aborting": _s.status == "aborting",
-}
-
-
-def has_status(status: str) -> Any:
-    return _STATUSES.get(status, _s.ending == status)
 
 
 class InstanceSearch(Part):
-    def page(
-        self, names: Collection[str], status: str | None, after: Address | None, limit: int | None
-    ) -> list[SagaRow]:
-        """By key, and then by type."""
-        select = _SELECT.where(_s.saga_type.in_(names)) if names else _SELECT
-        if status is not None:
-            select = select.where(has_status(status))
-        if after is not None:
-            later = sa.or_(_s.key > after.key, _s.saga_type > after.saga_type)
-            select = select.where(_s.key >= after.key, later)
-        ordered = select.order_by(_s.key, _s.saga_type).limit(limit)
-        return rows_as(SagaRow, self._sql.execute(ordered))
-
-    def under(self, names: Collection[str], keys: Collection[str]) -> list[SagaRow]:
-        select = _SELECT.where(_s.saga_type.in_(names), _s.key.in_(keys))
-        return rows_as(SagaRow, self._sql.execute(select))
-
-    # For erasing. These may read a whole table.
-
     def messages(self, key: str) -> list[StoredMessage]:
         """Find the unfinished rows that may be for a saga with this key, or from one."""
         hashed = _m.key_hash.in_([lanes.hash_of(key), lanes.SEVERAL_KEYS])

@@ -5,35 +5,35 @@ from __future__ import annotations
 import builtins
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, get_args
+from datetime import timedelta
+from typing import Any, cast, get_args
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.addresses import ReportTo
-from celery_sagas.api.calls import Call, CallStatus
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow
+from celery_sagas.calls.models import UNDER_WAY, Call, CallFilter, CallStatus
+from celery_sagas.calls.search import CallSearch, plain_id
 from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import CancelJob, Finish, Post
 from celery_sagas.core.rows import UNPLACED, Address, CallRow, Cause, StoredMessage, TaskRow
 from celery_sagas.core.sender import is_child
-from celery_sagas.features import callers, endings, failures, naming
+from celery_sagas.features import endings, failures, naming
 from celery_sagas.features.calls import SagaCalls, captured_of
 from celery_sagas.features.jobs import Job
-from celery_sagas.runtime import Runtime
-from celery_sagas.store.search.calls import CallQuery, CallSearch
+from celery_sagas.operations import paging
+from celery_sagas.operations.base import ForOperator, Listing
+from celery_sagas.operations.paging import Page
 from celery_sagas.store.store import Store
 
-_T = TypeVar("_T")
+DEFAULT_ERROR = "An operator failed the call."
 
 
-class CallList:
+class CallList(Listing):
     """``sagas.calls``. A change that cannot be made raises ``InvalidArgument``, with the cause."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
 
     def list(
         self,
@@ -48,32 +48,33 @@ class CallList:
         """Oldest first. With no ``status``, all but those that succeeded or were given up."""
         naming.check_limit(limit)
         naming.check_choice("status", status, get_args(CallStatus))
-        registry = self._runtime.registry
-        query = CallQuery(
-            None, naming.saga_names(registry, saga), statuses=[status] if status else ()
-        )
-        query.keys = () if key is None else naming.key_texts(registry, saga, key)
-        query.after = None if after is None else _id(after)
-        with self._runtime.connect() as store:
-            if older_than is not None:
-                query.before = store.now() - times.duration(older_than, "older_than")
-            return self._find(store, query, limit)
+        where = CallFilter(saga=saga, key=key, status=status, older_than=older_than)
+        return self._find(where, None if after is None else _id(after), limit)
+
+    def page(self, where: CallFilter, *, limit: int = 50, after: str | None = None) -> Page[Call]:
+        """Return a page of the calls that match, oldest first."""
+        start = paging.position(after, paging.ONE_ID)
+        found = self._find(where, start[0] if start else None, paging.with_one_more(limit))
+        return paging.page_of(found, limit, lambda call: call, lambda call: (call.id,))
 
     def get(self, id: Call | str) -> Call | None:
-        """By its own id, or by that of its task."""
-        with self._runtime.connect() as store:
-            found = _id(id)
-            if calls := store.calls.find(found):
-                return next(iter(self._find(store, CallQuery(calls[0].id), 1)), None)
-            is_id = found.isascii() and found.isprintable()
-            if is_id and (plain := self._find(store, CallQuery(found), 1)):
-                return plain[0]
-            job_id = CallSearch(store.sql).plain_id(found)
-            return next(iter(self._find(store, CallQuery(job_id), 1)), None) if job_id else None
+        """Find a call by its own id, or by that of its task."""
+        exact = _id(id)
+        # Ids that we generate may be typed in any letter case. A caller's own id is exact.
+        for text in dict.fromkeys((exact, exact.lower())):
+            with self._runtime.connect() as store:
+                ids = [call.id for call in store.calls.find(text)[:1]]
+                if not ids:
+                    ids = [text] if text.isascii() and text.isprintable() else []
+                    ids += filter(None, [plain_id(store.sql, text)])
+            for each in ids:
+                if found := self._find(CallFilter(), None, 1, each):
+                    return found[0]
+        return None
 
     def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
         """Publish a queued call again under its id, or run a failed one anew."""
-        self._change(id, naming.operator(actor, reason), _Settler.retry)
+        self._change(id, self._cause(actor, reason), _Settler.retry)
 
     def resolve(
         self,
@@ -85,22 +86,22 @@ class CallList:
     ) -> None:
         """Tell the saga that the call succeeded. Its task will not start any more."""
         given = endings.result_of(result, self._runtime.settings.max_bytes)
-        self._change(id, naming.operator(actor, reason), lambda each: each.resolve(**given))
+        self._change(id, self._cause(actor, reason), lambda each: each.resolve(**given))
 
     def fail(
         self,
         id: Call | str,
         *,
-        error: str = "An operator failed the call.",
+        error: str = DEFAULT_ERROR,
         actor: str | None = None,
         reason: str | None = None,
     ) -> None:
         """Tell the saga that the call failed. Its task will not start any more."""
         text = naming.check_text("The error", error)
-        self._change(id, naming.operator(actor, reason), lambda each: each.fail(text))
+        self._change(id, self._cause(actor, reason), lambda each: each.fail(text))
 
     def _change(self, id: Call | str, cause: Cause, act: Callable[[_Settler], None]) -> None:
-        missing = NotFound(f"There is no call {_id(id)!r}. It may have ended.")
+        missing = _missing(id)
         if (seen := self.get(id)) is None:
             raise missing
 
@@ -116,23 +117,51 @@ class CallList:
 
         self._transact(None, work)
 
-    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
-        return callers.in_draft(self._runtime, session, work)
-
-    def _find(self, store: Store, query: CallQuery, limit: int | None) -> builtins.list[Call]:
-        search = CallSearch(store.sql)
-        calls, plain = search.calls(query, limit), search.plain(query, limit)
-        jobs = store.tasks.get([call.job_id for call, _ in calls if call.job_id])
-        jobs += [job for job, _ in plain]
+    def _find(
+        self, where: CallFilter, after: str | None, limit: int | None, id: str | None = None
+    ) -> builtins.list[Call]:
+        with self._runtime.connect() as store:
+            search = CallSearch(self._names, where, store.now(), id)
+            calls, plain = (
+                search.calls(store.sql, after, limit),
+                search.plain(store.sql, after, limit),
+            )
+            jobs = store.tasks.get([call.job_id for call, _ in calls if call.job_id])
+            jobs += [job for job, _ in plain]
+            members = store.tasks.members([job.id for job in jobs if job.path != ""])
+            entries = _failed_entries(store, [call for call, _ in calls])
         rows: defaultdict[str | None, builtins.list[TaskRow]] = defaultdict(builtins.list)
-        for row in (*jobs, *store.tasks.members([job.id for job in jobs if job.path != ""])):
+        for row in (*jobs, *members):
             rows[row.job_id or row.id].append(row)
-        found = [_of_call(call, status, rows[call.job_id]) for call, status in calls]
+        found = [_of_call(call, status, rows[call.job_id], entries) for call, status in calls]
         found += [_of_task(job, status, rows[job.id]) for job, status in plain]
         return sorted(found, key=lambda each: each.id)[:limit]
 
 
-def _of_call(call: CallRow, status: Any, rows: list[TaskRow]) -> Call:
+class CallOperations(ForOperator, CallList):
+    def detail(self, id: str) -> Call:
+        """Return the call whose id was typed, or raise ``NotFound``."""
+        if (call := self.get(id)) is None:
+            raise _missing(id)
+        return call
+
+
+def _failed_entries(store: Store, calls: list[CallRow]) -> dict[str | None, str]:
+    """Return the ids of the calls' entries in the failed list, by the calls' ids."""
+    # An outcome has its task's id, and a deadline one made of the call's and its attempt.
+    ids = [
+        each
+        for call in calls
+        if call.status in ("parked", "undo_parked")
+        for each in (call.task_id or call.id, f"{call.id}.{call.attempt}")
+    ]
+    return {row.call_id: row.message_id for row in store.failed.with_ids(ids)} if ids else {}
+
+
+def _of_call(
+    call: CallRow, status: Any, rows: list[TaskRow], entries: dict[str | None, str]
+) -> Call:
+    seconds = call.meta.timeout if status in UNDER_WAY else None
     names = call.id, call.task, call.saga_type, call.key
     place = call.meta.limit, call.meta.share or None
     ids = call.task_id or call.id, call.saga_id
@@ -143,6 +172,8 @@ def _of_call(call: CallRow, status: Any, rows: list[TaskRow]) -> Call:
         *ids,
         *place,
         child=cast(dict[str, str] | None, call.child),
+        deadline=call.since + timedelta(seconds=seconds) if seconds else None,
+        failure_id=entries.get(call.id),
         **_runs(rows),
     )
 
@@ -274,3 +305,9 @@ class _Settler:
 
 def _id(call: Call | str) -> str:
     return call.id if isinstance(call, Call) else check_name("A call's id", call).strip()
+
+
+def _missing(id: Call | str) -> NotFound:
+    return NotFound(
+        f"There is no call {_id(id)!r}. It may have ended: its saga's journal says how."
+    )

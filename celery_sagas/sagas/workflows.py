@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
 
-from celery_sagas.admin.operations.results import FlowPlace, FlowStep
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
@@ -14,13 +13,15 @@ from celery_sagas.core import reports
 from celery_sagas.core.recovery import summary
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.features.endings import runs_code
+from celery_sagas.operations.names import Names
 from celery_sagas.operations.passwords import masked
 from celery_sagas.programs import kept
 from celery_sagas.programs.entries import described
 from celery_sagas.programs.machine import Turn
 from celery_sagas.programs.records import Suspended, lines_of, turn_in
+from celery_sagas.sagas.models import FlowPlace, FlowStep, InstanceFilter
+from celery_sagas.sagas.search import InstanceSearch
 from celery_sagas.store.faults import fault_of
-from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
 
 _STEPS_SHOWN, _NAMED, _PAGE = 50, 20, 200
@@ -83,7 +84,7 @@ def replay_all(store: Store, registry: Registry) -> Iterator[tuple[Literal["ok",
     failures, counts = 0, list[str]()
     for saga in workflows_of(registry):
         count, versions, old = 0, Counter[int](), Counter[str]()
-        for row in _live(store, saga):
+        for row in _live(store, registry, saga):
             if (problem := _replay(store, registry, saga, row, versions, old)) is None:
                 continue
             # One that moved on while it was read may have shown half of two records.
@@ -112,10 +113,13 @@ def _counts(saga: SagaDefinition, versions: Counter[int], old: Counter[str]) -> 
         yield f'Live instances of {saga.name} on the old branch of "{name}": {count:,}.'
 
 
-def _live(store: Store, saga: SagaDefinition) -> Iterator[SagaRow]:
+def _live(store: Store, registry: Registry, saga: SagaDefinition) -> Iterator[SagaRow]:
     """Those whose code is still to run, and that have got past their first turn."""
-    after, query = None, SagaQuery(["live", "aborting"], saga.names)
-    while page := SagaSearch(store.sql).page(query, after, _PAGE):
+    after, search = (
+        None,
+        InstanceSearch(Names(registry), InstanceFilter(saga=saga.name, status="unfinished")),
+    )
+    while page := search.page(store.sql, after, _PAGE):
         rows = store.sagas.read([Address(row.saga_type, row.key) for row in page])
         running = (row for row in rows if row.status == "live" or row.meta.clean_up)
         yield from sorted((row for row in running if row.state), key=lambda row: row.key)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, get_args
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from celery_sagas.api import codec, keys
 from celery_sagas.api import state as saga_state
-from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, suggestion
-from celery_sagas.api.instances import Instance, InstanceStatus, JournalEntry
+from celery_sagas.api.errors import (
+    ChangeRejected,
+    InvalidArgument,
+    NotFound,
+    NotIndexed,
+    suggestion,
+)
+from celery_sagas.api.instances import JournalEntry
+from celery_sagas.api.limits import escape
+from celery_sagas.api.lookups import text_of, why_not_declared
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core import journal
@@ -20,42 +28,63 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Amend, Open, Save
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address, Cause, SagaRow
-from celery_sagas.features import callers, early_mail, erasing, lookups, naming, starts
+from celery_sagas.features import early_mail, erasing, lookups, naming, starts
 from celery_sagas.features.endings import SagaEnding
 from celery_sagas.features.timeouts import SagaTimeouts
-from celery_sagas.runtime import Runtime
-from celery_sagas.store.search.instances import InstanceSearch
+from celery_sagas.operations import paging
+from celery_sagas.operations.base import Listing
+from celery_sagas.operations.names import type_and_lookup
+from celery_sagas.operations.paging import Page
+from celery_sagas.sagas.models import (
+    RUNNABLE,
+    UNFINISHED,
+    Instance,
+    InstanceFilter,
+    InstanceStatus,
+    WantedStatus,
+    instance_of,
+    status_of,
+)
+from celery_sagas.sagas.search import InstanceSearch, has_key, holding
+from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.store import Store
 
-_T = TypeVar("_T")
 _LAST, _NO_LIMIT = 2**63 - 1, 2**31 - 1
-_LIVE = ("live", "failed", "paused")
 _PRECEDENCE = ("live", "aborting", "completed")
 
 
-class InstanceList:
+class InstanceList(Listing):
     """``saga`` is a saga class, a workflow, or the name that either is stored under."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    _lists_state = True
 
     def list(
         self,
         *,
         saga: object = None,
-        status: InstanceStatus | None = None,
+        status: WantedStatus | None = None,
         limit: int | None = None,
         after: Instance | None = None,
     ) -> builtins.list[Instance]:
         """In the order of their keys. For the next page, pass the last one as ``after``."""
         naming.check_limit(limit)
-        naming.check_choice("status", status, get_args(InstanceStatus))
-        names = naming.saga_names(self._runtime.registry, saga)
+        naming.check_choice("status", status, get_args(WantedStatus))
+        where = InstanceFilter(saga=saga, status=status)
+        place = after.address[::-1] if after else None
+        return self._instances(where, place, limit, only_started=status is None)
+
+    def page(
+        self, where: InstanceFilter, *, limit: int = 50, after: str | None = None
+    ) -> Page[Instance]:
+        """Return a page of the sagas that match, by key, with those that have not started."""
+        start = paging.position(after, paging.TWO_NAMES)
+        found = self._instances(where, start, paging.with_one_more(limit))
+        return paging.page_of(found, limit, lambda saga: saga, lambda saga: saga.address[::-1])
+
+    def count(self, where: InstanceFilter, *, up_to: int | None = None) -> int:
+        """Count the sagas that match and have started. It stops at ``up_to``."""
         with self._runtime.connect() as store:
-            place = Address(after.saga_type, after.key) if after else None
-            return list(
-                map(self._view, InstanceSearch(store.sql).page(names, status, place, limit))
-            )
+            return self._search(store, where).count(store.sql, up_to)
 
     def get(self, saga: object, key: object) -> Instance | None:
         """None if it has not started, or ended longer ago than its retention."""
@@ -105,7 +134,7 @@ class InstanceList:
         """Keep its messages, timeouts and outcomes waiting. Its running tasks go on."""
 
         def pause(change: _Change) -> None:
-            if change.needs(*_LIVE) != "paused":
+            if change.needs(*RUNNABLE) != "paused":
                 change.draft.add(Amend(change.address, {"paused_at": change.draft.now}))
                 change.note("paused")
 
@@ -124,7 +153,7 @@ class InstanceList:
         """Handle what was kept, in order. Its timeouts can be put off by the pause's length."""
 
         def resume(change: _Change) -> None:
-            change.needs(*_LIVE)
+            change.needs(*RUNNABLE)
             draft, address, paused_at = change.draft, change.address, change.before.paused_at
             if paused_at is None:
                 return
@@ -153,7 +182,7 @@ class InstanceList:
         """
 
         def abort(change: _Change) -> None:
-            if change.needs(*_LIVE, "aborting") != "aborting":
+            if change.needs(*UNFINISHED) != "aborting":
                 SagaEnding(change.draft, change.address, change.cause).abort(from_outside=True)
                 change.note("aborting")
 
@@ -171,7 +200,7 @@ class InstanceList:
         """End it at once, undoing nothing. Its children go on."""
 
         def terminate(change: _Change) -> None:
-            if change.needs(*_LIVE, "aborting") != "aborting" or change.before.meta.clean_up:
+            if change.needs(*UNFINISHED) != "aborting" or change.before.meta.clean_up:
                 early_mail.move_to_mailbox(change.draft, change.address)
             SagaEnding(change.draft, change.address, change.cause).terminate()
             change.note("terminated")
@@ -192,7 +221,7 @@ class InstanceList:
         """Replace its state with an object or its JSON; or, given a dict, set those fields."""
 
         def edit(change: _Change) -> None:
-            change.needs(*_LIVE)
+            change.needs(*RUNNABLE)
             if expected_version not in (None, version := change.before.version):
                 detail = f"{change.name} is at version {version}, not {expected_version}."
                 raise ChangeRejected("VersionMismatch", detail)
@@ -234,7 +263,7 @@ class InstanceList:
         ends: str | None = None,
     ) -> Instance:
         """An act that ``ends`` the saga also stops a start that is still waiting."""
-        cause, registry = naming.operator(actor, reason), self._runtime.registry
+        cause, registry = self._cause(actor, reason), self._runtime.registry
         if self._runtime.attempt():
             raise InvalidArgument("A handler cannot operate on a saga. Send that saga a message.")
 
@@ -265,15 +294,13 @@ class InstanceList:
 
         return self._transact(session, work)
 
-    def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
-        return callers.in_draft(self._runtime, session, work)
-
     def _find(self, store: Store, saga: object, key: object) -> SagaRow | None:
-        registry = self._runtime.registry
         if saga is None:
             raise InvalidArgument("Say which saga: give its class, its workflow or its name.")
-        names, texts = naming.saga_names(registry, saga), naming.key_texts(registry, saga, key)
-        rows = InstanceSearch(store.sql).under(names, texts)
+        # A key of None is a value that no saga has, where a filter would take it for any.
+        named = has_key(naming.key_texts(self._runtime.registry, saga, key))
+        search = InstanceSearch(self._names, InstanceFilter(saga=saga), named)
+        rows = search.page(store.sql, None, None, with_state=True)
         rows.sort(key=lambda row: row.id, reverse=True)  # The newest, if it has had several names.
         return min(rows, key=lambda row: _PRECEDENCE.index(row.status), default=None)
 
@@ -282,13 +309,69 @@ class InstanceList:
         if definition and row.state:
             with suppress(Exception):
                 state = definition.load(row.state, row.state_version)
-        parent: Mapping[str, Any] | None = row.meta.parent
-        names = "endpoint", "saga_type", "key", "saga_id", "call"
-        times = row.started_at, row.updated_at, row.paused_at, row.completed_at
-        called_by = {name: parent[name] for name in names} if parent else None
-        return Instance(
-            row.saga_type, row.key, row.id, status_of(row), row.version, *times, state, called_by
-        )
+        return instance_of(row, state)
+
+    def _instances(
+        self,
+        where: InstanceFilter,
+        after: Sequence[Any] | None,
+        limit: int | None,
+        *,
+        only_started: bool = False,
+    ) -> builtins.list[Instance]:
+        # A saga that has not started has no lookups.
+        status, absent = where.status, not (only_started or where.where)
+        found: dict[Address, Instance] = {}
+        with self._runtime.connect() as store:
+            search, sql = self._search(store, where), store.sql
+            if absent and status is None:
+                found |= _absent(search.unstarted(sql, after, limit), "unstarted")
+            if absent and status in (None, "waiting"):
+                found |= _absent(search.waiting(sql, after, limit), "waiting")
+            for row in search.page(sql, after, limit, with_state=self._lists_state):
+                found[Address(row.saga_type, row.key)] = self._view(row)
+            if absent and where.key is not None and not (found or after or status):
+                found = _absent(search.in_journal(sql), "unstarted")
+        # In the order of the stored text, which is the database's.
+        return [found[ref] for ref in sorted(found, key=lambda r: (escape(r.key), r[0]))][:limit]
+
+    def _search(self, store: Store, where: InstanceFilter, *more: Condition) -> InstanceSearch:
+        typed = [where.where] if isinstance(where.where, str) else where.where or ()
+        held = [holding(self._entries(store, where.saga, each)) for each in typed]
+        return InstanceSearch(self._names, where, *held, *more)
+
+    def _entries(self, store: Store, saga: object, condition: str) -> builtins.list[str]:
+        """Return what the index holds for the sagas that meet a condition such as invoice=A-1."""
+        field, equals, value = (part.strip() for part in condition.partition("="))
+        wanted = self._names.sagas(saga)
+        among = [e for e in self._runtime.registry.sagas if wanted is None or e.name in wanted]
+        known = ", ".join(sorted({name for each in among for name in each.lookups})) or "none"
+        if not (equals and field and value):
+            raise InvalidArgument(
+                f'Write "{condition:.100}" as field=value. The lookups are: {known}.'
+            )
+        if not (declaring := [each for each in among if field in each.lookups]):
+            named = why_not_declared(among[0].cls, field) if wanted and among else None
+            raise InvalidArgument(
+                named or f'No saga has the lookup "{field:.100}". There are: {known}.'
+            )
+        entries, refusals = [], []
+        for each in declaring:
+            if not lookups.is_indexed(self._runtime, store, each, field):
+                raise NotIndexed(lookups.not_indexed(each, field))
+            try:
+                text = text_of(each.cls, field, value)
+                entries += [store.lookups.entry(name, field, text) for name in each.names]
+            except InvalidArgument as refusal:
+                refusals.append(refusal)
+        if not entries:
+            raise refusals[0]
+        return entries
+
+
+def _absent(refs: Sequence[Address], status: InstanceStatus) -> dict[Address, Instance]:
+    named = ((ref, *type_and_lookup(ref.saga_type)) for ref in refs)
+    return {ref: Instance(name, ref.key, None, status, lookup=by) for ref, name, by in named}
 
 
 _COLUMNS = "event", "at", "saga_type", "key", "saga_id", "type", "message_id", "body"
@@ -309,16 +392,6 @@ class _Change:
 
     def note(self, event: str) -> None:
         journal.note_step(self.draft, self.address, self.before, self._since, self.cause, event)
-
-
-def status_of(row: SagaRow) -> InstanceStatus:
-    if row.status == "live":
-        return "paused" if row.paused_at else "failed" if row.failed_at else "live"
-    if row.status == "new":
-        return "terminated"  # Its key was erased, though it never started.
-    return (
-        "aborting" if row.status == "aborting" else cast(InstanceStatus, row.ending or "completed")
-    )
 
 
 def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
+from itertools import islice
 from typing import Literal
 
 from celery_sagas.api.errors import InvalidArgument, NotFound
-from celery_sagas.api.failures import FailedMessage
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
@@ -17,22 +19,27 @@ from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, Revive
 from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.rows import Address, Cause, StoredMessage, but
-from celery_sagas.features import callers, failures, naming, outbox, timeouts
+from celery_sagas.failed import causes, fates
+from celery_sagas.failed.causes import Failure
+from celery_sagas.failed.models import FailedFilter, FailedMessage, failed_message
+from celery_sagas.failed.search import FailedSearch, entries
+from celery_sagas.features import failures, naming, outbox, timeouts
 from celery_sagas.features.calls import SagaCalls
 from celery_sagas.features.timeouts import SagaTimeouts
-from celery_sagas.runtime import Runtime
+from celery_sagas.operations import paging
+from celery_sagas.operations.base import Listing
+from celery_sagas.operations.bulk import SELECTED_AT_ONCE
+from celery_sagas.operations.paging import Page
+from celery_sagas.operations.passwords import MASK, masked
 from celery_sagas.store.store import Store
 
 
-class FailedList:
+class FailedList(Listing):
     """An id is the message's own. If two sagas' shares of one message failed, it means both.
 
     Pass the entry itself to mean one. A failed timeout also stays in ``sagas.timeouts``, and its
     entry here goes when it is moved or cancelled, or its saga ends.
     """
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
 
     def list(
         self, *, limit: int | None = None, after: FailedMessage | None = None
@@ -40,11 +47,31 @@ class FailedList:
         """Failed messages, in the order in which they were stored."""
         naming.check_limit(limit)
         with self._runtime.connect() as store:
-            return [row.as_failed() for row in store.failed.page(after.seq if after else 0, limit)]
+            return [self._shown(row) for row in store.failed.page(after.seq if after else 0, limit)]
+
+    def page(
+        self, where: FailedFilter, *, limit: int = 50, after: str | None = None
+    ) -> Page[FailedMessage]:
+        """Return a page of the entries that match, latest failure first."""
+        start, most = paging.position(after, paging.TIME_AND_SERIAL), paging.with_one_more(limit)
+        if where.error is None and where.kind is None:
+            with self._runtime.connect() as store:
+                found = FailedSearch(self._names, where).page(store.sql, start, most)
+        else:
+            later = (each for each in self._scan(where) if not start or each[:2] < tuple(start))
+            found = self._whole(heapq.nlargest(most, later))
+        return paging.page_of(found, limit, self._shown, lambda row: (row.failed_at, row.seq))
+
+    def count(self, where: FailedFilter, *, up_to: int | None = None) -> int:
+        """Count the entries that match. It stops at ``up_to``, which bounds the cost."""
+        if where.error is not None or where.kind is not None:
+            return sum(1 for _ in islice(self._scan(where), up_to))
+        with self._runtime.connect() as store:
+            return FailedSearch(self._names, where).count(store.sql, up_to)
 
     def get(self, id: FailedMessage | str) -> FailedMessage | None:
         with self._runtime.connect() as store:
-            return next((row.as_failed() for row in find(store, id)), None)
+            return next(iter(self._in_full(store, find(store, id))), None)
 
     def retry(
         self,
@@ -75,7 +102,7 @@ class FailedList:
         actor: str | None,
         force: bool,
     ) -> None:
-        naming.operator(actor, None)
+        actor = self._cause(actor, None).actor
 
         def work(draft: Draft, store: Store) -> None:
             if not decide(draft, store, find(store, id), action, body, actor, force=force):
@@ -84,7 +111,44 @@ class FailedList:
                     "retried or discarded already."
                 )
 
-        callers.in_draft(self._runtime, None, work)
+        self._transact(None, work)
+
+    def _shown(self, row: StoredMessage) -> FailedMessage:
+        return failed_message(row, self._runtime.registry)
+
+    def _in_full(self, store: Store, rows: Sequence[StoredMessage]) -> builtins.list[FailedMessage]:
+        """Show the rows with what a retry would come to, which costs too much for a list."""
+        ended = fates.dropped_by(store, self._runtime.registry, rows)
+        return [
+            replace(self._shown(row), dropped_by=saga, needs_force=fates.needs_force(store, row))
+            for row, saga in zip(rows, ended, strict=True)
+        ]
+
+    def _scan(self, where: FailedFilter, as_of: datetime | None = None) -> Iterator[Failure]:
+        """Yield the matches in the order in which they were stored."""
+        if where.error is not None and not where.error.strip():
+            raise InvalidArgument(
+                "The error text to look for is empty, so it would match every message."
+            )
+        search = FailedSearch(self._names, where, as_of)
+        whole = where.error is not None and where.in_traceback
+        # The database narrows the search by one word. `_matches` has the last say.
+        words = (where.error or "").replace(MASK, " ").replace(":", " ").split()
+        word, after = max(filter(str.isascii, words), key=len, default=None), 0
+        while True:
+            with self._runtime.connect() as store:
+                found = search.failures(
+                    store.sql, after, SELECTED_AT_ONCE, whole=whole, containing=word
+                )
+            yield from (each for each in found if _matches(each, where))
+            if len(found) < SELECTED_AT_ONCE:
+                return
+            after = found[-1].seq
+
+    def _whole(self, failures: Sequence[Failure]) -> builtins.list[StoredMessage]:
+        with self._runtime.connect() as store:
+            found = entries(store.sql, [each.seq for each in failures])
+        return sorted(found, key=lambda row: (row.failed_at, row.seq), reverse=True)
 
 
 def decide(
@@ -234,3 +298,13 @@ def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) ->
         if change.event == "cancelled":
             # It is one occurrence that is discarded, and not the rule.
             SagaTimeouts(draft, Address(timeout.saga_type, timeout.key)).repeat(timeout)
+
+
+def _matches(failure: Failure, where: FailedFilter) -> bool:
+    """Only what an operator is shown can match, or a search would give a password away."""
+    if where.error is not None:
+        cause = causes.cause_of(failure.error)
+        texts = (cause, failure.error) if where.in_traceback else (cause,)
+        if not any(where.error.lower() in masked(text).lower() for text in texts):
+            return False
+    return where.kind is None or where.kind == causes.kind_of(failure)

@@ -1,15 +1,18 @@
-"""Finding calls, and the tasks that no saga called."""
+"""The statements that find calls, and the tasks that no saga called."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.api.times import duration
+from celery_sagas.calls.models import CallFilter
 from celery_sagas.core.rows import PLACED, UNPLACED, CallRow, TaskRow
-from celery_sagas.store.dialects.base import Part, columns_of, rows_as
+from celery_sagas.operations.names import Names, ids
+from celery_sagas.operations.times import Shift, parse_duration
+from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
+from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import calls, messages, tasks
 from celery_sagas.store.tasks import COLUMNS, as_tasks
@@ -47,60 +50,71 @@ _PLAIN = (*_UNFINISHED, _j.kind == "task", _j.call_id.is_(None))
 _UNSETTLED = ("running", "parked", "undoing", "undo_parked")
 
 
-@dataclass
-class CallQuery:
-    id: str | None = None
-    saga_types: Collection[str] = ()
-    keys: Collection[str] = ()
-    # With none, all that a saga or a limit still waits for.
-    statuses: Collection[str] = ()
-    before: datetime | None = None
-    after: str | None = None
-    saga_id: str | None = None
+class CallSearch:
+    """The calls that match a filter, in the order of their ids, in which they were made.
 
+    Given an ``id``, it finds that one whatever its status.
+    """
 
-class CallSearch(Part):
-    """In the order of their ids, which is that in which they were made."""
-
-    def calls(self, query: CallQuery, limit: int | None) -> list[tuple[CallRow, str]]:
-        """Each with its status as operators see it."""
-        select = sa.select(*columns_of(calls, CallRow), _OF_CALL).select_from(_JOINED)
-        select = select.where(_c.endpoint == ENDPOINT)
-        if query.id is not None:
-            select = select.where(_c.id == query.id)
-        elif query.statuses:
-            stored = {v: k for k, v in _STORED.items()}
-            kinds = {stored.get(each, "running") for each in query.statuses}
-            kinds |= {"running"} if "failed" in query.statuses else set()
-            select = select.where(_c.status.in_(kinds), _OF_CALL.in_(query.statuses))
+    def __init__(
+        self, names: Names, where: CallFilter, now: datetime, id: str | None = None
+    ) -> None:
+        of_sagas = paging.matching(
+            (_c.saga_type, names.sagas(where.saga)),
+            (_c.key, names.keys(where.saga, where.key)),
+            (_c.saga_id, ids(where.saga_id)),
+        )
+        called = [_c.endpoint == ENDPOINT, *of_sagas]
+        plain = [*_PLAIN]
+        if id is not None:
+            called.append(_c.id == id)
+            plain.append(_j.id == id)
+        elif status := where.status:
+            stored = [name for name, shown in _STORED.items() if shown == status]
+            stored += ["running"] if status == "failed" or not stored else []
+            called += [_c.status.in_(stored), _OF_CALL.in_([status])]
+            plain.append(_OF_JOB.in_([status]))
         else:
-            select = select.where(_c.status.in_(_UNSETTLED))
-        for name, wanted in (("saga_type", query.saga_types), ("key", query.keys)):
-            select = select.where(_c[name].in_(wanted)) if wanted else select
-        if query.saga_id:
-            select = select.where(_c.saga_id == query.saga_id)
-        if query.before:
-            select = select.where(_c.since <= query.before)
-        return self._page(partial(rows_as, CallRow), select, _c.id, query, limit)
+            called.append(_c.status.in_(_UNSETTLED))
+        if (age := where.older_than) is not None and age != "":
+            age = abs(parse_duration(age)) if isinstance(age, str) else duration(age, "older_than")
+            latest = Shift(-age).applied_to(now)
+            called.append(_c.since <= latest)
+            plain.append(_j.since <= latest)
+        self._called, self._plain = called, None if of_sagas else plain
 
-    def plain(self, query: CallQuery, limit: int | None) -> list[tuple[TaskRow, str]]:
-        """Find the tasks that were enqueued or scheduled."""
-        if query.saga_types or query.keys or query.saga_id:
+    def calls(self, sql: Sql, after: str | None, limit: int | None) -> list[tuple[CallRow, str]]:
+        """Read the sagas' calls, each with its status as operators see it."""
+        select = sa.select(*columns_of(calls, CallRow), _OF_CALL).select_from(_JOINED)
+        return _page(
+            sql, partial(rows_as, CallRow), select.where(*self._called), _c.id, after, limit
+        )
+
+    def plain(self, sql: Sql, after: str | None, limit: int | None) -> list[tuple[TaskRow, str]]:
+        """Read the tasks that were enqueued or scheduled, in the same way."""
+        if self._plain is None:
             return []
-        select = sa.select(*COLUMNS, _OF_JOB).where(*_PLAIN)
-        if query.id is not None:
-            select = select.where(_j.id == query.id)
-        if query.statuses:
-            select = select.where(_OF_JOB.in_(query.statuses))
-        if query.before:
-            select = select.where(_j.since <= query.before)
-        return self._page(as_tasks, select, _j.id, query, limit)
+        select = sa.select(*COLUMNS, _OF_JOB).where(*self._plain)
+        return _page(sql, as_tasks, select, _j.id, after, limit)
 
-    def plain_id(self, task_id: str) -> str | None:
-        """Find a job that no saga called by the id of its task, which may be the caller's own."""
-        select = sa.select(_j.id).where(*_PLAIN, _j.message_id == task_id).order_by(_j.id)
-        found: str | None = self._sql.execute(select.limit(1)).scalar()
-        return found
+
+def _page(
+    sql: Sql, read: Any, select: sa.Select[Any], id: Any, after: str | None, limit: int | None
+) -> list[Any]:
+    select = select if after is None else select.where(id > after)
+    found = sql.execute(select.order_by(id).limit(limit)).all()
+    return list(zip(read(r[:-1] for r in found), (r[-1] for r in found), strict=True))
+
+
+def plain_id(sql: Sql, task_id: str) -> str | None:
+    """Find a job that no saga called by the id of its task, which may be the caller's own."""
+    select = sa.select(_j.id).where(*_PLAIN, _j.message_id == task_id).order_by(_j.id)
+    found: str | None = sql.execute(select.limit(1)).scalar()
+    return found
+
+
+class CallCensus(Part):
+    """Totals for ``sagas status`` and ``sagas check``."""
 
     def lost_queues(self, before: datetime) -> list[tuple[str, int, int]]:
         """Count each queue's lost tasks that were published before then.
@@ -136,10 +150,3 @@ class CallSearch(Part):
         )
         found = self._sql.execute(waiting.group_by(_j.limit_name).order_by(_j.limit_name))
         return [(name, count) for name, count in found]
-
-    def _page(
-        self, read: Any, select: sa.Select[Any], id: Any, query: CallQuery, limit: int | None
-    ) -> list[Any]:
-        select = select if query.after is None else select.where(id > query.after)
-        found = self._sql.execute(select.order_by(id).limit(limit)).all()
-        return list(zip(read(r[:-1] for r in found), (r[-1] for r in found), strict=True))

@@ -4,30 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
 
-from celery_sagas.admin.operations.errors import BadInput, NotFound
-from celery_sagas.admin.operations.filters import SagaFilter
-from celery_sagas.admin.operations.results import SagaSummary
-from celery_sagas.admin.operations.sagas import SagaOperations, summary_of
 from celery_sagas.api import codec, times
-from celery_sagas.api.errors import ChangeRejected, suggestion
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, suggestion
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import SagaRow
-from celery_sagas.features.instance_list import InstanceList, status_of
 from celery_sagas.operations.base import Writing
-from celery_sagas.operations.bulk import SAMPLE, Order, Preview, Target
+from celery_sagas.operations.bulk import SAMPLE, SELECTED_AT_ONCE, Order, Preview, Target
 from celery_sagas.operations.passwords import masked_state
 from celery_sagas.operations.payloads import parse_json, typed_object
 from celery_sagas.operations.plain import as_text
 from celery_sagas.runtime import Runtime
+from celery_sagas.sagas.listing import InstanceList
+from celery_sagas.sagas.models import (
+    ENDED,
+    RUNNABLE,
+    UNFINISHED,
+    Instance,
+    InstanceFilter,
+    instance_of,
+    status_of,
+)
+from celery_sagas.sagas.operations import SagaOperations
+from celery_sagas.sagas.search import (
+    InstanceSearch,
+    has_status,
+    known_at,
+    unchanged_since,
+    with_ids,
+)
 from celery_sagas.store.bulk import BulkRow
-from celery_sagas.store.search.sagas import SagaQuery, SagaSearch
 from celery_sagas.store.store import Store
 
 Action = Literal["pause", "resume", "abort", "terminate", "edit", "erase"]
@@ -41,20 +53,19 @@ MEANINGS: dict[str, str] = {
     "edit": "No handler runs, and no timeout moves.",
     "erase": "A live saga is terminated. All that is stored but the key goes, for good.",
 }
-# The sagas that an action changes: their stored statuses, and whether they are paused.
-_APPLIES: dict[str, tuple[tuple[str, ...], str | None]] = {
-    "pause": (("live",), "live"),
-    "resume": (("live",), "paused"),
-    "abort": (("live",), None),
-    "terminate": (("live", "aborting"), None),
-    "edit": (("live",), None),
-    "erase": (("live", "aborting", "completed"), None),
+# The statuses of the sagas that each action changes in bulk.
+_APPLIES: dict[str, tuple[str, ...]] = {
+    "pause": ("live",),
+    "resume": ("paused",),
+    "abort": RUNNABLE,
+    "terminate": UNFINISHED,
+    "edit": RUNNABLE,
+    "erase": (*UNFINISHED, *ENDED),
 }
 # In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
 # busy sagas need them most.
 _REVERSIBLE = ("pause", "resume")
 _STOP_A_START = ("abort", "terminate")
-_SELECTED_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -68,32 +79,36 @@ class SagaChange:
 
     def __post_init__(self) -> None:
         if self.action == "edit" and bool(self.fields) == (self.state is not None):
-            raise BadInput("Give either fields to set, as field=value, or a whole new state.")
+            raise InvalidArgument(
+                "Give either fields to set, as field=value, or a whole new state."
+            )
         if self.action != "edit" and (self.fields or self.state is not None):
-            raise BadInput("Only an edit takes fields or a state.")
+            raise InvalidArgument("Only an edit takes fields or a state.")
         if self.shift_timeouts and self.action != "resume":
-            raise BadInput("Only a resume can shift timeouts.")
+            raise InvalidArgument("Only a resume can shift timeouts.")
 
 
 class Settling(SagaOperations):
     def change(
         self,
-        saga: SagaSummary,
+        saga: Instance,
         change: SagaChange,
         *,
         expected_version: int | None = None,
         reason: str | None = None,
-    ) -> SagaSummary:
+    ) -> Instance:
         """It is refused if the key has since passed to another instance."""
         if saga.lookup:
-            detail = f"No live {saga.type} has the {saga.lookup} {saga.key!r}. Give a saga's key."
+            detail = (
+                f"No live {saga.saga_type} has the {saga.lookup} {saga.key!r}. Give a saga's key."
+            )
             raise ChangeRejected("SagaNotLive", detail)
         if saga.id is None and (
-            stopped := self.stop_start(saga.type, saga.key, change.action, reason)
+            stopped := self.stop_start(saga.saga_type, saga.key, change.action, reason)
         ):
             return stopped
         if saga.id is None and change.action != "erase":
-            raise ChangeRejected("SagaNotLive", f"{saga.type} {saga.key!r} has not started.")
+            raise ChangeRejected("SagaNotLive", f"{saga.saga_type} {saga.key!r} has not started.")
 
         def work(draft: Draft, store: Store) -> None:
             draft.lock([saga.address])
@@ -106,11 +121,11 @@ class Settling(SagaOperations):
             _LockedSaga(self._runtime, (draft, store)).make(change, row, self._actor, reason)
 
         self._transact(None, work)
-        return self.find(saga.type, saga.key)
+        return self.find(saga.saga_type, saga.key)
 
     def stop_start(
         self, saga: str, key: str, action: Action, reason: str | None = None
-    ) -> SagaSummary | None:
+    ) -> Instance | None:
         """Abort or terminate one whose start waits for a worker. None if there is no such start."""
         if action in _STOP_A_START:
             with suppress(NotFound):
@@ -119,80 +134,74 @@ class Settling(SagaOperations):
                 return self.find(stopped.id)
         return None
 
-    def editable(self, saga: SagaSummary) -> str:
+    def editable(self, saga: Instance) -> str:
         """The state that an edit starts from."""
         with self._runtime.connect() as store:
             rows = store.sagas.read([saga.address])
         return masked_state(as_text(_upgraded(self._runtime, rows[0]))) if rows else "{}"
 
-    def fields(self, saga: str | None, typed: Sequence[str]) -> dict[str, Any]:
+    def fields(self, saga: object, typed: Sequence[str]) -> dict[str, Any]:
         """From texts such as amount=5. A value is JSON, unless its field takes it as text."""
         definition = self._runtime.registry.saga((self._names.sagas(saga) or [""])[0])
         if definition is None:
-            raise BadInput("Setting fields needs the type of a saga that this code has.")
+            raise InvalidArgument("Setting fields needs the type of a saga that this code has.")
         if definition.cls.__unjournaled__:
-            raise BadInput(f"{definition.name} is a workflow, whose record cannot be edited.")
+            raise InvalidArgument(
+                f"{definition.name} is a workflow, whose record cannot be edited."
+            )
         declared, fields = definition.cls.model_fields, dict[str, Any]()
         for each in typed:
             name, equals, text = (part.strip() for part in each.partition("="))
             if not equals or name in fields:
-                raise BadInput(f'Write "{each:.100}" as field=value, and each field once.')
+                raise InvalidArgument(f'Write "{each:.100}" as field=value, and each field once.')
             if name not in declared:
                 hint = suggestion(name, declared)
-                raise BadInput(f'{definition.name} has no field "{name:.100}".{hint}')
+                raise InvalidArgument(f'{definition.name} has no field "{name:.100}".{hint}')
             fields[name] = _value(declared[name].annotation, text)
         return fields
 
     def preview(
-        self, where: SagaFilter, change: SagaChange, as_of: datetime
-    ) -> Preview[SagaSummary]:
+        self, where: InstanceFilter, change: SagaChange, as_of: datetime
+    ) -> Preview[Instance]:
         """What `order` would select. `as_of` is a moment ago, by the database's clock."""
         with self._runtime.connect() as store:
-            search, query = SagaSearch(store.sql), self._selection(store, where, change, as_of)
-            count = search.count(query) if query else 0
-            sample = [*map(summary_of, search.page(query, None, SAMPLE))] if query else []
+            search = self._selection(store, where, change, as_of)
+            count = search.count(store.sql)
+            sample = [instance_of(row) for row in search.page(store.sql, None, SAMPLE)]
         if change.action == "edit" and sample:
             self._rehearse(sample[0], change)
         return Preview(count, sample, as_of)
 
-    def order(self, where: SagaFilter, change: SagaChange, as_of: datetime) -> Order:
+    def order(self, where: InstanceFilter, change: SagaChange, as_of: datetime) -> Order:
         as_of = times.instant(as_of, "as_of")
         with self._runtime.connect() as store:
-            query = self._selection(store, where, change, as_of)
+            search = self._selection(store, where, change, as_of)
         given = {"shift_timeouts": change.shift_timeouts, "fields": dict(change.fields)}
         details = {name: value for name, value in given.items() if value}
-        return Order("sagas", change.action, where, as_of, self._targets(query), details)
+        return Order("sagas", change.action, where, as_of, self._targets(search), details)
 
     def _selection(
-        self, store: Store, where: SagaFilter, change: SagaChange, as_of: datetime
-    ) -> SagaQuery | None:
+        self, store: Store, where: InstanceFilter, change: SagaChange, as_of: datetime
+    ) -> InstanceSearch:
         if change.state is not None:
-            raise BadInput("A whole state is for one saga. For many, give fields to set.")
+            raise InvalidArgument("A whole state is for one saga. For many, give fields to set.")
         if where.status == "waiting":
-            raise BadInput("A saga that has not started can only be erased, one at a time.")
-        query, (statuses, standing) = self.query(store, where), _APPLIES[change.action]
-        statuses = tuple(each for each in statuses if each in (query.statuses or statuses))
-        if not statuses or (standing and query.standing not in (None, standing)):
-            return None
-        return replace(
-            query,
-            statuses=statuses,
-            standing=standing or query.standing,
-            as_of=as_of,
-            unchanged_since=None if change.action in _REVERSIBLE else as_of,
-        )
+            raise InvalidArgument("A saga that has not started can only be erased, one at a time.")
+        unchanged = [] if change.action in _REVERSIBLE else [unchanged_since(as_of)]
+        applies = has_status(*_APPLIES[change.action])
+        return self._search(store, where, applies, known_at(as_of), *unchanged)
 
-    def _targets(self, query: SagaQuery | None) -> Iterator[Target]:
+    def _targets(self, search: InstanceSearch) -> Iterator[Target]:
         after = None
-        while query:
+        while True:
             with self._runtime.connect() as store:
-                rows = SagaSearch(store.sql).page(query, after, _SELECTED_AT_ONCE)
+                rows = search.page(store.sql, after, SELECTED_AT_ONCE)
             if not rows:
                 return
             yield from ((row.id, _revision(row)) for row in rows)
             after = rows[-1].key, rows[-1].saga_type
 
-    def _rehearse(self, saga: SagaSummary, change: SagaChange) -> None:
+    def _rehearse(self, saga: Instance, change: SagaChange) -> None:
         """Raises what the edit would, and changes nothing."""
 
         def work(draft: Draft, store: Store) -> None:
@@ -208,17 +217,16 @@ class Settling(SagaOperations):
 def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list[Target]) -> int:
     (draft, store), marks, changed = writing, dict(targets), 0
     change = SagaChange(row.action, **row.details)  # type: ignore[arg-type]
-    found = SagaSearch(store.sql).page(SagaQuery(ids=list(marks)), None, len(marks))
-    draft.lock(addresses := [summary_of(each).address for each in found])
-    statuses, standing = _APPLIES[row.action]
+    found = with_ids(store.sql, list(marks))
+    draft.lock(addresses := [instance_of(each).address for each in found])
     for address in addresses:
         saga, before = draft.sagas[address], len(draft.effects)
         same = saga.id in marks and (row.action in _REVERSIBLE or _revision(saga) == marks[saga.id])
-        if same and saga.status in statuses and standing in (None, status_of(saga)):
+        if same and status_of(saga) in _APPLIES[row.action]:
             try:
                 _LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
                 changed += 1
-            except BadInput:  # The new fields do not fit the rest of this one's state.
+            except InvalidArgument:  # The new fields do not fit the rest of this one's state.
                 draft.undo(before)
     return changed
 

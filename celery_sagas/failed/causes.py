@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
+from typing import NamedTuple
 
 from celery_sagas.operations.passwords import masked
-from celery_sagas.store.search.messages import Failure
 
 _OF_A_TASK = re.compile(r"(The (?:task|undo) .+? failed)\. .*\n(.+)")
 _NAMES = re.compile(r"(The (?:task|undo) \S+ failed: )?([\w.]+(: |$))?")
@@ -20,6 +21,16 @@ _PARTICULAR = re.compile(
     re.IGNORECASE,
 )
 _ANY = "\N{HORIZONTAL ELLIPSIS}"
+
+
+class Failure(NamedTuple):
+    """An entry of the failed list, without its body. These sort by when they failed."""
+
+    failed_at: datetime
+    seq: int
+    type: str
+    key: str | None
+    error: str
 
 
 @dataclass(frozen=True)

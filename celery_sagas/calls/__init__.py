@@ -1,0 +1,1 @@
+"""Calls and followed tasks: finding them, and settling one by hand."""

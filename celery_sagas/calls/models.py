@@ -1,0 +1,82 @@
+"""Which calls are meant, and what is shown of one."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import SkipValidation
+
+from celery_sagas.api import times
+from celery_sagas.operations.filters import TEXT, OfSagas
+
+CallStatus = Literal[
+    "scheduled",  # until its time, or that of its next attempt
+    "waiting",  # for a place in its limit
+    "queued",  # published, and not known to have started
+    "lost",  # gone from a queue on which it is not published again
+    "running",
+    "failed",  # its outcome is in the failed list
+    "given_up",  # its saga has gone on, but would still undo a late success
+    "succeeded",  # and kept for its undo
+    "undoing",
+    "undo_failed",
+]
+UNDER_WAY = ("scheduled", "waiting", "queued", "lost", "running", "undoing")
+
+
+class CallFilter(OfSagas):
+    """Says which calls are meant."""
+
+    saga_id: str | None = None
+    """Only those of the saga with this id."""
+    status: CallStatus | None = None
+    """Left out, all but those that succeeded or were given up."""
+    older_than: Annotated[times.Delay | str | None, SkipValidation, TEXT] = None
+    """Only those made at least this long ago, such as 2h."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A task or child saga that was called, or a task that was enqueued or scheduled."""
+
+    id: str
+    """What ``ctx.call`` or ``enqueue`` returned, unless the signature had a task id of its own."""
+    task: str
+    saga_type: str | None
+    """None for a task that no saga called."""
+    key: str | None
+    status: CallStatus
+    since: datetime
+    """When it, or its undo, was last called."""
+    task_id: str | None = None
+    saga_id: str | None = None
+    limit: str | None = None
+    share: str | None = None
+    worker: str | None = None
+    """The worker that runs it now, and how many have died while running it."""
+    deaths: int = 0
+    child: dict[str, str] | None = None
+    """"endpoint", "saga_type", "key" and "saga_id", once a child saga has started."""
+    failures: int = 0
+    """How many attempts of its ``RetryPolicy`` have failed."""
+    queue: str | None = None
+    """The queue that it was last published to."""
+    due_at: datetime | None = None
+    """If it is scheduled: until when."""
+    deadline: datetime | None = None
+    """When it is taken to have failed, if it has not reported."""
+    failure_id: str | None = None
+    """Its entry in the failed list."""
+
+
+def awaited_by_abort(call: Call) -> str | None:
+    """How the call keeps its saga's abort from ending, if it does."""
+    if call.status == "undo_failed":
+        return f"a decision on the undo {call.task}, which failed"
+    if call.status == "undoing":
+        return f"the undo {call.task} to report"
+    if call.status not in UNDER_WAY:
+        return None
+    if call.child:
+        return f"its child {call.child['saga_type']} {call.child['key']} to end"
+    return f"the task {call.task} to report, which is {call.status}"

@@ -1,0 +1,1 @@
+"""The failed list: finding its entries, and retrying or discarding them."""

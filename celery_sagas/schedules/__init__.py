@@ -1,0 +1,1 @@
+"""Scheduled tasks: finding them, and moving or cancelling one."""
