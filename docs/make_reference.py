@@ -30,8 +30,9 @@ SECTIONS = {
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
-    "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance JournalEntry "
-    "FailedMessage api.failures.Kind Change api.history.Event",
+    "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance "
+    "sagas.models.InstanceStatus JournalEntry FailedMessage "
+    "api.failures.Kind Change api.history.Event",
 }
 TESTING = (
     "Harness explore Exploration InvariantBroken EndlessLoop PublishedTask Report "

@@ -10,7 +10,7 @@ from celery_sagas.api import times
 
 _F = TypeVar("_F", bound="Filter")
 
-# Python may give a value where people type text. The search checks it.
+# Marks a field that takes a value from Python, and text from people. The search checks either.
 TEXT = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})
 Time = Annotated[datetime | str | None, SkipValidation, TEXT]
 

@@ -14,8 +14,9 @@ from celery_sagas.operations.events import Event
 from celery_sagas.operations.filters import TEXT, OfSagas
 from celery_sagas.operations.paging import Page
 
-_Searchable = Literal[
+InstanceStatus = Literal[
     "waiting",  # it has not started, and messages are held for it
+    "unstarted",  # it has not started, and its messages have stopped waiting
     "live",
     "failed",  # a workflow whose code raised an error
     "paused",
@@ -24,9 +25,18 @@ _Searchable = Literal[
     "aborted",
     "terminated",
 ]
-# An unstarted saga has not started either, but its messages have stopped waiting.
-InstanceStatus = Literal[_Searchable, "unstarted"]
-WantedStatus = Literal[_Searchable, "unfinished", "ended"]
+WantedStatus = Literal[
+    "waiting",
+    "live",
+    "failed",
+    "paused",
+    "aborting",
+    "completed",
+    "aborted",
+    "terminated",
+    "unfinished",
+    "ended",
+]
 RUNNABLE = ("live", "failed", "paused")
 UNFINISHED = (*RUNNABLE, "aborting")
 ENDED = ("completed", "aborted", "terminated")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from celery_sagas.admin.console.web.display import fingerprint
 from celery_sagas.admin.operations import BadInput
-from celery_sagas.operations.filters import Filter
+from celery_sagas.operations.filters import TEXT, Filter
 from celery_sagas.operations.paging import LARGEST_PAGE
 from celery_sagas.operations.times import Shift, parse_shift, parse_time
 
@@ -97,6 +97,9 @@ def typed_time(text: str | None) -> datetime | None:
 
 def selection(model: type[_F], given: BaseModel) -> _F:
     """Make a filter of its fields in a request, whose times are as they were typed."""
+    for name, info in model.model_fields.items():
+        if TEXT in info.metadata and not isinstance(getattr(given, name), str | None):
+            raise BadInput(f"{name}: Input should be a valid string.")
     return model.typed(vars(given), typed_time)
 
 
