@@ -9,6 +9,7 @@ from celery_sagas.api.errors import subclasses
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.listing import CallList
+from celery_sagas.calls.models import Call
 from celery_sagas.core.rows import Address, StoredMessage, TimeoutRow
 from celery_sagas.failed.listing import FailedList
 from celery_sagas.failed.models import FailedMessage
