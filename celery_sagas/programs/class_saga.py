@@ -26,7 +26,7 @@ from celery_sagas.core.route import (
     decode,
     known,
 )
-from celery_sagas.core.rows import Address, CallRow, MessageRow, but
+from celery_sagas.core.rows import Address, CallRow, MessageRow, SagaRow, StoredMessage, but
 from celery_sagas.features import lookups, outcomes, requests
 from celery_sagas.features.endings import SagaEnding
 from celery_sagas.features.mailbox import list_accepted
@@ -101,6 +101,9 @@ class ClassSagas:
         """Returns the saga's address, which is another if the key was last used under an alias."""
         row, mark, saga = attempt.row, input.handler.mark, attempt.draft.sagas[address]
         barred = saga.status == "live" or (saga.status != "new" and mark.ignore)
+        was_accepted = row.meta.set_aside_for == saga.id or (
+            mark.role != "starts" and was_held_up(row, saga)
+        )
         if barred and mark.role == "starts" and row.meta.parent:
             state = "is already live" if saga.status == "live" else "has already run"
             why = f"{row.type} started no saga: {address.saga_type} {address.key!r} {state}."
@@ -108,7 +111,7 @@ class ClassSagas:
             attempt.draft.add(_unhandled(attempt, "ignored", address, saga.id))
         elif saga.status == "live" and row.saga_id in (None, saga.id):
             self._run(attempt, address, input.handler, input.message)
-        elif row.meta.set_aside_for == saga.id and saga.ending != "completed":
+        elif was_accepted and saga.ending != "completed":
             _list_accepted(attempt, address)
         elif input.blank is None:
             _not_found(attempt, input, address)
@@ -215,6 +218,14 @@ def abort_from_outside(attempt: Attempt, address: Address, reason: str) -> None:
     states.save_carried(attempt.draft, address)
     cause = attempt.cause._replace(reason=reason)
     SagaEnding(attempt.draft, address, cause).abort(from_outside=True)
+
+
+def was_held_up(row: StoredMessage, saga: SagaRow) -> bool:
+    """Whether the saga has ended while the message was being retried, or waited behind a retry."""
+    if saga.status not in ("aborting", "completed") or row.saga_id not in (None, saga.id):
+        return False
+    came_in_time = saga.completed_at is None or row.ordered_at <= saga.completed_at
+    return came_in_time and bool(row.attempts or row.deferrals)
 
 
 def keep(attempt: Attempt, address: Address, *, accepted_by: str | None) -> None:

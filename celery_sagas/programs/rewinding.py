@@ -19,8 +19,6 @@ class Rewind:
 
     def __init__(self, world: Surroundings, cut: Cut, failed: int | None) -> None:
         self._world, self._failed, self.sent = world, failed, cut.sent
-        # The number of the last await that had begun at the cut.
-        self._last_await = 0
         turns = list(map(turn_in, world.record.lines(0)))
         earlier, self._later = turns[: cut.turn], turns[cut.turn :]
         # The turn that is cut in two, with the entries that it keeps.
@@ -29,22 +27,21 @@ class Rewind:
             whole = self._later[0]
             self.partial = whole | {"did": entries.before(whole["did"], cut.entries)}
             self._later[0] = {"in": ["cut"], "did": whole["did"][len(self.partial["did"]) :]}
+        # The number of the last await that had begun at the cut.
+        begun = (e for e in (*earlier, self.partial) if e and e["in"][0] != "again")
+        self._last_await = sum(entry[0] in kept.AWAITS for e in begun for entry in e["did"])
         forgotten = [entry for turn in self._later for entry in turn["did"]]
         self._undone = {entry[2] for entry in forgotten if entry[0] == "abandoned"}
         world.state.flow_rewinds += 1
         world.record.replace([turn for turn in earlier if not self._is_void(turn)])
         self._offer_messages_again(forgotten)
         for turn in self._later:
-            for entry in turn["did"] if turn["in"][0] != "again" else ():
+            is_of_earlier_await = turn["in"][0] == "again" and turn["in"][1] <= self._last_await
+            for entry in () if is_of_earlier_await else turn["did"]:
                 if entry[0] == "call" and entry[2]:
                     world.abandon(entry[2])
         world.undo_abandoned()
         world.forgotten.note()
-
-    def note_awaits(self, machine: Machine) -> None:
-        """The machine has taken the turns before the cut."""
-        in_partial = self.partial["did"] if self.partial else ()
-        self._last_await = machine.awaits + sum(each[0] in kept.AWAITS for each in in_partial)
 
     def inputs(self, machine: Machine) -> list[list[Any]]:
         """For each await that was pending at the cut: its result again, or else a new start."""

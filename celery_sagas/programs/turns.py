@@ -91,7 +91,6 @@ class Turns:
     def rewind(self, cut: Cut, failed: int | None) -> None:
         """Forget all that follows the cut, and go on from there."""
         self._rewind = rewind = Rewind(self._world, cut, failed)
-        rewind.note_awaits(self.machine())
         self.run(*[["resume"]] * (rewind.partial is not None), ["refill"])
 
     def _resumed(self) -> Suspended:

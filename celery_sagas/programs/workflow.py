@@ -19,7 +19,13 @@ from celery_sagas.features import failures
 from celery_sagas.features.endings import runs_code
 from celery_sagas.features.mailbox import list_accepted
 from celery_sagas.programs import digests, forgotten, kept, leftovers, states
-from celery_sagas.programs.class_saga import ClassSagas, SagaInput, abort_from_outside, keep
+from celery_sagas.programs.class_saga import (
+    ClassSagas,
+    SagaInput,
+    abort_from_outside,
+    keep,
+    was_held_up,
+)
 from celery_sagas.programs.entries import Cut
 from celery_sagas.programs.surroundings import Surroundings
 from celery_sagas.programs.turns import Turns
@@ -34,6 +40,12 @@ _FOR_THE_CODE = (
 
 class Workflows(ClassSagas):
     """It finds, starts and ends an instance as for a class saga. Only the handling differs."""
+
+    def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
+        # If this fails the workflow, the batch's earlier inputs for it must have committed first.
+        draft = attempt.draft
+        attempt.inherits |= draft.sagas[address] is not draft.loaded.sagas.get(address)
+        return super()._step_at(attempt, address, input)
 
     def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
         """A call that failed the workflow by timing out may yet succeed, which puts that right."""
@@ -52,13 +64,14 @@ class Workflows(ClassSagas):
         is_barred = is_start and input.handler.mark.ignore
         was_accepted = row.meta.set_aside_for == saga.id
         has_ended = saga.status in ("aborting", "completed")
+        has_waited = row.meta.set_aside_for or was_held_up(row, saga)
         may_wait = _latest(input).options.if_running in ("queue", "replace")
         is_for_next_run = is_start or (saga.meta.is_replaced and input.blank is not None)
         if saga.status == "live" and is_start and row.meta.parent and may_wait:
             self._run(attempt, address, input.handler, input.message)
         elif saga.status == "aborting" and is_for_next_run and not (was_accepted or is_barred):
             _wait_for_the_end(attempt, address)
-        elif has_ended and row.meta.set_aside_for and (is_barred or not is_start):
+        elif has_ended and has_waited and (is_barred or not is_start):
             # It may have been kept for an earlier run, or for one that was to follow.
             leftovers.turn_away(draft, input.receiver, row.share_for(address), can_start=is_start)
             attempt.is_open = True

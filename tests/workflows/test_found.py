@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.calls.parts import names, status, task
+from celery_sagas import Unrecoverable
+from tests.calls.parts import Begin, Do, caller, names, status, task
 from tests.workflows.test_flow import Approved, Placed, flow_of
 
 
@@ -89,3 +90,47 @@ def test_a_retried_call_keeps_its_id_only_if_it_has_not_been_undone(harness, aft
     retry_all(h, force=True)
     first, second = (each.id for each in h.tasks if each.name == "charge")
     assert ("refund" in names(h), first != second) == (is_undone, is_undone)
+
+
+@pytest.mark.parametrize("act", ["abort", "terminate"])
+def test_messages_in_and_behind_a_retry_are_listed_if_the_workflow_is_ended(harness, act):
+    async def fussy(flow, placed):
+        raise KeyError(await flow.receive(Approved))
+
+    h = harness(flow_of(fussy), raise_errors=False)
+    for each in (Placed(), Approved(by="retried"), Approved(by="behind")):
+        h.send(each)
+    h.advance(1), getattr(h.instances, act)("wf", "k"), h.advance(600)
+    h.send(Approved(by="late"))
+    assert listed(h) == ["Approved"] * 2
+
+
+def test_a_message_in_a_retry_is_listed_if_its_class_saga_is_aborted(harness):
+    saga = caller(lambda saga, ctx: None, fail=lambda saga, ctx: 1 // 0)
+    h = harness(saga, raise_errors=False)
+    h.send(Begin()), h.send(Do(what="fail")), h.instances.abort(saga, "k"), h.advance(600)
+    assert listed(h) == ["Do"]
+
+
+def test_an_error_fails_the_workflow_that_an_earlier_input_of_its_batch_started(harness):
+    async def code(flow, placed):
+        raise Unrecoverable(await flow.receive(Approved))
+
+    h = harness(flow_of(code), raise_errors=False, sagas_batch_size=100)
+    with h.outage(1):
+        h.send(Placed()), h.send(Approved())
+    assert (status(h, "wf"), listed(h)) == ("failed", ["Approved"])
+
+
+def test_a_second_forced_retry_undoes_a_call_that_the_first_had_put_off(harness):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("bad"))
+        finally:
+            await flow.call(task("close"), undo=task("open"))
+
+    h = harness(flow_of(code), raise_errors=False)
+    h.stub("bad", raises=ValueError), h.stub("close"), h.stub("open", after=10), h.send(Placed())
+    for _ in range(2):
+        retry_all(h, force=True), h.advance(60)
+    assert [each for each in names(h) if each != "bad"] == ["close", "open"] * 2 + ["close"]

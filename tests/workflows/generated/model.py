@@ -158,7 +158,11 @@ class Model:
             right = [["failed"], *[["answer", label]] * ("replied" in said)]
         else:
             right = [["withdrawn" if fate == "withdrawn" else "failed"]]
-        may_change = first == ["waiting"] or (first == ["failed"] and self.play.retries)
+        # A failed workflow goes on if it is retried, or if a call that timed out succeeds.
+        went_on = self.play.retries or any(
+            "no outcome" in (e.error or "") for e in self.play.journal
+        )
+        may_change = first == ["waiting"] or (first == ["failed"] and went_on)
         if last not in right or not (first == last or may_change):
             yield f"{id} was {fate}, and its asker was told {first}, then {last}, not {right}."
 

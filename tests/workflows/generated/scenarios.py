@@ -103,9 +103,14 @@ class Dice(Random):
 
 def shrink(scenario, fails):
     """Return a scenario that still fails, from which no one thing can be taken."""
-    while smaller := next(filter(fails, _smaller(scenario)), None):
-        scenario = smaller
-    return scenario
+    tried = 0
+    while True:
+        # Those that were tried last time seldom work now, so they come last.
+        candidates = list(enumerate(_smaller(scenario)))
+        found = (each for each in candidates[tried:] + candidates[:tried] if fails(each[1]))
+        if (smaller := next(found, None)) is None:
+            return scenario
+        tried, scenario = smaller
 
 
 def _smaller(scenario):

@@ -5,14 +5,16 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from celery_sagas.features.jobs import Job
 from celery_sagas.features.undos import SagaUndos
 from celery_sagas.programs import copies, leftovers
 from tests.support.servers import unique_name
 from tests.workflows.generated import playing
-from tests.workflows.generated.model import MESSAGES, REPLAY, UNDOS, differences, violations
+from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations
 from tests.workflows.generated.scenarios import generate, shrink
 
 SEEDS = range(*map(int, os.environ.get("SAGAS_TEST_SEEDS", "0-100").split("-")))
@@ -58,12 +60,17 @@ def unisolated(wait, frames):
     return lambda ctx: wait.given["function"](ctx, *wait.given["args"])
 
 
+def never_final(job, row, failure, fail=Job.fail):
+    fail(job, row, replace(failure, is_final=False))
+
+
 @pytest.mark.parametrize(
     ("rule", "owner", "name", "bug"),
     [
         pytest.param(REPLAY, copies, "isolated", unisolated, id="a step changes the code's list"),
         pytest.param(MESSAGES, leftovers, "turn_away", lambda *_, **__: None, id="mail is dropped"),
         pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, id="a loser is kept"),
+        pytest.param(TASKS, Job, "fail", never_final, id="an expected error is retried"),
     ],
 )
 def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug):
