@@ -88,6 +88,8 @@ def test_a_retried_call_keeps_its_id_only_if_it_has_not_been_undone(harness, aft
     h.send(Placed())
     h.advance(100)
     retry_all(h, force=True)
+    # The second run does not overlap the first.
+    h.advance(after)
     first, second = (each.id for each in h.tasks if each.name == "charge")
     assert ("refund" in names(h), first != second) == (is_undone, is_undone)
 
