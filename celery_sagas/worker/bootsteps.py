@@ -54,11 +54,11 @@ class WorkerSetup:
             self._serving = self._choose_queues(self._host.settings)
             if self._serving:
                 startup.check_worker(self._app, self._host.runtime)
-                startup.include_app_module(worker)
                 clocks.answer_for_clock()
                 quieten_wake_ups()
         except SagasError as error:
             raise SystemExit(f"celery-sagas: {type(error).__name__}: {error}") from error
+        startup.include_app_module(worker)
         self._follow_tasks(self._app)
         if self._leases:
             runtime = self._host.runtime

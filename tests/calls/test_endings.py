@@ -2,7 +2,8 @@
 
 import uuid
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import pytest
@@ -162,9 +163,17 @@ def site_with(pool, folder):
 
 
 @pytest.fixture(scope="module")
-def site(request, tmp_path_factory):
-    with site_with(request.param, tmp_path_factory.mktemp("ways")) as site:
-        yield site
+def site_for(tmp_path_factory):
+    """Not a parametrized fixture: pytest would order the ways so that each had new workers."""
+    with ExitStack() as stack:
+        yield cache(
+            lambda pool: stack.enter_context(site_with(pool, tmp_path_factory.mktemp("ways")))
+        )
+
+
+@pytest.fixture
+def site(request, site_for):
+    return site_for(request.param)
 
 
 def count(site, label):
@@ -193,7 +202,6 @@ def state_of(site, task_id):
     ("site", "name"),
     [(pool, name) for pool in POOLS for name, way in WAYS.items() if pool in way.pools],
     indirect=["site"],
-    scope="module",
 )
 def test_a_task_is_followed_to_its_end(site, name):
     way = WAYS[name]
@@ -218,7 +226,7 @@ def test_a_task_is_followed_to_its_end(site, name):
     assert bool(site.sagas.failed.get(task_id)) == (name == "always dies")
 
 
-on_each_pool = pytest.mark.parametrize("site", POOLS, indirect=True, scope="module")
+on_each_pool = pytest.mark.parametrize("site", POOLS, indirect=True)
 
 
 @on_each_pool
