@@ -41,7 +41,7 @@ def test_an_aborted_saga_says_so_and_names_the_task_and_its_exception(shipping, 
     for text in (page, client.get("/sagas?status=ended").text):
         assert (">aborted<" in text, ">completed<" in text) == (True, False)
     assert listed["status"] == "aborted"
-    assert "completed  aborted" in Desk(shipping).run("list").stdout
+    assert "give_up   aborted" in Desk(shipping).run("list").stdout
 
 
 def test_a_password_in_a_tasks_error_is_neither_shown_nor_found(shipping, client):
