@@ -73,7 +73,7 @@ class CallList(Listing):
         return None
 
     def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
-        """Publish a queued call again under its id, or run a failed one anew."""
+        """Publish a queued call again, run a failed one anew, or end the wait between attempts."""
         self._change(id, self._cause(actor, reason), _Settler.retry)
 
     def resolve(
@@ -223,7 +223,7 @@ class _Settler:
         self._refuse_if("succeeded", "silent")
         if job and job.state == "waiting":
             raise self._refusal("still waits for a place in its limit")
-        if job and job.state in UNPLACED:
+        if job and job.state in UNPLACED and job.first_published_at is None:
             raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")
@@ -237,6 +237,8 @@ class _Settler:
             and not has_failed
         ):
             self._retry_child(call)
+        elif job and job.state == "scheduled" and not self._failed:
+            Job(self._draft, self._store, job).retry_now()
         elif job and not job.has_ended and job.kind == "task" and not self._failed:
             Job(self._draft, self._store, job).publish_again()
         elif call is None:

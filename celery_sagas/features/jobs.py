@@ -159,6 +159,12 @@ class Job:
         self.set(self.root, state="publishing", available_at=at, due_at=at, error=None)
         self._draft.add(WakeOutbox())
 
+    def retry_now(self) -> None:
+        """End the wait for the next attempt of its ``RetryPolicy``."""
+        self.set(*self.rows, not_before=None)
+        self.set(self.root, **self.root.timing(self.now, self.now))
+        self._draft.add(WakeOutbox())
+
     # Going wrong
 
     def fail(self, row: TaskRow | None, failure: Failure) -> None:

@@ -66,6 +66,17 @@ def test_a_policy_waits_longer_each_time_and_only_the_last_attempt_has_an_outcom
     assert (seconds, len(h.state(cls, "k").told), h.calls) == ([0, 2, 8, 18], 1, [])
 
 
+@pytest.mark.parametrize("limit", [None, "one"])
+@pytest.mark.parametrize("target", [task("charge"), chain(task("charge"), task("mail"))])
+def test_an_operator_ends_the_wait_for_the_next_attempt(harness, target, limit):
+    cls = calling(target, retry=RetryPolicy(delay=3600), limit=limit)
+    h = harness(cls, sagas_limits={"one": {"concurrency": 1}})
+    seconds, _ = failing(h, times=1), h.stub("mail")
+    h.send(Begin()), h.advance(60)
+    h.calls.retry(h.calls[0].id), h.advance(7200)
+    assert (seconds, len(h.state(cls, "k").told)) == ([0, 60], 1)
+
+
 def test_a_policy_repeats_only_the_member_of_a_chain_that_failed(harness):
     h = harness(cls := calling(chain(task("reserve"), task("charge")), retry=POLICY))
     reserved, charged = failing(h, "reserve", 0), failing(h, "charge", 1)

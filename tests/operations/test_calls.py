@@ -38,6 +38,18 @@ def test_a_call_is_listed_counted_and_resolved(shop):
     shop.run("calls", "show", "nothing", code=1)
 
 
+def test_an_enqueued_or_scheduled_task_is_listed_and_can_be_cancelled(shop):
+    client, task = create_console(shop.sagas, auth=False).test_client(), shop.site.app.signature
+    ids = shop.sagas.enqueue(task("mail")), shop.sagas.schedule(task("digest"), delay=3600)
+
+    listed = [(each["id"], each["status"]) for each in shop.json("calls", "list")]
+    assert listed == list(zip(ids, ("queued", "scheduled"), strict=True))
+    for id, name in zip(ids, ("mail", "digest"), strict=True):
+        assert id in client.get("/calls").text and name in client.get(f"/calls/{id}").text
+        assert client.post(f"/api/calls/{id}/fail", json={}).status_code == 204
+    assert (shop.sagas.calls.list(), shop.sagas.schedules.list()) == ([], [])
+
+
 def test_an_abort_says_what_it_waits_for_at_each_step(shop):
     id, client = charging(shop)["id"], create_console(shop.sagas, auth=False).test_client()
 
