@@ -13,14 +13,14 @@ class Saga(Stored):
 
     Class keywords: ``key``, the field or fields that tell instances apart; ``name`` and
     ``aliases``, for renaming; ``version``, raised when the state changes shape; ``lookups``, other
-    fields to find it by; ``ordered``, to take its messages in the order they were stored; and
+    fields to find it by; ``ordered=False``, to let a message pass one that is being retried; and
     ``journal`` and ``retention``, in place of the settings of those names.
     """
 
     __key_fields__: ClassVar[tuple[str, ...]] = ()
     __state_version__: ClassVar[int] = 1
     __lookups__: ClassVar[tuple[str, ...]] = ()
-    __ordered__: ClassVar[bool] = False
+    __ordered__: ClassVar[bool] = True
     __journal__: ClassVar[str | None] = None
     __retention__: ClassVar[float | None] = None
     # The attempts and time limit for the outcomes of its calls, if not those of the settings.

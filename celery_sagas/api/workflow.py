@@ -209,7 +209,7 @@ def state_class(versions: Sequence[Workflow[Any, Any]]) -> type[WorkflowState]:
     }
     former = (each.options.aliases for each in by_version.values())
     aliases = [name for each in former for name in ([each] if isinstance(each, str) else each)]
-    keywords = {"key": options.key, "name": options.name, "aliases": aliases, "ordered": True}
+    keywords = {"key": options.key, "name": options.name, "aliases": aliases}
     return types.new_class(
         latest.__name__,
         (WorkflowState,),

@@ -171,6 +171,8 @@ def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: 
     """Send a row to the back of the queue, uncharged. A long wait is logged ever less often."""
     row, times = routed.row, routed.row.deferrals + 1
     delay = min(_SHORTEST_STEP * 2 ** min(row.deferrals, 10), _LONGEST_STEP)
+    if routed.blocked_until:
+        delay = max(delay, (routed.blocked_until - draft.now).total_seconds())
     draft.add(HandBack(row, delay, routed.addresses, {"deferrals": times, **counts}))
     if times.bit_count() == 1 and (level := level or (logging.WARNING if times >= 16 else 0)):
         names, fields = (row.type, row.message_id), log_fields(row, routed.addresses)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Literal
 
 from celery_sagas.api import codec, lookups
@@ -124,6 +125,8 @@ class Routed:
     # were held and, if it is timed, what its saga could be looked up by.
     held_for: frozenset[Address] = frozenset()
     values: Values | None = None
+    # When the older row that it has to wait for is next tried.
+    blocked_until: datetime | None = None
     # Which of several receivers has just raised ``Rejected``.
     rejecter: str | None = None
     # Set as a workflow raises an error that is in its record, which no retry could change; and

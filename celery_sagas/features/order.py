@@ -1,26 +1,26 @@
 """Keeping a row behind the older, unfinished work of its saga.
 
-A timeout waits for all of it, and so does a message for an ordered saga. Any other message that
-was claimed out of turn waits only for what it can pull forward, as it would not have waited for a
-retry in its own turn either.
+A timeout waits for all of it, and so does a message, unless its saga has ``ordered=False``. Such a
+message, if it was claimed out of turn, waits only for what it can pull forward, as it would not
+have waited for a retry in its own turn either.
 """
 
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from celery_sagas.api.lookups import lock_name, saga_name_in
+from celery_sagas.api.times import EARLIEST
 from celery_sagas.core import lanes
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.route import Routed, route
 from celery_sagas.core.rows import Address, StoredMessage
 from celery_sagas.runtime import Runtime
-from celery_sagas.store.dialects.base import Rows
-from celery_sagas.store.order import READY
+from celery_sagas.store.order import READY, SOURCES, Found, Question
 from celery_sagas.store.store import Store
 
 _MOST_READ, _MOST_DECODED = 200, 1000
@@ -33,6 +33,7 @@ class _Older(NamedTuple):
     kind: str
     # Whether it can be claimed now: 0, READY, or RESTING if it has only stepped back.
     free: int
+    available_at: datetime = EARLIEST
 
 
 @dataclass
@@ -75,7 +76,7 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
 def is_still_first(draft: Draft, routed: Routed) -> bool:
     """With its sagas locked: whether no held row can have become ready for them since the check."""
     for address in routed.addresses:
-        if routed.is_ordered and _may_release(draft, address):
+        if draft.indexed and routed.is_ordered and _may_release(draft, address):
             return False
         if address in draft.ahead:
             return False
@@ -114,6 +115,7 @@ def _judge(subject: Routed, found: list[_Older], verdict: Verdict) -> set[int] |
             verdict.ahead.add(older[:2])
             fate = verdict.early
         elif subject.is_ordered:
+            subject.blocked_until = older.available_at
             return verdict.blocked
     return fate
 
@@ -122,15 +124,13 @@ class _Search:
     def __init__(self, runtime: Runtime, subjects: list[Routed], own: list[int]) -> None:
         self._runtime = runtime
         self._own = own
-        self._timed = [each.row for each in subjects if each.is_timed]
-        self._before = max(each.row.ordered_at for each in subjects)
         self._subjects = subjects
         # By each saga, the values under which messages by lookup would wait for it.
         self._values: dict[Address, list[Address]] = {}
         self._by_hash: dict[int, str] = {}
         names = {address.saga_type for each in subjects for address in each.addresses}
-        sagas = filter(None, map(runtime.registry.saga, map(saga_name_in, names)))
-        self._lanes = {saga.name: lanes.trusted(runtime.registry, [saga]) for saga in sagas}
+        self._sagas = list(filter(None, map(runtime.registry.saga, map(saga_name_in, names))))
+        self._lanes = {saga.name: lanes.trusted(runtime.registry, [saga]) for saga in self._sagas}
         self._ours = {k: v for each in self._lanes.values() for k, v in each.items()}
         # By a key and a saga's name or a lane; by a key alone for rows that were left unread.
         self._found: defaultdict[tuple[object, object], list[_Older]] = defaultdict(list)
@@ -142,13 +142,13 @@ class _Search:
         runtime, undecoded = self._runtime, []
         with runtime.connect_for_queue() as store:
             self._read_values(store)
-            in_use, asked = store.sql.lanes(), self._ask(store)
-            due = (lane for lane, first in in_use if first and first <= self._before)
+            answer = store.order.older(asked := self._question(), _MOST_READ)
+            due = (row.lane for row in answer if row.source == "lane")
             if unknown := [lane for lane in due if lanes.needs_decoding(lane, self._ours)]:
-                undecoded = store.order.undecoded(unknown, self._before, self._own, _MOST_DECODED)
+                undecoded = store.order.undecoded(unknown, asked.before, self._own, _MOST_DECODED)
                 # Again, so that a row that was routed meanwhile shows in one answer or the other.
-                asked = self._ask(store)
-            self._read(store, *asked)
+                answer = store.order.older(asked, _MOST_READ)
+            self._read(store, asked, answer)
         routes = [(row, self._decode(row, free)) for row, free in undecoded]
         if len(routes) == _MOST_DECODED:
             self.unfinished = True
@@ -163,21 +163,18 @@ class _Search:
         return [*subject.addresses, *held_under] if self._values else subject.addresses
 
     def _read_values(self, store: Store) -> None:
-        addresses, find = (
-            {a for each in self._subjects for a in each.addresses},
-            self._runtime.registry.saga,
-        )
-        sent_by = {a: saga for a in addresses if (saga := find(a.saga_type)) and saga.sent_by}
-        values = dict(store.lookups.values_of(sent_by))
-        for address, saga in sent_by.items():
-            used = (each for each in values[address] if each[0] in saga.sent_by)
+        """Find the values by which messages could be sent to the sagas."""
+        sagas = {name: saga for saga in self._sagas if saga.sent_by for name in saga.names}
+        if not sagas:
+            return
+        wanted = {a for each in self._subjects for a in each.addresses if a.saga_type in sagas}
+        values = dict(store.lookups.values_of(wanted))
+        for address, held in values.items():
+            saga = sagas[address.saga_type]
+            used = (each for each in held if each[0] in saga.sent_by)
             self._values[address] = [Address(lock_name(saga.name, by), text) for by, text in used]
         for subject in self._subjects:
-            subject.values = (
-                values.get(subject.addresses[0]) if values and subject.is_timed else None
-            )
-        keys = {key for subject in self._subjects for _, key in self.addresses_of(subject)}
-        self._by_hash = {lanes.hash_of(key): key for key in keys}
+            subject.values = values.get(subject.addresses[0]) if subject.is_timed else None
 
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names
@@ -197,33 +194,47 @@ class _Search:
                     else:
                         yield older
 
-    def _ask(self, store: Store) -> tuple[list[tuple[str, list[Any], Rows]], Rows]:
-        """In the order that rows move between them, so that none slips through."""
-        hashes, keys = list(self._by_hash), list(self._by_hash.values())
-        older = [
-            (source, wanted, store.order.older(source, wanted, self._before, self._own, _MOST_READ))
-            for source, wanted in (("hinted", hashes), ("waiting", keys), ("named", keys))
-        ]
-        sagas, firing = [str(r.saga_id) for r in self._timed], [r.message_id for r in self._timed]
-        return older, store.order.earlier_timeouts(sagas, self._before, firing) if sagas else ()
+    def _question(self) -> Question:
+        keys = {key for subject in self._subjects for _, key in self.addresses_of(subject)}
+        self._by_hash = {lanes.hash_of(key): key for key in keys}
+        timed = [each.row for each in self._subjects if each.is_timed]
+        before = max(each.row.ordered_at for each in self._subjects)
+        return Question(keys, self._by_hash.keys(), before, self._own, timed, self._ours.values())
 
-    def _read(self, store: Store, asked: list[tuple[str, list[Any], Rows]], earlier: Rows) -> None:
-        self._earlier = {row[0]: row[1] for row in earlier}
-        for source, wanted, answer in asked:
-            while rows := list(answer):
-                for key, place, seq, at, kind, free in rows:
-                    older = _Older(at, seq, kind, free)
-                    self._found[self._by_hash.get(key, key), place].append(older)
-                if len(rows) < _MOST_READ:
-                    break
-                # The last key has more, which is taken to come straight after what was read.
-                rest = _Older(at, seq, "held" if kind == "held" else "unread", 0)
-                self._found[self._by_hash.get(key, key), None].append(rest)
-                if not (wanted := list(set(wanted) - {row[0] for row in rows})):
-                    break
-                answer = store.order.older(source, wanted, self._before, self._own, _MOST_READ)
+    def _read(self, store: Store, asked: Question, answer: list[Found]) -> None:
+        self._earlier = {row.saga_id: row.at for row in answer if row.source == "timeout"}
+        for source in SOURCES:
+            rows = [row for row in answer if row.source == source]
+            self._note(rows)
+            if len(rows) == _MOST_READ:
+                self._read_in_pages(store, source, asked)
         for found in self._found.values():
             found.sort()
+
+    def _read_in_pages(self, store: Store, source: str, asked: Question) -> None:
+        """Read a source in which some saga's backlog has crowded out the other sagas' rows."""
+        left = dict(self._by_hash)
+        while left:
+            asked = replace(asked, keys=left.values(), hashes=left.keys())
+            self._note(rows := store.order.page(source, asked, _MOST_READ))
+            if len(rows) < _MOST_READ:
+                return
+            # The last key has more, which is taken to come straight after what was read.
+            last = rows[-1]
+            rest = _Older(last.at, last.seq, "held" if last.kind == "held" else "unread", 0)
+            self._found[self._key_of(last), None].append(rest)
+            done = set(map(self._key_of, rows))
+            left = {hashed: key for hashed, key in left.items() if key not in done}
+
+    def _note(self, rows: list[Found]) -> None:
+        for row in rows:
+            place = row.lane if row.source == "hinted" else row.saga_type
+            self._found[self._key_of(row), place].append(
+                _Older(row.at, row.seq, row.kind, row.free, row.available_at)
+            )
+
+    def _key_of(self, row: Found) -> str:
+        return self._by_hash[row.key_hash] if row.source == "hinted" else row.key
 
     def _decode(self, row: StoredMessage, free: bool) -> list[Address] | None:
         try:

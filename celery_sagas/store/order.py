@@ -3,15 +3,16 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.store.columns import UtcTime
-from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
+from celery_sagas.store.columns import Name, UtcTime
+from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
 from celery_sagas.store.messages import STEPPED_BACK, UNLEASED
 from celery_sagas.store.sql import (
     ENDPOINT,
@@ -36,18 +37,99 @@ _FREE = sa.case(
 _KIND = sa.case((_m.held == sa.true(), "held"), else_=sa.type_coerce(_m.kind, sa.String))
 
 
-def _older(by: sa.Column[Any], name: sa.Column[Any], *conditions: Any) -> sa.Select[Any]:
-    columns = by, name, _m.seq, _m.ordered_at, _KIND, _FREE
-    found = sa.select(*columns).where(among(by, "keys"), *conditions, *_OLDER)
+_OF_MESSAGE = {"at": _m.ordered_at, "kind": _KIND, "free": _FREE, "available_at": _m.available_at}
+# Where a row's saga is named: by its hint, in the waits, or in the row itself.
+SOURCES = ("hinted", "waiting", "named")
+_NO_TEXT, _NO_NUMBER = sa.literal_column("''", Name()), sa.literal_column("0", sa.BigInteger())
+
+
+class Found(NamedTuple):
+    """A row of ``Order.older``'s answer. Its source says which of the fields are set."""
+
+    # One of ``SOURCES``, for an unfinished message; or "lane" or "timeout".
+    source: str
+    # For "waiting" and "named".
+    key: str
+    saga_type: str
+    # For "hinted". A "lane" has only the second, and may hold older rows that have no hint.
+    key_hash: int
+    lane: int
+    # For "timeout": the saga that has an earlier one.
+    saga_id: str
+    seq: int
+    at: datetime
+    # "held", "timeout" or any other kind of message.
+    kind: str
+    # Whether it can be claimed now: 0, READY, or RESTING if it has only stepped back.
+    free: int
+    available_at: datetime
+
+
+def _select(source: str, **given: Any) -> sa.Select[Any]:
+    blank: dict[str, Any] = dict.fromkeys(Found._fields, _NO_NUMBER)
+    blank |= dict.fromkeys(("key", "saga_type", "saga_id", "kind"), _NO_TEXT)
+    blank["available_at"] = given["at"]
+    columns = blank | given | {"source": sa.literal_column(f"'{source}'", sa.String())}
+    return sa.select(*(column.label(name) for name, column in columns.items()))
+
+
+def _older(source: str, by: Any, wanted: str, *conditions: Any, **names: Any) -> sa.Select[Any]:
+    found = _select(source, **names, seq=_m.seq, **_OF_MESSAGE)
+    found = found.where(among(by, wanted), *conditions, *_OLDER)
     return found.order_by(by, _m.ordered_at, _m.seq).limit(MOST)
 
 
-# A row's saga is named in the row, in the waits, or by its hint.
-_HERE = belongs_here(messages)
-_NAMED = one_plan(using(_older(_m.key, _m.saga_type, _HERE), messages, "messages_key"))
-_WAITING = _older(_w.key, _w.saga_type, belongs_here(waits), _m.seq == _w.message_seq)
-_HINTED = _older(_m.key_hash, _m.lane, _HERE, _m.routed == sa.false())
-_HINTED = one_plan(using(_HINTED, messages, "messages_key_hash"))
+def _waiting() -> sa.Select[Any]:
+    """It has no join, since a plan made while the tables were small would read every message."""
+
+    def of_message(column: Any) -> Any:
+        found = sa.select(column).where(_m.seq == _w.message_seq, *_OLDER)
+        return using(found, messages).scalar_subquery()
+
+    read = {name: of_message(column) for name, column in _OF_MESSAGE.items()}
+    found = _select("waiting", key=_w.key, saga_type=_w.saga_type, seq=_w.message_seq, **read)
+    found = found.where(among(_w.key, "keys"), belongs_here(waits), read["at"].is_not(None))
+    return found.order_by(_w.key, found.selected_columns.at, _w.message_seq).limit(MOST)
+
+
+_HERE, _UNROUTED = belongs_here(messages), _m.routed == sa.false()
+_HINTED = _older(
+    "hinted", _m.key_hash, "hashes", _HERE, _UNROUTED, key_hash=_m.key_hash, lane=_m.lane
+)
+_NAMED = _older("named", _m.key, "keys", _HERE, key=_m.key, saga_type=_m.saga_type)
+_BY_SOURCE = {
+    "hinted": using(_HINTED, messages, "messages_key_hash"),
+    "waiting": _waiting(),
+    "named": using(_NAMED, messages, "messages_key"),
+}
+_EARLIER_TIMEOUTS = using(
+    _select("timeout", saga_id=_t.saga_id, at=sa.func.min(_t.due_at))
+    .where(among(_t.saga_id, "ids"), _t.due_at < _BEFORE, _t.status != "failed")
+    .where(sa.not_(among(_t.trigger_id, "firing")))
+    .group_by(_t.saga_id),
+    timeouts,
+    "timeouts_saga",
+)
+
+
+@cache
+def _check(dialect: type[Sql], has_timeouts: bool) -> sa.Executable:
+    """Make the one statement that looks in every place, and so sees them all at one moment."""
+    in_use = dialect.lanes_query.subquery("in_use").c
+    is_other = _m.lane == in_use.id, _m.available_at <= _BEFORE, sa.not_(among(_m.seq, "own"))
+    other = sa.select(_m.seq).where(_m.endpoint == ENDPOINT, *is_other)
+    other = using(other, messages, "messages_lane").order_by(_m.lane, _m.available_at).limit(1)
+    is_needed = sa.and_(in_use.first <= _BEFORE, sa.not_(among(in_use.id, "hinted_lanes")))
+    parts = [
+        *(sa.select(each.subquery()) for each in _BY_SOURCE.values()),
+        _select("lane", lane=in_use.id, at=in_use.first).where(
+            sa.case((is_needed, other.scalar_subquery())).is_not(None)
+        ),
+        *[_EARLIER_TIMEOUTS] * has_timeouts,
+    ]
+    return one_plan(sa.union_all(*parts), only_if=not has_timeouts)
+
+
 _UNDECODED = using(
     sa.select(*columns_of(messages, StoredMessage), _FREE)
     .where(_m.endpoint == ENDPOINT, among(_m.lane, "lanes"), _m.available_at <= _BEFORE)
@@ -55,14 +137,6 @@ _UNDECODED = using(
     .limit(MOST),
     messages,
     "messages_lane",
-)
-_EARLIER_TIMEOUTS = using(
-    sa.select(_t.saga_id, sa.func.min(_t.due_at))
-    .where(among(_t.saga_id, "ids"), _t.due_at < _BEFORE, _t.status != "failed")
-    .where(sa.not_(among(_t.trigger_id, "firing")))
-    .group_by(_t.saga_id),
-    timeouts,
-    "timeouts_saga",
 )
 _UNCLAIMED = using(
     sa.select(_m.seq)
@@ -81,16 +155,37 @@ class _Wait:
     key: str
 
 
-class Order(Part):
-    def older(
-        self, source: str, keys: list[Any], before: datetime, own: list[int], most: int
-    ) -> Rows:
-        """Rows of key, saga type, seq, time, kind and whether it can be claimed, by key.
+@dataclass
+class Question:
+    """What is older than some claimed rows, of which the latest has the time ``before``?"""
 
-        For the source "hinted", the first two are a key's hash and a lane.
-        """
-        statement = {"named": _NAMED, "waiting": _WAITING, "hinted": _HINTED}[source]
-        return self._sql.ask(statement, keys=keys, before=before, own=own, most=most)
+    keys: Collection[str]
+    hashes: Collection[int]
+    before: datetime
+    # The claimed rows' numbers, and those of them that fire a timeout or a deadline.
+    own: Collection[int]
+    timed: Collection[StoredMessage] = ()
+    # The lanes whose rows are all found by their keys or hashes.
+    hinted_lanes: Collection[int] = ()
+
+
+class Order(Part):
+    def older(self, asked: Question, most: int) -> list[Found]:
+        """Answer the question with one statement. Each of ``SOURCES`` gives up to ``most`` rows."""
+        statement = _check(type(self._sql), bool(asked.timed))
+        ids, firing = [e.saga_id for e in asked.timed], [e.message_id for e in asked.timed]
+        more = {"hinted_lanes": list(asked.hinted_lanes), "ids": ids, "firing": firing}
+        return self._ask(statement, asked, most=most, **more)
+
+    def page(self, source: str, asked: Question, most: int) -> list[Found]:
+        """Return one source's first rows, by key and then oldest first."""
+        return self._ask(_BY_SOURCE[source], asked, most=most)
+
+    def _ask(self, statement: sa.Executable, asked: Question, **more: Any) -> list[Found]:
+        lists = {name: list(getattr(asked, name)) for name in ("keys", "hashes", "own")}
+        return list(
+            map(Found._make, self._sql.ask(statement, before=asked.before, **lists, **more))
+        )
 
     def undecoded(
         self, in_lanes: list[int], before: datetime, own: list[int], most: int
@@ -99,10 +194,6 @@ class Order(Part):
         found = list(self._sql.ask(_UNDECODED, lanes=in_lanes, before=before, own=own, most=most))
         rows = rows_as(StoredMessage, (row[:-1] for row in found))
         return [(row, bool(each[-1])) for row, each in zip(rows, found, strict=True)]
-
-    def earlier_timeouts(self, saga_ids: list[str], before: datetime, firing: list[str]) -> Rows:
-        """Each saga's id, and when its first other timeout was due."""
-        return self._sql.ask(_EARLIER_TIMEOUTS, ids=saga_ids, before=before, firing=firing)
 
     def lock_unclaimed(self, seqs: list[int]) -> set[int]:
         return {seq for (seq,) in self._sql.ask(_UNCLAIMED, seqs=seqs)}

@@ -41,7 +41,7 @@ class Decided(Message):
     approved: bool
 
 
-class Approval(Saga, key="id", lookups=("invoice", "waiting_for"), ordered=True):
+class Approval(Saga, key="id", lookups=("invoice", "waiting_for")):
     id: str
     invoice: str = ""
     waiting_for: list[str] = []

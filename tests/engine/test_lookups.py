@@ -107,10 +107,14 @@ def test_a_lookup_that_is_not_declared_is_refused(endpoint):
         endpoint(approval(lookups="seen"))
 
 
-def test_a_message_goes_to_every_match_also_within_a_batch(endpoint):
-    e = endpoint(cls := approval())
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_message_goes_to_every_match_also_within_a_batch(endpoint, ordered):
+    e = endpoint(cls := approval(ordered=ordered))
     e.run(Set(id=1, invoice="i"), Set(id=2, invoice="i"), Set(id=3, invoice="j"))
     e.batch(Set(id=2, invoice="k"), Set(id=4, invoice="i"), Webhook(invoice_id="i"))
+    if ordered:
+        # It waits for whatever was held for the values that the batch has added.
+        e.advance(1)
     assert [e.state(cls, n).seen for n in (1, 2, 3, 4)] == [["paid"], [], [], ["paid"]]
     assert {row.saga_type for row in e.rows("sagas")} == {"Approval"}
 

@@ -78,7 +78,7 @@ class Statement(Message):
     text: str
 
 
-class Account(Saga, key="key", lookups=("label",)):
+class Account(Saga, key="key", lookups=("label",), ordered=False):
     # In which order it took its amounts is promised only if it is ordered.
     shows_order: ClassVar[bool] = False
 

@@ -13,6 +13,7 @@ from celery_sagas.core.route import Fired, Outcome, Routed
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.faults import fault_of
+from celery_sagas.store.order import Question
 from tests.store.rows import (
     SECOND,
     T0,
@@ -29,6 +30,8 @@ from tests.store.rows import (
 )
 
 HERE, ELSEWHERE = Address("S", "k"), Address("S", "j")
+
+FOR_K = Question(["k"], [], T0, [])
 
 
 def write(runtime, **parts):
@@ -153,7 +156,7 @@ def test_write_finishes_hands_back_and_keeps_claimed_rows(runtime):
     write(runtime, finished=[finished], updated=updated, routes=[(back, [HERE])])
     with runtime.transaction() as store:
         assert [seq for (seq,) in store.messages.lock_mine("t", [back.seq, kept.seq])] == [kept.seq]
-        assert [row[2] for row in store.order.older("waiting", ["k"], T0, [], 10)] == [back.seq]
+        assert [row.seq for row in store.order.page("waiting", FOR_K, 10)] == [back.seq]
     found = [(r.message_id, r.available_at, r.claims, r.attempts) for r in remaining(runtime)]
     assert found == [("back", at(200), 1, 0), ("kept", T0, 2, 1)]
 
@@ -183,7 +186,7 @@ def test_a_revived_message_can_have_its_sagas_recorded_again(runtime):
     [row] = remaining(runtime)
     assert (row.routed, row.lane) == (False, lanes.lane_of("T", lanes.UNROUTED))
     write(runtime, routes=[(row, [HERE])])
-    found = runtime.transact(lambda store: list(store.order.older("waiting", ["k"], T0, [], 10)))
+    found = runtime.transact(lambda store: store.order.page("waiting", FOR_K, 10))
     assert len(found) == 1
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from celery_sagas.core import lanes
 from celery_sagas.core.rows import Address
-from tests.store.rows import T0, at, claim, column, message, on_servers, stored, timeout
+from celery_sagas.store.order import Question
+from tests.store.rows import T0, at, claim, message, on_servers, stored, timeout
 
 KEY = "k'\\\"%\x00\ud83d"
 HASH, LANE = 2**63 - 1, 7
@@ -24,6 +25,15 @@ def for_key(source, store, *rows):
     return found, KEY, "S"
 
 
+def older_rows(store, source, keys, before, own, most):
+    """What the check finds in one source, which is also that source's first page."""
+    asked = Question(*(([], keys) if source == "hinted" else (keys, [])), before, own)
+    found = [row for row in store.order.older(asked, most) if row.source == source]
+    page = store.order.page(source, asked, most)
+    assert sorted(found) == sorted(page)
+    return [(row.key or row.key_hash, row.saga_type or row.lane, *row[-5:-1]) for row in page]
+
+
 sources = pytest.mark.parametrize("source", ["hinted", "waiting", "named"])
 
 
@@ -33,13 +43,13 @@ def test_older_rows_come_oldest_first_and_say_whether_they_can_be_claimed(runtim
     with runtime.transaction() as store:
         (free, leased, retry), key, place = for_key(source, store, *rows)
         claim(store, most=1)
-        found = [tuple(row) for row in store.order.older(source, [key], at(3), [], 10)]
+        found = [tuple(row) for row in older_rows(store, source, [key], at(3), [], 10)]
         assert found == [
             (key, place, leased.seq, at(1), "message", 0),
             (key, place, retry.seq, at(2), "message", 0),
             (key, place, free.seq, at(3), "message", 1),
         ]
-        assert [tuple(row) for row in store.order.older(source, [key], at(3), [], 2)] == found[:2]
+        assert [tuple(row) for row in older_rows(store, source, [key], at(3), [], 2)] == found[:2]
 
 
 @sources
@@ -50,7 +60,7 @@ def test_rows_that_are_later_failed_our_own_or_anothers_are_not_older(runtime, s
         store.failed.park(replace(failed, failed_at=T0))
 
         def seqs(key):
-            return [row[2] for row in store.order.older(source, [key], at(5), [own.seq], 10)]
+            return [row[2] for row in older_rows(store, source, [key], at(5), [own.seq], 10)]
 
         assert seqs(key) == [older.seq]
         assert seqs(1 if source == "hinted" else "k") == []
@@ -81,14 +91,14 @@ def test_a_recorded_row_is_found_by_its_sagas_alone_until_it_is_forgotten(runtim
         known, unknown = stored(store, message("known", key_hash=1), message("unknown"))
 
         def waiting():
-            return [tuple(row[:3]) for row in store.order.older("waiting", ["a", "b"], T0, [], 10)]
+            return [tuple(row[:3]) for row in older_rows(store, "waiting", ["a", "b"], T0, [], 10)]
 
         store.order.record([(known, addresses), (unknown, None)])
         rows = store.messages.get([known.seq, unknown.seq])
         assert {row.message_id: row.routed for row in rows} == {"known": True, "unknown": False}
         assert {row.lane for row in rows} == {lanes.lane_of("T", lanes.RECORDED)}
         assert waiting() == [("a", "A", known.seq), ("b", "B", known.seq)]
-        assert list(store.order.older("hinted", [1], T0, [], 10)) == []
+        assert list(older_rows(store, "hinted", [1], T0, [], 10)) == []
         assert store.order.undecoded([0], T0, [], 10) == []
         store.order.forget(rows)
         assert waiting() == []
@@ -115,6 +125,23 @@ def test_a_sagas_earliest_timeout_is_neither_failed_nor_firing(runtime):
     others = timeout(0, "early-a", status="failed"), timeout(3, "early-a"), timeout(2, "early-a")
     with runtime.transaction() as store:
         store.timeouts.add([firing, *others, timeout(5, "early-b"), timeout(0, "early-c")])
-        found = store.order.earlier_timeouts(["early-a", "early-b"], at(5), [firing.trigger_id])
-        assert [tuple(row) for row in found] == [("early-a", at(2))]
-        assert column(store.order.earlier_timeouts(["early-b"], at(6), [])) == ["early-b"]
+
+        def earlier(before, *timed):
+            asked = Question([], [], before, [], [each.trigger() for each in timed])
+            return [(row.saga_id, row.at) for row in store.order.older(asked, 10)]
+
+        assert earlier(at(5), firing, timeout(5, "early-b")) == [("early-a", at(2))]
+        assert earlier(at(6), timeout(6, "early-b")) == [("early-b", at(5))]
+
+
+def test_the_check_names_the_lanes_that_have_older_rows_of_others_and_no_hints(runtime):
+    with runtime.transaction() as store:
+        own, *_ = stored(
+            store,
+            message("own", 1, lane=1),
+            message("later", 6, lane=1),
+            message("other", 1, lane=2),
+            message("hinted", 1, lane=3),
+        )
+        found = store.order.older(Question([], [], at(5), [own.seq], hinted_lanes=[3]), 10)
+        assert [(row.source, row.lane) for row in found] == [("lane", 2)]

@@ -15,6 +15,7 @@ from celery_sagas.api.times import EARLIEST
 from celery_sagas.core.lanes import hash_of
 from celery_sagas.core.rows import Address, SagaRow
 from celery_sagas.store.dialects import plans
+from celery_sagas.store.order import Question
 from celery_sagas.testing.waiting import wait_until
 from tests.store.costs import cost_of, on_each_table
 from tests.store.rows import at, call, message, outgoing, timeout
@@ -30,6 +31,8 @@ IDS = [f"s{n}" for n in range(BATCH)]
 HASHES = list(map(hash_of, KEYS))
 NO_LEASE = timedelta(0)
 BUSY_LANE, QUIET_LANE = 1, 2
+ASKED = Question(KEYS, HASHES, NOW, SEQS)
+FIRING = [timeout(0, saga_id).trigger() for saga_id in IDS]
 
 
 def waiting(store):
@@ -61,7 +64,15 @@ STEPS = {
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
 }
-FOR_EVERY_MESSAGE = {"claim", "lanes", "lock messages", "lock sagas", "delete messages", "release"}
+FOR_EVERY_MESSAGE = {
+    "claim",
+    "lanes",
+    "order",
+    "lock messages",
+    "lock sagas",
+    "delete messages",
+    "release",
+}
 DISPATCHERS = ("stage", "survey", "announce", "prune")
 # Workers run these outside a transaction, with the planner's settings from ``for_queue``.
 QUEUE_STEPS = {
@@ -77,11 +88,12 @@ QUEUE_STEPS = {
     "undecoded in a quiet lane": lambda store: store.order.undecoded(
         [QUIET_LANE], NOW, SEQS, BATCH
     ),
-    "hinted": lambda store: store.order.older("hinted", HASHES, NOW, SEQS, BATCH),
+    "order": lambda store: store.order.older(ASKED, BATCH),
+    "order of timeouts": lambda store: store.order.older(replace(ASKED, timed=FIRING), BATCH),
+    "hinted": lambda store: store.order.page("hinted", ASKED, BATCH),
     "outbox": lambda store: store.tasks.claim(BATCH, NO_LEASE),
-    "waiting": lambda store: store.order.older("waiting", KEYS, NOW, SEQS, BATCH),
-    "named": lambda store: store.order.older("named", KEYS, NOW, SEQS, BATCH),
-    "earlier timeouts": lambda store: store.order.earlier_timeouts(IDS, NOW, []),
+    "waiting": lambda store: store.order.page("waiting", ASKED, BATCH),
+    "named": lambda store: store.order.page("named", ASKED, BATCH),
 }
 
 

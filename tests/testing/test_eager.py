@@ -81,8 +81,9 @@ def test_errors_reach_the_sender_only_under_task_eager_propagates(app, eager):
     eager.enqueue(broken.s())
     app.conf.task_eager_propagates = True
 
+    eager.send(Subscribed(user="v"))
     with pytest.raises(ZeroDivisionError):
-        eager.send(Renewed(user="u", broken=True))
+        eager.send(Renewed(user="v", broken=True))
     with pytest.raises(KeyError):
         eager.enqueue(broken.s())
 

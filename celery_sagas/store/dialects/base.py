@@ -68,6 +68,8 @@ class Sql(ABC):
     # The isolation levels for a transaction, and for a single statement.
     levels: ClassVar[tuple[str, str] | None] = None
     identity_query: ClassVar[str]
+    # Gives each lane's "id", and the "first" time at which one of its rows is available.
+    lanes_query: ClassVar[Any] = _LANES
     # What stops a handler from ending a sealed transaction, as ``check`` tells it.
     protection: str
 
@@ -168,7 +170,7 @@ class Sql(ABC):
 
     def lanes(self) -> Rows:
         """Each lane that has rows, with the earliest time at which one is available."""
-        return self.ask(_LANES)
+        return self.ask(self.lanes_query)
 
     # Transactions
 

@@ -39,7 +39,7 @@ _SCREENED = (
 
 _m = messages.c
 _LANES = using(
-    sa.select(_m.lane, sa.func.min(_m.available_at))
+    sa.select(_m.lane.label("id"), sa.func.min(_m.available_at).label("first"))
     .where(_m.endpoint == ENDPOINT)
     .group_by(_m.endpoint, _m.lane),
     messages,
@@ -62,6 +62,7 @@ class _Session(NamedTuple):
 class MySql(Sql):
     names = MYSQL
     drivers = "pymysql", "mysqldb"
+    lanes_query = _LANES
     ddl_commits = True
     # A caller's transaction may be REPEATABLE READ.
     reads_snapshots = True
@@ -102,9 +103,6 @@ class MySql(Sql):
     @staticmethod
     def beyond(columns: Sequence[Any], values: Sequence[Any], past: Callable[..., Any]) -> Any:
         return past(columns[0], values[0]) | (columns[0] == values[0]) & past(columns[1], values[1])
-
-    def lanes(self) -> Rows:
-        return self.ask(_LANES)
 
     @contextmanager
     def bounded(self, lock_wait: float, idle: float) -> Iterator[None]:
