@@ -1,6 +1,6 @@
 """Step three, decide: run a row's inputs through their programs, adding effects to the draft."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from types import MappingProxyType
@@ -104,15 +104,11 @@ def _answer(attempt: "Attempt", ask: Ask) -> None:
 class Attempt:
     """One try at one row: what stands behind a ``Context``."""
 
-    def __init__(
-        self, draft: Draft, routed: Routed, guard: Guard, awaited: Container[Address] = ()
-    ) -> None:
+    def __init__(self, draft: Draft, routed: Routed, guard: Guard) -> None:
         self.draft = draft
         self.routed = routed
         self.guard = guard
-        # The sagas that later rows of the batch are for.
-        self.awaited = awaited
-        # Set if it took over a saga's object from an earlier row, which may then be to blame.
+        # Set if an earlier row of the batch has changed its workflow, and must commit first.
         self.inherits = False
         # Whether any handler has run; and whether one may yet take the row up, or reply to it.
         self.has_run = self.is_open = False

@@ -78,8 +78,6 @@ class Draft:
         self.remembered: dict[str, Any] = {}
         # The stored messages that have been finished or revived.
         self.settled: dict[int, bool] = {}
-        # Sagas whose objects are newer than their rows.
-        self.carried: dict[Address, fx.Carry | None] = {}
         self._reported = 0
         self._names: dict[tuple[str, str], str] = {}
         self._replaced: list[tuple[int, dict[Any, Any], Any, Any]] = []
@@ -239,7 +237,6 @@ class Draft:
         self._update(
             save.address, state=save.state, state_version=save.version, updated_at=self.now
         )
-        self._set(self.carried, save.address, None)
 
     def _index(self, index: fx.Index) -> None:
         meta = replace(self.sagas[index.address].meta, lookups=index.hashes)
@@ -257,7 +254,6 @@ class Draft:
         self._update(
             address, status="completed", state=None, meta=SagaMeta(), ending=ending, **times
         )
-        self._set(self.carried, address, None)
 
     def _post(self, post: fx.Post) -> None:
         if post.row.held or post.row.ordered_at:
@@ -292,10 +288,7 @@ class Draft:
             self._update(address, pending_timeouts=self.sagas[address].pending_timeouts + step)
 
     def _update(self, address: Address, **changes: Any) -> None:
-        row = self.sagas[address]
-        self._replaced.append((len(self.effects), self.sagas, address, row))
-        self.sagas[address] = copy = object.__new__(SagaRow)
-        copy.__dict__ = row.__dict__ | changes
+        self._set(self.sagas, address, but(self.sagas[address], **changes))
 
     def _set(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         self._replaced.append((len(self.effects), table, key, table.get(key, _ABSENT)))
@@ -315,7 +308,6 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.SetMail: lambda d, e: d._set(d.mail[e.box], e.position, e.row),
     fx.Amend: lambda d, e: d._update(e.address, **e.columns),
     fx.Lock: lambda d, e: d._set(d.sagas, Address(e.row.saga_type, e.row.key), e.row),
-    fx.Carry: lambda d, e: d._set(d.carried, e.address, e),
     fx.Remember: lambda d, e: d._set(d.remembered, e.key, e.value),
     fx.SetTimeout: lambda d, e: d._set_timeout(e.before, e.after),
     fx.EndTimeouts: lambda d, e: d._update(e.address, pending_timeouts=0),

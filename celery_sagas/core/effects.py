@@ -178,16 +178,6 @@ class Remember(Effect):
 
 
 @dataclass(slots=True)
-class Carry(Effect):
-    """Keep a saga's object for its next row in the batch, which will save it."""
-
-    address: Address
-    held: Any
-    # How many handlers had changed the object. One more, in a rolled-back savepoint, spoils it.
-    turns: int
-
-
-@dataclass(slots=True)
 class AskToEnd(Effect):
     """``ctx.complete`` or ``ctx.abort``, which take effect when the handler has returned."""
 

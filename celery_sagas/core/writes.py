@@ -32,7 +32,7 @@ from celery_sagas.core.rows import (
 LEASE = timedelta(seconds=1)
 _TRIM_EVERY = 500
 # What these do is in the draft's rows, or is not stored at all.
-_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.Carry, fx.SetMail}
+_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.SetMail}
 
 _Row = TypeVar("_Row", MessageRow, TaskRow)
 

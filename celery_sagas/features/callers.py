@@ -8,7 +8,6 @@ from functools import partial
 from typing import TypeVar, cast
 
 from celery_sagas.api.saga import Saga
-from celery_sagas.core.decide import RunAlone
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Effect, Post, Sent
 from celery_sagas.core.rows import Address
@@ -53,8 +52,6 @@ def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
     definition = naming.definition(runtime.registry, cls)
     addresses = [Address(name, naming.key_text(cls, key)) for name in definition.names]
     attempt = runtime.attempt()
-    if attempt and any(map(attempt.draft.carried.get, addresses)):
-        raise RunAlone
     locked = attempt.draft.sagas if attempt else {}
     rows = [locked[each] for each in addresses if each in locked]
     with runtime.connect() as store:

@@ -201,11 +201,11 @@ class ClassSagas:
         message: Message,
         blank: Saga | None = None,
     ) -> None:
-        held = states.take(attempt, address, blank, handler.label)
+        saga = states.load(attempt.draft, address) if blank is None else blank
         attempt.running = running = RunningSaga(attempt, address, is_new=blank is not None)
-        self._handle(attempt, handler, held.saga, message)
+        self._handle(attempt, handler, saga, message)
         ending = running.ending()
-        states.put_back(attempt, address, held, ending.ending if ending else None)
+        states.save(attempt.draft, address, saga, handler.label, ending.ending if ending else None)
         if ending:
             running.finish(ending)
         attempt.running = None
@@ -215,7 +215,6 @@ class ClassSagas:
 
 
 def abort_from_outside(attempt: Attempt, address: Address, reason: str) -> None:
-    states.save_carried(attempt.draft, address)
     cause = attempt.cause._replace(reason=reason)
     SagaEnding(attempt.draft, address, cause).abort(from_outside=True)
 

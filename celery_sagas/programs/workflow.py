@@ -18,7 +18,7 @@ from celery_sagas.core.rows import Address, MailRow
 from celery_sagas.features import failures
 from celery_sagas.features.endings import runs_code
 from celery_sagas.features.mailbox import list_accepted
-from celery_sagas.programs import digests, forgotten, kept, leftovers, states
+from celery_sagas.programs import digests, forgotten, kept, leftovers
 from celery_sagas.programs.class_saga import (
     ClassSagas,
     SagaInput,
@@ -87,7 +87,6 @@ class Workflows(ClassSagas):
         is_current = call and call.attempt == input.attempt and forgotten.is_abandoned(call)
         if not (call and is_current and draft.sagas[address].is_live(call.saga_id)):
             return problem
-        states.save_carried(draft, address)
         if (state := record_in(draft.sagas[address].state)) and state.flow_forgotten:
             draft.add(reports.control(address.instance(call.saga_id), reports.CONTINUE, {}))
         fits = len(row.body) <= draft.setup.settings.max_bytes

@@ -38,7 +38,7 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
         if draft.sagas[address].status in ("live", "aborting"):
             raise InvalidArgument(f"{address.saga_type} {address.key!r} has already started.")
         draft.add(Start(address, new_id(), SagaMeta()))
-        states.save(draft, address, states.Held(definition, saga, [], "given"))
+        states.save(draft, address, saga, "given")
         draft.add(Record(draft.change("started", address, type="Harness.given", message_id=cause)))
         journal.note(draft, address, "started", Cause("Harness.given", cause))
         for message, due, *name in timeouts:

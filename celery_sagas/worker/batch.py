@@ -12,7 +12,7 @@ from celery_sagas.core.recovery import Trouble
 from celery_sagas.core.route import Routed
 from celery_sagas.core.rows import Address
 from celery_sagas.features import order
-from celery_sagas.programs import program_for, states
+from celery_sagas.programs import program_for
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.guard import Guard, TransactionEnded
@@ -84,7 +84,6 @@ class Batch:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
         # If another worker took one of our rows, a timeout or ordered row could overtake it.
         ours = [each for each in mine if len(mine) == len(self._rows) or not each.waits_for_older]
-        last = {address: each for each in ours for address in each.addresses}
         longest = max(_LONG_BATCH, 2 * self.overhead)
         done: set[int] = set()
         stopped: set[Address] = set()
@@ -101,9 +100,7 @@ class Batch:
                     stopped.update(each.addresses)
                     recovery.step_back(draft, each, "Older work of its saga is unfinished.")
                     continue
-                awaited = [address for address in each.addresses if last[address] is not each]
-                self._attempt(Attempt(draft, each, guard, awaited), store, guard)
-        states.save_carried(draft)
+                self._attempt(Attempt(draft, each, guard), store, guard)
         if len(done) < len(mine):
             draft.extend(HandBack(each.row) for each in mine if each.row.seq not in done)
             self.handed_back = True
