@@ -68,10 +68,11 @@ class Runtime(Setup):
         return attempt if attempt and attempt.draft.setup is self else None
 
     def store(self, connection: sa.Connection, *, own: bool = True) -> Store:
+        sql = self.database.sql(connection, self.settings.endpoint, self.clock, own)
         if not self.knows_format:
-            schema.refuse_newer(connection)
+            schema.refuse_newer(connection, sql.schema)
             self.knows_format = True
-        return Store(self.database.sql(connection, self.settings.endpoint, self.clock, own))
+        return Store(sql)
 
     @contextmanager
     def transaction(self) -> Iterator[Store]:

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 
 from celery_sagas.api.errors import SchemaError
 from celery_sagas.store.database import Database
-from celery_sagas.store.dialects.base import schema_of
 from celery_sagas.store.tables import VERSION_TABLE
 
 # The newest revision in alembic/versions. Revisions are numbered, so they compare as text.
@@ -30,25 +29,28 @@ def migrate(database: Database, scripts: Path | None = None, table: str = VERSIO
     config.set_main_option("script_location", str(scripts or _scripts()).replace("%", "%%"))
     head = ScriptDirectory.from_config(config).get_current_head() or ""
     with _alembic_in_use, database.begin() as connection, _migrating(database, connection):
-        if refuse_newer(connection, head, table) != head:
+        if refuse_newer(connection, database.schema, head, table) != head:
             config.attributes.update(
                 connection=connection, version_table=table, schema=database.schema
             )
             command.upgrade(config, "head")
 
 
-def stored_revision(connection: sa.Connection, table: str = VERSION_TABLE) -> str | None:
-    schema = schema_of(connection)
+def stored_revision(
+    connection: sa.Connection, schema: str | None, table: str = VERSION_TABLE
+) -> str | None:
+    """Read the tables' revision in that schema, whichever one the connection translates to."""
     if not sa.inspect(connection).has_table(table, schema):
         return None
-    return connection.scalar(sa.select(sa.table(table, sa.column("version_num"), schema=schema)))
+    version = sa.select(sa.table(table, sa.column("version_num"), schema=schema))
+    return connection.scalar(version, execution_options={"schema_translate_map": None})
 
 
 def refuse_newer(
-    connection: sa.Connection, known: str = REVISION, table: str = VERSION_TABLE
+    connection: sa.Connection, schema: str | None, known: str = REVISION, table: str = VERSION_TABLE
 ) -> str | None:
     """Raise if a later version has migrated the tables. Returns their revision."""
-    revision = stored_revision(connection, table)
+    revision = stored_revision(connection, schema, table)
     if revision is not None and revision > known:
         raise SchemaError(
             f"The database has tables of revision {revision}, but this version of celery-sagas "
@@ -59,7 +61,7 @@ def refuse_newer(
 
 def check(database: Database) -> None:
     with database.connect() as connection:
-        revision = refuse_newer(connection)
+        revision = refuse_newer(connection, database.schema)
     if revision != REVISION:
         found = "no saga tables" if revision is None else f"saga tables of revision {revision}"
         raise SchemaError(

@@ -104,6 +104,17 @@ def test_a_harness_follows_its_sessions_translation(bare_url, moved):
         assert sa.inspect(connection).get_table_names() == []
 
 
+def test_newer_tables_are_refused_whatever_a_caller_translates(url, bare_url, moved, endpoint):
+    endpoint(translating(bare_url, moved)).migrate()
+    e, theirs = endpoint(translating(bare_url, moved)), translating(bare_url, "tenant")
+    version = sa.table(VERSION_TABLE, sa.column("version_num"), schema=moved)
+    with Session(theirs) as session, session.begin():
+        session.execute(version.update().values(version_num="9999"))
+        with pytest.raises(SchemaError, match="revision 9999"):
+            e.sagas.send(Open(), session=session)
+    theirs.dispose()
+
+
 def test_a_schema_that_does_not_exist_is_named(url, endpoint):
     with pytest.raises(SchemaError, match=r'"sgas", but there is no such schema'):
         endpoint(translating(url, "sgas")).migrate()

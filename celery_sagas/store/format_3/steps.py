@@ -104,7 +104,8 @@ def drop_index(table: str, name: str) -> None:
 
 
 def has_table(name: str) -> bool:
-    return sa.inspect(op.get_bind()).has_table(PREFIX + name)
+    # Given no schema, MySQL's dialect looks in the database that it first connected to.
+    return sa.inspect(op.get_bind()).has_table(PREFIX + name, op.get_context().version_table_schema)
 
 
 def drop_column(table: str, name: str) -> None:
