@@ -45,10 +45,11 @@ _FILL = (
                                           status)
        SELECT :endpoint, id, 'Invoice', key, saga_id, 'CheckPayment', '{}', 'application/json',
               '{}', 1, id, due_at, 'waiting'""",
-    """INSERT INTO celery_sagas_history (endpoint, event, at, saga_type, key, saga_id, type,
-                                         timeout_id, version, due_at, payload)
+    """INSERT INTO celery_sagas_events (endpoint, event, at, saga_type, key, saga_id, type,
+                                        timeout_id, version, due_at, payload, details, in_journal,
+                                        ages_from)
        SELECT :endpoint, 'requested', at, 'Invoice', key, saga_id, 'CheckPayment', id, 1, due_at,
-              '{}'""",
+              '{}', '{}', false, at""",
 )
 
 

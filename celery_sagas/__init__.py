@@ -22,9 +22,8 @@ if TYPE_CHECKING:
         SchemaError,
         Unrecoverable,
     )
+    from celery_sagas.api.events import Change, Event, JournalEntry
     from celery_sagas.api.flow import Abort, CallFailed, Cancelled, Flow, SleepCancelled
-    from celery_sagas.api.history import Change
-    from celery_sagas.api.instances import JournalEntry
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
@@ -55,6 +54,7 @@ __all__ = [
     "ConfigurationError",
     "Context",
     "DeclarationError",
+    "Event",
     "FailedFilter",
     "FailedMessage",
     "Flow",
@@ -115,9 +115,8 @@ _MODULES = {
     ),
     "api.calls": ("RetryPolicy"),
     "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),
-    "api.instances": ("JournalEntry"),
     "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
-    "api.history": ("Change",),
+    "api.events": ("Change", "Event", "JournalEntry"),
     "api.message": ("Message", "TaskFailed", "TaskSucceeded"),
     "api.saga": ("Saga",),
     "api.timeouts": ("Timeout",),

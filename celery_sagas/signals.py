@@ -23,7 +23,7 @@ timeout_changing = Signal(name="timeout_changing", providing_args={"change", "ou
 timeout_changed = Signal(name="timeout_changed", providing_args={"change"})
 # With `change`, after commit.
 saga_started = Signal(name="saga_started", providing_args={"change"})
-# With `change`, after commit.
+# With `change`, after commit. Its `event` is "completed", "aborted" or "terminated".
 saga_completed = Signal(name="saga_completed", providing_args={"change"})
 # With `failed`, once it is in the failed list; and `exception`, `saga` and `key`, or None for each.
 message_failed = Signal(

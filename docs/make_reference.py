@@ -31,8 +31,8 @@ SECTIONS = {
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
     "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance "
-    "sagas.models.InstanceStatus JournalEntry FailedMessage "
-    "api.failures.Kind Change api.history.Event",
+    "sagas.models.InstanceStatus Event FailedMessage "
+    "api.failures.Kind",
 }
 TESTING = (
     "Harness explore Exploration InvariantBroken EndlessLoop PublishedTask Report "
@@ -47,6 +47,7 @@ def page():
     for title, names in SECTIONS.items():
         parts += [f"## {title}", *(entry(package, name) for name in names.split())]
     errors = set(celery_sagas.__all__) - set(" ".join(SECTIONS.values()).split())
+    errors -= {"Change", "JournalEntry"}  # Other names for Event, whose entry says so.
     parts += ["## Errors", *(entry(package, name) for name in sorted(errors))]
     signals, settings = package["signals"], package["api.settings.Settings"]
     parts += ["## Signals", "These are in `celery_sagas.signals`.", text(signals)]

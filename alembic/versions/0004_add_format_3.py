@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from celery_sagas.store.columns import Bytes, JsonObject, LongText, Name, Token, UtcTime
+from celery_sagas.store.format_3.events import merge_into_events
 from celery_sagas.store.format_3.receipts import merge_into_receipts
 from celery_sagas.store.format_3.steps import (
     PREFIX,
@@ -44,6 +45,7 @@ def upgrade() -> None:
     _add_mail()
     _add_failed_workflows()
     merge_into_tasks()
+    merge_into_events()
     merge_into_receipts()
     _merge_into_workers()
     drop_index("messages", "unrouted")
@@ -59,6 +61,8 @@ def _shut_out_old_processes() -> None:
 
 
 def _fill_in_endings() -> None:
+    if not has_table("history"):
+        return  # An earlier run has done this, and has then merged the history.
     sagas = table_of("sagas", id=Token(), key=Name(), status=Token(), ending=Token())
     history = table_of("history", saga_id=Token(), key=Name(), event=Token())
     own = history.c.key == sagas.c.key, history.c.saga_id == sagas.c.id

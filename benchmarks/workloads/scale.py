@@ -37,7 +37,7 @@ def backlog(bench: Bench) -> dict:
 def journal_bodies(bench: Bench) -> dict:
     """Follows a backlog, to show that the journal kept as much as the trial asked of it."""
     is_full = bench.trial.options.get("settings", {}).get("sagas_journal") == "full"
-    bodies = tables.count("celery_sagas_journal WHERE body IS NOT NULL")
+    bodies = tables.count("celery_sagas_events WHERE body IS NOT NULL")
     if bodies < 2 * bench.expected.finished if is_full else bodies:
         raise WorkNotDone(f"{bench.expected.finished} invoices left {bodies} journal bodies.")
     return {"journal_bodies": bodies}
@@ -52,7 +52,7 @@ def fill(bench: Bench) -> dict:
         bench.contender.issue(original, in_a_month())
         bench.finish("issued", [original], waiting=1)
         bench.stop_workers()
-        copies.make(original, len(others), "sagas", "timeouts", "history", "journal")
+        copies.make(original, len(others), "sagas", "timeouts", "events")
         bench.expected = bench.contender.stored()
     if bench.expected.waiting < wanted:
         raise WorkNotDone(f"Only {bench.expected.waiting} of {wanted} sagas are waiting.")

@@ -10,10 +10,10 @@ from celery import bootsteps, signals
 from celery.events import Event, get_exchange
 from celery.utils.time import utcoffset
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.link import Link
-from celery_sagas.core.effects import Effect, Finish, Park, Record, SetTimeout
+from celery_sagas.core.effects import Effect, Finish, HandBack, Keep, Log, Park
 from celery_sagas.core.recovery import log_fields, logger, summary
 from celery_sagas.core.rows import Address, StoredMessage
 
@@ -104,8 +104,10 @@ def _events(settings: Settings, effects: Sequence[Effect]) -> Iterator[tuple[str
                 changes = []
             case _ if settings.task_events != "all":
                 pass
-            case Record(change) | SetTimeout(change):
+            case Log(change) if change.saga_type:
                 changes.append(change)
+            case HandBack() | Keep():
+                changes = []
             case Finish(row):
                 # A timeout that was moved or cancelled leaves a row that does nothing.
                 if changes or row.kind != "timeout":

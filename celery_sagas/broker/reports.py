@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery_sagas.api.codec import JSON
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME
 from celery_sagas.api.settings import Settings
@@ -36,8 +36,7 @@ _REPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "cancelled": ("SagaTimeoutCanceled", (*_TIMEOUT, "OperationId")),
     "triggered": ("SagaTimeoutTriggered", (*_TIMEOUT, "TriggerId")),
     "rejected": ("SagaTimeoutChangeRejected", _REJECTED),
-    "completed": ("SagaCompleted", ()),
-    "aborted": ("SagaCompleted", ()),
+    **dict.fromkeys(("completed", "aborting", "aborted", "terminated"), ("SagaCompleted", ())),
 }
 
 
@@ -54,7 +53,7 @@ class Reporter:
             "ManagementAddress": settings.satellite_queue,
         }
 
-    def report(self, change: Change, outbox: Outbox, **_: Any) -> None:
+    def report(self, change: Event, outbox: Outbox, **_: Any) -> None:
         name, fields = _REPORTS[change.event]
         values = _values(change)
         body = {
@@ -72,7 +71,7 @@ class Reporter:
             "NServiceBus.MessageIntent": "Send",
             MESSAGE_ID: message_id,
         }
-        ending = change.event if name == "SagaCompleted" and change.event != "completed" else None
+        ending = "aborted" if change.event in ("aborting", "aborted") else None
         for header, text in ((ACTOR, change.actor), (REASON, change.reason), (ENDING, ending)):
             if text:
                 headers[header] = _plain(text, _LONGEST_HEADER)
@@ -90,7 +89,7 @@ def reject_malformed(runtime: Runtime, headers: Mapping[str, str], size: int) ->
         return _plain(headers.get(header, "").strip(), longest) or None
 
     def report(draft: Draft, _: Store) -> None:
-        change = Change(
+        change = Event(
             "rejected",
             draft.now,
             given(PREFIX + "SagaType") or "unknown",
@@ -114,7 +113,7 @@ def _plain(text: str, longest: int) -> str:
     return text.encode(errors="backslashreplace").decode()[:longest]
 
 
-def _values(change: Change) -> dict[str, Any]:
+def _values(change: Event) -> dict[str, Any]:
     due = change.due_at and change.due_at.isoformat()
     return {
         "TimeoutId": change.timeout_id,

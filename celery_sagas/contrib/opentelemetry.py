@@ -17,7 +17,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.broker.envelope import RECEIVE_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Record
+from celery_sagas.core.effects import Log
 from celery_sagas.endpoint import Sagas
 
 __all__: list[str] = []
@@ -104,7 +104,9 @@ def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> No
 
 def _saga_of(attempt: Attempt, earlier: int) -> dict[str, str]:
     """The saga whose handler failed, or else the first one that the message reached."""
-    changes = (each.change for each in attempt.draft.effects[earlier:] if isinstance(each, Record))
+    changes = (
+        e.entry for e in attempt.draft.effects[earlier:] if isinstance(e, Log) and e.entry.saga_type
+    )
     saga = attempt.running or next(changes, None) or attempt.row
     found = {
         "messaging.destination.name": attempt.draft.setup.settings.endpoint,

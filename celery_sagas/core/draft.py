@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from celery_sagas.api.history import Change, Event
+from celery_sagas.api.events import Event
 from celery_sagas.api.times import When
 from celery_sagas.core import effects as fx
 from celery_sagas.core.meta import SagaMeta
@@ -120,23 +120,17 @@ class Draft:
     def add_outgoing(self, row: TaskRow, due: When | None = None) -> None:
         self.add(fx.Publish(row, due))
 
-    def change(self, event: Event, address: Address, **details: Any) -> Change:
-        saga = self.sagas[address]
-        return Change(
-            event, self.now, *address, None if saga.status == "new" else saga.id, **details
-        )
-
     def report(self) -> None:
         """Give ``timeout_changing`` the changes that it has not had. Receivers may add more."""
         self.setup.listener.changing(self._unreported(), self)
         self._reported = len(self.effects)
 
-    def _unreported(self) -> Iterator[Change]:
+    def _unreported(self) -> Iterator[Event]:
         while self._reported < len(self.effects):
             effect = self.effects[self._reported]
             self._reported += 1
-            if type(effect) is fx.SetTimeout or (type(effect) is fx.Record and effect.reported):
-                yield effect.change
+            if isinstance(effect, fx.Log) and effect.is_reported:
+                yield effect.entry
 
     def lock(self, addresses: Iterable[Address]) -> None:
         if missing := set(addresses) - self.sagas.keys():
@@ -222,12 +216,14 @@ class Draft:
             self._read_whole = whole
         return self._read_whole[saga.id]
 
-    def _note(self, note: fx.Note) -> None:
-        address = Address(note.row.saga_type, note.row.key)
+    def _log(self, log: fx.Log) -> None:
+        """Count the entry in its saga's version."""
+        entry = log.entry
         # What arrives during a pause must not spoil the edit that it was paused for.
-        counts = note.row.expires_at is None and note.row.event != "held"
-        if counts and (saga := self.sagas.get(address)):
-            self._update(address, version=saga.version + 1)
+        if log.in_journal and log.expires_at is None and entry.event != "held":
+            address = Address(entry.saga_type, str(entry.key))
+            if saga := self.sagas.get(address):
+                self._update(address, version=saga.version + 1)
 
     def _start(self, start: fx.Start) -> None:
         started = SagaRow(*start.address, start.id, "live", meta=start.meta, started_at=self.now)
@@ -277,7 +273,9 @@ class Draft:
         elif not saga.meta.has_calls:
             self._update(address, meta=replace(saga.meta, has_calls=True))
 
-    def _set_timeout(self, before: TimeoutRow | None, after: TimeoutRow | None) -> None:
+    def _set_timeout(self, change: fx.SetTimeout) -> None:
+        self._log(change)
+        before, after = change.before, change.after
         row = after or before
         assert row is not None
         self._set(self.timeouts[row.saga_id], row.id, after)
@@ -297,7 +295,7 @@ class Draft:
 
 # How each effect shows in the draft. The others are only written.
 _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
-    fx.Note: Draft._note,
+    fx.Log: Draft._log,
     fx.Start: Draft._start,
     fx.Save: Draft._save,
     fx.Index: Draft._index,
@@ -309,7 +307,7 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.Amend: lambda d, e: d._update(e.address, **e.columns),
     fx.Lock: lambda d, e: d._set(d.sagas, Address(e.row.saga_type, e.row.key), e.row),
     fx.Remember: lambda d, e: d._set(d.remembered, e.key, e.value),
-    fx.SetTimeout: lambda d, e: d._set_timeout(e.before, e.after),
+    fx.SetTimeout: Draft._set_timeout,
     fx.EndTimeouts: lambda d, e: d._update(e.address, pending_timeouts=0),
     fx.SaveCall: lambda d, e: d._save_call(e.address, e.row),
     fx.DeleteCall: lambda d, e: d._set(d.calls[e.row.saga_id], e.row.id, None),

@@ -1,11 +1,11 @@
 """Everything that a step can do, as values. None of it is written before the commit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import Any
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.scopes import Ending
 from celery_sagas.api.times import When
 from celery_sagas.core.meta import AbortMessage, SagaMeta
@@ -13,7 +13,6 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JournalRow,
     MailRow,
     MessageRow,
     PageRow,
@@ -208,28 +207,27 @@ class Complete(Effect):
 
 
 @dataclass(slots=True)
-class Record(Effect):
-    """An entry of the history. A ``reported`` one also goes to ``timeout_changing``."""
+class Log(Effect):
+    """Store an event. Signals, reports and the harness are given the same object."""
 
-    change: Change
-    reported: bool = False
-
-
-@dataclass(slots=True)
-class Note(Effect):
-    """An entry of the journal."""
-
-    row: JournalRow
+    entry: Event
+    _: KW_ONLY
+    in_journal: bool = True
+    # Set on a saga's last entry, and on one of no live saga.
+    expires_at: datetime | None = None
+    # Whether it goes to ``timeout_changing``.
+    is_reported: bool = False
+    # False if another event of the same step stands for it in the table.
+    is_stored: bool = True
 
 
 # Timeouts and calls
 
 
 @dataclass(slots=True)
-class SetTimeout(Effect):
-    """Request, move or remove a timeout, and record the change."""
+class SetTimeout(Log):
+    """Request, move or remove a timeout, and log the change."""
 
-    change: Change
     before: TimeoutRow | None
     after: TimeoutRow | None
 

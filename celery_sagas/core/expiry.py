@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.core import journal, recovery
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Record
+from celery_sagas.core.effects import Log
 from celery_sagas.core.rows import Address, Cause, MailRow, MessageRow
 
 
@@ -16,13 +15,12 @@ def has_expired(row: MessageRow | MailRow, now: datetime) -> bool:
 
 
 def record(draft: Draft, row: MessageRow, addresses: Sequence[Address]) -> None:
-    """Tell the journal, the history and the log that the message is not handled."""
-    cause: dict[str, Any] = {"type": row.type, "message_id": row.message_id}
+    """Tell the journal and the log that the message is not handled."""
     sagas = recovery.primary(draft, addresses)
     for address in sagas:
-        journal.note(draft, address, "expired", Cause(**cause), body=row.body)
-    changes = [draft.change("expired", address, **cause) for address in sagas]
-    for change in changes or [Change("expired", draft.now, "", None, None, **cause)]:
-        draft.add(Record(change))
+        journal.note(draft, address, "expired", Cause(row.type, row.message_id), body=row.body)
+    if not sagas:
+        entry = Event("expired", draft.now, "", None, None, row.type, row.message_id)
+        draft.add(Log(entry, in_journal=False))
     text, fields = "%s %s has expired, and is not handled.", recovery.log_fields(row, addresses)
     recovery.logger.info(text, row.type, row.message_id, extra=fields)

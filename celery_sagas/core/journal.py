@@ -1,19 +1,20 @@
-"""A saga's story: one entry for each input, failure and operator's act, with what it caused."""
+"""Making the events of a saga's journal: each input, failure and operator's act."""
 
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 from celery_sagas.api import codec
+from celery_sagas.api.events import Event
 from celery_sagas.core import effects as fx
 from celery_sagas.core import reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.rows import Address, Cause, JournalRow, MessageRow, SagaRow
+from celery_sagas.core.rows import Address, Cause, MessageRow, SagaRow
 
 ENDINGS = ("completed", "aborted", "terminated")
 MOST_ENTRIES, MOST_EFFECTS = 10_000, 100
-# What an input is called, if no handler's entry in the history says otherwise.
-_NAMED = {"started", "triggered", "late", "ignored", "expired"}
+# The events that a step logs for itself while it runs.
+_STEPS = ("started", "handled", "triggered", "late", "ignored")
 _CAUSES = {fx.SetTimeout, fx.Start, fx.Sent, fx.Publish, fx.SaveCall}
 
 
@@ -31,11 +32,24 @@ def note(
     *,
     saga_id: str | None = None,
     body: bytes | None = None,
-    **details: Any,
-) -> None:
+    **fields: Any,
+) -> fx.Log:
     """Add one entry. It is about the key's present instance, unless it names another."""
-    kept = body if body is not None and is_full(draft, address.saga_type) else None
-    _add(draft, address, event, cause, saga_id, kept, {k: v for k, v in details.items() if v})
+    saga = draft.sagas.get(address) or next(iter(draft.reader.read_sagas([address])), None)
+    own = saga.id if saga and saga.status != "new" else None
+    entry = Event(
+        event, draft.now, *address, saga_id or own, cause.type, cause.message_id, **fields
+    )
+    entry.actor, entry.reason = cause.actor or None, cause.reason or None
+    if body is not None and is_full(draft, address.saga_type):
+        entry.body = body
+    log = fx.Log(entry)
+    if not (saga and saga.status in ("live", "aborting") and entry.saga_id == own):
+        definition = draft.setup.registry.saga(address.saga_type)
+        retention = (definition and definition.retention) or draft.setup.settings.retention
+        log.expires_at = draft.now + timedelta(0, retention)
+    draft.add(log)
+    return log
 
 
 def note_step(
@@ -47,71 +61,45 @@ def note_step(
     event: str,
     row: MessageRow | None = None,
 ) -> None:
-    """Tell of the effects from ``since`` on, which an input's row or an operator has caused."""
+    """Sum up, in a step's entry, the effects from ``since`` on.
+
+    The entry is the one that the step logged, or else that of the saga's ending, or else a new one.
+    ``event`` names it, unless it already says more than "handled".
+    """
     effects: list[Any] = draft.effects[since:]
-    ending = state = None
+    step = ending = state = None
     for effect in effects:
         kind = type(effect)
-        if kind is fx.Record or kind is fx.SetTimeout:
-            if event == "handled" and effect.change.event in _NAMED:
-                event = effect.change.event
+        if kind is fx.Log or kind is fx.SetTimeout:
+            if (name := effect.entry.event) in _STEPS:
+                step = step or effect
+            elif name == "aborting" or name in ENDINGS:
+                ending = effect
         elif kind is fx.Save:
             state = effect.state
-        elif kind is fx.Complete:
-            ending = effect.ending
         elif kind is fx.Post and effect.row.held:
             event = "held"
-        elif kind is fx.Abort:
-            ending, cause = "aborting", cause._replace(reason=effect.why or cause.reason)
-    details: dict[str, Any] = {}
-    full, caused = is_full(draft, address.saga_type), _caused(draft, effects, row)
-    if len(caused) > MOST_EFFECTS:
-        caused[MOST_EFFECTS:] = [{"effect": "more", "count": len(caused) - MOST_EFFECTS}]
-    if caused:
-        details["effects"] = caused
-    if full and state is not None and (changes := _changes(draft, before, state)):
-        details["changes"] = changes
+    if step and step.entry.event == "handled":
+        step.entry.event = event
+        if ending and event == "handled":
+            step.is_stored, step = False, None
+    log = step or ending or note(draft, address, event, cause, saga_id=row.saga_id if row else None)
+    entry, full = log.entry, is_full(draft, address.saga_type)
+    entry.message_id, entry.effects = cause.message_id, _caused(draft, effects, row)
+    if (more := len(entry.effects) - MOST_EFFECTS) > 0:
+        entry.effects[MOST_EFFECTS:] = [{"effect": "more", "count": more}]
+    if full and state is not None:
+        entry.changes = _changes(draft, before, state)
     if row and row.kind == "outcome":
-        details |= _outcome(row, full)
-    saga_id, body = row.saga_id if row else None, row.body if row and full else None
-    body = None if event == "held" else body
-    if ending and event not in ("handled", "aborting", ending):
-        _add(draft, address, event, Cause(*cause[:3]), saga_id, body, details)
-        _add(draft, address, ending, cause, None, None, {})
-    else:
-        _add(draft, address, ending or event, cause, saga_id, body, details)
+        entry.task, entry.error = _outcome(row, full)
+    if row and full and entry.event != "held":
+        entry.body = row.body
 
 
 def error_line(draft: Draft, saga_type: str, error: str) -> str:
     """Only a full journal keeps an error's text, since that may quote a message."""
     line = error.strip().partition("\n")[0][:500]
     return line if is_full(draft, saga_type) else line.partition(": ")[0]
-
-
-def _add(
-    draft: Draft,
-    address: Address,
-    event: str,
-    cause: Cause,
-    saga_id: str | None,
-    body: bytes | None,
-    details: dict[str, Any],
-) -> None:
-    saga = draft.sagas.get(address) or next(iter(draft.reader.read_sagas([address])), None)
-    own = saga.id if saga and saga.status != "new" else None
-    (saga_type, key), (type_name, message_id, actor, reason, _) = address, cause
-    if actor:
-        details["actor"] = actor
-    if reason:
-        details["reason"] = reason
-    row = JournalRow(
-        event, draft.now, saga_type, key, saga_id or own, type_name, message_id, body, details
-    )
-    if not (saga and saga.status in ("live", "aborting") and row.saga_id == own):
-        definition = draft.setup.registry.saga(saga_type)
-        retention = (definition and definition.retention) or draft.setup.settings.retention
-        row.expires_at = draft.now + timedelta(0, retention)
-    draft.add(fx.Note(row))
 
 
 def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> list[dict[str, Any]]:
@@ -123,7 +111,7 @@ def _caused(draft: Draft, effects: list[fx.Effect], row: MessageRow | None) -> l
         if type(effect) not in _CAUSES:
             continue
         if type(effect) is fx.SetTimeout:
-            if (change := effect.change).event != "triggered":
+            if (change := effect.entry).event != "triggered":
                 found.append(_effect(f"timeout {change.event}", change.type, change.timeout_id))
                 found[-1]["due_at"] = str(change.due_at)
         elif type(effect) is fx.Start and effect.meta.parent:
@@ -162,10 +150,11 @@ def _changes(draft: Draft, before: SagaRow, after: bytes) -> dict[str, Any]:
     return {name: new[name] for name in changed if name not in left_out}
 
 
-def _outcome(row: MessageRow, full: bool) -> dict[str, Any]:
+def _outcome(row: MessageRow, full: bool) -> tuple[str | None, str | None]:
+    """Return the task that an outcome is from and, for a full journal, its error."""
     try:
         body = codec.parse("The outcome", row.body)
         task, error = body["task"], str(body.get("error", "")).partition("\n")[0][:500]
     except (ValueError, LookupError, TypeError):
-        return {}  # An operator has edited it.
-    return {k: v for k, v in (("task", task), ("error", full and error)) if v}
+        return None, None  # An operator has edited it.
+    return task, error if full and error else None

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 from celery_sagas.api.addresses import ReportTo
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
@@ -101,7 +101,7 @@ class Outbox(Protocol):
 
 
 class Listener(Protocol):
-    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+    def changing(self, changes: Iterable[Event], outbox: Outbox) -> None:
         """Timeouts changed, in a transaction that an exception here will fail."""
 
     def committed(self, effects: Sequence[Effect]) -> None: ...

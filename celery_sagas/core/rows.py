@@ -407,22 +407,6 @@ class PageRow:
 
 
 @dataclass
-class JournalRow:
-    event: str
-    at: datetime
-    saga_type: str
-    key: str
-    saga_id: str | None
-    type: str | None
-    message_id: str | None
-    body: bytes | None
-    # Any of "effects", "changes", "actor", "reason", "error", "attempt", "task" and "due_at".
-    details: dict[str, Any]
-    # Set on a saga's last entry, which takes the others with it, and on one of no live saga.
-    expires_at: datetime | None = None
-
-
-@dataclass
 class SlowRow:
     """A handler that has been running for long, as its worker last saw it."""
 

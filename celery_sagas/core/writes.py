@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from celery_sagas.api.history import Change
 from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.times import When, resolve
 from celery_sagas.core import effects as fx
@@ -16,7 +15,6 @@ from celery_sagas.core.rows import (
     Address,
     AnswerRow,
     CallRow,
-    JournalRow,
     MailRow,
     MessageRow,
     PageRow,
@@ -45,8 +43,7 @@ class Writes:
     unused: list[Address] = field(default_factory=list)
     # Sagas for which held messages should be looked at again.
     opened: set[Address] = field(default_factory=set)
-    history: list[Change] = field(default_factory=list)
-    journal: list[JournalRow] = field(default_factory=list)
+    events: list[fx.Log] = field(default_factory=list)
     # Sagas whose journals may have grown too long.
     trimmed: list[SagaRow] = field(default_factory=list)
     indexes: dict[Address, Values] = field(default_factory=dict)
@@ -128,16 +125,16 @@ class _Fold:
         writes = self.writes
         for effect in effects:
             kind = type(effect)
-            if kind is fx.Record:
-                writes.history.append(effect.change)
-            elif kind is fx.Note:
-                writes.journal.append(effect.row)
+            if kind is fx.Log:
+                if effect.is_stored:
+                    writes.events.append(effect)
             elif kind is fx.Finish:
                 writes.finished.append(effect.row)
             elif kind in _NOT_WRITTEN or (kind is fx.Complete and effect.ending == "completed"):
                 continue
             elif kind is fx.SetTimeout:
-                writes.history.append(change := effect.change)
+                writes.events.append(effect)
+                change = effect.entry
                 self._stored.setdefault(change.timeout_id, effect.before)
                 if change.event == "triggered":
                     self._fired.add(change.trigger_id)

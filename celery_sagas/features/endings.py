@@ -7,7 +7,6 @@ from typing import Any
 from celery_sagas.api import codec, results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.history import Change, Event
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import record_in
@@ -18,9 +17,9 @@ from celery_sagas.core.effects import (
     CancelJob,
     Complete,
     DropPages,
+    Log,
     Open,
     Post,
-    Record,
 )
 from celery_sagas.core.meta import AbortMessage
 from celery_sagas.core.rows import Address, Cause, SagaRow
@@ -34,7 +33,7 @@ from celery_sagas.features.undos import SagaUndos
 class SagaEnding:
     """``since`` is where the handler that asked for it began, in the draft's effects.
 
-    The history's entry for an ending takes the place of what that handler recorded.
+    The ending's event takes the place of what that handler logged.
     """
 
     def __init__(
@@ -45,18 +44,20 @@ class SagaEnding:
         self._cause = cause
         self._since = len(draft.effects) if since is None else since
         self._calls = SagaUndos(draft, address)
+        # Whether ``timeout_changing`` must be told, because the saga's timeouts end here.
+        self._is_reported = False
 
     @property
     def _saga(self) -> SagaRow:
         return self._draft.sagas[self._address]
 
     def complete(self, result: dict[str, Any] | None) -> None:
-        had_timeouts = self._wind_up()
+        self._is_reported = self._wind_up()
         self._calls.leave_behind()
         if parent := self._saga.meta.parent:
             given = result or {"data": None, "shapes": None}
             self._tell_parent(parent, reports.given_result(parent, **given))
-        self._finish("completed", report=had_timeouts)
+        self._finish("completed")
 
     def abort(
         self,
@@ -71,9 +72,8 @@ class SagaEnding:
             self._set_meta(clean_up=None, abort_message=then)
             self.continue_abort()
             return
-        had_timeouts = self._wind_up()
+        self._is_reported = self._wind_up()
         self._draft.add(Abort(self._address, then, self._cause.reason, whole_reason))
-        self._record("aborted", had_timeouts)
         if before.is_stopped:
             self._draft.add(Open(self._address))
         if from_outside and (before.failed_at or record_in(before.state)):
@@ -84,6 +84,8 @@ class SagaEnding:
                 self._note_no_clean_up("The workflow had failed.")
         self._calls.begin_abort()
         self.continue_abort()
+        if self._saga.status == "aborting":
+            self._log("aborting")
 
     def give_up_clean_up(self, error: str, *, is_listed: bool) -> None:
         """Go on to the undos without the workflow's code, which has raised that error."""
@@ -122,11 +124,14 @@ class SagaEnding:
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
         self._fail_parent("was aborted", saga.meta.abort_reason)
-        self._finish("aborted", report=False)
+        self._finish("aborted")
 
-    def terminate(self) -> None:
-        """End it now. Nothing is undone, and none of its tasks starts any more."""
-        had_timeouts = self._wind_up()
+    def terminate(self, *, is_stored: bool = True) -> None:
+        """End it now. Nothing is undone, and none of its tasks starts any more.
+
+        Without ``is_stored``, signals tell of it but its journal does not.
+        """
+        self._is_reported = self._wind_up()
         every = "running", "parked", "silent", "succeeded", "undoing", "undo_parked"
         for call in self._calls.having(*every):
             if call.job_id and call.status != "succeeded":
@@ -135,7 +140,7 @@ class SagaEnding:
             self._calls.delete(call)
         self._calls.cancel_given_up()
         self._fail_parent("was terminated", self._cause.reason)
-        self._finish("terminated", report=had_timeouts)
+        self._finish("terminated").is_stored = is_stored
 
     def _wind_up(self) -> bool:
         had_any = SagaTimeouts(self._draft, self._address).end(self._since)
@@ -160,7 +165,7 @@ class SagaEnding:
         draft = self._draft
         draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint, self._address))
 
-    def _finish(self, ending: str, *, report: bool) -> None:
+    def _finish(self, ending: str) -> Log:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
@@ -169,14 +174,13 @@ class SagaEnding:
         if summary := saga.meta.mail:
             may_start = ending != "terminated" and not saga.meta.is_aborted_from_outside
             mailbox.hand_on(self._draft, self._address, saga.id, summary, may_start=may_start)
-        self._record("completed", report)
         self._draft.add(Complete(self._address, ending))
+        return self._log(ending)
 
-    def _record(self, event: Event, reported: bool) -> None:
-        saga = self._draft.sagas[self._address]
-        change = Change(event, self._draft.now, saga.saga_type, saga.key, saga.id)
-        change.type, change.message_id, change.actor, change.reason, _ = self._cause
-        self._draft.add(Record(change, reported))
+    def _log(self, event: str) -> Log:
+        log = journal.note(self._draft, self._address, event, self._cause)
+        log.is_reported = self._is_reported
+        return log
 
 
 def runs_code(saga: SagaRow, saga_id: str | None) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.events import Event
 from celery_sagas.api.lookups import saga_name_in
 from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import DeleteCall, EndJob, Finish, Index
 from celery_sagas.core.route import Received, intended, receiver_name
-from celery_sagas.core.rows import Address, JournalRow, MessageRow, StoredMessage
+from celery_sagas.core.rows import Address, MessageRow, StoredMessage
 from celery_sagas.features import naming
 from celery_sagas.features.mailbox import as_share
 from celery_sagas.store.bulk import BulkRows
@@ -48,7 +49,7 @@ class _Erasure:
         # Its values go before it ends, so that not even their hashes are kept.
         draft.add(Index(address, frozenset(), {}))
         store.lookups.forget(self._addresses)
-        store.journal.erase(self._names, self._key)
+        store.events.erase(self._names, self._key)
         BulkRows(store.sql).forget_key(self._is_typed_key)
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
@@ -130,16 +131,16 @@ class _Erasure:
                     return True
         return False
 
-    def _journal(self) -> list[JournalRow]:
-        found: list[tuple[int, JournalRow]] = []
-        read = self._store.journal.page
-        while page := read(self._names, self._key, found[-1][0] if found else 0, _PAGE):
+    def _journal(self) -> list[Event]:
+        found: list[Event] = []
+        read = self._store.events.journal
+        while page := read(self._names, self._key, found[-1].seq if found else 0, _PAGE):
             found += page
-        return [row for _, row in found]
+        return found
 
 
-def _children(entries: list[JournalRow]) -> list[dict[str, Any]]:
+def _children(entries: list[Event]) -> list[dict[str, Any]]:
     """Return the journal's links to children, which would otherwise go with it."""
-    effects = (each for entry in entries for each in entry.details.get("effects", ()))
+    effects = (each for entry in entries for each in entry.effects)
     links = (each for each in effects if each["effect"] == "child")
     return list({(each["endpoint"], each["type"], each["key"]): each for each in links}.values())

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from celery_sagas.api.errors import RecordMismatch
 from celery_sagas.api.workflow import WorkflowState
-from celery_sagas.core import journal, recovery, reports
+from celery_sagas.core import recovery, reports
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Finish, HandBack, Park
 from celery_sagas.core.meta import WorkflowFailure
@@ -46,10 +46,8 @@ def _go_on_without_code(
     draft: Draft, address: Address, row: StoredMessage, text: str, error: Exception | None
 ) -> None:
     """An abort does not wait for clean-up that cannot run."""
-    ending = SagaEnding(draft, address, cause := Cause(row.type, row.message_id))
+    ending = SagaEnding(draft, address, Cause(row.type, row.message_id))
     ending.give_up_clean_up(text, is_listed=not isinstance(error, RecordMismatch))
-    if draft.sagas[address].status == "completed":
-        journal.note(draft, address, "aborted", cause)
     is_needed = row.kind == "outcome" or row.type in reports.CONTROLS
     draft.add(HandBack(row, 0, None, {"attempts": 0, "rounds": 0}) if is_needed else Finish(row))
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.meta import MessageMeta, RequestMeta
@@ -36,5 +36,5 @@ def apply(draft: Draft, row: MessageRow, requested: Requested) -> None:
     if address and draft.sagas[address].is_live(row.saga_id):
         SagaTimeouts(draft, address).apply(requested.request)
     else:
-        blank = Change("rejected", draft.now, str(row.saga_type), None, row.saga_id)
+        blank = Event("rejected", draft.now, str(row.saga_type), None, row.saga_id)
         reject(draft, blank, requested.request, "SagaNotFound")

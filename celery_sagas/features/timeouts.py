@@ -8,7 +8,7 @@ from celery_sagas.api import codec
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, subclasses
-from celery_sagas.api.history import Change, Event
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
@@ -17,9 +17,9 @@ from celery_sagas.api.timeouts import OVERDUE_AFTER, SLEEP, ChangeRequest, Timeo
 from celery_sagas.api.times import When, resolve
 from celery_sagas.core import journal, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Effect, EndTimeouts, Record, SetTimeout
+from celery_sagas.core.effects import Effect, EndTimeouts, Log, SetTimeout
 from celery_sagas.core.route import known
-from celery_sagas.core.rows import Address, Cause, TimeoutRow, but
+from celery_sagas.core.rows import Address, TimeoutRow, but
 from celery_sagas.features import failures
 
 _SHOWN = {each.name for each in fields(Timeout)}
@@ -95,11 +95,13 @@ class SagaTimeouts:
         is_live = saga.status == "live" or saga.meta.clean_up
         return self._draft.timeout(saga, timeout_id) if timeout_id and is_live else None
 
-    def apply(self, request: ChangeRequest) -> tuple[Change, TimeoutRow | None]:
+    def apply(self, request: ChangeRequest) -> tuple[Event, TimeoutRow | None]:
         """Apply or reject a request. Returns what happened, and the timeout if it is pending."""
         row = self.get(request.timeout_id)
         if row is None or request.expected_version not in (None, row.version):
-            blank = self._draft.change("rejected", self._address, message_id=self._cause)
+            locked = self._draft.sagas[self._address]
+            saga_id = None if locked.status == "new" else locked.id
+            blank = Event("rejected", self._draft.now, *self._address, saga_id, None, self._cause)
             reason = "TimeoutNotFound" if row is None else "VersionMismatch"
             return reject(self._draft, blank, request, reason), row
         if request.change == "Cancel":
@@ -144,13 +146,14 @@ class SagaTimeouts:
         return saga.pending_timeouts > 0
 
     def _is_own(self, effect: Effect) -> bool:
-        if type(effect) is SetTimeout or type(effect) is Record:
-            return (effect.change.saga_type, effect.change.key) == self._address
+        """Whether it logs this saga's step, or a change that the step made to a timeout."""
+        if isinstance(effect, Log) and (not effect.in_journal or effect.entry.event == "handled"):
+            return (effect.entry.saga_type, effect.entry.key) == self._address
         return False
 
     def _move(
         self, old: TimeoutRow, request: ChangeRequest, headers: dict[str, str], **rule: Any
-    ) -> tuple[Change, TimeoutRow]:
+    ) -> tuple[Event, TimeoutRow]:
         draft = self._draft
         row = but(old, version=old.version + 1, trigger_id=new_id(), status="waiting", **rule)
         row.headers = headers
@@ -166,28 +169,26 @@ class SagaTimeouts:
 
     def _set(
         self,
-        event: Event,
+        event: str,
         before: TimeoutRow | None,
         after: TimeoutRow | None,
         request: ChangeRequest | None = None,
-    ) -> Change:
+    ) -> Event:
         row = after or before
         assert row is not None
         saga, version = (*self._address, row.saga_id), (row.id, row.version, row.trigger_id)
-        change = Change(event, self._draft.now, *saga, row.type, self._cause, *version, row.due_at)
+        change = Event(event, self._draft.now, *saga, row.type, self._cause, *version, row.due_at)
         if request is not None:
             vars(change).update(_who(request))
         if after is not None:
             change.payload, change.content_type = row.payload, row.content_type
-        self._draft.add(SetTimeout(change, before, after))
+        is_by_operator = change.operation_id is not None
+        if request and is_by_operator and journal.is_full(self._draft, row.saga_type):
+            change.body = request.payload
+        in_journal = is_by_operator or event == "triggered"
+        self._draft.add(SetTimeout(change, before, after, in_journal=in_journal, is_reported=True))
         if before is not None:
             failures.forget(self._draft, self._address, [before.trigger_id])
-        if change.operation_id is not None:
-            cause = Cause(row.type, row.id, change.actor, change.reason)
-            fires_now = after is not None and after.due_at == self._draft.now
-            due_at, body = after and str(after.due_at), request.payload if request else None
-            noted = "brought forward" if fires_now else event
-            journal.note(self._draft, self._address, noted, cause, body=body, due_at=due_at)
         return change
 
     def _target(self, timeout: object, name: str | None) -> str | None:
@@ -213,7 +214,7 @@ def check_reschedule(due: When | None, message: object) -> None:
         raise InvalidArgument("There is nothing to change: give at=, delay= or message=.")
 
 
-def reject(draft: Draft, blank: Change, request: ChangeRequest, reason: str) -> Change:
+def reject(draft: Draft, blank: Event, request: ChangeRequest, reason: str) -> Event:
     change = replace(
         blank,
         timeout_id=request.timeout_id,
@@ -222,7 +223,7 @@ def reject(draft: Draft, blank: Change, request: ChangeRequest, reason: str) -> 
         rejection=reason,
         **_who(request),
     )
-    draft.add(Record(change, reported=True))
+    draft.add(Log(change, in_journal=False, is_reported=True))
     return change
 
 
@@ -255,7 +256,7 @@ def _who(request: ChangeRequest) -> dict[str, Any]:
 
 def apply(
     draft: Draft, seen: TimeoutRow, request: ChangeRequest
-) -> tuple[Change, TimeoutRow | None]:
+) -> tuple[Event, TimeoutRow | None]:
     """Lock the saga of a timeout that was read without a lock, and apply an operator's change."""
     address = Address(seen.saga_type, seen.key)
     draft.lock([address])

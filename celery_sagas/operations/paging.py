@@ -19,7 +19,6 @@ LARGEST_PAGE = 1000
 _Time = Annotated[AwareDatetime, AfterValidator(times.instant)]
 TIME_AND_ID = TypeAdapter(tuple[_Time, Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]])
 TIME_AND_SERIAL = TypeAdapter(tuple[_Time, Annotated[int, Field(ge=0, lt=2**63)]])
-TIME_AND_SIGNED = TypeAdapter(tuple[_Time, Annotated[int, Field(gt=-(2**63), lt=2**63)]])
 TIME_AND_NAME = TypeAdapter(tuple[_Time, str])
 ONE_ID = TypeAdapter(tuple[Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]])
 TWO_NAMES = TypeAdapter(tuple[str, str])

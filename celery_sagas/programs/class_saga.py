@@ -8,14 +8,13 @@ from functools import partial
 from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
-from celery_sagas.api.history import Change, Event
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.times import NEVER
 from celery_sagas.core import journal, recovery, reports
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Post, Record
+from celery_sagas.core.effects import Post
 from celery_sagas.core.route import (
     Control,
     Fired,
@@ -108,7 +107,7 @@ class ClassSagas:
             state = "is already live" if saga.status == "live" else "has already run"
             why = f"{row.type} started no saga: {address.saga_type} {address.key!r} {state}."
             recovery.fail_parent(attempt.draft, row, why)
-            attempt.draft.add(_unhandled(attempt, "ignored", address, saga.id))
+            journal.note(attempt.draft, address, "ignored", attempt.cause)
         elif saga.status == "live" and row.saga_id in (None, saga.id):
             self._run(attempt, address, input.handler, input.message)
         elif was_accepted and saga.ending != "completed":
@@ -178,8 +177,7 @@ class ClassSagas:
     ) -> None:
         row, draft, attempt.call_meta = attempt.row, attempt.draft, call.meta
         if (method := getattr(call.meta, option)) is None:
-            cause = draft.change("handled", input.address, type=row.type, message_id=row.message_id)
-            draft.add(Record(cause))
+            journal.note(draft, input.address, "handled", attempt.cause)
             return
         try:
             handler, cls = known(input.receiver, row.saga_type).outcome_handler(option, method)
@@ -296,9 +294,5 @@ def _drop(attempt: Attempt, address: Address) -> None:
 def _record_unhandled(attempt: Attempt, address: Address) -> None:
     saga = attempt.draft.sagas[address]
     saga_id = attempt.row.saga_id or (None if saga.status == "new" else saga.id)
-    attempt.draft.add(_unhandled(attempt, "late" if saga_id else "ignored", address, saga_id))
-
-
-def _unhandled(attempt: Attempt, event: Event, address: Address, saga_id: str | None) -> Record:
-    row = attempt.row
-    return Record(Change(event, attempt.now, *address, saga_id, row.type, row.message_id))
+    event = "late" if saga_id else "ignored"
+    journal.note(attempt.draft, address, event, attempt.cause, saga_id=saga_id)

@@ -5,12 +5,11 @@ from typing import Any
 
 from celery_sagas.api.calls import CallOptions
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.history import Change, Event
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Ending, Signature
 from celery_sagas.core import journal, reasons
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import AskToEnd, Record
+from celery_sagas.core.effects import AskToEnd
 from celery_sagas.core.route import known
 from celery_sagas.core.rows import Address
 from celery_sagas.features import endings
@@ -28,10 +27,10 @@ class RunningSaga:
         self._attempt = attempt
         self._address = address
         if is_new:
-            attempt.draft.add(self._record("started"))
+            journal.note(attempt.draft, address, "started", attempt.cause)
         self._start = len(attempt.draft.effects)
         if not (is_new or attempt.timeout):
-            attempt.draft.add(self._record("handled"))
+            journal.note(attempt.draft, address, "handled", attempt.cause)
 
     @property
     def timeouts(self) -> SagaTimeouts:
@@ -91,9 +90,3 @@ class RunningSaga:
             ending.complete(asked.given)
         else:
             ending.abort(asked.given, asked.whole_reason)
-
-    def _record(self, event: Event) -> Record:
-        cause, now = self._attempt.cause, self._attempt.now
-        change = Change(event, now, self.saga_type, self.key, self.id, cause.type, cause.message_id)
-        change.reason = cause.reason
-        return Record(change)

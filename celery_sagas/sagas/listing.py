@@ -18,7 +18,7 @@ from celery_sagas.api.errors import (
     NotIndexed,
     suggestion,
 )
-from celery_sagas.api.instances import JournalEntry
+from celery_sagas.api.events import Event
 from celery_sagas.api.limits import escape
 from celery_sagas.api.lookups import text_of, why_not_declared
 from celery_sagas.api.saga import Saga
@@ -98,29 +98,24 @@ class InstanceList(Listing):
         key: object,
         *,
         limit: int | None = None,
-        after: JournalEntry | int | None = None,
-        before: JournalEntry | int | None = None,
-    ) -> builtins.list[JournalEntry]:
+        after: Event | int | None = None,
+        before: Event | int | None = None,
+    ) -> builtins.list[Event]:
         """The key's entries, oldest first. With ``before``, the last ``limit`` before that one."""
         naming.check_limit(limit)
         registry, mark = self._runtime.registry, before if after is None else after
-        place = mark.seq if isinstance(mark, JournalEntry) else min(mark or 0, _LAST)
+        place = mark.seq if isinstance(mark, Event) else min(mark or 0, _LAST)
         backwards = after is None and before is not None
         most = _NO_LIMIT if limit is None else limit
         names = naming.saga_names(registry, saga)
         with self._runtime.connect() as store:
-            found = sorted(
-                (
-                    pair
-                    for text in naming.key_texts(registry, saga, key)
-                    for pair in store.journal.page(names, text, place, most, backwards=backwards)
-                ),
-                key=lambda pair: pair[0],
-            )
-        return [
-            JournalEntry(seq, *(getattr(row, name) for name in _COLUMNS), **row.details)
-            for seq, row in (found[-most:] if backwards else found[:most])
-        ]
+            found = [
+                entry
+                for text in naming.key_texts(registry, saga, key)
+                for entry in store.events.journal(names, text, place, most, backwards=backwards)
+            ]
+        found.sort(key=lambda entry: entry.seq)
+        return found[-most:] if backwards else found[:most]
 
     def pause(
         self,
@@ -245,7 +240,7 @@ class InstanceList(Listing):
             draft, address = change.draft, change.address
             left = erasing.erase(draft, change.store, address)
             if change.before.status in ("live", "aborting"):
-                SagaEnding(draft, address, change.cause).terminate()
+                SagaEnding(draft, address, change.cause).terminate(is_stored=False)
             journal.note(draft, address, "erased", change.cause, effects=left)
 
         return self._change(saga, key, actor, reason, session, erase, may_be_absent=True)
@@ -372,9 +367,6 @@ class InstanceList(Listing):
 def _absent(refs: Sequence[Address], status: InstanceStatus) -> dict[Address, Instance]:
     named = ((ref, *type_and_lookup(ref.saga_type)) for ref in refs)
     return {ref: Instance(name, ref.key, None, status, lookup=by) for ref, name, by in named}
-
-
-_COLUMNS = "event", "at", "saga_type", "key", "saga_id", "type", "message_id", "body"
 
 
 class _Change:

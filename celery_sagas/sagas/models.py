@@ -9,8 +9,8 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.models import Call
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import UnfinishedMessage
-from celery_sagas.operations.events import Event
 from celery_sagas.operations.filters import TEXT, OfSagas
 from celery_sagas.operations.paging import Page
 
@@ -107,8 +107,8 @@ class SagaDetail:
     """The first page. `timeouts.page` with `saga_id` continues it."""
     messages: list[UnfinishedMessage]
     """Those held or kept for it, waiting for a retry or failed."""
-    timeline: list[Event]
-    """The latest events in its key's history, oldest first."""
+    timeline: list[EventView]
+    """The latest entries of its journal, oldest first."""
     more_messages: bool = False
     more_events: bool = False
     """Whether the list was cut."""

@@ -11,11 +11,11 @@ from celery_sagas.calls.listing import CallOperations
 from celery_sagas.calls.models import CallFilter, awaited_by_abort
 from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.core.rows import MailRow
+from celery_sagas.events.models import event_of
 from celery_sagas.failed.models import UnfinishedMessage, unfinished_message, without_passwords
 from celery_sagas.failed.search import of_saga
 from celery_sagas.operations import names
 from celery_sagas.operations.base import ForOperator
-from celery_sagas.operations.events import event_of
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.passwords import masked_state
 from celery_sagas.operations.plain import as_text
@@ -29,7 +29,7 @@ from celery_sagas.sagas.models import (
     instance_of,
 )
 from celery_sagas.sagas.search import with_ids
-from celery_sagas.store.search.history import HistoryQuery, HistorySearch
+from celery_sagas.store.events import LAST
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.operations import TimeoutOperations
 
@@ -80,7 +80,7 @@ class SagaOperations(ForOperator, InstanceList):
 
     def detail(self, saga: Instance, *, timeline: bool = True) -> SagaDetail:
         ref, registry = saga.address, self._runtime.registry
-        history = HistoryQuery(saga_types=registry.saga_names(ref.saga_type), keys=[saga.key])
+        names, most = registry.saga_names(ref.saga_type), _SHOWN + 1
         calls = CallOperations(self._runtime, self._actor)
         with self._runtime.connect() as store:
             now = store.now()
@@ -88,7 +88,11 @@ class SagaOperations(ForOperator, InstanceList):
             workflow = workflows.place_of(store, row) if row else None
             messages = of_saga(store.sql, ref, _SHOWN + 1)
             mail = store.mail.oldest(ref, None, 0, _SHOWN + 1)
-            events = HistorySearch(store.sql).page(history, None, _SHOWN + 1) if timeline else []
+            events = (
+                store.events.journal(names, saga.key, LAST, most, backwards=True)
+                if timeline
+                else []
+            )
         called = calls.page(CallFilter(saga_id=saga.id)) if saga.id else Page([])
         timeouts, definition = (
             TimeoutOperations(self._runtime, self._actor),
@@ -104,7 +108,7 @@ class SagaOperations(ForOperator, InstanceList):
             state=masked_state(as_text(row.state)) if row and row.state and not workflow else None,
             timeouts=timeouts.page(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
             messages=[without_passwords(each) for each in waiting[:_SHOWN]],
-            timeline=[event_of(change) for _, change in reversed(events[:_SHOWN])],
+            timeline=[event_of(each) for each in events[-_SHOWN:]],
             more_messages=len(waiting) > _SHOWN,
             more_events=len(events) > _SHOWN,
             calls=called,

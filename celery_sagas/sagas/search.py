@@ -8,17 +8,18 @@ import sqlalchemy as sa
 
 from celery_sagas.api.limits import escape
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.events.search import EventQuery, EventSearch
 from celery_sagas.operations.names import Names
 from celery_sagas.sagas.models import ENDED, UNFINISHED, InstanceFilter
 from celery_sagas.store.dialects.base import Sql, columns_of, rows_as
+from celery_sagas.store.events import IN_JOURNAL
 from celery_sagas.store.messages import IS_EARLY
 from celery_sagas.store.search import paging
-from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.store.sql import ENDPOINT, belongs_here
-from celery_sagas.store.tables import history, journal, lookups, messages, sagas
+from celery_sagas.store.tables import events, lookups, messages, sagas
 
-_s, _m, _l, _j, _h = sagas.c, messages.c, lookups.c, journal.c, history.c
+_s, _m, _l, _e = sagas.c, messages.c, lookups.c, events.c
 _COLUMNS = columns_of(sagas, SagaRow)
 _WITHOUT_STATE: list[Any] = [sa.null() if each is _s.state else each for each in _COLUMNS]
 _GROUPS = {"unfinished": UNFINISHED, "ended": ENDED}
@@ -68,10 +69,8 @@ class InstanceSearch:
         """Find keys whose early messages failed or, in a search by key, expired or were dropped."""
         found = self._awaited(sql, (_m.kind == "share") & _m.available_at.is_(None), after, limit)
         if self._keys:
-            lost = HistoryQuery(
-                False, self._awaited_types, self._keys, events=["expired", "ignored"]
-            )
-            for _, change in HistorySearch(sql).page(lost, None, _MOST_LOST):
+            lost = EventQuery(False, self._awaited_types, self._keys, events=["expired", "ignored"])
+            for change in EventSearch(sql).page(lost, None, _MOST_LOST):
                 key = change.key or ""
                 if not after or (escape(key), change.saga_type) > (escape(after[0]), after[1]):
                     found.append(Address(change.saga_type, key))
@@ -79,12 +78,13 @@ class InstanceSearch:
 
     def in_journal(self, sql: Sql) -> list[Address]:
         """Find those of the filter's keys that have a story, whether or not they ever started."""
-        select = sa.select(_j.saga_type, _j.key).distinct()
+        select = sa.select(_e.saga_type, _e.key).distinct()
         select = select.where(
-            belongs_here(journal),
-            _j.saga_type != "",
-            _j.key.in_(self._keys or ()),
-            *paging.matching((_j.saga_type, self._awaited_types)),
+            belongs_here(events),
+            IN_JOURNAL,
+            _e.saga_type != "",
+            _e.key.in_(self._keys or ()),
+            *paging.matching((_e.saga_type, self._awaited_types)),
         )
         return [Address(*row) for row in sql.execute(select)]
 
@@ -124,7 +124,9 @@ def known_at(moment: datetime) -> Condition:
 
 
 def unchanged_since(moment: datetime) -> Condition:
-    # Beginning to abort saves no state, so only the history has its time.
-    aborted = sa.exists().where(_h.key == _s.key, _h.at > moment, _h.saga_id == _s.id)
+    # Beginning to abort saves no state, so only the journal has its time.
+    aborted = sa.exists().where(
+        _e.key == _s.key, IN_JOURNAL, _e.event == "aborting", _e.at > moment, _e.saga_id == _s.id
+    )
     unsaved = sa.func.coalesce(_s.updated_at, _s.started_at) <= moment
     return unsaved & ((_s.status != "aborting") | ~aborted)

@@ -24,9 +24,8 @@ from celery_sagas.core.rows import (
 from celery_sagas.core.writes import Writes
 from celery_sagas.store.calls import Calls
 from celery_sagas.store.dialects.base import Part, Sql, rows_as
+from celery_sagas.store.events import Events
 from celery_sagas.store.failed import Failed
-from celery_sagas.store.history import History
-from celery_sagas.store.journal import Journal
 from celery_sagas.store.leases import Leases
 from celery_sagas.store.lookups import Lookups
 from celery_sagas.store.mail import Mail
@@ -67,11 +66,10 @@ class Store:
     order = _Own(Order)
     sagas = _Own(SagaRows)
     timeouts = _Own(Timeouts)
-    history = _Own(History)
+    events = _Own(Events)
     tasks = _Own(Tasks)
     leases = _Own(Leases)
     calls = _Own(Calls)
-    journal = _Own(Journal)
     answers = _Own(Answers)
     lookups = _Own(Lookups)
     _pages = _Own(Pages)
@@ -120,10 +118,9 @@ class Store:
         self._pages.write(writes.old_pages, writes.pages)
         self.mail.write(writes.old_mail, writes.mail)
         self.answers.give(writes.answers)
-        self.history.add(writes.history)
-        self.journal.add(writes.journal)
+        self.events.add(writes.events)
         for saga in writes.trimmed:
-            self.journal.trim(saga.key, saga.id)
+            self.events.trim(saga.key, saga.id)
         self.timeouts.delete(writes.old_timeouts)
         self.timeouts.add(writes.new_timeouts)
         self.calls.delete(writes.old_calls)

@@ -151,8 +151,9 @@ timeouts = _table(
     _index("timeouts_name", "saga_id", "name", having="name"),
 )
 
-history = _table(
-    "history",
+# A row for each step of a saga, and for each change to a timeout or a scheduled task.
+events = _table(
+    "events",
     sa.Column("seq", Serial, primary_key=True),
     _required("event", Token(16)),
     _required("at", UtcTime),
@@ -168,13 +169,21 @@ history = _table(
     sa.Column("payload", Bytes),
     sa.Column("content_type", Name()),
     sa.Column("operation_id", Name()),
-    sa.Column("actor", Name()),
-    sa.Column("reason", LongText),
-    sa.Column("requested_change", Token(16)),
-    sa.Column("rejection", Token(16)),
-    _index("history_at", "endpoint", "at", "seq"),
-    _index("history_key", "key", "at"),
-    _index("history_timeout", "timeout_id", having="timeout_id"),
+    sa.Column("body", Bytes),
+    # The other fields of an ``Event``.
+    _required("details", AsciiJson),
+    # Whether it is an entry of its key's journal. A timeout's firing is, and its request is not.
+    _required("in_journal", sa.Boolean),
+    # Set on a saga's last entry, which takes the others with it, and on one of no live saga.
+    sa.Column("expires_at", UtcTime),
+    # Set if ``sagas_retention`` applies to the row or to its payload. It counts from this time,
+    # which moves on for as long as the row's timeout is pending.
+    sa.Column("ages_from", UtcTime),
+    _index("events_key", "key", "in_journal", "seq"),
+    _index("events_timeout", "timeout_id", having="timeout_id"),
+    _index("events_at", "endpoint", "at", "seq", having="timeout_id"),
+    _index("events_expires", "endpoint", "expires_at", having="expires_at"),
+    _index("events_age", "endpoint", "ages_from", having="ages_from"),
 )
 
 calls = _table(
@@ -349,23 +358,6 @@ mail = _table(
     _required("ordered_at", UtcTime),
     sa.PrimaryKeyConstraint("key", "saga_type", "position", "endpoint"),
     _index("mail_type", "key", "type", "position"),
-)
-
-journal = _table(
-    "journal",
-    sa.Column("seq", Serial, primary_key=True),
-    _required("event", Token(16)),
-    _required("at", UtcTime),
-    _required("saga_type", Name()),
-    _required("key", Name()),
-    sa.Column("saga_id", Token()),
-    sa.Column("type", Name()),
-    sa.Column("message_id", Name()),
-    sa.Column("body", Bytes),
-    _required("details", AsciiJson),
-    sa.Column("expires_at", UtcTime),
-    _index("journal_key", "key", "seq"),
-    _index("journal_expires", "endpoint", "expires_at", having="expires_at"),
 )
 
 # Operators' changes to many things at once, and what each has still to change.

@@ -19,7 +19,7 @@ from celery_sagas.store.sql import (
     update_using,
     using,
 )
-from celery_sagas.store.tables import history, messages, sagas, timeouts
+from celery_sagas.store.tables import events, messages, sagas, timeouts
 
 _t, _m = timeouts.c, messages.c
 PENDING = ("waiting", "staged")
@@ -61,12 +61,18 @@ _STAGE = Sweep(
 
 _COPIED = ("endpoint", "saga_type", "key", "saga_id", "type", "version", "due_at")
 _RECORD_ENDED = one_plan(
-    sa.insert(history)
+    sa.insert(events)
     .inline()
     .from_select(
-        [*_COPIED, "timeout_id", "event", "at"],
+        [*_COPIED, "timeout_id", "event", "at", "ages_from", "in_journal", "details"],
         _ALL_OF_SAGAS.with_only_columns(
-            *(_t[name] for name in _COPIED), _t.id, sa.literal_column("'ended'"), MOMENT
+            *(_t[name] for name in _COPIED),
+            _t.id,
+            sa.literal_column("'ended'"),
+            MOMENT.label("at"),
+            MOMENT.label("ages_from"),
+            sa.false(),
+            sa.literal_column("'{}'"),
         ),
     )
 )

@@ -31,7 +31,6 @@ from celery_sagas.store.tables import (
     bulk,
     bulk_batches,
     calls,
-    history,
     messages,
     receipts,
     sagas,
@@ -83,7 +82,6 @@ _PRUNE = [
         _OLD_RECEIPTS.where(IS_ANSWER, receipts.c.status != "withdrawn"),
     ),
     Sweep(_DELETE_RECEIPTS.where(IS_SEEN), _OLD_RECEIPTS.where(IS_SEEN)),
-    Sweep(delete_using(history), _expired(history.c.at, "history_at", history.c.seq)),
     Sweep(delete_using(calls), _expired(calls.c.abandoned_at, "calls_abandoned", calls.c.id)),
     Sweep(
         delete_using(bulk).where(bulk.c.endpoint == ENDPOINT),

@@ -10,7 +10,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Record, Start
+from celery_sagas.core.effects import Start
 from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.rows import Address, Cause
 from celery_sagas.features import callers
@@ -39,7 +39,6 @@ def start_from(runtime: Runtime, saga: Saga, timeouts: Sequence[GivenTimeout]) -
             raise InvalidArgument(f"{address.saga_type} {address.key!r} has already started.")
         draft.add(Start(address, new_id(), SagaMeta()))
         states.save(draft, address, saga, "given")
-        draft.add(Record(draft.change("started", address, type="Harness.given", message_id=cause)))
         journal.note(draft, address, "started", Cause("Harness.given", cause))
         for message, due, *name in timeouts:
             when = times.instant(due) if isinstance(due, datetime) else times.duration(due)

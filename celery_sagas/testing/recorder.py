@@ -8,19 +8,17 @@ from typing import Any
 from kombu.utils import json
 
 from celery_sagas.api.addresses import ReportTo
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.core.effects import Complete, Effect, Note, Park, Record, Sent, SetTimeout
+from celery_sagas.core.effects import Effect, Log, Park, Sent
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import Address, OutboxRow, StoredMessage
 from celery_sagas.testing.members import Member, Members
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener
-
-_TOLD_BY_THE_JOURNAL = ("rejected", "paused", "resumed", "edited", "terminated", "erased")
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Recorder(SignalListener):
 
     # The listener
 
-    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+    def changing(self, changes: Iterable[Event], outbox: Outbox) -> None:
         for change in changes:
             if self._reporter:
                 self._reporter.report(change, outbox)
@@ -103,20 +101,13 @@ class Recorder(SignalListener):
     def committed(self, effects: Sequence[Effect]) -> None:
         for effect in effects:
             match effect:
-                case Record(change) | SetTimeout(change):
-                    self.timeline.add_change(change)
+                case Log(change):
+                    self.timeline.add_event(change)
                     self.new_ids += [change.trigger_id] if change.trigger_id else []
                 case Sent(message_id, name, body):
                     self.sent.append(effect)
                     self.new_ids.append(message_id)
                     self.note(f"sent {name} {brief_body(body)}")
-                case Note(entry) if entry.event in _TOLD_BY_THE_JOURNAL:
-                    what = " ".join(
-                        filter(None, (entry.event, entry.type, entry.details.get("reason")))
-                    )
-                    self.note(f"{entry.saga_type} {entry.key!r} {what}")
-                case Complete(address):
-                    self.ended.add(address)
                 case Park(row):
                     self.note(f"{row.type} is in the failed list: {_first_line(row.error or '')}")
         super().committed(effects)

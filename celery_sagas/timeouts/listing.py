@@ -10,7 +10,7 @@ from typing import Any
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
@@ -96,10 +96,10 @@ class TimeoutList(Listing):
             rows = store.read_timeouts([timeout_id(id)])
             return self._views(store, rows, store.now())[0] if rows else None
 
-    def history(self, id: Timeout | str) -> builtins.list[Change]:
-        """What happened to a timeout within the retention, oldest first."""
+    def history(self, id: Timeout | str) -> builtins.list[Event]:
+        """What happened to a timeout, oldest first. All of it is kept while it is pending."""
         with self._runtime.connect() as store:
-            return store.history.of_timeout(timeout_id(id))
+            return store.events.of_timeout(timeout_id(id))
 
     def reschedule(
         self,
@@ -202,7 +202,7 @@ class TimeoutList(Listing):
             found = store.read_timeouts([id])
             draft.lock(Address(row.saga_type, row.key) for row in found)
             # Under the lock, the two requests of a double click take turns.
-            for each in store.history.of_timeout(id) if self._submission else ():
+            for each in store.events.of_timeout(id) if self._submission else ():
                 if each.operation_id == self._submission and not each.rejection:
                     raise AlreadyMade
             if not found:
@@ -258,7 +258,7 @@ class TimeoutList(Listing):
         last = timeout_id(after)
         # It may have fired since it ended a page; its history still says where it stood.
         due = [row.due_at for row in store.timeouts.get([last])] or [
-            each.due_at for each in store.history.of_timeout(last) if each.version and each.due_at
+            each.due_at for each in store.events.of_timeout(last) if each.version and each.due_at
         ]
         if not due:
             raise InvalidArgument(f"after={after!r} is not the id of a known timeout.")
@@ -274,7 +274,7 @@ class TimeoutList(Listing):
 
 def _fate(store: Store, id: str) -> str:
     """Say what became of a timeout that is not pending."""
-    for change in reversed(store.history.of_timeout(id)):
+    for change in reversed(store.events.of_timeout(id)):
         if ending := _ENDINGS.get(change.event):
             who = f" by {change.actor}" if change.actor else ""
             return f"timeout {id} is not pending. It {ending} at {format_time(change.at)}{who}."

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Literal
 
 from celery_sagas.api.timeouts import Timeout
+from celery_sagas.events.models import EventView
 from celery_sagas.operations.bulk import Preview
-from celery_sagas.operations.events import Event
 from celery_sagas.operations.filters import OfSagas, Time
 
 
@@ -35,7 +35,7 @@ class TimeoutDetail:
     id: str
     timeout: Timeout | None
     """None once it has fired or was cancelled: only the history is left."""
-    history: list[Event]
+    history: list[EventView]
     """Oldest first."""
     failure_id: str | None = None
     """Its entry in the failed list."""

@@ -8,12 +8,12 @@ from itertools import pairwise
 from celery_sagas.api import times
 from celery_sagas.api.errors import NotFound
 from celery_sagas.api.timeouts import timeout_id
+from celery_sagas.events.models import EventView, event_of
+from celery_sagas.events.search import EventQuery, EventSearch
 from celery_sagas.operations import names, paging
 from celery_sagas.operations.base import ForOperator
 from celery_sagas.operations.bulk import SAMPLE, SELECTED_AT_ONCE, Order, Target
-from celery_sagas.operations.events import Event, event_of
 from celery_sagas.operations.paging import Page
-from celery_sagas.store.search.history import HistoryQuery, HistorySearch
 from celery_sagas.store.search.paging import Condition
 from celery_sagas.timeouts.bulk import BulkChange
 from celery_sagas.timeouts.listing import TimeoutList
@@ -39,10 +39,10 @@ class TimeoutOperations(ForOperator, TimeoutList):
 
     def recent_changes(
         self, where: TimeoutHistoryFilter, *, limit: int = 50, after: str | None = None
-    ) -> Page[Event]:
+    ) -> Page[EventView]:
         """Return a page of the changes to timeouts, newest first."""
         start = paging.position(after, paging.TIME_AND_SERIAL)
-        query = HistoryQuery(
+        query = EventQuery(
             timeouts_only=True,
             saga_types=self._names.sagas(where.saga),
             keys=self._names.keys(where.saga, where.key),
@@ -50,11 +50,11 @@ class TimeoutOperations(ForOperator, TimeoutList):
             types=self._names.types(where.type),
         )
         with self._runtime.connect() as store:
-            # The history is indexed by key.
+            # Events are indexed by key.
             if query.saga_ids and not query.keys and (ref := store.sagas.locate(query.saga_ids[0])):
                 query = replace(query, keys=[ref.key])
-            rows = HistorySearch(store.sql).page(query, start, paging.with_one_more(limit))
-        return paging.page_of(rows, limit, lambda r: event_of(r[1]), lambda r: (r[1].at, r[0]))
+            rows = EventSearch(store.sql).page(query, start, paging.with_one_more(limit))
+        return paging.page_of(rows, limit, event_of, lambda each: (each.at, each.seq))
 
     def detail(self, id: str) -> TimeoutDetail:
         """Return a timeout with its history, even after it has ended."""
@@ -63,7 +63,7 @@ class TimeoutOperations(ForOperator, TimeoutList):
             row = next(iter(store.timeouts.get([id])), None)
             # A change between two statements would give a row that its history contradicts.
             for _ in range(_MOST_READS):
-                history = [event_of(change) for change in store.history.of_timeout(id)]
+                history = [event_of(change) for change in store.events.of_timeout(id)]
                 before, row = row, next(iter(store.timeouts.get([id])), None)
                 if row == before:
                     break

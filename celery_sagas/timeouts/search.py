@@ -15,11 +15,11 @@ from celery_sagas.operations.names import Names, exact, ids
 from celery_sagas.store.dialects.base import Sql, columns_of, rows_as
 from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
-from celery_sagas.store.tables import history, messages, sagas, timeouts
+from celery_sagas.store.tables import events, messages, sagas, timeouts
 from celery_sagas.store.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.timeouts.models import TimeoutFilter
 
-_t, _h = timeouts.c, history.c
+_t, _e = timeouts.c, events.c
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}
 
 
@@ -98,11 +98,11 @@ def unchanged_since(moment: datetime) -> paging.Condition:
     entry = messages.c.message_id == _t.trigger_id
     failures = sa.select(sa.func.count()).where(entry, messages.c.failed_at > moment)
     has_not_failed = (_t.status != "failed") | (failures.scalar_subquery() == 0)
-    return ~_changed(_h.at > moment) & has_not_failed
+    return ~_changed(_e.at > moment) & has_not_failed
 
 
 def untouched_by(operation_id: str, *, or_failed: bool) -> paging.Condition:
-    untouched = ~_changed(_h.operation_id == operation_id)
+    untouched = ~_changed(_e.operation_id == operation_id)
     return untouched | (_t.status == "failed") if or_failed else untouched
 
 
@@ -110,7 +110,7 @@ def _changed(condition: paging.Condition) -> paging.Condition:
     # A scalar subquery is run for each timeout. PostgreSQL would turn EXISTS into a join, planned
     # on the belief that no row has this operation's id, while every batch adds more that do.
     changes = sa.select(sa.func.count()).where(
-        _h.timeout_id == _t.id, _h.event.in_(("requested", "rescheduled")), condition
+        _e.timeout_id == _t.id, _e.event.in_(("requested", "rescheduled")), condition
     )
     return changes.scalar_subquery() > 0
 

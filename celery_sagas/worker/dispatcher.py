@@ -10,6 +10,7 @@ from celery_sagas.core import crash
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Post, WakeAt
 from celery_sagas.core.rows import TimeoutRow
+from celery_sagas.events.pruning import EventPruner
 from celery_sagas.features import limits, schedules
 from celery_sagas.features.isolation import reporting
 from celery_sagas.features.outbox import publish_due
@@ -81,7 +82,7 @@ class Dispatcher:
         return len(timeouts) == _BATCH
 
     def prune(self) -> bool:
-        """Delete history, markers and deduplication records that are past the retention."""
+        """Delete the events, markers and receipts that are past the retention."""
         retention = self._runtime.settings.retention
 
         def prune(store: Store) -> bool:
@@ -95,7 +96,7 @@ class Dispatcher:
             }
             store.workers.prune(before)
             more = store.upkeep.prune(before, _BATCH, own) | store.tasks.prune(before, _BATCH)
-            return more | store.journal.prune(now, _BATCH)
+            return more | EventPruner(store.sql).prune(now, before, _BATCH)
 
         more = self._runtime.transact_in_worker(prune)
         self._next_prune = 0.0 if more else time.monotonic() + min(_PRUNE_SECONDS, retention / 2)

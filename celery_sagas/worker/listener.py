@@ -1,11 +1,13 @@
 """Turning what the engine did into signals and log records."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from celery_sagas import signals
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.registry import Registry
-from celery_sagas.core.effects import Effect, Park, Record, SetTimeout
+from celery_sagas.core.effects import Effect, Log, Park, SetTimeout
+from celery_sagas.core.journal import ENDINGS
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.recovery import log_fields, logger
 from celery_sagas.core.rows import StoredMessage
@@ -13,13 +15,7 @@ from celery_sagas.failed.models import failed_message
 
 PARKED = "%s %s is in the failed list. %s"
 
-_TIMEOUT_EVENTS = ("requested", "rescheduled", "cancelled", "triggered", "rejected")
-_AFTER_COMMIT = {
-    **dict.fromkeys(_TIMEOUT_EVENTS, signals.timeout_changed),
-    "started": signals.saga_started,
-    "completed": signals.saga_completed,
-}
-_SIGNALS = set(_AFTER_COMMIT.values())
+_SIGNALS = (signals.timeout_changed, signals.saga_started, signals.saga_completed)
 
 
 class SignalListener:
@@ -28,7 +24,7 @@ class SignalListener:
         # Also given each commit's effects.
         self.observers: list[Callable[[Sequence[Effect]], None]] = []
 
-    def changing(self, changes: Iterable[Change], outbox: Outbox) -> None:
+    def changing(self, changes: Iterable[Event], outbox: Outbox) -> None:
         signal = signals.timeout_changing
         for change in changes if signal.receivers else ():
             for _, result in signal.send(self._sender, change=change, outbox=outbox):
@@ -41,10 +37,8 @@ class SignalListener:
         for effect in effects if heard or Park in map(type, effects) else ():
             if type(effect) is Park:
                 self._failed(effect)
-            elif type(effect) is Record or type(effect) is SetTimeout:
-                signal = _AFTER_COMMIT.get(effect.change.event)
-                if signal and signal in heard:
-                    signal.send(self._sender, change=effect.change)
+            elif isinstance(effect, Log) and (signal := _signal_for(effect)) in heard:
+                signal.send(self._sender, change=effect.entry)
         for observer in self.observers:
             observer(effects)
 
@@ -60,3 +54,12 @@ class SignalListener:
         # Second, since Sentry keeps only the first report of an exception, and that says more.
         cause = (row.error or "").partition("\n")[0]
         logger.error(PARKED, row.type, row.message_id, cause, exc_info=park.cause, extra=fields)
+
+
+def _signal_for(log: Log) -> Any:
+    """Return the signal that tells of an event after the commit, or None."""
+    if type(log) is SetTimeout or log.entry.rejection:
+        return signals.timeout_changed
+    if log.entry.event in ENDINGS:
+        return signals.saga_completed
+    return signals.saga_started if log.entry.event == "started" else None

@@ -175,7 +175,7 @@ def test_erasing_finds_a_sagas_tasks_without_its_journal(harness):
     h = harness(cls := caller(begin))
     h.send(Begin()), h.send(Do(what="complete"))
     with h._runtime.transaction() as store:
-        store.journal.erase(["Caller"], "k")
+        store.events.erase(["Caller"], "k")
     h.instances.erase(cls, "k")
     h.advance(2 * 86_400)
     assert (names(h), h.sagas.schedules.list(), status(h, cls)) == ([], [], "completed")

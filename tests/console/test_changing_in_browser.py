@@ -37,7 +37,7 @@ def page(desk):
 def tidy(desk):
     yield
     desk.sagas._parts.runtime.clock = None
-    for table in ("messages", "waits", "timeouts", "sagas", "history", "bulk"):
+    for table in ("messages", "waits", "timeouts", "sagas", "events", "bulk"):
         desk.site.sql(f"DELETE FROM celery_sagas_{table}")
 
 

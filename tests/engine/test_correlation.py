@@ -121,7 +121,7 @@ def test_after_completion_messages_skip_the_saga_and_the_key_can_be_used_again(e
     assert (e.state(cls, "k"), len(notes), e.rows("messages")) == (None, 1, [])
     [marker] = e.rows("sagas")
     assert marker.state is None
-    assert [row.event for row in e.rows("history")].count("late") == 1
+    assert [row.event for row in e.rows("events")].count("late") == 1
     e.run(Open())
     e.advance(20)
     assert e.state(cls, "k").seen == ["open"]

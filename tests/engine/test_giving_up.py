@@ -123,7 +123,7 @@ def test_a_message_past_its_expiry_is_recorded_and_not_handled(endpoint):
     plain = e.publish(Rang(key="", text=""), expires=timedelta(seconds=5))
     e.advance(10)
     assert (e.state(cls, "k").seen, got, e.rows("messages")) == (["open", "in time"], [], [])
-    expired = {(row.message_id, row.key) for row in e.rows("history") if row.event == "expired"}
+    expired = {(row.message_id, row.key) for row in e.rows("events") if row.event == "expired"}
     assert expired == {(late, "k"), (plain, None)}
 
 

@@ -18,7 +18,7 @@ from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.times import UTC, duration
 from celery_sagas.core import writes
 from celery_sagas.features import inbox
-from celery_sagas.store import journal
+from celery_sagas.store import events as stored_events
 from celery_sagas.store.tables import metadata
 from tests.engine.parts import Close, Note, Open, Rang, Ring, collector, diary, fails
 from tests.support.driven import Driven
@@ -45,7 +45,7 @@ def test_the_journal_tells_a_sagas_story(endpoint, mode):
     assert events(e, cls) == [
         *[("held", "Note"), ("started", "Open"), ("failed", "Note"), ("handled", "Note")],
         *[
-            ("brought forward", "Ring"),
+            ("rescheduled", "Ring"),
             ("triggered", "Ring"),
             ("completed", "Close"),
             ("late", "Note"),
@@ -63,7 +63,7 @@ def test_the_journal_tells_a_sagas_story(endpoint, mode):
         )
         assert failed.error == "RuntimeError: planned"
     else:
-        assert "secret" not in repr(e.rows("journal")) and failed.error == "RuntimeError"
+        assert "secret" not in repr(e.rows("events")) and failed.error == "RuntimeError"
     assert e.instances.journal(cls, "k", after=started, limit=2) == entries[2:4]
     assert e.instances.journal("Diary", "k", before=entries[5], limit=2) == entries[3:5]
 
@@ -104,12 +104,12 @@ def test_only_an_ended_sagas_journal_is_pruned_and_after_its_own_retention(endpo
     e.advance(61), e.dispatcher.prune()
     assert (events(e, Brief), e.instances.get(Brief, "k"), len(events(e, cls))) == ([], None, 2)
     e.advance(1000), e.dispatcher.prune()
-    assert {row.key for row in e.rows("journal") + e.rows("sagas")} == {"live"}
+    assert {row.key for row in e.rows("events") + e.rows("sagas")} == {"live"}
 
 
 def test_a_live_sagas_journal_keeps_its_latest_entries(endpoint, monkeypatch):
     monkeypatch.setattr(writes, "_TRIM_EVERY", 10)
-    monkeypatch.setattr(journal, "_OLDEST_KEPT", journal._OLDEST_KEPT.offset(14))
+    monkeypatch.setattr(stored_events, "_OLDEST_KEPT", stored_events._OLDEST_KEPT.offset(14))
     e = endpoint(cls := diary())
     e.run(Open(), *[Note()] * 28)
     e.run(Close(key="other")), e.run(Note())
@@ -225,8 +225,7 @@ def test_erasing_leaves_the_marker_in_no_table(endpoint):
         "sagas",
         "messages",
         "timeouts",
-        "history",
-        "journal",
+        "events",
         "calls",
         "tasks",
         "lookups",

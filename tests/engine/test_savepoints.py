@@ -83,7 +83,7 @@ def outcome(endpoint, act):
     e.batch(Note(key="mate"), Note(text="act"), Note(key="mate"))
     e.run()
     assert e.state(cls, "mate").seen == ["open", "note", "note"]
-    tables = "messages", "tasks", "calls", "history", "receipts"
+    tables = "messages", "tasks", "calls", "events", "receipts"
     return {
         "state": (state := e.state(cls, "k")) and state.seen,
         "got": got,

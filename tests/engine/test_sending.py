@@ -147,7 +147,7 @@ def test_pruning_takes_what_has_expired_and_leaves_what_is_unfinished(endpoint):
     assert len(e.rows("sagas")) == 2
     e.advance(2)
     e.dispatcher.prune()
-    assert ([row.key for row in e.rows("sagas")], e.rows("history")) == (["k"], [])
+    assert {row.key for row in e.rows("sagas") + e.rows("events")} == {"k"}
     assert (len(e.timeouts.list()), len(e.failed.list())) == (1, 1)
 
 

@@ -5,7 +5,11 @@ from tests.faults.app import Act
 LONG_AGO = "now() - interval '30 days'"
 EXPIRED = {
     "receipts": (80_000, "message_id, kind, at", f"n, 'seen', {LONG_AGO}"),
-    "history": (10_000, "event, at, saga_type", f"'handled', {LONG_AGO}, 'Account'"),
+    "events": (
+        10_000,
+        "event, at, saga_type, details, in_journal, ages_from",
+        f"'ended', {LONG_AGO}, 'Account', '{{}}', false, {LONG_AGO}",
+    ),
     "sagas": (
         10_000,
         "key, saga_type, id, status, meta, completed_at",
@@ -33,7 +37,7 @@ def test_three_pruners_clear_a_large_backlog_under_traffic_and_keep_unfinished_w
 
     def pruned_under_traffic():
         lab.wait_for("fired", *lab.send(*lab.deposits(20)))
-        ages = {"receipts": "at", "history": "at", "sagas": "completed_at"}
+        ages = {"receipts": "at", "events": "at", "sagas": "completed_at"}
         return not any(
             lab.sql(
                 f"SELECT 1 FROM celery_sagas_{table} WHERE endpoint = '{lab.endpoint}' "

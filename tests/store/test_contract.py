@@ -7,11 +7,13 @@ from uuid import uuid4
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST, utc_now
+from celery_sagas.core.effects import Log
 from celery_sagas.core.meta import MessageMeta
 from celery_sagas.core.rows import Address, SlowRow
+from celery_sagas.events.pruning import EventPruner
 from celery_sagas.operations.names import Names
 from celery_sagas.store.faults import fault_of
 from celery_sagas.timeouts.models import TimeoutFilter
@@ -229,7 +231,7 @@ def test_timeouts_are_staged_once_soonest_first_and_listed_across_statuses(runti
         store.timeouts.end(["s", rows[2].saga_id], at(9))
         assert store.failed.page(0, None) == []
         for row in rows:
-            assert [(c.event, c.at) for c in store.history.of_timeout(row.id)] == [("ended", at(9))]
+            assert [(c.event, c.at) for c in store.events.of_timeout(row.id)] == [("ended", at(9))]
         assert search.page(store.sql, None, None) == []
 
 
@@ -264,13 +266,13 @@ def test_the_newest_call_is_the_last_to_have_succeeded(runtime):
 
 def test_pruning_is_bounded_and_takes_only_what_has_expired(runtime):
     timeout_id = new_id()
-    changes = [Change("requested", at(n), "S", "k", None, timeout_id=timeout_id) for n in range(4)]
+    changes = [Event("requested", at(n), "S", "k", None, timeout_id=timeout_id) for n in range(4)]
     with runtime.transaction() as store:
-        store.history.add(changes)
-        assert store.upkeep.prune(at(3), 2)
-        assert store.history.of_timeout(timeout_id) == changes[2:]
-        assert not store.upkeep.prune(at(3), 2)
-        assert store.history.of_timeout(timeout_id) == changes[3:]
+        store.events.add([Log(each, in_journal=False) for each in changes])
+        assert EventPruner(store.sql).prune(at(9), at(3), 2)
+        assert [each.at for each in store.events.of_timeout(timeout_id)] == [at(2), at(3)]
+        assert not EventPruner(store.sql).prune(at(9), at(3), 2)
+        assert [each.at for each in store.events.of_timeout(timeout_id)] == [at(3)]
 
 
 def test_a_claim_by_the_databases_clock_takes_what_is_ready_and_leases_it(runtime):

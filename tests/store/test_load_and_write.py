@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import lanes
+from celery_sagas.core.effects import Log
 from celery_sagas.core.meta import SagaMeta
 from celery_sagas.core.route import Fired, Outcome, Routed
 from celery_sagas.core.rows import Address, SagaRow
@@ -124,12 +125,12 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
     )
     saga = replace(saga, status="live", state=b"{}", meta=SagaMeta(has_calls=True), started_at=T0)
     moved, kept = replace(first, version=2, due_at=at(9)), replace(kept, attempt=2, undo=None)
-    change = Change("rescheduled", T0, *HERE, saga.id, timeout_id=first.id)
+    change = Event("rescheduled", T0, *HERE, saga.id, timeout_id=first.id)
     write(
         runtime,
         sagas=[saga],
         unused=[Address(unused.saga_type, unused.key)],
-        history=[change],
+        events=[Log(change)],
         old_timeouts=[first.id, cancelled.id],
         new_timeouts=[moved],
         calls=[kept],
@@ -139,7 +140,7 @@ def test_write_saves_replaces_and_deletes_a_sagas_rows(runtime):
     )
     with runtime.transaction() as store:
         assert store.sagas.read([HERE, ELSEWHERE]) == [saga]
-        assert store.history.of_timeout(first.id) == [change]
+        assert [replace(e, seq=0) for e in store.events.of_timeout(first.id)] == [change]
         assert store.timeouts_of([saga.id], None) == [moved]
         assert store.calls_of(saga.id, ["running"], None) == [kept]
         set_clock(store, 9)

@@ -9,11 +9,13 @@ from functools import partial
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.api.history import Change
+from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
+from celery_sagas.core.effects import Log
 from celery_sagas.core.lanes import hash_of
 from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.events.pruning import EventPruner
 from celery_sagas.store.dialects import plans
 from celery_sagas.store.order import Question
 from celery_sagas.testing.waiting import wait_until
@@ -63,6 +65,9 @@ STEPS = {
     "survey": lambda store: store.upkeep.survey(),
     "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
     "prune": lambda store: store.upkeep.prune(NOW, BATCH),
+    "prune events": lambda store: EventPruner(store.sql).prune(NOW, NOW, BATCH),
+    "journal": lambda store: store.events.journal(["S"], "k1", 0, BATCH),
+    "history": lambda store: store.events.of_timeout("k1"),
 }
 FOR_EVERY_MESSAGE = {
     "claim",
@@ -73,7 +78,7 @@ FOR_EVERY_MESSAGE = {
     "delete messages",
     "release",
 }
-DISPATCHERS = ("stage", "survey", "announce", "prune")
+DISPATCHERS = ("stage", "survey", "announce", "prune", "prune events")
 # Workers run these outside a transaction, with the planner's settings from ``for_queue``.
 QUEUE_STEPS = {
     "claim": lambda store: store.messages.claim("t", NO_LEASE, BATCH, EARLIEST),
@@ -105,7 +110,8 @@ def fill(runtime, count):
         store.messages.add([message(key, 200, key=key, routed=True) for key in keys])
         store.timeouts.add([timeout(0, f"s{n}") for n in range(count)])
         store.sagas.save([SagaRow("S", key, new_id(), completed_at=at(0)) for key in keys])
-        store.history.add([Change("started", at(0), "S", key, None) for key in keys])
+        logged = [Event("late", at(0), "S", key, None, timeout_id=key, payload=b"") for key in keys]
+        store.events.add([Log(each, expires_at=at(0)) for each in logged])
         store.tasks.add([outgoing("o", key) for key in keys])
         store.calls.save([call("s") for _ in keys])
         for insert in (
@@ -113,7 +119,7 @@ def fill(runtime, count):
             "waits (endpoint, message_seq, saga_type, key) SELECT endpoint, seq, saga_type, key",
         ):
             store.sql.execute(
-                sa.text(f"INSERT INTO celery_sagas_{insert} FROM celery_sagas_history")
+                sa.text(f"INSERT INTO celery_sagas_{insert} FROM celery_sagas_events")
             )
 
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 # A message that is only retried or put off changes neither, so a loop still runs out of time.
 _WORK_DONE = sa.text(
     "SELECT (SELECT count(*) FROM celery_sagas_messages),"
-    " (SELECT max(seq) FROM celery_sagas_history)"
+    " (SELECT max(seq) FROM celery_sagas_events)"
 )
 
 

@@ -29,9 +29,9 @@ from celery_sagas.admin.cli.output import (
 from celery_sagas.admin.cli.views import Views, key_of
 from celery_sagas.admin.operations import NotFound
 from celery_sagas.admin.operations.diagram import mermaid
-from celery_sagas.admin.operations.results import StoryEntry
 from celery_sagas.api import codec
 from celery_sagas.core.journal import MOST_ENTRIES
+from celery_sagas.events.models import EventView
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.plain import plain
@@ -76,7 +76,9 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
             }
         )
     else:
-        _echo_saga(detail, operations.stories.of(detail.saga), Views(operations.now(), zone))
+        _echo_saga(
+            detail, operations.stories.of(detail.saga.address), Views(operations.now(), zone)
+        )
 
 
 @click.command()
@@ -91,7 +93,7 @@ def journal(
     """Tell a saga's whole story, oldest first."""
     operations = current_operations()
     found = named_saga(operations, saga, key)
-    latest = items_of(partial(operations.stories.of, found), min(limit or 500, 500))
+    latest = items_of(partial(operations.stories.of, found.address), min(limit or 500, 500))
     entries = list(islice(latest, limit))[::-1]
     if as_json:
         echo_json(entries)
@@ -127,7 +129,7 @@ def diagram(saga: str | None) -> None:
     echo(mermaid(registry, only))
 
 
-def _echo_saga(detail: SagaDetail, story: Page[StoryEntry], views: Views) -> None:
+def _echo_saga(detail: SagaDetail, story: Page[EventView], views: Views) -> None:
     saga = detail.saga
     echo_fields(
         {

@@ -132,7 +132,7 @@ def _settle(
         outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
         echo(f"{saga.saga_type} {saga.key} is {outcome.get(action) or after.status}.")
         if action == "erase":
-            for left in operations.stories.of(after, limit=1).items[0].effects:
+            for left in operations.stories.of(after.address, limit=1).items[0].effects:
                 remark(
                     f"Messages left because another receiver still needs them: {left['count']}."
                     if "count" in left

@@ -11,13 +11,11 @@ from itertools import zip_longest
 from celery_sagas import Timeout
 from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
-from celery_sagas.admin.operations.results import StoryEntry
-from celery_sagas.admin.operations.story import due_time
 from celery_sagas.calls.models import Call
+from celery_sagas.events.models import EventView, due_time
 from celery_sagas.failed.causes import FailureKind
 from celery_sagas.failed.models import FailedMessage, UnfinishedMessage
 from celery_sagas.operations.bulk import describe
-from celery_sagas.operations.events import Event
 from celery_sagas.operations.plain import as_text
 from celery_sagas.operations.times import format_relative, format_time
 from celery_sagas.sagas.models import Instance
@@ -67,7 +65,7 @@ class Views:
             ),
         )
 
-    def events(self, events: list[Event]) -> None:
+    def events(self, events: list[EventView]) -> None:
         echo_table(
             ("at", "event", "type", "version", "due", "by", "reason"),
             (
@@ -146,13 +144,13 @@ class Views:
         rows = ((t.key, t.task, self.when(t.due_at), rule(t), t.id) for t in tasks)
         echo_table(("key", "task", "due", "repeats", "id"), rows)
 
-    def unreceived(self, entries: list[StoryEntry]) -> None:
+    def unreceived(self, entries: list[EventView]) -> None:
         rows = (
             (self.when(e.at), e.type, e.message_id, e.body and as_text(e.body)) for e in entries
         )
         echo_table(("at", "type", "id", "body"), rows)
 
-    def story(self, entries: Iterable[StoryEntry]) -> None:
+    def story(self, entries: Iterable[EventView]) -> None:
         for entry in entries:
             who = entry.actor and f"by {entry.actor}"
             heading = self.time(entry.at), f"{entry.label:11}", entry.subject, entry.outcome, who
@@ -160,7 +158,7 @@ class Views:
             for line in self._details(entry):
                 echo(f"    {printable(line)}")
 
-    def _details(self, entry: StoryEntry) -> Iterator[str]:
+    def _details(self, entry: EventView) -> Iterator[str]:
         facts = {
             "reason": entry.reason,
             f"attempt {entry.attempt}" if entry.attempt else "error": entry.error,
@@ -222,5 +220,5 @@ def flag(timeout: Timeout) -> str | None:
     return "overdue" if timeout.overdue else None
 
 
-def _event(event: Event) -> str:
+def _event(event: EventView) -> str:
     return f"{event.kind} ({event.rejection})" if event.rejection else event.label

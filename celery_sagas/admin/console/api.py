@@ -34,13 +34,13 @@ from celery_sagas.admin.console.web.inputs import (
     json_text,
     selection,
 )
-from celery_sagas.admin.operations.results import Status, StoryEntry
+from celery_sagas.admin.operations.results import Status
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import Call, CallFilter
+from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview
 from celery_sagas.operations.bulk import Preview
-from celery_sagas.operations.events import Event
 from celery_sagas.operations.paging import Page
 from celery_sagas.sagas.changes import SagaChange
 from celery_sagas.sagas.models import Instance, InstanceFilter, SagaDetail
@@ -69,7 +69,7 @@ def list_timeouts(query: TimeoutFilter, paging: Paging) -> object:
     return operations().timeouts.page(selection(TimeoutFilter, query), **paging.model_dump())
 
 
-@api.route("GET", "/timeouts/history", Page[Event])
+@api.route("GET", "/timeouts/history", Page[EventView])
 def timeout_history(query: TimeoutHistoryFilter, paging: Paging) -> object:
     """Changes to timeouts, newest first."""
     return operations().timeouts.recent_changes(query, **paging.model_dump())
@@ -136,11 +136,11 @@ def get_saga(id: str) -> object:
     return operations().sagas.detail(operations().sagas.find(id))
 
 
-@api.route("GET", "/sagas/journal", Page[StoryEntry], errors=(404,))
+@api.route("GET", "/sagas/journal", Page[EventView], errors=(404,))
 def saga_journal(query: SagaKey, paging: Paging) -> object:
     """A saga's story, newest first."""
     saga = operations().sagas.find(query.saga, query.key)
-    return operations().stories.of(saga, **paging.model_dump())
+    return operations().stories.of(saga.address, **paging.model_dump())
 
 
 @api.route("POST", "/sagas/<id>/pause", Instance, errors=_CHANGE)
@@ -205,7 +205,7 @@ def change_sagas(body: ApplyToSagas) -> object:
     return progress_of(body, body, InstanceFilter)
 
 
-@api.route("GET", "/unreceived", Page[StoryEntry])
+@api.route("GET", "/unreceived", Page[EventView])
 def list_unreceived(query: OfType, paging: Paging) -> object:
     """Published events that no saga or handler took, newest first."""
     return operations().stories.unreceived(query.type, **paging.model_dump())

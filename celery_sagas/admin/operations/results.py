@@ -6,36 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeVar
 
-from celery_sagas.api.instances import JournalEntry
-from celery_sagas.failed.models import in_words
-
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class StoryEntry(JournalEntry):
-    """An entry of the journal or, with a negative `seq`, of the history from before that."""
-
-    timeout_id: str | None = None
-    call_id: str | None = None
-    """Set while the call is stored."""
-    failure_entry: int | None = None
-    """Set while its message is in the failed list."""
-
-    label: str = field(default="", init=False)
-    """As `event`, in the words of the pages."""
-
-    def __post_init__(self) -> None:
-        words = {"triggered": "fired", "brought forward": "triggered"}
-        object.__setattr__(self, "label", words.get(self.event, self.event))
-
-    @property
-    def subject(self) -> str:
-        return self.task or in_words(self.type or "")
-
-    @property
-    def outcome(self) -> str | None:
-        return self.task and ("succeeded" if self.type == "TaskSucceeded" else "failed")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from celery_sagas.admin.operations.results import Status
 from celery_sagas.admin.operations.status import read_status
-from celery_sagas.admin.operations.story import Stories
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.calls.listing import CallOperations
+from celery_sagas.events.listing import Stories
 from celery_sagas.failed.operations import FailedOperations, decide_failed
 from celery_sagas.features import callers
 from celery_sagas.operations.base import AlreadyMade, Writing, receipt_of

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
+from itertools import islice
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -39,6 +40,11 @@ def pages(key: Any, condition: Any) -> Iterator[Sequence[Any]]:
         if (done := done + len(page)) % (10 * _PAGE) == 0:
             logger.warning("%s: %s rows are converted.", key.table.name, f"{done:,}")
         page = op.get_bind().execute(found.where(key > page[-1]._mapping[key])).all()
+
+
+def batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    while batch := list(islice(rows, _PAGE)):
+        yield batch
 
 
 def rewrite(key: Any, condition: Any, changes: Callable[[Any], dict[str, Any]]) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 
 from flask import g
 
-from celery_sagas.admin.operations.story import due_time
+from celery_sagas.events.models import due_time, label
 from celery_sagas.operations.bulk import describe
-from celery_sagas.operations.events import label
 from celery_sagas.operations.passwords import masked
 from celery_sagas.operations.times import format_relative
 

@@ -32,6 +32,6 @@ def _empty(alias: str) -> None:
     if not isinstance(database, DjangoDatabase) or database.alias != alias:
         return
     with database.begin() as connection:
-        if schema.stored_revision(connection, schema_of(connection)):
+        if schema.stored_revision(connection, database.schema):
             for table in reversed(tables.metadata.sorted_tables):
                 connection.execute(table.delete().filter_by(endpoint=sagas.settings.endpoint))
