@@ -178,11 +178,12 @@ class _Search:
 
     def older_than(self, subject: Routed) -> Iterator[_Older]:
         row, names = subject.row, self._runtime.registry.saga_names
-        if (
-            subject.is_timed
-            and self._earlier.get(str(row.saga_id), row.ordered_at) < row.ordered_at
-        ):
-            yield _Older(self._earlier[str(row.saga_id)], 0, "earlier timeout", 0)
+        earlier = self._earlier.get(str(row.saga_id), row.ordered_at)
+        if subject.is_timed and earlier < row.ordered_at:
+            # If that one is held because its saga is stopped, this one is to be held behind it.
+            others = self._found.get((row.key, row.saga_type), ())
+            if not any((each.kind, each.at) == ("held", earlier) for each in others):
+                yield _Older(earlier, 0, "earlier timeout", 0)
         for saga_type, key in self.addresses_of(subject):
             stored = names(saga_type)
             for place in (*stored, *self._lanes.get(stored[0], {}).values(), None):

@@ -136,3 +136,16 @@ def test_a_second_forced_retry_undoes_a_call_that_the_first_had_put_off(harness)
     for _ in range(2):
         retry_all(h, force=True), h.advance(60)
     assert [each for each in names(h) if each != "bad"] == ["close", "open"] * 2 + ["close"]
+
+
+def test_every_input_is_put_aside_while_it_is_paused_with_several_timeouts_due(harness):
+    async def code(flow, placed):
+        await flow.gather(flow.sleep(1), flow.sleep(2), flow.sleep(3))
+        await flow.gather(flow.receive(Approved), flow.receive(Approved))
+
+    h = harness(flow_of(code), max_steps=50)
+    h.send(Placed()), h.instances.pause("wf", "k"), h.advance(3600)
+    h.send(Approved()), h.send(Approved())
+    assert len(h.held) == 2
+    h.instances.resume("wf", "k")
+    assert (status(h, "wf"), h.failed) == ("completed", [])
