@@ -1,7 +1,7 @@
 """Making the events of a saga's journal: each input, failure and operator's act."""
 
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery_sagas.api import codec
@@ -9,7 +9,7 @@ from celery_sagas.api.events import Event
 from celery_sagas.core import effects as fx
 from celery_sagas.core import reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.rows import Address, Cause, MessageRow, SagaRow
+from celery_sagas.core.rows import Address, Cause, MessageRow, SagaRow, TaskRow
 
 ENDINGS = ("completed", "aborted", "terminated")
 MOST_ENTRIES, MOST_EFFECTS = 10_000, 100
@@ -94,6 +94,17 @@ def note_step(
         entry.task, entry.error = _outcome(row, full)
     if row and full and entry.event != "held":
         entry.body = row.body
+
+
+def of_schedule(
+    event: str, row: TaskRow, now: datetime, due_at: datetime | None, cause: Cause | None = None
+) -> fx.Log:
+    """Return the effect that logs a change to a scheduled task. It belongs to no saga."""
+    name = row.message_id if row.key is None else row.key
+    entry = Event(event, now, "", name, None, row.type, row.message_id, due_at=due_at)
+    if cause:
+        entry.actor, entry.reason = cause.actor, cause.reason
+    return fx.Log(entry, in_journal=False)
 
 
 def error_line(draft: Draft, saga_type: str, error: str) -> str:

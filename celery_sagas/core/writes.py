@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.times import When, resolve
 from celery_sagas.core import effects as fx
-from celery_sagas.core import lanes
+from celery_sagas.core import journal, lanes
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.rows import (
     Address,
@@ -259,6 +259,9 @@ class _Fold:
             self.writes.tasks.append(row)
         else:
             self.writes.scheduled[row.key] = row
+            # A rule may be declared again at every start-up, so its caller says when it is new.
+            if row.kind != "cron":
+                self.writes.events.append(journal.of_schedule("requested", row, now, at))
 
     def _hand_back(self, back: fx.HandBack) -> None:
         values = back.values

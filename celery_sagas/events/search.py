@@ -32,7 +32,9 @@ class EventQuery:
 
 
 class EventSearch(Part):
-    def page(self, query: EventQuery, after: Sequence[Any] | None, limit: int) -> list[Event]:
+    def page(
+        self, query: EventQuery, after: Sequence[Any] | None, limit: int | None
+    ) -> list[Event]:
         """Return events, newest first. Without keys, only a query for timeouts has an index."""
         select = SELECT.where(
             _e.endpoint == ENDPOINT if query.keys is None else belongs_here(events),

@@ -7,6 +7,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.scopes import Signature
+from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Publish, Unschedule
 from celery_sagas.core.meta import TaskMeta
@@ -48,6 +49,8 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
         row.cron, row.zone, row.occurs_at, row.due_at = *cron, at, at
         if old and (old.cron, old.zone) == cron:
             row.message_id, row.occurs_at, row.due_at = old.message_id, old.occurs_at, old.due_at
+        else:
+            draft.add(journal.of_schedule("requested", row, draft.now, at))
         draft.add(Publish(sender.owned(row)))
         return row.message_id
 
@@ -55,9 +58,10 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
 
 
 def unschedule(key: str, draft: Draft, store: Store) -> bool:
-    waiting = _scheduled(key, draft, store) is not None
+    if waiting := _scheduled(key, draft, store):
+        draft.add(journal.of_schedule("cancelled", waiting, draft.now, None))
     draft.add(Unschedule(key))
-    return waiting
+    return waiting is not None
 
 
 def _scheduled(key: str, draft: Draft, store: Store) -> TaskRow | None:

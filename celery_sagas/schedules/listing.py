@@ -12,9 +12,14 @@ import sqlalchemy as sa
 
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.api.events import Event
 from celery_sagas.api.limits import check_name
+from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import WakeOutbox
+from celery_sagas.core.rows import Cause
+from celery_sagas.events.models import EventView, event_of
+from celery_sagas.events.search import EventQuery, EventSearch
 from celery_sagas.features import naming
 from celery_sagas.operations import paging
 from celery_sagas.operations.base import ForOperator, Listing
@@ -52,6 +57,19 @@ class ScheduleList(Listing):
         with self._runtime.connect() as store:
             return next(iter(_search(store, _name(id), None, 1)), None)
 
+    def history(self, id: ScheduledTask | str) -> builtins.list[Event]:
+        """Return a task's moves and cancellation within the retention, oldest first.
+
+        One with a key also has its requests, and is named by that key once it no longer waits.
+        """
+        task = id if isinstance(id, ScheduledTask) else self.get(id)
+        name = task.key if task and task.key is not None else _name(id)
+        query = EventQuery(
+            saga_types=[""], keys=[name], events=["requested", "rescheduled", "cancelled"]
+        )
+        with self._runtime.connect() as store:
+            return EventSearch(store.sql).page(query, None, None)[::-1]
+
     def reschedule(
         self,
         id: ScheduledTask | str,
@@ -59,6 +77,8 @@ class ScheduleList(Listing):
         at: datetime | None = None,
         delay: times.Delay | None = None,
         by: times.Delay | None = None,
+        actor: str | None = None,
+        reason: str | None = None,
         session: Any = None,
     ) -> ScheduledTask:
         """Move a task. If it repeats, only its next occurrence moves.
@@ -68,18 +88,33 @@ class ScheduleList(Listing):
         due = times.when(at, delay)
         if (due is None) == (by is None):
             raise InvalidArgument("Give either a new time or a duration to move by.")
-        return self._change(id, due if by is None else Shift(times.duration(by, "by")), session)
+        when = due if by is None else Shift(times.duration(by, "by"))
+        return self._change(id, when, self._cause(actor, reason), session)
 
-    def trigger(self, id: ScheduledTask | str, *, session: Any = None) -> ScheduledTask:
+    def trigger(
+        self,
+        id: ScheduledTask | str,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> ScheduledTask:
         """Reschedule a task to the present."""
-        return self.reschedule(id, delay=0, session=session)
+        return self.reschedule(id, delay=0, actor=actor, reason=reason, session=session)
 
-    def cancel(self, id: ScheduledTask | str, *, session: Any = None) -> None:
+    def cancel(
+        self,
+        id: ScheduledTask | str,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> None:
         """If it repeats, this ends the repetition."""
-        self._change(id, None, session)
+        self._change(id, None, self._cause(actor, reason), session)
 
     def _change(
-        self, id: ScheduledTask | str, due: times.When | Shift | None, session: Any
+        self, id: ScheduledTask | str, due: times.When | Shift | None, cause: Cause, session: Any
     ) -> ScheduledTask:
         def work(draft: Draft, store: Store) -> ScheduledTask:
             if (task := next(iter(_search(store, _name(id), None, 1)), None)) is None:
@@ -89,6 +124,8 @@ class ScheduleList(Listing):
             if not (rows := store.tasks.lock_scheduled(task.id)):
                 raise _missing(id)
             for row in rows:
+                event = "rescheduled" if at else "cancelled"
+                draft.add(journal.of_schedule(event, row, draft.now, at, cause))
                 if at:
                     store.tasks.update([row.id], **row.timing(at, draft.now))
                 else:
@@ -106,6 +143,9 @@ class ScheduleOperations(ForOperator, ScheduleList):
         if task := self.get(id) or self.get(id.strip()):
             return task
         raise _missing(id)
+
+    def shown_history(self, id: ScheduledTask | str) -> builtins.list[EventView]:
+        return [event_of(each) for each in self.history(id)]
 
 
 def _search(

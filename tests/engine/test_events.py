@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
+from celery import signature
 
 from celery_sagas import Event, signals
 from celery_sagas.core import writes
@@ -92,3 +93,25 @@ def test_a_rejected_change_is_pruned_whatever_it_named(endpoint, odd):
     assert stored(e) == ["started", "handled", "rejected"]
     prune_after(e, 101)
     assert stored(e) == ["started", "handled"]
+
+
+def test_each_change_to_a_schedule_is_logged_and_declaring_a_rule_again_is_none(endpoint):
+    e = endpoint(retention=100)
+    for _ in range(2):
+        e.schedule(signature("report"), cron="@yearly", key="yearly")
+    moved = e.schedules.reschedule("yearly", delay=500, **WHO)
+    assert e.schedules.history(moved.id) == e.schedules.history("yearly")
+    e.unschedule("yearly"), e.unschedule("yearly")
+    assert [(each.event, each.actor, each.reason) for each in e.schedules.history("yearly")] == [
+        ("requested", None, None),
+        ("rescheduled", "ann", "ticket 7"),
+        ("cancelled", None, None),
+    ]
+    assert e.schedules.history("yearly")[1].due_at == moved.due_at
+
+    e.schedule(signature("report"), delay=500, key="once"), e.schedules.cancel("once")
+    e.schedules.cancel(unkeyed := e.schedule(signature("report"), delay=500))
+    assert names(e.schedules.history("once")) == ["requested", "cancelled"]
+    assert names(e.schedules.history(unkeyed)) == ["cancelled"]
+    prune_after(e, 101)
+    assert stored(e) == []

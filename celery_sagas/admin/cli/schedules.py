@@ -11,7 +11,7 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.many import echo_list
-from celery_sagas.admin.cli.output import echo
+from celery_sagas.admin.cli.output import echo, echo_json
 from celery_sagas.admin.cli.views import Views, rule
 from celery_sagas.operations.times import Shift
 from celery_sagas.schedules.models import ScheduleFilter
@@ -33,6 +33,22 @@ def list_schedules(limit: int | None, everything: bool, as_json: bool, **filters
     pages = partial(operations.schedules.page, typed_filter(operations, ScheduleFilter, filters))
     table = Views(operations.now(), filters["zone"]).schedules
     echo_list(pages, table, "scheduled task", limit=limit, everything=everything, as_json=as_json)
+
+
+@schedules.command()
+@_task
+@options.zone
+@options.as_json
+def history(id: str, zone: tzinfo | None, as_json: bool) -> None:
+    """Show when a task was requested, moved and cancelled, and by whom."""
+    operations = current_operations()
+    events = operations.schedules.shown_history(id)
+    if as_json:
+        echo_json(events)
+    elif events:
+        Views(operations.now(), zone).events(events)
+    else:
+        echo("No change to it is recorded.")
 
 
 @schedules.command()

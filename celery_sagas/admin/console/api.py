@@ -247,6 +247,12 @@ def list_schedules(query: ScheduleFilter, paging: Paging) -> object:
     return operations().schedules.page(query, **paging.model_dump())
 
 
+@api.route("GET", "/schedules/<path:id>/history", Page[EventView])
+def schedule_history(id: str) -> object:
+    """What was done to a scheduled task within the retention, oldest first."""
+    return Page(operations().schedules.shown_history(id))
+
+
 @api.route("POST", "/schedules/<path:id>/reschedule", ScheduledTask, errors=(404,))
 def reschedule_task(id: str, body: Move) -> object:
     """Move a task, named by its key or id. If it repeats, only its next occurrence moves."""

@@ -103,4 +103,5 @@ def change_schedule(id: str) -> Response:
 
 def _schedule_page(id: str, status: int, **notes: Any) -> Response:
     context = {"error": None, "past": None, "warned": None, **notes}
-    return page("schedule.html", status, task=operations().schedules.detail(id), **context)
+    task = (tasks := operations().schedules).detail(id)
+    return page("schedule.html", status, task=task, history=tasks.shown_history(task), **context)
