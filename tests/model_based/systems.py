@@ -53,7 +53,7 @@ class Worker(System):
         registry = Registry()
         registry.add_saga(self.cls)
         settings = read_settings(SETTINGS, new_id())
-        runtime = Runtime(settings, registry, None, self, database, self, lambda: instant(self.now))
+        runtime = Runtime(settings, registry, self, self, database, self, lambda: instant(self.now))
         self.loop, self.dispatcher = Loop(runtime), Dispatcher(runtime)
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
@@ -76,7 +76,10 @@ class Worker(System):
     def statements(self):
         return [json.loads(each.body)["text"] for each in self.sent if each.type == "Statement"]
 
-    # The engine's publisher and listener. Every ETA wake-up is lost.
+    # The engine's publisher, listener and tasks. Every ETA wake-up is lost.
+
+    def context(self, headers):
+        return {}
 
     def wake(self, outbox=False):
         self.woken = True
