@@ -8,6 +8,8 @@ from celery_sagas.core.rows import Address, SagaRow, StoredMessage
 from celery_sagas.features import failures
 from celery_sagas.store.store import Store
 
+_LAST, _MOST_READ = 2**63 - 1, 100
+
 
 def dropped_by(store: Store, registry: Registry, rows: Sequence[StoredMessage]) -> list[str | None]:
     """For each message, the saga that has ended and so would drop it, as in `Invoice A-1`."""
@@ -25,6 +27,22 @@ def needs_force(store: Store, row: StoredMessage) -> str | None:
     """Why a retry of a failed workflow's entry may do harm."""
     found = (failures.caused_by(saga, row) for saga in store.sagas.read(row.sagas))
     return next(filter(None, map(failures.why_force, filter(None, found))), None)
+
+
+def handled_since(store: Store, registry: Registry, row: StoredMessage) -> int:
+    """Count the other messages that the entry's sagas have handled since it first failed.
+
+    Only the end of each journal is read, so the count stops at about a hundred.
+    """
+    count = 0
+    for saga_type, key in row.sagas:
+        names, has_failed = registry.saga_names(saga_type), False
+        for entry in store.events.journal(names, key, _LAST, _MOST_READ, backwards=True):
+            if entry.message_id == row.message_id:
+                has_failed |= entry.event in ("failed", "parked")
+            elif entry.event == "handled":
+                count += has_failed or entry.at > (row.failed_at or entry.at)
+    return count
 
 
 def starters(registry: Registry, saga_type: str) -> list[str]:

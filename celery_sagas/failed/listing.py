@@ -84,11 +84,18 @@ class FailedList(Listing):
         """Handle the message again with all its retries, after replacing its body if asked.
 
         A failed workflow goes on from the await that raised. That needs ``force`` if clean-up has
-        run since, or if the task may have succeeded.
+        run since, or if the task may have succeeded. A warning is logged if the saga has handled
+        later messages, whose work the retry may overwrite.
         """
         if body is not None:
             check_size("The body", len(body), self._runtime.settings.max_bytes)
+        with self._runtime.connect() as store:
+            entries = self._in_full(store, find(store, id))
         self._decide(id, "retry", body, actor, force)
+        for entry in (each for each in entries if each.order_warning):
+            recovery.logger.warning(
+                "%s %s is retried. %s", entry.type, entry.id, entry.order_warning
+            )
 
     def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
@@ -118,10 +125,15 @@ class FailedList(Listing):
 
     def _in_full(self, store: Store, rows: Sequence[StoredMessage]) -> builtins.list[FailedMessage]:
         """Show the rows with what a retry would come to, which costs too much for a list."""
-        ended = fates.dropped_by(store, self._runtime.registry, rows)
+        registry = self._runtime.registry
         return [
-            replace(self._shown(row), dropped_by=saga, needs_force=fates.needs_force(store, row))
-            for row, saga in zip(rows, ended, strict=True)
+            replace(
+                self._shown(row),
+                dropped_by=saga,
+                needs_force=fates.needs_force(store, row),
+                handled_since=fates.handled_since(store, registry, row),
+            )
+            for row, saga in zip(rows, fates.dropped_by(store, registry, rows), strict=True)
         ]
 
     def _scan(self, where: FailedFilter, as_of: datetime | None = None) -> Iterator[Failure]:

@@ -80,6 +80,19 @@ class UnfinishedMessage:
     """The saga that has ended, and would drop it. It is not worked out for lists."""
     needs_force: str | None = field(default=None, compare=False)
     """Why a retry is refused unless it is forced. It is not worked out for lists."""
+    handled_since: int = field(default=0, compare=False)
+    """How many later messages its saga has handled since it failed, of the latest 100 entries in
+    its journal. It is not worked out for lists."""
+
+    @property
+    def order_warning(self) -> str | None:
+        """Why a retry would be out of order, if it would."""
+        if not self.handled_since:
+            return None
+        return (
+            f"{self.owner} has handled later messages since this one failed, so a retry may "
+            "overwrite newer data."
+        )
 
     @property
     def cause(self) -> str:
@@ -115,6 +128,8 @@ class FailedPreview(Preview[FailedMessage]):
     """Of all the matches, the most common first."""
     dropped: int = 0
     """How many of the `checked` latest are for a saga that has ended, and would drop them."""
+    overtaken: int = 0
+    """How many of them are for a saga that has handled later messages since they failed."""
     checked: int = 0
 
 

@@ -78,12 +78,14 @@ class FailedOperations(ForOperator, FailedList):
 
         kinds = causes.kinds_of(noting_the_latest())
         latest.sort(reverse=True)
+        dropped, overtaken = self._count_risks(latest if action == "retry" else [])
         return FailedPreview(
             count=sum(kind.count for kind in kinds),
             sample=[self._shown(row) for row in self._whole(latest[:SAMPLE])],
             as_of=as_of,
             kinds=kinds,
-            dropped=self._count_dropped(latest) if action == "retry" else 0,
+            dropped=dropped,
+            overtaken=overtaken,
             checked=len(latest),
         )
 
@@ -92,13 +94,16 @@ class FailedOperations(ForOperator, FailedList):
         targets = ((each.seq, each.failed_at.isoformat()) for each in self._scan(where, as_of))
         return Order("failed messages", action, where, as_of, targets)
 
-    def _count_dropped(self, failures: Sequence[Failure]) -> int:
-        count = 0
+    def _count_risks(self, failures: Sequence[Failure]) -> tuple[int, int]:
+        """Count the entries that a saga would drop, and those that it would take out of order."""
+        registry, dropped, overtaken = self._runtime.registry, 0, 0
         for start in range(0, len(failures), BATCH):
             found = self._whole(failures[start : start + BATCH])
             with self._runtime.connect() as store:
-                count += sum(map(bool, fates.dropped_by(store, self._runtime.registry, found)))
-        return count
+                for row, saga in zip(found, fates.dropped_by(store, registry, found), strict=True):
+                    dropped += bool(saga)
+                    overtaken += bool(not saga and fates.handled_since(store, registry, row))
+        return dropped, overtaken
 
     def _shown(self, row: rows.StoredMessage) -> FailedMessage:
         return without_passwords(super()._shown(row))

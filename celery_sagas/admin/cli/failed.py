@@ -96,6 +96,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
             "Failed": views.when(message.failed_at),
             "Attempts": message.attempts,
             "Warning": message.dropped_by and f"{message.dropped_by} has ended, and would drop it.",
+            "Out of order": message.order_warning,
             "Needs --force": message.needs_force,
         }
     )
@@ -156,6 +157,9 @@ def _change_some(
             options.warn(
                 f"All {len(shares)} entries with this id are meant. --entry picks one.", yes=yes
             )
+        for share in shares if action == "retry" else ():
+            if share.order_warning and not share.dropped_by:
+                options.warn(share.order_warning, yes=yes)
         decide = partial(operations.failed.decide, action, id, entry, body=body, force=force)
         try:
             decide(allow_ended=False)
@@ -174,8 +178,13 @@ def _change_some(
         views.kinds(preview.kinds[:_KINDS_SHOWN])
         echo()
         warnings.append(f"These are {len(preview.kinds):,} kinds of failure. --kind picks one.")
+    among = "them" if preview.checked == preview.count else f"the latest {preview.checked:,}"
+    if preview.overtaken:
+        warnings.append(
+            f"{preview.overtaken:,} of {among} may overwrite newer data: their sagas have handled "
+            "later messages since."
+        )
     if preview.dropped:
-        among = "them" if preview.checked == preview.count else f"the latest {preview.checked:,}"
         warnings.append(f"{preview.dropped:,} of {among} would be dropped: their sagas have ended.")
     run_bulk(
         operations.bulk,
