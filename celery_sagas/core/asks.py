@@ -7,7 +7,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.core.draft import Draft
 from celery_sagas.core.effects import Answer
 from celery_sagas.core.meta import Ask
-from celery_sagas.core.rows import AnswerRow
+from celery_sagas.core.rows import Address, AnswerRow
 
 
 def is_withdrawn(draft: Draft, ask: Ask) -> bool:
@@ -20,7 +20,7 @@ def is_answered(draft: Draft, ask: Ask) -> bool:
     return row is not None and row.status in ("replied", "rejected")
 
 
-def reply(draft: Draft, ask: Ask, message: Message) -> bool:
+def reply(draft: Draft, ask: Ask, message: Message, saga: Address | None) -> bool:
     """Returns whether the message was the answer, and so is not to be sent."""
     classes = type(message).__mro__
     if is_answered(draft, ask) or not any(
@@ -28,7 +28,7 @@ def reply(draft: Draft, ask: Ask, message: Message) -> bool:
     ):
         return False
     body = codec.dump(message, draft.setup.settings.max_bytes)
-    answer(draft, ask, "replied", message.__stored_names__[0], body)
+    answer(draft, ask, "replied", message.__stored_names__[0], body, saga)
     return True
 
 
@@ -42,17 +42,25 @@ def conclude(draft: Draft, ask: Ask, what: str) -> None:
         fail(draft, ask, f"{what} without a reply of the class {ask['reply']}.")
 
 
-def reject(draft: Draft, ask: Ask, cls: type[Exception], reason: str) -> None:
+def reject(draft: Draft, ask: Ask, cls: type[Exception], reason: str, saga: Address | None) -> None:
     text = reason.encode("utf-8", "backslashreplace")
-    answer(draft, ask, "rejected", cls.__qualname__[:255], text)
+    answer(draft, ask, "rejected", cls.__qualname__[:255], text, saga)
 
 
-def fail(draft: Draft, ask: Ask | None, why: str) -> None:
+def fail(draft: Draft, ask: Ask | None, why: str, saga: Address | None = None) -> None:
     if ask:
-        answer(draft, ask, "failed", None, why.encode("utf-8", "backslashreplace"))
+        answer(draft, ask, "failed", None, why.encode("utf-8", "backslashreplace"), saga)
 
 
 def answer(
-    draft: Draft, ask: Ask, status: Any, name: str | None = None, body: bytes | None = None
+    draft: Draft,
+    ask: Ask,
+    status: Any,
+    name: str | None = None,
+    body: bytes | None = None,
+    saga: Address | None = None,
 ) -> None:
-    draft.add(Answer(AnswerRow(ask["id"], ask["token"], status, draft.now, name, body)))
+    """Give the asker its answer. ``saga`` is the one whose data that may hold."""
+    draft.add(
+        Answer(AnswerRow(ask["id"], ask["token"], status, draft.now, name, body, *saga or ()))
+    )

@@ -241,7 +241,8 @@ class Attempt:
     def reply(self, message: Message, due: When | None, headers: Headers) -> str:
         sender, ask = self.sender(), self.row.meta.ask
         check_message(message)
-        if ask and due is None and asks.reply(self.draft, ask, message):
+        saga = Address(self.running.saga_type, self.running.key) if self.running else None
+        if ask and due is None and asks.reply(self.draft, ask, message, saga):
             return self.message_id
         return sender.reply(message, self._reply_address(), due, headers)
 

@@ -144,7 +144,9 @@ def reject(draft: Draft, routed: Routed, error: Exception) -> None:
     row, reason = routed.row, reason_for(error)
     note_rejection(draft, row, routed.addresses, reason_without_quotes(error), reason)
     if ask := row.meta.ask:
-        asks.reject(draft, ask, type(error), reason)
+        asks.reject(
+            draft, ask, type(error), reason, next(iter(primary(draft, routed.addresses)), None)
+        )
     fail_parent(draft, row, f"{row.type} was rejected: {reason}")
     draft.add(Finish(row))
 
@@ -216,12 +218,13 @@ def park(
 
 def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
     """A saga's own input may be what those who still wait for its reply depend on."""
-    asks.fail(draft, row.meta.ask, f"is in the failed list. {error}")
+    asks.fail(draft, row.meta.ask, f"is in the failed list. {error}", next(iter(row.sagas), None))
     if row.address and row.kind in ("timeout", "outcome", "control"):
         locked = draft.sagas.get(row.address)
         for saga in [locked] if locked else draft.reader.read_sagas([row.address]):
             for ask in saga.meta.asks if saga.is_live(row.saga_id) else ():
-                asks.fail(draft, ask, f"waits for {row.type}, which is in the failed list. {error}")
+                why = f"waits for {row.type}, which is in the failed list. {error}"
+                asks.fail(draft, ask, why, row.address)
 
 
 def primary(draft: Draft, addresses: Sequence[Address]) -> list[Address]:

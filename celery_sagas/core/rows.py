@@ -375,6 +375,9 @@ class AnswerRow:
     # The reply; or, with no type, the reason as text.
     type: str | None = None
     body: bytes | None = None
+    # The saga whose data it may hold, for ``erase``.
+    saga_type: str | None = None
+    saga_key: str | None = None
 
 
 @dataclass

@@ -41,8 +41,11 @@ class _Erasure:
         search, entries = InstanceSearch(store.sql), self._journal()
         draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
         draft.extend(EndJob(row.id) for row in search.tasks(self._names, self._key))
-        store.answers.erase({each.message_id for each in entries if each.message_id})
-        shared = self._erase_messages(search.messages(self._key))
+        # An answer that format 2 stored names no saga, and one for several names only the first.
+        inputs = {each.message_id for each in entries if each.message_id}
+        store.answers.erase(self._names, self._key, inputs)
+        outputs = {each.get("id") for entry in entries for each in entry.effects}
+        shared = self._erase_messages(search.messages(self._key), outputs)
         for letter in store.mail.erase(self._names, self._key):
             self._tell_senders(as_share(letter))
         draft.set_meta(address, replace(draft.sagas[address].meta, mail=None))
@@ -54,7 +57,7 @@ class _Erasure:
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
 
-    def _erase_messages(self, rows: list[StoredMessage]) -> int:
+    def _erase_messages(self, rows: list[StoredMessage], outputs: set[Any]) -> int:
         """Remove those that are from the saga, or only for it. Returns how many others need."""
         receivers = {row.seq: self._receivers(row) for row in rows}
         places = {place for found in receivers.values() for place in found.values() if place}
@@ -66,7 +69,8 @@ class _Erasure:
             own = ours | set(filter(self._lookup, named.values())) if was_for_it else ours
             erased = {name: recovery.ERASED for name, at in named.items() if at in own - theirs}
             skipped = {**row.meta.rejections, **erased}
-            if self._is_sender_of(row):
+            # What format 2 could not publish is tied to its saga only by the journal.
+            if self._is_sender_of(row) or (row.kind == "outgoing" and row.message_id in outputs):
                 self._draft.add(Finish(row))
             elif not was_for_it and own.isdisjoint(named.values()):
                 continue

@@ -38,7 +38,7 @@ class Askers:
             each["token"]
             for each in self._all
             if each["token"] == token or (is_to_start and each.get("joined"))
-            if asks.reply(self._draft, each, message)
+            if asks.reply(self._draft, each, message, self._address)
         ]
         if answered:
             self._save([each for each in self._all if each["token"] not in answered])
@@ -48,7 +48,7 @@ class Askers:
         joined = [each for each in self._all if is_to_start and each.get("joined")]
         refused = {each["token"]: each for each in (ask, *joined) if each}
         for each in refused.values():
-            asks.reject(self._draft, each, type(error), recovery.reason_for(error))
+            asks.reject(self._draft, each, type(error), recovery.reason_for(error), self._address)
         if refused:
             self._save([each for each in self._all if each["token"] not in refused])
 

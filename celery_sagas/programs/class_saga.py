@@ -9,6 +9,7 @@ from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.errors import InvalidArgument, UnknownType, Unrecoverable
 from celery_sagas.api.limits import check_size
+from celery_sagas.api.lookups import LOCK_MARK
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.times import NEVER
@@ -295,4 +296,7 @@ def _record_unhandled(attempt: Attempt, address: Address) -> None:
     saga = attempt.draft.sagas[address]
     saga_id = attempt.row.saga_id or (None if saga.status == "new" else saga.id)
     event = "late" if saga_id else "ignored"
+    if address.saga_type.startswith(LOCK_MARK):
+        # The key is a lookup's value, which may be personal, and which no erase could find here.
+        address = address._replace(key="")
     journal.note(attempt.draft, address, event, attempt.cause, saga_id=saga_id)

@@ -36,7 +36,11 @@ _GIVE = update_using(receipts).where(
     _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]),
 )
 _DROP = delete_using(receipts).where(*_ASKING, _a.status == "withdrawn")
-_ERASE = delete_using(receipts).where(*_THESE)
+_ERASED = {"status": "failed", "type": None, "body": b"had an answer, which was erased."}
+_HAS_BODY = _a.body.is_not(None)
+_OF_SAGA = _a.saga_key == sa.bindparam("of_key"), among(_a.saga_type, "types")
+_ERASE = update_using(receipts).where(*_THESE, _HAS_BODY)
+_ERASE_SAGAS = update_using(receipts, "receipts_saga").where(*_OF_SAGA, belongs_here(receipts))
 _UNSEE = delete_using(receipts).where(*WITH_IDS, IS_SEEN)
 
 
@@ -74,9 +78,8 @@ class Answers(Part):
             if row.status == "withdrawn":
                 self._sql.do(_DROP, **asking)
             else:
-                self._sql.do(
-                    _GIVE, **asking, status=row.status, at=row.at, type=row.type, body=row.body
-                )
+                names = "status", "at", "type", "body", "saga_type", "saga_key"
+                self._sql.do(_GIVE, **asking, **{name: getattr(row, name) for name in names})
 
     def withdraw(self, message_id: str) -> None:
         """Unless a handler has it in hand, or has committed. Its id can then be used again."""
@@ -85,5 +88,7 @@ class Answers(Part):
                 self._sql.do(_GIVE, ids=[message_id], asking=row.token, status="withdrawn")
                 self._sql.do(_UNSEE, ids=[message_id])
 
-    def erase(self, ids: Collection[str]) -> None:
-        self._sql.do(_ERASE, ids=list(ids))
+    def erase(self, types: Collection[str], key: str, ids: Collection[str]) -> None:
+        """Replace a saga's answers, and those to these messages, with word that they are gone."""
+        self._sql.do(_ERASE_SAGAS, types=list(types), of_key=key, **_ERASED)
+        self._sql.do(_ERASE, ids=list(ids), **_ERASED)

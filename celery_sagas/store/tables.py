@@ -319,7 +319,10 @@ receipts = _table(
     sa.Column("status", Token(16)),
     sa.Column("type", Name()),
     sa.Column("body", Bytes),
+    sa.Column("saga_type", Name()),
+    sa.Column("saga_key", Name()),
     sa.PrimaryKeyConstraint("message_id", "kind", "endpoint"),
+    _index("receipts_saga", "saga_key", having="saga_key"),
     _index("receipts_at", "endpoint", "kind", "at"),
 )
 

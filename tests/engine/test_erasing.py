@@ -27,7 +27,7 @@ from celery_sagas import (
 from celery_sagas.core.task_context import PREFIX as CONTEXT
 from celery_sagas.store.tables import messages
 from celery_sagas.testing import Harness
-from tests.engine.parts import Note, Open, collector, diary
+from tests.engine.parts import Note, Open, collector, diary, fails
 from tests.engine.test_lookups import Set, Webhook, approval
 from tests.support.servers import unique_name
 
@@ -288,6 +288,44 @@ def test_what_an_instance_sent_is_erased_after_its_journal_has_gone(harness):
     assert (h.instances.journal(cls, "k"), ann.places()) == ([], {"sent"})
     h.instances.erase(cls, "k")
     assert ann.places() == set()
+
+
+def test_an_answer_is_erased_after_its_entry_has_left_the_journal(harness):
+    def note(saga, message, ctx):
+        ctx.reply(Text(text=message.text)), ctx.complete()
+
+    class Brief(diary(on_note=note), retention=60):
+        pass
+
+    h = harness(Brief)
+    ann = Person(h)
+    h.send(Open()), h.ask(Note(text=ann("answer")), Text, message_id="m"), h.advance(DAY)
+    assert (h.instances.journal(Brief, "k"), ann.places()) == ([], {"answer"})
+    h.instances.erase(Brief, "k")
+    assert ann.places() == set()
+    with pytest.raises(AskFailed, match="was erased"):
+        h.ask(Note(), Text, message_id="m")
+
+
+def test_a_lookups_value_is_not_kept_for_a_message_that_was_ignored(harness):
+    h = harness(approval(if_missing="ignore"))
+    ann = Person(h)
+    h.send(Webhook(invoice_id=ann("value")))
+    assert ann.places() == set()
+
+
+@pytest.mark.parametrize("is_of_format_2", [False, True])
+def test_a_task_that_the_broker_refused_is_erased_from_the_failed_list(endpoint, is_of_format_2):
+    e = endpoint(cls := diary(on_note=lambda *given: given[2].enqueue(task("t"))), retry_delays=[])
+    e.publisher.publish = fails()
+    e.run(Open(), Note()), e.advance(1)
+    [entry] = e.failed.list()
+    if is_of_format_2:
+        meta = sa.literal('{"kind": "task", "destination": null, "meta": {}}', sa.Text)
+        with e.engine.begin() as connection:
+            connection.execute(messages.update().filter_by(seq=entry.seq).values(meta=meta))
+    e.instances.erase(cls, "k")
+    assert e.failed.list() == []
 
 
 class Buyer(BaseModel):

@@ -27,7 +27,10 @@ def merge_into_receipts() -> None:
         sa.Column("status", Token(16)),
         sa.Column("type", Name()),
         sa.Column("body", Bytes),
+        sa.Column("saga_type", Name()),
+        sa.Column("saga_key", Name()),
     )
+    create_index("receipts", "saga", "saga_key", having="saga_key")
     create_index("receipts", "at", "endpoint", "kind", "at")
     replace_tables(("seen", "answers"), "receipts", _copy)
 
