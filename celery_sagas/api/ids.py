@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from datetime import datetime, timezone
-from functools import lru_cache
 
 _counter = itertools.count()
 
@@ -17,15 +16,10 @@ def new_id() -> str:
     """
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     middle = (0x7000 | nanoseconds * 4096 // 1_000_000) << 16 | 0x8000 | next(_counter) & 0x3FFF
-    return f"{_clock(milliseconds)}-{middle.to_bytes(4, 'big').hex('-', 2)}-{os.urandom(6).hex()}"
+    clock, rest = f"{milliseconds:012x}", middle.to_bytes(4, "big").hex("-", 2)
+    return f"{clock[:8]}-{clock[8:]}-{rest}-{os.urandom(6).hex()}"
 
 
 def time_of(id: str) -> datetime:
     """When one of our ids was made, by the clock of the process that made it."""
     return datetime.fromtimestamp(int(id[:13].replace("-", ""), 16) / 1000, timezone.utc)
-
-
-@lru_cache(maxsize=1)
-def _clock(milliseconds: int) -> str:
-    clock = f"{milliseconds:012x}"
-    return f"{clock[:8]}-{clock[8:]}"

@@ -26,7 +26,6 @@ def hash_of(text: str) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-@lru_cache(maxsize=4096)
 def lane_of(type_name: str, routing: int) -> int:
     return hash_of(type_name) & ~RECORDED | routing
 
