@@ -300,6 +300,7 @@ def test_an_answer_is_erased_after_its_entry_has_left_the_journal(harness):
     h = harness(Brief)
     ann = Person(h)
     h.send(Open()), h.ask(Note(text=ann("answer")), Text, message_id="m"), h.advance(DAY)
+    h._driver.dispatcher.prune()
     assert (h.instances.journal(Brief, "k"), ann.places()) == ([], {"answer"})
     h.instances.erase(Brief, "k")
     assert ann.places() == set()
