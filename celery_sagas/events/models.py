@@ -16,8 +16,6 @@ class EventView(Event):
 
     kind: str = field(default="", init=False)
     """The same as `event`, under the name that the monitor's events use too."""
-    label: str = field(default="", init=False)
-    """As `event`, but an operator's trigger and a firing differ."""
     call_id: str | None = None
     """Set while the call is stored."""
     failure_entry: int | None = None
@@ -25,7 +23,11 @@ class EventView(Event):
 
     def __post_init__(self) -> None:
         self.kind = self.event
-        self.label = label(self)
+
+    @property
+    def label(self) -> str:
+        """How pages and tables word it. JSON has only `event`."""
+        return label(self)
 
     @property
     def subject(self) -> str:

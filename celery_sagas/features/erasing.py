@@ -15,7 +15,7 @@ from celery_sagas.core.rows import Address, MessageRow, StoredMessage
 from celery_sagas.features import naming
 from celery_sagas.features.mailbox import as_share
 from celery_sagas.store.bulk import BulkRows
-from celery_sagas.store.search.instances import InstanceSearch
+from celery_sagas.store.search.instances import ErasureSearch
 from celery_sagas.store.store import Store
 
 _PAGE = 5000
@@ -38,7 +38,7 @@ class _Erasure:
 
     def run(self) -> list[dict[str, Any]]:
         draft, store, address = self._draft, self._store, self._address
-        search, entries = InstanceSearch(store.sql), self._journal()
+        search, entries = ErasureSearch(store.sql), self._journal()
         draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
         draft.extend(EndJob(row.id) for row in search.tasks(self._names, self._key))
         # An answer that format 2 stored names no saga, and one for several names only the first.

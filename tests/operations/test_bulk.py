@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.admin.operations import BadInput, NotFound
+from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.operations import bulk
 from celery_sagas.operations.times import Shift, parse_shift
@@ -119,7 +119,7 @@ def test_a_stopped_change_stays_stopped(desk):
 def test_a_timeout_that_cannot_move_refuses_the_change_before_any_has_moved(desk):
     desk.issue(reminders=6)
     desk.issue("never", DUE.replace(year=8999, month=12, day=31))
-    with pytest.raises(BadInput, match="outside the years"):
+    with pytest.raises(InvalidArgument, match="outside the years"):
         start(desk, ALL, LATER)
     assert (days(desk)[0], desk.ops.bulk.list().items) == (0, [])
 

@@ -1,7 +1,7 @@
 import pytest
 
 from celery_sagas import ChangeRejected
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.failed.models import FailedFilter
 from tests.operations.billing import Charge, CheckPayment, Invoice, InvoicePaid
 from tests.operations.desk import DAY, DUE
@@ -32,7 +32,7 @@ def test_a_bad_change_changes_nothing(desk):
         ({"by": DAY, "at": DUE}, "not both"),
         ({}, "nothing to change"),
     ]:
-        with pytest.raises(BadInput, match=advice):
+        with pytest.raises(InvalidArgument, match=advice):
             desk.ops.timeouts.reschedule(timeout.id, **change)
     with pytest.raises(ChangeRejected, match="version 1, not 4"):
         desk.ops.timeouts.reschedule(timeout.id, by=DAY, expected_version=4)
@@ -75,7 +75,7 @@ def test_the_operator_is_told_when_the_handler_came_first(desk):
 def test_a_failed_message_is_edited_only_into_a_valid_one(desk):
     desk.handle(Charge(card="bad"))
     (entry,) = desk.ops.failed.page(FailedFilter()).items
-    with pytest.raises(BadInput, match="card: Field required"):
+    with pytest.raises(InvalidArgument, match="card: Field required"):
         desk.ops.failed.decide("retry", entry.id, body="{}")
     assert desk.ops.failed.get(entry.id) == entry
     desk.ops.failed.decide("retry", entry.id, body='{"card": "good"}')

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas.admin.operations import BadInput, NotFound
+from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.sagas.models import InstanceFilter
 from celery_sagas.store.events import Events
@@ -140,7 +140,7 @@ def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
         with pytest.raises(NotFound):
             look("no\0such")
     for after in ("x", "é", "WzEsMl0="):
-        with pytest.raises(BadInput, match="first page"):
+        with pytest.raises(InvalidArgument, match="first page"):
             desk.ops.timeouts.page(ALL, after=after)
 
 

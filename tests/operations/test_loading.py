@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from celery_sagas import Message
-from celery_sagas.admin.operations import BadInput
 from celery_sagas.admin.operations.cells import Conventions
 from celery_sagas.admin.operations.loading import MessageReader
+from celery_sagas.api.errors import InvalidArgument
 
 
 class Invoice(Message):
@@ -126,7 +126,7 @@ def test_cells_follow_the_declared_types():
     ids=lambda value: value[-30:],
 )
 def test_a_bad_csv_file_is_refused_with_line_and_cause(text, advice):
-    with pytest.raises(BadInput, match=advice):
+    with pytest.raises(InvalidArgument, match=advice):
         load(text)
 
 
@@ -144,7 +144,7 @@ def test_a_bad_csv_file_is_refused_with_line_and_cause(text, advice):
     ids=lambda value: value[:30],
 )
 def test_a_bad_json_lines_file_is_refused_with_line_and_cause(text, advice):
-    with pytest.raises(BadInput, match=advice):
+    with pytest.raises(InvalidArgument, match=advice):
         MessageReader(Invoice).json_lines(text)
 
 
@@ -153,7 +153,7 @@ def test_a_bad_json_lines_file_is_refused_with_line_and_cause(text, advice):
 def test_a_damaged_file_gives_messages_or_advice(position, damage):
     try:
         loaded = load(CLEAN[:position] + damage + CLEAN[position:])
-    except BadInput as error:
+    except InvalidArgument as error:
         assert str(error).startswith("Line ")
     else:
         assert len(loaded.messages) == 2

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.times import (
     format_duration,
     format_relative,
@@ -110,7 +110,7 @@ def test_a_relative_time_counts_from_the_given_clock(typed, hours):
     ids=lambda value: str(value)[:30],
 )
 def test_a_doubtful_time_is_refused_with_advice(typed, zone, advice):
-    with pytest.raises(BadInput, match=advice):
+    with pytest.raises(InvalidArgument, match=advice):
         parse_time(typed, zone=zone, now=TEN)
 
 
@@ -134,7 +134,7 @@ def test_a_duration_is_read_however_it_is_typed(typed, seconds):
     "typed", ["3", "", "d", "1 month", "1M", "1y", "1h30", "1,5h", "1d-2h", "--1d", "9" * 30 + "d"]
 )
 def test_a_doubtful_duration_is_refused(typed):
-    with pytest.raises(BadInput):
+    with pytest.raises(InvalidArgument):
         parse_duration(typed)
 
 
@@ -163,7 +163,7 @@ PIECES = (
 @given(st.lists(st.sampled_from([*PIECES.split(), " "]) | st.text(max_size=2), max_size=7))
 def test_any_text_gives_a_value_or_advice(pieces):
     typed = "".join(pieces)
-    with suppress(BadInput):
+    with suppress(InvalidArgument):
         assert parse_time(typed, zone=BERLIN, now=TEN).astimezone(timezone.utc).tzinfo
-    with suppress(BadInput):
+    with suppress(InvalidArgument):
         assert abs(parse_duration(typed)) <= timedelta(days=365_000)

@@ -7,8 +7,8 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
-from celery_sagas.admin.operations import BadInput, NotFound
 from celery_sagas.admin.operations.checks import run_checks
+from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.operations.names import Names
 from celery_sagas.sagas.models import InstanceFilter
 
@@ -48,7 +48,7 @@ def reindex(saga: str | None) -> None:
         if (named := registry.saga(names[0])) is None:
             raise NotFound(Names(registry).no_such_saga(saga))
         if not named.lookups:
-            raise BadInput(
+            raise InvalidArgument(
                 f"{named.name} has no lookups. The class keyword lookups= declares them."
             )
         chosen = [named]

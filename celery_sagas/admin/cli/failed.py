@@ -21,8 +21,7 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import NotFound
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, NotFound
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.failed.operations import Action
 

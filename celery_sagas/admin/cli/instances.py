@@ -27,9 +27,9 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views, key_of
-from celery_sagas.admin.operations import NotFound
 from celery_sagas.admin.operations.diagram import mermaid
 from celery_sagas.api import codec
+from celery_sagas.api.errors import NotFound
 from celery_sagas.core.journal import MOST_ENTRIES
 from celery_sagas.events.models import EventView
 from celery_sagas.operations.names import Names

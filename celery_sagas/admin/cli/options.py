@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from celery_sagas.admin.cli.output import remark
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.filters import Filter, is_time
 from celery_sagas.operations.times import parse_duration, parse_time, parse_zone
 
@@ -26,7 +26,7 @@ class _Typed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             return self._parse(value) if isinstance(value, str) else value
-        except BadInput as error:
+        except InvalidArgument as error:
             self.fail(str(error), param, ctx)
 
 

@@ -13,10 +13,10 @@ from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.files import read_text
 from celery_sagas.admin.cli.many import follow
 from celery_sagas.admin.cli.output import counted, echo, remark
-from celery_sagas.admin.operations import BadInput
 from celery_sagas.admin.operations.cells import Conventions
 from celery_sagas.admin.operations.loading import Load, MessageReader
 from celery_sagas.admin.operations.sending import Sending
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.payloads import typed_object
@@ -93,13 +93,13 @@ def _load(
     reader: MessageReader[Message], path: Path, encoding: str, columns: dict[str, str]
 ) -> Load[Message]:
     if path.suffix.lower() in _WORKBOOKS:
-        raise BadInput(f"{path} is a workbook. Save its sheet as CSV UTF-8, and send that.")
+        raise InvalidArgument(f"{path} is a workbook. Save its sheet as CSV UTF-8, and send that.")
     text = read_text(path, encoding, "Save it as UTF-8, or pass --encoding cp1252 or utf-16.")
     try:
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip()[:1] == "{"
         return reader.json_lines(text) if is_json else reader.csv(text, columns)
-    except BadInput as error:
-        raise BadInput(f"Nothing was sent from {path}.\n{error}") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"Nothing was sent from {path}.\n{error}") from None
 
 
 def _send_file(sending: Sending, load: Load[Message], dry_run: bool) -> None:
@@ -119,8 +119,10 @@ def _pairs(arguments: tuple[str, ...], what: str) -> dict[str, str]:
     for argument in arguments:
         name, equals, value = argument.partition("=")
         if not equals:
-            raise BadInput(f'{what} is written NAME=VALUE, not "{argument}". A file needs --file.')
+            raise InvalidArgument(
+                f'{what} is written NAME=VALUE, not "{argument}". A file needs --file.'
+            )
         if name.strip() in pairs:
-            raise BadInput(f'"{name}" is given twice.')
+            raise InvalidArgument(f'"{name}" is given twice.')
         pairs[name.strip()] = value.strip()
     return pairs

@@ -16,7 +16,7 @@ from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import run_bulk
 from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.admin.operations import NotFound
+from celery_sagas.api.errors import NotFound
 from celery_sagas.operations.bulk import describe
 from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
 from celery_sagas.sagas.models import InstanceFilter

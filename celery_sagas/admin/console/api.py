@@ -34,7 +34,7 @@ from celery_sagas.admin.console.web.inputs import (
     json_text,
     selection,
 )
-from celery_sagas.admin.operations.results import Status
+from celery_sagas.admin.operations.status import Status
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import Call, CallFilter

@@ -9,8 +9,7 @@ from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, op
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, selection
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
@@ -33,7 +32,7 @@ def list_failed() -> Response:
     try:
         where = selection(FailedFilter, read_form(FailedSearch, request.args))
         found = operations().failed.page(where, **read_form(Paging, request.args).model_dump())
-    except BadInput as error:
+    except InvalidArgument as error:
         return page("failed.html", 422, found=Page([]), error=str(error))
     kinds = operations().failed.kinds(where.model_copy(update={"kind": None}), among=_MOST_GROUPED)
     return page("failed.html", found=found, kinds=kinds, most_grouped=_MOST_GROUPED, error=None)
@@ -51,7 +50,7 @@ def change_failure(id: str) -> Response:
         _decide(id, form)
     except AlreadyMade:
         pass
-    except BadInput as error:
+    except InvalidArgument as error:
         return _failure_page(id, 422, error=str(error))
     except ChangeRejected as rejection:
         return _failure_page(id, 409, rejection=rejection)
@@ -61,7 +60,7 @@ def change_failure(id: str) -> Response:
 def _decide(id: str, form: _Form) -> None:
     entries = operations().failed
     if form.entry is None and len(entries.entries(id)) > 1:
-        raise BadInput("Several sagas' shares of this message failed. Choose one.")
+        raise InvalidArgument("Several sagas' shares of this message failed. Choose one.")
     body = edited("body", lambda: entries.entries(id, form.entry)[0].body)
     entries.decide(
         form.action,

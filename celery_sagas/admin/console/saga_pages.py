@@ -10,8 +10,7 @@ from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.display import is_text
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput
-from celery_sagas.api.errors import ChangeRejected, NotIndexed
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotIndexed
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
 from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
@@ -37,7 +36,7 @@ def list_sagas() -> Response:
     try:
         where = read_form(InstanceFilter, request.args)
         found = operations().sagas.page(where, **read_form(Paging, request.args).model_dump())
-    except (BadInput, NotIndexed) as error:
+    except (InvalidArgument, NotIndexed) as error:
         return page("sagas.html", 422, found=Page([]), lookups=[], error=str(error))
     lookups = [*operations().sagas.lookups_holding(where)] if where.key and not where.where else []
     if len(lookups) == 1 and not found.items:
@@ -77,7 +76,7 @@ def _change(saga: Instance) -> Response:
         form = read_form(_Form, request.form)
         state = edited("state", lambda: operations().sagas.editable(saga).encode())
         if form.action == "edit" and state is None:
-            raise BadInput("The state in the box is as it was, so there is nothing to save.")
+            raise InvalidArgument("The state in the box is as it was, so there is nothing to save.")
         # A busy saga must be easy to pause.
         version = None if form.action in ("pause", "resume") else form.expected_version
         change = SagaChange(
@@ -86,7 +85,7 @@ def _change(saga: Instance) -> Response:
         operations().sagas.change(saga, change, expected_version=version, reason=form.reason)
     except AlreadyMade:
         pass
-    except BadInput as error:
+    except InvalidArgument as error:
         return _saga_page(saga, 422, error=str(error))
     except ChangeRejected as rejection:
         return _saga_page(saga, 409, rejection=rejection.detail)

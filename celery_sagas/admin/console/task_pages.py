@@ -9,7 +9,7 @@ from celery_sagas.admin.console.queries import Fail, operations
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import CallFilter
 from celery_sagas.operations.base import AlreadyMade
@@ -38,7 +38,7 @@ def list_calls() -> Response:
     try:
         where = read_form(CallFilter, request.args)
         found = operations().calls.page(where, **read_form(Paging, request.args).model_dump())
-    except BadInput as error:
+    except InvalidArgument as error:
         return page("calls.html", 422, found=Page([]), error=str(error))
     return page("calls.html", found=found, error=None)
 
@@ -61,7 +61,7 @@ def change_call(id: str) -> Response:
             operations().calls.retry(id, reason=form.reason)
     except AlreadyMade:
         pass
-    except BadInput as error:
+    except InvalidArgument as error:
         return page("call.html", 422, call=operations().calls.detail(id), error=str(error))
     return redirect(back_to(".index", done=form.action), 303)
 
@@ -96,7 +96,7 @@ def change_schedule(id: str) -> Response:
             (tasks.trigger if form.action == "trigger" else tasks.cancel)(task)
     except AlreadyMade:
         pass
-    except BadInput as error:
+    except InvalidArgument as error:
         return _schedule_page(id, 422, error=str(error))
     return redirect(back_to(".index", done=form.action), 303)
 

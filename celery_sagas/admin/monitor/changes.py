@@ -12,8 +12,7 @@ from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.results import UNANSWERED_AFTER, Operation
 from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
-from celery_sagas.admin.operations import BadInput, NotFound
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
 from celery_sagas.api.times import instant
 from celery_sagas.operations.paging import Page
 
@@ -182,5 +181,5 @@ class TimeoutChanges:
 def _due(due_at: datetime, by: timedelta | None) -> datetime:
     try:
         return instant(due_at + (by or timedelta()))
-    except (OverflowError, BadInput):
-        raise BadInput("The due time must be within the years 1000 to 9000.") from None
+    except (OverflowError, InvalidArgument):
+        raise InvalidArgument("The due time must be within the years 1000 to 9000.") from None

@@ -15,7 +15,7 @@ from celery_sagas.admin.monitor.results import Endpoint, Parked, Status
 from celery_sagas.admin.monitor.store import MonitorStore, Row
 from celery_sagas.admin.monitor.tables import operations, parked, reports, timeouts
 from celery_sagas.admin.monitor.timeouts import FleetTimeouts
-from celery_sagas.admin.operations import NotFound
+from celery_sagas.api.errors import NotFound
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.passwords import masked

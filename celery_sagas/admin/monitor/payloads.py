@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from celery_sagas.admin.operations import BadInput
-from celery_sagas.api.errors import suggestion
+from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.operations.payloads import parse_json
 
 # The endpoints' own default. Theirs has the last word.
@@ -16,21 +15,23 @@ def checked(text: str, content_type: str, like: bytes | None) -> bytes:
     """The payload's bytes. With `like`, it may have no field that that payload lacks."""
     data = text.encode(errors="backslashreplace")
     if not 0 < len(data) <= MAX_PAYLOAD_BYTES:
-        raise BadInput(f"The payload has {len(data):,} bytes. Give 1 to {MAX_PAYLOAD_BYTES:,}.")
+        raise InvalidArgument(
+            f"The payload has {len(data):,} bytes. Give 1 to {MAX_PAYLOAD_BYTES:,}."
+        )
     if "json" not in content_type.lower():
         return data
     try:
         document = parse_json(data.decode("utf-8-sig"))
     except ValueError as error:
-        raise BadInput(f"Cannot read the payload: {error}.") from None
+        raise InvalidArgument(f"Cannot read the payload: {error}.") from None
     if not isinstance(document, dict):
-        raise BadInput('The payload must be a JSON object, such as {"field": 1}.')
+        raise InvalidArgument('The payload must be a JSON object, such as {"field": 1}.')
     unknown = None
     # Nothing can be learnt from a stored payload that is itself unreadable.
     with suppress(ValueError, RecursionError):
         unknown = like and next(_new_fields(document, parse_json(like.decode()), ""), None)
     if unknown:
-        raise BadInput(
+        raise InvalidArgument(
             f"{unknown} The endpoint ignores a field that its class lacks. "
             'If the class has this one, tick "Allow new fields".'
         )

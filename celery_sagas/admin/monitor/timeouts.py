@@ -18,7 +18,7 @@ from celery_sagas.admin.monitor.selection import (
     pending,
 )
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
-from celery_sagas.admin.operations import NotFound
+from celery_sagas.api.errors import NotFound
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.api.times import instant
 from celery_sagas.operations.bulk import SAMPLE, Order

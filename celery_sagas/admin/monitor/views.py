@@ -35,7 +35,7 @@ from celery_sagas.admin.monitor.results import (
     TimeoutDetail,
 )
 from celery_sagas.admin.monitor.selection import FleetFilter, FleetHistoryFilter
-from celery_sagas.admin.operations import NotFound
+from celery_sagas.api.errors import NotFound
 from celery_sagas.operations.paging import Page
 from celery_sagas.timeouts.models import DueBucket
 

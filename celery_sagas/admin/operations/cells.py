@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AwareDatetime, BaseModel, FutureDatetime, PastDatetime
 
-from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.payloads import parse_json
 from celery_sagas.operations.times import parse_duration, parse_time
 
@@ -84,7 +84,7 @@ def kind_of(annotation: Any) -> Kind:
 def convert(cell: str, kind: Kind, conventions: Conventions) -> Any:
     """Raises ValueError with advice."""
     if _FORMULA_ERROR.fullmatch(cell):
-        raise BadInput(f'"{cell}" is a spreadsheet error, not a value.')
+        raise InvalidArgument(f'"{cell}" is a spreadsheet error, not a value.')
     if cell.startswith('="') and cell.endswith('"'):
         cell = cell[2:-1]  # How exports keep a spreadsheet from dropping leading zeros.
     if kind == "time":
@@ -97,7 +97,7 @@ def convert(cell: str, kind: Kind, conventions: Conventions) -> Any:
     if kind == "number":
         return _number(cell, conventions.decimal)
     if kind == "text" and _ROUNDED.fullmatch(cell):
-        raise BadInput(f'"{cell}" was rounded by a spreadsheet. Format that column as text.')
+        raise InvalidArgument(f'"{cell}" was rounded by a spreadsheet. Format that column as text.')
     return parse_json(cell) if kind == "json" else cell
 
 
@@ -106,7 +106,7 @@ def _year_first(cell: str, conventions: Conventions) -> str:
         return cell
     first, second, year = match.groups()
     if conventions.date_order is None and (int(first) != int(second) or len(year) == 2):
-        raise BadInput(
+        raise InvalidArgument(
             f'"{cell}" is ambiguous: nothing settles whether the day or the month comes first. '
             "Pass --date-order dmy or --date-order mdy."
         )
@@ -117,7 +117,7 @@ def _year_first(cell: str, conventions: Conventions) -> str:
 def _date(cell: str) -> date:
     moment = parse_time(cell, zone=timezone.utc)
     if moment.time() != time():
-        raise BadInput(f'"{cell}" has a time of day, and the field takes only a date.')
+        raise InvalidArgument(f'"{cell}" has a time of day, and the field takes only a date.')
     return moment.date()
 
 
@@ -137,13 +137,13 @@ def _readings(cell: str) -> dict[str, str]:
 def _number(cell: str, decimal: str | None) -> str:
     readings = _readings(cell)
     if not readings:
-        raise BadInput(f'"{cell}" is not a number.')
+        raise InvalidArgument(f'"{cell}" is not a number.')
     if decimal in readings:
         return readings[decimal]
     if decimal is not None:
-        raise BadInput(f'"{cell}" is not a number with "{decimal}" as its decimal mark.')
+        raise InvalidArgument(f'"{cell}" is not a number with "{decimal}" as its decimal mark.')
     if len(set(readings.values())) > 1:
-        raise BadInput(
+        raise InvalidArgument(
             f'"{cell}" is ambiguous: it could be {" or ".join(readings.values())}. '
             "Pass --decimal . or --decimal , to name the decimal mark."
         )

@@ -14,9 +14,9 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from celery_sagas.admin.operations.cells import Conventions, Kind, convert, kind_of
-from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.rows import Row, Table, read_csv, read_json_lines
 from celery_sagas.api import state
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.operations.names import simplified
@@ -80,7 +80,7 @@ class MessageReader(Generic[M]):
     def _field(self, name: str) -> str:
         found = name if name in self._fields else self._names.get(simplified(name))
         if found is None and self._cls.model_config.get("extra") != "allow":
-            raise BadInput(
+            raise InvalidArgument(
                 f'{self._cls.__name__} has no field "{name}". '
                 f"Its fields are: {', '.join(self._fields) or 'none'}."
             )
@@ -89,7 +89,7 @@ class MessageReader(Generic[M]):
     def _by_field(self, values: Mapping[str, Any]) -> dict[str, Any]:
         named = {self._field(name): value for name, value in values.items()}
         if len(named) < len(values):
-            raise BadInput(f"two of these name the same field: {', '.join(values)}.")
+            raise InvalidArgument(f"two of these name the same field: {', '.join(values)}.")
         return named
 
     def _converted(self, cells: Mapping[str, str], conventions: Conventions) -> dict[str, Any]:
@@ -101,17 +101,17 @@ class MessageReader(Generic[M]):
                     values[name] = convert(cell, self._kinds.get(name, "other"), conventions)
                 elif field and field.is_required():
                     if type(None) not in get_args(field.annotation):
-                        raise BadInput("it is empty, and the field has no default.")
+                        raise InvalidArgument("it is empty, and the field has no default.")
                     values[name] = None
             except ValueError as error:
-                raise BadInput(f"{name}: {error}") from None
+                raise InvalidArgument(f"{name}: {error}") from None
         return values
 
     def _build(self, values: Mapping[str, Any]) -> M:
         try:
             message = self._cls.model_validate_json(to_json(values), strict=False, by_name=True)
         except ValidationError as error:
-            raise BadInput(describe(error)) from None
+            raise InvalidArgument(describe(error)) from None
         self._check(message)
         if any(isinstance(value, dict | list) for value in values.values()):
             self.ignored.update(state.unknown_in(message, to_json(values)))
@@ -130,7 +130,7 @@ class MessageReader(Generic[M]):
         for row in table.rows:
             try:
                 if row.problem:
-                    raise BadInput(row.problem + ".")
+                    raise InvalidArgument(row.problem + ".")
                 messages.append(build(row.values, conventions))
             except ValueError as error:
                 problems.append(f"Line {row.line}: {error}")
@@ -138,9 +138,9 @@ class MessageReader(Generic[M]):
                 problems[-1] = "More lines have problems."
                 break
         if problems:
-            raise BadInput("\n".join(problems))
+            raise InvalidArgument("\n".join(problems))
         if not messages:
-            raise BadInput("The file has no rows.")
+            raise InvalidArgument("The file has no rows.")
         return _with_ids(messages, table.rows, table.notes)
 
 

@@ -8,8 +8,7 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from celery_sagas.admin.operations.results import Status
-from celery_sagas.admin.operations.status import read_status
+from celery_sagas.admin.operations.status import Status, read_status
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.calls.listing import CallOperations
 from celery_sagas.events.listing import Stories
@@ -39,8 +38,8 @@ def _bulk_kinds(runtime: Runtime) -> dict[str, Apply[Writing]]:
 class Operations:
     """Cheap to make: one for each request, naming who is asking. It needs no worker or broker.
 
-    Any method may raise `BadInput` or `NotFound`, and a change `ChangeRejected`. `submission` is
-    an id of what was asked: a change to one thing that repeats it raises `AlreadyMade`.
+    Any method may raise `InvalidArgument` or `NotFound`, and a change `ChangeRejected`.
+    `submission` is the id of a form: a change to one thing that repeats it raises `AlreadyMade`.
     """
 
     def __init__(

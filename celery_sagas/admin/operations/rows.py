@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from celery_sagas.admin.operations.errors import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.names import simplified
 from celery_sagas.operations.payloads import parse_json
 
@@ -34,7 +34,9 @@ class Table:
 
 def read_json_lines(text: str) -> Table:
     if text.lstrip().startswith("["):
-        raise BadInput("This is a JSON array. Put one object on each line, as jq -c '.[]' does.")
+        raise InvalidArgument(
+            "This is a JSON array. Put one object on each line, as jq -c '.[]' does."
+        )
     lines = enumerate(io.StringIO(text, newline=None), 1)
     return Table([_json_row(number, line) for number, line in lines if line.strip()])
 
@@ -71,7 +73,9 @@ def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[tupl
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise BadInput(f"Line {line} is not CSV ({error}). Look for a stray quote.") from None
+        raise InvalidArgument(
+            f"Line {line} is not CSV ({error}). Look for a stray quote."
+        ) from None
 
 
 def _find_header(text: str, names: Mapping[str, str]) -> tuple[str, int, list[str]]:
@@ -89,7 +93,7 @@ def _find_header(text: str, names: Mapping[str, str]) -> tuple[str, int, list[st
     best = max(candidates, key=lambda c: (fields_named(c[2]), -c[1], len(c[2])), default=None)
     if best is None or not fields_named(best[2]):
         fields = ", ".join(dict.fromkeys(names.values()))
-        raise BadInput(
+        raise InvalidArgument(
             f"The file has no header row naming the fields: {fields}. "
             'Add one, or map your headings with --column "Heading=field".'
         )
@@ -104,9 +108,9 @@ def _check_header(
     line: int,
 ) -> list[str]:
     if twice := next((name for name in columns if name and columns.count(name) > 1), None):
-        raise BadInput(f'Line {line} has two columns for "{twice}". Remove or rename one.')
+        raise InvalidArgument(f'Line {line} has two columns for "{twice}". Remove or rename one.')
     if missing := [name for name in required if name not in columns]:
-        raise BadInput(
+        raise InvalidArgument(
             f"Line {line} has no column for {', '.join(missing)}. Its headings are: "
             f'{", ".join(filter(None, header))}. Map one with --column "Heading={missing[0]}".'
         )
@@ -114,7 +118,7 @@ def _check_header(
     unfilled = [simple for simple, name in names.items() if name not in columns]
     for heading in unused:
         if close := difflib.get_close_matches(simplified(heading), unfilled, 1, cutoff=0.8):
-            raise BadInput(
+            raise InvalidArgument(
                 f'Line {line}: the column "{heading}" is no field, but looks like '
                 f'"{names[close[0]]}". Rename it, or pass --column "{heading}={names[close[0]]}".'
             )

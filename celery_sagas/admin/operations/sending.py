@@ -6,10 +6,9 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from celery_sagas.admin.operations.errors import BadInput
 from celery_sagas.admin.operations.loading import Load
 from celery_sagas.api import codec
-from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.operations.bulk import Progress
@@ -34,14 +33,14 @@ class Sending:
             try:
                 saga.correlate(handler, message, self._headers)
             except Unrecoverable as error:
-                raise BadInput(str(error)) from None
+                raise InvalidArgument(str(error)) from None
 
     def check_destination(self, cls: type[Message]) -> None:
         settings = self._sagas.settings
         routed = any(name in settings.routes for name in cls.__stored_names__)
         here = self._to == settings.endpoint or (self._to is None and not routed)
         if here and not self._sagas._parts.registry.receivers(cls):
-            raise BadInput(
+            raise InvalidArgument(
                 f"Nothing in {settings.endpoint} handles {stored_name(cls)}. "
                 "Name the endpoint that does with --to."
             )

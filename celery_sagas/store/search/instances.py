@@ -16,7 +16,7 @@ from celery_sagas.store.tasks import COLUMNS, as_tasks
 _s, _m, _t, _c = sagas.c, messages.c, tasks.c, calls.c
 
 
-class InstanceSearch(Part):
+class ErasureSearch(Part):
     def messages(self, key: str) -> list[StoredMessage]:
         """Find the unfinished rows that may be for a saga with this key, or from one."""
         hashed = _m.key_hash.in_([lanes.hash_of(key), lanes.SEVERAL_KEYS])

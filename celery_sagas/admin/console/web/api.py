@@ -17,7 +17,7 @@ from pydantic_core import to_json, to_jsonable_python
 from celery_sagas.admin.console.web.addresses import ID_PARAMETER
 from celery_sagas.admin.console.web.inputs import read
 from celery_sagas.admin.console.web.outputs import Problem, readable_throughout
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.plain import plain
 
 View = TypeVar("View", bound=Callable[..., object])
@@ -79,7 +79,9 @@ class Route:
         known = [field for model in self.takes.values() for field in model.model_fields]
         allowed = [*known, ID_PARAMETER] if "<" in self.rule else known
         if unknown := [name for name in request.args if name not in allowed]:
-            raise BadInput(f"{unknown[0]}: no such parameter. Use: {', '.join(known) or 'none'}.")
+            raise InvalidArgument(
+                f"{unknown[0]}: no such parameter. Use: {', '.join(known) or 'none'}."
+            )
         given = request.args.items
         return {
             name: read(model, {key: text for key, text in given() if key in model.model_fields})
@@ -176,4 +178,4 @@ def _json_body() -> object:
     try:
         return json.loads(request.get_data() or b"{}")
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"The body is not JSON: {error}.") from None
+        raise InvalidArgument(f"The body is not JSON: {error}.") from None

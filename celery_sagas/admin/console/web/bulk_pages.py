@@ -24,8 +24,7 @@ from celery_sagas.admin.console.web.inputs import (
     typed_time,
 )
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.admin.operations import BadInput
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.operations.bulk import Bulk, Order, Preview
 from celery_sagas.operations.filters import Filter
 from celery_sagas.store.bulk import BulkRow
@@ -179,7 +178,7 @@ def _preview_or_start(kind: BulkKind) -> Response:
             previewed=confirmed.total,
             reason=confirmed.reason,
         )
-    except (BadInput, ChangeRejected) as error:
+    except (InvalidArgument, ChangeRejected) as error:
         g.typed_at = g.now
         refusal = (409, error.detail) if isinstance(error, ChangeRejected) else (422, str(error))
         return _preview(kind, *refusal)
@@ -190,7 +189,7 @@ def _preview(kind: BulkKind, status: int, error: str | None = None) -> Response:
     fields = {"action": next(iter(kind.actions)), **request.values.to_dict()}
     if fields["action"] not in kind.actions:
         choices = " or ".join(kind.actions)
-        raise BadInput(f"{fields['action']!r} is not an action. Choose {choices}.")
+        raise InvalidArgument(f"{fields['action']!r} is not an action. Choose {choices}.")
     filters = _filters(kind)
     shown: dict[str, Any] = {"preview": None}
     try:
@@ -203,7 +202,7 @@ def _preview(kind: BulkKind, status: int, error: str | None = None) -> Response:
                 "rivals": bulk().rivals(order),
                 "chosen": form.model_dump(exclude_defaults=True),
             }
-    except BadInput as refusal:
+    except InvalidArgument as refusal:
         status, error = 422, str(refusal)
     context = {"filters": filters, "back": _list_address(kind, filters), **shown}
     template = f"bulk_{kind.path}.html"

@@ -9,7 +9,7 @@ from flask import g, request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from celery_sagas.admin.console.web.display import fingerprint
-from celery_sagas.admin.operations import BadInput
+from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.filters import TEXT, Filter
 from celery_sagas.operations.paging import LARGEST_PAGE
 from celery_sagas.operations.times import Shift, parse_shift, parse_time
@@ -43,7 +43,7 @@ class Move(Input):
 
     def shift(self) -> Shift | None:
         if self.at and self.by:
-            raise BadInput("Give a new due time or a distance to move by, not both.")
+            raise InvalidArgument("Give a new due time or a distance to move by, not both.")
         return parse_shift(self.by, g.zone) if self.by else None
 
     def times(self) -> dict[str, Any]:
@@ -58,7 +58,9 @@ class Reschedule(Change, Move):
 
     def arguments(self) -> dict[str, Any]:
         if not (self.at or self.by) and self.payload is None:
-            raise BadInput("Give a new due time, a distance to move by, or a changed payload.")
+            raise InvalidArgument(
+                "Give a new due time, a distance to move by, or a changed payload."
+            )
         change = self.model_dump(include=set(Change.model_fields))
         return {**self.times(), **change, "message": json_text(self.payload)}
 
@@ -71,7 +73,7 @@ def read(model: type[Model], data: object) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise BadInput(" ".join(_complaint(item) for item in error.errors()[:5])) from None
+        raise InvalidArgument(" ".join(_complaint(item) for item in error.errors()[:5])) from None
 
 
 def read_form(model: type[Model], fields: Mapping[str, str]) -> Model:
@@ -99,7 +101,7 @@ def selection(model: type[_F], given: BaseModel) -> _F:
     """Make a filter of its fields in a request, whose times are as they were typed."""
     for name, info in model.model_fields.items():
         if TEXT in info.metadata and not isinstance(getattr(given, name), str | None):
-            raise BadInput(f"{name}: Input should be a valid string.")
+            raise InvalidArgument(f"{name}: Input should be a valid string.")
     return model.typed(vars(given), typed_time)
 
 

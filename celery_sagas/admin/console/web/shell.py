@@ -15,8 +15,13 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from celery_sagas.admin.console.web import addresses, display, passwords, sign_in
 from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin, wants_json
 from celery_sagas.admin.console.web.outputs import Problem
-from celery_sagas.admin.operations import BadInput, NotFound
-from celery_sagas.api.errors import ChangeRejected, NotIndexed, SchemaError
+from celery_sagas.api.errors import (
+    ChangeRejected,
+    InvalidArgument,
+    NotFound,
+    NotIndexed,
+    SchemaError,
+)
 from celery_sagas.operations.passwords import masked, masked_headers
 from celery_sagas.operations.times import parse_zone
 from celery_sagas.store.faults import fault_of
@@ -111,7 +116,7 @@ def _viewer_zone() -> tzinfo:
     name = request.values.get("zone") or request.cookies.get("sagas_zone", "UTC")
     try:
         return parse_zone(name)
-    except BadInput:
+    except InvalidArgument:
         return timezone.utc
 
 
@@ -144,7 +149,7 @@ def _diagnose(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.code or 500, error.description or error.name
     for kind, status in (
-        (BadInput, 422),
+        (InvalidArgument, 422),
         (NotFound, 404),
         (ChangeRejected, 409),
         (NotIndexed, 409),

@@ -17,8 +17,7 @@ from celery_sagas.admin.console.web.inputs import (
     selection,
 )
 from celery_sagas.admin.console.web.shell import COUNT_CAP, page
-from celery_sagas.admin.operations import BadInput, NotFound
-from celery_sagas.api.errors import ChangeRejected
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
 from celery_sagas.timeouts.models import TimeoutFilter
@@ -58,7 +57,7 @@ class TimeoutPages:
         try:
             where = self._where()
             found = fetch(where, **read_form(Paging, request.args).model_dump())
-        except BadInput as error:
+        except InvalidArgument as error:
             counts = dict.fromkeys(self._tabs)
             return page(template, 422, found=Page([]), counts=counts, error=str(error))
         counts = {tab: _count(where, tab) for tab in self._tabs}
@@ -82,7 +81,7 @@ def change(id: str) -> Response:
         pass
     except _InThePast as warning:
         return _timeout_page(id, 409, past=warning.due)
-    except BadInput as error:
+    except InvalidArgument as error:
         return _timeout_page(id, 422, error=str(error))
     except ChangeRejected as rejection:
         seen = request.form.get("expected_version", 0, type=int)
@@ -98,13 +97,15 @@ def _apply(id: str, action: str) -> None:
     if action == "reschedule":
         timeouts.reschedule(id, **_move(form, timeout))
     elif action == "trigger" and (form.at or form.by):
-        raise BadInput("Trigger now would ignore the time that you typed. Clear it, or save it.")
+        raise InvalidArgument(
+            "Trigger now would ignore the time that you typed. Clear it, or save it."
+        )
     elif action == "trigger":
         timeouts.trigger(id, message=form.payload, **conditions)
     elif action == "cancel":
         timeouts.cancel(id, **conditions)
     else:
-        raise BadInput(f"{action!r} is not an action. Choose reschedule, trigger or cancel.")
+        raise InvalidArgument(f"{action!r} is not an action. Choose reschedule, trigger or cancel.")
 
 
 def _move(form: Reschedule, timeout: Any) -> dict[str, Any]:
