@@ -100,7 +100,7 @@ def intercept_task(task: Any, hooks: TaskHooks, *, replaces_hooks: bool = True) 
         built = own.get("__trace__")
         return built and partial(own["_sagas_hooks"].trace, task, built)
 
-    replace, inner = task.replace, "_orig_run" if hasattr(task, "_orig_run") else "run"
+    replace, inner = task.replace, "_orig_run" if has_autoretry(task) else "run"
     task.replace = lambda sig: own["_sagas_hooks"].replace(task, replace, sig)
     setattr(task, inner, around("body", getattr(task, inner)))
     members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
@@ -111,6 +111,11 @@ def intercept_task(task: Any, hooks: TaskHooks, *, replaces_hooks: bool = True) 
         task.run = around("call", task.run)
     metaclass: Any = type(cls)
     task.__class__ = metaclass(cls.__name__, (cls,), members)
+
+
+def has_autoretry(task: Any) -> bool:
+    """Return whether the task's ``run`` is the wrapper that Celery makes for ``autoretry_for``."""
+    return hasattr(task, "_orig_run")
 
 
 def has_own_call(task: Any) -> bool:

@@ -123,6 +123,8 @@ class _Hooks:
 
     def body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
         trace = _trace_of(task)
+        if trace is not None and trace.raised is not None:
+            raise trace.raised
         if trace is not None and trace.variables is None:
             trace.variables = copy_context()
         elif not _is_eager.get():
@@ -166,6 +168,8 @@ class _Trace:
         self.has_entered = False
         # The context variables that the task's body was called with.
         self.variables: Variables | None = None
+        # What its coroutine raised, if that was awaited only after the body had returned it.
+        self.raised: Exception | None = None
         # The last message that the task has published under its own id.
         self.published: dict[str, Any] | None = None
         self._app, self._address, self._request = task.app, address, request
@@ -229,7 +233,7 @@ class _Trace:
         try:
             result = code(*args, **kwargs)
             if inspect.iscoroutine(result):
-                result = awaiting.complete(self.task, result, self.variables)
+                result = self._await(result)
         except asyncio.CancelledError as error:
             self._failure = callbacks.failure_of(error, self._address)
             # The tracer would take anything but an Exception for the end of its process.
@@ -299,6 +303,17 @@ class _Trace:
             if fields["id"] == self.task_id:
                 self.published = fields | {"queue": None}
             return None
+
+    def _await(self, coroutine: Any) -> Any:
+        variables = self.variables or copy_context()
+        try:
+            return awaiting.complete(self.task, coroutine, variables)
+        except Exception as error:
+            if not patches.has_autoretry(self.task):
+                raise
+            self.raised = error
+        # The wrapper that ``autoretry_for`` puts around the body has yet to see the error.
+        return variables.copy().run(self.task.run)
 
     def _hand_over(self, replacement: Any) -> int:
         """Returns the generation that the task which takes over this one's id is to have."""

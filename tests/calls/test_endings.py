@@ -33,6 +33,8 @@ class Way(NamedTuple):
     pools: tuple[str, ...] = POOLS
     attempts: int | None = None
     is_terminated: bool = False
+    # If it differs. `enqueue` has no `raises=`.
+    runs_if_enqueued: int | None = None
 
 
 def ends(how, name="ends", **options):
@@ -58,10 +60,12 @@ WAYS = {
     "has its own __call__": Way(plain("called"), ["called", 1]),
     "raises": Way(ends("raises"), RAISED, state="failed"),
     "raises what was expected": Way(
-        ends("declines"), "declined: ('visa',) 51", 1, "failed", attempts=3
+        ends("declines"), "declined: ('visa',) 51", 1, "failed", attempts=3, runs_if_enqueued=3
     ),
     "returns what cannot be kept": Way(
-        ends("returns an object", ignore_result=True), "failed: None: The task succeeded, but"
+        ends("returns an object", ignore_result=True),
+        "failed: None: The task succeeded, but",
+        is_unknown=True,
     ),
     "ignores": Way(ends("ignores"), "failed: None: The task raised Ignore", state="failed"),
     "rejects": Way(ends("rejects"), "failed: None: The task rejected", state="failed"),
@@ -220,7 +224,7 @@ def test_a_task_is_followed_to_its_end(site, name):
     assert site.wait_until(lambda: state_of(site, task_id), "the enqueued task") == way.state
     unfinished = "SELECT id FROM celery_sagas_tasks WHERE saga_key = :key AND length(body) > 0"
     site.wait_until(lambda: not site.sql(unfinished, key=key), "the call's other tasks")
-    assert (count(site, key), count(site, label)) == (way.runs, way.runs)
+    assert (count(site, key), count(site, label)) == (way.runs, way.runs_if_enqueued or way.runs)
     doubts = site.sql("SELECT meta FROM celery_sagas_calls c WHERE c.key = :key", key=key)
     assert any('"unknown"' in meta for (meta,) in doubts) == way.is_unknown
     assert bool(site.sagas.failed.get(task_id)) == (name == "always dies")
