@@ -53,10 +53,10 @@ class Bench:
         self._next_number += count
         return [str(n) for n in range(self._next_number - count, self._next_number)]
 
-    def start_workers(self) -> None:
+    def start_workers(self, *options: str) -> None:
         trial = replace(self.trial, database_url=self.proxy.url) if self.proxy else self.trial
-        for index in range(trial.options.get("workers", 1)):
-            command = self.contender.worker_command(index)
+        for _ in range(trial.options.get("workers", 1)):
+            command = [*self.contender.worker_command(len(self.workers)), *options]
             worker = subprocess.Popen(command, env=trial.environment(), start_new_session=True)
             self.workers.append(worker)
 

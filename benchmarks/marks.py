@@ -8,6 +8,7 @@ from functools import cache
 from benchmarks.trial import current
 
 _RECORD = struct.Struct("qd")
+_KINDS = "issued", "paid", "overdue", "alert", "ordered", "begun", "step", "done", "received"
 
 
 @cache
@@ -31,5 +32,5 @@ def times(kind: str) -> dict[str, float]:
 
 
 def clear() -> None:
-    for kind in ("issued", "paid", "overdue", "alert", "ordered", "begun", "step", "done"):
+    for kind in _KINDS:
         os.ftruncate(_file(kind), 0)

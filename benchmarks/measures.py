@@ -66,6 +66,18 @@ TABLES = {
         _count("Tasks that pass a small share", "limit.share_passed_by", Target(most=13)),
         _count("Queries for ordinary tasks", "ordinary.ordinary_task_queries", NONE),
     ],
+    "following": [
+        Measure("`enqueue`, against `delay()`", "no_ops.send_enqueue", "no_ops.send_delay"),
+        Measure("The same, end to end", "no_ops.run_enqueue", "no_ops.run_delay"),
+        _count("Tasks published twice, of 10,000", "long_queue.copies", NONE),
+        Measure(
+            "Idle statements behind 10,000, against 10",
+            "long_queue.idle_behind_many",
+            "long_queue.idle_behind_few",
+            # The time that is watched may hold one search more or less.
+            Target(most=1.1),
+        ),
+    ],
     "asking": [
         Measure("`ask`, against `delay().get()`", "ask.ask", "get.ask", Target(most=2), MS),
         _count("Unanswered of 200 concurrent `aio.ask`s", "ask_together.unanswered", NONE),

@@ -23,6 +23,7 @@ LONG = {"invoices": 5000}
 UNBATCHED = {"settings": {"sagas_batch_size": 1}}
 PROXY = {"proxy": True}
 COUNTED = PROXY | {"settings": {"sagas_poll_interval": 3600}}
+SHORT_LEASE = {"settings": {"sagas_call_lease": 2}, "patience": 600}
 # A ratio near 1 shows only in a run that is long beside the machine's own swings.
 LONGEST = {"invoices": 10_000}
 MILLION, KEPT = {"waiting": 1_000_000}, "sagas_bench_million"
@@ -47,6 +48,10 @@ SUITES = {
         Case("fan_out", "calls", ["limits.fan_out"], {"patience": 600}),
         Case("limit", "calls", ["limits.saturated", "limits.shares"], {"processes": 8}),
         Case("ordinary", "calls", ["trips.ordinary_tasks"], COUNTED, once=True),
+    ],
+    "following": [
+        Case("no_ops", "following", ["following.no_ops"]),
+        Case("long_queue", "following", ["following.long_queue"], PROXY | SHORT_LEASE, once=True),
     ],
     "asking": [
         Case("ask", "asking", ["asking.one_at_a_time"]),

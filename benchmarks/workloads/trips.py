@@ -13,7 +13,7 @@ from benchmarks.proxy import Trip
 
 _QUIET = 0.05
 # A prepared statement is named after its table.
-_OPTIONAL_TABLES = re.compile(r"celery_sagas_(\w{8}_)?(lookups|answers|schedules)")
+_OPTIONAL_TABLES = re.compile(r"celery_sagas_(\w{8}_)?(lookups|receipts)")
 
 
 def lone_message(bench: Bench) -> dict:

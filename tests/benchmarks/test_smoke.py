@@ -1,5 +1,7 @@
 """The benchmarks still run, and refuse a figure for work that was not done. Nothing is timed."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.plan import COMPARISON, SUITES
@@ -46,3 +48,19 @@ def test_the_proxy_sees_queries_for_a_called_task_and_none_for_an_ordinary_one()
     figures = run_case(case, scale=0.01)
 
     assert figures["ordinary_task_queries"] == 0 < figures["called_task_queries"]
+
+
+def test_a_queue_that_outlasts_many_leases_gains_no_copies():
+    [case] = (case for case in SUITES["following"] if case.name == "long_queue")
+    shortest_lease = case.options | {"settings": {"sagas_call_lease": 1}}
+
+    figures = run_case(replace(case, options=shortest_lease), scale=0.01)
+
+    assert figures["copies"] == 0 < figures["idle_behind_many"]
+
+
+def test_enqueued_and_plain_tasks_both_get_a_rate_and_a_cpu_time():
+    figures = run_case(Case("no_ops", "following", ["following.no_ops"]), scale=0.01)
+
+    for name in ("send_delay", "send_enqueue", "run_delay", "run_enqueue"):
+        assert figures[name] > 0 < figures[f"{name}_sender_us"]
