@@ -92,7 +92,7 @@ class Counting:
         RIG.traps.freeze_worker_if("freeze-worker")
 
 
-class Account(Counting, Saga, key="saga"):
+class Account(Counting, Saga, key="saga", ordered=False):
     has_much_traffic: ClassVar[bool] = True
 
     saga: str

@@ -183,7 +183,7 @@ def aborted(message: Aborted, ctx: Context) -> None:
     finish(ctx, message.saga, "aborted")
 
 
-class Statement(Counting, Saga, key="saga", ordered=True):
+class Statement(Counting, Saga, key="saga"):
     saga: str
     steps: int = 0
 
