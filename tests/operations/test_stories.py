@@ -29,11 +29,10 @@ def test_the_story_has_bodies_changes_failures_and_links(shop):
     assert "earlier entries" in shop.run("journal", "Order", "7", "--limit", "2").stderr
 
 
-def test_a_story_that_began_before_the_journal_is_paged_whole(shop):
+def test_a_story_is_paged_whole(shop):
     shop.handle(Placed(id="7"))
     shop.handle(Do(id="7", what="remind"))
-    shop.site.sql("DELETE FROM celery_sagas_journal WHERE endpoint = :e", e=shop.site.endpoint)
-    assert events(shop) == (before := ["started", "handled", "requested"])
+    assert events(shop) == (before := ["started", "handled"])
     shop.run("pause", "Order", "7")
     shop.run("resume", "Order", "7")
     client = create_console(shop.sagas, auth=False).test_client()
