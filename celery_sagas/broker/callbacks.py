@@ -5,7 +5,7 @@ import traceback
 from asyncio import CancelledError
 from typing import Any, cast
 
-from celery.exceptions import ChordError, Reject, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import ChordError, Ignore, Reject, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.api import codec
 from celery_sagas.api.addresses import ReportTo
@@ -46,6 +46,8 @@ def failure_of(error: BaseException, address: ReportTo, trace: object = None) ->
         text = str(error)
     except Exception as problem:
         text = f"(its __str__ raised {type(problem).__name__})"
+    if isinstance(error, Ignore):
+        return Failure("The task raised Ignore, so it has no result.", is_final=True)
     if isinstance(error, Reject):
         return Failure(
             f"The task rejected its message: {error.reason}"[:LONGEST_ERROR], is_final=True

@@ -165,6 +165,8 @@ class TaskMeta(Meta):
     # For a task: the call that waits for its end, and its ``RetryPolicy`` if it was enqueued.
     report_to: ReportTo | None = None
     retry: StoredPolicy | None = None
+    # One of its runs may have had its effect, so a later run's failure leaves its outcome unknown.
+    has_unknown_run: bool = False
     # For a message: who sent it, the call that it is, and the saga and call that it answers.
     reply_to: ReplyTo | None = None
     parent: ReportTo | None = None

@@ -212,8 +212,13 @@ class Sender:
         address: ReportTo,
         place: Place,
         argument: bytes | None = None,
+        *,
+        is_in_doubt: bool = False,
     ) -> tuple[str, str | None]:
-        """Send what must report to the address. Returns its id, and that of its job."""
+        """Send what must report to the address. Returns its id, and that of its job.
+
+        It ``is_in_doubt`` if an earlier run of the call may have had its effect.
+        """
         job_id, due = new_id(), None
         followed: ReportTo = {**address, "job": job_id}
         if place:
@@ -224,8 +229,9 @@ class Sender:
             except NothingPublished as dropped:
                 self._add(reports.failure(address | {"task_id": dropped.task_id}, str(dropped)))
                 return dropped.task_id, None
-            meta, due = TaskMeta(report_to={**followed, "task_id": task.id}), task.due
+            meta = TaskMeta(report_to={**followed, "task_id": task.id}, has_unknown_run=is_in_doubt)
             row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta)
+            row.is_in_doubt, due = is_in_doubt, task.due
         elif place:
             row = self._child(captured, headers, followed)
         else:

@@ -24,7 +24,8 @@ from celery_sagas.core.effects import (
 from celery_sagas.core.meta import CallMeta
 from celery_sagas.core.rows import PLACED, UNPLACED, Address, CallRow, SagaRow, TaskRow, but
 from celery_sagas.core.sender import Sender, is_child
-from celery_sagas.features.queues import may_run_unseen
+from celery_sagas.features.descendants import abort_children
+from celery_sagas.features.queues import may_have_had_effect
 
 
 class SagaCalls:
@@ -79,6 +80,7 @@ class SagaCalls:
     def run(self, call: CallRow, task_id: str | None = None) -> str:
         """Publish the call's task. If an earlier run of it is under way, it keeps that run's id."""
         is_first = call.attempt == 0 and task_id is None
+        call = self.bar_unless_started(call)
         earlier = None if is_first else self._cancel_earlier(call, task_id)
         task_id = task_id or (earlier.message_id if earlier else None)
         return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
@@ -88,6 +90,7 @@ class SagaCalls:
         if may_have_succeeded and call.child:
             self._set_deadline(call)
             return
+        call = self.bar_unless_started(call)
         if call.job_id:
             self._draft.add(CancelJob(call.job_id))
         self.drop_deadline(call)
@@ -151,7 +154,7 @@ class SagaCalls:
             return bool(self.withdraw([call]))
         for job in self._draft.lock_jobs([call.job_id], (*UNPLACED, *PLACED)):
             is_running = self._draft.reader.is_running(job.id)
-            is_unknown = job.is_in_doubt or may_run_unseen(self._draft, job)
+            is_unknown = may_have_had_effect(self._draft, job)
             if not (is_running or job.started_at or job.failures or is_unknown):
                 self.stop([call])
                 return True
@@ -177,14 +180,13 @@ class SagaCalls:
 
         A call stays "running" while an outcome is bound to come, as it is for those that ``ended``.
         """
+        abort_children(self._draft, self._address, calls, (e.job_id for e in calls if e.job_id))
         withdrawn = self.withdraw(calls)
         for call in calls:
             if call.id in withdrawn:
                 continue
             call = but(call, meta=replace(call.meta, is_disowned=True))
-            if is_child(call.signature):
-                self.abort_child(call)
-            elif call.id not in ended and call.job_id:
+            if not is_child(call.signature) and call.id not in ended and call.job_id:
                 for job in self._draft.lock_jobs([call.job_id], (*UNPLACED, *PLACED)):
                     call = self._bar(call, job)
             if call.status == "running" or call.undo is not None:
@@ -221,8 +223,23 @@ class SagaCalls:
             return call
         self.drop_deadline(call)
         call = but(call, status="silent")
-        is_unknown = job.is_in_doubt or may_run_unseen(self._draft, job)
-        return self.as_unknown(call) if is_unknown else call
+        return self.as_unknown(call) if may_have_had_effect(self._draft, job) else call
+
+    def bar_unless_started(self, call: CallRow) -> CallRow:
+        """Cancel the task of a call that timed out, if that shows that it has had no effect."""
+        if call.meta.has_succeeded or not (call.meta.is_unknown and self._is_harmless(call)):
+            return call
+        self._draft.add(CancelJob(str(call.job_id)))
+        self.save(call := but(call, meta=replace(call.meta, is_unknown=False)))
+        return call
+
+    def _is_harmless(self, call: CallRow) -> bool:
+        """Whether its task is still to start, and no earlier run of it may have had its effect."""
+        draft, ids = self._draft, [call.job_id] if call.job_id else []
+        return not is_child(call.signature) and any(
+            not (draft.reader.is_running(job.id) or may_have_had_effect(draft, job))
+            for job in draft.lock_jobs(ids, (*UNPLACED, *PLACED))
+        )
 
     def as_unknown(self, call: CallRow) -> CallRow:
         """The call, marked as one that may have had its effect."""
@@ -240,7 +257,9 @@ class SagaCalls:
             self._draft.add(CancelJob(job.id))
             return job.is_in_doubt or job.path != ""
         if call.meta.limit and not is_child(captured_of(call)):
+            is_harmless = call.status == "running" and self._is_harmless(call)
             self._draft.add(CancelJob(call.job_id))
+            return not is_harmless
         return True
 
     def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
@@ -249,12 +268,8 @@ class SagaCalls:
 
     def abort_child(self, call: CallRow) -> bool:
         """Returns whether it has a child, which is then bound to report."""
-        if (child := call.child) is None:
-            return False
-        here = self._draft.setup.settings.endpoint
-        abort = reports.control(child, reports.ABORT, {})
-        self._draft.add(reports.addressed(abort, child, here, self._address))
-        return True
+        abort_children(self._draft, self._address, [call])
+        return call.child is not None
 
     # Publishing
 
@@ -278,6 +293,7 @@ class SagaCalls:
         earlier: TaskRow | None,
     ) -> str:
         sender = self._sender(call)
+        follows_unknown = call.status == "running" and call.meta.is_unknown
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
         call.meta, call.child = replace(call.meta, is_unknown=False, has_succeeded=False), None
         call.saga_type, call.key = self._address
@@ -287,7 +303,7 @@ class SagaCalls:
         if earlier:
             address["after"] = earlier.id
         task_id, call.job_id = sender.post_called(
-            captured, call.headers, address, call.meta.place, argument
+            captured, call.headers, address, call.meta.place, argument, is_in_doubt=follows_unknown
         )
         call.task_id = None if task_id == call.id else task_id
         self._set_deadline(call)

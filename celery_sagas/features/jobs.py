@@ -1,6 +1,7 @@
 """What the end or the loss of one task does to its job."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -88,6 +89,12 @@ class Job:
         calls = self._store.calls.read([self.root.call_id])
         return any(e.attempt == attempt and e.status in ("running", "undoing") for e in calls)
 
+    @property
+    def has_unknown_run(self) -> bool:
+        """Whether a task that has not succeeded since may have had its effect in an earlier run."""
+        unfinished = (row for row in (self.root, *self.rows) if row.state != "done")
+        return any(row.deaths or row.meta.has_unknown_run for row in unfinished)
+
     def row_of(self, task_id: str) -> TaskRow | None:
         if task_id == self.root.message_id:
             return self.root
@@ -151,6 +158,8 @@ class Job:
         """Publish the whole signature. Members that are done only pass their results on."""
         if self.root.state not in STARTABLE:
             return
+        if self.root.state == "lost":
+            self._note_unknown_run(self.root)
         open_paths = _paths([row for row in self.rows if not row.has_ended])
         forgotten = [row for row in self.rows if row.state == "done" and row.result is None]
         needed = canvas.before(_paths(forgotten), open_paths)
@@ -173,6 +182,8 @@ class Job:
         With no row, the task is one that took another's place on a worker that takes no leases.
         """
         root = self.root
+        if failure.is_unknown and row and not row.has_ended:
+            self._note_unknown_run(row)
         if row is None:
             if root.call_id or root.path == "":
                 self.report(failure)
@@ -239,7 +250,8 @@ class Job:
 
     def report(self, failure: Failure) -> None:
         if address := self.root.meta.report_to:
-            unknown = failure.is_unknown or (failure.is_unstarted and self.root.is_in_doubt)
+            unknown = failure.is_unknown or self.has_unknown_run
+            unknown |= failure.is_unstarted and self.root.is_in_doubt
             address, details = reports.without_job(address), failure.details
             self._draft.add(
                 reports.failure(address, failure.error, unknown=unknown, details=details)
@@ -248,6 +260,10 @@ class Job:
     def end(self, state: TaskState) -> None:
         self._draft.add(EndJob(self.root.id, state))
         self.root.state = state
+
+    def _note_unknown_run(self, row: TaskRow) -> None:
+        self.set(row, meta=replace(row.meta, has_unknown_run=True))
+        self.set(self.root, is_in_doubt=True)
 
     def _moved_on(self, at: datetime, **values: Any) -> None:
         """The job's next task joins its queue at that time."""
@@ -264,8 +280,8 @@ class Job:
             return False
         at = min(now + wait, root.due_at) if root.state in UNPLACED else now + wait
         self.set(row, **_FREE, failures=row.failures + 1, not_before=now + wait)
-        is_in_doubt = failure.is_unknown or (root.is_in_doubt and root.path != "")
         self.publish_again()
+        is_in_doubt = self.has_unknown_run or (root.is_in_doubt and root.path != "")
         self.set(root, **root.timing(at, now), is_in_doubt=is_in_doubt)
         return True
 

@@ -17,7 +17,12 @@ def note_unleased(store: Store, queues: Collection[str], now: datetime) -> None:
         store.registers.save("unleased", queue, {"at": now.isoformat()})
 
 
-def may_run_unseen(draft: Draft, job: TaskRow) -> bool:
+def may_have_had_effect(draft: Draft, job: TaskRow) -> bool:
+    """Return whether a job that is not running has an unknown outcome, if it is cancelled now."""
+    return job.is_in_doubt or _may_run_unseen(draft, job)
+
+
+def _may_run_unseen(draft: Draft, job: TaskRow) -> bool:
     """Return whether a worker that takes no leases may have the job, out of a cancel's reach."""
     if job.state != "queued" or not job.queue:
         return job.state == "lost"

@@ -68,6 +68,8 @@ class NextRun(NamedTuple):
     wait: timedelta = timedelta()
     arguments: bytes | None = None
     line: Line | None = None
+    # False if the broker has no such message, as after requeueing one that was acknowledged.
+    is_published: bool = True
 
 
 def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
@@ -110,13 +112,16 @@ def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
         if row.token != run.token:
             return
         if job.root.path == "":
-            job.set(row, is_in_doubt=row.generation > 0)
+            job.set(row, is_in_doubt=row.generation > 0 or job.has_unknown_run)
         if following.line and row.own_queue is not None:
             job.set(row, own_queue=following.line.queue, own_priority=following.line.priority)
-        overdue = job.now + following.wait + lease if following.retries else None
+        is_awaited = following.retries and following.is_published
+        overdue = job.now + following.wait + lease if is_awaited else None
         job.requeue(
             row, following.line, following.wait, retries=following.retries, not_before=overdue
         )
+        if not (following.is_published or job.root.is_cancelled):
+            job.publish_again()
 
     _change(runtime, run, change)
 

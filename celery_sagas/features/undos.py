@@ -60,7 +60,8 @@ class SagaUndos(SagaCalls):
 
     def settle_unknown_outcome(self, call: CallRow) -> None:
         """Do as ``if_unknown`` says, unless a child is still bound to report."""
-        if call.meta.is_unknown and call.meta.if_unknown != "ignore" and not call.child:
+        is_due = call.meta.if_unknown != "ignore" and not call.child
+        if is_due and self.bar_unless_started(call).meta.is_unknown:
             self._undo_unknown_outcome(call)
 
     # Aborting
@@ -74,8 +75,9 @@ class SagaUndos(SagaCalls):
             if row.call_id in awaited and row.seq not in self._draft.settled:
                 self._draft.add(Revive(row))
         self.stop([call for call in running if not call.meta.is_disowned], failed)
+        unknown = self._with_unknown_outcomes()
         self.cancel_given_up()
-        for call in self._with_unknown_outcomes():
+        for call in unknown:
             if self.abort_child(call):
                 self.save(call, status="running", meta=replace(call.meta, is_disowned=True))
 
@@ -100,10 +102,11 @@ class SagaUndos(SagaCalls):
             self.delete(twin)
 
     def _with_unknown_outcomes(self) -> list[CallRow]:
-        """Calls that were given up, though they may have had their effect."""
+        """Calls that were given up, and may have had their effect. Unstarted ones are barred."""
         if not self._saga.meta.has_unknown_outcomes:
             return []
-        return [call for call in self.having("silent", "parked") if call.meta.is_unknown]
+        given_up = map(self.bar_unless_started, self.having("silent", "parked"))
+        return [call for call in given_up if call.meta.is_unknown]
 
     def _undo_unknown_outcome(self, call: CallRow) -> None:
         """The undo is a call of its own, so that a late success is still undone after it."""

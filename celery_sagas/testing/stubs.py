@@ -3,25 +3,32 @@
 import asyncio
 import inspect
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from celery import Task
-from celery.exceptions import Retry
+from celery import Task, states
+from celery.exceptions import Ignore, Reject, Retry
 
 from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
-from celery_sagas.broker import callbacks, exact
+from celery_sagas.broker import callbacks, canvases, exact
+from celery_sagas.broker.diverting import divert
+from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.signatures import result_serializer
+from celery_sagas.core import reports
 from celery_sagas.features import inbox, runs
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 from celery_sagas.worker import awaiting
 from celery_sagas.worker.running import Cancellation, cancellation
 from celery_sagas.worker.tracing import awaiting_eagerly
+
+# A stub's own retries take no time, so nothing else would stop one that never gives up.
+_MOST_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,13 @@ class Answer(NamedTuple):
     address: ReportTo
 
 
+class _Replaced(Exception):
+    """A task has asked for a signature to take its place."""
+
+    def __init__(self, sig: Any) -> None:
+        self.sig = sig
+
+
 class Stubs:
     def __init__(self, runtime: Runtime, recorder: Recorder) -> None:
         self._runtime = runtime
@@ -47,6 +61,8 @@ class Stubs:
         # The runs that hold leases, by job and task id; and when the leases of lost runs run out.
         self._running: dict[tuple[str, str], runs.Run] = {}
         self.expiries: list[datetime] = []
+        # The newest retry or replacement of a real task, from which its next attempt goes on.
+        self._latest: dict[tuple[str, str], Any] = {}
         self._lease = timedelta(seconds=runtime.settings.call_lease)
         recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
 
@@ -108,7 +124,7 @@ class Stubs:
             self._recorder.calls.remove((task, address))
             run = self._running.pop((address["job"], task.id))
             if ran:
-                self._outcome(task, is_cancelled=False)
+                self._outcome(task, address, is_cancelled=False)
             runs.take(self._runtime, run, lease_ends - self._recorder.now())
             self.expiries.append(lease_ends)
             self._recorder.note(f"{task.name} was lost with its worker")
@@ -128,12 +144,11 @@ class Stubs:
         if not self._take(task, address, self._lease):
             return
         self._recorder.calls.remove((task, address))
-        result, error = self._outcome(task, is_cancelled=self._is_cancelled(task, address))
+        is_cancelled = self._is_cancelled(task, address)
+        result, error = self._outcome(task, address, is_cancelled=is_cancelled)
         run = self._running.pop((address["job"], task.id))
         if error is not None:
-            text = f"{type(error).__name__}: {error}"
-            self._recorder.note(f"{task.name} raised {text}")
-            runs.fail(self._runtime, run, replace(callbacks.failure_of(error, address), error=text))
+            self._fail(task, run, error)
             return
         is_wanted = "call" in address or not run.is_last
         (data, shapes), for_undo = self._sent(
@@ -150,6 +165,20 @@ class Stubs:
         members.succeed(task.id, arrived, self._recorder.now())
         self._recorder.queue_members(run.job_id)
 
+    def _fail(self, task: PublishedTask, run: runs.Run, error: BaseException) -> None:
+        if isinstance(error, _Replaced) or _runs_again(error):
+            self._recorder.note(f"{task.name} was cancelled, and does not go on")
+            if isinstance(error, _Replaced):
+                runs.fail(self._runtime, run, reports.Failure(reports.STOPPED, is_unknown=True))
+            else:
+                runs.requeue(self._runtime, run, runs.NextRun(0))
+            return
+        text = f"{type(error).__name__}: {error}"
+        self._recorder.note(f"{task.name} raised {text}")
+        failure = callbacks.failure_of(error, run.address)
+        is_raised = not isinstance(error, Ignore | Reject)
+        runs.fail(self._runtime, run, replace(failure, error=text) if is_raised else failure)
+
     def _sent(self, name: str, result: Any, options: dict[str, Any]) -> tuple[results.Result, str]:
         """The result as the saga's worker would store it, for the saga and for an undo."""
         app = self._recorder.app
@@ -164,7 +193,20 @@ class Stubs:
             ) from None
 
     def _outcome(
-        self, task: PublishedTask, *, is_cancelled: bool
+        self, task: PublishedTask, address: ReportTo, *, is_cancelled: bool
+    ) -> tuple[Any, BaseException | None]:
+        """Run the stub, and then its retries and replacements unless it is cancelled."""
+        key = address["job"], task.id
+        for _ in range(_MOST_RUNS):
+            result, error = self._run_once(task, self._latest.get(key), is_cancelled=is_cancelled)
+            if is_cancelled or not (isinstance(error, _Replaced) or _runs_again(error)):
+                return result, error
+            if isinstance(error, _Replaced | Retry):
+                self._latest[key] = error.sig
+        raise AssertionError(f"The stub for {task.name} asked to run again {_MOST_RUNS} times.")
+
+    def _run_once(
+        self, task: PublishedTask, latest: Any, *, is_cancelled: bool
     ) -> tuple[Any, BaseException | None]:
         stub = self._by_name[task.name]
         if not callable(stub.returns):
@@ -174,7 +216,7 @@ class Stubs:
         told.ask()
         token = cancellation.set(told)
         try:
-            return _run(stub.returns, task), None
+            return _run(stub.returns, task, latest), None
         except AssertionError:
             # That is the test speaking, not the task.
             raise
@@ -182,6 +224,11 @@ class Stubs:
             return None, error
         finally:
             cancellation.reset(token)
+
+
+def _runs_again(error: BaseException | None) -> bool:
+    is_retry = isinstance(error, Retry) and error.sig is not None
+    return is_retry or (isinstance(error, Reject) and bool(error.requeue))
 
 
 def _is_async(code: Any) -> bool:
@@ -196,20 +243,39 @@ def _name(method: str, task: Any) -> str:
     return name
 
 
-def _run(function: Any, task: PublishedTask) -> Any:
+def _run(function: Any, task: PublishedTask, latest: Any) -> Any:
     if isinstance(function, Task):
-        # Called directly, a task has no id to use as its idempotency key, and never retries.
-        with awaiting_eagerly([function]):
-            options = {"task_id": task.id, "headers": dict(task.headers)}
-            result = _apply(function.signature(task.args, task.kwargs, **options))
+        options = {"task_id": task.id, "headers": dict(task.headers)}
+        result = _apply(latest or function.signature(task.args, task.kwargs, **options))
     else:
         result = function(*task.args, **task.kwargs)
     return awaiting.complete(None, result) if inspect.iscoroutine(result) else result
 
 
 def _apply(signature: Any) -> Any:
-    try:
-        return signature.apply(throw=True).get(disable_sync_subtasks=False)
-    except Retry as retry:
-        # Celery follows retries itself only while task_eager_propagates is off.
-        return _apply(retry.sig)
+    """Run a real task once. Called directly, it would have no id, and would never retry."""
+    app, replacements = signature.app, []
+
+    def keep(*_: Any, **__: Any) -> None:
+        raise Ignore
+
+    def on_replace(proceed: Any, replacement: Any) -> Any:
+        """Celery would run it inside this task, and without the program's publishing hooks."""
+        FollowedTasks(app).run_hooks(replacement)
+        replacements.append(replacement)
+        with divert(replacement, "apply", keep):
+            return proceed(replacement)
+
+    # The registry has the tasks themselves, where a decorator may have given a proxy.
+    tasks = [app.tasks[each.task] for each in canvases.tasks(signature)]
+    is_alone = signature.subtask_type is None
+    with (
+        awaiting_eagerly(tasks),
+        divert(tasks[0], "on_replace", on_replace) if is_alone else nullcontext(),
+    ):
+        result = signature.apply(throw=True)
+    if replacements:
+        raise _Replaced(replacements[0])
+    if is_alone and result.state in (states.IGNORED, states.REJECTED):
+        raise result.result
+    return result.get(disable_sync_subtasks=False)

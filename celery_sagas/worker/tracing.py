@@ -52,13 +52,14 @@ from celery_sagas.worker.running import Cancellation, cancellation
 _POSTPONEMENT = 2.0
 # The permits of a task that may run, and whose job the database follows.
 _KNOWN = "leased", "done", "replaced"
-_IGNORED = Failure("The task raised Ignore, so it has no result.", is_final=True)
 _CHAIN_ENDED = Failure("A task ended its chain early, so that has no result.", is_final=True)
 
 _current: ContextVar["_Trace | None"] = ContextVar("followed_task", default=None)
 _is_eager = ContextVar("eager_task", default=False)
 # The context variables that an eager task's body was called with.
 _eager_variables: ContextVar[Variables | None] = ContextVar("eager_variables", default=None)
+# What a coroutine raised, if it was awaited only after its task's body had returned it.
+_raised: ContextVar[Exception | None] = ContextVar("raised_by_body", default=None)
 
 
 def follow_tasks(app: Any, leases: Leases | None) -> None:
@@ -118,13 +119,14 @@ class _Hooks:
             return trace.call(code, args, kwargs)
         result = code(*args, **kwargs)
         if inspect.iscoroutine(result) and _is_eager.get() and task.request.is_eager:
-            return awaiting.complete(task, result, _eager_variables.get())
+            return _await(task, result, _eager_variables.get())
         return result
 
     def body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
+        if (error := _raised.get()) is not None:
+            _raised.set(None)
+            raise error
         trace = _trace_of(task)
-        if trace is not None and trace.raised is not None:
-            raise trace.raised
         if trace is not None and trace.variables is None:
             trace.variables = copy_context()
         elif not _is_eager.get():
@@ -141,6 +143,19 @@ class _Hooks:
     def replace(self, task: Any, replace: Any, signature: Any) -> Any:
         trace = _trace_of(task)
         return replace(signature) if trace is None else trace.replace(replace, signature)
+
+
+def _await(task: Any, coroutine: Any, variables: Variables | None) -> Any:
+    variables = variables or copy_context()
+    try:
+        return awaiting.complete(task, coroutine, variables)
+    except Exception as error:
+        if not patches.has_autoretry(task):
+            raise
+        variables = variables.copy()
+        variables.run(_raised.set, error)
+    # The wrapper that ``autoretry_for`` puts around the body has yet to see the error.
+    return variables.run(task.run)
 
 
 def _trace_of(task: Any) -> "_Trace | None":
@@ -168,8 +183,6 @@ class _Trace:
         self.has_entered = False
         # The context variables that the task's body was called with.
         self.variables: Variables | None = None
-        # What its coroutine raised, if that was awaited only after the body had returned it.
-        self.raised: Exception | None = None
         # The last message that the task has published under its own id.
         self.published: dict[str, Any] | None = None
         self._app, self._address, self._request = task.app, address, request
@@ -233,7 +246,7 @@ class _Trace:
         try:
             result = code(*args, **kwargs)
             if inspect.iscoroutine(result):
-                result = self._await(result)
+                result = _await(self.task, result, self.variables)
         except asyncio.CancelledError as error:
             self._failure = callbacks.failure_of(error, self._address)
             # The tracer would take anything but an Exception for the end of its process.
@@ -303,17 +316,6 @@ class _Trace:
             if fields["id"] == self.task_id:
                 self.published = fields | {"queue": None}
             return None
-
-    def _await(self, coroutine: Any) -> Any:
-        variables = self.variables or copy_context()
-        try:
-            return awaiting.complete(self.task, coroutine, variables)
-        except Exception as error:
-            if not patches.has_autoretry(self.task):
-                raise
-            self.raised = error
-        # The wrapper that ``autoretry_for`` puts around the body has yet to see the error.
-        return variables.copy().run(self.task.run)
 
     def _hand_over(self, replacement: Any) -> int:
         """Returns the generation that the task which takes over this one's id is to have."""
@@ -388,18 +390,16 @@ class _Trace:
             priority = (self._request.get("delivery_info") or {}).get("priority")
             line = fields["queue"] and self._codec.line(fields["queue"], priority)
             return NextRun(max(fields.get("retries") or 0, retries), wait, arguments, line or None)
-        is_requeued = state == states.REJECTED and value.requeue
-        return (
-            NextRun(retries)
-            if is_requeued or (state == states.RETRY and not self._failure)
-            else None
-        )
+        if state == states.REJECTED and value.requeue:
+            # Celery cannot give back a message that it has acknowledged.
+            return NextRun(retries, is_published=bool(self.task.acks_late))
+        return NextRun(retries) if state == states.RETRY and not self._failure else None
 
     def _failure_in(self, state: str, value: Any) -> Failure | None:
         if self._failure or state == states.SUCCESS:
             return self._failure
         if state == states.IGNORED:
-            return _IGNORED
+            return callbacks.failure_of(Ignore(), self._address)
         failure = callbacks.failure_of(value, self._address)
         # The task itself succeeded, and what Celery does after that went wrong.
         return replace(failure, is_unknown=True, is_final=True) if self._has_returned else failure

@@ -243,6 +243,14 @@ def test_a_member_of_an_enqueued_group_that_raises_does_not_stop_the_others(site
 
 
 @on_each_pool
+def test_a_requeued_task_that_was_acknowledged_does_not_wait_to_be_found_lost(site):
+    task_id = site.sagas.enqueue(ends("requeues")(uuid.uuid4().hex))
+    assert site.wait_until(lambda: state_of(site, task_id)) == "done"
+    found = "SELECT copies FROM celery_sagas_tasks WHERE message_id = :id"
+    assert [copies for (copies,) in site.sql(found, id=task_id)] == [0]
+
+
+@on_each_pool
 def test_a_spare_copy_runs_no_hook(site):
     label, marker = uuid.uuid4().hex, uuid.uuid4().hex
     task_id = site.sagas.enqueue(plain("hooked")(label))

@@ -104,7 +104,7 @@ def test_a_cancelled_call_gives_up_its_place_or_its_turn(harness):
     assert names(h) == ["a", "c"]
 
 
-def test_a_call_that_times_out_gives_up_its_place_and_is_not_doubted_if_it_had_none(harness):
+def test_a_call_that_times_out_gives_up_its_place_and_is_not_doubted_if_it_never_started(harness):
     options = {"limit": "crm", "undo": task("drop", immutable=True), "if_unknown": "undo"}
 
     def begin(saga, ctx):
@@ -114,7 +114,7 @@ def test_a_call_that_times_out_gives_up_its_place_and_is_not_doubted_if_it_had_n
     h = limited(harness, caller(begin), concurrency=1)
     h.stub("last", raises=ValueError), h.stub("drop")
     h.send(Begin()), h.advance(20), h.send(Do(what="abort"))
-    assert names(h) == ["queued", "last", "drop"]
+    assert names(h) == ["queued", "last"]
 
 
 def test_a_countdown_holds_no_place(harness):

@@ -58,12 +58,9 @@ def test_a_call_that_timed_out_is_not_published_again(harness):
 @pytest.mark.parametrize(("if_unknown", "ran"), [("ignore", []), ("undo", ["refund"])])
 def test_a_charge_that_never_reported_is_refunded_if_asked(harness, if_unknown, ran):
     h = harness(cls := calling(task("charge"), undo=REFUND, timeout=60, if_unknown=if_unknown))
-    h.stub("refund")
+    h.stub("refund"), h.lose("charge", times=2)
     h.send(Begin()), h.advance(60), h.send(Do(what="abort"))
     assert (names(h), status(h, cls)) == (["charge", *ran], "aborted")
-
-    h.stub("charge")
-    assert "charge was not started" in h.timeline()
 
 
 @pytest.mark.parametrize("ending", ["succeeds", "fails", "dies"])
@@ -79,8 +76,8 @@ def test_an_abort_waits_out_a_live_lease_before_it_undoes(harness, ending):
 
 def test_a_success_after_the_undo_is_undone_again(harness):
     h = harness(calling(task("charge"), undo=REFUND, timeout=10, if_unknown="undo"))
-    h.stub("refund")
-    h.send(Begin()), h.advance(10), h.send(Do(what="abort"))
+    h.stub("refund"), h.lose("charge")
+    h.send(Begin()), h.advance(30), h.send(Do(what="abort"))
     h.calls.resolve(h.tasks[0].id)
     assert names(h) == ["charge", "refund", "refund"]
 
@@ -101,7 +98,8 @@ def test_doubtful_calls_are_undone_in_their_turn(harness):
     h = harness(caller(begin))
     for name, after in (("a", 1), ("c", 3), ("undo a", 0), ("undo b", 0), ("undo c", 0)):
         h.stub(name, after=after)
-    h.send(Begin()), h.advance(5), h.send(Do(what="abort"))
+    h.lose("b")
+    h.send(Begin()), h.advance(30), h.send(Do(what="abort"))
     assert names(h)[3:] == ["undo c", "undo b", "undo a"]
 
 
@@ -111,8 +109,8 @@ def test_doubtful_calls_are_undone_in_their_turn(harness):
 )
 def test_park_leaves_the_decision_to_an_operator(harness, decision, undone):
     h = harness(cls := calling(task("charge"), undo=task("refund"), timeout=10, if_unknown="park"))
-    h.stub("refund")
-    h.send(Begin()), h.advance(10), h.send(Do(what="abort"))
+    h.stub("refund"), h.lose("charge")
+    h.send(Begin()), h.advance(30), h.send(Do(what="abort"))
     [entry] = h.failed
     assert "not known whether charge" in entry.error and status(h, cls) == "aborting"
     if decision in ("retry", "discard"):

@@ -102,7 +102,7 @@ def test_a_call_that_never_reports_has_its_undo_parked_by_default(run, aborts):
             raise Abort
 
     h = run(code)
-    h.advance(60)
+    h.lose("silent"), h.advance(60)
     assert "not known whether silent" in h.failed[0].error
     h.failed.retry(h.failed[0])
     assert (undone(h), status(h, "wf")) == ([("undo a",)], "aborted" if aborts else "completed")
