@@ -40,6 +40,16 @@ def moved(bare_url):
             connection.execute(sa.schema.DropSchema(name))
 
 
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
+def test_a_migration_in_that_schema_is_resumed(bare_url, moved, endpoint):
+    """MySQL commits each change, so a migration may have made all but its last."""
+    e = endpoint(translating(bare_url, moved))
+    e.migrate()
+    e.sql(f"UPDATE `{moved}`.{VERSION_TABLE} SET version_num = '0003'")
+    e.migrate()
+    assert set(sa.inspect(e.engine).get_table_names(moved)) == {*metadata.tables, VERSION_TABLE}
+
+
 def test_an_endpoint_lives_in_the_schema_that_its_engine_names(bare_url, moved, endpoint):
     Diary = diary(on_note=fails(1))
     e = endpoint(translating(bare_url, moved), Diary, immediate_retries=0, retry_delays=())

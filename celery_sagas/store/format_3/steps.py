@@ -81,6 +81,8 @@ def rename_column(table: str, old: str, new: str) -> None:
 
 
 def create_table(table: str, key: list[str], *columns: sa.Column[Any]) -> None:
+    if has_table(table):
+        return
     sa.Table(
         PREFIX + table,
         sa.MetaData(),
@@ -89,7 +91,7 @@ def create_table(table: str, key: list[str], *columns: sa.Column[Any]) -> None:
         sa.PrimaryKeyConstraint(*key),
         mysql_engine="InnoDB",
         sqlite_autoincrement=key == ["seq"],
-    ).create(op.get_bind(), checkfirst=True)
+    ).create(op.get_bind())
 
 
 def create_index(
