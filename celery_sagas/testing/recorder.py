@@ -13,7 +13,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.core.effects import Effect, Log, Park, Sent
+from celery_sagas.core.effects import Complete, Effect, Log, Park, Sent
 from celery_sagas.core.ports import Outbox
 from celery_sagas.core.rows import Address, OutboxRow, StoredMessage
 from celery_sagas.testing.members import Member, Members
@@ -108,6 +108,8 @@ class Recorder(SignalListener):
                     self.sent.append(effect)
                     self.new_ids.append(message_id)
                     self.note(f"sent {name} {brief_body(body)}")
+                case Complete(address):
+                    self.ended.add(address)
                 case Park(row):
                     self.note(f"{row.type} is in the failed list: {_first_line(row.error or '')}")
         super().committed(effects)

@@ -192,9 +192,9 @@ class Script:
         refusal = options.get("refusal", "raise") if message.bad else None
         if refusal == "raise":
             raise Rejected(message.label)
+        self.note("took", message.label)
         if refusal == "crash":
             raise Crash(message.label)
-        self.note("took", message.label)
         for part in parts:
             try:
                 await self.run(*part)

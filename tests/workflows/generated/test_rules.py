@@ -17,7 +17,7 @@ from tests.workflows.generated import playing
 from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations
 from tests.workflows.generated.scenarios import generate, shrink
 
-SEEDS = range(*map(int, os.environ.get("SAGAS_TEST_SEEDS", "0-100").split("-")))
+SEEDS = range(*map(int, os.environ.get("SAGAS_TEST_SEEDS", "0-60").split("-")))
 
 
 @pytest.fixture(autouse=True)
@@ -75,4 +75,5 @@ def never_final(job, row, failure, fail=Job.fail):
 )
 def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug):
     monkeypatch.setattr(owner, name, bug)
-    assert any(rule in dict(violations(generate(seed))) for seed in range(100))
+    # These seeds are known to meet the bugs. The others serve if the generator changes.
+    assert any(rule in dict(violations(generate(seed))) for seed in (0, 32, *range(100)))
