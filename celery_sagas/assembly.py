@@ -23,7 +23,7 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.worker.bootsteps import WorkerSetup
 from celery_sagas.worker.eager import EagerAwareListener, EagerAwarePublisher
-from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.logs import tag_records
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.tasks import register_tasks
@@ -39,7 +39,7 @@ class Assembly:
         # Set by an integration: the database to use when there is neither an engine nor a URL.
         self.framework_database: Callable[[], Database | None] = lambda: None
         self.bound_app: Any = None
-        self.keeper: Keeper | None = None
+        self.renewer: LeaseRenewer | None = None
         self._bind_now: Callable[[], None] | None = None
         self._integrations = Integrations()
         self._lock = threading.RLock()

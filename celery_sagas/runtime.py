@@ -151,8 +151,8 @@ class Runtime(Setup):
         deadlines = sorted(monotonic + (at - now).total_seconds() for at in writes.wake_ups)
         for deadline in {each // _WAKE_STEP: each for each in deadlines}.values():
             self.publisher.wake_at(deadline)
-        for keep in writes.keeps:
-            keep()
+        for callback in writes.after_commit:
+            callback()
         self.listener.committed(written.effects)
         if wake and (writes.made_ready or writes.filled_outbox or writes.has_freed):
             self.publisher.wake(writes.filled_outbox)

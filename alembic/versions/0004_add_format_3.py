@@ -42,6 +42,7 @@ def upgrade() -> None:
     _fill_in_calls()
     _fill_in_deadlines()
     _add_children()
+    _rename_given_up_calls()
     _add_mail()
     _add_failed_workflows()
     merge_into_tasks()
@@ -139,6 +140,13 @@ def _add_children() -> None:
         calls.c.id,
         has_child & calls.c.child.is_(None),
         lambda row: {"child": row.meta["child"]},
+    )
+
+
+def _rename_given_up_calls() -> None:
+    calls = table_of("calls", status=Token())
+    op.get_bind().execute(
+        sa.update(calls).where(calls.c.status == "silent").values(status="given_up")
     )
 
 

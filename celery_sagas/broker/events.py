@@ -13,7 +13,7 @@ from celery.utils.time import utcoffset
 from celery_sagas.api.events import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.link import Link
-from celery_sagas.core.effects import Effect, Finish, HandBack, Keep, Log, Park
+from celery_sagas.core.effects import Effect, Finish, HandBack, Log, Park, RenewClaim
 from celery_sagas.core.recovery import log_fields, logger, summary
 from celery_sagas.core.rows import Address, StoredMessage
 
@@ -106,7 +106,7 @@ def _events(settings: Settings, effects: Sequence[Effect]) -> Iterator[tuple[str
                 pass
             case Log(change) if change.saga_type:
                 changes.append(change)
-            case HandBack() | Keep():
+            case HandBack() | RenewClaim():
                 changes = []
             case Finish(row):
                 # A timeout that was moved or cancelled leaves a row that does nothing.

@@ -85,10 +85,10 @@ class Satellite:
         headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
         broker_id = message.properties.get("message_id")
 
-        def keep(problem: str) -> None:
+        def park(problem: str) -> None:
             message_id = request_id(headers, broker_id)
             content_type = headers.get(CONTENT_TYPE, "")[:200] or message.content_type
-            unreadable.keep(runtime, REQUEST_TYPE, problem, body, headers, message_id, content_type)
+            unreadable.park(runtime, REQUEST_TYPE, problem, body, headers, message_id, content_type)
             reject_malformed(runtime, headers, len(body))
 
         try:
@@ -99,11 +99,11 @@ class Satellite:
             request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
             inbox.accept_request(runtime, self._handle, request_row(*request, headers))
         except InvalidArgument as problem:
-            keep(str(problem))
+            park(str(problem))
         except Exception as problem:
             if fault_of(problem) is not None:
                 raise
             self._failures += 1
             if self._failures < _MOST_TRIES:
                 raise
-            keep(f"The request could not be stored in {_MOST_TRIES} tries. {summary(problem)}")
+            park(f"The request could not be stored in {_MOST_TRIES} tries. {summary(problem)}")

@@ -70,11 +70,11 @@ class _Strays:
         self._runtime = runtime
         self._wake = wake
         self._refuse_result = refuse_result
-        self._unkept = _Unkept(consumer)
+        self._unkept = _Unparked(consumer)
 
     def connected(self, channel: Any) -> None:
         self._unkept.forget()
-        self._unkept = _Unkept(self._consumer)
+        self._unkept = _Unparked(self._consumer)
         endpoint, max_bytes = self._runtime.settings.endpoint, self._runtime.settings.max_bytes
         compression.limit_channel(channel, largest_kept(max_bytes), self._is_limited)
         intake.guard(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
@@ -103,13 +103,13 @@ class _Strays:
                 self._settle(message, problem, too_much=isinstance(error, TooDeep))
 
     def undecodable(self, message: Any, proceed: Proceed, error: Exception) -> None:
-        self._keep_if_ours(message, proceed, f"It cannot be decoded. {summary(error)}")
+        self._park_if_ours(message, proceed, f"It cannot be decoded. {summary(error)}")
 
     def not_a_task(self, message: Any, proceed: Proceed) -> None:
-        self._keep_if_ours(message, proceed, "It is not a Celery task, so it holds no envelope.")
+        self._park_if_ours(message, proceed, "It is not a Celery task, so it holds no envelope.")
 
     def invalid_task(self, message: Any, proceed: Proceed, error: Exception) -> None:
-        self._keep_if_ours(message, proceed, f"It is not a valid task. {summary(error)}")
+        self._park_if_ours(message, proceed, f"It is not a valid task. {summary(error)}")
 
     def unknown_task(self, message: Any, proceed: Proceed, error: Exception) -> None:
         """The app's own tasks may share the queue, so Celery still reports it as usual."""
@@ -139,7 +139,7 @@ class _Strays:
             and str(headers["compression"]) in compression.DECOMPRESSORS
         )
 
-    def _keep_if_ours(self, message: Any, proceed: Proceed, problem: str) -> None:
+    def _park_if_ours(self, message: Any, proceed: Proceed, problem: str) -> None:
         if self._is_ours(message.delivery_info):
             self._settle(message, problem)
         else:
@@ -148,21 +148,21 @@ class _Strays:
     def _settle(
         self, message: Any, problem: str, *, too_much: bool = False, then: Proceed | None = None
     ) -> None:
-        def keep() -> None:
+        def park() -> None:
             headers, body = unreadable.text_headers(message), unreadable.raw_body(message)
             message_id = headers.get("id") or message.properties.get("message_id")
             if too_much and headers.get("task") == SUCCEEDED_TASK and _is_accepted(message):
                 with suppress(InvalidArgument):
                     self._refuse_result(_address_in(body), problem)
                     return
-            unreadable.keep(
+            unreadable.park(
                 self._runtime, "Envelope", problem, body, headers, message_id, message.content_type
             )
 
-        self._unkept.add(message, keep, then or message.ack)
+        self._unkept.add(message, park, then or message.ack)
 
 
-class _Unkept:
+class _Unparked:
     """One connection's messages that wait for the database, unacknowledged.
 
     Returning them at once would soon lose them: RabbitMQ 4 drops a message after 20 returns.
@@ -172,8 +172,8 @@ class _Unkept:
         self._consumer = consumer
         self._waiting: deque[tuple[Any, Proceed, Proceed, float]] = deque()
 
-    def add(self, message: Any, keep: Proceed, then: Proceed) -> None:
-        self._waiting.append((message, keep, then, time.monotonic() + _LONGEST_HOLD))
+    def add(self, message: Any, park: Proceed, then: Proceed) -> None:
+        self._waiting.append((message, park, then, time.monotonic() + _LONGEST_HOLD))
         if len(self._waiting) == 1 and (error := self._try()):
             logger.warning("An unreadable message waits for the database. %s", summary(error))
 
@@ -183,9 +183,9 @@ class _Unkept:
 
     def _try(self) -> Exception | None:
         while self._waiting:
-            _, keep, then, _ = self._waiting[0]
+            _, park, then, _ = self._waiting[0]
             try:
-                keep()
+                park()
             except Exception as error:
                 while self._waiting and self._waiting[0][3] < time.monotonic():
                     self._answer(self._waiting.popleft()[0].requeue)

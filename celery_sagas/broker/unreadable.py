@@ -35,7 +35,7 @@ def raw_body(message: Any) -> bytes:
     return body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)
 
 
-def keep(
+def park(
     runtime: Runtime,
     type_name: str,
     problem: str,

@@ -220,7 +220,7 @@ class _Settler:
 
     def retry(self) -> None:
         call, job = self._call, self._job
-        self._refuse_if("succeeded", "silent")
+        self._refuse_if("succeeded", "given_up")
         if job and job.state == "waiting":
             raise self._refusal("still waits for a place in its limit")
         if job and job.state in UNPLACED and job.first_published_at is None:

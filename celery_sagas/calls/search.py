@@ -34,7 +34,7 @@ _IS_UNTOLD = sa.exists().where(
 )
 _STORED = {
     "parked": "failed",
-    "silent": "given_up",
+    "given_up": "given_up",
     "succeeded": "succeeded",
     "undoing": "undoing",
     "undo_parked": "undo_failed",

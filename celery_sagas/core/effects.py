@@ -173,7 +173,7 @@ class Remember(Effect):
 
     key: str
     value: Any
-    keep: Callable[[], None]
+    after_commit: Callable[[], None]
 
 
 @dataclass(slots=True)
@@ -261,7 +261,7 @@ class DropDeadline(Effect):
 
 
 @dataclass(slots=True)
-class Moot(Effect):
+class DeleteFailedEntry(Effect):
     """Delete the failed list's entry with this id, if it has one."""
 
     message_id: str
@@ -301,7 +301,7 @@ class HandBack(Effect):
 
 
 @dataclass(slots=True)
-class Keep(Effect):
+class RenewClaim(Effect):
     """Renew the claim for another try, and set some counts."""
 
     row: StoredMessage

@@ -11,7 +11,7 @@ from celery_sagas.api.errors import UnknownType, Unrecoverable
 from celery_sagas.api.settings import Settings
 from celery_sagas.core import asks, journal, reasons, reports
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Finish, HandBack, Keep, Park, Publish
+from celery_sagas.core.effects import Finish, HandBack, Park, Publish, RenewClaim
 from celery_sagas.core.meta import TaskMeta
 from celery_sagas.core.route import Looked, Received, Routed, intended
 from celery_sagas.core.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
@@ -122,7 +122,9 @@ def charge(
         draft, but(row, attempts=attempts), primary(draft, addresses or row.sagas), "failed", text
     )
     if not _ends_round(settings, row, error):
-        draft.add(HandBack(row, _SHORTEST_STEP, addresses, values) if late else Keep(row, values))
+        draft.add(
+            HandBack(row, _SHORTEST_STEP, addresses, values) if late else RenewClaim(row, values)
+        )
         return not late
     delay = delays[min(row.rounds, len(delays) - 1)] if delays else 0
     draft.add(HandBack(row, delay, addresses, values | {"rounds": row.rounds + 1}))

@@ -327,8 +327,8 @@ class CallRow:
 
     id: str
     saga_id: str
-    # "parked": its failure is in the failed list. "silent": given up, but may yet succeed.
-    status: Literal["running", "parked", "silent", "succeeded", "undoing", "undo_parked"]
+    # "parked": its failure is in the failed list. "given_up": it may yet succeed.
+    status: Literal["running", "parked", "given_up", "succeeded", "undoing", "undo_parked"]
     # Counts publications of the task and its undo, so that an older one's outcome is ignored.
     attempt: int
     signature: bytes

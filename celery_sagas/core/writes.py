@@ -61,7 +61,7 @@ class Writes:
     # The ids of sagas that ended while they had timeouts.
     ended: list[str] = field(default_factory=list)
     # The ids of rows that are moot, if they are in the failed list.
-    moot: set[str] = field(default_factory=set)
+    old_failures: set[str] = field(default_factory=set)
     calls: list[CallRow] = field(default_factory=list)
     old_calls: list[str] = field(default_factory=list)
     deadlines: list[str] = field(default_factory=list)
@@ -88,7 +88,7 @@ class Writes:
     filled_outbox: bool = False
     wake_ups: set[datetime] = field(default_factory=set)
     # What keeps objects in this process.
-    keeps: list[Callable[[], None]] = field(default_factory=list)
+    after_commit: list[Callable[[], None]] = field(default_factory=list)
     # Set by the store: the waiting rows that it made ready, at their original times.
     freed: Sequence[Iterable[object]] = ()
 
@@ -153,7 +153,7 @@ class _Fold:
         writes = self.writes
         match effect:
             case fx.Remember():
-                writes.keeps.append(effect.keep)
+                writes.after_commit.append(effect.after_commit)
             case fx.Post():
                 self._post(effect)
             case fx.Publish():
@@ -164,8 +164,8 @@ class _Fold:
             case fx.CancelJob(job_id):
                 writes.cancelled_jobs.add(job_id)
                 writes.filled_outbox |= bool(self._settings.limits)
-            case fx.Moot(message_id):
-                writes.moot.add(message_id)
+            case fx.DeleteFailedEntry(message_id):
+                writes.old_failures.add(message_id)
             case fx.WakeAt(at):
                 self._expect(at)
             case fx.Unschedule(key):
@@ -190,7 +190,7 @@ class _Fold:
                 writes.old_pages.add(saga_id)
             case fx.DropDeadline(message_id, failed):
                 writes.deadlines.append(message_id)
-                writes.moot.update([message_id] if failed else [])
+                writes.old_failures.update([message_id] if failed else [])
             case fx.Lock(saga):
                 self._locked[Address(saga.saga_type, saga.key)] = saga
             case fx.Park(row):
@@ -198,7 +198,7 @@ class _Fold:
             case fx.Revive(row):
                 writes.revived.append(row)
                 writes.made_ready = True
-            case fx.Keep(row, values):
+            case fx.RenewClaim(row, values):
                 values = {"leased_until": self._draft.now + LEASE} | values
                 writes.updated[False, tuple(values.items())].append(row.seq)
             case fx.HandBack():
@@ -226,7 +226,7 @@ class _Fold:
         writes.old_timeouts = [row.id for row in old]
         # A staged timeout may have failed since it was read, so it is looked for too.
         triggers = (row.trigger_id for row in old if row.status != "waiting")
-        writes.moot.update(each for each in triggers if each not in self._fired)
+        writes.old_failures.update(each for each in triggers if each not in self._fired)
         ended, soon = set(writes.ended), draft.now + self._horizon
         for saga_id, timeouts in draft.timeouts.items():
             for row in filter(None, timeouts.values()):

@@ -222,7 +222,7 @@ class SagaCalls:
         if is_running:
             return call
         self.drop_deadline(call)
-        call = but(call, status="silent")
+        call = but(call, status="given_up")
         return self.as_unknown(call) if may_have_had_effect(self._draft, job) else call
 
     def bar_unless_started(self, call: CallRow) -> CallRow:

@@ -62,7 +62,7 @@ def _unfinished(draft: Draft, child: ReplyTo) -> tuple[list[CallRow], set[str]]:
     undos = {call.id for call in draft.calls_of(saga_id, "undoing", "undo_parked")}
     calls = [
         call
-        for call in draft.calls_of(saga_id, "running", "silent", "parked")
+        for call in draft.calls_of(saga_id, "running", "given_up", "parked")
         if call.status == "running" or call.meta.is_unknown
     ]
     sagas = [draft.sagas[address]] if address in draft.sagas else draft.reader.read_sagas([address])

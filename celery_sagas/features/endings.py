@@ -116,8 +116,8 @@ class SagaEnding:
             return
         draft, saga = self._draft, self._draft.sagas[self._address]
         # These were given up, but one that does succeed must still be undone.
-        for call in self._calls.having("silent", "parked"):
-            self._calls.save(call, status="silent", abandoned_at=draft.now)
+        for call in self._calls.having("given_up", "parked"):
+            self._calls.save(call, status="given_up", abandoned_at=draft.now)
         if then := saga.meta.abort_message:
             origin = self._address.instance(saga.id)
             Sender(draft.setup, draft.add, {}, origin).publish_encoded(
@@ -132,7 +132,7 @@ class SagaEnding:
         Without ``is_stored``, signals tell of it but its journal does not.
         """
         self._is_reported = self._wind_up()
-        every = "running", "parked", "silent", "succeeded", "undoing", "undo_parked"
+        every = "running", "parked", "given_up", "succeeded", "undoing", "undo_parked"
         for call in self._calls.having(*every):
             if call.job_id and call.status != "succeeded":
                 self._draft.add(CancelJob(call.job_id))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery_sagas.core import journal
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Amend, Moot, Open
+from celery_sagas.core.effects import Amend, DeleteFailedEntry, Open
 from celery_sagas.core.meta import WorkflowFailure
 from celery_sagas.core.rows import Address, Cause, SagaRow, StoredMessage
 from celery_sagas.features import mailbox
@@ -53,4 +53,4 @@ def end(draft: Draft, address: Address) -> None:
     if failure := meta.failure:
         draft.set_meta(address, replace(meta, failure=None))
         if failure.is_own:
-            draft.add(Moot(failure.entry))
+            draft.add(DeleteFailedEntry(failure.entry))

@@ -43,7 +43,7 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
     calls, call = SagaCalls(draft, address), but(call, child=notice["child"])
     calls.save(call)
     is_over = saga.id == saga_id and saga.status == "aborting" and call.status != "running"
-    is_left = call.abandoned_at and call.status == "silent"
+    is_left = call.abandoned_at and call.status == "given_up"
     if call.status != "undoing" and (call.meta.is_disowned or is_over or is_left):
         calls.abort_child(call)
 
@@ -113,7 +113,7 @@ class _Settling:
         if self._call.status == "succeeded":
             return
         call = but(self._call, result=self._outcome.result)
-        is_wanted = call.status != "silent" and not call.meta.is_disowned
+        is_wanted = call.status != "given_up" and not call.meta.is_disowned
         if call.undo is None or (self._ended and is_wanted):
             self._calls.delete(call)
         elif is_wanted or self._is_aborting:
@@ -155,11 +155,11 @@ class _Settling:
 
     def _give_up(self, *, tells: bool = False) -> None:
         calls, call = self._calls, self._call
-        was_abandoned = call.status == "silent" or call.meta.is_disowned
+        was_abandoned = call.status == "given_up" or call.meta.is_disowned
         if not matters_once_given_up(call) or (self._ended and not was_abandoned):
             calls.delete(call)
         else:
-            calls.save(calls.abandon(call) if call.meta.is_unknown else call, status="silent")
+            calls.save(calls.abandon(call) if call.meta.is_unknown else call, status="given_up")
         if tells:
             self._tell_saga("on_failure")
         # While the saga lives, an outcome that is unknown may yet come.
@@ -168,7 +168,7 @@ class _Settling:
             self._draft.call(call.saga_id, call.id),
         )
         is_due = self._ended or (call.meta.has_succeeded and saga.status == "live")
-        if left and left.status == "silent" and is_due:
+        if left and left.status == "given_up" and is_due:
             calls.settle_unknown_outcome(left)
 
     def _tell_saga(self, option: str) -> None:

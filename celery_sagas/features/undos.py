@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.core import reports
-from celery_sagas.core.effects import CancelJob, Moot, Revive
+from celery_sagas.core.effects import CancelJob, DeleteFailedEntry, Revive
 from celery_sagas.core.rows import CallRow, but
 from celery_sagas.core.sender import is_child
 from celery_sagas.features.calls import SagaCalls
@@ -44,8 +44,8 @@ class SagaUndos(SagaCalls):
 
     def leave_behind(self) -> None:
         """The saga completes. Keep the calls whose outcomes may still matter."""
-        for call in self.having("succeeded", "silent", "running"):
-            if call.status == "succeeded" or (call.status == "silent" and call.undo is None):
+        for call in self.having("succeeded", "given_up", "running"):
+            if call.status == "succeeded" or (call.status == "given_up" and call.undo is None):
                 self.delete(call)
                 continue
             meta = replace(
@@ -55,7 +55,7 @@ class SagaUndos(SagaCalls):
                 is_disowned=call.meta.is_disowned or call.meta.wait is not None,
             )
             self.save(call := but(call, meta=meta, abandoned_at=self._draft.now))
-            if call.status == "silent":
+            if call.status == "given_up":
                 self.settle_unknown_outcome(call)
 
     def settle_unknown_outcome(self, call: CallRow) -> None:
@@ -98,14 +98,14 @@ class SagaUndos(SagaCalls):
         twin_id = call.meta.undone_by
         twin = twin_id and self._draft.find_call(call.saga_id, twin_id)
         if twin and twin.meta.parked_as == twin.attempt:
-            self._draft.add(Moot(twin.task_id or twin.id))
+            self._draft.add(DeleteFailedEntry(twin.task_id or twin.id))
             self.delete(twin)
 
     def _with_unknown_outcomes(self) -> list[CallRow]:
         """Calls that were given up, and may have had their effect. Unstarted ones are barred."""
         if not self._saga.meta.has_unknown_outcomes:
             return []
-        given_up = map(self.bar_unless_started, self.having("silent", "parked"))
+        given_up = map(self.bar_unless_started, self.having("given_up", "parked"))
         return [call for call in given_up if call.meta.is_unknown]
 
     def _undo_unknown_outcome(self, call: CallRow) -> None:

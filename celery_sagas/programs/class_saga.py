@@ -78,7 +78,7 @@ class ClassSagas:
         before, since = draft.sagas[address], len(draft.effects)
         attempt.event = "handled"
         if before.is_stopped and not self._passes(attempt, address, input):
-            keep(attempt, address, accepted_by=before.id)
+            set_aside(attempt, address, accepted_by=before.id)
         elif isinstance(input, Received):
             address = self._receive(attempt, address, input)
         elif isinstance(input, Fired):
@@ -226,7 +226,7 @@ def was_held_up(row: StoredMessage, saga: SagaRow) -> bool:
     return came_in_time and bool(row.attempts or row.deferrals)
 
 
-def keep(attempt: Attempt, address: Address, *, accepted_by: str | None) -> None:
+def set_aside(attempt: Attempt, address: Address, *, accepted_by: str | None) -> None:
     """Put a row aside until its saga goes on or ends. A live one has then accepted it."""
     share = _share(attempt, address)
     share.available_at = NEVER

@@ -58,7 +58,7 @@ class Letters:
             self.first_answers.append(copy(arguments[0]) if method == "reply" else arguments[0])
         return found
 
-    def keep_early(self, message: Message, letter: Letter) -> bool:
+    def add_early(self, message: Message, letter: Letter) -> bool:
         """Returns False for a later format's letter, which the code was waiting for."""
         if is_early := kept.position_of(letter) is None:
             self.early.append((message, letter))

@@ -269,7 +269,7 @@ class Machine:
     def _deliver_message(self, letter: Letter) -> bool:
         message = self.letters.read(letter)
         if (found := self.pending.receiver_of(message)) is None:
-            return self.letters.keep_early(message, letter)
+            return self.letters.add_early(message, letter)
         if self._world is not None:
             self._world.withdraw(found)
         self._resume(found, self._take(found.strand, message, letter))

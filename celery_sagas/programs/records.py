@@ -64,7 +64,7 @@ class _Cache:
         with self._lock:
             return self._items.pop(saga_id, None)
 
-    def keep(self, saga_id: str, suspended: Suspended, turns: int) -> None:
+    def put(self, saga_id: str, suspended: Suspended, turns: int) -> None:
         """Unless it has run on since, in work that was then rolled back."""
         if suspended.machine.turns == turns and suspended.last is not None:
             with self._lock:
@@ -134,9 +134,9 @@ class Record:
         if state.flow_turns >= 2 * MOST_AWAITS or state.flow_size + size > _LONGEST_RECORD:
             raise kept.too_long(type(state).__name__, f"{2 * MOST_AWAITS:,} inputs or 64 MiB")
 
-    def keep(self, suspended: Suspended) -> None:
-        keep = partial(cache.keep, self._id, suspended, suspended.machine.turns)
-        self._draft.add(Remember(self._id, suspended, keep))
+    def cache_after_commit(self, suspended: Suspended) -> None:
+        put = partial(cache.put, self._id, suspended, suspended.machine.turns)
+        self._draft.add(Remember(self._id, suspended, put))
 
     def replace(self, turns: list[Turn]) -> None:
         state = self._state

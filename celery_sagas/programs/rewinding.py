@@ -54,7 +54,7 @@ class Rewind:
                 results[number] = given
         again = [each for number, each in waiting.items() if number not in results]
         for pending in again:
-            self._keep_id(pending)
+            self._reuse_id(pending)
         return [*(["again", each.number] for each in again), *results.values()]
 
     def _is_void(self, turn: Turn) -> bool:
@@ -67,7 +67,7 @@ class Rewind:
             )
         return bool(is_void)
 
-    def _keep_id(self, pending: Pending) -> None:
+    def _reuse_id(self, pending: Pending) -> None:
         """A task that may have succeeded, and that nothing will undo, keeps its id."""
         world = self._world
         if pending.wait.kind != "call" or pending.id is None:
@@ -76,7 +76,7 @@ class Rewind:
         if is_failed and not world.attempt.row.meta.may_have_succeeded:
             return
         if pending.wait.given["options"].undo is None or (is_failed and self._stands(call)):
-            world.kept_ids[pending.number] = pending.id
+            world.reused_ids[pending.number] = pending.id
             if is_failed and call:
                 world.saga.calls.drop_parked_undo(call)
                 world.saga.calls.delete(call)

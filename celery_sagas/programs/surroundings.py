@@ -52,7 +52,7 @@ class Surroundings:
         # The position at which this attempt's own message was put in the mailbox.
         self.arrived: int | None = None
         # For the calls that run again after a rewind: the task ids that they keep.
-        self.kept_ids: dict[int, str | None] = {}
+        self.reused_ids: dict[int, str | None] = {}
         # The size of this turn's results and messages, and the successes that it has abandoned.
         self._size = 0
         self._abandoned: list[str] = []
@@ -147,7 +147,7 @@ class Surroundings:
     def begin(self, pending: Pending) -> str | None:
         wait, attempt = pending.wait, self.attempt
         if wait.kind == "call":
-            task_id = self.kept_ids.pop(pending.number, None)
+            task_id = self.reused_ids.pop(pending.number, None)
             if self.forgotten.delay(pending, task_id):
                 return pending.id
             return self.saga.calls.start(

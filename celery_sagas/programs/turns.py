@@ -63,7 +63,7 @@ class Turns:
         while not self._is_over and (given := self._next()):
             self._play_guarded(given)
         if self._suspended and self._suspended.last is not None and not self._is_over:
-            self._record.keep(self._suspended)
+            self._record.cache_after_commit(self._suspended)
         ending = self._world.saga.ending()
         if self._draft.sagas[self._world.address].status == "live" and not (
             ending and ending.ending == "abort"

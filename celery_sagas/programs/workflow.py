@@ -12,7 +12,7 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
 from celery_sagas.core import asks, reports
 from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Moot
+from celery_sagas.core.effects import DeleteFailedEntry
 from celery_sagas.core.route import Control, Outcome, Received, known
 from celery_sagas.core.rows import Address, MailRow
 from celery_sagas.features import failures
@@ -23,7 +23,7 @@ from celery_sagas.programs.class_saga import (
     ClassSagas,
     SagaInput,
     abort_from_outside,
-    keep,
+    set_aside,
     was_held_up,
 )
 from celery_sagas.programs.entries import Cut
@@ -54,7 +54,7 @@ class Workflows(ClassSagas):
         succeeded = input.call_id if isinstance(input, Outcome) and input.succeeded else None
         if failure and succeeded and failure.call == succeeded and not saga.paused_at:
             if failure.entry != attempt.message_id:
-                draft.add(Moot(failure.entry))
+                draft.add(DeleteFailedEntry(failure.entry))
             failures.forget(draft, address, [failure.entry])
         return super()._passes(attempt, address, input)
 
@@ -188,10 +188,10 @@ class _Input:
         elif self._row.type == reports.CLEAN_UP:
             self._turns.run(["aborted"])
         elif self._row.type == reports.CONTINUE:
-            self._world.kept_ids = self._world.forgotten.release(
+            self._world.reused_ids = self._world.forgotten.release(
                 self._turns.machine().pending.by_number
             )
-            self._turns.run(*(["again", number] for number in self._world.kept_ids))
+            self._turns.run(*(["again", number] for number in self._world.reused_ids))
         else:
             self._turns.run(["cancelled", body["id"]])
 
@@ -265,7 +265,7 @@ def _wait_for_the_end(attempt: Attempt, address: Address) -> None:
     """Keep a start until the present run has ended, and the messages behind it too."""
     meta = attempt.draft.sagas[address].meta
     attempt.draft.set_meta(address, replace(meta, is_replaced=True))
-    keep(attempt, address, accepted_by=None)
+    set_aside(attempt, address, accepted_by=None)
 
 
 def _latest(input: Received) -> Workflow[Any, Any]:

@@ -131,7 +131,7 @@ class Store:
         self.tasks.end(writes.ended_jobs)
         self._write_claimed(writes)
         self.timeouts.end(writes.ended, writes.now)
-        self.failed.delete(writes.moot)
+        self.failed.delete(writes.old_failures)
         self._write_new(writes)
         self.messages.drop_deadlines(writes.deadlines, writes.now)
         # After the new rows, which may hold a message for a saga that started later in the batch.

@@ -131,14 +131,14 @@ class Recorder(SignalListener):
 
     def publish(self, row: OutboxRow) -> None:
         if row.kind == "task":
-            self._keep_task(row)
+            self._record_task(row)
         elif row.kind == "raw" and row.destination == self._settings.report_queue:
             self.reports.append(Report(row.type, json.loads(row.body)))
 
     def close(self) -> None:
         """There is no connection to close."""
 
-    def _keep_task(self, row: OutboxRow) -> None:
+    def _record_task(self, row: OutboxRow) -> None:
         signature = signatures.load(self.app, row.body)
         last = canvases.last(signature)
         shown = Member(last, last.args, last.kwargs, self.now())

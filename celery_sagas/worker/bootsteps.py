@@ -18,7 +18,7 @@ from celery_sagas.broker.threads import Supervised, fork_gate
 from celery_sagas.worker import startup
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.dropped import DroppedTasks
-from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.leases import Leases
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 from celery_sagas.worker.tracing import follow_tasks
@@ -62,10 +62,12 @@ class WorkerSetup:
         self._follow_tasks(self._app)
         if self._leases:
             runtime = self._host.runtime
-            self._host.keeper = Keeper(self._app, runtime, worker.hostname, serves=self._serving)
+            self._host.renewer = LeaseRenewer(
+                self._app, runtime, worker.hostname, serves=self._serving
+            )
             # Before the first task arrives, so that it is known whether there is a database.
             with suppress(Exception):
-                self._host.keeper.check_in(runtime)
+                self._host.renewer.check_in(runtime)
 
     def guard(self, consumer: Any) -> None:
         if self._serving:
@@ -78,8 +80,8 @@ class WorkerSetup:
     def start(self) -> None:
         if self._threads:
             return
-        if keeper := self._host.keeper:
-            self._threads = keeper.threads()
+        if renewer := self._host.renewer:
+            self._threads = renewer.threads()
             self._keepers = len(self._threads)
         if self._serving:
             self._start_serving()
@@ -102,7 +104,7 @@ class WorkerSetup:
             self._threads.pop().stop()
 
     def stop_serving(self) -> None:
-        """The keeper goes on, since the pool has yet to finish its tasks."""
+        """The renewer goes on, since the pool has yet to finish its tasks."""
         self.stop(but=self._keepers)
 
     def _follow_tasks(self, app: Any) -> None:

@@ -8,18 +8,23 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.broker import callbacks
 from celery_sagas.core.reports import Failure
-from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.tracing import is_reported_here
 
 _KILLED = (WorkerLostError, TimeLimitExceeded)
 
 
 class _Host(Protocol):
-    keeper: Keeper | None
+    renewer: LeaseRenewer | None
 
 
 def pass_on(
-    app: Any, keeper: Keeper | None, request: Any, error: BaseException, trace: Any, address: Any
+    app: Any,
+    renewer: LeaseRenewer | None,
+    request: Any,
+    error: BaseException,
+    trace: Any,
+    address: Any,
 ) -> None:
     """Report an error that Celery has given to our error callback, on the task's own worker."""
     if is_reported_here(request):
@@ -27,13 +32,13 @@ def pass_on(
     failure = callbacks.failure_of(error, address, trace)
     if isinstance(error, ChordError) and any(each.__name__ in failure.error for each in _KILLED):
         return  # The member that was killed has an error callback of its own.
-    if isinstance(error, _KILLED) and keeper and "job" in address:
+    if isinstance(error, _KILLED) and renewer and "job" in address:
         if request.chord:
             # Or a backend that polls would take its old failure for the chord's.
             with suppress(Exception):
                 app.backend.forget(request.id)
         is_death = isinstance(error, WorkerLostError) or _is_requeued(app, request, address)
-        if keeper.note_stop(request, address, failure, is_death=is_death):
+        if renewer.note_stop(request, address, failure, is_death=is_death):
             return
     callbacks.send_failure(app, address, request.id, failure)
 
@@ -70,8 +75,8 @@ class DroppedTasks:
         failure = Failure(
             text, terminated, is_final=True, is_unstarted=not terminated, is_cancelled=True
         )
-        keeper = self._host.keeper
-        if not (terminated and keeper and keeper.note_stop(request, address, failure)):
+        renewer = self._host.renewer
+        if not (terminated and renewer and renewer.note_stop(request, address, failure)):
             callbacks.send_failure(self._app, address, request.id, failure)
 
     def _unknown(self, sender: Any, message: Any, name: str, id: str, **_: Any) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from celery_sagas.core import asks, recovery
 from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import HandBack, Keep, Park
+from celery_sagas.core.effects import HandBack, Park, RenewClaim
 from celery_sagas.core.route import Routed
 from celery_sagas.core.rows import StoredMessage, but
 from celery_sagas.core.writes import LEASE
@@ -146,7 +146,7 @@ class Holding:
                 recovery.park(draft, but(row, attempts=row.attempts + deaths), _died(deaths))
                 return None
             lease = draft.now + LEASE * _LEASE_GROWTH**deaths
-            draft.add(Keep(row, {"deaths": deaths + 1, "leased_until": lease}))
+            draft.add(RenewClaim(row, {"deaths": deaths + 1, "leased_until": lease}))
             on_count(row.seq)
             return deaths
 

@@ -62,7 +62,7 @@ class _Stop(NamedTuple):
     is_death: bool
 
 
-class Keeper:
+class LeaseRenewer:
     def __init__(self, app: Any, runtime: Runtime, name: str, *, serves: bool) -> None:
         self._app = app
         self._runtime = runtime
@@ -250,8 +250,8 @@ class Keeper:
 class _RealRenewer:
     """Renews the leases of a green pool, which one blocking call would otherwise lose."""
 
-    def __init__(self, keeper: Keeper, runtime: Runtime) -> None:
-        self._keeper = keeper
+    def __init__(self, renewer: LeaseRenewer, runtime: Runtime) -> None:
+        self._renewer = renewer
         self._runtime = replace(runtime, database=green.with_own_pool(runtime.database))
         self._thread: green.RealThread | None = None
         self._is_stopping = False
@@ -268,11 +268,11 @@ class _RealRenewer:
         pause, last_problem = 0.0, None
         while not self._is_stopping:
             try:
-                pause, last_problem = self._keeper.renew(self._runtime), None
+                pause, last_problem = self._renewer.renew(self._runtime), None
             except Exception as error:
                 if (problem := summary(error)) != last_problem:
                     logger.warning("The lease renewer will keep trying. %s", problem)
                 last_problem = problem
             green.sleep(min(pause or _LONGEST_TICK, 1))
-        self._keeper.sign_off(self._runtime)
+        self._renewer.sign_off(self._runtime)
         self._runtime.database.engine.dispose()

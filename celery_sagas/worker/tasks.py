@@ -23,7 +23,7 @@ from celery_sagas.core.reports import Failure
 from celery_sagas.features import inbox, runs
 from celery_sagas.runtime import Runtime
 from celery_sagas.worker.dropped import pass_on
-from celery_sagas.worker.keeper import Keeper
+from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.results import accept_result
 
@@ -59,7 +59,7 @@ class Host(Protocol):
     """An endpoint, whose settings are read only when it is first used."""
 
     # Set in the main process of a worker that takes leases.
-    keeper: Keeper | None
+    renewer: LeaseRenewer | None
 
     @property
     def settings(self) -> Settings: ...
@@ -143,7 +143,7 @@ def register_tasks(app: Any, host: Host) -> None:
     ) -> None:
         if isinstance(error, BaseException):
             # Celery runs an error callback that takes the exception on the task's own worker.
-            pass_on(app, host.keeper, request, error, trace, address)
+            pass_on(app, host.renewer, request, error, trace, address)
             return
 
         def accept(runtime: Runtime) -> None:
@@ -176,7 +176,7 @@ def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], No
     try:
         for _ in range(_tries()):
             try:
-                return _accept_or_keep(host.runtime, type_name, data, accept)
+                return _accept_or_park(host.runtime, type_name, data, accept)
             except Exception as error:
                 problem = summary(error)
             time.sleep(_PAUSE_BEFORE_REQUEUE)
@@ -194,7 +194,7 @@ def _tries() -> int:
     )
 
 
-def _accept_or_keep(
+def _accept_or_park(
     runtime: Runtime, type_name: str, data: Any, accept: Callable[[Runtime], None]
 ) -> None:
     try:
@@ -203,7 +203,7 @@ def _accept_or_keep(
     except InvalidArgument as problem:
         message_id = data.get("id") if isinstance(data, dict) else None
         body = _dumps(data).encode()
-        unreadable.keep(runtime, type_name, str(problem), body, {}, message_id, JSON)
+        unreadable.park(runtime, type_name, str(problem), body, {}, message_id, JSON)
 
 
 def _checked(address: object) -> ReportTo:

@@ -194,7 +194,7 @@ def test_a_revived_message_can_have_its_sagas_recorded_again(runtime):
 def test_a_moot_row_is_deleted_only_from_the_failed_list(runtime):
     moot, other, _ = added(runtime, message("moot"), message("other"), message("ready"))
     write(runtime, parked=[replace(row, failed_at=T0) for row in (moot, other)])
-    write(runtime, moot={"moot", "ready"})
+    write(runtime, old_failures={"moot", "ready"})
     assert ids(runtime.transact(lambda store: store.failed.page(0, None))) == ["other"]
     assert ids(remaining(runtime)) == ["ready"]
 
