@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from celery_sagas.client import Client
     from celery_sagas.endpoint import Sagas
     from celery_sagas.failed.models import FailedFilter, FailedMessage
+    from celery_sagas.instances.models import Instance, InstanceFilter
     from celery_sagas.operations.paging import Page
-    from celery_sagas.sagas.models import Instance, InstanceFilter
     from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
     from celery_sagas.timeouts.models import TimeoutFilter
     from celery_sagas.worker.running import cancelled
@@ -126,7 +126,7 @@ _MODULES = {
     "failed.models": ("FailedFilter", "FailedMessage"),
     "schedules.models": ("ScheduleFilter", "ScheduledTask"),
     "calls.models": ("Call", "CallFilter"),
-    "sagas.models": ("Instance", "InstanceFilter"),
+    "instances.models": ("Instance", "InstanceFilter"),
     "worker.running": ("cancelled",),
 }
 

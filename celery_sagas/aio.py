@@ -20,7 +20,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.workflow import Workflow, WorkflowState
-from celery_sagas.features.asking import Question
+from celery_sagas.asking import Question
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session

@@ -18,14 +18,15 @@ from celery_sagas.broker.events import TaskEvents
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import Reporter
+from celery_sagas.full_store import FullStore
 from celery_sagas.integrations import Integrations
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.worker.bootsteps import WorkerSetup
 from celery_sagas.worker.eager import EagerAwareListener, EagerAwarePublisher
-from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.logs import tag_records
 from celery_sagas.worker.loop import Loop
+from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.tasks import register_tasks
 
 
@@ -158,6 +159,7 @@ class Assembly:
             listener,
             self._open_database(),
             EagerAwarePublisher(app, self, BrokerPublisher(app, settings.endpoint)),
+            new_store=FullStore,
         )
 
     def _report(self, **arguments: Any) -> None:

@@ -16,8 +16,8 @@ from celery_sagas.api.settings import Settings, read_settings
 from celery_sagas.broker import context
 from celery_sagas.broker.config import values_of
 from celery_sagas.broker.publisher import BrokerPublisher
-from celery_sagas.core.meta import TaskMeta
-from celery_sagas.core.rows import OutboxRow
+from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.rows import OutboxRow
 
 
 class Client:

@@ -30,12 +30,14 @@ from celery_sagas.api.workflow import (
     WorkflowState,
     workflow,
 )
+from celery_sagas.asking import Question
 from celery_sagas.assembly import Assembly
 from celery_sagas.calls.listing import CallList
 from celery_sagas.failed.listing import FailedList
-from celery_sagas.features import callers, lookups, naming, schedules
-from celery_sagas.features.asking import Question
-from celery_sagas.sagas.listing import InstanceList
+from celery_sagas.instances.listing import InstanceList
+from celery_sagas.lookups import indexing
+from celery_sagas.operations import callers, names
+from celery_sagas.schedules import scheduling
 from celery_sagas.schedules.listing import ScheduleList
 from celery_sagas.store import schema
 from celery_sagas.timeouts.listing import TimeoutList
@@ -317,7 +319,7 @@ class Sagas:
         """
         due = times.when(at, delay)
         if rule := Cron.checked(cron, zone, due):
-            return schedules.repeat(self._parts.runtime, session, signature, rule, key)
+            return scheduling.repeat(self._parts.runtime, session, signature, rule, key)
         return callers.post(
             self._parts.runtime, session, lambda sender: sender.enqueue(signature, due, key)
         )
@@ -328,7 +330,7 @@ class Sagas:
         A key is free again once a worker has begun to publish its task.
         """
         check_name("A schedule's key", key)
-        return callers.in_draft(self._parts.runtime, session, partial(schedules.unschedule, key))
+        return callers.in_draft(self._parts.runtime, session, partial(scheduling.unschedule, key))
 
     @property
     def aio(self) -> AsyncSagas:
@@ -353,7 +355,7 @@ class Sagas:
         For the next page, pass the last one as ``after``.
         """
         return cast(
-            "list[_S]", lookups.find(self._parts.runtime, saga_class(cls), where, limit, after)
+            "list[_S]", indexing.find(self._parts.runtime, saga_class(cls), where, limit, after)
         )
 
     def reindex(
@@ -361,8 +363,8 @@ class Sagas:
     ) -> int:
         """Put a type's live instances in its lookups, and return how many. It can be resumed."""
         runtime = self._parts.runtime
-        saga = naming.definition(runtime.registry, saga_class(cls))
-        return lookups.reindex(runtime, saga, progress or (lambda _: None))
+        saga = names.definition(runtime.registry, saga_class(cls))
+        return indexing.reindex(runtime, saga, progress or (lambda _: None))
 
     @property
     def instances(self) -> InstanceList:

@@ -10,14 +10,14 @@ from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
-from celery_sagas.core.decide import Attempt, current_attempt, on_direct_effect
-from celery_sagas.core.draft import Draft, Moment
-from celery_sagas.core.effects import Effect
-from celery_sagas.core.ports import Publisher, Setup
-from celery_sagas.core.writes import Writes, writes_of
+from celery_sagas.engine.decide import Attempt, current_attempt, on_direct_effect
+from celery_sagas.engine.draft import Draft, Moment
+from celery_sagas.engine.effects import Effect
+from celery_sagas.engine.ports import Publisher, Setup
+from celery_sagas.engine.writes import Writes, writes_of
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
-from celery_sagas.store.dialects.base import Clock
+from celery_sagas.store.dialects.base import Clock, Sql
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
 
@@ -59,6 +59,7 @@ class Runtime(Setup):
     shared: dict[object, Any] = field(default_factory=dict)
     # Whether this process has seen that the tables are not of a later version's format.
     knows_format: bool = False
+    new_store: Callable[[Sql], Store] = field(kw_only=True)
 
     def attempt(self) -> Attempt | None:
         """The message in hand, if the caller is one of this endpoint's handlers."""
@@ -72,7 +73,7 @@ class Runtime(Setup):
         if not self.knows_format:
             schema.refuse_newer(connection, sql.schema)
             self.knows_format = True
-        return Store(sql)
+        return self.new_store(sql)
 
     @contextmanager
     def transaction(self) -> Iterator[Store]:

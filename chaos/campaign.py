@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from celery_sagas import Sagas
-from celery_sagas.core.rows import ENDED
+from celery_sagas.engine.rows import ENDED
 from celery_sagas.store import tables
 from celery_sagas.testing.waiting import WaitTimeout, wait_until
 from chaos import faults

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Publish
-from celery_sagas.core.rows import SagaRow, TaskRow
-from celery_sagas.features import jobs, limits, order
-from celery_sagas.features.undos import SagaUndos
-from celery_sagas.programs import copies, kept
-from celery_sagas.programs.machine import Machine
+from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Publish
+from celery_sagas.engine.rows import SagaRow, TaskRow
+from celery_sagas.messages import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.store.tasks import Tasks
+from celery_sagas.tasks import jobs, limits
+from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.workflows import copies, recorded_values
+from celery_sagas.workflows.machine import Machine
 from chaos import faults
 from chaos.campaign import Plan
 from chaos.load import Mix
@@ -113,12 +114,12 @@ def no_retry_policy() -> None:
 
 @causes("after cancel", "after its cancel")
 def cancels_do_not_reach_tasks() -> None:
-    cancel = Tasks.cancel
+    cancel = TaskRows.cancel
 
     def spare_errands(self, ids):
         cancel(self, [job.id for job in self.get(ids) if not job.type.startswith("chaos.errands")])
 
-    Tasks.cancel = spare_errands
+    TaskRows.cancel = spare_errands
 
 
 @causes("over limit", "live leases")
@@ -175,8 +176,8 @@ def steps_run_twice() -> None:
 
 @causes("wrong result", "checkout-")
 def results_are_forgotten() -> None:
-    outcome = kept.outcome
-    kept.outcome = lambda *arguments: (None, outcome(*arguments)[1])
+    outcome = recorded_values.outcome
+    recorded_values.outcome = lambda *arguments: (None, outcome(*arguments)[1])
 
 
 def plant(*names: str) -> None:

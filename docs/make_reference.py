@@ -22,7 +22,7 @@ PARTS = {
     "timeouts": "timeouts.listing.TimeoutList",
     "calls": "calls.listing.CallList",
     "schedules": "schedules.listing.ScheduleList",
-    "instances": "sagas.listing.InstanceList",
+    "instances": "instances.listing.InstanceList",
     "failed": "failed.listing.FailedList",
 }
 SECTIONS = {
@@ -31,7 +31,7 @@ SECTIONS = {
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
     "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance "
-    "sagas.models.InstanceStatus Event FailedMessage "
+    "instances.models.InstanceStatus Event FailedMessage "
     "api.failures.Kind",
 }
 TESTING = (

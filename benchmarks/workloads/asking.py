@@ -13,7 +13,7 @@ from benchmarks.bench import Bench, WorkNotDone
 from benchmarks.contenders import tables
 from celery_sagas import AskTimeout
 from celery_sagas.api import codec
-from celery_sagas.core import lanes
+from celery_sagas.engine import lanes
 
 _UNTIMED = 20
 

@@ -10,8 +10,8 @@ from celery.exceptions import ChordError, Ignore, Reject, TimeLimitExceeded, Wor
 from celery_sagas.api import codec
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.broker.signatures import FAILED_TASK, callback_options
-from celery_sagas.core.reports import Failure
-from celery_sagas.programs import raised
+from celery_sagas.engine.reports import Failure
+from celery_sagas.workflows import raised
 
 LONGEST_ERROR = 8000
 _LONGEST_MESSAGE = 2000

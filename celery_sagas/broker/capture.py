@@ -15,7 +15,7 @@ from celery.utils.functional import maybe_list
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import canvases, context, hooks
 from celery_sagas.broker.exact import CANVASES
-from celery_sagas.core.ports import NothingPublished
+from celery_sagas.engine.ports import NothingPublished
 
 # The option that marks a captured task. It names the "options" and "headers" that its hooks set,
 # and under "also" it holds the signatures of other tasks that they sent.

@@ -8,8 +8,8 @@ from kombu.utils import json
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import exact, hooks
-from celery_sagas.core.recovery import logger, summary
-from celery_sagas.core.task_context import PREFIX, context_in
+from celery_sagas.engine.recovery import logger, summary
+from celery_sagas.engine.task_context import PREFIX, context_in
 
 PROBE_TASK = "celery_sagas.context"
 

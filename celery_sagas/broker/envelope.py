@@ -18,9 +18,9 @@ from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.times import instant
-from celery_sagas.core.meta import MessageMeta, OutcomeMeta
-from celery_sagas.core.reports import CONTROLS
-from celery_sagas.core.rows import MessageRow, OutboxRow
+from celery_sagas.engine.meta import MessageMeta, OutcomeMeta
+from celery_sagas.engine.reports import CONTROLS
+from celery_sagas.engine.rows import MessageRow, OutboxRow
 
 RECEIVE_TASK = "celery_sagas.receive"
 VERSION = 1

@@ -13,9 +13,9 @@ from celery.utils.time import utcoffset
 from celery_sagas.api.events import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.link import Link
-from celery_sagas.core.effects import Effect, Finish, HandBack, Log, Park, RenewClaim
-from celery_sagas.core.recovery import log_fields, logger, summary
-from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.engine.effects import Effect, Finish, HandBack, Log, Park, RenewClaim
+from celery_sagas.engine.recovery import log_fields, logger, summary
+from celery_sagas.engine.rows import Address, StoredMessage
 
 # In a task's request: the worker's name while its task events are on.
 _SENDING_AS = "celery_sagas_events"

@@ -10,8 +10,8 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.broker import canvases, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
-from celery_sagas.core import canvas as order
-from celery_sagas.core.canvas import Line, Step
+from celery_sagas.engine import canvas as order
+from celery_sagas.engine.canvas import Line, Step
 
 _LONGEST_QUEUE = 255
 

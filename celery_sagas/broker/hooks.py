@@ -20,7 +20,7 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import AlwaysEagerIgnored
 
 from celery_sagas.broker.diverting import divert, is_replaced
-from celery_sagas.core.decide import on_direct_effect
+from celery_sagas.engine.decide import on_direct_effect
 
 _APPLY_ASYNC, _SEND_TASK = inspect.unwrap(Task.apply_async), inspect.unwrap(Celery.send_task)
 # OpenTelemetry, for one, ends in the second a span that it began in the first.

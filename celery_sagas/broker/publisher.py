@@ -8,7 +8,7 @@ from typing import Any
 from celery_sagas.broker import envelope, patches, signatures
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.waker import Waker
-from celery_sagas.core.rows import OutboxRow
+from celery_sagas.engine.rows import OutboxRow
 
 _PERSISTENT = 2
 

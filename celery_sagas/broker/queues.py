@@ -6,7 +6,7 @@ from typing import Any
 import amqp
 
 from celery_sagas.broker import patches
-from celery_sagas.core.recovery import logger
+from celery_sagas.engine.recovery import logger
 
 # What a sender that knows nothing of the endpoint's settings may have declared.
 _OF_SENDERS: tuple[dict[str, str], ...] = (

@@ -13,10 +13,10 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.requests import ACTOR, CONTENT_TYPE, MESSAGE_ID, PREFIX, REASON
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.meta import TaskMeta
-from celery_sagas.core.ports import Outbox
-from celery_sagas.core.rows import TaskRow
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.ports import Outbox
+from celery_sagas.engine.rows import TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 

@@ -7,16 +7,15 @@ from typing import Any
 import kombu
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.broker import compression, intake, unreadable
+from celery_sagas.broker import compression, inbox, intake, unreadable
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.reports import reject_malformed
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
 from celery_sagas.broker.threads import fork_gate
-from celery_sagas.core.recovery import summary
-from celery_sagas.features import inbox
-from celery_sagas.features.requests import REQUEST_TYPE, request_row
+from celery_sagas.engine.recovery import summary
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
+from celery_sagas.timeouts.requests import REQUEST_TYPE, request_row
 
 # Also the longest that stopping the thread takes.
 _WAIT_SECONDS = 0.5

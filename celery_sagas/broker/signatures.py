@@ -11,8 +11,8 @@ from kombu import serialization
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.broker import canvases, capture, context, exact, hooks, patches
-from celery_sagas.core.ports import PreparedTask
-from celery_sagas.core.task_context import with_context
+from celery_sagas.engine.ports import PreparedTask
+from celery_sagas.engine.task_context import with_context
 
 SUCCEEDED_TASK = "celery_sagas.succeeded"
 FAILED_TASK = "celery_sagas.failed"

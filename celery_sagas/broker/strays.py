@@ -17,7 +17,7 @@ from celery_sagas.broker.envelope import RECEIVE_TASK
 from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
-from celery_sagas.core.recovery import logger, summary
+from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.runtime import Runtime
 
 _STORING_TASKS = (RECEIVE_TASK, SUCCEEDED_TASK, FAILED_TASK)

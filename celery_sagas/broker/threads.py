@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from celery_sagas.api.errors import BrokerUnavailable
-from celery_sagas.core.recovery import logger, summary
+from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.store.faults import fault_of
 
 # Longer than any one piece of our threads' I/O should take.

@@ -7,10 +7,10 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME, escape, largest_kept
-from celery_sagas.core.meta import MessageMeta
-from celery_sagas.core.recovery import summary
-from celery_sagas.core.rows import MessageRow
-from celery_sagas.features import inbox
+from celery_sagas.broker import inbox
+from celery_sagas.engine.meta import MessageMeta
+from celery_sagas.engine.recovery import summary
+from celery_sagas.engine.rows import MessageRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 

@@ -14,7 +14,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.threads import PATIENCE, fork_gate
-from celery_sagas.core.recovery import logger
+from celery_sagas.engine.recovery import logger
 
 WAKE_TASK = "celery_sagas.wake"
 

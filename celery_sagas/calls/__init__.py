@@ -1,1 +1,1 @@
-"""Calls and followed tasks: finding them, and settling one by hand."""
+"""Calls: starting them, their outcomes and undos, and how operators settle them."""

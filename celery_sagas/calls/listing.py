@@ -14,20 +14,23 @@ from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow
+from celery_sagas.calls.calling import SagaCalls, captured_of
 from celery_sagas.calls.models import UNDER_WAY, Call, CallFilter, CallStatus
 from celery_sagas.calls.search import CallSearch, plain_id
-from celery_sagas.core import journal, reports
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import CancelJob, Finish, Post
-from celery_sagas.core.rows import UNPLACED, Address, CallRow, Cause, StoredMessage, TaskRow
-from celery_sagas.core.sender import is_child
-from celery_sagas.features import endings, failures, naming
-from celery_sagas.features.calls import SagaCalls, captured_of
-from celery_sagas.features.jobs import Job
+from celery_sagas.calls.statements import CallRows
+from celery_sagas.engine import journal, reports
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import CancelJob, Finish, Post
+from celery_sagas.engine.rows import UNPLACED, Address, CallRow, Cause, StoredMessage, TaskRow
+from celery_sagas.engine.sender import is_child
+from celery_sagas.messages import failures
+from celery_sagas.operations import names as naming
 from celery_sagas.operations import paging
 from celery_sagas.operations.base import ForOperator, Listing
 from celery_sagas.operations.paging import Page
 from celery_sagas.store.store import Store
+from celery_sagas.tasks.jobs import Job
+from celery_sagas.tasks.statements import TaskRows
 
 DEFAULT_ERROR = "An operator failed the call."
 
@@ -63,7 +66,7 @@ class CallList(Listing):
         # Ids that we generate may be typed in any letter case. A caller's own id is exact.
         for text in dict.fromkeys((exact, exact.lower())):
             with self._runtime.connect() as store:
-                ids = [call.id for call in store.calls.find(text)[:1]]
+                ids = [call.id for call in CallRows(store.sql).find(text)[:1]]
                 if not ids:
                     ids = [text] if text.isascii() and text.isprintable() else []
                     ids += filter(None, [plain_id(store.sql, text)])
@@ -85,7 +88,7 @@ class CallList(Listing):
         reason: str | None = None,
     ) -> None:
         """Tell the saga that the call succeeded. Its task will not start any more."""
-        given = endings.result_of(result, self._runtime.settings.max_bytes)
+        given = reports.result_of(result, self._runtime.settings.max_bytes)
         self._change(id, self._cause(actor, reason), lambda each: each.resolve(**given))
 
     def fail(
@@ -126,9 +129,9 @@ class CallList(Listing):
                 search.calls(store.sql, after, limit),
                 search.plain(store.sql, after, limit),
             )
-            jobs = store.tasks.get([call.job_id for call, _ in calls if call.job_id])
+            jobs = TaskRows(store.sql).get([call.job_id for call, _ in calls if call.job_id])
             jobs += [job for job, _ in plain]
-            members = store.tasks.members([job.id for job in jobs if job.path != ""])
+            members = TaskRows(store.sql).members([job.id for job in jobs if job.path != ""])
             entries = _failed_entries(store, [call for call, _ in calls])
         rows: defaultdict[str | None, builtins.list[TaskRow]] = defaultdict(builtins.list)
         for row in (*jobs, *members):
@@ -210,7 +213,7 @@ class _Settler:
         self._address = Address(str(seen.saga_type), str(seen.key))
         self._calls = SagaCalls(draft, self._address)
         job_id = call.job_id if call else seen.id
-        self._job = next(iter(store.tasks.lock([job_id] if job_id else [])), None)
+        self._job = next(iter(TaskRows(store.sql).lock([job_id] if job_id else [])), None)
         # Its outcomes that are in the failed list.
         self._failed: builtins.list[StoredMessage] = [
             row

@@ -8,14 +8,14 @@ import sqlalchemy as sa
 
 from celery_sagas.api.times import duration
 from celery_sagas.calls.models import CallFilter
-from celery_sagas.core.rows import PLACED, UNPLACED, CallRow, TaskRow
+from celery_sagas.engine.rows import PLACED, UNPLACED, CallRow, TaskRow
+from celery_sagas.operations import paging
 from celery_sagas.operations.names import Names, ids
 from celery_sagas.operations.times import Shift, parse_duration
 from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
-from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import calls, messages, tasks
-from celery_sagas.store.tasks import COLUMNS, as_tasks
+from celery_sagas.tasks.statements import COLUMNS, as_tasks
 
 _c, _j, _members = calls.c, tasks.c, tasks.alias("members").c
 _JOINED = calls.outerjoin(tasks, _j.id == _c.job_id)

@@ -17,8 +17,8 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.api.message import Message
 from celery_sagas.contrib._automatic import existing_app, when_worker_starts
-from celery_sagas.core.decide import Attempt
 from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.decide import Attempt
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
 from celery_sagas.store.sessions.handlers import HandlerSession

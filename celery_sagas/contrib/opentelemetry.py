@@ -16,9 +16,9 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.message import Message
 from celery_sagas.broker.envelope import RECEIVE_TASK
 from celery_sagas.broker.waker import WAKE_TASK
-from celery_sagas.core.decide import Attempt
-from celery_sagas.core.effects import Log
 from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.decide import Attempt
+from celery_sagas.engine.effects import Log
 
 __all__: list[str] = []
 

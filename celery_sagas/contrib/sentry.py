@@ -15,8 +15,8 @@ from sentry_sdk import consts
 from celery_sagas import signals
 from celery_sagas.api.context import Context
 from celery_sagas.api.message import Message
-from celery_sagas.core.decide import current_attempt
 from celery_sagas.endpoint import Sagas
+from celery_sagas.engine.decide import current_attempt
 from celery_sagas.failed.models import FailedMessage
 from celery_sagas.worker.listener import PARKED
 

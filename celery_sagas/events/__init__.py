@@ -1,5 +1,1 @@
-"""Finding, showing and pruning events.
-
-``api.events`` has the model, ``core.journal`` makes a saga's events, and ``store.events`` writes
-them in the engine's commit.
-"""
+"""The event log: writing, finding, showing and pruning. ``engine.journal`` makes the events."""

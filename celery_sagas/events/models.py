@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_sagas.api.events import Event
-from celery_sagas.failed.models import in_words
+from celery_sagas.engine.reports import in_words
 from celery_sagas.operations.passwords import masked, masked_body, masked_state
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.core.journal import ENDINGS
+from celery_sagas.engine.journal import ENDINGS
 from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.sql import ENDPOINT, MOMENT, MOST, among, delete_using, update_using, using
 from celery_sagas.store.tables import events, sagas, timeouts

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from celery_sagas.api.events import Event
+from celery_sagas.events.statements import SELECT, events_in
+from celery_sagas.operations import paging
 from celery_sagas.store.dialects.base import Part
-from celery_sagas.store.events import SELECT, events_in
-from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import events
 

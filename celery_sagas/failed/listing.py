@@ -14,24 +14,26 @@ from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core import journal, recovery, reports
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Finish, Revive
-from celery_sagas.core.meta import WorkflowFailure
-from celery_sagas.core.rows import Address, Cause, StoredMessage, but
+from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.engine import journal, recovery, reports
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Finish, Revive
+from celery_sagas.engine.meta import WorkflowFailure
+from celery_sagas.engine.rows import Address, Cause, StoredMessage, but
 from celery_sagas.failed import causes, fates
 from celery_sagas.failed.causes import Failure
 from celery_sagas.failed.models import FailedFilter, FailedMessage, failed_message
 from celery_sagas.failed.search import FailedSearch, entries
-from celery_sagas.features import failures, naming, outbox, timeouts
-from celery_sagas.features.calls import SagaCalls
-from celery_sagas.features.timeouts import SagaTimeouts
-from celery_sagas.operations import paging
+from celery_sagas.messages import failures
+from celery_sagas.operations import names, paging
 from celery_sagas.operations.base import Listing
 from celery_sagas.operations.bulk import SELECTED_AT_ONCE
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.passwords import MASK, masked
 from celery_sagas.store.store import Store
+from celery_sagas.tasks import publishing
+from celery_sagas.timeouts import changes
+from celery_sagas.timeouts.changes import SagaTimeouts
 
 
 class FailedList(Listing):
@@ -45,7 +47,7 @@ class FailedList(Listing):
         self, *, limit: int | None = None, after: FailedMessage | None = None
     ) -> builtins.list[FailedMessage]:
         """Failed messages, in the order in which they were stored."""
-        naming.check_limit(limit)
+        names.check_limit(limit)
         with self._runtime.connect() as store:
             return [self._shown(row) for row in store.failed.page(after.seq if after else 0, limit)]
 
@@ -256,7 +258,7 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
         )
     if row.kind == "outgoing":
         draft.add(Finish(row))
-        outbox.send_again(draft, row)
+        publishing.send_again(draft, row)
     elif not edited and _run_call_again(draft, row):
         draft.add(Finish(row))
     elif row.kind == "timeout" and edited:
@@ -306,7 +308,7 @@ def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) ->
     draft.add(Finish(row))
     for timeout in draft.reader.read_timeouts([str(row.meta.timeout_id)]):
         signed = replace(request, timeout_id=timeout.id, operation_id=new_id())
-        change, _ = timeouts.apply(draft, timeout, signed)
+        change, _ = changes.apply(draft, timeout, signed)
         if change.event == "cancelled":
             # It is one occurrence that is discarded, and not the rule.
             SagaTimeouts(draft, Address(timeout.saga_type, timeout.key)).repeat(timeout)

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 from celery_sagas.api import times
 from celery_sagas.api.failures import Kind
 from celery_sagas.api.registry import Registry
-from celery_sagas.core import reports
-from celery_sagas.core.rows import StoredMessage
+from celery_sagas.engine.reports import in_words
+from celery_sagas.engine.rows import StoredMessage
 from celery_sagas.failed.causes import FailureKind, cause_of
 from celery_sagas.failed.fates import starters
 from celery_sagas.operations.bulk import Preview
@@ -17,15 +17,6 @@ from celery_sagas.operations.names import type_and_lookup
 from celery_sagas.operations.passwords import masked, masked_body, masked_headers
 
 _M = TypeVar("_M", bound="UnfinishedMessage")
-_CONTROLS = {
-    reports.CLEAN_UP: "the start of its clean-up",
-    reports.CONTINUE: "a look at what it was waiting for",
-    reports.HAND_ON: "the messages that it left",
-    reports.WORKFLOW_FAILED: "the workflow's error",
-    reports.CHILD_STARTED: "the start of a child",
-    reports.ABORT: "its parent's request to abort",
-    reports.TIMEOUT_CANCELLED: "a cancelled sleep",
-}
 
 
 class FailedFilter(OfSagas):
@@ -159,11 +150,6 @@ def without_passwords(message: _M) -> _M:
         headers=masked_headers(message.headers),
         body=masked_body(message.type, message.body),
     )
-
-
-def in_words(type_name: str) -> str:
-    """A message's type, unless it is one that only the engine sends."""
-    return _CONTROLS.get(type_name, type_name)
 
 
 def _fields(row: StoredMessage, registry: Registry) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Literal
 
 from celery_sagas.api import codec
 from celery_sagas.api.errors import ChangeRejected, NotFound
-from celery_sagas.core import rows
-from celery_sagas.core.draft import Draft
+from celery_sagas.engine import rows
+from celery_sagas.engine.draft import Draft
 from celery_sagas.failed import causes, fates
 from celery_sagas.failed.causes import Failure
 from celery_sagas.failed.listing import FailedList, decide, find
@@ -19,8 +19,8 @@ from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPrevie
 from celery_sagas.failed.search import entries
 from celery_sagas.operations.base import ForOperator, Writing
 from celery_sagas.operations.bulk import BATCH, SAMPLE, Order, Target
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.payloads import typed_message, typed_object
-from celery_sagas.store.bulk import BulkRow
 from celery_sagas.store.store import Store
 
 Action = Literal["retry", "discard"]

@@ -6,16 +6,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.engine import lanes
+from celery_sagas.engine.rows import Address, StoredMessage
 from celery_sagas.failed.causes import Failure
 from celery_sagas.failed.models import FailedFilter
+from celery_sagas.operations import paging
 from celery_sagas.operations.filters import bound
 from celery_sagas.operations.names import Names
 from celery_sagas.store.columns import LongText, json_text
 from celery_sagas.store.dialects.base import Sql, columns_of, rows_as
 from celery_sagas.store.messages import IS_DEADLINE
-from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import messages, waits
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.rows import Cause
-from celery_sagas.features import callers, naming
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.rows import Cause
+from celery_sagas.operations import callers, names
 from celery_sagas.operations.names import Names
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
@@ -31,7 +31,7 @@ class Listing:
         self._names = Names(runtime.registry, exact=True)
 
     def _cause(self, actor: str | None, reason: str | None) -> Cause:
-        return naming.operator(actor or self._actor, reason)
+        return names.operator(actor or self._actor, reason)
 
     def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:
         """Do the work in a transaction that also records which form, if any, asked for it."""

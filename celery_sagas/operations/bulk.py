@@ -22,11 +22,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from celery_sagas.api.errors import ChangeRejected, NotFound
 from celery_sagas.api.limits import check_name, escape
-from celery_sagas.features.naming import check_text
 from celery_sagas.operations import paging
+from celery_sagas.operations.bulk_statements import BulkRow, BulkRows
+from celery_sagas.operations.names import check_text
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.times import format_duration
-from celery_sagas.store.bulk import BulkRow, BulkRows
 
 # This many sagas are locked at once, which their messages have to wait for.
 BATCH = 100

@@ -1,1 +1,1 @@
-"""Saga instances: finding them, and pausing, repairing or ending them from outside."""
+"""Running a saga: how it starts, which handler takes an input, and how it ends."""

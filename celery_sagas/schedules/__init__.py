@@ -1,1 +1,1 @@
-"""Scheduled tasks: finding them, and moving or cancelling one."""
+"""Tasks that wait for a time or a cron rule, and how operators find and move them."""

@@ -14,21 +14,20 @@ from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.events import Event
 from celery_sagas.api.limits import check_name
-from celery_sagas.core import journal
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import WakeOutbox
-from celery_sagas.core.rows import Cause
+from celery_sagas.engine import journal
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import WakeOutbox
+from celery_sagas.engine.rows import Cause
 from celery_sagas.events.models import EventView, event_of
 from celery_sagas.events.search import EventQuery, EventSearch
-from celery_sagas.features import naming
-from celery_sagas.operations import paging
+from celery_sagas.operations import names, paging
 from celery_sagas.operations.base import ForOperator, Listing
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.times import Shift
 from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
 from celery_sagas.store.store import Store
 from celery_sagas.store.tables import tasks
-from celery_sagas.store.tasks import IS_SCHEDULED
+from celery_sagas.tasks.statements import IS_SCHEDULED, TaskRows
 
 
 class ScheduleList(Listing):
@@ -38,7 +37,7 @@ class ScheduleList(Listing):
         self, *, limit: int | None = None, after: ScheduledTask | None = None
     ) -> builtins.list[ScheduledTask]:
         """Soonest first. For the next page, pass the last one as ``after``."""
-        naming.check_limit(limit)
+        names.check_limit(limit)
         with self._runtime.connect() as store:
             return _search(store, None, (after.due_at, after.id) if after else None, limit)
 
@@ -121,15 +120,15 @@ class ScheduleList(Listing):
                 raise _missing(id)
             when = times.instant(due.applied_to(task.due_at)) if isinstance(due, Shift) else due
             at = None if when is None else times.resolve(when, draft.now)
-            if not (rows := store.tasks.lock_scheduled(task.id)):
+            if not (rows := TaskRows(store.sql).lock_scheduled(task.id)):
                 raise _missing(id)
             for row in rows:
                 event = "rescheduled" if at else "cancelled"
                 draft.add(journal.of_schedule(event, row, draft.now, at, cause))
                 if at:
-                    store.tasks.update([row.id], **row.timing(at, draft.now))
+                    TaskRows(store.sql).update([row.id], **row.timing(at, draft.now))
                 else:
-                    store.tasks.delete([row.id])
+                    TaskRows(store.sql).delete([row.id])
             if at and at <= draft.now:
                 draft.add(WakeOutbox())
             return replace(task, due_at=at or task.due_at)

@@ -1,1 +1,1 @@
-"""The tables and every SQL statement. Differences between databases end here."""
+"""Connections, dialects and tables, and the statements of the engine's own rows."""

@@ -11,7 +11,7 @@ from sqlalchemy.types import TypeDecorator, TypeEngine, UserDefinedType
 
 from celery_sagas.api.limits import escape, unescape
 from celery_sagas.api.times import UTC
-from celery_sagas.core.meta import Meta
+from celery_sagas.engine.meta import Meta
 
 MYSQL = ("mysql", "mariadb")
 
@@ -119,7 +119,7 @@ class OptionalJson(JsonObject):
 
 
 class MetaJson(JsonObject):
-    """One of the values in ``core.meta``."""
+    """One of the values in ``engine.meta``."""
 
     cache_ok = True
 

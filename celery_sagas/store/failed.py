@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.engine import lanes
+from celery_sagas.engine.rows import Address, StoredMessage
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import (
     ENDPOINT,

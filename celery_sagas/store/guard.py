@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery_sagas.api.errors import SagasError, Unrecoverable
-from celery_sagas.core.decide import RunAlone, on_direct_effect
-from celery_sagas.core.draft import Draft
+from celery_sagas.engine.decide import RunAlone, on_direct_effect
+from celery_sagas.engine.draft import Draft
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
 from celery_sagas.store.dialects.statements import may_write

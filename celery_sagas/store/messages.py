@@ -7,9 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.times import NEVER
-from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address, MessageRow, StoredMessage, by_type
-from celery_sagas.core.writes import LEASE, in_lane
+from celery_sagas.engine import lanes
+from celery_sagas.engine.rows import Address, MessageRow, StoredMessage, by_type
+from celery_sagas.engine.writes import LEASE, in_lane
 from celery_sagas.store.columns import UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.receipts import SeenRow

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address, StoredMessage
+from celery_sagas.engine import lanes
+from celery_sagas.engine.rows import Address, StoredMessage
 from celery_sagas.store.columns import Name, UtcTime
 from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
 from celery_sagas.store.messages import STEPPED_BACK, UNLEASED

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import AnswerRow
+from celery_sagas.engine.rows import AnswerRow
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import (
     ENDPOINT,

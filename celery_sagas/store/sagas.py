@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.meta import SagaMeta
-from celery_sagas.core.rows import Address, SagaRow, by_type
+from celery_sagas.engine.meta import SagaMeta
+from celery_sagas.engine.rows import Address, SagaRow, by_type
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, among, delete_using, using
 from celery_sagas.store.tables import sagas

@@ -1,52 +1,26 @@
-"""One endpoint's rows, seen through one connection; and two of the four steps, load and commit."""
+"""One endpoint's rows, seen through one connection."""
 
-import time
-from collections.abc import Collection, Sequence
-from datetime import datetime
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-import sqlalchemy as sa
-
-from celery_sagas.core.draft import Moment, Snapshots
-from celery_sagas.core.route import Fired, Looked, Outcome, Routed
-from celery_sagas.core.rows import (
-    Address,
-    AnswerRow,
-    CallRow,
-    MailRow,
-    MessageRow,
-    PageRow,
-    SagaRow,
-    StoredMessage,
-    TaskRow,
-    TimeoutRow,
-)
-from celery_sagas.core.writes import Writes
-from celery_sagas.store.calls import Calls
-from celery_sagas.store.dialects.base import Part, Sql, rows_as
-from celery_sagas.store.events import Events
+from celery_sagas.engine.draft import Snapshots
+from celery_sagas.engine.ports import Reader
+from celery_sagas.engine.route import Routed
+from celery_sagas.engine.writes import Writes
+from celery_sagas.store.dialects.base import Part, Sql
 from celery_sagas.store.failed import Failed
-from celery_sagas.store.leases import Leases
-from celery_sagas.store.lookups import Lookups
-from celery_sagas.store.mail import Mail
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
-from celery_sagas.store.pages import Pages
 from celery_sagas.store.receipts import Answers
 from celery_sagas.store.registers import Registers
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.store.sql import NOW, SESSION_ID
-from celery_sagas.store.tasks import Tasks
-from celery_sagas.store.timeouts import Timeouts
-from celery_sagas.store.upkeep import Upkeep
 from celery_sagas.store.workers import Workers
 
 _P = TypeVar("_P", bound=Part)
-_MOST_RELEASED = 100
-_HERE_AND_NOW = sa.select(NOW, SESSION_ID)
 
 
-class _Own(Generic[_P]):
+class LazyPart(Generic[_P]):
     """A part of the store, made when it is first used. Most stores use only one."""
 
     def __init__(self, kind: type[_P]) -> None:
@@ -60,185 +34,32 @@ class _Own(Generic[_P]):
         return part
 
 
-class Store:
-    messages = _Own(Messages)
-    failed = _Own(Failed)
-    order = _Own(Order)
-    sagas = _Own(SagaRows)
-    timeouts = _Own(Timeouts)
-    events = _Own(Events)
-    tasks = _Own(Tasks)
-    leases = _Own(Leases)
-    calls = _Own(Calls)
-    answers = _Own(Answers)
-    lookups = _Own(Lookups)
-    _pages = _Own(Pages)
-    mail = _Own(Mail)
-    workers = _Own(Workers)
-    registers = _Own(Registers)
-    upkeep = _Own(Upkeep)
+class Store(Reader):
+    """The engine's own rows. Each noun has its statements in its own package, made from ``sql``.
+
+    ``celery_sagas.full_store`` joins them all, for the steps that need every table.
+    """
+
+    messages = LazyPart(Messages)
+    failed = LazyPart(Failed)
+    order = LazyPart(Order)
+    sagas = LazyPart(SagaRows)
+    answers = LazyPart(Answers)
+    workers = LazyPart(Workers)
+    registers = LazyPart(Registers)
 
     def __init__(self, sql: Sql) -> None:
         self.sql = sql
         # The server's number for this connection, once ``load`` has asked.
         self.session_id = 0
 
+    @abstractmethod
     def load(self, token: str, seqs: list[int], batch: Sequence[Routed], wait: float) -> Snapshots:
         """Step two: lock the rows that are still ours and their sagas, and read what they name.
 
         Later statements give up on a lock after ``wait`` seconds.
         """
-        self.sql.reuse_plans()
-        inputs = [each for routed in batch for each in routed.inputs]
-        timeout_ids = [each.timeout_id for each in inputs if isinstance(each, Fired)]
-        mine = self.messages.lock_mine(token, seqs)
-        locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
-        timeouts = self.timeouts.get(timeout_ids)
-        calls = self.calls.get([each.call_id for each in inputs if isinstance(each, Outcome)])
-        answers = self.answers.lock({r.row.message_id for r in batch if r.row.meta.ask})
-        values = self.lookups.values_of([r.addresses[0] for r in batch if r.values is not None])
-        self.sql.wait_for_locks(wait)
-        [(now, self.session_id)] = self.sql.ask(_HERE_AND_NOW)
-        return Snapshots(
-            Moment(now, time.monotonic()),
-            {seq for (seq,) in mine},
-            {Address(row.saga_type, row.key): row for row in locked},
-            dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
-            {row.id: row for row in rows_as(CallRow, calls)},
-            {row.message_id: row for row in rows_as(AnswerRow, answers)},
-            self.holders([each for each in inputs if isinstance(each, Looked)]),
-            dict(values),
-        )
 
+    @abstractmethod
     def write(self, writes: Writes) -> None:
-        """Step four. The caller commits."""
-        self.sagas.save(writes.sagas)
-        self._write_indexes(writes)
-        self.sagas.delete(writes.unused)
-        self._pages.write(writes.old_pages, writes.pages)
-        self.mail.write(writes.old_mail, writes.mail)
-        self.answers.give(writes.answers)
-        self.events.add(writes.events)
-        for saga in writes.trimmed:
-            self.events.trim(saga.key, saga.id)
-        self.timeouts.delete(writes.old_timeouts)
-        self.timeouts.add(writes.new_timeouts)
-        self.calls.delete(writes.old_calls)
-        self.calls.save(writes.calls)
-        self.tasks.add(writes.tasks)
-        self.tasks.replace_keyed(writes.scheduled)
-        self.tasks.cancel(writes.cancelled_jobs)
-        self.tasks.end(writes.ended_jobs)
-        self._write_claimed(writes)
-        self.timeouts.end(writes.ended, writes.now)
-        self.failed.delete(writes.old_failures)
-        self._write_new(writes)
-        self.messages.drop_deadlines(writes.deadlines, writes.now)
-        # After the new rows, which may hold a message for a saga that started later in the batch.
-        freed = self.messages.release(writes.opened)
-        # Stepping back shuffles a saga's timeouts, which fire only in order. Unless each one
-        # that gets through calls up the next, a long line of them moves one step per back-off.
-        contended = {row.key for row in writes.finished if row.deferrals and row.key is not None}
-        freed.append(self.messages.release_stepped_back(contended, writes.now, _MOST_RELEASED))
-        writes.freed = freed
-
-    def _write_indexes(self, writes: Writes) -> None:
-        """A new value's lock waits for whoever is holding a message for it, which is then seen."""
-        if writes.lookup_locks:
-            self.lookups.remember(writes.last_values, writes.lookup_locks)
-        added = self.lookups.replace(writes.indexes) if writes.indexes else []
-        names = ((writes.lookup_locks.get((a.saga_type, by), ()), text) for a, by, text in added)
-        if locks := {Address(name, text) for some, text in names for name in some}:
-            self.sagas.lock(locks)
-            writes.unused += locks
-            writes.opened |= locks
-
-    def _write_claimed(self, writes: Writes) -> None:
-        self.order.forget([*writes.finished, *writes.parked])
-        self.order.record(writes.routes)
-        self.messages.delete([row.seq for row in writes.finished])
-        for (handed_back, values), seqs in writes.updated.items():
-            (self.messages.hand_back if handed_back else self.messages.update)(seqs, **dict(values))
-        for row in writes.parked:
-            self.failed.park(row)
-        for row in writes.revived:
-            self.failed.revive(row)
-        for rows, status in ((writes.parked, "failed"), (writes.revived, "staged")):
-            for row in rows:
-                if row.kind == "timeout":
-                    self.timeouts.set_status(str(row.meta.timeout_id), row.message_id, status)
-
-    def _write_new(self, writes: Writes) -> None:
-        rows, once = writes.messages, writes.once
-        if once:
-            new = self.messages.unseen({name: row.available_at for name, row in once.items()})
-            rows = [r for r in rows if once.get(r.message_id) is not r or r.message_id in new]
-            writes.made_ready &= bool(rows or writes.revived)
-        self.messages.add(rows)
-
-    # What a draft may read
-
-    def now(self) -> datetime:
-        return self.sql.now()
-
-    def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
-        return list(self.sagas.lock(addresses))
-
-    def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
-        return self.sagas.read(addresses)
-
-    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
-        entries = {
-            (name, each.field, each.address.key): each.address
-            for each in wanted
-            for name in each.receiver.names
-        }
-        found: dict[Address, set[Address]] = {address: set() for address in entries.values()}
-        for field, value, saga_type, key in self.lookups.holders(entries):
-            found[entries[saga_type, field, value]].add(Address(saga_type, key))
-        return found
-
-    def pages(self, saga_id: str, first: int) -> list[PageRow]:
-        return self._pages.read(saga_id, first)
-
-    def oldest_mail(
-        self, box: Address, type_name: str | None, after: int, most: int
-    ) -> list[MailRow]:
-        return self.mail.oldest(box, type_name, after, most)
-
-    def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
-        return self.messages.add_claimed(row, token, now)
-
-    def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]:
-        return list(self.timeouts.get(ids, lock=lock))
-
-    def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]:
-        return self.timeouts.named(saga_id, name)
-
-    def timeouts_of(self, ids: Collection[str], types: Collection[str] | None) -> list[TimeoutRow]:
-        return self.timeouts.of_sagas(ids, types)
-
-    def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
-        return self.calls.of_saga(saga_id, statuses, most)
-
-    def find_calls(self, call_id: str) -> list[CallRow]:
-        return self.calls.find(call_id)
-
-    def lock_failed(self, address: Address) -> list[StoredMessage]:
-        ids = {row.message_id for row in self.failed.of_saga(address)}
-        locked = self.failed.with_ids(ids, lock=True) if ids else ()
-        return [row for row in locked if address in row.sagas]
-
-    def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]:
-        return self.tasks.lock(ids)
-
-    def jobs_of_calls(self, address: Address) -> list[TaskRow]:
-        return self.leases.of_calls(address)
-
-    def unleased_at(self, queue: str) -> datetime | None:
-        at = self.registers.read("unleased", queue).get("at")
-        return datetime.fromisoformat(at) if at else None
-
-    def is_running(self, job_id: str) -> bool:
-        rows = *self.tasks.lock([job_id]), *self.tasks.lock_members([job_id])
-        return any(row.state == "running" for row in rows)
+        """Step four: write a draft's rows. The caller commits."""

@@ -1,11 +1,11 @@
-"""The tables. ``core.rows`` says what their columns mean; ``alembic/`` creates them."""
+"""The tables. ``engine.rows`` says what their columns mean; ``alembic/`` creates them."""
 
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_sagas.api.limits import MAX_ENDPOINT
-from celery_sagas.core.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
+from celery_sagas.engine.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
 from celery_sagas.store.columns import (
     AsciiJson,
     Bytes,

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.core.rows import SlowRow, WorkerRow, but
+from celery_sagas.engine.rows import SlowRow, WorkerRow, but
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, MOMENT, NOW
 from celery_sagas.store.tables import workers

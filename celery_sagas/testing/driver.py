@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from celery_sagas.api.errors import SagasError
-from celery_sagas.core.rows import StoredMessage
-from celery_sagas.features import limits, losses
+from celery_sagas.engine.rows import StoredMessage
 from celery_sagas.runtime import Runtime
+from celery_sagas.tasks import limits, losses
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
 from celery_sagas.testing.views import Instances
 from celery_sagas.worker.claim import Claim
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
+from celery_sagas.worker.upkeep import Upkeep
 
 # A chain of messages that takes no time is called a loop at this fraction of max_steps.
 _CHAIN_SHARE = 10
@@ -144,7 +145,7 @@ class Driver(Loop):
         self.stubs.start(self.clock.now)
         answers, expiries = self.stubs.answers(), self.stubs.expiries
         with self.runtime.connect() as store:
-            survey = store.upkeep.survey()
+            survey = Upkeep(store.sql).survey()
         later = survey.waiting_timeout, survey.outbox, survey.scheduled
         dispatch = [at for at in (*later, admitted.again) if at]
         due = [

@@ -8,16 +8,16 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
-from celery_sagas.core import journal
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Start
-from celery_sagas.core.meta import SagaMeta
-from celery_sagas.core.rows import Address, Cause
-from celery_sagas.features import callers
-from celery_sagas.features.timeouts import SagaTimeouts
-from celery_sagas.programs import states
+from celery_sagas.engine import journal
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Start
+from celery_sagas.engine.meta import SagaMeta
+from celery_sagas.engine.rows import Address, Cause
+from celery_sagas.operations import callers
 from celery_sagas.runtime import Runtime
+from celery_sagas.sagas import states
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.changes import SagaTimeouts
 
 _Due = datetime | times.Delay
 GivenTimeout = tuple[Message, _Due] | tuple[Message, _Due, str]

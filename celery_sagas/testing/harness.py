@@ -16,6 +16,7 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.endpoint import Sagas
+from celery_sagas.full_store import FullStore
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.testing import parts, views
@@ -81,6 +82,7 @@ class Harness:
             clock,
             # Real time would size batches differently in each run, and stop a debugger.
             stopwatch=lambda: 0.0,
+            new_store=FullStore,
             rehearses=True,
         )
         self._driver = driver = Driver(runtime, recorder, clock)

@@ -11,8 +11,8 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
-from celery_sagas.core.writes import LEASE
-from celery_sagas.features import limits, outbox
+from celery_sagas.engine.writes import LEASE
+from celery_sagas.tasks import limits, publishing
 from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer
@@ -84,14 +84,14 @@ class Moves:
     def _admit(self) -> datetime | None:
         count, again = limits.admit(self._runtime)
         if count:
-            outbox.publish_due(self._runtime)
+            publishing.publish_due(self._runtime)
         return again
 
     def _lose(self, answer: Answer) -> None:
         self._losses -= 1
         self._driver.stubs.kill(answer, self._driver.clock.now, ran=True)
         self._driver.recover()
-        outbox.publish_due(self._runtime)
+        publishing.publish_due(self._runtime)
 
     def _stored(self) -> Iterator[Move]:
         """What is due, and what is next in time if the run still waits for something timed."""

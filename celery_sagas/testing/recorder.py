@@ -13,9 +13,9 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
-from celery_sagas.core.effects import Complete, Effect, Log, Park, Sent
-from celery_sagas.core.ports import Outbox
-from celery_sagas.core.rows import Address, OutboxRow, StoredMessage
+from celery_sagas.engine.effects import Complete, Effect, Log, Park, Sent
+from celery_sagas.engine.ports import Outbox
+from celery_sagas.engine.rows import Address, OutboxRow, StoredMessage
 from celery_sagas.testing.members import Member, Members
 from celery_sagas.testing.timeline import Timeline, brief_body
 from celery_sagas.worker.listener import SignalListener

@@ -15,13 +15,14 @@ from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
-from celery_sagas.broker import callbacks, canvases, exact
+from celery_sagas.broker import callbacks, canvases, exact, inbox
 from celery_sagas.broker.diverting import divert
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.signatures import result_serializer
-from celery_sagas.core import reports
-from celery_sagas.features import inbox, runs
+from celery_sagas.engine import reports
 from celery_sagas.runtime import Runtime
+from celery_sagas.tasks import runs
+from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 from celery_sagas.worker import awaiting
 from celery_sagas.worker.running import Cancellation, cancellation
@@ -109,7 +110,9 @@ class Stubs:
         """Do as workers would with the tasks that take time, and with those that are to be lost."""
         done, self._recorder.unstubbed = self._recorder.unstubbed, []
         if done:
-            self._runtime.transact(lambda store: store.tasks.end(dict.fromkeys(done, "done")))
+            self._runtime.transact(
+                lambda store: TaskRows(store.sql).end(dict.fromkeys(done, "done"))
+            )
         for task, address in list(self._recorder.calls):
             stub = self._by_name.get(task.name)
             if self._losses[task.name] > 0:

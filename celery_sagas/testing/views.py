@@ -10,14 +10,14 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.listing import CallList
 from celery_sagas.calls.models import Call
-from celery_sagas.core.rows import Address, StoredMessage, TimeoutRow
+from celery_sagas.engine.rows import Address, StoredMessage, TimeoutRow
 from celery_sagas.failed.listing import FailedList
 from celery_sagas.failed.models import FailedMessage
-from celery_sagas.features import naming
+from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.models import Instance
+from celery_sagas.operations import names as naming
 from celery_sagas.operations.names import Names
 from celery_sagas.runtime import Runtime
-from celery_sagas.sagas.listing import InstanceList
-from celery_sagas.sagas.models import Instance
 from celery_sagas.store.dialects.base import columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages

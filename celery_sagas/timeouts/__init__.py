@@ -1,1 +1,1 @@
-"""Timeouts: finding them, and changing one or many from outside their sagas."""
+"""Timeouts: their rows, how they change, and how operators find and change them."""

@@ -11,12 +11,12 @@ from typing import Any, Literal
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.core.rows import Address
-from celery_sagas.features import timeouts
+from celery_sagas.engine.rows import Address
 from celery_sagas.operations.base import Writing
 from celery_sagas.operations.bulk import NAMESPACE, Order, Target
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.times import Shift, parse_zone
-from celery_sagas.store.bulk import BulkRow
+from celery_sagas.timeouts import changes
 from celery_sagas.timeouts.models import TimeoutFilter
 
 
@@ -93,7 +93,7 @@ def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> in
         timeout = draft.timeout(draft.sagas[Address(seen.saga_type, seen.key)], seen.id)
         if timeout and timeout.version == versions[timeout.id]:
             due = timedelta(0) if change.action == "trigger" else change.due(timeout.due_at)
-            result, _ = timeouts.apply(
+            result, _ = changes.apply(
                 draft, timeout, replace(request, timeout_id=timeout.id, due=due)
             )
             changed += not result.rejection

@@ -22,19 +22,20 @@ from celery_sagas.api.timeouts import (
     timeout_id,
 )
 from celery_sagas.api.workflow import Workflow
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.rows import Address, TimeoutRow
-from celery_sagas.features import callers, naming
-from celery_sagas.features.timeouts import apply, view
-from celery_sagas.operations import paging
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.rows import Address, TimeoutRow
+from celery_sagas.events.statements import EventRows
+from celery_sagas.operations import callers, names, paging
 from celery_sagas.operations.base import AlreadyMade, Listing
 from celery_sagas.operations.filters import bound
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.payloads import typed_message
 from celery_sagas.operations.times import Shift, format_time
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.changes import apply, view
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.search import TimeoutSearch, is_overdue, paused
+from celery_sagas.timeouts.statements import TimeoutRows
 
 _ENDINGS = {"triggered": "fired", "cancelled": "was cancelled", "ended": "ended with its saga"}
 
@@ -59,7 +60,7 @@ class TimeoutList(Listing):
         after: Timeout | str | None = None,
     ) -> builtins.list[Timeout]:
         """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
-        naming.check_limit(limit)
+        names.check_limit(limit)
         start = bound(due_after, "due_after")
         where = TimeoutFilter(
             saga=saga,
@@ -99,7 +100,7 @@ class TimeoutList(Listing):
     def history(self, id: Timeout | str) -> builtins.list[Event]:
         """What happened to a timeout, oldest first. All of it is kept while it is pending."""
         with self._runtime.connect() as store:
-            return store.events.of_timeout(timeout_id(id))
+            return EventRows(store.sql).of_timeout(timeout_id(id))
 
     def reschedule(
         self,
@@ -202,7 +203,7 @@ class TimeoutList(Listing):
             found = store.read_timeouts([id])
             draft.lock(Address(row.saga_type, row.key) for row in found)
             # Under the lock, the two requests of a double click take turns.
-            for each in store.events.of_timeout(id) if self._submission else ():
+            for each in EventRows(store.sql).of_timeout(id) if self._submission else ():
                 if each.operation_id == self._submission and not each.rejection:
                     raise AlreadyMade
             if not found:
@@ -257,8 +258,10 @@ class TimeoutList(Listing):
             return (after.due_at, after.id) if after else None
         last = timeout_id(after)
         # It may have fired since it ended a page; its history still says where it stood.
-        due = [row.due_at for row in store.timeouts.get([last])] or [
-            each.due_at for each in store.events.of_timeout(last) if each.version and each.due_at
+        due = [row.due_at for row in TimeoutRows(store.sql).get([last])] or [
+            each.due_at
+            for each in EventRows(store.sql).of_timeout(last)
+            if each.version and each.due_at
         ]
         if not due:
             raise InvalidArgument(f"after={after!r} is not the id of a known timeout.")
@@ -274,7 +277,7 @@ class TimeoutList(Listing):
 
 def _fate(store: Store, id: str) -> str:
     """Say what became of a timeout that is not pending."""
-    for change in reversed(store.events.of_timeout(id)):
+    for change in reversed(EventRows(store.sql).of_timeout(id)):
         if ending := _ENDINGS.get(change.event):
             who = f" by {change.actor}" if change.actor else ""
             return f"timeout {id} is not pending. It {ending} at {format_time(change.at)}{who}."

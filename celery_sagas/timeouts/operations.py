@@ -10,11 +10,11 @@ from celery_sagas.api.errors import NotFound
 from celery_sagas.api.timeouts import timeout_id
 from celery_sagas.events.models import EventView, event_of
 from celery_sagas.events.search import EventQuery, EventSearch
+from celery_sagas.events.statements import EventRows
 from celery_sagas.operations import names, paging
 from celery_sagas.operations.base import ForOperator
 from celery_sagas.operations.bulk import SAMPLE, SELECTED_AT_ONCE, Order, Target
-from celery_sagas.operations.paging import Page
-from celery_sagas.store.search.paging import Condition
+from celery_sagas.operations.paging import Condition, Page
 from celery_sagas.timeouts.bulk import BulkChange
 from celery_sagas.timeouts.listing import TimeoutList
 from celery_sagas.timeouts.models import (
@@ -25,6 +25,7 @@ from celery_sagas.timeouts.models import (
     TimeoutsPreview,
 )
 from celery_sagas.timeouts.search import TimeoutSearch, due_before, unchanged_since, untouched_by
+from celery_sagas.timeouts.statements import TimeoutRows
 
 _MOST_READS = 3
 
@@ -60,11 +61,11 @@ class TimeoutOperations(ForOperator, TimeoutList):
         """Return a timeout with its history, even after it has ended."""
         id = timeout_id(id)
         with self._runtime.connect() as store:
-            row = next(iter(store.timeouts.get([id])), None)
+            row = next(iter(TimeoutRows(store.sql).get([id])), None)
             # A change between two statements would give a row that its history contradicts.
             for _ in range(_MOST_READS):
-                history = [event_of(change) for change in store.events.of_timeout(id)]
-                before, row = row, next(iter(store.timeouts.get([id])), None)
+                history = [event_of(change) for change in EventRows(store.sql).of_timeout(id)]
+                before, row = row, next(iter(TimeoutRows(store.sql).get([id])), None)
                 if row == before:
                     break
             timeout = self._views(store, [row], store.now())[0] if row else None

@@ -9,15 +9,15 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.timeouts import OVERDUE_AFTER
-from celery_sagas.core.rows import TimeoutRow
+from celery_sagas.engine.rows import TimeoutRow
+from celery_sagas.operations import paging
 from celery_sagas.operations.filters import bound
 from celery_sagas.operations.names import Names, exact, ids
 from celery_sagas.store.dialects.base import Sql, columns_of, rows_as
-from celery_sagas.store.search import paging
 from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import events, messages, sagas, timeouts
-from celery_sagas.store.timeouts import FAILED, IS_PAUSED, PENDING
 from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.statements import FAILED, IS_PAUSED, PENDING
 
 _t, _e = timeouts.c, events.c
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from functools import partial
 
 from celery_sagas.api.errors import NewerState, Rejected, SagasError, Unrecoverable
-from celery_sagas.core import crash, recovery
-from celery_sagas.core.decide import Attempt, RunAlone, decide
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import HandBack
-from celery_sagas.core.recovery import Trouble
-from celery_sagas.core.route import Routed
-from celery_sagas.core.rows import Address
-from celery_sagas.features import order
-from celery_sagas.programs import program_for
+from celery_sagas.engine import crash, recovery
+from celery_sagas.engine.decide import Attempt, RunAlone, decide
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import HandBack
+from celery_sagas.engine.recovery import Trouble
+from celery_sagas.engine.route import Routed
+from celery_sagas.engine.rows import Address
+from celery_sagas.messages import order
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.guard import Guard, TransactionEnded
 from celery_sagas.store.store import Store
+from celery_sagas.worker.programs import program_for
 from celery_sagas.worker.watchdog import OutOfTime, Watch, is_late
 
 # Sagas are locked in one order and cannot deadlock, so this only needs to outlast another batch.

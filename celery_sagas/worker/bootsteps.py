@@ -18,8 +18,8 @@ from celery_sagas.broker.threads import Supervised, fork_gate
 from celery_sagas.worker import startup
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.dropped import DroppedTasks
-from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.leases import Leases
+from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 from celery_sagas.worker.tracing import follow_tasks
 from celery_sagas.worker.watchdog import stop_watching

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from celery_sagas.api.errors import SagasError
-from celery_sagas.core import recovery
-from celery_sagas.core.recovery import RECOVERY, Trouble
-from celery_sagas.core.route import Routed, route
-from celery_sagas.core.rows import Address, StoredMessage
-from celery_sagas.features import lookups, order
+from celery_sagas.engine import recovery
+from celery_sagas.engine.recovery import RECOVERY, Trouble
+from celery_sagas.engine.route import Routed, route
+from celery_sagas.engine.rows import Address, StoredMessage
+from celery_sagas.lookups import indexing
+from celery_sagas.messages import order
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.worker.batch import Batch, Failure
@@ -94,7 +95,7 @@ class Claim:
         self._pace.learn(len(busy), 0)
         rows = _without(rows, {each.row.seq for each in busy})
         try:
-            lookups.resolve(self._runtime, rows)
+            indexing.resolve(self._runtime, rows)
             verdict = order.check(self._runtime, rows, in_turn=self._in_turn)
         except Exception as error:
             trouble = Trouble.OUTAGE if fault_of(error) else Trouble.UNBLAMED

@@ -6,18 +6,21 @@ from datetime import timedelta
 from functools import partial
 
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core import crash
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import Post, WakeAt
-from celery_sagas.core.rows import TimeoutRow
+from celery_sagas.engine import crash
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Post, WakeAt
+from celery_sagas.engine.rows import TimeoutRow
 from celery_sagas.events.pruning import EventPruner
-from celery_sagas.features import limits, schedules
-from celery_sagas.features.isolation import reporting
-from celery_sagas.features.outbox import publish_due
 from celery_sagas.runtime import Runtime
+from celery_sagas.schedules import scheduling
 from celery_sagas.store.store import Store
-from celery_sagas.store.upkeep import Survey
+from celery_sagas.tasks import limits
+from celery_sagas.tasks.isolation import reporting
+from celery_sagas.tasks.publishing import publish_due
+from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.timeouts.statements import TimeoutRows
 from celery_sagas.worker.pace import MARGIN, Floor
+from celery_sagas.worker.upkeep import Survey, Upkeep
 
 # Rows to a transaction: enough to outpace handlers, few enough to hold locks only briefly.
 _BATCH = 1000
@@ -52,7 +55,7 @@ class Dispatcher:
             more |= self._apart("announce delayed messages", self._announce)
         is_due = survey.scheduled is not None and survey.scheduled <= survey.now
         if is_due:
-            more |= self._apart("release scheduled tasks", partial(schedules.release_due, runtime))
+            more |= self._apart("release scheduled tasks", partial(scheduling.release_due, runtime))
         if self._admit(survey) or is_due or (survey.outbox and survey.outbox <= survey.now):
             more |= self._apart("publish", partial(publish_due, runtime))
         if time.monotonic() >= self._next_prune:
@@ -71,7 +74,7 @@ class Dispatcher:
         """Give timeouts within the horizon their message rows and wake-ups."""
 
         def stage(draft: Draft, store: Store) -> list[TimeoutRow]:
-            timeouts = store.timeouts.stage(draft.now + self._horizon, _BATCH)
+            timeouts = TimeoutRows(store.sql).stage(draft.now + self._horizon, _BATCH)
             draft.extend(Post(timeout.trigger()) for timeout in timeouts)
             crash.reach("before_staging_commit", timeouts)
             return timeouts
@@ -95,7 +98,9 @@ class Dispatcher:
                 if each.retention
             }
             store.workers.prune(before)
-            more = store.upkeep.prune(before, _BATCH, own) | store.tasks.prune(before, _BATCH)
+            more = Upkeep(store.sql).prune(before, _BATCH, own) | TaskRows(store.sql).prune(
+                before, _BATCH
+            )
             return more | EventPruner(store.sql).prune(now, before, _BATCH)
 
         more = self._runtime.transact_in_worker(prune)
@@ -113,7 +118,7 @@ class Dispatcher:
         start = EARLIEST if began >= self._next_sweep else floor.at
         with self._runtime.connect() as store:
             answer = floor.look(store.sql)
-            survey = store.upkeep.survey(start)
+            survey = Upkeep(store.sql).survey(start)
         floor.found(survey.oldest, answer)
         if start == EARLIEST:
             self._next_sweep = began + max(
@@ -123,7 +128,7 @@ class Dispatcher:
 
     def _announce(self) -> bool:
         def announce(draft: Draft, store: Store) -> int:
-            times = store.upkeep.announce(draft.now, draft.now + self._horizon, _BATCH)
+            times = Upkeep(store.sql).announce(draft.now, draft.now + self._horizon, _BATCH)
             draft.extend(map(WakeAt, times))
             return len(times)
 

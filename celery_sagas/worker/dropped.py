@@ -7,8 +7,8 @@ from celery import signals
 from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.broker import callbacks
-from celery_sagas.core.reports import Failure
-from celery_sagas.worker.keeper import LeaseRenewer
+from celery_sagas.engine.reports import Failure
+from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.tracing import is_reported_here
 
 _KILLED = (WorkerLostError, TimeLimitExceeded)

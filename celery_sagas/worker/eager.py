@@ -8,14 +8,15 @@ from celery.result import allow_join_result
 
 from celery_sagas.api.registry import Registry
 from celery_sagas.broker import signatures
-from celery_sagas.core.ports import Publisher
-from celery_sagas.core.recovery import logger
-from celery_sagas.core.rows import OutboxRow, StoredMessage
-from celery_sagas.features import limits
+from celery_sagas.engine.ports import Publisher
+from celery_sagas.engine.recovery import logger
+from celery_sagas.engine.rows import OutboxRow, StoredMessage
+from celery_sagas.tasks import limits
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.listener import SignalListener
 from celery_sagas.worker.tasks import Host
 from celery_sagas.worker.tracing import awaiting_eagerly
+from celery_sagas.worker.upkeep import Upkeep
 
 # The endpoints that this thread is working for, each with the errors that it has met.
 _turns: ContextVar[dict[object, list[Exception]] | None] = ContextVar("eager", default=None)
@@ -86,7 +87,7 @@ class EagerAwarePublisher:
         while True:
             limits.admit(runtime)
             with runtime.connect() as store:
-                now, message, _, *dispatched = store.upkeep.survey()
+                now, message, _, *dispatched = Upkeep(store.sql).survey()
             due = [at if at and at <= now else None for at in (message, *dispatched)]
             # What stays due after a turn is locked by another process.
             if not any(due) or due == stuck:

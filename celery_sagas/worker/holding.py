@@ -7,16 +7,16 @@ from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
-from celery_sagas.core import asks, recovery
-from celery_sagas.core.draft import Draft
-from celery_sagas.core.effects import HandBack, Park, RenewClaim
-from celery_sagas.core.route import Routed
-from celery_sagas.core.rows import StoredMessage, but
-from celery_sagas.core.writes import LEASE
-from celery_sagas.features import halting
+from celery_sagas.engine import asks, recovery
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import HandBack, Park, RenewClaim
+from celery_sagas.engine.route import Routed
+from celery_sagas.engine.rows import StoredMessage, but
+from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime, Written
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
+from celery_sagas.workflows import halting
 
 _T = TypeVar("_T")
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 
-from celery_sagas.core.recovery import logger, summary
-from celery_sagas.features import outbox, runs
-from celery_sagas.features.runs import Permit, Run
+from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
+from celery_sagas.tasks import publishing, runs
+from celery_sagas.tasks.runs import Permit, Run
 
 # How long a finished task waits for the database, before its outcome goes by the broker.
 _PATIENCE = 10.0
@@ -80,7 +80,7 @@ class Leases:
         if "limit" in run.address and runtime is self.runtime:
             # Otherwise its place would be empty until the next poll.
             with suppress(Exception), self._connection():
-                outbox.relay(runtime, run.address["limit"])
+                publishing.relay(runtime, run.address["limit"])
         return True
 
     @contextmanager

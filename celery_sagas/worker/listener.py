@@ -6,11 +6,11 @@ from typing import Any
 from celery_sagas import signals
 from celery_sagas.api.events import Event
 from celery_sagas.api.registry import Registry
-from celery_sagas.core.effects import Effect, Log, Park, SetTimeout
-from celery_sagas.core.journal import ENDINGS
-from celery_sagas.core.ports import Outbox
-from celery_sagas.core.recovery import log_fields, logger
-from celery_sagas.core.rows import StoredMessage
+from celery_sagas.engine.effects import Effect, Log, Park, SetTimeout
+from celery_sagas.engine.journal import ENDINGS
+from celery_sagas.engine.ports import Outbox
+from celery_sagas.engine.recovery import log_fields, logger
+from celery_sagas.engine.rows import StoredMessage
 from celery_sagas.failed.models import failed_message
 
 PARKED = "%s %s is in the failed list. %s"

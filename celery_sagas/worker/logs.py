@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from typing import Any
 
-from celery_sagas.core.decide import current_attempt
+from celery_sagas.engine.decide import current_attempt
 
 _FIELDS = ("saga", "key", "message_id")
 

@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from celery_sagas.api.ids import new_id
-from celery_sagas.core import crash
-from celery_sagas.core.recovery import summary
-from celery_sagas.core.rows import StoredMessage
-from celery_sagas.core.writes import LEASE
-from celery_sagas.features.outbox import relay
+from celery_sagas.engine import crash
+from celery_sagas.engine.recovery import summary
+from celery_sagas.engine.rows import StoredMessage
+from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
+from celery_sagas.tasks.publishing import relay
 from celery_sagas.worker.claim import Claim, Shared
 from celery_sagas.worker.pace import BusySagas, Floor, Pace
+from celery_sagas.worker.upkeep import Upkeep
 
 logger = logging.getLogger("celery_sagas")
 
@@ -84,7 +85,7 @@ class Loop:
         size, self._spent = self.pace.claim_size(self._most()), False
         with runtime.connect_for_queue() as store:
             answer = floor.look(store.sql)
-            lanes = store.upkeep.waiting_lanes(_PATIENCE) if self._behind else ()
+            lanes = Upkeep(store.sql).waiting_lanes(_PATIENCE) if self._behind else ()
             rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
         oldest = min((row.available_at for row in rows if row.available_at), default=None)
         floor.found(oldest, answer)

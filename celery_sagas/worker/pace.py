@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.route import Routed
-from celery_sagas.core.rows import Address
-from celery_sagas.core.writes import LEASE
+from celery_sagas.engine.route import Routed
+from celery_sagas.engine.rows import Address
+from celery_sagas.engine.writes import LEASE
 from celery_sagas.store.dialects.base import OldTransaction, Rows, Sql
 
 # Long enough to spread a transaction's cost, short enough to share slow handlers over the pool.

@@ -6,8 +6,7 @@ from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import plain_json
 from celery_sagas.api.limits import largest_kept
-from celery_sagas.broker import exact
-from celery_sagas.features import inbox
+from celery_sagas.broker import exact, inbox
 from celery_sagas.runtime import Runtime
 
 

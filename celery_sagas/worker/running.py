@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_sagas.core.recovery import logger, summary
+from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.worker import green
 
 # How old an answer from the database may be.

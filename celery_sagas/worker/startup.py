@@ -10,8 +10,8 @@ import billiard  # type: ignore[import-untyped]
 from celery_sagas.api.errors import ConfigurationError, SagasError, subclasses, suggestion
 from celery_sagas.api.message import Message
 from celery_sagas.broker import sqs
-from celery_sagas.core.recovery import logger, summary
-from celery_sagas.features import lookups
+from celery_sagas.engine.recovery import logger, summary
+from celery_sagas.lookups import indexing
 from celery_sagas.runtime import Runtime
 from celery_sagas.store import schema
 from celery_sagas.store.faults import fault_of
@@ -67,7 +67,7 @@ def _check_database(runtime: Runtime) -> None:
     try:
         with runtime.database.outside_pool():
             schema.check(runtime.database)
-            runtime.transact(partial(lookups.forget_undeclared, runtime))
+            runtime.transact(partial(indexing.forget_undeclared, runtime))
     except SagasError:
         raise
     except Exception as error:

@@ -15,16 +15,16 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import callbacks, envelope, unreadable
+from celery_sagas.broker import callbacks, envelope, inbox, unreadable
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
-from celery_sagas.core.recovery import logger, summary
-from celery_sagas.core.reports import Failure
-from celery_sagas.features import inbox, runs
+from celery_sagas.engine.recovery import logger, summary
+from celery_sagas.engine.reports import Failure
 from celery_sagas.runtime import Runtime
+from celery_sagas.tasks import runs
 from celery_sagas.worker.dropped import pass_on
-from celery_sagas.worker.keeper import LeaseRenewer
 from celery_sagas.worker.loop import Loop
+from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.results import accept_result
 
 _PAUSE_BEFORE_REQUEUE = 1.0

@@ -32,19 +32,19 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
-from celery_sagas.broker import callbacks, canvases, capture, exact, patches, signatures
+from celery_sagas.broker import callbacks, canvases, capture, exact, inbox, patches, signatures
 from celery_sagas.broker.diverting import divert
 from celery_sagas.broker.following import FollowedTasks, report_errors
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
-from celery_sagas.core import crash
-from celery_sagas.core.recovery import logger, summary
-from celery_sagas.core.reports import Failure
-from celery_sagas.features import inbox, runs
-from celery_sagas.features.runs import NextRun, Permit, Run
+from celery_sagas.engine import crash
+from celery_sagas.engine.recovery import logger, summary
+from celery_sagas.engine.reports import Failure
 from celery_sagas.runtime import Runtime
+from celery_sagas.tasks import runs
+from celery_sagas.tasks.runs import NextRun, Permit, Run
 from celery_sagas.worker import awaiting
-from celery_sagas.worker.keeper import TICKET, run_of
 from celery_sagas.worker.leases import Leases
+from celery_sagas.worker.renewer import TICKET, run_of
 from celery_sagas.worker.results import accept_result
 from celery_sagas.worker.running import Cancellation, cancellation
 

@@ -16,8 +16,8 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.broker.threads import PATIENCE, fork_gate
-from celery_sagas.core.recovery import log_fields, summary
-from celery_sagas.core.rows import Address, SlowRow, StoredMessage
+from celery_sagas.engine.recovery import log_fields, summary
+from celery_sagas.engine.rows import Address, SlowRow, StoredMessage
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import causes
 from celery_sagas.store.store import Store

@@ -4,7 +4,7 @@ import pytest
 from celery import chord
 
 from celery_sagas import Flow, cancelled, workflow
-from celery_sagas.features.queues import note_unleased
+from celery_sagas.tasks.queues import note_unleased
 from tests.calls.parts import Begin, Do, caller, calling, names, status, task
 from tests.calls.test_queues import LEASE, Broker
 

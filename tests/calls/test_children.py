@@ -3,8 +3,7 @@
 import pytest
 
 from celery_sagas import InvalidArgument, Message, Rejected, Saga, handles, starts
-from celery_sagas.broker import envelope
-from celery_sagas.features import inbox
+from celery_sagas.broker import envelope, inbox
 from tests.calls.parts import Begin, Do, calling, names, status, task
 from tests.support.driven import Driven
 from tests.support.servers import unique_name

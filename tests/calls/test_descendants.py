@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 from celery_sagas import CallFailed, Flow, Message, RetryPolicy, cancelled, workflow
-from celery_sagas.core.rows import Address
-from celery_sagas.features import runs
+from celery_sagas.engine.rows import Address
+from celery_sagas.tasks import runs
 from tests.calls.parts import Begin, names, status, task
 
 

@@ -8,10 +8,10 @@ from celery import chain
 
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.times import UTC
-from celery_sagas.core.rows import WorkerRow
-from celery_sagas.features import losses, runs
+from celery_sagas.engine.rows import WorkerRow
 from celery_sagas.store.dialects.base import Sql
 from celery_sagas.store.tables import tasks
+from celery_sagas.tasks import losses, runs
 from tests.calls.parts import Begin, Do, caller, calling, names, status, task
 
 LEASE = 30

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from celery_sagas.core import crash
+from celery_sagas.engine import crash
 from celery_sagas.worker.holding import Holding
 from celery_sagas.worker.loop import Loop
 from tests.engine.parts import Note, Open, diary

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from celery_sagas import signals
-from celery_sagas.store.timeouts import Timeouts
+from celery_sagas.timeouts.statements import TimeoutRows
 from tests.engine.parts import Open, diary
 
 
@@ -95,7 +95,7 @@ def test_a_change_through_an_autocommit_session_is_whole_or_not_made(scene, monk
 
     with Session(scene.engine.execution_options(isolation_level="AUTOCOMMIT")) as session:
         with monkeypatch.context() as patch, pytest.raises(OSError):
-            patch.setattr(Timeouts, "add", die)
+            patch.setattr(TimeoutRows, "add", die)
             scene.trigger(session)
         assert (scene.version(), scene.told()) == (1, ([], 0))
         scene.trigger(session)

@@ -24,9 +24,10 @@ from celery_sagas import (
     starts,
     workflow,
 )
-from celery_sagas.core.task_context import PREFIX as CONTEXT
+from celery_sagas.engine.task_context import PREFIX as CONTEXT
 from celery_sagas.store.tables import messages
 from celery_sagas.testing import Harness
+from celery_sagas.worker.upkeep import Upkeep
 from tests.engine.parts import Note, Open, collector, diary, fails
 from tests.engine.test_lookups import Set, Webhook, approval
 from tests.support.servers import unique_name
@@ -397,7 +398,7 @@ def test_a_message_by_lookup_is_erased_after_its_saga_has_ended(endpoint, in_one
     assert [row.body for row in e.rows("messages")] == [b'{"invoice_id":"i2"}'] * 3
     assert [row.key for row in e.rows("lookups")] == ["2"]
     with e.runtime.transaction() as store:
-        store.upkeep.prune(e.now, 100)
+        Upkeep(store.sql).prune(e.now, 100)
     assert e.rows("lookups") == []
 
 

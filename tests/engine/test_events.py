@@ -6,8 +6,8 @@ import pytest
 from celery import signature
 
 from celery_sagas import Event, signals
-from celery_sagas.core import writes
-from celery_sagas.store import events
+from celery_sagas.engine import writes
+from celery_sagas.events import statements
 from tests.engine.parts import Close, Note, Open, Ring, diary
 
 WHO = {"actor": "ann", "reason": "ticket 7"}
@@ -76,7 +76,7 @@ def test_a_timeouts_history_is_whole_while_it_is_pending_and_then_ages(endpoint)
 
 def test_trimming_a_journal_leaves_a_pending_timeouts_history(endpoint, monkeypatch):
     monkeypatch.setattr(writes, "_TRIM_EVERY", 5)
-    monkeypatch.setattr(events, "_OLDEST_KEPT", events._OLDEST_KEPT.offset(2))
+    monkeypatch.setattr(statements, "_OLDEST_KEPT", statements._OLDEST_KEPT.offset(2))
     e = endpoint(cls := diary(), retention=100)
     e.run(Open(after=1000))
     [timeout] = e.timeouts.list()

@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from celery_sagas import Message, NotFound, Unrecoverable
-from celery_sagas.core import crash
-from celery_sagas.core.rows import Address
+from celery_sagas.engine import crash
+from celery_sagas.engine.rows import Address
 from celery_sagas.store.faults import fault_of
 from tests.engine.parts import Close, Note, Open, Rang, collector, diary, fails
 from tests.support import wait_until

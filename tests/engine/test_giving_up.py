@@ -9,9 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 from celery_sagas import DeclarationError, InvalidArgument, Saga, Sagas, Unrecoverable, starts
-from celery_sagas.broker import envelope
-from celery_sagas.core import recovery
-from celery_sagas.features import inbox
+from celery_sagas.broker import envelope, inbox
+from celery_sagas.engine import recovery
 from tests.engine.parts import Note, Open, Rang, collector, diary, fails
 from tests.support.driven import Driven
 

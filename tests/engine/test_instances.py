@@ -16,9 +16,9 @@ from celery_sagas import (
 )
 from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.times import UTC, duration
-from celery_sagas.core import writes
-from celery_sagas.features import inbox
-from celery_sagas.store import events as stored_events
+from celery_sagas.broker import inbox
+from celery_sagas.engine import writes
+from celery_sagas.events import statements as stored_events
 from celery_sagas.store.tables import metadata
 from tests.engine.parts import Close, Note, Open, Rang, Ring, collector, diary, fails
 from tests.support.driven import Driven

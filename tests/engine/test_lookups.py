@@ -15,7 +15,7 @@ from celery_sagas import (
     on_timeout,
     starts,
 )
-from celery_sagas.features import lookups
+from celery_sagas.lookups import indexing
 from tests.engine.parts import Ring, fails
 from tests.support import wait_until
 
@@ -33,7 +33,7 @@ class Webhook(Message):
 
 
 def approval(lookups=("invoice", "waiting_for"), on_paid=None, if_missing="wait", **keywords):
-    class Approval(Saga, key="id", lookups=lookups, **keywords):
+    class Approval(Saga, key="id", lookups=indexing, **keywords):
         id: int
         invoice: str | None = None
         waiting_for: list[str] = []
@@ -51,7 +51,7 @@ def approval(lookups=("invoice", "waiting_for"), on_paid=None, if_missing="wait"
         def rang(self, timeout: Ring, ctx):
             self.seen.append("ring")
 
-        if lookups:
+        if indexing:
 
             @handles(by="invoice", key="invoice_id", if_missing=if_missing)
             def paid(self, message: Webhook, ctx):
@@ -174,7 +174,7 @@ def test_a_new_lookup_waits_for_a_reindex_that_can_be_resumed(endpoint, monkeypa
     old = endpoint(approval(lookups=()))
     old.batch(*(Set(id=n, invoice="i") for n in range(7)))
     e = endpoint(cls := approval(), endpoint=old.endpoint)
-    monkeypatch.setattr(lookups, "_PAGE", 3)
+    monkeypatch.setattr(indexing, "_PAGE", 3)
     e.run(Webhook(invoice_id="i"))
     with pytest.raises(KeyboardInterrupt):
         e.reindex(cls, progress=interrupt)

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core import lanes
-from celery_sagas.features import order
+from celery_sagas.engine import lanes
+from celery_sagas.messages import order
 from tests.engine.parts import Note, Open, Ring, diary, fails
 
 

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.messages import Messages
-from celery_sagas.store.upkeep import Upkeep
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop
+from celery_sagas.worker.upkeep import Upkeep
 from tests.engine.parts import Note, collector
 from tests.support.driven import migrated_database
 from tests.support.racing import before_the_next

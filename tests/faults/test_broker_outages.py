@@ -8,7 +8,7 @@ from kombu.transport.redis import Channel
 from redis import exceptions
 from sqlalchemy.orm import Session
 
-from celery_sagas.core import crash
+from celery_sagas.engine import crash
 from chaos import app as bank
 from chaos.app import Deposit
 from chaos.ledger import Entry

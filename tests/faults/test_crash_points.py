@@ -11,9 +11,9 @@ from datetime import datetime, timedelta, timezone
 import kombu
 import pytest
 
-from celery_sagas.core import crash
-from celery_sagas.features import jobs
-from celery_sagas.features import outbox as relay
+from celery_sagas.engine import crash
+from celery_sagas.tasks import jobs
+from celery_sagas.tasks import publishing as relay
 from chaos import app as bank
 from chaos.ledger import Entry
 from tests.faults.app import Book, CallOff, Trip

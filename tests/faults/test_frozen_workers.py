@@ -5,14 +5,14 @@ import signal
 import pytest
 
 from celery_sagas.store.messages import Messages
-from celery_sagas.store.tasks import Tasks
+from celery_sagas.tasks.statements import TaskRows
 from chaos import app as bank
 from tests.faults.app import Act
 from tests.faults.lab import on_each_database
 
 
 def freeze_after_claiming():
-    for part, trap in (Messages, "claiming messages"), (Tasks, "claiming the outbox"):
+    for part, trap in (Messages, "claiming messages"), (TaskRows, "claiming the outbox"):
 
         def claim(*arguments, claim=part.claim, trap=trap):
             if rows := claim(*arguments):

@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 
 from celery_sagas import InvalidArgument
 from celery_sagas.api import codec
-from celery_sagas.broker import compression, envelope, requests
-from celery_sagas.core.meta import TaskMeta
-from celery_sagas.core.rows import OutboxRow
-from celery_sagas.features import inbox
-from celery_sagas.features.requests import request_row
+from celery_sagas.broker import compression, envelope, inbox, requests
+from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.rows import OutboxRow
+from celery_sagas.timeouts.requests import request_row
 from tests.limits.app import Data
 from tests.support.servers import fresh_database
 from tests.support.site import deployed

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from celery_sagas import BrokerUnavailable, Client
-from celery_sagas.features import outbox as relay
+from celery_sagas.tasks import publishing as relay
 from tests.limits.app import Data
 from tests.support.servers import unique_name
 from tests.support.site import build

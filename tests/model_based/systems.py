@@ -6,7 +6,8 @@ from celery_sagas import Sagas
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import read_settings
-from celery_sagas.core.effects import Sent
+from celery_sagas.engine.effects import Sent
+from celery_sagas.full_store import FullStore
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
 from celery_sagas.worker.dispatcher import Dispatcher
@@ -53,7 +54,16 @@ class Worker(System):
         registry = Registry()
         registry.add_saga(self.cls)
         settings = read_settings(SETTINGS, new_id())
-        runtime = Runtime(settings, registry, self, self, database, self, lambda: instant(self.now))
+        runtime = Runtime(
+            settings,
+            registry,
+            self,
+            self,
+            database,
+            self,
+            lambda: instant(self.now),
+            new_store=FullStore,
+        )
         self.loop, self.dispatcher = Loop(runtime), Dispatcher(runtime)
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)

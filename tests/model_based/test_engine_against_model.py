@@ -2,10 +2,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from celery_sagas.features import order
+from celery_sagas.messages import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.order import Order
-from celery_sagas.store.upkeep import Upkeep
+from celery_sagas.worker.upkeep import Upkeep
 from tests.model_based.scripts import SEEDED, Player, scripts
 from tests.model_based.systems import Worker
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from celery_sagas import cli
 from celery_sagas.admin.operations import Operations
-from celery_sagas.features import runs
+from celery_sagas.tasks import runs
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.loop import Loop

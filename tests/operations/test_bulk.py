@@ -12,6 +12,7 @@ from celery_sagas.operations import bulk
 from celery_sagas.operations.times import Shift, parse_shift
 from celery_sagas.timeouts.bulk import BulkChange
 from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.worker.upkeep import Upkeep
 from tests.operations.billing import Charge, InvoicePaid
 from tests.operations.desk import ALL, DAY, DUE
 
@@ -179,7 +180,7 @@ def test_a_change_is_pruned_with_its_selection_a_day_after_the_retention(desk):
 
     for age, kept in ((DAY / 2, 1), (2 * DAY, 0)):
         with desk.sagas._parts.runtime.transaction() as store:
-            store.upkeep.prune(row.started_at + age, 100)
+            Upkeep(store.sql).prune(row.started_at + age, 100)
         assert len(desk.ops.bulk.list().items) == kept
         assert desk.site.sql(batches, e=desk.site.endpoint) == [(kept,)]
     with pytest.raises(NotFound, match="retention"):

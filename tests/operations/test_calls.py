@@ -1,7 +1,7 @@
 from datetime import timedelta
 
 from celery_sagas.console import create_console
-from celery_sagas.core.rows import WorkerRow
+from celery_sagas.engine.rows import WorkerRow
 from tests.operations.desk import open_desk
 from tests.operations.orders import Do, Order, Placed
 

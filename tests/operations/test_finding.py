@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.events.statements import EventRows
 from celery_sagas.failed.models import FailedFilter
-from celery_sagas.sagas.models import InstanceFilter
-from celery_sagas.store.events import Events
+from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.timeouts.models import TimeoutFilter
 from tests.operations.billing import Charge, InvoiceIssued, InvoicePaid, SeatBooked
 from tests.operations.desk import ALL, DAY, DUE
@@ -149,7 +149,7 @@ def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, m
     timeouts = desk.sagas.timeouts
     timeout = timeouts.list()[0]
 
-    before_the_next(monkeypatch, Events, "of_timeout", lambda: timeouts.cancel(timeout.id))
+    before_the_next(monkeypatch, EventRows, "of_timeout", lambda: timeouts.cancel(timeout.id))
     detail = desk.ops.timeouts.detail(timeout.id)
 
     assert [event.kind for event in detail.history] == ["requested", "cancelled"]

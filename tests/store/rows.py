@@ -7,8 +7,8 @@ import pytest
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.meta import CallMeta, MessageMeta, TaskMeta
-from celery_sagas.core.rows import CallRow, MessageRow, TaskRow, TimeoutRow
+from celery_sagas.engine.meta import CallMeta, MessageMeta, TaskMeta
+from celery_sagas.engine.rows import CallRow, MessageRow, TaskRow, TimeoutRow
 
 T0 = datetime(2031, 3, 30, 1, 30, 0, 999_999, tzinfo=timezone.utc)
 SECOND = timedelta(seconds=1)

@@ -10,14 +10,15 @@ import sqlalchemy as sa
 from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST, utc_now
-from celery_sagas.core.effects import Log
-from celery_sagas.core.meta import MessageMeta
-from celery_sagas.core.rows import Address, SlowRow
+from celery_sagas.engine.effects import Log
+from celery_sagas.engine.meta import MessageMeta
+from celery_sagas.engine.rows import Address, SlowRow
 from celery_sagas.events.pruning import EventPruner
 from celery_sagas.operations.names import Names
 from celery_sagas.store.faults import fault_of
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.search import TimeoutSearch
+from celery_sagas.worker.upkeep import Upkeep
 from tests.store.rows import (
     SECOND,
     T0,
@@ -295,10 +296,10 @@ def test_a_claim_from_a_floor_leaves_what_is_below_it(runtime):
     with runtime.transaction() as store:
         store.messages.add([message("below", 1.999_999), message("on", 2), message("above", 3)])
         set_clock(store, 100)
-        assert store.upkeep.survey(at(2)).message == at(2)
+        assert Upkeep(store.sql).survey(at(2)).message == at(2)
         assert ids(claim(store, floor=at(2))) == ["on", "above"]
-        assert store.upkeep.survey(at(2)).message is None
-        assert store.upkeep.survey().message == at(1.999_999)
+        assert Upkeep(store.sql).survey(at(2)).message is None
+        assert Upkeep(store.sql).survey().message == at(1.999_999)
         assert ids(claim(store)) == ["below"]
 
 
@@ -343,7 +344,7 @@ def test_a_lane_is_waiting_once_a_row_has_been_ready_for_long_enough(runtime, cl
         times = {1: now - 2 * hour, 2: now - hour, 3: now - hour / 2, 4: now + hour, 5: None}
         store.messages.add([message("m", available_at=t, lane=lane) for lane, t in times.items()])
     with runtime.connect() as store, store.sql.for_queue(60):
-        waiting = store.upkeep.waiting_lanes(hour)
+        waiting = Upkeep(store.sql).waiting_lanes(hour)
     assert dict(waiting) == {1: times[1], 2: times[2]}
 
 

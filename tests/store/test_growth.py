@@ -9,8 +9,9 @@ from celery import signature
 
 from celery_sagas import Message, Saga, TaskSucceeded, handles, on_timeout, starts
 from celery_sagas.api.ids import new_id
-from celery_sagas.core.route import route
-from celery_sagas.features import inbox, order
+from celery_sagas.broker import inbox
+from celery_sagas.engine.route import route
+from celery_sagas.messages import order
 from celery_sagas.worker.loop import Loop
 from tests.store.costs import BLOCKS, cost_of, on_each_table
 from tests.store.rows import SECOND, message

@@ -7,12 +7,12 @@ import sqlalchemy as sa
 
 from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
-from celery_sagas.core import lanes
-from celery_sagas.core.effects import Log
-from celery_sagas.core.meta import SagaMeta
-from celery_sagas.core.route import Fired, Outcome, Routed
-from celery_sagas.core.rows import Address, SagaRow
-from celery_sagas.core.writes import Writes
+from celery_sagas.engine import lanes
+from celery_sagas.engine.effects import Log
+from celery_sagas.engine.meta import SagaMeta
+from celery_sagas.engine.route import Fired, Outcome, Routed
+from celery_sagas.engine.rows import Address, SagaRow
+from celery_sagas.engine.writes import Writes
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.order import Question
 from tests.store.rows import (

@@ -4,7 +4,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from celery_sagas.core.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
+from celery_sagas.engine.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
 OUTGOING = {

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from celery_sagas.core import lanes
-from celery_sagas.core.rows import Address
+from celery_sagas.engine import lanes
+from celery_sagas.engine.rows import Address
 from celery_sagas.store.order import Question
 from tests.store.rows import T0, at, claim, message, on_servers, stored, timeout
 

@@ -12,13 +12,14 @@ import sqlalchemy as sa
 from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.effects import Log
-from celery_sagas.core.lanes import hash_of
-from celery_sagas.core.rows import Address, SagaRow
+from celery_sagas.engine.effects import Log
+from celery_sagas.engine.lanes import hash_of
+from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.events.pruning import EventPruner
 from celery_sagas.store.dialects import plans
 from celery_sagas.store.order import Question
 from celery_sagas.testing.waiting import wait_until
+from celery_sagas.worker.upkeep import Upkeep
 from tests.store.costs import cost_of, on_each_table
 from tests.store.rows import at, call, message, outgoing, timeout
 from tests.support.driven import Driven, migrated_database
@@ -62,9 +63,9 @@ STEPS = {
     "newest call": lambda store: store.calls_of("s", ["running"], 1),
     "lock schedule": lambda store: store.tasks.lock_keyed(["k1"]),
     "unschedule": lambda store: store.tasks.replace_keyed({"k1": None}),
-    "survey": lambda store: store.upkeep.survey(),
-    "announce": lambda store: store.upkeep.announce(NOW, LATER, BATCH),
-    "prune": lambda store: store.upkeep.prune(NOW, BATCH),
+    "survey": lambda store: Upkeep(store.sql).survey(),
+    "announce": lambda store: Upkeep(store.sql).announce(NOW, LATER, BATCH),
+    "prune": lambda store: Upkeep(store.sql).prune(NOW, BATCH),
     "prune events": lambda store: EventPruner(store.sql).prune(NOW, NOW, BATCH),
     "journal": lambda store: store.events.journal(["S"], "k1", 0, BATCH),
     "history": lambda store: store.events.of_timeout("k1"),
@@ -88,7 +89,7 @@ QUEUE_STEPS = {
     "claim in a quiet lane": lambda store: store.messages.claim(
         "t", NO_LEASE, BATCH, EARLIEST, QUIET_LANE
     ),
-    "lanes": lambda store: store.upkeep.waiting_lanes(NO_LEASE),
+    "lanes": lambda store: Upkeep(store.sql).waiting_lanes(NO_LEASE),
     "undecoded in a busy lane": lambda store: store.order.undecoded([BUSY_LANE], NOW, SEQS, BATCH),
     "undecoded in a quiet lane": lambda store: store.order.undecoded(
         [QUIET_LANE], NOW, SEQS, BATCH

@@ -8,7 +8,7 @@ from alembic.config import Config
 from alembic.script import ScriptDirectory
 
 from celery_sagas import Message, SchemaError
-from celery_sagas.core import lanes
+from celery_sagas.engine import lanes
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.tables import VERSION_TABLE, messages, metadata

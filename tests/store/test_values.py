@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from celery_sagas.api.times import EARLIEST
-from celery_sagas.core.meta import MessageMeta
+from celery_sagas.engine.meta import MessageMeta
 from celery_sagas.store.columns import Bytes, LongText, UtcTime
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.faults import fault_of

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from celery_sagas.core import crash
+from celery_sagas.engine import crash
 from examples.trip_booking.app import app
 
 __all__ = ["app"]

@@ -10,7 +10,7 @@ from kombu.utils import json
 
 from celery_sagas import InvalidArgument
 from celery_sagas.broker import signatures
-from celery_sagas.core.ports import NothingPublished
+from celery_sagas.engine.ports import NothingPublished
 from tests.tasks.stamping import (
     Dropping,
     Stamping,

@@ -12,8 +12,8 @@ from kombu.common import Broadcast
 from sqlalchemy.orm import Session
 
 from celery_sagas import InvalidArgument
-from celery_sagas.core import crash
-from celery_sagas.features import outbox as relay
+from celery_sagas.engine import crash
+from celery_sagas.tasks import publishing as relay
 from tests.support.servers import server_url
 
 DAY = 86_400

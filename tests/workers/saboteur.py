@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from celery_sagas.core import crash
+from celery_sagas.engine import crash
 
 ARGS = ["--include=tests.workers.saboteur"]
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from pydantic import BaseModel, ValidationError, field_validator
 
-from celery_sagas.programs import raised, records
+from celery_sagas.workflows import raised, records
 from tests.workflows.test_flow import Placed, Said, flow_of, said
 
 needs_groups = pytest.mark.skipif(sys.version_info < (3, 11), reason="It has no exception groups.")

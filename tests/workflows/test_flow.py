@@ -17,7 +17,7 @@ from celery_sagas import (
     SleepCancelled,
     workflow,
 )
-from celery_sagas.programs import machine, records
+from celery_sagas.workflows import machine, records
 from tests.calls.parts import names, status, task
 from tests.support.servers import unique_name
 

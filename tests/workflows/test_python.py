@@ -10,8 +10,8 @@ import pytest
 from pydantic import ValidationError
 
 from celery_sagas import Abort, CallFailed
-from celery_sagas.programs import records
 from celery_sagas.testing import Harness
+from celery_sagas.workflows import records
 from tests.calls.parts import task
 from tests.workflows.test_flow import Placed, Said, flow_of, said
 

@@ -14,9 +14,9 @@ from celery import chain
 from pydantic import Field
 
 from celery_sagas import DeclarationError, Message, workflow
-from celery_sagas.programs import records
-from celery_sagas.programs.digests import digest
 from celery_sagas.testing import Harness
+from celery_sagas.workflows import records
+from celery_sagas.workflows.digests import digest
 from tests.calls.parts import names, status, task
 from tests.support.servers import unique_name
 from tests.workflows.test_flow import Approved, Placed, Said, flow_of, said

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from celery_sagas import InvalidArgument
-from celery_sagas.programs import records
+from celery_sagas.workflows import records
 from tests.calls.parts import names, status, task
 from tests.workflows.test_flow import Approved, Placed, Said, flow_of, said
 

@@ -14,8 +14,8 @@ from celery_sagas import (
     starts,
     workflow,
 )
-from celery_sagas.programs import records
 from celery_sagas.testing import Harness, explore
+from celery_sagas.workflows import records
 from tests.calls.parts import names, status
 from tests.support.servers import unique_name
 from tests.workflows.test_flow import Approved, Placed, Said, checkout, flow_of, said

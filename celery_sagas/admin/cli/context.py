@@ -16,13 +16,13 @@ from celery_sagas.admin.cli.output import remark
 from celery_sagas.admin.operations import Operations
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.endpoint import Sagas, sagas_of
+from celery_sagas.instances.models import Instance
 from celery_sagas.operations.filters import Filter
 from celery_sagas.operations.names import Names, simplified
-from celery_sagas.sagas.models import Instance
 from celery_sagas.store import schema
 
 _F = TypeVar("_F", bound=Filter)
-_FOUND = "celery_sagas.sagas"
+_FOUND = "celery_sagas.instances"
 
 
 def current_sagas() -> Sagas:

@@ -9,8 +9,8 @@ from celery_sagas.admin.cli.context import current_operations, current_sagas
 from celery_sagas.admin.cli.output import counted, echo, echo_json, echo_table
 from celery_sagas.admin.operations.checks import run_checks
 from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.operations.names import Names
-from celery_sagas.sagas.models import InstanceFilter
 
 
 @click.command()

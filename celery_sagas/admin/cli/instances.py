@@ -30,12 +30,12 @@ from celery_sagas.admin.cli.views import Views, key_of
 from celery_sagas.admin.operations.diagram import mermaid
 from celery_sagas.api import codec
 from celery_sagas.api.errors import NotFound
-from celery_sagas.core.journal import MOST_ENTRIES
+from celery_sagas.engine.journal import MOST_ENTRIES
 from celery_sagas.events.models import EventView
+from celery_sagas.instances.models import InstanceFilter, SagaDetail
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.plain import plain
-from celery_sagas.sagas.models import InstanceFilter, SagaDetail
 
 
 @click.command("list")

@@ -14,9 +14,9 @@ from celery_sagas.admin.cli.output import counted, echo, remark
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
 from celery_sagas.operations.bulk import Bulk, Order, Preview, Progress
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.plain import plain
-from celery_sagas.store.bulk import BulkRow
 
 T = TypeVar("T")
 

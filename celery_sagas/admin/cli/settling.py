@@ -17,9 +17,9 @@ from celery_sagas.admin.cli.many import run_bulk
 from celery_sagas.admin.cli.output import echo, remark
 from celery_sagas.admin.cli.views import Views
 from celery_sagas.api.errors import NotFound
+from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
+from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.operations.bulk import describe
-from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
-from celery_sagas.sagas.models import InstanceFilter
 
 _PAST = {"abort": "Aborting", "edit": "Edited"}
 _change = options.together(

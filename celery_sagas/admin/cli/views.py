@@ -15,12 +15,12 @@ from celery_sagas.calls.models import Call
 from celery_sagas.events.models import EventView, due_time
 from celery_sagas.failed.causes import FailureKind
 from celery_sagas.failed.models import FailedMessage, UnfinishedMessage
+from celery_sagas.instances.models import Instance
 from celery_sagas.operations.bulk import describe
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.plain import as_text
 from celery_sagas.operations.times import format_relative, format_time
-from celery_sagas.sagas.models import Instance
 from celery_sagas.schedules.models import ScheduledTask
-from celery_sagas.store.bulk import BulkRow
 
 
 class Views:

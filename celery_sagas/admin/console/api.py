@@ -40,10 +40,10 @@ from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import Call, CallFilter
 from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview
+from celery_sagas.instances.changes import SagaChange
+from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.paging import Page
-from celery_sagas.sagas.changes import SagaChange
-from celery_sagas.sagas.models import Instance, InstanceFilter, SagaDetail
 from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
 from celery_sagas.timeouts.models import (
     DueBucket,

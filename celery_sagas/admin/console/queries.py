@@ -10,9 +10,9 @@ from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed,
 from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, selection
 from celery_sagas.admin.operations import Operations
 from celery_sagas.failed.models import FailedFilter
+from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
+from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.operations.bulk import Order, Preview
-from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
-from celery_sagas.sagas.models import InstanceFilter
 
 
 def operations() -> Operations:

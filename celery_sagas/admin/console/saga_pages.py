@@ -11,10 +11,10 @@ from celery_sagas.admin.console.web.display import is_text
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotIndexed
+from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
+from celery_sagas.instances.models import Instance, InstanceFilter
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
-from celery_sagas.sagas.changes import MEANINGS, Action, SagaChange
-from celery_sagas.sagas.models import Instance, InstanceFilter
 
 sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 

@@ -12,7 +12,7 @@ from celery_sagas.admin.monitor.changes import new_operation, under_way
 from celery_sagas.admin.monitor.store import MonitorStore, sql_on
 from celery_sagas.admin.monitor.tables import operations, timeouts
 from celery_sagas.operations.bulk import Bulk, Target
-from celery_sagas.store.bulk import BulkRow, BulkRows
+from celery_sagas.operations.bulk_statements import BulkRow, BulkRows
 from celery_sagas.timeouts.bulk import BulkChange
 
 _T = TypeVar("_T")

@@ -12,9 +12,9 @@ from celery_sagas.api.errors import BrokerUnavailable
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import REPORT_MALFORMED
 from celery_sagas.broker.requests import request_headers
-from celery_sagas.core.meta import TaskMeta
-from celery_sagas.core.rows import OutboxRow
-from celery_sagas.features.requests import REQUEST_TYPE
+from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.rows import OutboxRow
+from celery_sagas.timeouts.requests import REQUEST_TYPE
 
 _BATCH = 50
 # An operation that the broker refuses steps aside for this long, so that it holds up no other.

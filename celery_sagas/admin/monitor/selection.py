@@ -12,9 +12,9 @@ from celery_sagas.admin.monitor.reports import normal_id, storable
 from celery_sagas.admin.monitor.store import MonitorStore
 from celery_sagas.admin.monitor.tables import operations, timeouts
 from celery_sagas.api.timeouts import OVERDUE_AFTER
-from celery_sagas.features.naming import check_text
 from celery_sagas.operations.bulk import SELECTED_AT_ONCE, Target
 from celery_sagas.operations.filters import bound
+from celery_sagas.operations.names import check_text
 from celery_sagas.timeouts.bulk import BulkChange
 from celery_sagas.timeouts.models import TimeoutFilter, TimeoutHistoryFilter
 

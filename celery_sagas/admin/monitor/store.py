@@ -12,12 +12,11 @@ from pydantic import AwareDatetime, Field, TypeAdapter
 from celery_sagas.admin.monitor.tables import VERSION_TABLE
 from celery_sagas.api.errors import ConfigurationError
 from celery_sagas.operations import paging
-from celery_sagas.operations.paging import Page
+from celery_sagas.operations.paging import Page, counting, page
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects import dialect_named
 from celery_sagas.store.dialects.base import Clock, Sql
-from celery_sagas.store.search.paging import counting, page
 
 T = TypeVar("T")
 Row = dict[str, Any]

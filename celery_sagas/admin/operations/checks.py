@@ -12,10 +12,11 @@ from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
 from celery_sagas.calls.search import CallCensus
-from celery_sagas.core.recovery import summary
-from celery_sagas.features.lookups import not_indexed
+from celery_sagas.engine.recovery import summary
+from celery_sagas.instances.workflows import replay_all, workflows_of
+from celery_sagas.lookups.indexing import not_indexed
+from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.operations.times import format_duration
-from celery_sagas.sagas.workflows import replay_all, workflows_of
 from celery_sagas.store import schema
 
 if TYPE_CHECKING:
@@ -202,7 +203,7 @@ def _lookups(sagas: Sagas) -> _Results:
     with sagas._parts.runtime.connect() as store:
         for saga in sagas._parts.registry.sagas:
             for field in saga.lookups:
-                if store.lookups.has_unindexed(saga.names, field):
+                if LookupRows(store.sql).has_unindexed(saga.names, field):
                     yield "warning", not_indexed(saga, field)
 
 

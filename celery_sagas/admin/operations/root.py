@@ -8,19 +8,19 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from celery_sagas.admin.operations.census import Census
 from celery_sagas.admin.operations.status import Status, read_status
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.calls.listing import CallOperations
-from celery_sagas.events.listing import Stories
 from celery_sagas.failed.operations import FailedOperations, decide_failed
-from celery_sagas.features import callers
+from celery_sagas.instances.changes import Settling, change_sagas
+from celery_sagas.instances.journals import Stories
+from celery_sagas.operations import callers
 from celery_sagas.operations.base import AlreadyMade, Writing, receipt_of
 from celery_sagas.operations.bulk import Apply, Bulk
+from celery_sagas.operations.bulk_statements import BulkRows
 from celery_sagas.runtime import Runtime
-from celery_sagas.sagas.changes import Settling, change_sagas
 from celery_sagas.schedules.listing import ScheduleOperations
-from celery_sagas.store.bulk import BulkRows
-from celery_sagas.store.search.census import Census
 from celery_sagas.timeouts.bulk import change_timeouts
 from celery_sagas.timeouts.operations import TimeoutOperations
 

@@ -6,13 +6,13 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from celery_sagas.admin.operations.census import Census
 from celery_sagas.admin.operations.loading import Load
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.operations.bulk import Progress
-from celery_sagas.store.search.census import Census
 
 if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas

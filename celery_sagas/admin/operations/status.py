@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, tzinfo
 
+from celery_sagas.admin.operations.census import Census
 from celery_sagas.calls.models import UNDER_WAY
 from celery_sagas.calls.search import CallCensus
-from celery_sagas.core.rows import WorkerRow
+from celery_sagas.engine.rows import WorkerRow
 from celery_sagas.operations.times import format_duration, format_time
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import OldTransaction
-from celery_sagas.store.search.census import Census
 
 # A transaction is named at this age or, if its age is hidden, after this many others.
 _OLD, _FAR_BEHIND = timedelta(seconds=10), 1000

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from celery_sagas.admin.operations.census import Census
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.state import unknown_fields
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep
-from celery_sagas.core.rows import Address
-from celery_sagas.features.timeouts import view
+from celery_sagas.engine.rows import Address
+from celery_sagas.instances.models import InstanceFilter
+from celery_sagas.instances.search import InstanceSearch
+from celery_sagas.messages.mailbox import MailRows
 from celery_sagas.operations.names import Names
-from celery_sagas.sagas.models import InstanceFilter
-from celery_sagas.sagas.search import InstanceSearch
-from celery_sagas.store.search.census import Census
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.changes import view
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.search import TimeoutSearch
 
@@ -41,7 +42,7 @@ def stranded(store: Store, registry: Registry) -> Iterator[str]:
             yield f"{owner} has no handler for {name} timeouts: {count:,} pending. {_alias(name)}"
         else:
             yield from _unreadable_payloads(store, saga, owner, name)
-    for name, count in (*census.message_types(), *store.mail.types()):
+    for name, count in (*census.message_types(), *MailRows(store.sql).types()):
         if registry.message_class(name) is None:
             yield f"Nothing handles {name} messages: {count:,} waiting. {_alias(name)}"
 

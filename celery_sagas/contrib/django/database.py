@@ -15,7 +15,7 @@ from celery_sagas.broker.threads import in_own_thread
 from celery_sagas.contrib.django import forks, pools
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
 from celery_sagas.contrib.django.spares import Spares
-from celery_sagas.core.recovery import logger
+from celery_sagas.engine.recovery import logger
 from celery_sagas.store import liveness
 from celery_sagas.store.database import Database
 from celery_sagas.store.faults import fault_of

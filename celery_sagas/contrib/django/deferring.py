@@ -8,7 +8,7 @@ from django.db import connections
 
 @contextmanager
 def without_waiting_for_commit(has_published: Callable[[], bool]) -> Iterator[None]:
-    """Run at once what the task gave to ``on_commit``, since storing it waits for the commit too."""
+    """Run at once what the task gave to ``on_commit``: storing it waits for the commit too."""
     known = {each: len(each.run_on_commit) for each in connections.all(initialized_only=True)}
     yield
     for connection, count in () if has_published() else known.items():

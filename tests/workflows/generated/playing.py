@@ -19,8 +19,8 @@ from celery_sagas import (
     Rejected,
     cancelled,
 )
-from celery_sagas.programs import records
 from celery_sagas.testing import Harness
+from celery_sagas.workflows import records
 from tests.workflows.generated import script
 from tests.workflows.generated.scenarios import generate
 from tests.workflows.generated.script import Answer, Declined, Note, Ping, Pong, Start, Stepped

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from celery_sagas.features.jobs import Job
-from celery_sagas.features.undos import SagaUndos
-from celery_sagas.programs import copies, leftovers
+from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.tasks.jobs import Job
+from celery_sagas.workflows import copies, leftovers
 from tests.support.servers import unique_name
 from tests.workflows.generated import playing
 from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations

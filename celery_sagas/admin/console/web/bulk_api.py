@@ -9,9 +9,9 @@ from celery_sagas.admin.console.web.inputs import Paging
 from celery_sagas.admin.console.web.outputs import Output
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.filters import Filter
 from celery_sagas.operations.paging import Page
-from celery_sagas.store.bulk import BulkRow
 
 
 class Progress(Output):

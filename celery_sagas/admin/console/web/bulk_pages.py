@@ -26,8 +26,8 @@ from celery_sagas.admin.console.web.inputs import (
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.operations.bulk import Bulk, Order, Preview
+from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.filters import Filter
-from celery_sagas.store.bulk import BulkRow
 from celery_sagas.timeouts.bulk import BulkChange
 from celery_sagas.timeouts.models import TimeoutFilter
 

@@ -1,0 +1,172 @@
+"""What a call's success, failure or silence does to it; and what its child's start does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from celery_sagas.api.message import TaskFailed
+from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.calls.undos import SagaUndos, matters_once_given_up
+from celery_sagas.engine import reports
+from celery_sagas.engine.decide import Attempt
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.route import Outcome, decode
+from celery_sagas.engine.rows import Address, CallRow, but
+
+# Gives a live saga the outcome: with "on_success" or "on_failure", the call, and the body.
+Tell = Callable[[str, CallRow, bytes], None]
+
+
+def settle(attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> str | None:
+    """Apply the outcome to its call. Returns why it belongs in the failed list, if it does."""
+    attempt.headers = MappingProxyType(call.headers)
+    settling = _Settling(attempt, outcome, call, tell)
+    return settling.of_undo() if call.status.startswith("undo") else settling.of_task()
+
+
+def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, Any]) -> None:
+    """A child has started. If its parent has aborted meanwhile, so must the child."""
+    call, saga = draft.find_call(saga_id, notice["call"]), draft.sagas[address]
+    awaited = call and (call.status in ("running", "undoing") or call.meta.is_unknown)
+    if not (call and awaited and call.attempt == notice["attempt"]):
+        return
+    calls, call = SagaCalls(draft, address), but(call, child=notice["child"])
+    calls.save(call)
+    is_over = saga.id == saga_id and saga.status == "aborting" and call.status != "running"
+    is_left = call.abandoned_at and call.status == "given_up"
+    if call.status != "undoing" and (call.meta.is_disowned or is_over or is_left):
+        calls.abort_child(call)
+
+
+class _Settling:
+    def __init__(self, attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> None:
+        saga = attempt.draft.sagas[outcome.address]
+        self._attempt, self._draft = attempt, attempt.draft
+        self._outcome, self._body = outcome, attempt.row.body
+        self._call = call
+        self._calls = SagaUndos(attempt.draft, outcome.address)
+        self._ended = saga.id != call.saga_id or saga.status == "completed"
+        self._is_aborting = not self._ended and saga.status == "aborting"
+        # Whether any code waits for this outcome.
+        self._is_awaited = saga.runs_code(call.saga_id) and not call.meta.is_disowned
+        self._tell = tell
+        # A task that was only slow no longer needs an operator for its silence.
+        self._calls.drop_deadline(call, failed=outcome.succeeded and call.status != "running")
+
+    def of_undo(self) -> str | None:
+        call, outcome = self._call, self._outcome
+        if outcome.succeeded or outcome.decision == "discard" or outcome.has_lost_result:
+            self._calls.delete(call)
+        elif call.status == "undoing":
+            if outcome.deadline:
+                self._calls.time_out(call)
+            self._calls.save(call, status="undo_parked")
+            rest = ", then the remaining undos" if self._is_aborting else ""
+            return self._problem("The undo", f"Retrying runs it again{rest}")
+        elif outcome.decision == "retry":
+            self._calls.undo(call)
+        return None
+
+    def of_task(self) -> str | None:
+        outcome, decision = self._outcome, self._outcome.decision
+        was_unknown = self._call.meta.is_unknown and not decision
+        if was_unknown and (outcome.has_lost_result or not (outcome.deadline or outcome.unknown)):
+            self._calls.drop_parked_undo(self._call)
+            self._call = but(self._call, meta=replace(self._call.meta, is_unknown=False))
+            self._calls.save(self._call)
+        call = self._call
+        if call.status == "parked" and decision and not outcome.succeeded:
+            if decision == "retry" and not self._is_aborting:
+                self._calls.run(call)
+            else:
+                self._give_up()
+        elif outcome.has_lost_result or self._is_too_large():
+            return self._lost_result()
+        elif outcome.succeeded:
+            self._success()
+        elif call.status == "running":
+            return self._failure()
+        return None
+
+    def _is_too_large(self) -> bool:
+        """A workflow could not record it. A class saga's goes to the failed list, to be edited."""
+        most, is_told = self._draft.setup.settings.max_bytes, self._is_awaited
+        if not (is_told and self._outcome.succeeded and self._call.meta.wait):
+            return False
+        if self._call.status != "running" or len(self._body) <= most:
+            return False
+        problem = f"it is {len(self._body)} bytes, over the limit of {most} (sagas_max_bytes)."
+        self._body = reports.lost_result(self._calls.address_of(self._call), problem).row.body
+        return True
+
+    def _success(self) -> None:
+        if self._call.status == "succeeded":
+            return
+        call = but(self._call, result=self._outcome.result)
+        is_wanted = call.status != "given_up" and not call.meta.is_disowned
+        if call.undo is None or (self._ended and is_wanted):
+            self._calls.delete(call)
+        elif is_wanted or self._is_aborting:
+            self._calls.save(call, status="succeeded", position=self._calls.next_position(call))
+        else:
+            self._calls.undo_abandoned(call)
+        if is_wanted:
+            self._tell_saga("on_success")
+
+    def _lost_result(self) -> str | None:
+        """The code is told of a failure, but there is a success to undo."""
+        call = self._call
+        if call.status == "succeeded" or call.meta.has_succeeded:
+            return None
+        meta = replace(call.meta, has_succeeded=True)
+        if call.undo is not None:
+            takes_result = self._calls.takes_result(call.undo)
+            meta = replace(meta, if_unknown="park" if takes_result else "undo")
+        self._call = self._calls.as_unknown(but(call, meta=meta))
+        if call.status == "running":
+            return self._fail()
+        self._give_up()
+        return None
+
+    def _failure(self) -> str | None:
+        call, outcome = self._call, self._outcome
+        if self._calls.time_out(call) if outcome.deadline else outcome.unknown:
+            self._call = self._calls.as_unknown(call)
+        return self._fail()
+
+    def _fail(self) -> str | None:
+        call, outcome = self._call, self._outcome
+        is_unwanted = self._is_aborting or call.meta.is_disowned or outcome.decision == "discard"
+        if call.meta.on_failure or is_unwanted or (self._ended and outcome.deadline):
+            self._give_up(tells=True)
+            return None
+        self._calls.save(call, status="parked", abandoned_at=None)
+        return self._problem("The task", "Its call has no on_failure. Retrying runs it again")
+
+    def _give_up(self, *, tells: bool = False) -> None:
+        calls, call = self._calls, self._call
+        was_abandoned = call.status == "given_up" or call.meta.is_disowned
+        if not matters_once_given_up(call) or (self._ended and not was_abandoned):
+            calls.delete(call)
+        else:
+            calls.save(calls.abandon(call) if call.meta.is_unknown else call, status="given_up")
+        if tells:
+            self._tell_saga("on_failure")
+        # While the saga lives, an outcome that is unknown may yet come.
+        saga, left = (
+            self._draft.sagas[self._outcome.address],
+            self._draft.call(call.saga_id, call.id),
+        )
+        is_due = self._ended or (call.meta.has_succeeded and saga.status == "live")
+        if left and left.status == "given_up" and is_due:
+            calls.settle_unknown_outcome(left)
+
+    def _tell_saga(self, option: str) -> None:
+        if self._is_awaited and self._outcome.decision != "discard":
+            self._tell(option, self._call, self._body)
+
+    def _problem(self, what: str, advice: str) -> str:
+        failure = decode(TaskFailed, self._body)
+        assert isinstance(failure, TaskFailed)
+        return f"{what} {failure.task} failed. {advice}; discarding skips it.\n{failure.error}"

@@ -1,0 +1,51 @@
+"""The tasks that sagas have called. These rows change only under their saga's lock."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from celery_sagas.engine.rows import CallRow
+from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
+from celery_sagas.store.sql import MOST, among, belongs_here, delete_using, using
+from celery_sagas.store.tables import calls
+
+_c = calls.c
+_SELECT = sa.select(*columns_of(calls, CallRow)).where(belongs_here(calls))
+_GET = using(_SELECT.where(among(_c.id, "ids")), calls)
+_BY_TASK = using(_SELECT.where(_c.task_id == sa.bindparam("task_of")), calls, "calls_task")
+_OF_SAGA = using(
+    _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),
+    calls,
+    "calls_saga",
+)
+_NEWEST = _OF_SAGA.order_by(_c.position.desc()).limit(MOST)
+_DELETE = delete_using(calls).where(among(_c.id, "ids"))
+
+
+class CallRows(Part):
+    def get(self, ids: list[str]) -> Rows:
+        return self._sql.ask(_GET, ids=ids) if ids else ()
+
+    def read(self, ids: list[str]) -> list[CallRow]:
+        return rows_as(CallRow, self.get(ids))
+
+    def find(self, call_id: str) -> list[CallRow]:
+        """By their own id, or their task's."""
+        own = self.get([call_id] if call_id.isascii() and call_id.isprintable() else [])
+        by_task = self._sql.ask(_BY_TASK, task_of=call_id)
+        return rows_as(CallRow, [*own, *by_task])
+
+    def of_saga(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
+        """For each status, all the calls, or only the last to have succeeded."""
+        statement = _OF_SAGA if most is None else _NEWEST
+        found = [
+            self._sql.ask(statement, saga=saga_id, having=each, most=most) for each in statuses
+        ]
+        return [row for rows in found for row in rows_as(CallRow, rows)]
+
+    def save(self, rows: Sequence[CallRow]) -> None:
+        self._sql.insert(calls, rows, "replace", ("id",))
+
+    def delete(self, ids: list[str]) -> None:
+        if ids:
+            self._sql.do(_DELETE, ids=ids)

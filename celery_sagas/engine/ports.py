@@ -1,0 +1,188 @@
+"""What the engine is given, so that workers, frameworks and tests can all run the same one."""
+
+from collections.abc import Collection, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.events import Event
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.scopes import Signature
+from celery_sagas.api.settings import Settings
+from celery_sagas.api.times import When
+from celery_sagas.engine.canvas import Step
+from celery_sagas.engine.effects import Effect
+from celery_sagas.engine.route import Looked
+from celery_sagas.engine.rows import (
+    Address,
+    CallRow,
+    MailRow,
+    MessageRow,
+    OutboxRow,
+    PageRow,
+    SagaRow,
+    StoredMessage,
+    TaskRow,
+    TimeoutRow,
+)
+
+
+class Publisher(Protocol):
+    def wake(self, outbox: bool = False) -> None:
+        """Have a worker look for ready messages, and at the outbox if asked. Never blocks."""
+
+    def wake_at(self, deadline: float) -> None:
+        """Wake a worker when ``time.monotonic()`` reaches the deadline. Never blocks."""
+
+    def connect(self) -> None:
+        """Raise ``BrokerUnavailable`` if publishing cannot work now."""
+
+    def publish(self, row: OutboxRow) -> None:
+        """Return once the broker has the row. Only ``BrokerUnavailable`` spends no attempt."""
+
+    def close(self) -> None: ...
+
+
+class PreparedTask(NamedTuple):
+    id: str
+    name: str
+    body: bytes
+    # From its countdown or eta, which is waited for in the database.
+    due: When | None
+
+
+class NothingPublished(Exception):
+    """A task's ``apply_async`` chose not to publish it, as one that drops duplicates does."""
+
+    def __init__(self, name: str, task_id: str) -> None:
+        super().__init__(f"The apply_async of {name} published nothing.")
+        self.task_id = task_id
+
+
+class TaskCodec(Protocol):
+    def capture(self, signature: Signature, *, called: bool = False) -> bytes:
+        """Check a signature and give its JSON. A ``called`` one must have a single outcome."""
+
+    def context(self, but: Container[str]) -> dict[str, str]:
+        """The caller's context as a message's headers, ``but`` for those task headers."""
+
+    def name(self, captured: bytes) -> str:
+        """The name of the task, or of a chain's last task."""
+
+    def is_immutable(self, captured: bytes) -> bool:
+        """Whether it would ignore an argument that is put before its own."""
+
+    def prepare(
+        self,
+        captured: bytes,
+        headers: dict[str, str],
+        task_id: str,
+        argument: bytes | None = None,
+    ) -> PreparedTask:
+        """Run the program's publishing hooks, and give the task this id unless it has its own.
+
+        Raises ``NothingPublished`` if the hooks drop the task.
+        """
+
+    def template(self, body: bytes) -> bytes:
+        """Return a prepared signature without its ids. Preparing that again runs no hook."""
+
+    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
+        """Make a prepared signature's tasks report to the address, and list them.
+
+        None is listed if the signature cannot be followed, as a broadcast cannot.
+        """
+
+
+class Outbox(Protocol):
+    def add_outgoing(self, row: TaskRow, due: When | None = None) -> None: ...
+
+
+class Listener(Protocol):
+    def changing(self, changes: Iterable[Event], outbox: Outbox) -> None:
+        """Timeouts changed, in a transaction that an exception here will fail."""
+
+    def committed(self, effects: Sequence[Effect]) -> None: ...
+
+    def attempt_failed(self, row: StoredMessage, error: Exception) -> None:
+        """A message was charged an attempt."""
+
+
+class Reader(Protocol):
+    """What a step may read besides its snapshots, which would be too much to load each time."""
+
+    def now(self) -> datetime: ...
+
+    def lock_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
+
+    def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
+
+    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
+        """For each input's address, the sagas that the index has under its value."""
+
+    def pages(self, saga_id: str, first: int) -> list[PageRow]:
+        """Those that hold a workflow's turns from that one on."""
+
+    def oldest_mail(
+        self, box: Address, type_name: str | None, after: int, most: int
+    ) -> list[MailRow]:
+        """The first rows of a mailbox past that position, of one type or of any."""
+
+    def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
+        """Store a row at once, so that it has its number and can be parked."""
+
+    def read_timeouts(self, ids: Collection[str], *, lock: bool = False) -> list[TimeoutRow]: ...
+
+    def timeout_named(self, saga_id: str, name: str) -> list[TimeoutRow]: ...
+
+    def timeouts_of(
+        self, ids: Collection[str], types: Collection[str] | None
+    ) -> list[TimeoutRow]: ...
+
+    def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
+        """The last to have succeeded come first."""
+
+    def read_calls(self, ids: list[str]) -> list[CallRow]: ...
+
+    def find_calls(self, call_id: str) -> list[CallRow]:
+        """By their own id or their task's."""
+
+    def lock_failed(self, address: Address) -> list[StoredMessage]:
+        """A locked saga's entries in the failed list."""
+
+    def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]: ...
+
+    def jobs_of_calls(self, address: Address) -> list[TaskRow]:
+        """The unfinished tasks that were called under that key, by this saga or an earlier one."""
+
+    def unleased_at(self, queue: str) -> datetime | None:
+        """When a task of that queue was last seen to have run without a lease."""
+
+    def is_running(self, job_id: str) -> bool:
+        """Whether a worker has a lease on it. If none has, none gets one in this transaction."""
+
+
+class Guard(Protocol):
+    """The transaction, as far as a handler can reach it."""
+
+    def session(self) -> Any: ...
+
+    def savepoint(self, session: Any) -> AbstractContextManager[object]:
+        """A block that is rolled back by itself if it raises, with its effects."""
+
+    def check(self) -> None:
+        """Raise if the code that just returned has spoiled or ended the transaction."""
+
+
+@dataclass
+class Setup:
+    """An endpoint's settings and code."""
+
+    settings: Settings
+    registry: Registry
+    tasks: TaskCodec
+    listener: Listener
+    # Whether a program should check, at whatever cost, that users' code can be run again.
+    rehearses: bool = field(default=False, kw_only=True)

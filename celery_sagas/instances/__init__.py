@@ -1,0 +1,1 @@
+"""Saga instances: finding them, and pausing, repairing or ending them from outside."""

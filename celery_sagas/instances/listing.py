@@ -1,0 +1,433 @@
+"""``sagas.instances``: seeing what happened to a saga, and pausing, repairing or ending it."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, get_args
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from celery_sagas.api import codec, keys
+from celery_sagas.api import state as saga_state
+from celery_sagas.api.errors import (
+    ChangeRejected,
+    InvalidArgument,
+    NotFound,
+    NotIndexed,
+    suggestion,
+)
+from celery_sagas.api.events import Event
+from celery_sagas.api.limits import escape
+from celery_sagas.api.lookups import text_of, why_not_declared
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.timeouts import ChangeRequest
+from celery_sagas.engine import journal
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Amend, Open, Save
+from celery_sagas.engine.route import known
+from celery_sagas.engine.rows import Address, Cause, SagaRow
+from celery_sagas.events.statements import EventRows
+from celery_sagas.instances import erasing
+from celery_sagas.instances.models import (
+    RUNNABLE,
+    UNFINISHED,
+    Instance,
+    InstanceFilter,
+    InstanceStatus,
+    WantedStatus,
+    instance_of,
+    status_of,
+)
+from celery_sagas.instances.search import InstanceSearch, has_key, holding
+from celery_sagas.lookups import indexing
+from celery_sagas.lookups.statements import LookupRows
+from celery_sagas.messages import early_mail
+from celery_sagas.operations import names as naming
+from celery_sagas.operations import paging
+from celery_sagas.operations.base import Listing
+from celery_sagas.operations.names import type_and_lookup
+from celery_sagas.operations.paging import Condition, Page
+from celery_sagas.sagas import starts
+from celery_sagas.sagas.endings import SagaEnding
+from celery_sagas.store.store import Store
+from celery_sagas.timeouts.changes import SagaTimeouts
+
+_LAST, _NO_LIMIT = 2**63 - 1, 2**31 - 1
+_PRECEDENCE = ("live", "aborting", "completed")
+
+
+class InstanceList(Listing):
+    """``saga`` is a saga class, a workflow, or the name that either is stored under."""
+
+    _lists_state = True
+
+    def list(
+        self,
+        *,
+        saga: object = None,
+        status: WantedStatus | None = None,
+        limit: int | None = None,
+        after: Instance | None = None,
+    ) -> builtins.list[Instance]:
+        """In the order of their keys. For the next page, pass the last one as ``after``."""
+        naming.check_limit(limit)
+        naming.check_choice("status", status, get_args(WantedStatus))
+        where = InstanceFilter(saga=saga, status=status)
+        place = after.address[::-1] if after else None
+        return self._instances(where, place, limit, only_started=status is None)
+
+    def page(
+        self, where: InstanceFilter, *, limit: int = 50, after: str | None = None
+    ) -> Page[Instance]:
+        """Return a page of the sagas that match, by key, with those that have not started."""
+        start = paging.position(after, paging.TWO_NAMES)
+        found = self._instances(where, start, paging.with_one_more(limit))
+        return paging.page_of(found, limit, lambda saga: saga, lambda saga: saga.address[::-1])
+
+    def count(self, where: InstanceFilter, *, up_to: int | None = None) -> int:
+        """Count the sagas that match and have started. It stops at ``up_to``."""
+        with self._runtime.connect() as store:
+            return self._search(store, where).count(store.sql, up_to)
+
+    def get(self, saga: object, key: object) -> Instance | None:
+        """None if it has not started, or ended longer ago than its retention."""
+        with self._runtime.connect() as store:
+            row = self._find(store, saga, key)
+        return self._view(row) if row else None
+
+    def journal(
+        self,
+        saga: object,
+        key: object,
+        *,
+        limit: int | None = None,
+        after: Event | int | None = None,
+        before: Event | int | None = None,
+    ) -> builtins.list[Event]:
+        """The key's entries, oldest first. With ``before``, the last ``limit`` before that one."""
+        naming.check_limit(limit)
+        registry, mark = self._runtime.registry, before if after is None else after
+        place = mark.seq if isinstance(mark, Event) else min(mark or 0, _LAST)
+        backwards = after is None and before is not None
+        most = _NO_LIMIT if limit is None else limit
+        names = naming.saga_names(registry, saga)
+        with self._runtime.connect() as store:
+            found = [
+                entry
+                for text in naming.key_texts(registry, saga, key)
+                for entry in EventRows(store.sql).journal(
+                    names, text, place, most, backwards=backwards
+                )
+            ]
+        found.sort(key=lambda entry: entry.seq)
+        return found[-most:] if backwards else found[:most]
+
+    def pause(
+        self,
+        saga: object,
+        key: object,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Keep its messages, timeouts and outcomes waiting. Its running tasks go on."""
+
+        def pause(change: _Change) -> None:
+            if change.needs(*RUNNABLE) != "paused":
+                change.draft.add(Amend(change.address, {"paused_at": change.draft.now}))
+                change.note("paused")
+
+        return self._change(saga, key, actor, reason, session, pause)
+
+    def resume(
+        self,
+        saga: object,
+        key: object,
+        *,
+        shift_timeouts: bool = False,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Handle what was kept, in order. Its timeouts can be put off by the pause's length."""
+
+        def resume(change: _Change) -> None:
+            change.needs(*RUNNABLE)
+            draft, address, paused_at = change.draft, change.address, change.before.paused_at
+            if paused_at is None:
+                return
+            timeouts = SagaTimeouts(draft, address)
+            for row in draft.timeouts_of(change.before, None) if shift_timeouts else ():
+                timeouts.apply(
+                    ChangeRequest("Reschedule", row.id, row.due_at + (draft.now - paused_at))
+                )
+            draft.extend([Amend(address, {"paused_at": None}), Open(address)])
+            change.note("resumed")
+
+        return self._change(saga, key, actor, reason, session, resume)
+
+    def abort(
+        self,
+        saga: object,
+        key: object,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Cancel its calls, let a workflow clean up, undo the calls newest first, and end it.
+
+        One whose start no worker has reached yet runs no code.
+        """
+
+        def abort(change: _Change) -> None:
+            if change.needs(*UNFINISHED) != "aborting":
+                SagaEnding(change.draft, change.address, change.cause).abort(from_outside=True)
+                change.note("aborting")
+
+        return self._change(saga, key, actor, reason, session, abort, ends="aborted")
+
+    def terminate(
+        self,
+        saga: object,
+        key: object,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """End it at once, undoing nothing. Its children go on."""
+
+        def terminate(change: _Change) -> None:
+            if change.needs(*UNFINISHED) != "aborting" or change.before.meta.clean_up:
+                early_mail.move_to_mailbox(change.draft, change.address)
+            SagaEnding(change.draft, change.address, change.cause).terminate()
+            change.note("terminated")
+
+        return self._change(saga, key, actor, reason, session, terminate, ends="terminated")
+
+    def edit(
+        self,
+        saga: object,
+        key: object,
+        *,
+        state: Saga | Mapping[str, Any] | bytes,
+        expected_version: int | None = None,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Replace its state with an object or its JSON; or, given a dict, set those fields."""
+
+        def edit(change: _Change) -> None:
+            change.needs(*RUNNABLE)
+            if expected_version not in (None, version := change.before.version):
+                detail = f"{change.name} is at version {version}, not {expected_version}."
+                raise ChangeRejected("VersionMismatch", detail)
+            _edit(change, state)
+            change.note("edited")
+
+        return self._change(saga, key, actor, reason, session, edit)
+
+    def erase(
+        self,
+        saga: object,
+        key: object,
+        *,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Terminate it, and remove every body, payload, state and argument stored for its key."""
+
+        def erase(change: _Change) -> None:
+            draft, address = change.draft, change.address
+            left = erasing.erase(draft, change.store, address)
+            if change.before.status in ("live", "aborting"):
+                SagaEnding(draft, address, change.cause).terminate(is_stored=False)
+            journal.note(draft, address, "erased", change.cause, effects=left)
+
+        return self._change(saga, key, actor, reason, session, erase, may_be_absent=True)
+
+    def _change(
+        self,
+        saga: object,
+        key: object,
+        actor: str | None,
+        reason: str | None,
+        session: Any,
+        act: Callable[[_Change], None],
+        *,
+        may_be_absent: bool = False,
+        ends: str | None = None,
+    ) -> Instance:
+        """An act that ``ends`` the saga also stops a start that is still waiting."""
+        cause, registry = self._cause(actor, reason), self._runtime.registry
+        if self._runtime.attempt():
+            raise InvalidArgument("A handler cannot operate on a saga. Send that saga a message.")
+
+        def work(draft: Draft, store: Store) -> Instance:
+            names = naming.saga_names(registry, saga)
+            row, found, waiting = self._find(store, saga, key), registry.saga(names[0]), []
+            if ends and found and (row is None or row.status in ("completed", "new")):
+                with suppress(InvalidArgument):
+                    text = row.key if row else naming.key_text(found.cls, key)
+                    waiting = starts.lock_waiting(draft, store, found, text)
+            if row and not waiting:
+                address = Address(row.saga_type, row.key)
+            elif found and waiting:
+                address = Address(found.name, text)
+            elif found and may_be_absent:
+                # Its messages may have failed, or be held, though it never started.
+                address = Address(found.name, naming.key_text(found.cls, key))
+            else:
+                guess = suggestion(names[0], [e.name for e in registry.sagas if e.name != names[0]])
+                raise NotFound(
+                    f"There is no {names[0]} {key!r:.100}.{guess * (not registry.saga(names[0]))}"
+                )
+            draft.lock([address])
+            if waiting and draft.sagas[address].status in ("completed", "new"):
+                starts.forestall(draft, address, waiting, str(ends))
+            act(_Change(draft, store, address, cause))
+            return self._view(draft.sagas[address])
+
+        return self._transact(session, work)
+
+    def _find(self, store: Store, saga: object, key: object) -> SagaRow | None:
+        if saga is None:
+            raise InvalidArgument("Say which saga: give its class, its workflow or its name.")
+        # A key of None is a value that no saga has, where a filter would take it for any.
+        named = has_key(naming.key_texts(self._runtime.registry, saga, key))
+        search = InstanceSearch(self._names, InstanceFilter(saga=saga), named)
+        rows = search.page(store.sql, None, None, with_state=True)
+        rows.sort(key=lambda row: row.id, reverse=True)  # The newest, if it has had several names.
+        return min(rows, key=lambda row: _PRECEDENCE.index(row.status), default=None)
+
+    def _view(self, row: SagaRow) -> Instance:
+        state, definition = None, self._runtime.registry.saga(row.saga_type)
+        if definition and row.state:
+            with suppress(Exception):
+                state = definition.load(row.state, row.state_version)
+        return instance_of(row, state)
+
+    def _instances(
+        self,
+        where: InstanceFilter,
+        after: Sequence[Any] | None,
+        limit: int | None,
+        *,
+        only_started: bool = False,
+    ) -> builtins.list[Instance]:
+        # A saga that has not started has no lookups.
+        status, absent = where.status, not (only_started or where.where)
+        found: dict[Address, Instance] = {}
+        with self._runtime.connect() as store:
+            search, sql = self._search(store, where), store.sql
+            if absent and status is None:
+                found |= _absent(search.unstarted(sql, after, limit), "unstarted")
+            if absent and status in (None, "waiting"):
+                found |= _absent(search.waiting(sql, after, limit), "waiting")
+            for row in search.page(sql, after, limit, with_state=self._lists_state):
+                found[Address(row.saga_type, row.key)] = self._view(row)
+            if absent and where.key is not None and not (found or after or status):
+                found = _absent(search.in_journal(sql), "unstarted")
+        # In the order of the stored text, which is the database's.
+        return [found[ref] for ref in sorted(found, key=lambda r: (escape(r.key), r[0]))][:limit]
+
+    def _search(self, store: Store, where: InstanceFilter, *more: Condition) -> InstanceSearch:
+        typed = [where.where] if isinstance(where.where, str) else where.where or ()
+        held = [holding(self._entries(store, where.saga, each)) for each in typed]
+        return InstanceSearch(self._names, where, *held, *more)
+
+    def _entries(self, store: Store, saga: object, condition: str) -> builtins.list[str]:
+        """Return what the index holds for the sagas that meet a condition such as invoice=A-1."""
+        field, equals, value = (part.strip() for part in condition.partition("="))
+        wanted = self._names.sagas(saga)
+        among = [e for e in self._runtime.registry.sagas if wanted is None or e.name in wanted]
+        known = ", ".join(sorted({name for each in among for name in each.lookups})) or "none"
+        if not (equals and field and value):
+            raise InvalidArgument(
+                f'Write "{condition:.100}" as field=value. The lookups are: {known}.'
+            )
+        if not (declaring := [each for each in among if field in each.lookups]):
+            named = why_not_declared(among[0].cls, field) if wanted and among else None
+            raise InvalidArgument(
+                named or f'No saga has the lookup "{field:.100}". There are: {known}.'
+            )
+        entries, refusals = [], []
+        for each in declaring:
+            if not indexing.is_indexed(self._runtime, store, each, field):
+                raise NotIndexed(indexing.not_indexed(each, field))
+            try:
+                text = text_of(each.cls, field, value)
+                entries += [LookupRows(store.sql).entry(name, field, text) for name in each.names]
+            except InvalidArgument as refusal:
+                refusals.append(refusal)
+        if not entries:
+            raise refusals[0]
+        return entries
+
+
+def _absent(refs: Sequence[Address], status: InstanceStatus) -> dict[Address, Instance]:
+    named = ((ref, *type_and_lookup(ref.saga_type)) for ref in refs)
+    return {ref: Instance(name, ref.key, None, status, lookup=by) for ref, name, by in named}
+
+
+class _Change:
+    """An operator's change to one locked saga."""
+
+    def __init__(self, draft: Draft, store: Store, address: Address, cause: Cause) -> None:
+        self.draft, self.store, self.address, self.cause = draft, store, address, cause
+        self.before, self._since = draft.sagas[address], len(draft.effects)
+        self.name = f"{address.saga_type} {address.key!r}"
+
+    def needs(self, *statuses: str) -> str:
+        if (status := status_of(self.before)) not in statuses:
+            raise ChangeRejected("SagaNotLive", f"{self.name} is {status}.")
+        return status
+
+    def note(self, event: str) -> None:
+        journal.note_step(self.draft, self.address, self.before, self._since, self.cause, event)
+
+
+def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
+    draft, address, row = change.draft, change.address, change.before
+    definition = known(draft.setup.registry.saga(address.saga_type), address.saga_type)
+    cls, most = definition.cls, draft.setup.settings.max_bytes
+    if cls.__unjournaled__:
+        raise InvalidArgument(f"{change.name} is a workflow, whose record cannot be edited.")
+    # It may be edited just because it no longer loads.
+    old: Saga | None = None
+    with suppress(InvalidArgument):
+        old = definition.load(row.state or b"", row.state_version)
+    if isinstance(given, Saga):
+        if type(given) is not cls:
+            raise InvalidArgument(f"The state of {change.name} cannot be a {type(given).__name__}.")
+        body = definition.dump(given, most)
+    elif isinstance(given, Mapping):
+        current = row.state or b"{}"
+        with suppress(InvalidArgument):
+            current = current if old is None else definition.dump(old, most)
+        stored = codec.parse("The state", current)
+        try:
+            body = codec.plain_json(stored | to_jsonable_python(dict(given), bytes_mode="base64"))
+        except PydanticSerializationError as error:
+            raise InvalidArgument(
+                f"The state of {change.name} cannot be stored: {error}."
+            ) from None
+    else:
+        body = given.encode() if isinstance(given, str) else given
+    saga = definition.load(body, definition.version)
+    # A field that the class has dropped may stay. A misspelt one must not look like a change.
+    before = () if old is None else saga_state.unknown_fields(old)
+    if unknown := [each for each in saga_state.unknown_fields(saga) if each not in before]:
+        raise InvalidArgument(
+            f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], cls.model_fields)}'
+        )
+    if keys.key_of(saga) != address.key:
+        raise InvalidArgument(f"The key of {change.name} cannot be edited.")
+    draft.add(Save(address, definition.dump(saga, most), definition.version))
+    indexing.index(draft, address, saga)

@@ -1,0 +1,1 @@
+"""The index of the values that live sagas can be found by."""

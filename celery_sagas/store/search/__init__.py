@@ -1,1 +1,0 @@
-"""What operators ask: lists, counts and totals. Nothing here locks or writes."""

@@ -1,0 +1,1 @@
+"""Publishing tasks and following them to their end: leases, losses and limits."""

@@ -1,0 +1,245 @@
+"""One run of one task: taking its lease, and storing how the run ended."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Literal, NamedTuple
+
+from celery_sagas.api.addresses import ReportTo
+from celery_sagas.engine import crash, reports
+from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.reports import Failure
+from celery_sagas.engine.rows import STARTABLE, TaskRow, member_id
+from celery_sagas.runtime import Runtime
+from celery_sagas.store.store import Store
+from celery_sagas.tasks.jobs import Job
+from celery_sagas.tasks.leases import LeaseRows
+from celery_sagas.tasks.queues import note_unleased
+from celery_sagas.tasks.statements import TaskRows
+
+
+class Run(NamedTuple):
+    """One worker's try at one task of a job."""
+
+    address: ReportTo
+    task_id: str
+    token: str
+    worker: str
+    retries: int = 0
+
+    @property
+    def job_id(self) -> str:
+        return self.address["job"]
+
+    @property
+    def is_last(self) -> bool:
+        """Whether its success is that of the job."""
+        return self.task_id == self.address["task_id"]
+
+    @property
+    def row_id(self) -> str:
+        return self.job_id if self.is_last else member_id(self.job_id, self.task_id)
+
+    @property
+    def generation(self) -> int:
+        return self.address.get("generation", 0)
+
+
+class Permit(NamedTuple):
+    verdict: Literal[
+        "leased",
+        "unleased",  # this database does not know the task
+        "busy",  # another copy has it for now, or its time has not come
+        "done",  # it is a finished member, and only passes its result on
+        "replaced",  # it has replaced itself, and only publishes that replacement again
+        "failed",  # it has run, and raised
+        "barred",  # it must never start
+    ]
+    retries: int = 0
+    failures: int = 0
+    # The arguments of its newest retry, its result or its replacement.
+    stored: bytes | None = None
+    generation: int = 0
+
+
+class NextRun(NamedTuple):
+    """A message that a task has published for itself, as ``self.retry`` does."""
+
+    retries: int
+    wait: timedelta = timedelta()
+    arguments: bytes | None = None
+    line: Line | None = None
+    # False if the broker has no such message, as after requeueing one that was acknowledged.
+    is_published: bool = True
+
+
+def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
+    with runtime.at_once() as store:
+        holder = run.row_id, run.token, run.worker
+        if taken := LeaseRows(store.sql).take(*holder, run.retries, run.generation, length):
+            return Permit("leased", *taken)
+        rows = {row.id: row for row in TaskRows(store.sql).get({run.job_id, run.row_id})}
+    job, row = rows.get(run.job_id), rows.get(run.row_id)
+    if job and (job.has_ended or job.is_cancelled):
+        return Permit("failed" if job.state == "failed" else "barred")
+    if row is None or row.generation < run.generation:
+        return Permit("unleased")
+    if row.state == "done" and row.result is not None:
+        return Permit("done", stored=row.result)
+    if row.has_ended or row.path is None:
+        return Permit("failed" if row.state == "failed" else "barred")
+    if row.generation > run.generation and row.state in STARTABLE:
+        return Permit("replaced", stored=row.replacement, generation=row.generation)
+    return Permit("busy")
+
+
+def is_cancelled(runtime: Runtime, job_id: str) -> bool:
+    with runtime.connect() as store:
+        return LeaseRows(store.sql).is_cancelled(job_id)
+
+
+def succeed(runtime: Runtime, run: Run, result: bytes | None) -> None:
+    """Store the success of a task that is not its job's last."""
+    _change(runtime, run, lambda job, row: job.succeed(row, result))
+
+
+def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
+    """Give up the lease. Until the next run is overdue, no older copy may start."""
+    lease = timedelta(seconds=runtime.settings.call_lease)
+
+    def change(job: Job, row: TaskRow) -> None:
+        if following.arguments and row.retries <= following.retries:
+            job.set(row, arguments=following.arguments)
+        if row.token != run.token:
+            return
+        if job.root.path == "":
+            job.set(row, is_in_doubt=row.generation > 0 or job.has_unknown_run)
+        if following.line and row.own_queue is not None:
+            job.set(row, own_queue=following.line.queue, own_priority=following.line.priority)
+        is_awaited = following.retries and following.is_published
+        overdue = job.now + following.wait + lease if is_awaited else None
+        job.requeue(
+            row, following.line, following.wait, retries=following.retries, not_before=overdue
+        )
+        if not (following.is_published or job.root.is_cancelled):
+            job.publish_again()
+
+    _change(runtime, run, change)
+
+
+def replace_task(runtime: Runtime, run: Run, steps: Sequence[Step], stored: bytes | None) -> None:
+    """Give up the lease to a replacement that is about to be published.
+
+    If the replacement could not be ``stored``, losing it makes the task itself run again.
+    """
+
+    def change(job: Job, row: TaskRow) -> None:
+        if row.token != run.token:
+            return
+        job.spread(row, steps)
+        job.set(job.root, is_in_doubt=True)
+        if stored:
+            job.set(row, generation=run.generation + 1, replacement=stored)
+        job.requeue(row, steps[0].line, retries=0, arguments=None, not_before=None)
+
+    _change(runtime, run, change)
+
+
+def fail(runtime: Runtime, run: Run, failure: Failure) -> bool:
+    """Store a run's failure, unless another has taken its place. False if the job is unknown."""
+
+    def change(job: Job, row: TaskRow) -> None:
+        if row.token in (None, run.token):
+            job.fail(row, failure)
+
+    return _change(runtime, run, change)
+
+
+def record_death(runtime: Runtime, run: Run) -> bool:
+    """Recover a run whose process was seen to die, without waiting for its lease to run out."""
+
+    def change(job: Job, row: TaskRow) -> None:
+        if row.token in (None, run.token):
+            job.recover([row])
+
+    return _change(runtime, run, change)
+
+
+def _change(runtime: Runtime, run: Run, change: Callable[[Job, TaskRow], None]) -> bool:
+    def work(draft: Draft, store: Store) -> bool:
+        job = Job.lock(draft, store, run.job_id)
+        if job is None or job.root.has_ended:
+            return job is not None
+        row = job.row_of(run.task_id)
+        if row and not (row.has_ended or row.path is None):
+            change(job, row)
+        return row is not None
+
+    return runtime.commit(work)
+
+
+# What a worker reports through the broker
+
+
+def accept_success(runtime: Runtime, address: ReportTo, task_id: str, *, is_eager: bool) -> None:
+    """Learn what a success shows of its queues. If it is a member's, store it too."""
+
+    def work(draft: Draft, store: Store) -> None:
+        job = Job.lock(draft, store, address["job"])
+        if job is None or job.root.has_ended or (row := job.row_of(task_id)) is None:
+            return
+        unseen = [row, *job.catch_up([row])]
+        if not is_eager:
+            _note_unleased(store, job, unseen)
+        if row is not job.root and not row.has_ended:
+            job.succeed(row, None)
+
+    if "job" in address:
+        runtime.commit(work)
+
+
+def accept_failure(
+    runtime: Runtime, address: ReportTo, task_id: str, failure: Failure, *, is_eager: bool = False
+) -> None:
+    def work(draft: Draft, store: Store) -> None:
+        job = Job.lock(draft, store, address["job"]) if "job" in address else None
+        if job and not job.root.has_ended:
+            _fail_unleased(store, job, task_id, failure, is_eager=is_eager)
+        # A cancelled job may have been running unseen, and its call may be in doubt until now.
+        elif "call" in address and (job is None or _ran_unseen(job.root, failure)):
+            how = {"unknown": failure.is_unknown, "details": failure.details}
+            draft.add(reports.failure(reports.without_job(address), failure.error, **how))  # type: ignore[arg-type]
+
+    crash.reach("received", [])
+    runtime.commit(work)
+    crash.reach("stored", [])
+    crash.reach("before_acknowledge", [])
+
+
+def _ran_unseen(job: TaskRow, failure: Failure) -> bool:
+    is_unseen = job.started_at is None and not job.is_in_doubt
+    return job.state == "cancelled" and is_unseen and not failure.is_unstarted
+
+
+def _fail_unleased(
+    store: Store, job: Job, task_id: str, failure: Failure, *, is_eager: bool
+) -> None:
+    row = job.row_of(task_id)
+    if row and row.state not in STARTABLE:
+        # Either the holder of the lease could not reach the database, or this was a spare copy.
+        if failure.is_unstarted or row.state != "running":
+            return
+        failure = replace(failure, is_final=True)
+    elif row and not failure.is_unstarted:
+        unseen = job.catch_up([row])
+        # Its canvas cannot be published again without repeating what has succeeded.
+        failure = replace(failure, is_final=failure.is_final or bool(unseen))
+        if not (is_eager or failure.is_final):
+            _note_unleased(store, job, [row])
+    job.fail(row, failure)
+
+
+def _note_unleased(store: Store, job: Job, rows: Sequence[TaskRow]) -> None:
+    queues = {job.line_of(row).queue for row in rows if row.started_at is None}
+    note_unleased(store, queues - {""}, job.now)

@@ -1,0 +1,1 @@
+"""Running a workflow: its coroutine, its record, and its replay."""

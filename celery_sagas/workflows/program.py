@@ -1,0 +1,271 @@
+"""Workflows: each input is a turn of a coroutine, whose awaits become calls and timeouts."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from celery_sagas.api import codec
+from celery_sagas.api.definition import Handler
+from celery_sagas.api.message import Message, TaskSucceeded
+from celery_sagas.api.saga import Saga
+from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
+from celery_sagas.engine import asks, reports
+from celery_sagas.engine.decide import Attempt
+from celery_sagas.engine.effects import DeleteFailedEntry
+from celery_sagas.engine.route import Control, Outcome, Received, known
+from celery_sagas.engine.rows import Address, MailRow
+from celery_sagas.messages import failures
+from celery_sagas.messages.mailbox import list_accepted
+from celery_sagas.sagas.class_saga import (
+    ClassSagas,
+    SagaInput,
+    abort_from_outside,
+    set_aside,
+    was_held_up,
+)
+from celery_sagas.workflows import digests, forgotten, leftovers, recorded_values
+from celery_sagas.workflows.entries import Cut
+from celery_sagas.workflows.surroundings import Surroundings
+from celery_sagas.workflows.turns import Turns
+
+_FOR_THE_CODE = (
+    reports.TIMEOUT_CANCELLED,
+    reports.CLEAN_UP,
+    reports.CONTINUE,
+    reports.WORKFLOW_FAILED,
+)
+
+
+class Workflows(ClassSagas):
+    """It finds, starts and ends an instance as for a class saga. Only the handling differs."""
+
+    def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
+        # If this fails the workflow, the batch's earlier inputs for it must have committed first.
+        draft = attempt.draft
+        attempt.inherits |= draft.sagas[address] is not draft.loaded.sagas.get(address)
+        return super()._step_at(attempt, address, input)
+
+    def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
+        """A call that failed the workflow by timing out may yet succeed, which puts that right."""
+        draft, saga = attempt.draft, attempt.draft.sagas[address]
+        failure = saga.meta.failure
+        succeeded = input.call_id if isinstance(input, Outcome) and input.succeeded else None
+        if failure and succeeded and failure.call == succeeded and not saga.paused_at:
+            if failure.entry != attempt.message_id:
+                draft.add(DeleteFailedEntry(failure.entry))
+            failures.forget(draft, address, [failure.entry])
+        return super()._passes(attempt, address, input)
+
+    def _receive(self, attempt: Attempt, address: Address, input: Received) -> Address:
+        draft, row, saga = attempt.draft, attempt.row, attempt.draft.sagas[address]
+        is_start = input.handler.mark.role == "starts" and input.blank is not None
+        is_barred = is_start and input.handler.mark.ignore
+        was_accepted = row.meta.set_aside_for == saga.id
+        has_ended = saga.status in ("aborting", "completed")
+        has_waited = row.meta.set_aside_for or was_held_up(row, saga)
+        may_wait = _latest(input).options.if_running in ("queue", "replace")
+        is_for_next_run = is_start or (saga.meta.is_replaced and input.blank is not None)
+        if saga.status == "live" and is_start and row.meta.parent and may_wait:
+            self._run(attempt, address, input.handler, input.message)
+        elif saga.status == "aborting" and is_for_next_run and not (was_accepted or is_barred):
+            _wait_for_the_end(attempt, address)
+        elif has_ended and has_waited and (is_barred or not is_start):
+            # It may have been kept for an earlier run, or for one that was to follow.
+            leftovers.turn_away(draft, input.receiver, row.share_for(address), can_start=is_start)
+            attempt.is_open = True
+        else:
+            return super()._receive(attempt, address, input)
+        return address
+
+    def _settle(self, attempt: Attempt, input: Outcome) -> str | None:
+        """An outcome that no code waits for may still matter to a retry, past or to come."""
+        draft, row, address = attempt.draft, attempt.row, input.address
+        call = draft.call(str(row.saga_id), input.call_id)
+        problem = super()._settle(attempt, input)
+        is_current = call and call.attempt == input.attempt and forgotten.is_abandoned(call)
+        if not (call and is_current and draft.sagas[address].is_live(call.saga_id)):
+            return problem
+        if (state := record_in(draft.sagas[address].state)) and state.flow_forgotten:
+            draft.add(reports.control(address.instance(call.saga_id), reports.CONTINUE, {}))
+        fits = len(row.body) <= draft.setup.settings.max_bytes
+        if input.succeeded and call.undo is None and fits:
+            self._tell(attempt, input, "on_success", call, row.body)
+        return problem
+
+    def _obey(self, attempt: Attempt, input: Control) -> None:
+        draft, address = attempt.draft, input.address
+        definition = known(input.receiver, address.saga_type)
+        if input.type == reports.HAND_ON:
+            attempt.event = "handed on"
+            leftovers.hand_on(draft, address, definition, input.body)
+        elif input.type not in _FOR_THE_CODE:
+            super()._obey(attempt, input)
+        elif draft.sagas[address].runs_code(attempt.row.saga_id):
+            handler = definition.timeout_handlers[Sleep]
+            attempt.run(Sleep(), lambda _: self._run(attempt, address, handler, Sleep()))
+
+    def _run(
+        self,
+        attempt: Attempt,
+        address: Address,
+        handler: Handler,
+        message: Message,
+        blank: Saga | None = None,
+    ) -> None:
+        super()._run(attempt, address, handler, message, blank)
+        saga = attempt.draft.sagas[address]
+        if saga.status == "live" and saga.meta.is_replaced:
+            abort_from_outside(attempt, address, "Another start has replaced it.")
+
+    def _handle(self, attempt: Attempt, handler: Handler, saga: Saga, message: Message) -> None:
+        attempt.call(partial(_give, attempt, cast(WorkflowState, saga)), message)
+
+
+def _give(attempt: Attempt, state: WorkflowState, message: Message, _: object) -> None:
+    """Give the code its input. If a message from the mailbox breaks it, do so without that one.
+
+    That message is then handled alone, so that the retries and the failed entry are its own.
+    """
+    before, skipped = dict(vars(state)), dict[int, MailRow]()
+    while True:
+        world = Surroundings(attempt, state, skipped)
+        turns = Turns(world)
+        is_guarded = turns.may_take_mail()
+        try:
+            with attempt.guard.savepoint(attempt.session()) if is_guarded else nullcontext():
+                _Input(world, turns).give(message)
+            break
+        except Exception as error:
+            if not (is_guarded and (culprit := turns.culprit(error))):
+                raise
+        attempt.guard.check()
+        vars(state).update(before)
+        skipped[culprit.position] = culprit
+    if skipped and not (world.saga.ending() or attempt.draft.sagas[world.address].failed_at):
+        world.set_aside_skipped()
+
+
+class _Input:
+    """Says what one row means to a workflow's code."""
+
+    def __init__(self, world: Surroundings, turns: Turns) -> None:
+        self._world, self._turns = world, turns
+        self._attempt, self._row, self._state = world.attempt, world.attempt.row, world.state
+
+    def give(self, message: Message) -> None:
+        world, row, state = self._world, self._row, self._state
+        if world.saga.is_new:
+            self._start(message)
+        elif not state.flow_turns:
+            raise recorded_values.no_record(*world.address)
+        elif self._attempt.timeout:
+            self._turns.run(["due", self._attempt.timeout.id])
+        elif row.kind == "control":
+            self._obey(codec.parse(row.type, row.body))
+        elif isinstance(message, TaskSucceeded) and self._attempt.call_meta.is_disowned:
+            ids = dict.fromkeys((row.call_id, message.task_id))
+            self._turns.run(*(["late", recorded_values.text(row.body), id] for id in ids))
+        elif row.kind == "outcome":
+            self._settle(message)
+        elif self._is_second_start(message):
+            self._start_again(message)
+        else:
+            self._receive()
+
+    def _start(self, message: Message) -> None:
+        state, ask = self._state, self._row.meta.ask
+        state.flow_version = state.version_for(type(message)) or state.__workflow__.version
+        if ask and ask["reply"]:
+            self._attempt.is_open = True
+            self._world.askers.add(ask)
+        self._turns.run(["start", recorded_values.letter_of(self._row)])
+
+    def _obey(self, body: dict[str, Any]) -> None:
+        if self._row.type == reports.WORKFLOW_FAILED:
+            self._turns.rewind(Cut(*body["cut"]), body["await"])
+        elif self._row.type == reports.CLEAN_UP:
+            self._turns.run(["aborted"])
+        elif self._row.type == reports.CONTINUE:
+            self._world.reused_ids = self._world.forgotten.release(
+                self._turns.machine().pending.by_number
+            )
+            self._turns.run(*(["again", number] for number in self._world.reused_ids))
+        else:
+            self._turns.run(["cancelled", body["id"]])
+
+    def _settle(self, outcome: Message) -> None:
+        call, row = self._world.call(str(self._row.call_id)), self._row
+        run, number = self._attempt.call_meta.wait or (None, 0)
+        succeeded = isinstance(outcome, TaskSucceeded)
+        body = row.body if succeeded == (row.type == "TaskSucceeded") else codec.write(outcome)
+        doubt = ["unknown"] if self._attempt.call_meta.is_unknown else []
+        given = ["outcome", number, succeeded, recorded_values.text(body), *doubt]
+        if not (run == self._state.flow_run and self._turns.run(given)) and call:
+            self._world.abandon(call.id)
+            self._turns.run()
+
+    def _receive(self) -> None:
+        world = self._world
+        self._attempt.is_open = True
+        if self._turns.machine().letters.early:
+            self._turns.run()
+        world.arrived = world.accept(self._row)
+        self._turns.run()
+        if world.draft.mail[world.address][world.arrived] is not None:
+            self._attempt.event = "waiting"
+
+    def _is_second_start(self, message: Message) -> bool:
+        code = self._turns.machine().workflow
+        if isinstance(message, code.receives) and not self._row.meta.parent:
+            return False
+        return self._state.version_for(type(message)) is not None
+
+    def _start_again(self, message: Message) -> None:
+        world, attempt, row = self._world, self._attempt, self._row
+        attempt.is_open, ask = True, row.meta.ask
+        policy, name = (
+            self._state.__workflow__.options.if_running,
+            f"{world.address[0]} {world.address[1]!r}",
+        )
+        if not row.meta.parent and self._is_duplicate(message):
+            attempt.event = "duplicate"
+            if ask:
+                world.askers.join(ask, self._turns.machine().letters.first_answers)
+        elif policy == "queue":
+            attempt.event = "queued"
+            world.accept(row)
+        elif policy == "replace":
+            _wait_for_the_end(attempt, world.address)
+        elif policy == "ignore":
+            attempt.event = "ignored"
+            asks.fail(world.draft, ask, f"was dropped: {name} has started.")
+        else:
+            attempt.event = "refused"
+            list_accepted(
+                world.draft,
+                row.share_for(world.address),
+                f"{row.type} could not start {name}, which is still running. Retry it after that "
+                'run has ended, or give the workflow if_running="queue", "replace" or "ignore".',
+            )
+        self._turns.run()
+
+    def _is_duplicate(self, message: Message) -> bool:
+        """A start that follows any other message, taken or still waiting, is for the next run."""
+        letters = self._turns.machine().letters
+        has_others = letters.has_taken_others or letters.early or self._world.mailbox
+        if letters.first is None or has_others:
+            return False
+        first = letters.read(letters.first.letter)
+        return type(first) is type(message) and digests.digest(first) == digests.digest(message)
+
+
+def _wait_for_the_end(attempt: Attempt, address: Address) -> None:
+    """Keep a start until the present run has ended, and the messages behind it too."""
+    meta = attempt.draft.sagas[address].meta
+    attempt.draft.set_meta(address, replace(meta, is_replaced=True))
+    set_aside(attempt, address, accepted_by=None)
+
+
+def _latest(input: Received) -> Workflow[Any, Any]:
+    return cast(type[WorkflowState], input.receiver.cls).__workflow__

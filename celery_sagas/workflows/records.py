@@ -1,0 +1,227 @@
+"""Storing a workflow's record turn by turn, and keeping its suspended coroutine in memory."""
+
+import atexit
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_sagas.api import codec
+from celery_sagas.api.errors import RecordMismatch, UnknownType, Unrecoverable
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import Registry
+from celery_sagas.api.workflow import Workflow, WorkflowState
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import AddPage, DropPages, Remember
+from celery_sagas.engine.ports import Reader
+from celery_sagas.engine.route import decode
+from celery_sagas.engine.rows import Address, PageRow
+from celery_sagas.store.dialects.base import Part, columns_of, rows_as
+from celery_sagas.store.sql import among, delete_using, using
+from celery_sagas.store.tables import pages
+from celery_sagas.workflows import recorded_values, sandbox
+from celery_sagas.workflows.machine import MOST_AWAITS, Machine, Turn
+
+MOST_CACHED = 1000
+_LONGEST_TAIL = 2000
+_LONGEST_RECORD = 64 * 1024 * 1024
+
+
+class Suspended:
+    """Whoever holds this holds the machine, which is closed when nobody does."""
+
+    def __init__(self, registry: Registry, saga_id: str, state: WorkflowState) -> None:
+        values = tuple(getattr(state, field) for field in state.__key_fields__)
+        key, seed = values[0] if len(values) == 1 else values, f"{saga_id} {state.flow_run}"
+        self.machine = Machine(_code_of(state), key, seed, partial(read_message, registry))
+        self.run = state.flow_run, state.flow_rewinds
+        # The line of its last turn.
+        self.last: str | None = None
+        sandbox.watch_sql_and_tasks()
+
+    def __del__(self) -> None:
+        # Left to Python, its coroutines would be closed with nothing to stop their effects. A
+        # weakref.finalize would keep it for ever once the code held an error's traceback.
+        if hasattr(self, "machine"):  # It has none if its version is not registered.
+            self.machine.close()
+
+    def replay(self, lines: list[str], *, may_end: bool = False) -> None:
+        if lines:
+            sandbox.silence_replays()
+        for line in lines:
+            try:
+                self.machine.replay(turn_in(line), may_end=may_end)
+            except Unrecoverable as error:
+                # The code that recorded the turn got past this, so this is other code.
+                raise RecordMismatch(str(error)) from error
+            self.last = line
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._items: OrderedDict[str, Suspended] = OrderedDict()
+
+    def take(self, saga_id: str) -> Suspended | None:
+        with self._lock:
+            return self._items.pop(saga_id, None)
+
+    def put(self, saga_id: str, suspended: Suspended, turns: int) -> None:
+        """Unless it has run on since, in work that was then rolled back."""
+        if suspended.machine.turns == turns and suspended.last is not None:
+            with self._lock:
+                self._items[saga_id] = suspended
+                oldest = self._items.popitem(last=False) if len(self._items) > MOST_CACHED else None
+            # Its own code runs as it is closed, which must not be under the lock.
+            del oldest
+
+    def clear(self) -> None:
+        self._items = OrderedDict()
+
+
+cache = _Cache()
+atexit.register(cache.clear)
+
+
+class Record:
+    """The record of one locked workflow. Its changes go in the state, and in the draft."""
+
+    def __init__(self, draft: Draft, address: Address, state: WorkflowState) -> None:
+        self._draft, self._address, self._state = draft, address, state
+        self._id = draft.sagas[address].id
+
+    def resumed(self) -> Suspended:
+        """A machine that has taken every recorded turn: the cached one, caught up, or a new one."""
+        state, found = self._state, self._draft.remembered.get(self._id) or cache.take(self._id)
+        run = state.flow_run, state.flow_rewinds
+        if found and found.machine.workflow is _code_of(state) and found.run == run:
+            taken = found.machine.turns
+            lines = self.lines(taken - 1) if taken <= state.flow_turns else []
+            if lines and lines[0] == found.last:
+                found.last = None
+                found.replay(lines[1:])
+                found.last = lines[-1]
+                return found
+        fresh = self.blank()
+        fresh.replay(self.lines(0))
+        return fresh
+
+    def blank(self) -> Suspended:
+        fresh = Suspended(self._draft.setup.registry, self._id, self._state)
+        fresh.machine.trace = [] if self._draft.setup.rehearses else None
+        return fresh
+
+    def lines(self, first: int) -> list[str]:
+        effects = self._draft.effects
+        if first >= self._state.flow_turns - self._state.flow_tail.count("\n"):
+            return lines_of(None, self._id, self._state, first)
+        drops = [n for n, e in enumerate(effects) if type(e) is DropPages and e.saga_id == self._id]
+        since = effects[drops[-1] :] if drops else effects
+        new = [e.row for e in since if type(e) is AddPage and e.row.saga_id == self._id]
+        return lines_of(None if drops else self._draft.reader, self._id, self._state, first, new)
+
+    def append(self, turn: Turn) -> str:
+        state, line = self._state, recorded_values.text(codec.plain_json(turn))
+        self.check_room(len(line))
+        if len(state.flow_tail) + len(line) > _LONGEST_TAIL:
+            self._turn_page()
+        state.flow_tail += line + "\n"
+        state.flow_turns, state.flow_size = state.flow_turns + 1, state.flow_size + len(line)
+        if len(line) > _LONGEST_TAIL:
+            self._turn_page()
+        return line
+
+    def check_room(self, size: int) -> None:
+        state = self._state
+        if state.flow_turns >= 2 * MOST_AWAITS or state.flow_size + size > _LONGEST_RECORD:
+            raise recorded_values.too_long(
+                type(state).__name__, f"{2 * MOST_AWAITS:,} inputs or 64 MiB"
+            )
+
+    def cache_after_commit(self, suspended: Suspended) -> None:
+        put = partial(cache.put, self._id, suspended, suspended.machine.turns)
+        self._draft.add(Remember(self._id, suspended, put))
+
+    def replace(self, turns: list[Turn]) -> None:
+        state = self._state
+        if self._draft.sagas[self._address].meta.has_pages:
+            self._draft.add(DropPages(self._id))
+        state.flow_turns, state.flow_size, state.flow_tail = 0, 0, ""
+        for turn in turns:
+            self.append(turn)
+
+    def _turn_page(self) -> None:
+        state, meta = self._state, self._draft.sagas[self._address].meta
+        if state.flow_tail:
+            first = state.flow_turns - state.flow_tail.count("\n")
+            self._draft.add(
+                AddPage(PageRow(self._id, first, recorded_values.body(state.flow_tail)))
+            )
+            state.flow_tail = ""
+            if not meta.has_pages:
+                self._draft.set_meta(self._address, replace(meta, has_pages=True))
+
+
+def lines_of(
+    reader: Reader | None,
+    saga_id: str,
+    state: WorkflowState,
+    first: int,
+    new: list[PageRow] | None = None,
+) -> list[str]:
+    """The record's lines from that one on. ``new`` pages are not yet written."""
+    tail = state.flow_tail.split("\n")[:-1]
+    start, lines = state.flow_turns - len(tail), tail
+    if first < start:
+        pages = [*(reader.pages(saga_id, first) if reader else ()), *(new or ())]
+        older = [
+            line for page in pages for line in recorded_values.text(page.body).split("\n")[:-1]
+        ]
+        start, lines = pages[0].first, older + tail
+    return lines[max(first - start, 0) : state.flow_turns - start]
+
+
+def turn_in(line: str) -> Turn:
+    turn: Turn = codec.parse("The workflow's record", recorded_values.body(line))
+    return turn
+
+
+def _code_of(state: WorkflowState) -> Workflow[Any, Any]:
+    if (code := state.__workflows__.get(state.flow_version)) is None:
+        raise RecordMismatch(
+            f"This instance of {state.__stored_names__[0]} is on version {state.flow_version}, "
+            "which is not registered here. Keep each version registered until its instances have "
+            "ended."
+        )
+    return code
+
+
+def read_message(registry: Registry, name: str, body: str) -> Message:
+    if (cls := registry.message_class(name)) is None:
+        raise UnknownType(
+            f'A workflow\'s record holds a "{name}", which this worker does not know. Keep it in '
+            f'receives=; if the class was renamed, give it aliases=["{name}"].'
+        )
+    return decode(cls, recorded_values.body(body))
+
+
+_p = pages.c
+_OWN, _TURN = _p.saga_id == sa.bindparam("saga"), sa.bindparam("turn", type_=sa.Integer)
+_HOLDING = sa.select(sa.func.max(_p.first)).where(_OWN, _p.first <= _TURN).correlate(None)
+_FROM = using(sa.select(*columns_of(pages, PageRow)), pages).order_by(_p.first)
+_FROM = _FROM.where(_OWN, _p.first >= _HOLDING.scalar_subquery())
+_DELETE = delete_using(pages).where(among(_p.saga_id, "ids"))
+
+
+class PageRows(Part):
+    def read(self, saga_id: str, first: int) -> list[PageRow]:
+        return rows_as(PageRow, self._sql.ask(_FROM, saga=saga_id, turn=first))
+
+    def write(self, dropped: Collection[str], rows: Sequence[PageRow]) -> None:
+        if dropped:
+            self._sql.do(_DELETE, ids=list(dropped))
+        self._sql.insert(pages, rows)
