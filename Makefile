@@ -6,19 +6,16 @@ JOBS ?= 4
 # The tests start hundreds of processes, and each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-fast test test-ci test-all lint docs reference versions stacks chaos bench headline
+.PHONY: demo test-fast test lint docs reference versions stacks chaos bench headline
 
 demo: $(VENV)/.core
 	$(BIN)/python -m celery_sagas.demo
 
-test-fast: TIER = fast
 test-fast: JOBS = auto
-test: TIER = usual
-test-ci: TIER = ci
-test-all: TIER = all
+test-fast: ONLY = --fast
 
-test-fast test test-ci test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --tier $(TIER) $(ARGS)
+test-fast test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ONLY) $(ARGS)
 
 stacks: $(VENV)/.dev
 	$(BIN)/python -m tests.stacks $(ARGS)
@@ -54,8 +51,8 @@ NEWEST_PYTHON ?= python3.15
 
 versions:
 	PIP_CONSTRAINT=tests/oldest.txt $(MAKE) .venv-oldest/.dev VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON)
-	$(MAKE) test-all VENV=.venv-oldest
-	$(MAKE) test-all VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+	$(MAKE) test VENV=.venv-oldest
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -120,11 +120,7 @@ def pytest_addoption(parser):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if (
-        config.option.tier != "fast"
-        and not config.option.as_stack
-        and (missing := missing_servers())
-    ):
+    if not config.option.fast and not config.option.as_stack and (missing := missing_servers()):
         verb = "failed" if os.environ.get("CI") == "true" else "were left out"
         terminalreporter.section("missing servers", yellow=True)
         for server in missing:
