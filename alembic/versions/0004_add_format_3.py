@@ -41,6 +41,7 @@ def upgrade() -> None:
     _fill_in_lanes()
     _fill_in_calls()
     _fill_in_deadlines()
+    _rename_given_up()
     _add_children()
     _rename_given_up_calls()
     _add_mail()
@@ -128,6 +129,13 @@ def _fill_in_deadlines() -> None:
         messages.c.seq,
         is_deadline & messages.c.key_hash.is_(None),
         lambda row: {"key_hash": hash_of(row.message_id)},
+    )
+
+
+def _rename_given_up() -> None:
+    calls = table_of("calls", status=Token())
+    op.get_bind().execute(
+        sa.update(calls).where(calls.c.status == "silent").values(status="given_up")
     )
 
 

@@ -126,6 +126,15 @@ def test_a_migration_that_is_killed_again_and_again_ends_as_one_that_was_not(
             stored_features.finish(harness)
 
 
+def test_a_call_that_was_given_up_keeps_that_status_under_its_new_name(database_url):
+    rows = restoring.read("0003")["rows"]
+    call = rows["celery_sagas_calls"][0]
+    call["status"] = "silent"
+    restoring.restore_format_2(database_url, rows), migrate(database_url)
+    statuses = {row["id"]: row["status"] for row in contents(database_url)["celery_sagas_calls"]}
+    assert (statuses.pop(call["id"]), set(statuses.values())) == ("given_up", {"running"})
+
+
 def test_djangos_migration_gives_the_same_rows(database_url, revision, uninterrupted):
     restore(database_url, revision)
     python("-m", "django", "migrate", "--skip-checks", env=environment(database_url))
