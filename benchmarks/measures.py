@@ -89,7 +89,7 @@ TABLES = {
             Target(most=1.2),
             MS,
         ),
-        Measure("Ordered, against unordered", "ordered.backlog", "unordered.backlog", Target(0.7)),
+        Measure("Ordered, against unordered", "ordered.backlog", "unordered.backlog", Target(0.9)),
         Measure(
             "A plain saga's statements",
             "beside_features.statements",
