@@ -22,7 +22,7 @@ from celery_sagas.operations.names import Names, simplified
 from celery_sagas.store import schema
 
 _F = TypeVar("_F", bound=Filter)
-_FOUND = "celery_sagas.instances"
+_FOUND = "celery_sagas.sagas"
 
 
 def current_sagas() -> Sagas:
