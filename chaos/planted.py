@@ -130,14 +130,14 @@ def no_limit() -> None:
 
 @causes("not undone", "reserve")
 def no_undo() -> None:
-    undo_next = SagaUndos.undo_next
+    advance_undos = SagaUndos.advance_undos
 
     def forget_successes(self):
         for call in self.having("succeeded"):
             self.delete(call)
-        return undo_next(self)
+        return advance_undos(self)
 
-    SagaUndos.undo_next = forget_successes
+    SagaUndos.advance_undos = forget_successes
 
 
 @causes("out of order", "line-")

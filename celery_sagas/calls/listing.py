@@ -24,9 +24,13 @@ from celery_sagas.engine.effects import CancelJob, Finish, Post
 from celery_sagas.engine.rows import UNPLACED, Address, CallRow, Cause, StoredMessage, TaskRow
 from celery_sagas.engine.sender import is_child
 from celery_sagas.messages import failures
-from celery_sagas.operations import names as naming
 from celery_sagas.operations import paging
 from celery_sagas.operations.base import ForOperator, Listing
+from celery_sagas.operations.names import (
+    check_choice,
+    check_limit,
+    check_text,
+)
 from celery_sagas.operations.paging import Page
 from celery_sagas.store.store import Store
 from celery_sagas.tasks.jobs import Job
@@ -49,8 +53,8 @@ class CallList(Listing):
         after: Call | str | None = None,
     ) -> builtins.list[Call]:
         """Oldest first. With no ``status``, all but those that succeeded or were given up."""
-        naming.check_limit(limit)
-        naming.check_choice("status", status, get_args(CallStatus))
+        check_limit(limit)
+        check_choice("status", status, get_args(CallStatus))
         where = CallFilter(saga=saga, key=key, status=status, older_than=older_than)
         return self._find(where, None if after is None else _id(after), limit)
 
@@ -100,7 +104,7 @@ class CallList(Listing):
         reason: str | None = None,
     ) -> None:
         """Tell the saga that the call failed. Its task will not start any more."""
-        text = naming.check_text("The error", error)
+        text = check_text("The error", error)
         self._change(id, self._cause(actor, reason), lambda each: each.fail(text))
 
     def _change(self, id: Call | str, cause: Cause, act: Callable[[_Settler], None]) -> None:

@@ -81,8 +81,8 @@ class SagaUndos(SagaCalls):
             if self.abort_child(call):
                 self.save(call, status="running", meta=replace(call.meta, is_disowned=True))
 
-    def undo_next(self) -> bool:
-        """Returns False when nothing is left to wait for or to undo."""
+    def advance_undos(self) -> bool:
+        """Start the latest undo, unless a call or undo is pending. False when none is left."""
         if any(self.having(each, most=1) for each in ("running", "undoing", "undo_parked")):
             return True
         unknown = [

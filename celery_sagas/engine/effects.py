@@ -200,7 +200,7 @@ class Abort(Effect):
 
 @dataclass(slots=True)
 class Complete(Effect):
-    """Erase the state, leaving the marker."""
+    """End the saga: drop its state, and keep its row."""
 
     address: Address
     ending: str

@@ -44,10 +44,16 @@ from celery_sagas.instances.search import InstanceSearch, has_key, holding
 from celery_sagas.lookups import indexing
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages import early_mail
-from celery_sagas.operations import names as naming
 from celery_sagas.operations import paging
 from celery_sagas.operations.base import Listing
-from celery_sagas.operations.names import type_and_lookup
+from celery_sagas.operations.names import (
+    check_choice,
+    check_limit,
+    key_text,
+    key_texts,
+    saga_names,
+    type_and_lookup,
+)
 from celery_sagas.operations.paging import Condition, Page
 from celery_sagas.sagas import starts
 from celery_sagas.sagas.endings import SagaEnding
@@ -72,8 +78,8 @@ class InstanceList(Listing):
         after: Instance | None = None,
     ) -> builtins.list[Instance]:
         """In the order of their keys. For the next page, pass the last one as ``after``."""
-        naming.check_limit(limit)
-        naming.check_choice("status", status, get_args(WantedStatus))
+        check_limit(limit)
+        check_choice("status", status, get_args(WantedStatus))
         where = InstanceFilter(saga=saga, status=status)
         place = after.address[::-1] if after else None
         return self._instances(where, place, limit, only_started=status is None)
@@ -107,16 +113,16 @@ class InstanceList(Listing):
         before: Event | int | None = None,
     ) -> builtins.list[Event]:
         """The key's entries, oldest first. With ``before``, the last ``limit`` before that one."""
-        naming.check_limit(limit)
+        check_limit(limit)
         registry, mark = self._runtime.registry, before if after is None else after
         place = mark.seq if isinstance(mark, Event) else min(mark or 0, _LAST)
         backwards = after is None and before is not None
         most = _NO_LIMIT if limit is None else limit
-        names = naming.saga_names(registry, saga)
+        names = saga_names(registry, saga)
         with self._runtime.connect() as store:
             found = [
                 entry
-                for text in naming.key_texts(registry, saga, key)
+                for text in key_texts(registry, saga, key)
                 for entry in EventRows(store.sql).journal(
                     names, text, place, most, backwards=backwards
                 )
@@ -270,11 +276,11 @@ class InstanceList(Listing):
             raise InvalidArgument("A handler cannot operate on a saga. Send that saga a message.")
 
         def work(draft: Draft, store: Store) -> Instance:
-            names = naming.saga_names(registry, saga)
+            names = saga_names(registry, saga)
             row, found, waiting = self._find(store, saga, key), registry.saga(names[0]), []
             if ends and found and (row is None or row.status in ("completed", "new")):
                 with suppress(InvalidArgument):
-                    text = row.key if row else naming.key_text(found.cls, key)
+                    text = row.key if row else key_text(found.cls, key)
                     waiting = starts.lock_waiting(draft, store, found, text)
             if row and not waiting:
                 address = Address(row.saga_type, row.key)
@@ -282,7 +288,7 @@ class InstanceList(Listing):
                 address = Address(found.name, text)
             elif found and may_be_absent:
                 # Its messages may have failed, or be held, though it never started.
-                address = Address(found.name, naming.key_text(found.cls, key))
+                address = Address(found.name, key_text(found.cls, key))
             else:
                 guess = suggestion(names[0], [e.name for e in registry.sagas if e.name != names[0]])
                 raise NotFound(
@@ -300,7 +306,7 @@ class InstanceList(Listing):
         if saga is None:
             raise InvalidArgument("Say which saga: give its class, its workflow or its name.")
         # A key of None is a value that no saga has, where a filter would take it for any.
-        named = has_key(naming.key_texts(self._runtime.registry, saga, key))
+        named = has_key(key_texts(self._runtime.registry, saga, key))
         search = InstanceSearch(self._names, InstanceFilter(saga=saga), named)
         rows = search.page(store.sql, None, None, with_state=True)
         rows.sort(key=lambda row: row.id, reverse=True)  # The newest, if it has had several names.

@@ -16,7 +16,11 @@ from celery_sagas.engine.effects import Index
 from celery_sagas.engine.route import Looked, Routed
 from celery_sagas.engine.rows import Address
 from celery_sagas.lookups.statements import LookupRows
-from celery_sagas.operations import names as naming
+from celery_sagas.operations.names import (
+    check_limit,
+    definition_of,
+    key_text,
+)
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
@@ -76,8 +80,8 @@ def is_indexed(runtime: Runtime, store: Store, saga: SagaDefinition, field: str)
 def find(
     runtime: Runtime, cls: type[Saga], where: Mapping[str, Any], limit: int | None, after: object
 ) -> list[Saga]:
-    naming.check_limit(limit)
-    saga = naming.definition(runtime.registry, cls)
+    check_limit(limit)
+    saga = definition_of(runtime.registry, cls)
     if issubclass(cls, WorkflowState):
         raise InvalidArgument(
             f"{saga.name} is a workflow, which has no lookups. Use sagas.instances, or write it as "
@@ -93,7 +97,7 @@ def find(
         attempt.require_first_in_batch()
     last = keys.key_of(after) if isinstance(after, cls) else None
     if last is None and after is not None:
-        last = naming.key_text(cls, after)
+        last = key_text(cls, after)
     with runtime.connect() as store:
         for field in wanted:
             if not is_indexed(runtime, store, saga, field):

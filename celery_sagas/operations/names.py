@@ -23,7 +23,7 @@ def saga_names(registry: Registry, saga: object) -> tuple[str, ...]:
     return () if saga is None else saga_class(saga).__stored_names__
 
 
-def definition(registry: Registry, cls: type[Saga]) -> SagaDefinition:
+def definition_of(registry: Registry, cls: type[Saga]) -> SagaDefinition:
     """A process that only reads need not have registered the class."""
     found = registry.saga(cls.__stored_names__[0])
     return found if found and found.cls is cls else SagaDefinition(cls)

@@ -102,7 +102,7 @@ class SagaEnding:
                 ours = self._address.instance(self._saga.id)
                 self._draft.add(reports.control(ours, reports.CLEAN_UP, {}))
             return
-        if self._calls.undo_next():
+        if self._calls.advance_undos():
             return
         draft, saga = self._draft, self._draft.sagas[self._address]
         # These were given up, but one that does succeed must still be undone.

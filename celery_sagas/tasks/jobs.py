@@ -202,7 +202,7 @@ class Job:
         if died:
             self.set(root, is_in_doubt=True)
         if not (root.is_cancelled or self.is_awaited):
-            self.abandon()
+            self.cancel_unawaited()
         elif root.is_cancelled:
             self.settle()
         else:
@@ -220,7 +220,7 @@ class Job:
                 # A retry that was waiting in that worker keeps its pause.
                 self.publish_again(min(row.not_before or self.now for row in again))
 
-    def abandon(self) -> None:
+    def cancel_unawaited(self) -> None:
         """Cancel a job that was lost, and that nothing waits for."""
         self.set(self.root, *self.rows, is_cancelled=True)
         if self.root.is_in_doubt:

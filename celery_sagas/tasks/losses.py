@@ -26,10 +26,10 @@ def recover_expired(runtime: Runtime) -> bool:
     """See to the leases and reservations that have run out. Returns whether more remain."""
     with runtime.connect_for_queue() as store:
         ids = LeaseRows(store.sql).expired(store.now(), _BATCH)
-    return process_each(runtime, ids, _recover) > 0
+    return process_each(runtime, ids, _recover_expired_job) > 0
 
 
-def _recover(draft: Draft, store: Store, root: TaskRow) -> None:
+def _recover_expired_job(draft: Draft, store: Store, root: TaskRow) -> None:
     job = Job(draft, store, root)
     rows = {row.id: row for row in (root, *job.rows)}.values()
     if expired := [row for row in rows if row.held_until and row.held_until <= draft.now]:
@@ -109,14 +109,14 @@ class QueueSearch:
             if busy := [line for line in lines if self._gone_before[line] <= root.published_at]:
                 job.set(root, state="queued", **busy[0]._asdict())
             else:
-                self._recover(job, lines, Queues(draft.setup.settings, store, draft.now))
+                self._handle_gone(job, lines, Queues(draft.setup.settings, store, draft.now))
 
-    def _recover(self, job: Job, lines: set[Line], queues: Queues) -> None:
+    def _handle_gone(self, job: Job, lines: set[Line], queues: Queues) -> None:
         root = job.root
         if unleased := [line for line in lines if not queues.is_leased(line.queue)]:
             job.set(root, state="lost", check_at=job.now, **unleased[0]._asdict())
         elif not job.is_awaited:
-            job.abandon()
+            job.cancel_unawaited()
         else:
             names, fields = (root.type, root.message_id), {"message_id": root.message_id}
             logger.warning(

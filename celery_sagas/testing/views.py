@@ -15,8 +15,11 @@ from celery_sagas.failed.listing import FailedList
 from celery_sagas.failed.models import FailedMessage
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import Instance
-from celery_sagas.operations import names as naming
-from celery_sagas.operations.names import Names
+from celery_sagas.operations.names import (
+    Names,
+    key_texts,
+    saga_names,
+)
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT
@@ -87,7 +90,7 @@ class Instances(InstanceList):
         if found := super().get(saga, key):
             return found
         registry = self._runtime.registry
-        names, texts = naming.saga_names(registry, saga), naming.key_texts(registry, saga, key)
+        names, texts = saga_names(registry, saga), key_texts(registry, saga, key)
         ended = (self._ended.get(Address(name, text)) for name in names for text in texts)
         return next(filter(None, ended), None)
 

@@ -33,7 +33,7 @@ class Webhook(Message):
 
 
 def approval(lookups=("invoice", "waiting_for"), on_paid=None, if_missing="wait", **keywords):
-    class Approval(Saga, key="id", lookups=indexing, **keywords):
+    class Approval(Saga, key="id", lookups=lookups, **keywords):
         id: int
         invoice: str | None = None
         waiting_for: list[str] = []
@@ -51,7 +51,7 @@ def approval(lookups=("invoice", "waiting_for"), on_paid=None, if_missing="wait"
         def rang(self, timeout: Ring, ctx):
             self.seen.append("ring")
 
-        if indexing:
+        if lookups:
 
             @handles(by="invoice", key="invoice_id", if_missing=if_missing)
             def paid(self, message: Webhook, ctx):

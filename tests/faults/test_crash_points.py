@@ -12,8 +12,7 @@ import kombu
 import pytest
 
 from celery_sagas.engine import crash
-from celery_sagas.tasks import jobs
-from celery_sagas.tasks import publishing as relay
+from celery_sagas.tasks import jobs, publishing
 from chaos import app as bank
 from chaos.ledger import Entry
 from tests.faults.app import Book, CallOff, Trip
@@ -36,7 +35,7 @@ def die_at_traps():
 
     crash.hook = hook
     # Only to save time: what a dead worker was publishing waits this long.
-    relay._LEASE = timedelta(seconds=1)
+    publishing._LEASE = timedelta(seconds=1)
     # These deaths are not the task's fault.
     jobs.MOST_DEATHS = 100
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from celery_sagas import BrokerUnavailable, Client
-from celery_sagas.tasks import publishing as relay
+from celery_sagas.tasks import publishing
 from tests.limits.app import Data
 from tests.support.servers import unique_name
 from tests.support.site import build
@@ -102,7 +102,7 @@ def test_a_failed_entry_has_no_password(deploy, sqlite_url):
     )
     task_id = site.sagas.enqueue(site.app.signature("anything"))
     for _ in range(2):
-        relay.publish_due(site.sagas._parts.runtime)
+        publishing.publish_due(site.sagas._parts.runtime)
 
     error = site.sagas.failed.get(task_id).error
     assert "no-such-backend" in error

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from celery_sagas import InvalidArgument
 from celery_sagas.engine import crash
-from celery_sagas.tasks import publishing as relay
+from celery_sagas.tasks import publishing
 from tests.support.servers import server_url
 
 DAY = 86_400
@@ -33,7 +33,7 @@ def start(deploy, sqlite_url, any_broker_url):
 
 def published(site, queue=None):
     """Publish what is due, and take what then is in the queue."""
-    relay.publish_due(site.sagas._parts.runtime)
+    publishing.publish_due(site.sagas._parts.runtime)
     with Connection(site.broker_url) as connection:
         inbox = site.app.amqp.queues[queue or f"{site.endpoint}.tasks"](connection.default_channel)
         inbox.declare()
@@ -92,9 +92,9 @@ def test_a_repeated_publish_has_the_same_ids(start, redis_url, monkeypatch, shap
             raise SystemExit
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(relay, "_LEASE", timedelta(0))
+        patch.setattr(publishing, "_LEASE", timedelta(0))
         patch.setattr(crash, "hook", die)
-        relay.publish_due(site.sagas._parts.runtime)
+        publishing.publish_due(site.sagas._parts.runtime)
 
     seen = [ids_in(message) for message in published(site)]
     half = len(seen) // 2
@@ -150,7 +150,7 @@ def test_a_broadcast_needs_no_listener(start, rabbitmq_url):
         connection.default_channel.exchange_declare(f"{site.endpoint}.errors", "fanout")
     site.sagas.enqueue(site.add.s(1, 2).set(queue=f"{site.endpoint}.errors"))
 
-    relay.publish_due(site.sagas._parts.runtime)
+    publishing.publish_due(site.sagas._parts.runtime)
 
     assert waits(site) == []
 
