@@ -363,7 +363,7 @@ class Sagas:
     ) -> int:
         """Put a type's live instances in its lookups, and return how many. It can be resumed."""
         runtime = self._parts.runtime
-        saga = names.definition(runtime.registry, saga_class(cls))
+        saga = names.definition_of(runtime.registry, saga_class(cls))
         return indexing.reindex(runtime, saga, progress or (lambda _: None))
 
     @property

@@ -49,7 +49,7 @@ def in_draft(runtime: Runtime, session: object, work: Callable[[Draft, Store], _
 
 
 def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
-    definition = names.definition(runtime.registry, cls)
+    definition = names.definition_of(runtime.registry, cls)
     addresses = [Address(name, names.key_text(cls, key)) for name in definition.names]
     attempt = runtime.attempt()
     locked = attempt.draft.sagas if attempt else {}
