@@ -65,11 +65,11 @@ def note_step(
 ) -> None:
     """Sum up, in a step's entry, the effects from ``since`` on.
 
-    The entry is the one that the step logged, or else that of the saga's ending, or else a new one.
-    ``event`` names it, unless it already says more than "handled".
+    The entry is the one that the step logged, or else that of the saga's ending or of the message's
+    refusal, or else a new one. ``event`` names it, unless it already says more than "handled".
     """
     effects: list[Any] = draft.effects[since:]
-    step = ending = state = None
+    step = ending = refusal = state = None
     for effect in effects:
         kind = type(effect)
         if kind is fx.Log or kind is fx.SetTimeout:
@@ -77,6 +77,8 @@ def note_step(
                 step = step or effect
             elif name == "aborting" or name in ENDINGS:
                 ending = effect
+            elif name in ("parked", "untaken") and effect.entry.message_id == cause.message_id:
+                refusal = effect
         elif kind is fx.Save:
             state = effect.state
         elif kind is fx.Post and effect.row.held:
@@ -85,7 +87,8 @@ def note_step(
         step.entry.event = event
         if ending and event == "handled":
             step.is_stored, step = False, None
-    log = step or ending or note(draft, address, event, cause, saga_id=row.saga_id if row else None)
+    log = step or ending or refusal
+    log = log or note(draft, address, event, cause, saga_id=row.saga_id if row else None)
     entry, full = log.entry, is_full(draft, address.saga_type)
     entry.message_id, entry.effects = cause.message_id, _caused(draft, effects, row)
     if (more := len(entry.effects) - MOST_EFFECTS) > 0:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import builtins
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic_core import PydanticSerializationError, to_json
+
+from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
+from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.calls.calling import SagaCalls
 from celery_sagas.engine import journal, recovery, reports
@@ -79,21 +83,21 @@ class FailedList(Listing):
         self,
         id: FailedMessage | str,
         *,
-        body: bytes | None = None,
+        body: Message | Mapping[str, Any] | str | bytes | None = None,
         actor: str | None = None,
         force: bool = False,
     ) -> None:
         """Handle the message again with all its retries, after replacing its body if asked.
 
+        ``body`` is a message, a dict of its fields, or JSON.
         A failed workflow goes on from the await that raised. That needs ``force`` if clean-up has
         run since, or if the task may have succeeded. A warning is logged if the saga has handled
         later messages, whose work the retry may overwrite.
         """
-        if body is not None:
-            check_size("The body", len(body), self._runtime.settings.max_bytes)
+        edited = None if body is None else _as_body(body, self._runtime.settings.max_bytes)
         with self._runtime.connect() as store:
             entries = self._in_full(store, find(store, id))
-        self._decide(id, "retry", body, actor, force)
+        self._decide(id, "retry", edited, actor, force)
         for entry in (each for each in entries if each.order_warning):
             recovery.logger.warning(
                 "%s %s is retried. %s", entry.type, entry.id, entry.order_warning
@@ -247,6 +251,22 @@ def find(store: Store, entry: FailedMessage | str) -> list[StoredMessage]:
     exact = check_name("A message id", str(entry))
     # Ids that we generate may be typed in any letter case; a caller's own id is exact.
     return store.failed.with_ids([exact]) or store.failed.with_ids([exact.strip().lower()])
+
+
+def _as_body(given: object, max_bytes: int) -> bytes:
+    if isinstance(given, Message):
+        return codec.dump(given, max_bytes)
+    if isinstance(given, str):
+        given = given.encode("utf-8", "surrogatepass")
+    elif isinstance(given, Mapping):
+        try:
+            given = to_json(dict(given))
+        except PydanticSerializationError as error:
+            raise InvalidArgument(f"body= cannot be written as JSON: {error}") from None
+    if not isinstance(given, bytes):
+        raise InvalidArgument(f"body= takes a message, a dict or JSON, not {type(given).__name__}.")
+    check_size("The body", len(given), max_bytes)
+    return given
 
 
 def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | None) -> None:

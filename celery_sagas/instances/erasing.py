@@ -54,7 +54,7 @@ class _Erasure:
         inputs = {each.message_id for each in entries if each.message_id}
         store.answers.erase(self._names, self._key, inputs)
         outputs = {each.get("id") for entry in entries for each in entry.effects}
-        shared = self._erase_messages(search.messages(self._key), outputs)
+        shared = self._erase_messages(search.messages(self._key), inputs, outputs)
         for letter in MailRows(store.sql).erase(self._names, self._key):
             self._tell_senders(as_share(letter))
         draft.set_meta(address, replace(draft.sagas[address].meta, mail=None))
@@ -66,16 +66,21 @@ class _Erasure:
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
 
-    def _erase_messages(self, rows: list[StoredMessage], outputs: set[Any]) -> int:
+    def _erase_messages(
+        self, rows: list[StoredMessage], inputs: set[str], outputs: set[Any]
+    ) -> int:
         """Remove those that are from the saga, or only for it. Returns how many others need."""
         receivers = {row.seq: self._receivers(row) for row in rows}
         places = {place for found in receivers.values() for place in found.values() if place}
         ours, theirs = self._holders(places)
         shared = 0
         for row in rows:
-            named, was_for_it = receivers[row.seq], not self._addresses.isdisjoint(row.sagas)
-            # A failed message was for the saga, even if that has since given up the value.
-            own = ours | set(filter(self._lookup, named.values())) if was_for_it else ours
+            named = receivers[row.seq]
+            values = set(filter(self._lookup, named.values()))
+            # A message that failed in the saga is its own, even if it has since given up the value.
+            has_failed_in_it = bool(values) and row.message_id in inputs
+            was_for_it = has_failed_in_it or not self._addresses.isdisjoint(row.sagas)
+            own = ours | values if was_for_it else ours
             erased = {name: recovery.ERASED for name, at in named.items() if at in own - theirs}
             skipped = {**row.meta.rejections, **erased}
             # What format 2 could not publish is tied to its saga only by the journal.

@@ -309,6 +309,18 @@ def test_an_answer_is_erased_after_its_entry_has_left_the_journal(harness):
         h.ask(Note(), Text, message_id="m")
 
 
+def test_a_message_that_is_being_retried_is_erased_after_its_value_was_edited_away(harness):
+    h = harness(cls := approval(on_paid=fails()))
+    ann = Person(h)
+    h.send(Set(id=1, invoice=ann("value"))), h.send(Webhook(invoice_id=ann("value")))
+    h.instances.edit(cls, 1, state={"invoice": "another"})
+    assert ann.places() == {"value"}
+
+    h.instances.erase(cls, 1)
+
+    assert ann.places() == set()
+
+
 def test_a_lookups_value_is_not_kept_for_a_message_that_was_ignored(harness):
     h = harness(approval(if_missing="ignore"))
     ann = Person(h)

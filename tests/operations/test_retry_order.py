@@ -2,6 +2,7 @@
 
 import pytest
 
+from celery_sagas import InvalidArgument
 from celery_sagas.console import create_console
 from celery_sagas.store.tables import messages
 from tests.operations.orders import Do, Placed
@@ -25,6 +26,35 @@ def test_python_counts_the_later_messages_and_warns_of_them(shop, failed, caplog
         assert ("later messages" in caplog.text) == is_passed
     shop.work()
     assert [shop.sagas.failed.get(id).handled_since for id in failed] == [2, 0]
+
+
+def test_a_message_that_an_abort_lists_does_not_count_as_handled(shop):
+    shop.handle(Placed(id="7"))
+    shop.sagas.instances.pause("Order", "7")
+    shop.handle(Do(id="7", what="a"), Do(id="7", what="b"))
+    shop.sagas.instances.abort("Order", "7")
+    shop.work()
+
+    events = [each.event for each in shop.sagas.instances.journal("Order", "7")]
+    assert events[events.index("aborted") + 1 :] == ["parked", "parked"]
+    failed = shop.sagas.failed
+    assert [failed.get(each).handled_since for each in failed.list()] == [0, 0]
+
+
+FIXED = Do(id="8", what="fixed")
+
+
+@pytest.mark.parametrize(
+    "body", [FIXED, FIXED.model_dump(), FIXED.model_dump_json(), FIXED.model_dump_json().encode()]
+)
+def test_a_corrected_body_may_be_a_message_a_dict_or_json(shop, failed, body):
+    with pytest.raises(InvalidArgument, match="not list"):
+        shop.sagas.failed.retry(failed[1], body=[body])
+    shop.sagas.failed.retry(failed[1], body=body)
+    shop.work()
+
+    assert [each.id for each in shop.sagas.failed.list()] == failed[:1]
+    assert shop.sagas.instances.journal("Order", "8")[-1].event == "handled"
 
 
 def test_the_count_survives_a_long_journal(shop, failed):
