@@ -116,7 +116,9 @@ def test_a_question_for_a_saga_that_has_ended_fails(e):
 @pytest.mark.parametrize("key", ["k", "unstarted"])
 def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key):
     def hurried():
-        return e.ask(Note(key=key, text="ann"), Counted, timeout=0.05, message_id="m")
+        # A worker that is still putting the message aside would keep it from being withdrawn.
+        seconds = 0.05 if key == "k" else 2
+        return e.ask(Note(key=key, text="ann"), Counted, timeout=seconds, message_id="m")
 
     with pytest.raises(AskTimeout) as raised:
         hurried() if key == "k" else served(e, hurried)

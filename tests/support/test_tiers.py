@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.servers import SERVERS, variable
 from tests.support.site import ROOT
-from tests.support.tiers import FIRST_TIER
+from tests.support.tiers import SLOW
 
 TESTS = """
 from tests.support.servers import server_url
@@ -15,7 +15,7 @@ def test_with_a_server():
 """
 
 
-@pytest.mark.parametrize("pattern", FIRST_TIER)
+@pytest.mark.parametrize("pattern", SLOW)
 def test_each_pattern_names_files_that_exist(pattern):
     assert list(ROOT.glob(f"{pattern.partition('::')[0]}*"))
 
@@ -23,13 +23,11 @@ def test_each_pattern_names_files_that_exist(pattern):
 @pytest.mark.parametrize(
     ("options", "outcomes"),
     [
-        (["--tier=fast"], {"passed": 1, "skipped": 1}),
-        (["--tier=usual"], {"passed": 4}),
-        (["--tier=ci"], {"passed": 6, "deselected": 1}),
-        ([], {"passed": 7}),
+        (["--fast"], {"passed": 1, "skipped": 1}),
+        ([], {"passed": 6}),
     ],
 )
-def test_each_tier_adds_tests_and_the_fast_one_uses_no_server(
+def test_a_fast_run_leaves_out_slow_tests_and_uses_no_server(
     pytester, monkeypatch, options, outcomes
 ):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -37,6 +35,5 @@ def test_each_tier_adds_tests_and_the_fast_one_uses_no_server(
         monkeypatch.setenv(name, "true")
     folders = ("engine", "workers", "faults")
     pytester.makepyfile(**{f"tests/{folder}/test_in_{folder}": TESTS for folder in folders})
-    pytester.makepyfile(**{"tests/faults/test_bad_neighbours": "def test_on_mariadb(): pass"})
 
     pytester.runpytest_inprocess("-p", "tests.support.tiers", *options).assert_outcomes(**outcomes)
