@@ -29,6 +29,7 @@ RELIED_ON = {
         "celery.app.autoretry:add_autoretry_behaviour",
         "celery.app.task:Task.replace",
     ],
+    "has_autoretry": ["celery.app.autoretry:add_autoretry_behaviour"],
     "has_own_call": ["celery.app.trace:task_has_custom"],
     "state_of": ["celery.app.trace:build_tracer"],
     "ignored": ["celery.app.trace:build_tracer", "celery.worker.request:Request.on_failure"],

@@ -5,14 +5,12 @@ from contextlib import ExitStack
 import pytest
 
 from celery_sagas.testing import Harness
-from tests.support.driven import migrated_database
 from tests.support.servers import DATABASES, unique_name
 
 
 @pytest.fixture(scope="package", params=DATABASES)
-def url(request, tmp_path_factory):
-    with migrated_database(request.param, tmp_path_factory.mktemp("calls")) as url:
-        yield url
+def url(request, shared_database):
+    return shared_database("calls", request.param)
 
 
 @pytest.fixture

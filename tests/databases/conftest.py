@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.support.driven import Driven, migrated_database
+from tests.support.driven import Driven
 
 
 @pytest.fixture(scope="package", params=["postgresql", "psycopg2", "pg8000", "mysql"])
-def url(request, tmp_path_factory):
-    with migrated_database(request.param, tmp_path_factory.mktemp("databases")) as url:
-        yield url
+def url(request, shared_database):
+    return shared_database("databases", request.param)
 
 
 @pytest.fixture

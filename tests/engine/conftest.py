@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.support.driven import Driven, migrated_database
+from tests.support.driven import Driven
 from tests.support.servers import DATABASES, unique_name
 
 
 @pytest.fixture(scope="package", params=DATABASES)
-def url(request, tmp_path_factory):
-    with migrated_database(request.param, tmp_path_factory.mktemp("engine")) as url:
-        yield url
+def url(request, shared_database):
+    return shared_database("engine", request.param)
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 import pytest
 
-from tests.support.driven import Driven, migrated_database
+from tests.support.driven import Driven
 from tests.support.servers import DATABASES
 
 
 @pytest.fixture(scope="package", params=[*DATABASES, "psycopg2"])
-def url(request, tmp_path_factory):
-    with migrated_database(request.param, tmp_path_factory.mktemp("store")) as url:
-        yield url
+def url(request, shared_database):
+    return shared_database("store", request.param)
 
 
 @pytest.fixture

@@ -3,11 +3,13 @@
 import os
 import ssl
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
 from benchmarks import released
 from tests.support.brokers import fresh_endpoint
+from tests.support.driven import migrated_database
 from tests.support.servers import (
     BROKERS,
     DATABASES,
@@ -25,6 +27,20 @@ def new_database(tmp_path):
     """`new_database("postgresql")` is the URL of an empty database that ends with the test."""
     with ExitStack() as stack:
         yield lambda kind: stack.enter_context(fresh_database(kind, tmp_path))
+
+
+@pytest.fixture(scope="session")
+def shared_database(tmp_path_factory):
+    """`shared_database(group, kind)` is the URL of a migrated database for a group of tests.
+
+    A parametrized fixture would migrate a new one whenever the next test is on another database.
+    """
+    with ExitStack() as stack:
+        yield cache(
+            lambda group, kind: stack.enter_context(
+                migrated_database(kind, tmp_path_factory.mktemp(group))
+            )
+        )
 
 
 @pytest.fixture(params=DATABASES)

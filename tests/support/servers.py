@@ -77,6 +77,8 @@ def ordinary_account(kind):
         if kind == "postgresql":
             account = user
             connection.exec_driver_sql(f"CREATE USER {user} CREATEDB PASSWORD '{password}'")
+            # No test kills this server, so its commits need not wait for the disk.
+            connection.exec_driver_sql(f"ALTER USER {user} SET synchronous_commit = off")
         else:
             host = connection.scalar(sa.text("SELECT substring_index(user(), '@', -1)"))
             account = f"{user}@'{host}'"

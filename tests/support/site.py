@@ -9,6 +9,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from celery_sagas.store import schema, tables
 from celery_sagas.testing.waiting import wait_until
 from celery_sagas.testing.workers import LocalWorker
 from tests.support.brokers import fresh_endpoint, isolated_settings
@@ -102,5 +103,16 @@ def deployed(module, database_url, broker_url, *, migrate=True, **settings):
         open_sites.append(site)
         stack.callback(open_sites.remove, site)
         if migrate:
-            site.sagas.migrate()
+            create_tables(site.engine)
         yield site
+
+
+def create_tables(engine):
+    """Make the tables that the migrations would, in a third of their time."""
+    with engine.begin() as connection:
+        if sa.inspect(connection).has_table(tables.VERSION_TABLE):
+            return
+        tables.metadata.create_all(connection, checkfirst=False)
+        version = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.Text))
+        version.create(connection)
+        connection.execute(version.insert().values(version_num=schema.REVISION))

@@ -40,7 +40,20 @@ SLOW = (
     "tests/workers/",
 )
 #: The folders that take longest start first, so that the processes finish together.
-LONGEST = ("faults", "engine", "release", "console", "contrib", "monitor", "workers", "store")
+LONGEST = (
+    "faults",
+    "engine",
+    "release",
+    "console",
+    "contrib",
+    "calls",
+    "workflows",
+    "generated",
+    "testing",
+    "monitor",
+    "workers",
+    "store",
+)
 
 
 def is_left_out(config, test_id):
