@@ -77,8 +77,6 @@ def ordinary_account(kind):
         if kind == "postgresql":
             account = user
             connection.exec_driver_sql(f"CREATE USER {user} CREATEDB PASSWORD '{password}'")
-            # No test kills this server, so its commits need not wait for the disk.
-            connection.exec_driver_sql(f"ALTER USER {user} SET synchronous_commit = off")
         else:
             host = connection.scalar(sa.text("SELECT substring_index(user(), '@', -1)"))
             account = f"{user}@'{host}'"
@@ -97,7 +95,12 @@ def _lasting_account(kind):
     """One for each server, until this process ends."""
     stack, pid = ExitStack(), os.getpid()
     atexit.register(lambda: os.getpid() == pid and stack.close())
-    return stack.enter_context(ordinary_account(kind))
+    url = stack.enter_context(ordinary_account(kind))
+    if kind == "postgresql":
+        with administrator(kind) as connection:
+            # No test kills a shared server, so commits need not wait for its disk.
+            connection.exec_driver_sql(f"ALTER USER {url.username} SET synchronous_commit = off")
+    return url
 
 
 def _drop_postgresql(connection, name):
