@@ -187,6 +187,9 @@ def test_explore_orders_the_members_of_a_header():
         setup=lambda harness: runs.append(stub(harness, "abc")),
         messages=[Go(shape="chord")],
         invariant=ends_with_every_result,
+        duplicates=0,
+        retries=0,
+        limit=60,
     )
 
     assert {"abc", "bac"} <= {"".join(ran) for ran in runs}
