@@ -63,4 +63,5 @@ $(VENV)/.core: setup.cfg | $(BIN)/python
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	cp tests/support/lazy_gc.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
 	touch $@

@@ -55,17 +55,19 @@ class Person:
         return f"{self._prefix}x{place}"
 
     def places(self):
-        tables = sa.MetaData()
-        tables.reflect(self._engine)
         with self._engine.connect() as connection:
-            rows = [
-                row for each in tables.tables.values() for row in connection.execute(each.select())
-            ]
-        text = " ".join(repr(value) for row in rows for value in row)
+            tables = sa.inspect(connection).get_table_names()
+            found = (connection.exec_driver_sql(f"SELECT * FROM {each}") for each in tables)
+            rows = [row for each in found for row in each]
+        text = " ".join(repr(_as_bytes(value)) for row in rows for value in row)
         for encoded in set(re.findall(r"[A-Za-z0-9+/]{24,}={0,2}", text)):
             with suppress(ValueError):
                 text += repr(b64decode(encoded))
         return set(re.findall(f"{self._prefix}x([a-z_]+)", text))
+
+
+def _as_bytes(value):
+    return bytes(value) if isinstance(value, memoryview) else value
 
 
 def task(name, *arguments, **options):
