@@ -60,6 +60,13 @@ def trusted(registry: Registry, sagas: Iterable[SagaDefinition]) -> dict[int, in
     }
 
 
+def unhinted_ranges(ours: Mapping[int, int]) -> list[tuple[int, int]]:
+    """Return the ranges of the lanes that need decoding, each as its first and last lane."""
+    below = [(unrouted, hinted - 1) for unrouted, hinted in ours.items()]
+    above = [(hinted + 1, (hinted | RECORDED) - 1) for hinted in ours.values()]
+    return [(low, high) for low, high in below + above if low <= high]
+
+
 def needs_decoding(lane: int, ours: Mapping[int, int]) -> bool:
     """Whether a lane may hold messages for the sagas, with no hint that can be trusted."""
     return lane & RECORDED != RECORDED and ours.get(lane & ~RECORDED, lane) != lane

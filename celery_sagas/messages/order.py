@@ -201,7 +201,8 @@ class _Search:
         self._by_hash = {lanes.hash_of(key): key for key in keys}
         timed = [each.row for each in self._subjects if each.is_timed]
         before = max(each.row.ordered_at for each in self._subjects)
-        return Question(keys, self._by_hash.keys(), before, self._own, timed, self._ours.values())
+        where = self._ours.values(), lanes.unhinted_ranges(self._ours)
+        return Question(keys, self._by_hash.keys(), before, self._own, timed, *where)
 
     def _read(self, store: Store, asked: Question, answer: list[Found]) -> None:
         self._earlier = {row.saga_id: row.at for row in answer if row.source == "timeout"}

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from celery_sagas.engine import lanes
 from celery_sagas.engine.rows import Address, StoredMessage
 from celery_sagas.store.columns import Name, UtcTime
-from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
+from celery_sagas.store.dialects.base import ALL_LANES, Part, Sql, columns_of, rows_as
 from celery_sagas.store.messages import STEPPED_BACK, UNLEASED
 from celery_sagas.store.sql import (
     ENDPOINT,
@@ -82,13 +82,14 @@ def _older(source: str, by: Any, wanted: str, *conditions: Any, **names: Any) ->
 def _waiting() -> sa.Select[Any]:
     """It has no join, since a plan made while the tables were small would read every message."""
 
-    def of_message(column: Any) -> Any:
-        found = sa.select(column).where(_m.seq == _w.message_seq, *_OLDER)
+    def of_message(column: Any, *conditions: Any) -> Any:
+        found = sa.select(column).where(_m.seq == _w.message_seq, *conditions)
         return using(found, messages).scalar_subquery()
 
     read = {name: of_message(column) for name, column in _OF_MESSAGE.items()}
     found = _select("waiting", key=_w.key, saga_type=_w.saga_type, seq=_w.message_seq, **read)
-    found = found.where(among(_w.key, "keys"), belongs_here(waits), read["at"].is_not(None))
+    is_older = of_message(_m.seq, *_OLDER).is_not(None)
+    found = found.where(among(_w.key, "keys"), belongs_here(waits), is_older)
     return found.order_by(_w.key, found.selected_columns.at, _w.message_seq).limit(MOST)
 
 
@@ -167,6 +168,8 @@ class Question:
     timed: Collection[StoredMessage] = ()
     # The lanes whose rows are all found by their keys or hashes.
     hinted_lanes: Collection[int] = ()
+    # The ranges of lanes in which the sagas' other rows may be.
+    ranges: Collection[tuple[int, int]] = (ALL_LANES,)
 
 
 class Order(Part):
@@ -175,7 +178,8 @@ class Order(Part):
         statement = _check(type(self._sql), bool(asked.timed))
         ids, firing = [e.saga_id for e in asked.timed], [e.message_id for e in asked.timed]
         more = {"hinted_lanes": list(asked.hinted_lanes), "ids": ids, "firing": firing}
-        return self._ask(statement, asked, most=most, **more)
+        lows, highs = ([each[end] for each in asked.ranges] for end in (0, 1))
+        return self._ask(statement, asked, most=most, lows=lows, highs=highs, **more)
 
     def page(self, source: str, asked: Question, most: int) -> list[Found]:
         """Return one source's first rows, by key and then oldest first."""

@@ -88,7 +88,9 @@ class among(sa.ColumnElement[bool]):
         return self
 
 
-class _Array(TypeDecorator[list[Any]]):
+class Array(TypeDecorator[list[Any]]):
+    """A list that is sent to PostgreSQL as one value."""
+
     impl = NullType
     cache_ok = True
 
@@ -108,7 +110,7 @@ def _in_list(element: among, compiler: SQLCompiler, **kw: Any) -> str:
 @compiles(among, "postgresql")
 def _any_of_array(element: among, compiler: SQLCompiler, **kw: Any) -> str:
     item = "bigint" if isinstance(element.column.type, sa.Integer) else "text"
-    values = compiler.process(sa.bindparam(element.parameter, type_=_Array()), **kw)
+    values = compiler.process(sa.bindparam(element.parameter, type_=Array()), **kw)
     return f"{compiler.process(element.column, **kw)} = ANY(CAST({values} AS {item}[]))"
 
 

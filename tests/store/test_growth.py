@@ -151,6 +151,23 @@ def test_a_timeouts_order_check_does_not_read_a_backlog_for_other_keys(endpoint,
     assert_level(cost, 300 if hinted else order._MOST_DECODED)
 
 
+def test_listing_the_lanes_does_not_read_one_lanes_backlog_to_reach_anothers(endpoint):
+    def cost(waiting):
+        with endpoint("postgresql") as driven:
+            driven.sagas.send_many([Ping(k=k) for k in range(waiting)])
+            driven.now += SECOND
+            driven.sagas.send_many([Remind(k=k) for k in range(waiting)])
+            analyse(driven)
+
+            def list_lanes():
+                with driven.runtime.connect_for_queue() as store:
+                    assert len(list(store.sql.lanes())) == 2
+
+            return cost_of(driven.runtime, list_lanes)
+
+    assert_level(cost, 1000)
+
+
 def lone_message_cost(endpoint, finished, seconds):
     """Blocks read for one message, with another transaction open for that many seconds."""
     with endpoint("postgresql") as driven:

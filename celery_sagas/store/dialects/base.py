@@ -27,13 +27,23 @@ OnConflict = Literal["fail", "lock", "replace"]
 SERVER_OPTIONS = {"isolation_level": "READ COMMITTED", "pool_size": 10, "max_overflow": 40}
 
 _NOW = sa.select(NOW)
+# The lowest and highest lane.
+ALL_LANES = (0, 2**63 - 1)
+
+
+def first_in_lanes(column: str, condition: str) -> str:
+    """Make a subquery that reads one entry of the index of lanes."""
+    where = f"endpoint = :p_endpoint AND {condition}"
+    return (
+        f"(SELECT {column} FROM {messages.name} WHERE {where} ORDER BY lane, available_at LIMIT 1)"
+    )
+
+
 # It steps from lane to lane in the index, however many rows each has.
-_FIRST = f"SELECT {{0}} FROM {messages.name} WHERE endpoint = :p_endpoint AND {{1}}"
-_FIRST += " ORDER BY lane, available_at LIMIT 1"
 _LANES = on_tables(
-    f"WITH RECURSIVE lanes(id) AS (SELECT ({_FIRST.format('lane', 'lane >= 0')}) UNION ALL"
-    f" SELECT ({_FIRST.format('lane', 'lane > id')}) FROM lanes WHERE id IS NOT NULL)"
-    f" SELECT id, ({_FIRST.format('available_at', 'lane = id AND available_at IS NOT NULL')})"
+    f"WITH RECURSIVE lanes(id) AS (SELECT {first_in_lanes('lane', 'lane >= 0')} UNION ALL"
+    f" SELECT {first_in_lanes('lane', 'lane > id')} FROM lanes WHERE id IS NOT NULL)"
+    f" SELECT id, {first_in_lanes('available_at', 'lane = id AND available_at IS NOT NULL')}"
     " AS first FROM lanes WHERE id IS NOT NULL"
 ).columns(id=sa.BigInteger, first=UtcTime)
 _LANES = one_plan(_LANES)
@@ -68,7 +78,8 @@ class Sql(ABC):
     # The isolation levels for a transaction, and for a single statement.
     levels: ClassVar[tuple[str, str] | None] = None
     identity_query: ClassVar[str]
-    # Gives each lane's "id", and the "first" time at which one of its rows is available.
+    # Gives each lane's "id", and the "first" time at which one of its rows is available. It may
+    # leave out the lanes that lie in none of the ranges from "lows" to "highs".
     lanes_query: ClassVar[Any] = _LANES
     # What stops a handler from ending a sealed transaction, as ``check`` tells it.
     protection: str
@@ -170,7 +181,7 @@ class Sql(ABC):
 
     def lanes(self) -> Rows:
         """Each lane that has rows, with the earliest time at which one is available."""
-        return self.ask(self.lanes_query)
+        return self.ask(self.lanes_query, lows=ALL_LANES[:1], highs=ALL_LANES[1:])
 
     # Transactions
 

@@ -13,13 +13,13 @@ from sqlalchemy.dialects import postgresql
 from celery_sagas.store import arrays
 from celery_sagas.store.columns import Name, UtcTime
 from celery_sagas.store.dialects import base
-from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql
+from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql, first_in_lanes
 from celery_sagas.store.dialects.drivers import replacing
 from celery_sagas.store.dialects.script import Script
 from celery_sagas.store.dialects.statements import REFUSAL
 from celery_sagas.store.dialects.templates import Line, template
 from celery_sagas.store.faults import fault_of
-from celery_sagas.store.sql import Sweep, on_tables, one_plan
+from celery_sagas.store.sql import Array, Sweep, on_tables, one_plan
 from celery_sagas.store.tables import metadata
 
 _IDLE, _OPEN, _IN_ERROR = 0, 2, 3
@@ -64,6 +64,22 @@ _SEVER = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(:session)"
     " WHERE timezone('UTC', xact_start) <= :since"
 ).bindparams(sa.bindparam("since", type_=UtcTime()))
+# It keeps to the ranges, as other lanes may hold the index entries of many finished rows. With
+# "lane = id", the planner may read the index of times instead, through every other lane's backlog.
+_IN_LANE = "lane BETWEEN id AND id AND available_at IS NOT NULL"
+_LANES = (
+    on_tables(
+        "WITH RECURSIVE lanes(id, high) AS ("
+        f" SELECT {first_in_lanes('lane', 'lane BETWEEN low AND high')}, high"
+        " FROM unnest(CAST(:lows AS bigint[]), CAST(:highs AS bigint[])) AS ranges(low, high)"
+        f" UNION ALL SELECT {first_in_lanes('lane', 'lane > id AND lane <= high')}, high"
+        " FROM lanes WHERE id IS NOT NULL)"
+        f" SELECT id, {first_in_lanes('available_at', _IN_LANE)} AS first"
+        " FROM lanes WHERE id IS NOT NULL"
+    )
+    .bindparams(*(sa.bindparam(name, type_=Array()) for name in ("lows", "highs")))
+    .columns(id=sa.BigInteger, first=UtcTime)
+)
 
 
 class PostgreSql(Sql):
@@ -71,6 +87,7 @@ class PostgreSql(Sql):
     drivers = "psycopg", "psycopg2", "pg8000"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
+    lanes_query = one_plan(_LANES)
     protection = "The server refuses a handler's commit, and SQL that would roll back is not sent."
 
     def __init__(
