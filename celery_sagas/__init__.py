@@ -21,9 +21,12 @@ if TYPE_CHECKING:
         SagasError,
         SchemaError,
         Unrecoverable,
+        WorkflowFailed,
     )
     from celery_sagas.api.events import Change, Event, JournalEntry
     from celery_sagas.api.flow import Abort, CallFailed, Cancelled, Flow, SleepCancelled
+    from celery_sagas.api.handle import Handle, Update
+    from celery_sagas.api.lookups import Lookup
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
@@ -58,10 +61,12 @@ __all__ = [
     "FailedFilter",
     "FailedMessage",
     "Flow",
+    "Handle",
     "Instance",
     "InstanceFilter",
     "InvalidArgument",
     "JournalEntry",
+    "Lookup",
     "Message",
     "NotFound",
     "NotIndexed",
@@ -82,7 +87,9 @@ __all__ = [
     "Timeout",
     "TimeoutFilter",
     "Unrecoverable",
+    "Update",
     "Workflow",
+    "WorkflowFailed",
     "cancelled",
     "handles",
     "local_time",
@@ -112,8 +119,11 @@ _MODULES = {
         "SagasError",
         "SchemaError",
         "Unrecoverable",
+        "WorkflowFailed",
     ),
-    "api.calls": ("RetryPolicy"),
+    "api.calls": ("RetryPolicy",),
+    "api.handle": ("Handle", "Update"),
+    "api.lookups": ("Lookup",),
     "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),
     "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
     "api.events": ("Change", "Event", "JournalEntry"),

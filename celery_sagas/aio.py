@@ -7,7 +7,7 @@ awaits every statement, and otherwise wherever ``Database.off_loop`` puts it.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, tzinfo
 from functools import partial
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from celery_sagas.api import times
 from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.handle import Handle
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Signature
@@ -129,17 +130,31 @@ class AsyncSagas:
     @overload
     async def state(self, cls: type[_S], key: object) -> _S | None: ...
     @overload
-    async def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    async def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     async def state(self, cls: Any, key: object) -> Saga | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
         return await self._twin("state", locals())
 
+    @overload
     async def find(
         self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
-    ) -> list[_S]:
+    ) -> list[_S]: ...
+    @overload
+    async def find(
+        self,
+        cls: Workflow[..., _T],
+        /,
+        *,
+        limit: int | None = None,
+        after: object = None,
+        **where: object,
+    ) -> list[Handle[_T]]: ...
+    async def find(
+        self, cls: Any, /, *, limit: int | None = None, after: object = None, **where: object
+    ) -> list[Any]:
         """The live sagas that hold all these values in their lookups, ordered by key."""
         find = partial(self._sagas.find, cls, limit=limit, after=after, **where)
-        return cast("list[_S]", await (await self._runtime()).database.off_loop(find))
+        return cast("list[Any]", await off_loop(self._sagas._parts, "find", find))
 
     @overload
     async def ask(
@@ -184,20 +199,28 @@ class AsyncSagas:
         """Run the synchronous method of that name. ``arguments`` is the caller's ``locals()``."""
         named = {key: value for key, value in arguments.items() if key not in ("self", "session")}
         call = partial(getattr(self._sagas, name), **named)
-        database = (await self._runtime()).database
-        if (given := arguments.get("session")) is not None:
-            session = _checked(given, name)
-            # One in autocommit mode has no transaction to share.
-            if await session.run_sync(database.has_caller):
-                return cast(_T, await session.run_sync(lambda plain: call(session=plain)))
-        return cast(_T, await database.off_loop(call))
+        return cast(_T, await off_loop(self._sagas._parts, name, call, arguments.get("session")))
 
     async def _runtime(self) -> Runtime:
-        parts = self._sagas._parts
-        if not parts.is_built:
-            # This imports the database's driver and the modules in sagas_modules.
-            await asyncio.to_thread(lambda: parts.runtime)
-        return cast("Runtime", parts.runtime)
+        return await _runtime_of(self._sagas._parts)
+
+
+async def off_loop(parts: Any, name: str, work: Callable[..., _T], given: Any = None) -> _T:
+    """Do a method's blocking work. It is passed ``session=`` if an async one was given."""
+    database = (await _runtime_of(parts)).database
+    if given is not None:
+        session = _checked(given, name)
+        # One in autocommit mode has no transaction to share.
+        if await session.run_sync(database.has_caller):
+            return cast(_T, await session.run_sync(lambda plain: work(session=plain)))
+    return await database.off_loop(work)
+
+
+async def _runtime_of(parts: Any) -> Runtime:
+    if not parts.is_built:
+        # This imports the database's driver and the modules in sagas_modules.
+        await asyncio.to_thread(lambda: parts.runtime)
+    return cast("Runtime", parts.runtime)
 
 
 def _checked(session: Any, method: str) -> Any:
@@ -206,6 +229,6 @@ def _checked(session: Any, method: str) -> Any:
     if hasattr(target, "sync_session") or hasattr(target, "sync_connection"):
         return target
     raise InvalidArgument(
-        f"sagas.aio.{method} takes an AsyncSession or AsyncConnection as session=, not "
-        f"{type(session).__name__}. A synchronous session goes to sagas.{method}."
+        f"aio.{method} takes an AsyncSession or AsyncConnection as session=, not "
+        f"{type(session).__name__}. A synchronous session goes to the plain {method}."
     )

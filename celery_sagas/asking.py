@@ -1,12 +1,9 @@
 """``sagas.ask``: sending a message, and waiting for what its handler replies."""
 
-import math
-import os
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,17 +16,15 @@ from celery_sagas.api.scopes import Headers
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Effect, Post
 from celery_sagas.engine.meta import Ask
-from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.engine.rows import AnswerRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.engine.writes import in_lane
+from celery_sagas.operations.polling import poller_for
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
 _OPEN = ("waiting", "begun")
-# Answers are looked for at a tenth of the youngest question's age, within these bounds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.0005, 0.05, 0.1
-_IDLE_EXIT = 5.0
+_LONGEST_PAUSE = 0.05
 
 
 class Question:
@@ -102,14 +97,9 @@ class Question:
                 answer = future.result(self.remaining)
         return self.read(answer or self.give_up())
 
-    @contextmanager
-    def awaited(self) -> Iterator["futures.Future[AnswerRow]"]:
-        key = "answers", os.getpid()
-        poller = self._runtime.shared.get(key) or self._runtime.shared.setdefault(
-            key, _Poller(self._runtime)
-        )
-        with poller.watching(self.id) as future:
-            yield future
+    def awaited(self) -> AbstractContextManager["futures.Future[AnswerRow]"]:
+        poller = poller_for(self._runtime, _answers, _LONGEST_PAUSE)
+        return poller.watching(self.id, lambda row: row.status not in _OPEN)
 
     def give_up(self) -> AnswerRow:
         """Withdraw the message if that is still possible. The answer may have come meanwhile."""
@@ -161,70 +151,5 @@ class Question:
         return AskTimeout(text, withdrawn, self.id)
 
 
-class _Poller:
-    """One thread, and one query at a time, for all the askers of a process."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._changed = threading.Condition()
-        self._waiting: dict[futures.Future[AnswerRow], str] = {}
-        self._youngest = -math.inf
-        self._running = False
-        # About the least that an answer takes. Looking sooner would only slow the workers.
-        self._quickest = 0.0
-
-    @contextmanager
-    def watching(self, message_id: str) -> Iterator["futures.Future[AnswerRow]"]:
-        future: futures.Future[AnswerRow] = futures.Future()
-        with self._changed:
-            self._waiting[future], self._youngest = message_id, time.monotonic()
-            if not self._running:
-                threading.Thread(target=self._run, name="sagas-answers", daemon=True).start()
-                self._running = True
-            self._changed.notify()
-        try:
-            yield future
-        finally:
-            with self._changed:
-                self._waiting.pop(future, None)
-
-    def _run(self) -> None:
-        took = 0.0
-        while waiting := self._next(took):
-            began = time.monotonic()
-            try:
-                with self._runtime.connect() as store:
-                    store.sql.reuse_plans()
-                    found = {e.message_id: e for e in store.answers.get(set(waiting.values()))}
-            except Exception as error:
-                logger.debug("Askers wait for the database: %s", summary(error))
-                took = _LONGEST_PAUSE
-                continue
-            for future, message_id in waiting.items():
-                if message_id in found and found[message_id].status not in _OPEN:
-                    with self._changed, suppress(futures.InvalidStateError):
-                        self._waiting.pop(future, None)
-                        self._learn(began - self._youngest)
-                        future.set_result(found[message_id])
-            took = time.monotonic() - began
-        self._runtime.database.release()
-
-    def _learn(self, seconds: float) -> None:
-        """It falls at once and rises slowly, and stays below the answers that it has delayed."""
-        self._quickest = min(max(seconds, 0) * 0.85, self._quickest + _SHORTEST_PAUSE)
-
-    def _next(self, took: float) -> dict["futures.Future[AnswerRow]", str]:
-        """Wait until it is time to look. With nobody to look for, the thread ends."""
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._waiting, _IDLE_EXIT):
-                    self._running = False
-                    return {}
-                age = time.monotonic() - self._youngest
-                self._changed.wait(min(age * _PAUSE_SHARE, _LONGEST_PAUSE))
-                early = self._youngest + self._quickest - time.monotonic()
-            # It rests for as long as it works, however many questions arrive.
-            time.sleep(min(max(took, early, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-            with self._changed:
-                if self._waiting:
-                    return dict(self._waiting)
+def _answers(store: Store, ids: Collection[str]) -> dict[str, AnswerRow]:
+    return {row.message_id: row for row in store.answers.get(ids)}

@@ -85,6 +85,10 @@ class Assembly:
             self._runtime.database.close()
 
     @property
+    def standing_in(self) -> Runtime | None:
+        return self._stand_in
+
+    @property
     def has_app(self) -> bool:
         return self.bound_app is not None or self._bind_now is not None
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, overload
 
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
-from celery_sagas.api import times
+from celery_sagas.api import keys, times
 from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.context import Context
 from celery_sagas.api.cron import Cron
 from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
-from celery_sagas.api.flow import Flow
+from celery_sagas.api.handle import Handle
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
@@ -23,6 +23,8 @@ from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.workflow import (
+    Code,
+    Declaring,
     IfRunning,
     IfUntaken,
     Receives,
@@ -34,6 +36,7 @@ from celery_sagas.asking import Question
 from celery_sagas.assembly import Assembly
 from celery_sagas.calls.listing import CallList
 from celery_sagas.failed.listing import FailedList
+from celery_sagas.hosting import EndpointHost
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.lookups import indexing
 from celery_sagas.operations import callers, names
@@ -41,6 +44,7 @@ from celery_sagas.schedules import scheduling
 from celery_sagas.schedules.listing import ScheduleList
 from celery_sagas.store import schema
 from celery_sagas.timeouts.listing import TimeoutList
+from celery_sagas.workflows import fields
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -48,7 +52,8 @@ if TYPE_CHECKING:
 _S = TypeVar("_S", bound=Saga)
 _M = TypeVar("_M", bound=Message)
 _T = TypeVar("_T")
-_R = TypeVar("_R", bound="type[Saga] | Workflow[Any, Any]")
+_P = ParamSpec("_P")
+_R = TypeVar("_R", bound="type[Saga] | Workflow[..., Any]")
 _H = TypeVar("_H", bound=Callable[[Any, Context], None])
 _W = TypeVar("_W", bound=Middleware)
 
@@ -73,6 +78,7 @@ class Sagas:
 
     def __init__(self, app: Any = None, *, engine: Engine | None = None) -> None:
         self._own_parts = Assembly(self, engine)
+        self._host = EndpointHost(lambda: self._own_parts, lambda: self._parts)
         if app is not None:
             self.init_app(app)
 
@@ -117,18 +123,22 @@ class Sagas:
 
     # Declaring
 
-    def register(self, saga: _R, /, *more: type[Saga] | Workflow[Any, Any]) -> _R:
+    def register(self, saga: _R, /, *more: type[Saga] | Workflow[..., Any]) -> _R:
         """Register saga classes and workflows. It also works as a decorator."""
         self._own_parts.declared.add_saga(saga)
         for each in more:
             self._own_parts.declared.add_saga(each)
         return saga
 
+    @overload
+    def workflow(self, function: Code[_P, _T], /) -> Workflow[_P, _T]: ...
+    @overload
     def workflow(
         self,
         *,
-        key: str | Sequence[str],
+        key: str | Sequence[str] | None = None,
         receives: Receives = (),
+        lookups: str | Sequence[str] = (),
         name: str | None = None,
         aliases: Sequence[str] = (),
         version: int = 1,
@@ -140,10 +150,37 @@ class Sagas:
         time_limit: times.Delay | None = None,
         journal: Literal["events", "full"] | None = None,
         retention: times.Delay | None = None,
-    ) -> Callable[[Callable[[Flow, _M], Coroutine[Any, Any, _T]]], Workflow[_M, _T]]:
+    ) -> Declaring: ...
+    def workflow(
+        self,
+        function: Any = None,
+        /,
+        *,
+        key: str | Sequence[str] | None = None,
+        receives: Receives = (),
+        lookups: str | Sequence[str] = (),
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        version: int = 1,
+        if_running: IfRunning = "fail",
+        if_untaken: IfUntaken = "fail",
+        if_completed: Literal["restart", "ignore"] = "restart",
+        if_missing: Literal["wait", "ignore"] = "wait",
+        attempts: int | None = None,
+        time_limit: times.Delay | None = None,
+        journal: Literal["events", "full"] | None = None,
+        retention: times.Delay | None = None,
+    ) -> Any:
         """Declare a workflow, as ``celery_sagas.workflow`` does, and register it."""
-        options: dict[str, Any] = {k: v for k, v in locals().items() if k != "self"}
-        return lambda function: self.register(workflow(**options)(function))
+        options: dict[str, Any] = {
+            k: v for k, v in locals().items() if k not in ("self", "function")
+        }
+        declare = workflow(**options)
+
+        def register(function: Any) -> Any:
+            return self.register(declare(function))
+
+        return register if function is None else register(function)
 
     @overload
     def handler(self, function: _H) -> _H: ...
@@ -342,29 +379,54 @@ class Sagas:
     @overload
     def state(self, cls: type[_S], key: object) -> _S | None: ...
     @overload
-    def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     def state(self, cls: Any, key: object) -> Saga | None:
         """A copy of a saga's state, or None if it has not started or has completed."""
         return callers.state(self._parts.runtime, saga_class(cls), key)
 
+    @overload
     def find(
         self, cls: type[_S], /, *, limit: int | None = None, after: object = None, **where: object
-    ) -> list[_S]:
+    ) -> list[_S]: ...
+    @overload
+    def find(
+        self,
+        cls: Workflow[..., _T],
+        /,
+        *,
+        limit: int | None = None,
+        after: object = None,
+        **where: object,
+    ) -> list[Handle[_T]]: ...
+    def find(
+        self, cls: Any, /, *, limit: int | None = None, after: object = None, **where: object
+    ) -> list[Any]:
         """The live sagas that hold all these values in their lookups, in the order of their keys.
 
-        For the next page, pass the last one as ``after``.
+        For a workflow, it returns handles. For the next page, pass the last one as ``after``.
         """
-        return cast(
-            "list[_S]", indexing.find(self._parts.runtime, saga_class(cls), where, limit, after)
-        )
+        after = after.key if isinstance(after, Handle) else after
+        found = indexing.find(self._parts.runtime, saga_class(cls), where, limit, after)
+        if not isinstance(cls, Workflow):
+            return found
+        return [self.handle(cls, keys.value_of(type(each), keys.key_of(each))) for each in found]
+
+    @overload
+    def handle(self, cls: Workflow[..., _T], key: object) -> Handle[_T]: ...
+    @overload
+    def handle(self, cls: type[Saga], key: object) -> Handle[Any]: ...
+    def handle(self, cls: Any, key: object) -> Handle[Any]:
+        """Return a handle on a key's latest run. A class saga's result is that of ``complete``."""
+        saga, returns = saga_class(cls), cls.returns if isinstance(cls, Workflow) else Any
+        return Handle(self._host, saga, self._host.locate(saga, key, None), returns)
 
     def reindex(
-        self, cls: type[Saga] | Workflow[Any, Any], *, progress: Callable[[int], None] | None = None
+        self, cls: type[Saga] | Workflow[..., Any], *, progress: Callable[[int], None] | None = None
     ) -> int:
         """Put a type's live instances in its lookups, and return how many. It can be resumed."""
         runtime = self._parts.runtime
         saga = names.definition_of(runtime.registry, saga_class(cls))
-        return indexing.reindex(runtime, saga, progress or (lambda _: None))
+        return indexing.reindex(runtime, saga, progress or (lambda _: None), fields.refresh)
 
     @property
     def instances(self) -> InstanceList:

@@ -77,6 +77,8 @@ class FullStore(Store):
         self._pages.write(writes.old_pages, writes.pages)
         self.mail.write(writes.old_mail, writes.mail)
         self.answers.give(writes.answers)
+        self.answers.set_starts(writes.starts)
+        self.answers.end_starts(writes.ended_starts)
         self.events.add(writes.events)
         for saga in writes.trimmed:
             self.events.trim(saga.key, saga.id)

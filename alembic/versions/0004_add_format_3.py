@@ -46,6 +46,7 @@ def upgrade() -> None:
     _rename_given_up_calls()
     _add_mail()
     _add_failed_workflows()
+    add_column("sagas", sa.Column("outcome", Bytes))
     merge_into_tasks()
     merge_into_events()
     merge_into_receipts()

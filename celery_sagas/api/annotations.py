@@ -39,17 +39,22 @@ def annotated_messages(
     parameter: inspect.Parameter,
     default: type[Message] | None = None,
 ) -> tuple[type[Message], ...]:
-    annotation = _evaluate(label, function, parameter.annotation)
+    annotation = evaluated(label, function, parameter.annotation)
     if annotation in (parameter.empty, Any, object) and default is not None:
         return (default,)
-    union = get_origin(annotation) in (Union, UnionType)
-    members = get_args(annotation) if union else (annotation,)
-    if not all(isinstance(each, type) and issubclass(each, Message) for each in members):
+    if not (members := messages_in(annotation)):
         raise DeclarationError(
             f'{label} does not say which message it takes. Annotate "{parameter.name}" with a '
             "class derived from celery_sagas.Message, or with a union of such classes."
         )
     return members
+
+
+def messages_in(annotation: Any) -> tuple[type[Message], ...]:
+    """Return the classes of a message or a union of messages, and none for any other type."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    are_messages = all(Message in getattr(each, "__mro__", ()) for each in members)
+    return tuple(members) if are_messages else ()
 
 
 def constrained_type(field: FieldInfo) -> Any:
@@ -66,14 +71,16 @@ def check_synchronous(label: str, function: Callable[..., object]) -> None:
         )
 
 
-def _evaluate(label: str, function: Callable[..., object], annotation: Any) -> Any:
+def evaluated(
+    label: str, function: Callable[..., object], annotation: Any, *, with_constraints: bool = False
+) -> Any:
     # Only this annotation is evaluated: the others may be imported for type checking alone.
     holder = SimpleNamespace(__annotations__={"message": annotation})
     try:
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
-        return get_type_hints(holder, namespace)["message"]
+        return get_type_hints(holder, namespace, include_extras=with_constraints)["message"]
     except (NameError, TypeError, AttributeError, SyntaxError) as error:
         raise DeclarationError(
             f"{label} is annotated with {annotation!r}, which cannot be resolved ({error}). "
-            "Define or import the message class at the top level of the handler's module."
+            "Define or import the class at the top level of the function's module."
         ) from None

@@ -111,6 +111,12 @@ class SagaDefinition:
                 f"{type(message).__name__} gives {handler.label} no usable key {fields}: {cause}"
             ) from error
 
+    def blank_for(self, key: str) -> Saga:
+        """Make a new state that holds a stored key."""
+        fields = self.cls.__key_fields__
+        values = keys.spread(keys.value_of(self.cls, key), len(fields))
+        return self.cls.model_construct(**dict(zip(fields, values, strict=False)))
+
     def value_in(self, handler: Handler, message: Message, headers: Mapping[str, str]) -> str:
         """What the message looks its sagas up by."""
         assert handler.find_key is not None and handler.mark.by is not None

@@ -31,7 +31,7 @@ class SchemaError(SagasError):
 
 
 class NotFound(SagasError, LookupError):
-    """There is no such failed message, call, scheduled task or saga."""
+    """There is no such failed message, call, scheduled task, saga or start."""
 
 
 class Unrecoverable(SagasError):
@@ -67,6 +67,21 @@ class AskTimeout(SagasError, TimeoutError):
         super().__init__(text)
         self.withdrawn = withdrawn
         self.message_id = message_id
+
+
+class WorkflowFailed(SagasError):
+    """A handle's run has no result: it has failed, or was aborted, terminated or erased.
+
+    ``status`` is the handle's, and ``cause`` is the error or the reason, in one line.
+    """
+
+    def __init__(self, workflow: str, key: str, status: str, cause: str | None = None) -> None:
+        super().__init__(workflow, key, status, cause)
+        self.workflow, self.key, self.status, self.cause = workflow, key, status, cause
+
+    def __str__(self) -> str:
+        how = self.status if self.status in ("failed", "completed") else f"was {self.status}"
+        return f"{self.workflow} {self.key!r} {how}" + (f": {self.cause}" if self.cause else ".")
 
 
 class NotIndexed(SagasError):

@@ -17,6 +17,7 @@ from celery_sagas.api.calls import CallOptions, IfUnknown, Raises, RetryPolicy
 from celery_sagas.api.context import Context
 from celery_sagas.api.errors import InvalidArgument, Rejected
 from celery_sagas.api.limits import check_name
+from celery_sagas.api.lookups import as_published
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.times import Delay
@@ -94,6 +95,8 @@ class Run(Protocol):
     def emit(self, method: str, *arguments: Any, **options: Any) -> None: ...
 
     def changed(self, name: str) -> bool: ...
+
+    def publish_fields(self, fields: dict[str, Any]) -> None: ...
 
     def unwinds(self) -> bool:
         """Whether an await in a dropped instance should still raise, to get out of the code."""
@@ -186,6 +189,13 @@ class Flow:
         In a loop, an old instance takes the new branch in its next round.
         """
         return self._run.changed(check_name("A change's name", name))
+
+    def set(self, **fields: Any) -> None:
+        """Publish values that handles can read, and that ``lookups`` index. It is not awaited.
+
+        They are kept in JSON's shapes, and others see them when the workflow next waits or ends.
+        """
+        self._run.publish_fields({k: as_published(k, value) for k, value in fields.items()})
 
     # Waiting
 
@@ -377,13 +387,13 @@ class Flow:
         error = reason if isinstance(reason, Rejected) else Rejected(reason)
         self._run.emit("reject", error, to=to)
 
-    def restart(self, message: Message, *, keep_undos: bool | None = None) -> NoReturn:
-        """Begin again with that message and an empty record. Messages not yet taken are kept.
+    def restart(self, /, *args: Any, keep_undos: bool | None = None, **kwargs: Any) -> NoReturn:
+        """Begin again with an empty record, and with that message or those arguments.
 
-        If calls have undos outstanding, ``keep_undos`` must say whether a later abort runs them.
+        Its fields, and the messages not yet taken, are kept. If calls have undos outstanding,
+        ``keep_undos`` must say whether a later abort runs them.
         """
-        check_message(message)
-        raise Restart(message, keep_undos)
+        raise Restart(args, kwargs, keep_undos)
 
 
 @lru_cache(maxsize=1024)

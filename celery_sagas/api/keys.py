@@ -48,6 +48,17 @@ def key_of(saga: Saga) -> str:
     return check_name("The key", join_key([key_part(getattr(saga, field)) for field in fields]))
 
 
+def value_of(cls: type[Saga], text: str) -> Any:
+    """Return the value that a stored key stands for, or a tuple if it has several fields."""
+    fields = cls.__key_fields__
+    try:
+        saga = blank(cls, [text] if len(fields) == 1 else json.loads(text))
+    except ValueError:
+        return text
+    values = tuple(getattr(saga, field) for field in fields)
+    return values[0] if len(fields) == 1 else values
+
+
 def join_key(parts: Sequence[str]) -> str:
     return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
 

@@ -3,14 +3,17 @@
 from collections import deque
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from celery_sagas.api import keys
 from celery_sagas.api.annotations import constrained_type
+from celery_sagas.api.decorators import KeyArgument
 from celery_sagas.api.errors import DeclarationError, InvalidArgument, problems, suggestion
 from celery_sagas.api.limits import MAX_NAME, check_name
 from celery_sagas.api.saga import Saga
@@ -18,6 +21,25 @@ from celery_sagas.api.saga import Saga
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 # It sorts after the names of sagas, so that a value is locked after them, wherever it is locked.
 LOCK_MARK = "~"
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """In ``receives``: the message goes to every instance whose lookup ``field`` holds its value.
+
+    ``key`` names the message's own field, if that has another name.
+    """
+
+    field: str
+    key: KeyArgument = None
+
+
+def as_published(field: str, value: object) -> Any:
+    """Return a value as a workflow's field holds it, in JSON's shapes."""
+    try:
+        return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings")
+    except (PydanticSerializationError, ValueError) as error:
+        raise InvalidArgument(f'The field "{field}" cannot be stored as JSON: {error}.') from None
 
 
 def lock_name(saga_name: str, field: str) -> str:
@@ -31,7 +53,7 @@ def saga_name_in(name: str) -> str:
 
 def check_declared(cls: type[Saga]) -> None:
     for field in cls.__lookups__:
-        if field not in cls.model_fields:
+        if field not in cls.model_fields and not _is_workflow(cls):
             raise DeclarationError(
                 f'{cls.__name__} has the lookup "{field}", but no such field.'
                 + suggestion(field, cls.model_fields)
@@ -45,7 +67,7 @@ def why_not_declared(cls: type[Saga], field: str) -> str | None:
         return None
     known = ", ".join(f'"{each}"' for each in cls.__lookups__)
     return f'{cls.__name__} has no lookup "{field}". ' + (
-        f"It has {known}." if known else f'Declare it with the class keyword lookups=("{field}",).'
+        f"It has {known}." if known else f'Declare it with the keyword lookups=("{field}",).'
     )
 
 
@@ -55,6 +77,8 @@ def text_of(cls: type[Saga], field: str, value: object) -> str:
         raise InvalidArgument(problem)
     if value is None or isinstance(value, _COLLECTIONS):
         raise InvalidArgument(f'"{field}" is looked up by one value, not by {value!r:.80}')
+    if _is_workflow(cls):
+        return _texts(field, [as_published(field, value)])[0]
     try:
         converted = _adapter(cls, field).validate_python(value, strict=False)
     except ValidationError as error:
@@ -67,6 +91,8 @@ def text_of(cls: type[Saga], field: str, value: object) -> str:
 
 def held_by(saga: Saga) -> dict[str, frozenset[str]]:
     cls = type(saga)
+    if (fields := saga.__published__()) is not None:
+        return {field: frozenset(_texts(field, fields.get(field))) for field in cls.__lookups__}
     return {
         field: frozenset(
             _texts(field, _adapter(cls, field).validate_python(getattr(saga, field), strict=False))
@@ -75,6 +101,10 @@ def held_by(saga: Saga) -> dict[str, frozenset[str]]:
         )
         for field in cls.__lookups__
     }
+
+
+def _is_workflow(cls: type[Saga]) -> bool:
+    return cls.__published__ is not Saga.__published__
 
 
 def _texts(field: str, value: Any) -> list[str]:

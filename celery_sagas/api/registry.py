@@ -94,6 +94,13 @@ class Registry:
     def saga(self, name: str) -> SagaDefinition | None:
         return self._sagas_by_name.get(name)
 
+    def has(self, cls: type[Saga]) -> bool:
+        """Return whether this very saga class, or version of a workflow, is registered."""
+        found: Any = getattr(self.saga(cls.__stored_names__[0]), "cls", None)
+        if not issubclass(cls, WorkflowState):
+            return found is cls
+        return cls.__workflow__ in getattr(found, "__workflows__", {}).values()
+
     def saga_names(self, name: str) -> tuple[str, ...]:
         """Every name under which instances of that saga may be stored."""
         definition = self.saga(name)

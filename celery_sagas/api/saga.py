@@ -18,6 +18,8 @@ class Saga(Stored):
     """
 
     __key_fields__: ClassVar[tuple[str, ...]] = ()
+    # Set for a workflow with no key. Each instance's key is then the id of its start.
+    __is_keyless__: ClassVar[bool] = False
     __state_version__: ClassVar[int] = 1
     __lookups__: ClassVar[tuple[str, ...]] = ()
     __ordered__: ClassVar[bool] = True
@@ -79,6 +81,10 @@ class Saga(Stored):
         It is called once for each step up to the class's own version.
         """
         return state
+
+    def __published__(self) -> dict[str, Any] | None:
+        """For a workflow, the fields that its code has set. Its lookups are among those."""
+        return None
 
 
 def saga_class(saga: object) -> type[Saga]:

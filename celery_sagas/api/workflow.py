@@ -3,24 +3,40 @@
 import inspect
 import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import update_wrapper
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar, get_args
+from functools import cached_property, partial, update_wrapper
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    get_args,
+    overload,
+)
 
 from celery_sagas.api import codec, keys
-from celery_sagas.api.annotations import annotated_messages, constrained_type
+from celery_sagas.api.annotations import constrained_type, evaluated, messages_in
+from celery_sagas.api.arguments import Arguments, Parameters, any_field_names
 from celery_sagas.api.decorators import HandlerLimits, KeyArgument, handles, on_timeout, starts
-from celery_sagas.api.errors import DeclarationError
+from celery_sagas.api.errors import DeclarationError, InvalidArgument
 from celery_sagas.api.flow import Flow
+from celery_sagas.api.ids import new_id
+from celery_sagas.api.lookups import Lookup
 from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
 from celery_sagas.api.saga import Saga
+from celery_sagas.api.starting import Startable
 from celery_sagas.api.timeouts import SLEEP
 from celery_sagas.api.times import Delay
 
-_M = TypeVar("_M", bound=Message)
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
-Receives = Sequence[type[Message]] | Mapping[type[Message], KeyArgument]
+Code = Callable[Concatenate[Flow, _P], Coroutine[Any, Any, _T]]
+Receives = Sequence[type[Message]] | Mapping[type[Message], KeyArgument | Lookup]
 IfRunning = Literal["fail", "queue", "replace", "ignore"]
 IfUntaken = Literal["fail", "ignore"]
 
@@ -37,11 +53,11 @@ class WorkflowState(Saga):
     """A turn is an input and what the code then awaited. Each is one line of the record."""
 
     # The code of each version, and of the highest.
-    __workflows__: ClassVar[dict[int, "Workflow[Any, Any]"]]
-    __workflow__: ClassVar["Workflow[Any, Any]"]
+    __workflows__: ClassVar[dict[int, "Workflow[..., Any]"]]
+    __workflow__: ClassVar["Workflow[..., Any]"]
     __unjournaled__ = (
         *("flow_version", "flow_messages", "flow_rewinds", "flow_run", "flow_turns", "flow_size"),
-        *("flow_tail", "flow_waits", "flow_forgotten", "flow_delayed"),
+        *("flow_tail", "flow_waits", "flow_forgotten", "flow_delayed", "flow_fields", "flow_kept"),
     )
 
     flow_version: int = 1
@@ -60,12 +76,40 @@ class WorkflowState(Saga):
     flow_forgotten: list[tuple[int, int]] = []
     # By number, the calls that wait for those, each with the task id that it is to keep.
     flow_delayed: dict[int, str | None] = {}
+    # What ``flow.set`` has published; and what it had by the last restart.
+    flow_fields: dict[str, Any] = {}
+    flow_kept: dict[str, Any] = {}
+
+    def __published__(self) -> dict[str, Any]:
+        return self.flow_fields
 
     @classmethod
     def version_for(cls, message: type[Message]) -> int | None:
         """The highest version that such a message starts."""
         able = (n for n, each in cls.__workflows__.items() if issubclass(message, each.starts))
         return max(able, default=None)
+
+    @classmethod
+    def newest_form(cls, message: Message) -> Message:
+        """Return a start's plain arguments as those of the highest version that takes them."""
+        for code in reversed(cls.__workflows__.values()) if isinstance(message, Arguments) else ():
+            if isinstance(message, code.starts):
+                break
+            if code.parameters:
+                with suppress(InvalidArgument):
+                    return code.parameters.taken_over(message)
+        return message
+
+    @classmethod
+    def start_from(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
+        """Return the start of the highest version that takes these arguments."""
+        refusals = []
+        for code in reversed(cls.__workflows__.values()):
+            try:
+                return code.start_from(args, kwargs)
+            except InvalidArgument as error:
+                refusals.append(error)
+        raise refusals[0]
 
     def flow_succeeded(self, outcome: TaskSucceeded[Any], ctx: Any) -> None:
         """Names the outcome's class. The workflow's program takes every input itself."""
@@ -77,8 +121,9 @@ class WorkflowState(Saga):
 @dataclass(frozen=True)
 class _Options:
     key: tuple[str, ...]
+    lookups: tuple[str, ...]
     name: str | None
-    aliases: Sequence[str]
+    aliases: tuple[str, ...]
     version: int
     if_running: IfRunning
     if_untaken: IfUntaken
@@ -98,29 +143,21 @@ class _Options:
                 raise DeclarationError(f"{option}={value!r} is not known. Use one of {choices}.")
 
 
-class Workflow(Generic[_M, _T]):
-    """It stands wherever a saga class does. Called, it is its function, for use as a helper."""
+class Workflow(Startable[_P, _T]):
+    """It is started like a task, and stands wherever a saga class does.
+
+    Called, it is its function, for use as a helper.
+    """
 
     __saga__: type[WorkflowState]
-    __name__: str
 
-    def __init__(
-        self,
-        function: Callable[[Flow, _M], Coroutine[Any, Any, _T]],
-        receives: Receives,
-        options: _Options,
-    ) -> None:
+    def __init__(self, function: Code[_P, _T], receives: Receives, options: _Options) -> None:
         update_wrapper(self, function)
         self.function, self.options, self.version = function, options, options.version
-        parameters = list(inspect.signature(function).parameters.values())
-        if not inspect.iscoroutinefunction(function) or len(parameters) < 2:
-            raise DeclarationError(
-                f"The workflow {self.__name__} must be an async function of a flow and a message: "
-                f"async def {self.__name__}(flow: Flow, message: ...)."
-            )
-        self.starts = annotated_messages(self.__name__, function, parameters[1])
+        self.name = options.name or self.__name__
+        self.starts, self.parameters = self._read_parameters()
         given: Any = [receives] if isinstance(receives, type) else receives
-        self.keys: dict[type[Message], KeyArgument] = (
+        self.keys: dict[type[Message], KeyArgument | Lookup] = (
             dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
         )
         if not all(isinstance(cls, type) and issubclass(cls, Message) for cls in self.keys):
@@ -132,24 +169,71 @@ class Workflow(Generic[_M, _T]):
             _check_has_key(self, cls, options.key)
         self.__saga__ = state_class([self])
 
-    def __call__(self, flow: Flow, message: _M) -> Coroutine[Any, Any, _T]:
-        return self.function(flow, message)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NoReturn:
-            advice = " It is no task: start it by sending its first message with sagas.send."
-            is_a_tasks = name in ("delay", "apply_async", "s", "si", "signature")
-            raise AttributeError(f"A workflow has no {name!r}.{advice * is_a_tasks}")
+    def __call__(self, flow: Flow, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, _T]:
+        return self.function(flow, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<workflow {self.__name__}>"
 
+    @cached_property
+    def returns(self) -> Any:
+        """The annotation of its result. It is Any if that is only there for type checking."""
+        annotation = inspect.signature(self.function).return_annotation
+        if annotation is not inspect.Signature.empty:
+            with suppress(DeclarationError):
+                return evaluated(self.__name__, self.function, annotation)
+        return Any
 
+    def start_from(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
+        if self.parameters:
+            return self.parameters.message(args, kwargs)
+        given = [*args, *kwargs.values()]
+        if len(given) == 1 and isinstance(given[0], self.starts):
+            return given[0]
+        wanted = " or ".join(cls.__name__ for cls in self.starts)
+        found = ", ".join(type(each).__name__ for each in given) or "nothing"
+        raise InvalidArgument(f"{self.__name__} takes a {wanted}, not {found}.")
+
+    def begin(self, flow: Flow, start: Message) -> Coroutine[Any, Any, _T]:
+        """Call the function with the message that starts it, or with the arguments in that."""
+        function: Callable[..., Coroutine[Any, Any, _T]] = self.function
+        if self.parameters is None:
+            return function(flow, start)
+        bound = self.parameters.bound(start)
+        return function(flow, *bound.args, **bound.kwargs)
+
+    def _read_parameters(self) -> tuple[tuple[type[Message], ...], Parameters | None]:
+        """Return the classes of its starts, and its parameters unless it takes a message."""
+        function, label = self.function, self.__name__
+        parameters = list(inspect.signature(function).parameters.values())
+        if not inspect.iscoroutinefunction(function) or not parameters or _is_data(parameters[0]):
+            raise DeclarationError(
+                f"The workflow {label} must be an async function that first takes a flow: "
+                f"async def {label}(flow: Flow, ...)."
+            )
+        takes_one = parameters[1:] and all(e.default is not e.empty for e in parameters[2:])
+        first = evaluated(label, function, parameters[1].annotation) if takes_one else None
+        if classes := messages_in(first):
+            return classes, None
+        suffix = f".v{self.version}" * (self.version != 1)
+        made = Parameters(function, [each + suffix for each in (self.name, *self.options.aliases)])
+        return (made.cls,), made
+
+
+class Declaring(Protocol):
+    """The decorator that ``workflow(...)`` returns."""
+
+    def __call__(self, function: Code[_P, _T], /) -> Workflow[_P, _T]: ...
+
+
+@overload
+def workflow(function: Code[_P, _T], /) -> Workflow[_P, _T]: ...
+@overload
 def workflow(
     *,
-    key: str | Sequence[str],
+    key: str | Sequence[str] | None = None,
     receives: Receives = (),
+    lookups: str | Sequence[str] = (),
     name: str | None = None,
     aliases: Sequence[str] = (),
     version: int = 1,
@@ -161,25 +245,44 @@ def workflow(
     time_limit: Delay | None = None,
     journal: Literal["events", "full"] | None = None,
     retention: timedelta | float | None = None,
-) -> Callable[[Callable[[Flow, _M], Coroutine[Any, Any, _T]]], Workflow[_M, _T]]:
-    """Make ``async def name(flow, message)`` a saga, which that message starts.
+) -> Declaring: ...
+def workflow(
+    function: Any = None,
+    /,
+    *,
+    key: str | Sequence[str] | None = None,
+    receives: Receives = (),
+    lookups: str | Sequence[str] = (),
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    version: int = 1,
+    if_running: IfRunning = "fail",
+    if_untaken: IfUntaken = "fail",
+    if_completed: Literal["restart", "ignore"] = "restart",
+    if_missing: Literal["wait", "ignore"] = "wait",
+    attempts: int | None = None,
+    time_limit: Delay | None = None,
+    journal: Literal["events", "full"] | None = None,
+    retention: timedelta | float | None = None,
+) -> Any:
+    """Make ``async def name(flow, ...)`` a workflow. It takes annotated arguments, or a message.
 
-    ``key`` names the message's field that tells instances apart. ``receives`` lists the messages
-    that it takes later; as a dict, it also names the field in which each holds the key. Several
-    versions may be registered under one ``name``: new instances start on the highest.
-    ``if_running`` says what a second start for a live key does, and ``if_untaken`` what becomes of
-    messages that the code never took. The other options are those of ``starts``, ``handles`` and
-    ``Saga``.
+    ``key`` names the argument, or the message's field, that tells instances apart. With none, each
+    start is a new instance. ``receives`` lists the messages that it takes later; as a dict, it also
+    names the field in which each holds the key, or a ``Lookup``. ``lookups`` names the fields of
+    ``flow.set`` that are indexed. Several versions may be registered under one ``name``: new
+    instances start on the highest. ``if_running`` says what a second start for a live key does, and
+    ``if_untaken`` what becomes of messages that the code never took. The other options are those of
+    ``starts``, ``handles`` and ``Saga``.
     """
-    fields = (key,) if isinstance(key, str) else tuple(key)
+    names = _tuple(key or ()), _tuple(lookups), name, _tuple(aliases)
     policies = if_running, if_untaken, if_completed, if_missing
-    options = _Options(
-        fields, name, aliases, version, *policies, attempts, time_limit, journal, retention
-    )
-    return lambda function: Workflow(function, receives, options)
+    options = _Options(*names, version, *policies, attempts, time_limit, journal, retention)
+    declare = partial(Workflow, receives=receives, options=options)
+    return declare if function is None else declare(function)
 
 
-def state_class(versions: Sequence[Workflow[Any, Any]]) -> type[WorkflowState]:
+def state_class(versions: Sequence[Workflow[..., Any]]) -> type[WorkflowState]:
     """The saga class that takes the messages of all these versions, with the highest's options."""
     by_version = {each.version: each for each in sorted(versions, key=lambda each: each.version)}
     latest = by_version[max(by_version)]
@@ -193,29 +296,39 @@ def state_class(versions: Sequence[Workflow[Any, Any]]) -> type[WorkflowState]:
                 "must have the same key."
             )
         for cls, field in each.keys.items():
-            marks[cls] = handles(key=field, if_missing=options.if_missing, **limits)
+            route = _route(field, is_keyless=not options.key)
+            marks[cls] = handles(**route, if_missing=options.if_missing, **limits)
+    # Routing puts the message's own id in the place of this key.
+    start_key = None if options.key else lambda _: new_id()
+    start = starts(key=start_key, if_completed=options.if_completed, **limits)
     for each in by_version.values():
-        marks |= dict.fromkeys(each.starts, starts(if_completed=options.if_completed, **limits))
+        marks |= dict.fromkeys(each.starts, start)
     marks |= dict.fromkeys((Sleep, ReceiveTimeout), on_timeout(**limits))
     members: dict[str, Any] = {
         f"on_{cls.__name__}_{n}": mark(_taking(cls)) for n, (cls, mark) in enumerate(marks.items())
     }
+    key_types = {field: _type_of(latest.starts[0], field) for field in options.key} or {"id": str}
     members |= {
         "__module__": latest.function.__module__,
         "__workflow__": latest,
         "__workflows__": by_version,
         "__outcome_limits__": HandlerLimits.checked(**limits),
-        "__annotations__": {field: _type_of(latest.starts[0], field) for field in options.key},
+        "__is_keyless__": not options.key,
+        "__annotations__": key_types,
     }
-    former = (each.options.aliases for each in by_version.values())
-    aliases = [name for each in former for name in ([each] if isinstance(each, str) else each)]
-    keywords = {"key": options.key, "name": options.name, "aliases": aliases}
-    return types.new_class(
-        latest.__name__,
-        (WorkflowState,),
-        keywords | {"journal": options.journal, "retention": options.retention},
-        lambda namespace: namespace.update(members),
-    )
+    keywords = {
+        "key": tuple(key_types),
+        "name": options.name,
+        "aliases": [name for each in by_version.values() for name in each.options.aliases],
+        "lookups": list({n: None for each in by_version.values() for n in each.options.lookups}),
+    }
+    with any_field_names():
+        return types.new_class(
+            latest.__name__,
+            (WorkflowState,),
+            keywords | {"journal": options.journal, "retention": options.retention},
+            lambda namespace: namespace.update(members),
+        )
 
 
 def record_in(state: bytes | None) -> WorkflowState | None:
@@ -223,6 +336,23 @@ def record_in(state: bytes | None) -> WorkflowState | None:
     values = codec.parse("The state", state) if state and b'"flow_tail"' in state else {}
     is_record = values.keys() >= {"flow_turns", "flow_tail", "flow_waits"}
     return WorkflowState.model_construct(**values) if is_record else None
+
+
+def _route(given: KeyArgument | Lookup, *, is_keyless: bool) -> dict[str, Any]:
+    """Return the options of ``handles`` for one entry of ``receives``."""
+    if isinstance(given, Lookup):
+        return {"by": given.field, "key": given.key}
+    return {"reply": True} if is_keyless and given is None else {"key": given}
+
+
+def _tuple(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _is_data(parameter: inspect.Parameter) -> bool:
+    """Return whether a first parameter is plainly not the flow, as in a task that was converted."""
+    plain = (int, str, float, bool, bytes, list, dict)
+    return parameter.annotation in (*plain, *(each.__name__ for each in plain))
 
 
 def _taking(cls: type[Message]) -> Callable[..., None]:
@@ -233,9 +363,14 @@ def _taking(cls: type[Message]) -> Callable[..., None]:
     return take
 
 
-def _check_has_key(made: Workflow[Any, Any], cls: type[Message], fields: Sequence[str]) -> None:
+def _check_has_key(made: Workflow[..., Any], cls: type[Message], fields: Sequence[str]) -> None:
     for field in fields:
         if not keys.has_field(cls, field):
+            if made.parameters and cls in made.starts:
+                raise DeclarationError(
+                    f'{made.__name__} has the key "{field}", but no such argument. It takes '
+                    f"{', '.join(cls.model_fields) or 'none'}."
+                )
             advice = (
                 f"Its fields are {', '.join(cls.model_fields) or 'none'}."
                 if cls in made.starts

@@ -45,7 +45,7 @@ class CallList(Listing):
     def list(
         self,
         *,
-        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
+        saga: type[Saga] | Workflow[..., Any] | str | None = None,
         key: object = None,
         status: CallStatus | None = None,
         older_than: times.Delay | None = None,

@@ -1,18 +1,23 @@
-"""Answering those who wait for a message's reply."""
+"""Answering those who wait for a message's reply, and the handles that follow a start."""
 
+from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery_sagas.api import codec
+from celery_sagas.api.handle import ENDED
 from celery_sagas.api.message import Message
+from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.times import NEVER
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Answer
+from celery_sagas.engine.effects import Answer, EndStarts, SetStart
 from celery_sagas.engine.meta import Ask
-from celery_sagas.engine.rows import Address, AnswerRow
+from celery_sagas.engine.rows import START, Address, AnswerRow, but
 
 
 def is_withdrawn(draft: Draft, ask: Ask) -> bool:
     stored = draft.loaded.answers.get(ask["id"])
-    return stored is not None and (stored.status == "withdrawn" or stored.token != ask["token"])
+    return bool(stored and (stored.status in ("withdrawn", *ENDED) or stored.token != ask["token"]))
 
 
 def is_answered(draft: Draft, ask: Ask) -> bool:
@@ -34,9 +39,11 @@ def reply(draft: Draft, ask: Ask, message: Message, saga: Address | None) -> boo
 
 def conclude(draft: Draft, ask: Ask, what: str) -> None:
     """Nothing more will handle the message."""
-    if is_answered(draft, ask):
+    if is_answered(draft, ask) or _start_of(draft, ask):
         return
-    if ask["reply"] is None:
+    if "starts" in ask:
+        fail(draft, ask, "was skipped by middleware.")
+    elif ask["reply"] is None:
         answer(draft, ask, "replied")
     else:
         fail(draft, ask, f"{what} without a reply of the class {ask['reply']}.")
@@ -52,6 +59,13 @@ def fail(draft: Draft, ask: Ask | None, why: str, saga: Address | None = None) -
         answer(draft, ask, "failed", None, why.encode("utf-8", "backslashreplace"), saga)
 
 
+def fail_for_now(draft: Draft, ask: Ask | None, why: str, saga: Address | None = None) -> None:
+    """The message is in the failed list. A handle's row is kept for as long as that lasts."""
+    fail(draft, ask, why, saga)
+    if ask and (start := _start_of(draft, ask)):
+        draft.add(SetStart(but(start, at=NEVER)))
+
+
 def answer(
     draft: Draft,
     ask: Ask,
@@ -61,6 +75,64 @@ def answer(
     saga: Address | None = None,
 ) -> None:
     """Give the asker its answer. ``saga`` is the one whose data that may hold."""
-    draft.add(
-        Answer(AnswerRow(ask["id"], ask["token"], status, draft.now, name, body, *saga or ()))
-    )
+    if "starts" not in ask:
+        row = AnswerRow(ask["id"], ask["token"], status, draft.now, name, body, *saga or ())
+        draft.add(Answer(row))
+        return
+    # A start that fails in its first turn has a run all the same.
+    earlier, address = _start_of(draft, ask), Address(*ask["starts"])
+    at = NEVER if status == "queued" else _ages_from(draft, address)
+    row = but(new_start(ask), status=status, at=at, body=body)
+    draft.add(SetStart(but(row, saga_id=earlier and earlier.saga_id)))
+
+
+# Handles
+
+
+def new_start(ask: Ask) -> AnswerRow:
+    return AnswerRow(ask["id"], ask["token"], "waiting", NEVER, START, None, *ask["starts"])
+
+
+def follow(draft: Draft, ask: Ask | None, address: Address) -> bool:
+    """If the ask is a handle's, tie it to the saga's present run. Returns whether it is."""
+    if not (ask and "starts" in ask):
+        return False
+    saga = draft.sagas[address]
+    draft.add(SetStart(but(new_start(ask), status="begun", saga_id=saga.id)))
+    if saga.meta.handle_id is None:
+        draft.set_meta(address, replace(saga.meta, handle_id=ask["id"]))
+    return True
+
+
+def queue(draft: Draft, ask: Ask | None) -> bool:
+    """If the ask is a handle's, note that its start is to be handled later. Returns the same."""
+    if not (ask and "starts" in ask):
+        return False
+    if not _start_of(draft, ask):
+        answer(draft, ask, "queued")
+    return True
+
+
+def withdraw_start(draft: Draft, start: AnswerRow, outcome: Outcome) -> None:
+    """Abort a start that has no run. Its row is kept until its message has been dropped."""
+    draft.add(SetStart(but(start, status="aborted", at=NEVER, body=outcome.dump(), saga_id=None)))
+
+
+def end_starts(draft: Draft, address: Address) -> None:
+    """Tell the handles that follow a run, which has just ended."""
+    saga = draft.sagas[address]
+    if saga.meta.handle_id is not None:
+        ending: Any = saga.ending
+        at = _ages_from(draft, address)
+        draft.add(EndStarts(AnswerRow("", "", ending, at, START, saga.outcome, *address, saga.id)))
+
+
+def _start_of(draft: Draft, ask: Ask) -> AnswerRow | None:
+    """Return a handle's row, if this transaction has changed it."""
+    return draft.starts.get((ask["id"], ask["token"]))
+
+
+def _ages_from(draft: Draft, address: Address) -> datetime:
+    """Return the time from which ``sagas_retention`` ends when the saga's own retention does."""
+    saga, usual = draft.setup.registry.saga(address.saga_type), draft.setup.settings.retention
+    return draft.now + timedelta(seconds=((saga and saga.retention) or usual) - usual)

@@ -68,6 +68,7 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
             ask = None
         elif expiry.has_expired(row, draft.now):
             expiry.record(draft, row, routed.addresses)
+            ask = None
         elif routed.refusal:
             recovery.fail_parent(draft, row, routed.refusal)
         elif not steps:
@@ -92,9 +93,12 @@ def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
 def _answer(attempt: "Attempt", ask: Ask) -> None:
     draft = attempt.draft
     if not (attempt.is_open or attempt.has_run):
-        asks.fail(draft, ask, "was not handled: it has no live saga.")
+        why = "its key has had its run" if "starts" in ask else "it has no live saga"
+        asks.fail(draft, ask, f"was not handled: {why}.")
     elif not attempt.is_open:
         asks.conclude(draft, ask, "was handled")
+    elif asks.queue(draft, ask):
+        return
     # An ask with several shares cannot be withdrawn: dropping the first share would delete
     # the withdrawal, and the others would then be handled.
     elif (attempt.has_run or attempt.shares > 1) and ask["id"] not in draft.answers:

@@ -69,6 +69,8 @@ class Draft:
         self.jobs: dict[str, TaskRow | None] = {}
         self.scheduled: dict[str, TaskRow | None] = {}
         self.answers: dict[str, AnswerRow] = {}
+        # The rows that handles read, by their ids and tokens.
+        self.starts: dict[tuple[str, str], AnswerRow] = {}
         self.indexed: dict[Address, Values] = {}
         self.held: dict[Address | None, bool] = {}
         # The sagas that have been given a row which comes before those of this batch.
@@ -246,10 +248,9 @@ class Draft:
 
     def _complete(self, complete: fx.Complete) -> None:
         times = {"completed_at": self.now, "updated_at": self.now, **_NOT_STOPPED}
-        address, ending = complete.address, complete.ending
-        self._update(
-            address, status="completed", state=None, meta=SagaMeta(), ending=ending, **times
-        )
+        address, end = complete.address, {"ending": complete.ending, "outcome": complete.outcome}
+        meta = SagaMeta(handle_id=self.sagas[address].meta.handle_id)
+        self._update(address, status="completed", state=None, meta=meta, **end, **times)
 
     def _post(self, post: fx.Post) -> None:
         if post.row.held or post.row.ordered_at:
@@ -315,6 +316,7 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.CancelJob: lambda d, e: d._set(d.jobs, e.id, None),
     fx.Unschedule: lambda d, e: d._set(d.scheduled, e.key, None),
     fx.Answer: lambda d, e: d._set(d.answers, e.row.message_id, e.row),
+    fx.SetStart: lambda d, e: d._set(d.starts, (e.row.message_id, e.row.token), e.row),
     fx.Finish: lambda d, e: d._set(d.settled, e.row.seq, True),
     fx.Revive: lambda d, e: d._set(d.settled, e.row.seq, True),
 }

@@ -78,6 +78,20 @@ class Answer(Effect):
     row: AnswerRow
 
 
+@dataclass(slots=True)
+class SetStart(Effect):
+    """Store the row that a handle reads, or change it unless its run has ended."""
+
+    row: AnswerRow
+
+
+@dataclass(slots=True)
+class EndStarts(Effect):
+    """Give a run's ending and outcome to the rows of all the starts that follow it."""
+
+    row: AnswerRow
+
+
 class WakeOutbox(Effect):
     __slots__ = ()
 
@@ -204,6 +218,7 @@ class Complete(Effect):
 
     address: Address
     ending: str
+    outcome: bytes | None = None
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from celery_sagas.api.events import Event
-from celery_sagas.engine import journal, recovery
+from celery_sagas.engine import asks, journal, recovery
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Log
 from celery_sagas.engine.rows import Address, Cause, MailRow, MessageRow
@@ -16,6 +16,7 @@ def has_expired(row: MessageRow | MailRow, now: datetime) -> bool:
 
 def record(draft: Draft, row: MessageRow, addresses: Sequence[Address]) -> None:
     """Tell the journal and the log that the message is not handled."""
+    asks.fail(draft, row.meta.ask, "expired before it was handled.")
     sagas = recovery.primary(draft, addresses)
     for address in sagas:
         journal.note(draft, address, "expired", Cause(row.type, row.message_id), body=row.body)

@@ -86,7 +86,7 @@ class Meta:
 
 
 class Ask(TypedDict, total=False):
-    """Someone who waits in ``ask`` for a message's reply."""
+    """Someone who waits in ``ask`` for a message's reply, or a handle that follows a start."""
 
     id: str
     token: str
@@ -97,6 +97,8 @@ class Ask(TypedDict, total=False):
     until: float
     # The message was a duplicate of the one that began the run.
     joined: bool
+    # Set for a handle: the type and key of the workflow that the message starts.
+    starts: Sequence[str]
 
 
 class MailSummary(TypedDict):
@@ -198,6 +200,8 @@ class MessageMeta(Meta):
     # The call that this message is, if it is to start a child saga.
     parent: ReportTo | None = None
     ask: Ask | None = None
+    # It was sent through a handle, so it is for the row's own key whatever its fields hold.
+    is_direct: bool = False
     expires: datetime | None = _time()
     # Which of its several receivers have rejected it, and why.
     rejections: Mapping[str, str] = field(default_factory=dict)
@@ -271,6 +275,8 @@ class SagaMeta(Meta):
 
     # Those who wait for the reply to a message that a workflow has taken.
     asks: Sequence[Ask] = converted(tuple, list, ())
+    # The id of the first start that a handle follows to this run. It outlasts the run's end.
+    handle_id: str | None = None
     mail: MailSummary | None = None
     failure: WorkflowFailure | None = converted(WorkflowFailure.load, Meta.dump)
 

@@ -221,7 +221,8 @@ def park(
 
 def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
     """A saga's own input may be what those who still wait for its reply depend on."""
-    asks.fail(draft, row.meta.ask, f"is in the failed list. {error}", next(iter(row.sagas), None))
+    first = next(iter(row.sagas), None)
+    asks.fail_for_now(draft, row.meta.ask, f"is in the failed list. {error}", first)
     if row.address and row.kind in ("timeout", "outcome", "control"):
         locked = draft.sagas.get(row.address)
         for saga in [locked] if locked else draft.reader.read_sagas([row.address]):

@@ -188,7 +188,15 @@ def _for_saga(
     row: StoredMessage, message: Message, saga: SagaDefinition, handler: Handler
 ) -> Received | Looked:
     by, address = handler.mark.by, row.address
-    if address and (row.saga_id or (by and address.saga_type in saga.names)):
+    is_start = handler.mark.role == "starts"
+    if address and row.saga_id:
+        return Received([address], message, saga, handler, None)
+    # Then the key is not in the message's fields.
+    if saga.cls.__is_keyless__ if is_start else row.meta.is_direct or handler.find_key is None:
+        key = row.message_id if row.key is None else row.key
+        addresses = [Address(name, key) for name in saga.names]
+        return Received(addresses, message, saga, handler, saga.blank_for(key))
+    if address and by and address.saga_type in saga.names:
         return Received([address], message, saga, handler, None)
     if by is None:
         return correlate(saga, handler, message, row.headers)
@@ -265,6 +273,11 @@ def _receivers(
 
 def _nothing_handles(registry: Registry, row: MessageRow, cls: type[Message] | None) -> Exception:
     for saga in registry.sagas if cls and not row.address else ():
+        if cls and saga.cls.__is_keyless__ and saga.handler_for(cls):
+            return UnknownType(
+                f'"{row.type}" does not say which {saga.name} it is for. Send it with '
+                f"{saga.name}.handle(id).send, or name its field or a Lookup in receives=."
+            )
         if cls and (handler := saga.handler_for(cls)):
             return UnknownType(
                 f'"{row.type}" was sent as an ordinary message, but {handler.label} has reply=True '

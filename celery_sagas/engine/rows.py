@@ -150,6 +150,8 @@ class SagaRow:
     ending: str | None = None
     # Set while a workflow waits for its entry in the failed list to be retried.
     failed_at: datetime | None = None
+    # Once it has ended: an ``api.outcomes.Outcome``.
+    outcome: bytes | None = None
 
     @property
     def is_stopped(self) -> bool:
@@ -366,22 +368,40 @@ class WorkerRow:
     alive_until: datetime
 
 
+# The type of each row that a handle reads.
+START = "celery_sagas.Start"
+AnswerStatus = Literal[
+    "waiting",
+    "queued",  # a start that waits for another run to end, or has been retried
+    "begun",  # a handler has committed, though with no reply yet; or a start has its run
+    "withdrawn",
+    "replied",
+    "rejected",
+    "failed",
+    # How a start's run has ended.
+    "completed",
+    "aborted",
+    "terminated",
+]
+
+
 @dataclass
 class AnswerRow:
-    """Where an asker and a handler meet."""
+    """Where an asker and a handler meet, or a handle and the run that it follows."""
 
     message_id: str
     # Tells this asking from an earlier one under the same id, which was withdrawn.
     token: str
-    # "begun": a handler has committed, though with no reply yet.
-    status: Literal["waiting", "begun", "withdrawn", "replied", "rejected", "failed"]
+    status: AnswerStatus
+    # Its retention counts from this time.
     at: datetime
-    # The reply; or, with no type, the reason as text.
+    # The reply, or a run's outcome; or the reason for a failure or a rejection, as text.
     type: str | None = None
     body: bytes | None = None
-    # The saga whose data it may hold, for ``erase``.
+    # The saga whose data it may hold, for ``erase``; and the run that a handle follows.
     saga_type: str | None = None
     saga_key: str | None = None
+    saga_id: str | None = None
 
 
 @dataclass

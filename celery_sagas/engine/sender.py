@@ -7,14 +7,15 @@ from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.calls import RetryPolicy, stored_policy
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.failures import Kind
+from celery_sagas.api.handle import Sending
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, Signature
 from celery_sagas.api.times import When
-from celery_sagas.engine import lanes, reports
-from celery_sagas.engine.effects import Effect, Post, Publish, Sent
-from celery_sagas.engine.meta import MessageMeta, Place, TaskMeta
+from celery_sagas.engine import asks, lanes, reports
+from celery_sagas.engine.effects import Effect, Post, Publish, Sent, SetStart
+from celery_sagas.engine.meta import Ask, MessageMeta, Place, TaskMeta
 from celery_sagas.engine.ports import NothingPublished, Setup
 from celery_sagas.engine.rows import Address, MessageRow, TaskRow, but
 from celery_sagas.engine.task_context import context_in
@@ -79,6 +80,27 @@ class Sender:
         names, body = self.encode(message)
         sent = self._sent(names, body, headers, (self.destination(names, to),), message_id)
         return self._post(sent, "message", message, due, expires, once=message_id is not None)
+
+    def send_to(
+        self,
+        saga: Address,
+        message: Message,
+        options: Sending,
+        *,
+        saga_id: str | None = None,
+        ask: Ask | None = None,
+    ) -> str:
+        """Send to one saga of this endpoint, or to one run of it. A start has a handle's ask."""
+        names, body = self.encode(message)
+        sent = self._sent(names, body, options.headers, (self._here,), options.id)
+        meta = MessageMeta(self._origin, ask=ask, is_direct=ask is None)
+        row = MessageRow(sent.message_id, "share", sent.type, body, sent.headers, meta)
+        row.saga_type, row.key, row.saga_id, row.routed = *saga, saga_id, True
+        if ask:
+            self._add(SetStart(asks.new_start(ask)))
+        self._add(Post(row, options.due, options.expires, not ask and options.id is not None))
+        self._add(sent)
+        return sent.message_id
 
     def send_many(
         self,

@@ -56,6 +56,8 @@ class Writes:
     mail: list[MailRow] = field(default_factory=list)
     old_mail: list[tuple[Address, int]] = field(default_factory=list)
     answers: list[AnswerRow] = field(default_factory=list)
+    starts: list[AnswerRow] = field(default_factory=list)
+    ended_starts: list[AnswerRow] = field(default_factory=list)
     old_timeouts: list[str] = field(default_factory=list)
     new_timeouts: list[TimeoutRow] = field(default_factory=list)
     # The ids of sagas that ended while they had timeouts.
@@ -164,6 +166,8 @@ class _Fold:
             case fx.CancelJob(job_id):
                 writes.cancelled_jobs.add(job_id)
                 writes.filled_outbox |= bool(self._settings.limits)
+            case fx.EndStarts(start):
+                writes.ended_starts.append(start)
             case fx.DeleteFailedEntry(message_id):
                 writes.old_failures.add(message_id)
             case fx.WakeAt(at):
@@ -222,6 +226,7 @@ class _Fold:
             if self._locked[box].meta.mail or self._locked[box].status != "live":
                 writes.old_mail += [(box, position) for position in changed]
         writes.answers = list(draft.answers.values())
+        writes.starts = list(draft.starts.values())
         old = [row for row in self._stored.values() if row]
         writes.old_timeouts = [row.id for row in old]
         # A staged timeout may have failed since it was read, so it is looked for too.

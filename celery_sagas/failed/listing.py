@@ -19,7 +19,7 @@ from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.calls.calling import SagaCalls
-from celery_sagas.engine import journal, recovery, reports
+from celery_sagas.engine import asks, journal, recovery, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Finish, Revive
 from celery_sagas.engine.meta import WorkflowFailure
@@ -316,11 +316,13 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
         _revive(draft, row, "discard")
     else:
         recovery.fail_parent(draft, row, f"{row.type} failed, and was discarded.")
+        asks.fail(draft, row.meta.ask, "failed, and was discarded.")
         draft.add(Finish(row))
 
 
 def _revive(draft: Draft, row: StoredMessage, decision: Literal["retry", "discard"]) -> None:
     outcome = row.meta.outcome and replace(row.meta.outcome, decision=decision)
+    asks.queue(draft, row.meta.ask)
     draft.add(Revive(but(row, meta=replace(row.meta, outcome=outcome))))
 
 

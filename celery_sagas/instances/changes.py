@@ -118,7 +118,7 @@ class Settling(SagaOperations):
             if expected_version not in (None, row.version):
                 detail = f"It is at version {row.version}, not {expected_version}."
                 raise ChangeRejected("VersionMismatch", detail)
-            _LockedSaga(self._runtime, (draft, store)).make(change, row, self._actor, reason)
+            LockedSaga(self._runtime, (draft, store)).make(change, row, self._actor, reason)
 
         self._transact(None, work)
         return self.find(saga.saga_type, saga.key)
@@ -208,7 +208,7 @@ class Settling(SagaOperations):
             draft.lock([saga.address])
             before = len(draft.effects)
             with suppress(ChangeRejected, NotFound):
-                _LockedSaga(self._runtime, (draft, store)).make(change, draft.sagas[saga.address])
+                LockedSaga(self._runtime, (draft, store)).make(change, draft.sagas[saga.address])
             draft.undo(before)
 
         self._runtime.commit(work)
@@ -224,14 +224,14 @@ def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list
         same = saga.id in marks and (row.action in _REVERSIBLE or _revision(saga) == marks[saga.id])
         if same and status_of(saga) in _APPLIES[row.action]:
             try:
-                _LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
+                LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
                 changed += 1
             except InvalidArgument:  # The new fields do not fit the rest of this one's state.
                 draft.undo(before)
     return changed
 
 
-class _LockedSaga(InstanceList):
+class LockedSaga(InstanceList):
     """Changes a locked saga, in a transaction that is open."""
 
     def __init__(self, runtime: Runtime, writing: Writing) -> None:

@@ -21,9 +21,10 @@ from celery_sagas.api.errors import (
 from celery_sagas.api.events import Event
 from celery_sagas.api.limits import escape
 from celery_sagas.api.lookups import text_of, why_not_declared
+from celery_sagas.api.outcomes import ERASED
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.engine import journal
+from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Amend, Open, Save
 from celery_sagas.engine.route import known
@@ -254,6 +255,8 @@ class InstanceList(Listing):
             left = erasing.erase(draft, change.store, address)
             if change.before.status in ("live", "aborting"):
                 SagaEnding(draft, address, change.cause).terminate(is_stored=False)
+            draft.add(Amend(address, {"outcome": ERASED.dump()}))
+            asks.end_starts(draft, address)
             journal.note(draft, address, "erased", change.cause, effects=left)
 
         return self._change(saga, key, actor, reason, session, erase, may_be_absent=True)

@@ -21,7 +21,7 @@ from celery_sagas.store.tables import events, lookups, messages, sagas
 
 _s, _m, _l, _e = sagas.c, messages.c, lookups.c, events.c
 _COLUMNS = columns_of(sagas, SagaRow)
-_WITHOUT_STATE: list[Any] = [sa.null() if each is _s.state else each for each in _COLUMNS]
+_WITHOUT_STATE: list[Any] = [sa.null() if e is _s.state or e is _s.outcome else e for e in _COLUMNS]
 _GROUPS = {"unfinished": UNFINISHED, "ended": ENDED}
 _IS_UNPAUSED = (_s.status == "live") & _s.paused_at.is_(None)
 _STATUSES = {

@@ -9,7 +9,6 @@ from celery_sagas.api import keys, lookups
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, NewerState, NotIndexed
 from celery_sagas.api.saga import Saga
-from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.engine import lanes
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Index
@@ -25,6 +24,8 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
 _PAGE = 200
+# Brings a state up to date before it is indexed.
+Refresh = Callable[[Draft, Address, Saga], None]
 
 
 def index(draft: Draft, address: Address, saga: Saga | None, *, force: bool = False) -> None:
@@ -82,13 +83,8 @@ def find(
 ) -> list[Saga]:
     check_limit(limit)
     saga = definition_of(runtime.registry, cls)
-    if issubclass(cls, WorkflowState):
-        raise InvalidArgument(
-            f"{saga.name} is a workflow, which has no lookups. Use sagas.instances, or write it as "
-            "a saga class."
-        )
     if not where:
-        known = ", ".join(saga.lookups) or "none; declare some with the class keyword lookups="
+        known = ", ".join(saga.lookups) or "none; declare some with the keyword lookups="
         raise InvalidArgument(f"find needs a value for a lookup. {cls.__name__} has {known}.")
     wanted = {field: lookups.text_of(cls, field, value) for field, value in where.items()}
     if (attempt := runtime.attempt()) and any(
@@ -105,11 +101,13 @@ def find(
         return list(islice(_holding(store, saga, wanted, last, min(limit or _PAGE, _PAGE)), limit))
 
 
-def reindex(runtime: Runtime, saga: SagaDefinition, progress: Callable[[int], None]) -> int:
+def reindex(
+    runtime: Runtime, saga: SagaDefinition, progress: Callable[[int], None], refresh: Refresh
+) -> int:
     """Index every live instance, from where an interrupted run stopped. Returns how many it did."""
     done = 0
     while True:
-        count, finished = runtime.commit(partial(_reindex_page, saga))
+        count, finished = runtime.commit(partial(_reindex_page, saga, refresh))
         progress(done := done + count)
         if finished:
             return done
@@ -123,14 +121,19 @@ def forget_undeclared(runtime: Runtime, store: Store) -> None:
             store.registers.save("lookup", name, {})
 
 
-def _reindex_page(saga: SagaDefinition, draft: Draft, store: Store) -> tuple[int, bool]:
+def _reindex_page(
+    saga: SagaDefinition, refresh: Refresh, draft: Draft, store: Store
+) -> tuple[int, bool]:
     state = store.registers.lock("lookup", saga.name)
     start = state.get("key", "") if state.get("fields") == list(saga.lookups) else ""
     addresses = LookupRows(store.sql).live_from(saga.names, start, _PAGE + 1)
     draft.lock(page := addresses[:_PAGE])
     for address in page:
         if (row := draft.sagas[address]).status == "live":
-            index(draft, address, saga.load(row.state or b"", row.state_version), force=True)
+            # A workflow that failed in its first turn has no state.
+            loaded = saga.load(row.state, row.state_version) if row.state else None
+            refresh(draft, address, loaded := loaded or saga.blank_for(address.key))
+            index(draft, address, loaded, force=True)
     rest = {"key": addresses[-1].key, "fields": list(saga.lookups)} if addresses[_PAGE:] else {}
     store.registers.save("lookup", saga.name, rest)
     for field in () if rest else saga.lookups:

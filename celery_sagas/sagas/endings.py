@@ -6,6 +6,7 @@ from typing import Any
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.message import Message
+from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.workflow import record_in
 from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine import asks, journal, reports
@@ -47,7 +48,7 @@ class SagaEnding:
         if parent := self._saga.meta.parent:
             given = result or {"data": None, "shapes": None}
             self._tell_parent(parent, reports.given_result(parent, **given))
-        self._finish("completed")
+        self._finish("completed", Outcome(**result or {}))
 
     def abort(
         self,
@@ -114,7 +115,7 @@ class SagaEnding:
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
         self._fail_parent("was aborted", saga.meta.abort_reason)
-        self._finish("aborted")
+        self._finish("aborted", Outcome(reason=saga.meta.abort_reason))
 
     def terminate(self, *, is_stored: bool = True) -> None:
         """End it now. Nothing is undone, and none of its tasks starts any more.
@@ -130,7 +131,7 @@ class SagaEnding:
             self._calls.delete(call)
         self._calls.cancel_given_up()
         self._fail_parent("was terminated", self._cause.reason)
-        self._finish("terminated").is_stored = is_stored
+        self._finish("terminated", Outcome(reason=self._cause.reason)).is_stored = is_stored
 
     def _wind_up(self) -> bool:
         had_any = SagaTimeouts(self._draft, self._address).end(self._since)
@@ -155,7 +156,7 @@ class SagaEnding:
         draft = self._draft
         draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint, self._address))
 
-    def _finish(self, ending: str) -> Log:
+    def _finish(self, ending: str, outcome: Outcome) -> Log:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
@@ -164,7 +165,10 @@ class SagaEnding:
         if summary := saga.meta.mail:
             may_start = ending != "terminated" and not saga.meta.is_aborted_from_outside
             mailbox.hand_on(self._draft, self._address, saga.id, summary, may_start=may_start)
-        self._draft.add(Complete(self._address, ending))
+        if record := record_in(saga.state):
+            outcome = replace(outcome, fields=record.flow_fields)
+        self._draft.add(Complete(self._address, ending, outcome.dump()))
+        asks.end_starts(self._draft, self._address)
         return self._log(ending)
 
     def _log(self, event: str) -> Log:

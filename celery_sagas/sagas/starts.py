@@ -18,7 +18,7 @@ from celery_sagas.engine.rows import Address, MessageRow, StoredMessage
 from celery_sagas.engine.task_context import context_in
 from celery_sagas.messages.mailbox import list_accepted
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, among, using
+from celery_sagas.store.sql import ENDPOINT, among, belongs_here, using
 from celery_sagas.store.store import Store
 from celery_sagas.store.tables import messages
 
@@ -36,6 +36,7 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
         draft.add(reports.addressed(started, parent, here, address))
     origin = SagaMeta(meta.reply_to, parent, context_in(row.headers), mail=meta.mail)
     draft.add(Start(address, saga_id, origin))
+    asks.follow(draft, meta.ask, address)
 
 
 def stored_at(draft: Draft, addresses: Sequence[Address]) -> Address:
@@ -54,12 +55,17 @@ def is_unwanted(draft: Draft, row: MessageRow) -> bool:
     return call is not None and call.status == "running" and call.meta.is_disowned
 
 
+def start_types(saga: SagaDefinition) -> frozenset[str]:
+    classes = (cls for cls, each in saga.handlers.items() if each.mark.role == "starts")
+    return frozenset(
+        n for cls in classes for each in subclasses(cls) for n in each.__stored_names__
+    )
+
+
 def lock_waiting(draft: Draft, store: Store, saga: SagaDefinition, key: str) -> list[Routed]:
     """The stored messages that would start that instance, oldest first."""
-    classes = (cls for cls, each in saga.handlers.items() if each.mark.role == "starts")
-    types = {name for cls in classes for each in subclasses(cls) for name in each.__stored_names__}
     search, found = StartSearch(store.sql), {}
-    for row in search.candidates(types, key):
+    for row in search.candidates(start_types(saga), key):
         with suppress(Exception):  # It has no key, and is on its way to the failed list.
             routed = route(draft.setup.registry, row)
             if _place_in(routed, Address(saga.name, key)) is not None:
@@ -81,11 +87,18 @@ def forestall(draft: Draft, address: Address, waiting: list[Routed], how: str) -
             rest.ordered_at, rest.available_at = row.ordered_at, row.available_at
             draft.add(Post(rest))
         why = f"was not handled: {address.saga_type} {address.key!r} was {how} before it started."
-        is_duplicate = (row.type, row.body, row.meta) == (first.type, first.body, MessageMeta())
+        is_duplicate = (row.type, row.body) == (first.type, first.body) and _is_plain(row)
         if row is first or is_duplicate:
-            asks.fail(draft, row.meta.ask, why)
+            if not asks.follow(draft, row.meta.ask, address):
+                asks.fail(draft, row.meta.ask, why)
         else:
             list_accepted(draft, row.share_for(address), f"{row.type} {why}")
+
+
+def _is_plain(row: MessageRow) -> bool:
+    """Return whether nobody but a handle waits for the message."""
+    ask = row.meta.ask
+    return row.meta == MessageMeta(ask=ask if ask and "starts" in ask else None)
 
 
 def _place_in(routed: Routed, address: Address) -> int | None:
@@ -99,9 +112,19 @@ def _place_in(routed: Routed, address: Address) -> int | None:
 _m = messages.c
 _LOCK = sa.select(_m.seq).where(among(_m.seq, "seqs"), _m.failed_at.is_(None))
 _LOCK = using(_LOCK.order_by(_m.ordered_at, _m.seq).with_for_update(), messages)
+_HINTED = sa.select(_m.key_hash, _m.type, _m.message_id).where(
+    among(_m.key_hash, "hashes"), among(_m.type, "types"), _m.failed_at.is_(None)
+)
+_HINTED = using(_HINTED.where(belongs_here(messages)), messages, "messages_key_hash")
 
 
 class StartSearch(Part):
+    def hinted(self, types: Collection[str], keys: Collection[str]) -> list[tuple[str, str, str]]:
+        """Find the key, type and id of each unhandled message that its sender marked as theirs."""
+        by_hash = {lanes.hash_of(key): key for key in keys}
+        found = self._sql.ask(_HINTED, hashes=list(by_hash), types=list(types)) if keys else ()
+        return [(by_hash[hashed], name, id) for hashed, name, id in found]
+
     def candidates(self, types: Collection[str], key: str) -> list[StoredMessage]:
         """The unfinished messages of those types that are not known to be for another key."""
         unknown = _m.key.is_(None) & _m.key_hash.is_(None)

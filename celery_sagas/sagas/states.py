@@ -26,7 +26,7 @@ def save(
 ) -> None:
     """Store the state that the handler with this label has left."""
     _check_key(saga, address, label)
-    if ending != "complete":
+    if ending != "complete" or saga.__published__():
         _store(draft, address, saga, label)
     elif journal.is_full(draft, address.saga_type):
         # Only the journal will have this state, so it need not be one that could be stored.

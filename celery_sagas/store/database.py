@@ -86,6 +86,10 @@ class Database:
         """Around a Celery task of ours, whose connection should be there for the next one."""
         return nullcontext()
 
+    def leaving_no_connection(self) -> AbstractContextManager[None]:
+        """Around reads that a long wait follows. A connection that they open is not kept."""
+        return nullcontext()
+
     def outside_pool(self) -> AbstractContextManager[None]:
         """Connect directly inside the block, where a pool would hide why connecting fails."""
         return nullcontext()

@@ -1,4 +1,4 @@
-"""What is remembered of message ids: that they have been seen, and the answers to askers."""
+"""What is kept of message ids: that they have been seen, and what askers and handles are told."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from celery_sagas.engine.rows import AnswerRow
+from celery_sagas.api.handle import ENDED
+from celery_sagas.api.outcomes import ERASED
+from celery_sagas.engine.rows import START, AnswerRow
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import (
     ENDPOINT,
@@ -20,6 +22,7 @@ from celery_sagas.store.sql import (
 from celery_sagas.store.tables import receipts
 
 _a = receipts.c
+_UNIQUE = ("message_id", "kind", "endpoint")
 IS_SEEN = _a.kind == sa.literal_column("'seen'")
 IS_ANSWER = _a.kind == sa.literal_column("'answer'")
 WITH_IDS = (among(_a.message_id, "ids"), belongs_here(receipts))
@@ -31,16 +34,35 @@ _OPEN = (
     sa.insert(receipts).values(endpoint=ENDPOINT, kind="answer", at=NOW, status="waiting").inline()
 )
 _ASKING = (*_THESE, _a.token == sa.bindparam("asking"))
-_GIVE = update_using(receipts).where(
-    *_ASKING,
-    _a.status.in_([sa.literal_column(f"'{each}'") for each in ("waiting", "begun", "failed")]),
-)
+
+
+def _status_in(*statuses: str) -> sa.ColumnElement[bool]:
+    return _a.status.in_([sa.literal_column(f"'{each}'") for each in statuses])
+
+
+_IS_START = sa.func.coalesce(_a.type, sa.literal_column("''")) == sa.literal_column(f"'{START}'")
+_HAS_ENDED = _status_in(*ENDED)
+_GIVE = update_using(receipts).where(*_ASKING, _status_in("waiting", "begun", "failed"))
 _DROP = delete_using(receipts).where(*_ASKING, _a.status == "withdrawn")
+_SET_START = update_using(receipts).where(*_ASKING, ~_HAS_ENDED)
+_RELEASE_START = update_using(receipts).where(*_ASKING, _HAS_ENDED, _a.saga_id.is_(None))
+_OF_KEY = update_using(receipts, "receipts_saga").where(
+    _a.saga_key == sa.bindparam("of_key"), belongs_here(receipts)
+)
+_END_STARTS = _OF_KEY.where(_a.saga_id == sa.bindparam("of_run"))
+_WITHOUT_RUNS = using(
+    sa.select(*columns_of(receipts, AnswerRow)).where(
+        among(_a.saga_key, "keys"), belongs_here(receipts), _a.saga_id.is_(None), _IS_START
+    ),
+    receipts,
+    "receipts_saga",
+)
 _ERASED = {"status": "failed", "type": None, "body": b"had an answer, which was erased."}
-_HAS_BODY = _a.body.is_not(None)
-_OF_SAGA = _a.saga_key == sa.bindparam("of_key"), among(_a.saga_type, "types")
-_ERASE = update_using(receipts).where(*_THESE, _HAS_BODY)
-_ERASE_SAGAS = update_using(receipts, "receipts_saga").where(*_OF_SAGA, belongs_here(receipts))
+_ERASE = update_using(receipts).where(*_THESE, _a.body.is_not(None), ~_IS_START)
+_OF_SAGA = _OF_KEY.where(among(_a.saga_type, "types"))
+_ERASE_ANSWERS = _OF_SAGA.where(~_IS_START)
+_ERASE_OUTCOMES = _OF_SAGA.where(_IS_START, _HAS_ENDED)
+_ERASE_REFUSALS = _OF_SAGA.where(_IS_START, _status_in("failed", "rejected"))
 _UNSEE = delete_using(receipts).where(*WITH_IDS, IS_SEEN)
 
 
@@ -61,15 +83,39 @@ class Answers(Part):
         self._sql.do(_OPEN, message_id=message_id, token=token)
 
     def replace(self, row: AnswerRow) -> None:
-        self._sql.insert(
-            receipts, [_StoredAnswer(**vars(row))], "replace", ("message_id", "kind", "endpoint")
-        )
+        self._sql.insert(receipts, [_StoredAnswer(**vars(row))], "replace", _UNIQUE)
 
     def get(self, ids: Collection[str]) -> list[AnswerRow]:
         return rows_as(AnswerRow, self._sql.ask(_GET, ids=list(ids)))
 
     def lock(self, ids: Collection[str]) -> Rows:
         return self._sql.ask(_LOCK, ids=list(ids)) if ids else ()
+
+    def locked(self, ids: Collection[str]) -> list[AnswerRow]:
+        return rows_as(AnswerRow, self.lock(ids))
+
+    def without_runs(self, keys: Collection[str]) -> list[AnswerRow]:
+        """Find the starts for these keys that have led to no run."""
+        return rows_as(AnswerRow, self._sql.ask(_WITHOUT_RUNS, keys=list(keys))) if keys else []
+
+    def set_starts(self, rows: Sequence[AnswerRow]) -> None:
+        """A start whose id is taken changes no row, and so is dropped when it is handled."""
+        new = {row.message_id: row for row in reversed(rows) if row.status == "waiting"}
+        stored = [_StoredAnswer(**vars(row)) for _, row in sorted(new.items())]
+        self._sql.insert(receipts, stored, "lock", _UNIQUE)
+        for row in (each for each in rows if each.status != "waiting"):
+            asking = {"ids": [row.message_id], "asking": row.token}
+            if row.status != "withdrawn":
+                names = "status", "at", "body", "saga_id"
+                self._sql.do(_SET_START, **asking, **{name: getattr(row, name) for name in names})
+            if row.status in ("withdrawn", "failed"):
+                # Nothing is left of a start that was aborted, so its row can begin to age.
+                self._sql.do(_RELEASE_START, **asking, at=row.at)
+
+    def end_starts(self, rows: Sequence[AnswerRow]) -> None:
+        for row in rows:
+            end = {"status": row.status, "at": row.at, "body": row.body}
+            self._sql.do(_END_STARTS, of_key=row.saga_key, of_run=row.saga_id, **end)
 
     def give(self, rows: Sequence[AnswerRow]) -> None:
         """None of them replaces a reply, a rejection or a withdrawal."""
@@ -90,5 +136,8 @@ class Answers(Part):
 
     def erase(self, types: Collection[str], key: str, ids: Collection[str]) -> None:
         """Replace a saga's answers, and those to these messages, with word that they are gone."""
-        self._sql.do(_ERASE_SAGAS, types=list(types), of_key=key, **_ERASED)
+        saga = {"types": list(types), "of_key": key}
+        self._sql.do(_ERASE_ANSWERS, **saga, **_ERASED)
+        self._sql.do(_ERASE_OUTCOMES, **saga, body=ERASED.dump())
+        self._sql.do(_ERASE_REFUSALS, **saga, body=b"was erased.")
         self._sql.do(_ERASE, ids=list(ids), **_ERASED)

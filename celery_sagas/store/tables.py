@@ -119,6 +119,7 @@ sagas = _table(
     sa.Column("paused_at", UtcTime),
     sa.Column("ending", Token(16)),
     sa.Column("failed_at", UtcTime),
+    sa.Column("outcome", Bytes),
     # The key comes first. With stale statistics, PostgreSQL would look for a list of keys by
     # reading the whole of the endpoint's range.
     sa.PrimaryKeyConstraint("key", "saga_type", "endpoint"),
@@ -307,8 +308,9 @@ registers = _table(
 )
 
 # What is remembered of a message's id. A row of the kind "seen" makes a second message with that id
-# a duplicate, and one of the kind "answer" is where an asker finds its reply. They are separate
-# rows because a handler locks the answer while it runs, and a repeated send must not wait for it.
+# a duplicate, and one of the kind "answer" is where an asker finds its reply, or a handle its run.
+# They are separate rows because a handler locks the answer while it runs, and a repeated send must
+# not wait for it.
 receipts = _table(
     "receipts",
     _required("message_id", Name()),
@@ -321,6 +323,7 @@ receipts = _table(
     sa.Column("body", Bytes),
     sa.Column("saga_type", Name()),
     sa.Column("saga_key", Name()),
+    sa.Column("saga_id", Token()),
     sa.PrimaryKeyConstraint("message_id", "kind", "endpoint"),
     _index("receipts_saga", "saga_key", having="saga_key"),
     _index("receipts_at", "endpoint", "kind", "at"),

@@ -100,7 +100,7 @@ class Driver(Loop):
             while not is_over():
                 if self.down_until is not None or self._next(end) is None:
                     self.move_to(end)
-                    self.recorder.note("ask gave up. A call with no stub gets no outcome")
+                    self.recorder.note("the wait gave up. A call with no stub gets no outcome")
                     return
                 self.raise_first_error()
 

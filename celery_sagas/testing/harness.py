@@ -49,6 +49,7 @@ class Harness:
     ``EndlessLoop`` is raised after ``max_steps`` messages in one call, or a tenth as many that each
     cause the next with no time passing.
 
+    A workflow's ``delay`` goes to the harness, and waiting on its handle lets time pass.
     ``send``, ``publish``, ``ask``, ``find`` and ``instances`` are as on ``Sagas``, and ``sagas``
     has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
     ``instances.get`` still shows an instance that ended longer ago than its retention.
@@ -95,6 +96,7 @@ class Harness:
         # The rest of the API of Sagas, such as send_many and schedule, on this harness.
         self.sagas = Sagas()
         self.sagas._parts.stand_in(runtime)
+        self._exits.callback(self.sagas._host.retire)
         self.send, self.publish = self.sagas.send, self.sagas.publish
         self.ask, self.find, self.instances = self.sagas.ask, self.sagas.find, driver.instances
         self.calls = views.Calls(runtime)
@@ -205,7 +207,7 @@ class Harness:
     @overload
     def state(self, cls: type[_S], key: object) -> _S | None: ...
     @overload
-    def state(self, cls: Workflow[Any, Any], key: object) -> WorkflowState | None: ...
+    def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     def state(self, cls: Any, key: object) -> Saga | None:
         return cast("Saga | None", self.sagas.state(cls, key))
 

@@ -15,7 +15,7 @@ from celery_sagas.api.workflow import Workflow
 from celery_sagas.broker.config import settings_of
 from celery_sagas.endpoint import Sagas
 
-UnderTest = Sagas | type[Saga] | Workflow[Any, Any] | Callable[[Any, Context], None]
+UnderTest = Sagas | type[Saga] | Workflow[..., Any] | Callable[[Any, Context], None]
 
 # A debugger may pause for long.
 _ALWAYS = {"sagas_idle_timeout": 86_400}

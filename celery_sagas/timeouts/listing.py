@@ -50,7 +50,7 @@ class TimeoutList(Listing):
     def list(
         self,
         *,
-        saga: type[Saga] | Workflow[Any, Any] | str | None = None,
+        saga: type[Saga] | Workflow[..., Any] | str | None = None,
         key: object = None,
         overdue: bool | None = None,
         failed: bool | None = None,

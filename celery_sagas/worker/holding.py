@@ -125,7 +125,7 @@ class Holding:
                 return
 
         def park(draft: Draft, *_: object) -> None:
-            asks.fail(draft, row.meta.ask, "is in the failed list.")
+            asks.fail_for_now(draft, row.meta.ask, "is in the failed list.")
             draft.add(Park(but(failed, failed_at=draft.now)))
 
         self._each([row], park)

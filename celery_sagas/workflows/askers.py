@@ -20,7 +20,7 @@ class Askers:
 
     def add(self, ask: Ask | None, *, joined: bool = False) -> None:
         """One that wants no reply has its answer now."""
-        if ask is None:
+        if ask is None or asks.follow(self._draft, ask, self._address):
             return
         if ask["reply"] is None:
             asks.conclude(self._draft, ask, "was received")
@@ -46,7 +46,9 @@ class Askers:
 
     def reject(self, ask: Ask | None, error: Rejected, *, is_to_start: bool) -> None:
         joined = [each for each in self._all if is_to_start and each.get("joined")]
-        refused = {each["token"]: each for each in (ask, *joined) if each}
+        # A handle goes on following a run that has refused its own start, and yet carries on.
+        own = None if is_to_start and ask and "starts" in ask else ask
+        refused = {each["token"]: each for each in (own, *joined) if each}
         for each in refused.values():
             asks.reject(self._draft, each, type(error), recovery.reason_for(error), self._address)
         if refused:
@@ -55,7 +57,7 @@ class Askers:
     def join(self, ask: Ask, answers: list[Message | Rejected]) -> None:
         """Add the asker of a duplicate start, and give it what the first start has been told."""
         self.add(ask, joined=True)
-        for answer in answers:
+        for answer in () if "starts" in ask else answers:
             if isinstance(answer, Rejected):
                 self.reject(ask, answer, is_to_start=False)
             if isinstance(answer, Rejected) or self.reply(ask, answer, is_to_start=False):

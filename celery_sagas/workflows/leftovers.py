@@ -65,5 +65,5 @@ def _may(saga: SagaDefinition) -> bool:
     return _code(saga).options.if_completed == "restart"
 
 
-def _code(saga: SagaDefinition) -> Workflow[Any, Any]:
+def _code(saga: SagaDefinition) -> Workflow[..., Any]:
     return cast(type[WorkflowState], saga.cls).__workflow__

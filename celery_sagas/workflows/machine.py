@@ -14,7 +14,7 @@ from datetime import datetime
 from random import Random
 from typing import Any, NoReturn, Protocol
 
-from celery_sagas.api.errors import RecordMismatch, Unrecoverable
+from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Unrecoverable
 from celery_sagas.api.flow import Cancelled, Flow, Restart, SleepCancelled, Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
@@ -56,13 +56,14 @@ class World(Protocol):
 
 class Machine:
     def __init__(
-        self, workflow: Workflow[Any, Any], key: Any, seed: str, read: recorded_values.Read
+        self, workflow: Workflow[..., Any], key: Any, seed: str, read: recorded_values.Read
     ) -> None:
         self.workflow, self.key, self.is_active = workflow, key, False
         self.now: datetime
         self.turns = self.interruptions = self.awaits = self.acts = 0
         self.pending, self.letters, self.changes = Pendings(), Letters(read), Changes()
         self.origins = Origins()
+        self.fields: dict[str, Any] = {}
         # Set when the code has ended: its result, or whatever it raised.
         self.ending: tuple[Any, BaseException | None] | None = None
         # Set by a harness: everything that the code has shown of itself.
@@ -75,7 +76,7 @@ class Machine:
         self._world: World | None = None
         # For a turn that was cut: its world, and how much it had sent after its last entry.
         self._after_cut: tuple[World, int] | None = None
-        self._is_late = self._is_tried_out = False
+        self._is_late = self._is_tried_out = self._is_in_step = False
         # Each place at which the code has waited while handling a kind of error, and gone on.
         self._survived: set[object] = set()
         # The calls that an error has withdrawn, and that a retry would wait for again.
@@ -178,6 +179,14 @@ class Machine:
             return self.changes.answers.get(name, False)
         return self.changes.answer(name, self._strand, ask)
 
+    def publish_fields(self, fields: dict[str, Any]) -> None:
+        if self._is_in_step:
+            raise InvalidArgument("A replay skips steps. Call flow.set after the step, not in it.")
+        if self.is_active:
+            self.fields |= fields
+            if self.trace is not None:
+                self.trace.append(["flow.set", sandbox.plain(fields)])
+
     def unwinds(self) -> bool:
         self._unwindings += 1
         return not self._is_tried_out and self._unwindings <= _MOST_UNWINDINGS
@@ -239,7 +248,7 @@ class Machine:
     def _deliver(self, kind: str, *rest: Any) -> bool:
         if kind == "start":
             taken = self.letters.start(*rest)
-            self._strands.start(self.workflow.function(Flow(self), taken.message), taken)
+            self._strands.start(self.workflow.begin(Flow(self), taken.message), taken)
         elif kind == "message":
             return self._deliver_message(rest[0])
         elif kind == "aborted":
@@ -407,7 +416,11 @@ class Machine:
 
         def run(world: World) -> Any:
             step = copies.isolated(wait, strand.frames())
-            data, originals[0] = strand.variables.show(world.step, wait, step)
+            self._is_in_step = True
+            try:
+                data, originals[0] = strand.variables.show(world.step, wait, step)
+            finally:
+                self._is_in_step = False
             return data
 
         value, error = recorded_values.step_result(wait, self._entry(wait, "step", run))

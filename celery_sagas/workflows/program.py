@@ -174,12 +174,15 @@ class _Input:
             self._receive()
 
     def _start(self, message: Message) -> None:
-        state, ask = self._state, self._row.meta.ask
-        state.flow_version = state.version_for(type(message)) or state.__workflow__.version
+        state, ask, newest = self._state, self._row.meta.ask, self._state.newest_form(message)
+        state.flow_version = state.version_for(type(newest)) or state.__workflow__.version
+        letter = recorded_values.letter_of(self._row)
+        if newest is not message:
+            letter[:2] = newest.__stored_names__[0], recorded_values.text(codec.write(newest))
         if ask and ask["reply"]:
             self._attempt.is_open = True
             self._world.askers.add(ask)
-        self._turns.run(["start", recorded_values.letter_of(self._row)])
+        self._turns.run(["start", letter])
 
     def _obey(self, body: dict[str, Any]) -> None:
         if self._row.type == reports.WORKFLOW_FAILED:
@@ -256,7 +259,7 @@ class _Input:
         has_others = letters.has_taken_others or letters.early or self._world.mailbox
         if letters.first is None or has_others:
             return False
-        first = letters.read(letters.first.letter)
+        first, message = map(self._state.newest_form, (letters.read(letters.first.letter), message))
         return type(first) is type(message) and digests.digest(first) == digests.digest(message)
 
 
@@ -267,5 +270,5 @@ def _wait_for_the_end(attempt: Attempt, address: Address) -> None:
     set_aside(attempt, address, accepted_by=None)
 
 
-def _latest(input: Received) -> Workflow[Any, Any]:
+def _latest(input: Received) -> Workflow[..., Any]:
     return cast(type[WorkflowState], input.receiver.cls).__workflow__

@@ -62,7 +62,7 @@ def position_of(letter: Letter) -> int | None:
 def too_long(name: str, limit: str) -> Unrecoverable:
     return Unrecoverable(
         f"The record of {name} has reached its limit of {limit}. In a loop that never ends, call "
-        "flow.restart(message) now and then, to begin again with an empty record."
+        "flow.restart(...) now and then, to begin again with an empty record."
     )
 
 

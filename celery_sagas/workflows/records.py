@@ -190,7 +190,7 @@ def turn_in(line: str) -> Turn:
     return turn
 
 
-def _code_of(state: WorkflowState) -> Workflow[Any, Any]:
+def _code_of(state: WorkflowState) -> Workflow[..., Any]:
     if (code := state.__workflows__.get(state.flow_version)) is None:
         raise RecordMismatch(
             f"This instance of {state.__stored_names__[0]} is on version {state.flow_version}, "

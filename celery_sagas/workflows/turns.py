@@ -7,18 +7,17 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from celery_sagas.api import keys
+from celery_sagas.api import keys, outcomes
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Rejected, Unrecoverable
 from celery_sagas.api.flow import Abort, Cancelled, Restart
 from celery_sagas.api.ids import new_id
-from celery_sagas.api.message import Message
 from celery_sagas.engine import journal, recovery, reports
 from celery_sagas.engine.effects import Remember
 from celery_sagas.engine.meta import MessageMeta, WorkflowFailure
 from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import MailRow, MessageRow
 from celery_sagas.messages import failures
-from celery_sagas.workflows import recorded_values, sandbox
+from celery_sagas.workflows import fields, recorded_values, sandbox
 from celery_sagas.workflows.entries import Cut
 from celery_sagas.workflows.escapes import Origin
 from celery_sagas.workflows.machine import Machine, Turn
@@ -157,6 +156,7 @@ class Turns:
         waits, ending = list(islice(machine.waits(), _MOST_SHOWN)), machine.ending
         failed = self._judge(machine)
         self._has_played, self._state.flow_waits = True, waits
+        fields.take_from(machine, self._state)
         rehearses = self._draft.setup.rehearses
         if rehearses or failed or not ending:
             line = self._record.append(turn)
@@ -271,16 +271,19 @@ class Turns:
             elif isinstance(raised, Cancelled) or self._is_cleaning_up:
                 saga.end("abort", None)
             else:
-                saga.end("complete", result)
+                most = self._draft.setup.settings.max_bytes
+                saga.end("complete", outcomes.storable(result, machine.workflow.returns, most))
         except InvalidArgument as error:
             raise Unrecoverable(f"The workflow {saga.saga_type} cannot end. {error}") from None
 
-    def _restart(self, message: Message, keep_undos: bool | None) -> None:
+    def _restart(self, args: Any, kwargs: Any, keep_undos: bool | None) -> None:
         state, calls = self._state, self._world.saga.calls
-        if (version := state.version_for(type(message))) is None:
-            wanted = " or ".join(cls.__name__ for cls in state.__workflow__.starts)
-            raise Unrecoverable(f"flow.restart takes a {wanted}, not a {type(message).__name__}.")
-        for field in state.__key_fields__:
+        try:
+            message = state.start_from(args, kwargs)
+        except InvalidArgument as error:
+            raise Unrecoverable(f"flow.restart needs the workflow's arguments. {error}") from None
+        version = state.version_for(type(message)) or state.flow_version
+        for field in () if state.__is_keyless__ else state.__key_fields__:
             old, new = (keys.key_part(getattr(each, field)) for each in (state, message))
             if old != new:
                 raise Unrecoverable(
@@ -297,7 +300,7 @@ class Turns:
         for call in outstanding:
             calls.delete(call)
         self._record.replace([])
-        state.flow_delayed = {}
+        state.flow_delayed, state.flow_kept = {}, state.flow_fields
         state.flow_run, state.flow_version = state.flow_run + 1, version
         names, body = self._attempt.sender().encode(message)
         self._inputs.append(["start", [names[0], recorded_values.text(body), {}]])

@@ -65,7 +65,7 @@ def _saga_edges(definition: SagaDefinition) -> Iterator[_Edge]:
         yield from _output_edges(saga, getattr(member, "__func__", member))
 
 
-def _workflow_edges(saga: _Node, workflow: Workflow[Any, Any]) -> Iterator[_Edge]:
+def _workflow_edges(saga: _Node, workflow: Workflow[..., Any]) -> Iterator[_Edge]:
     yield from ((_message(cls), '== "starts" ==>', saga) for cls in workflow.starts)
     yield from ((_message(cls), '-- "continues" -->', saga) for cls in workflow.receives)
     functions: list[Any] = [workflow.function]

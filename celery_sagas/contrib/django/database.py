@@ -75,6 +75,13 @@ class DjangoDatabase(Database):
         self._spares.keep()
 
     @contextmanager
+    def leaving_no_connection(self) -> Iterator[None]:
+        was_open = self.django.connection is not None
+        yield
+        if not was_open:
+            self.release()
+
+    @contextmanager
     def outside_pool(self) -> Iterator[None]:
         pooled = self.django
         if not pools.is_pooled(pooled) or pooled.in_atomic_block:

@@ -29,6 +29,7 @@ def merge_into_receipts() -> None:
         sa.Column("body", Bytes),
         sa.Column("saga_type", Name()),
         sa.Column("saga_key", Name()),
+        sa.Column("saga_id", Token()),
     )
     create_index("receipts", "saga", "saga_key", having="saga_key")
     create_index("receipts", "at", "endpoint", "kind", "at")

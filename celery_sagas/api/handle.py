@@ -1,0 +1,282 @@
+"""``Handle``: the status, fields and result of one run, for sync and async code."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
+
+from celery_sagas.api import keys, times
+from celery_sagas.api.errors import WorkflowFailed
+from celery_sagas.api.message import Message
+from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.saga import Saga
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+Status = Literal[
+    "pending",  # its start is stored, and no run has begun for it
+    "live",
+    "failed",  # its code raised an error, or its start was refused
+    "paused",
+    "aborting",
+    "completed",
+    "aborted",
+    "terminated",
+]
+ENDED = ("completed", "aborted", "terminated")
+
+
+class Wanted(NamedTuple):
+    """Which run a handle is for: the one that a start leads to, or else a key's latest."""
+
+    # The names that the saga may be stored under.
+    names: tuple[str, ...]
+    key: str | None
+    start_id: str | None = None
+    # With no start's id: the types of the messages that start it.
+    start_types: frozenset[str] = frozenset()
+    # For a start in a framework's transaction, which its own thread could read too soon.
+    committed: threading.Event | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What ``Handle.watch`` yields."""
+
+    status: Status
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What the workflow has published with ``flow.set``."""
+    error: str | None = None
+    """Why it failed, or was aborted or terminated."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether the run has ended or failed."""
+        return self.status in (*ENDED, "failed")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A run as it stood when it was read."""
+
+    id: str
+    key: str
+    update: Update
+    # Set once a run has begun; and, for a start that has none, whether it waits behind another.
+    saga_id: str | None = None
+    is_queued: bool = False
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+@dataclass(frozen=True)
+class Sending:
+    """The options with which a start or a message is stored."""
+
+    session: Any = None
+    due: times.When | None = None
+    expires: times.When | None = None
+    id: str | None = None
+    headers: Mapping[str, str] | None = None
+
+
+Test = Callable[[Sighting], bool]
+
+
+class Host(Protocol):
+    """The endpoint behind a handle."""
+
+    def start(self, saga: type[Saga], message: Message, options: Sending) -> Wanted: ...
+
+    def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted: ...
+
+    def look(self, wanted: Wanted) -> Sighting: ...
+
+    def wait(self, wanted: Wanted, test: Test, seconds: float | None) -> Sighting | None:
+        """Return the first sighting that passes the test, or None if the time runs out."""
+
+    async def wait_async(
+        self, wanted: Wanted, test: Test, seconds: float | None
+    ) -> Sighting | None: ...
+
+    async def off_loop(self, name: str, work: Callable[..., _R], session: Any = None) -> _R:
+        """Do blocking work for a coroutine. If there is a session, it is passed on by name."""
+
+    def send(self, wanted: Wanted, message: Message, options: Sending) -> str: ...
+
+    def abort(
+        self, wanted: Wanted, reason: str | None, actor: str | None, session: Any
+    ) -> None: ...
+
+
+class Handle(Generic[_T]):
+    """One run of a workflow. Each read gives the current value.
+
+    A handle from ``delay`` stays with the run that its start began or joined. A handle that was
+    made from a key follows that key's latest run. Until a start has committed, reads raise
+    ``NotFound``.
+    """
+
+    def __init__(self, host: Host, saga: type[Saga], wanted: Wanted, returns: Any = Any) -> None:
+        self._host, self._saga, self._wanted, self._returns = host, saga, wanted, returns
+
+    @property
+    def id(self) -> str:
+        """The id of its start, which is also its id as a Celery task."""
+        return self._wanted.start_id or self._look().id
+
+    @property
+    def key(self) -> Any:
+        """The value of the key, or a tuple if it has several fields. With no key, it is the id."""
+        text = self._look().key if self._wanted.key is None else self._wanted.key
+        return keys.value_of(self._saga, text)
+
+    @property
+    def status(self) -> Status:
+        return self._look().update.status
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What the workflow has published with ``flow.set``."""
+        return self._look().update.fields
+
+    def ready(self) -> bool:
+        """Return whether the run has ended or failed."""
+        return self._look().update.ready
+
+    def get(self, timeout: times.Delay | None = None) -> _T:
+        """Wait for the result. Raises ``WorkflowFailed`` with the cause, or ``TimeoutError``."""
+        wait = _Wait(self, timeout)
+        return self._result(wait.passed(self._host.wait(self._wanted, _is_ready, wait.left)))
+
+    def watch(self, timeout: times.Delay | None = None) -> Iterator[Update]:
+        """Yield how the run stands now, and then each change, until it is ready.
+
+        Changes that come close together may be seen as one. After ``timeout`` it simply stops.
+        """
+        wait = _Wait(self, timeout)
+        while wait.goes_on and (seen := self._host.wait(self._wanted, wait.is_news, wait.left)):
+            yield wait.note(seen)
+
+    def send(
+        self,
+        message: Message,
+        *,
+        session: Any = None,
+        message_id: str | None = None,
+        at: datetime | None = None,
+        delay: times.Delay | None = None,
+        headers: Mapping[str, str] | None = None,
+        expires: datetime | times.Delay | None = None,
+    ) -> str:
+        """Store a message for this workflow alone, as ``sagas.send`` does. Returns its id."""
+        due, end = times.when(at, delay), times.expiry(expires)
+        options = Sending(session, due, end, message_id, headers)
+        return self._host.send(self._wanted, message, options)
+
+    def abort(
+        self, reason: str | None = None, *, actor: str | None = None, session: Any = None
+    ) -> None:
+        """Abort the run, as ``sagas.instances.abort`` does. A pending start runs no code."""
+        self._host.abort(self._wanted, reason, actor, session)
+
+    @property
+    def aio(self) -> AsyncHandle[_T]:
+        """The awaitable forms: ``await handle.aio.get()``."""
+        return AsyncHandle(self)
+
+    def __repr__(self) -> str:
+        names, key, start_id, *_ = self._wanted
+        return f"<Handle {names[0]} {start_id or key!r}>"
+
+    def _look(self) -> Sighting:
+        return self._host.look(self._wanted)
+
+    def _result(self, seen: Sighting) -> _T:
+        status, error = seen.update.status, seen.update.error
+        if status != "completed" or seen.outcome.is_erased:
+            raise WorkflowFailed(self._wanted.names[0], seen.key, status, error)
+        return cast(_T, seen.outcome.result_as(self._returns))
+
+
+class AsyncHandle(Generic[_T]):
+    """The awaitable forms of a handle. Waiting holds neither a thread nor a connection."""
+
+    def __init__(self, handle: Handle[_T]) -> None:
+        self._handle, self._host, self._wanted = handle, handle._host, handle._wanted
+
+    async def id(self) -> str:
+        return await self._host.off_loop("id", lambda: self._handle.id)
+
+    async def status(self) -> Status:
+        return await self._host.off_loop("status", lambda: self._handle.status)
+
+    async def fields(self) -> dict[str, Any]:
+        return await self._host.off_loop("fields", lambda: self._handle.fields)
+
+    async def ready(self) -> bool:
+        return await self._host.off_loop("ready", self._handle.ready)
+
+    async def get(self, timeout: times.Delay | None = None) -> _T:
+        wait = _Wait(self._handle, timeout)
+        seen = await self._host.wait_async(self._wanted, _is_ready, wait.left)
+        return self._handle._result(wait.passed(seen))
+
+    async def watch(self, timeout: times.Delay | None = None) -> AsyncIterator[Update]:
+        wait, next_change = _Wait(self._handle, timeout), self._host.wait_async
+        while wait.goes_on and (seen := await next_change(self._wanted, wait.is_news, wait.left)):
+            yield wait.note(seen)
+
+    async def send(self, message: Message, *, session: Any = None, **options: Any) -> str:
+        """It takes the options of ``Handle.send``, and an async session."""
+        return await self._host.off_loop(
+            "send", lambda **given: self._handle.send(message, **options, **given), session
+        )
+
+    async def abort(
+        self, reason: str | None = None, *, actor: str | None = None, session: Any = None
+    ) -> None:
+        await self._host.off_loop(
+            "abort", lambda **given: self._handle.abort(reason, actor=actor, **given), session
+        )
+
+
+def _is_ready(seen: Sighting) -> bool:
+    return seen.update.ready
+
+
+class _Wait:
+    """The deadline of one ``get`` or ``watch``, and what it has seen."""
+
+    def __init__(self, handle: Handle[Any], timeout: times.Delay | None) -> None:
+        self._handle, self._began = handle, time.monotonic()
+        self._timeout = None if timeout is None else times.duration(timeout, "timeout")
+        self._last: Update | None = None
+
+    @property
+    def left(self) -> float | None:
+        if self._timeout is None:
+            return None
+        spent = 0 if self._last is None else time.monotonic() - self._began
+        return max(self._timeout.total_seconds() - spent, 0)
+
+    @property
+    def goes_on(self) -> bool:
+        return self._last is None or not (self._last.ready or self.left == 0)
+
+    def is_news(self, seen: Sighting) -> bool:
+        return seen.update != self._last
+
+    def note(self, seen: Sighting) -> Update:
+        self._last = seen.update
+        return deepcopy(seen.update)
+
+    def passed(self, seen: Sighting | None) -> Sighting:
+        if seen is None:
+            raise TimeoutError(f"{self._handle!r} had no result in time. Its run goes on.")
+        return seen

@@ -1,0 +1,64 @@
+"""What is kept of a run after its end: its result or its reason, and its fields."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import PydanticUserError
+
+from celery_sagas.api import codec, results
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.stored import Stored
+
+_T = TypeVar("_T")
+
+
+class Returned(Stored, Generic[_T], name="Returned"):
+    """Checks a result against the type that its function is annotated with."""
+
+    __is_result__: ClassVar[bool] = True
+
+    result: _T
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The result, as ``api.results`` splits it.
+    data: Any = None
+    shapes: Any = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    reason: str | None = None
+    is_erased: bool = False
+
+    @classmethod
+    def load(cls, stored: bytes | None) -> "Outcome":
+        return cls(**codec.parse("The outcome", stored)) if stored else cls()
+
+    def dump(self) -> bytes | None:
+        """Return None if there is nothing to keep."""
+        values = {k: v for k, v in vars(self).items() if v or (k == "data" and v is not None)}
+        return codec.plain_json(values) if values else None
+
+    def result_as(self, annotation: Any) -> Any:
+        """Return the result as that type. One that does not fit it comes back as it was stored."""
+        if annotation is not Any:
+            shapes = {results.SHAPES: self.shapes} if self.shapes else {}
+            with suppress(InvalidArgument, PydanticUserError):
+                cls: Any = Returned.__class_getitem__(annotation)
+                return codec.load(cls, codec.plain_json({"result": self.data, **shapes})).result
+        return results.restore(self.data, self.shapes)
+
+
+ERASED = Outcome(is_erased=True)
+
+
+def storable(result: Any, annotation: Any, max_bytes: int) -> Any:
+    """Return a result that JSON lacks, such as a model, as the data that its annotation reads."""
+    with suppress(ValueError):
+        results.split(result)
+        return result
+    with suppress(InvalidArgument, PydanticUserError):
+        cls: Any = Returned.__class_getitem__(annotation)
+        body = codec.dump(cls.model_construct(result=result), max_bytes)
+        return codec.parse("The result", body)["result"]
+    return result

@@ -1,0 +1,111 @@
+"""The methods that a workflow shares with a Celery task."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from celery_sagas.api import times
+from celery_sagas.api.errors import InvalidArgument, suggestion
+from celery_sagas.api.handle import Handle, Sending
+from celery_sagas.api.hosts import host_of
+from celery_sagas.api.message import Message
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+# They say how a task travels through the broker. A start is stored in the database instead.
+_BROKER_OPTIONS = (
+    *("queue", "routing_key", "exchange", "priority", "serializer", "compression"),
+    *("retry", "retry_policy", "ignore_result", "shadow"),
+)
+_OPTIONS = ("session", "countdown", "eta", "expires", "task_id", "headers", *_BROKER_OPTIONS)
+
+
+class Startable(ABC, Generic[_P, _T]):
+    __saga__: type[Any]
+    __name__: str
+
+    @property
+    @abstractmethod
+    def returns(self) -> Any:
+        """The type of its result."""
+
+    @abstractmethod
+    def start_from(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
+        """Check the arguments of a call, and return the message that is stored for them."""
+
+    def delay(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Handle[_T]:
+        """Start it with these arguments. In Django's ``atomic()``, it starts if that commits."""
+        return self.apply_async(args, kwargs)
+
+    # Celery gives tasks this name under Django.
+    delay_on_commit = delay
+
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        session: Any = None,
+        countdown: times.Delay | None = None,
+        eta: datetime | None = None,
+        expires: datetime | times.Delay | None = None,
+        task_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Handle[_T]:
+        """Start it, in the transaction of ``session`` if one is given.
+
+        A ``task_id`` that is known starts nothing, and gives that start's handle. Celery's options
+        for the broker, such as ``queue`` and ``priority``, are accepted and have no effect.
+        """
+        if unknown := sorted(options.keys() - set(_OPTIONS)):
+            hint = suggestion(unknown[0], _OPTIONS)
+            raise InvalidArgument(f'A workflow\'s apply_async has no option "{unknown[0]}".{hint}')
+        if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
+            raise InvalidArgument(
+                "apply_async takes a list of arguments and a dict of keyword arguments, as in "
+                f"{self.__name__}.apply_async([7], {{}})."
+            )
+        if None not in (eta, countdown):
+            raise InvalidArgument("Both eta= and countdown= were given. Give only one of them.")
+        due: times.When | None = None if eta is None else times.instant(eta, "eta")
+        due = due if countdown is None else times.duration(countdown, "countdown")
+        start, host = self.start_from(args or (), kwargs or {}), host_of(self.__saga__)
+        sending = Sending(session, due, times.expiry(expires), task_id, headers)
+        return Handle(host, self.__saga__, host.start(self.__saga__, start, sending), self.returns)
+
+    def handle(self, key: object = None, *, id: str | None = None) -> Handle[_T]:
+        """Return a handle on a key's latest run, or on the run that the start ``id`` led to."""
+        host = host_of(self.__saga__)
+        return Handle(host, self.__saga__, host.locate(self.__saga__, key, id), self.returns)
+
+    @property
+    def aio(self) -> AsyncStarts[_P, _T]:
+        """The awaitable forms: ``await import_upload.aio.delay(7)``."""
+        return AsyncStarts(self)
+
+
+class AsyncStarts(Generic[_P, _T]):
+    """Starts a workflow from async code. Its ``session`` is an async one, as for ``sagas.aio``."""
+
+    def __init__(self, workflow: Startable[_P, _T]) -> None:
+        self._workflow = workflow
+
+    async def delay(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Handle[_T]:
+        return await self.apply_async(args, kwargs)
+
+    async def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        session: Any = None,
+        **options: Any,
+    ) -> Handle[_T]:
+        start = partial(self._workflow.apply_async, args, kwargs, **options)
+        return await host_of(self._workflow.__saga__).off_loop("apply_async", start, session)

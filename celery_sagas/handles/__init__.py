@@ -1,0 +1,1 @@
+"""Starting a workflow like a task, and following its run."""

@@ -1,0 +1,57 @@
+"""Waiting for a run to change."""
+
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.handle import Sighting, Test, Wanted
+from celery_sagas.handles import runs
+from celery_sagas.handles.sightings import sight
+from celery_sagas.operations.polling import poller_for
+from celery_sagas.runtime import Runtime
+
+_LONGEST_PAUSE = 0.2
+# How much of a harness's time passes for a wait that has no timeout.
+_A_YEAR = 366 * 86_400
+
+
+class Wait:
+    """One wait for a sighting that passes a test. Only ``begin`` blocks."""
+
+    def __init__(self, runtime: Runtime, wanted: Wanted, test: Test, seconds: float | None) -> None:
+        self._runtime, self._wanted, self._test, self._seconds = runtime, wanted, test, seconds
+        self.seen: Sighting | None = None
+
+    def begin(self) -> bool:
+        """Look at the run, and return whether it is still to be waited for."""
+        runtime = self._runtime
+        if runtime.attempt():
+            raise InvalidArgument(
+                "A handler or a step cannot wait for a workflow. In a workflow, await "
+                "flow.call(child.s(...)); in a class saga, use ctx.call."
+            )
+        if self._look():
+            return False
+        if runtime.pass_time:
+            runtime.pass_time(_A_YEAR if self._seconds is None else self._seconds, self._look)
+            return False
+        if runtime.database.has_caller(None):
+            raise InvalidArgument(
+                "A handle cannot wait inside atomic(), whose work no worker sees until it commits. "
+                "Wait after the block; under ATOMIC_REQUESTS, mark the view with "
+                "@transaction.non_atomic_requests."
+            )
+        return self._seconds != 0
+
+    def awaited(self) -> AbstractContextManager[Future[Sighting | None]]:
+        poller = poller_for(self._runtime, sight, _LONGEST_PAUSE)
+        return poller.watching(self._wanted, lambda seen: seen is None or self._test(seen))
+
+    def end(self, seen: Sighting | None) -> None:
+        self.seen = runs.found(self._wanted, seen)
+
+    def _look(self) -> bool:
+        with self._runtime.database.leaving_no_connection():
+            seen = runs.look(self._runtime, self._wanted)
+        self.seen = seen if self._test(seen) else None
+        return self.seen is not None

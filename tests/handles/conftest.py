@@ -1,0 +1,3 @@
+from tests.calls.conftest import harness, url
+
+__all__ = ["harness", "url"]
