@@ -1,6 +1,6 @@
 """When a task counts as gone from its queue, and what a row that cannot be processed does."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
@@ -135,7 +135,7 @@ def change(harness, type_name, **values):
 
 
 def test_a_rule_that_cannot_be_processed_is_set_aside_and_reported(harness):
-    h = harness(calling())
+    h = harness(calling(), now=datetime(2030, 1, 1, 9, 30, tzinfo=UTC))
     for name in ("odd", "good"):
         h.sagas.schedule(task(name), cron="0 * * * *", key=name)
     change(h, "odd", zone="America/Newer")

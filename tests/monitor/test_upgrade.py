@@ -24,7 +24,7 @@ for line in sys.stdin:
 """
 
 
-def test_the_pages_open_what_the_first_release_stored(released_tree, database_url):
+def test_the_pages_open_what_the_release_of_format_1_stored(released_tree, database_url):
     reports = [requested(), rescheduled(2)]
     subprocess.run(
         [sys.executable, "-c", RELEASED_MONITOR, database_url],
