@@ -15,10 +15,10 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
 from celery_sagas.assembly import Assembly
 from celery_sagas.engine.decide import current_attempt
-from celery_sagas.handles import runs
-from celery_sagas.handles.waiting import Wait
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.operations.names import operator
+from celery_sagas.runs import operations
+from celery_sagas.runs.waiting import Wait
 from celery_sagas.runtime import Runtime
 
 _T = TypeVar("_T")
@@ -50,13 +50,13 @@ class EndpointHost:
         return 4 if stand_in else 1 + parts.has_app + (current_app == parts.bound_app)
 
     def start(self, saga: type[Saga], message: Message, options: Sending) -> Wanted:
-        return runs.start(self._runtime, saga.__stored_names__[0], message, options)
+        return operations.start(self._runtime, saga.__stored_names__[0], message, options)
 
     def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted:
-        return runs.locate(self._runtime, saga, key, id)
+        return operations.locate(self._runtime, saga, key, id)
 
     def look(self, wanted: Wanted) -> Sighting:
-        return runs.look(self._runtime, wanted)
+        return operations.look(self._runtime, wanted)
 
     def wait(self, wanted: Wanted, test: Test, seconds: float | None) -> Sighting | None:
         wait = Wait(self._runtime, wanted, test, seconds)
@@ -78,11 +78,11 @@ class EndpointHost:
         return await off_loop(self._attached(), name, work, session)
 
     def send(self, wanted: Wanted, message: Message, options: Sending) -> str:
-        return runs.send(self._runtime, wanted, message, options)
+        return operations.send(self._runtime, wanted, message, options)
 
     def abort(self, wanted: Wanted, reason: str | None, actor: str | None, session: Any) -> None:
         if wanted.start_id:
-            runs.abort(self._runtime, wanted, operator(actor, reason), session)
+            operations.abort(self._runtime, wanted, operator(actor, reason), session)
         else:
             instances, name = InstanceList(self._runtime), wanted.names[0]
             instances.abort(name, wanted.key, reason=reason, actor=actor, session=session)

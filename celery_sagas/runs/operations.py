@@ -17,10 +17,10 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.route import known
 from celery_sagas.engine.rows import Address, Cause
-from celery_sagas.handles.sightings import sight
 from celery_sagas.instances.changes import LockedSaga, SagaChange
 from celery_sagas.operations import callers
 from celery_sagas.operations.names import key_text
+from celery_sagas.runs.sightings import sight
 from celery_sagas.runtime import Runtime
 from celery_sagas.sagas.starts import start_types, stored_at
 from celery_sagas.store.store import Store

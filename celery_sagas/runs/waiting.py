@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.handle import Sighting, Test, Wanted
-from celery_sagas.handles import runs
-from celery_sagas.handles.sightings import sight
 from celery_sagas.operations.polling import poller_for
+from celery_sagas.runs import operations
+from celery_sagas.runs.sightings import sight
 from celery_sagas.runtime import Runtime
 
 _LONGEST_PAUSE = 0.2
@@ -48,10 +48,10 @@ class Wait:
         return poller.watching(self._wanted, lambda seen: seen is None or self._test(seen))
 
     def end(self, seen: Sighting | None) -> None:
-        self.seen = runs.found(self._wanted, seen)
+        self.seen = operations.found(self._wanted, seen)
 
     def _look(self) -> bool:
         with self._runtime.database.leaving_no_connection():
-            seen = runs.look(self._runtime, self._wanted)
+            seen = operations.look(self._runtime, self._wanted)
         self.seen = seen if self._test(seen) else None
         return self.seen is not None
