@@ -22,6 +22,7 @@ nav:
           - Moving in: moving.md
       - Build:
           - Workflows: workflows.md
+          - Start, watch and get the result: handles.md
           - How a workflow ends: workflow-endings.md
           - Changing a workflow: changing-workflows.md
           - Saga classes: sagas.md

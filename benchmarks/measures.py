@@ -120,6 +120,14 @@ TABLES = {
             MB,
         ),
     ],
+    "handles": [
+        Measure(label, f"handles_million.{figure}", f"handles_few.{figure}", Target(most=1.2), MS)
+        for figure, label in {
+            "get": "`get`, on a handle from `delay`",
+            "get_by_key": "`get`, on a handle from a key",
+            "find": "`find` for a workflow",
+        }.items()
+    ],
     "apps": [
         Measure(
             "Full journal, against the default",

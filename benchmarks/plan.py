@@ -30,6 +30,7 @@ MILLION, KEPT = {"waiting": 1_000_000}, "sagas_bench_million"
 FIVE_TASKS, FIVE_ROWS = "steps.five_tasks", "steps.five_rows"
 JOURNAL = [*BACKLOG, "scale.journal_bodies"]
 LOOKUPS = ["asking.fill", "asking.lookups"]
+HANDLES = ["asking.fill_workflows", "asking.handles"]
 
 SUITES = {
     "comparison": [
@@ -71,6 +72,10 @@ SUITES = {
         # With one process, an instance that has had an input is certain to be in its cache.
         Case("flow_long", "workflows", ["flows.late_steps"], {"processes": 1}),
         Case("flow_sleeping", "workflows", ["flows.sleeping"], once=True),
+    ],
+    "handles": [
+        Case("handles_million", "handles", HANDLES, MILLION, kept="sagas_bench_handles"),
+        Case("handles_few", "handles", HANDLES, {"waiting": 10_000}),
     ],
     "journal": [
         Case("journal_full", "sagas", JOURNAL, LONGEST | {"settings": {"sagas_journal": "full"}}),
@@ -127,6 +132,7 @@ _PREPARED_BY = {
     "backlog": "fill",
     "table_scans": "fill",
     "lookups": "fill",
+    "handles": "fill_workflows",
     "journal_bodies": "backlog",
 }
 

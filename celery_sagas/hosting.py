@@ -25,24 +25,20 @@ _T = TypeVar("_T")
 
 
 class EndpointHost:
-    def __init__(self, declared: Callable[[], Assembly], attached: Callable[[], Assembly]) -> None:
-        """Both functions give the endpoint's parts. The second first attaches it to its app."""
-        self._declared, self._attached = declared, attached
+    def __init__(self, parts: Callable[[], Assembly]) -> None:
+        """The function gives the endpoint's parts, which change as it is attached to its app."""
+        self._parts = parts
         hosts.candidates[self] = None
 
     def retire(self) -> None:
         """Take no more starts. Its handles still work."""
         hosts.candidates.pop(self, None)
 
-    def claim_on(self, saga: type[Saga], *, may_import: bool) -> int:
+    def claim_on(self, saga: type[Saga]) -> int:
         """A running handler's endpoint comes first, then a harness, and then the current app."""
-        parts = self._declared()
-        if stand_in := parts.standing_in:
-            registry = stand_in.registry
-        elif may_import and parts.has_app:
-            registry = self._attached().registry
-        else:
-            registry = parts.declared
+        parts = self._parts()
+        stand_in = parts.standing_in
+        registry = stand_in.registry if stand_in else parts.registry
         if not registry.has(saga):
             return 0
         if (attempt := current_attempt.get()) and attempt.draft.setup.registry is registry:
@@ -75,7 +71,7 @@ class EndpointHost:
         return wait.seen
 
     async def off_loop(self, name: str, work: Callable[..., _T], session: Any = None) -> _T:
-        return await off_loop(self._attached(), name, work, session)
+        return await off_loop(self._parts(), name, work, session)
 
     def send(self, wanted: Wanted, message: Message, options: Sending) -> str:
         return operations.send(self._runtime, wanted, message, options)
@@ -89,4 +85,4 @@ class EndpointHost:
 
     @property
     def _runtime(self) -> Runtime:
-        return self._attached().runtime
+        return self._parts().runtime

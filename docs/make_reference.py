@@ -26,7 +26,9 @@ PARTS = {
     "failed": "failed.listing.FailedList",
 }
 SECTIONS = {
-    "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Workflow local_time",
+    "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Lookup local_time",
+    "Starting and following a workflow": "Workflow api.starting.AsyncStarts Handle "
+    "api.handle.AsyncHandle Update api.handle.Status",
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
@@ -73,7 +75,7 @@ def entry(module, path):
         made_by_users = found.name in ("Sagas", "Client", "Abort", "Harness", "LocalWorker")
         parts += [f"`{found.name}{parameters(found['__init__'])}`" if made_by_users else ""]
         parts += [text(found), "\n".join(map(field, fields(found)))]
-        methods = (each for each in public(found) if each.is_function)
+        methods = (each for each in members(found) if each.is_function)
         parts += [f"**`{signature(each)}`**\n\n{text(each)}".strip() for each in methods]
     return "\n\n".join(filter(None, parts))
 
@@ -83,7 +85,16 @@ def public(parent):
     return [each for each in members if not (each.is_alias or each.name.startswith("_"))]
 
 
+def members(cls):
+    # A workflow's own methods serve the engine. Those that users call are inherited.
+    if cls.name == "Workflow":
+        return [each for each in public(cls.mro()[0]) if "abstractmethod" not in each.labels]
+    return public(cls)
+
+
 def fields(cls):
+    if cls.name == "Workflow":
+        return [each for each in members(cls) if each.is_attribute and each.annotation]
     inherited = {each.name: each for base in (*cls.mro()[::-1], cls) for each in public(base)}
     return [each for each in inherited.values() if each.is_attribute and each.annotation]
 

@@ -74,21 +74,25 @@ def fill(bench: Bench) -> dict:
         app.sagas.send(app.Shipped(number=original))
         bench.finish("begun", [original])
         bench.stop_workers()
-        _load_hashes(bench.trial.name, [app.code_of(number) for number in others])
-        copies.make(
-            original,
-            len(others),
-            "sagas",
-            "lookups",
-            source="hashes",
-            entry="hashes.entry",
-            value="hashes.code",
-            meta="jsonb_set(t.meta::jsonb, '{{by:code}}', to_jsonb(hashes.mark))::json",
-        )
+        _copy_with_lookup(bench, "Parcel", original, others)
     return {"waiting": tables.count("celery_sagas_lookups")}
 
 
-def _load_hashes(endpoint: str, codes: list[str]) -> None:
+def _copy_with_lookup(bench: Bench, saga: str, original: str, others: list[str]) -> None:
+    _load_hashes(bench.trial.name, saga, [bench.contender.code_of(number) for number in others])
+    copies.make(
+        original,
+        len(others),
+        "sagas",
+        "lookups",
+        source="hashes",
+        entry="hashes.entry",
+        value="hashes.code",
+        meta="jsonb_set(t.meta::jsonb, '{{by:code}}', to_jsonb(hashes.mark))::json",
+    )
+
+
+def _load_hashes(endpoint: str, saga: str, codes: list[str]) -> None:
     with tables.engine.begin() as connection:
         connection.exec_driver_sql(
             "DROP TABLE IF EXISTS hashes;"
@@ -96,9 +100,7 @@ def _load_hashes(endpoint: str, codes: list[str]) -> None:
         )
         with connection.connection.cursor().copy("COPY hashes FROM STDIN") as copy:
             for n, code in enumerate(codes, 1):
-                entry = blake2b(
-                    codec.plain_json([endpoint, "Parcel", "code", code]), digest_size=16
-                )
+                entry = blake2b(codec.plain_json([endpoint, saga, "code", code]), digest_size=16)
                 copy.write_row((n, code, entry.hexdigest(), lanes.hash_of(repr([code]))))
 
 
@@ -121,3 +123,42 @@ def lookups(bench: Bench) -> dict:
     if marks.times("done").keys() != set(numbers[1::2]):
         raise WorkNotDone("The messages by lookup did not reach just their own parcels.")
     return found | scanned
+
+
+def fill_workflows(bench: Bench) -> dict:
+    """Start one workflow that waits and one that ends, and copy each for half of the instances."""
+    app, half = bench.contender, bench.sized(bench.trial.options["waiting"]) // 2 + 2 * _UNTIMED
+    if tables.count("celery_sagas_lookups") < half:
+        bench.warm_up()
+        (waiting, *others), (ended, *_) = bench.numbers(half), bench.numbers(half)
+        app.delivery.delay(waiting, waits=True)
+        app.delivery.delay(ended, waits=False).get(60)
+        bench.wait(lambda: app.sagas.find(app.delivery, code=app.code_of(waiting)), str)
+        bench.stop_workers()
+        _copy_with_lookup(bench, "delivery", waiting, others)
+        copies.make(ended, len(others), "sagas")
+        for original in (waiting, ended):
+            body = copies.with_key("body", "t.saga_key")
+            copies.make(original, len(others), "receipts", message_id=copies.ID, body=body)
+    return {"instances": tables.count("celery_sagas_sagas WHERE saga_type = 'delivery'")}
+
+
+def handles(bench: Bench) -> dict:
+    """Each instance is picked at random and used once."""
+    app, count = bench.contender, _UNTIMED + bench.sized(1000)
+    ended = copies.some_keys("delivery", 2 * count, "completed")
+    query = sa.text(
+        "SELECT saga_key, message_id FROM celery_sagas_receipts WHERE saga_key = ANY(:k)"
+    )
+    with tables.engine.connect() as connection:
+        ids = dict(connection.execute(query, {"k": ended[::2]}).all())
+
+    def find(number: str) -> str:
+        [handle] = app.sagas.find(app.delivery, code=app.code_of(number))
+        return handle.key
+
+    return (
+        _timed(bench, "get", ended[::2], lambda key: app.delivery.handle(id=ids[key]).get())
+        | _timed(bench, "get_by_key", ended[1::2], lambda key: app.delivery.handle(key).get())
+        | _timed(bench, "find", copies.some_keys("delivery", count), find)
+    )

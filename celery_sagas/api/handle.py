@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 Status = Literal[
-    "pending",  # its start is stored, and no run has begun for it
+    "pending",  # it has not started, and its start or another message waits
     "live",
     "failed",  # its code raised an error, or its start was refused
     "paused",

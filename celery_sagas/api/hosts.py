@@ -11,7 +11,7 @@ from celery_sagas.api.saga import Saga
 
 
 class Candidate(Host, Protocol):
-    def claim_on(self, saga: type[Saga], *, may_import: bool) -> int:
+    def claim_on(self, saga: type[Saga]) -> int:
         """Return 0 unless it has the saga, and otherwise the more, the likelier it is meant."""
 
 
@@ -21,13 +21,16 @@ candidates: WeakKeyDictionary[Candidate, None] = WeakKeyDictionary()
 
 def host_of(saga: type[Saga]) -> Host:
     """Return the endpoint that has registered the saga. Of equal claims, the newest wins."""
-    newest_first = list(candidates)[::-1]
-    for may_import in (False, True):
-        claims = {each: each.claim_on(saga, may_import=may_import) for each in newest_first}
-        if any(claims.values()):
-            return max(claims, key=claims.__getitem__)
+    claims, problem = {}, None
+    for each in list(candidates)[::-1]:
+        try:
+            claims[each] = each.claim_on(saga)
+        except ConfigurationError as error:  # It may be another app's trouble.
+            problem = problem or error
+    if any(claims.values()):
+        return max(claims, key=claims.__getitem__)
     name = saga.__name__
     raise ConfigurationError(
         f"The workflow {name} is not registered in this process. Declare it with @sagas.workflow, "
         f'call sagas.register({name}), or name "{saga.__module__}" in sagas_modules.'
-    )
+    ) from problem

@@ -13,11 +13,11 @@ from pydantic import TypeAdapter
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, suggestion
+from celery_sagas.api.handle import ENDED
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.rows import SagaRow
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import (
-    ENDED,
     RUNNABLE,
     UNFINISHED,
     Instance,
@@ -185,7 +185,7 @@ class Settling(SagaOperations):
     ) -> InstanceSearch:
         if change.state is not None:
             raise InvalidArgument("A whole state is for one saga. For many, give fields to set.")
-        if where.status == "waiting":
+        if where.status == "pending":
             raise InvalidArgument("A saga that has not started can only be erased, one at a time.")
         unchanged = [] if change.action in _REVERSIBLE else [unchanged_since(as_of)]
         applies = has_status(*_APPLIES[change.action])

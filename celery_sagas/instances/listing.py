@@ -337,8 +337,9 @@ class InstanceList(Listing):
             search, sql = self._search(store, where), store.sql
             if absent and status is None:
                 found |= _absent(search.unstarted(sql, after, limit), "unstarted")
-            if absent and status in (None, "waiting"):
-                found |= _absent(search.waiting(sql, after, limit), "waiting")
+            if absent and status in (None, "pending"):
+                types = set[str]().union(*map(starts.start_types, self._runtime.registry.sagas))
+                found |= _absent(search.pending(sql, types, after, limit), "pending")
             for row in search.page(sql, after, limit, with_state=self._lists_state):
                 found[Address(row.saga_type, row.key)] = self._view(row)
             if absent and where.key is not None and not (found or after or status):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Any, Literal, cast
 
+from celery_sagas.api.handle import Status
 from celery_sagas.api.lookups import lock_name
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import Timeout
@@ -14,32 +15,11 @@ from celery_sagas.failed.models import UnfinishedMessage
 from celery_sagas.operations.filters import TEXT, OfSagas
 from celery_sagas.operations.paging import Page
 
-InstanceStatus = Literal[
-    "waiting",  # it has not started, and messages are held for it
-    "unstarted",  # it has not started, and its messages have stopped waiting
-    "live",
-    "failed",  # a workflow whose code raised an error
-    "paused",
-    "aborting",
-    "completed",
-    "aborted",
-    "terminated",
-]
-WantedStatus = Literal[
-    "waiting",
-    "live",
-    "failed",
-    "paused",
-    "aborting",
-    "completed",
-    "aborted",
-    "terminated",
-    "unfinished",
-    "ended",
-]
+# "unstarted" is for a key that has no saga, and whose messages have stopped waiting for one.
+InstanceStatus = Literal[Status, "unstarted"]
+WantedStatus = Literal[Status, "unfinished", "ended"]
 RUNNABLE = ("live", "failed", "paused")
 UNFINISHED = (*RUNNABLE, "aborting")
-ENDED = ("completed", "aborted", "terminated")
 
 
 class InstanceFilter(OfSagas):

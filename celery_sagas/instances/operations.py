@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from celery_sagas.api.errors import InvalidArgument, NotFound, NotIndexed, suggestion
+from celery_sagas.api.handle import ENDED
 from celery_sagas.calls.listing import CallOperations
 from celery_sagas.calls.models import CallFilter, awaited_by_abort
 from celery_sagas.engine.journal import MOST_ENTRIES
@@ -17,7 +18,7 @@ from celery_sagas.failed.models import UnfinishedMessage, unfinished_message, wi
 from celery_sagas.failed.search import of_saga
 from celery_sagas.instances import workflows
 from celery_sagas.instances.listing import InstanceList
-from celery_sagas.instances.models import ENDED, Instance, InstanceFilter, SagaDetail, instance_of
+from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail, instance_of
 from celery_sagas.instances.search import with_ids
 from celery_sagas.messages.mailbox import MailRows
 from celery_sagas.operations import names

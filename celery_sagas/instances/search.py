@@ -1,16 +1,17 @@
 """The statements that find sagas, and keys that have messages but no saga."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
+from celery_sagas.api.handle import ENDED
 from celery_sagas.api.limits import escape
 from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.events.search import EventQuery, EventSearch
 from celery_sagas.events.statements import IN_JOURNAL
-from celery_sagas.instances.models import ENDED, UNFINISHED, InstanceFilter
+from celery_sagas.instances.models import UNFINISHED, InstanceFilter
 from celery_sagas.operations import paging
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.paging import Condition
@@ -61,9 +62,14 @@ class InstanceSearch:
         select = sa.select(_s.id).where(*self._conditions)
         return int(sql.execute(paging.counting(select, up_to)).scalar_one())
 
-    def waiting(self, sql: Sql, after: Sequence[Any] | None, limit: int | None) -> list[Address]:
-        """Find the keys for which messages are held."""
-        return self._awaited(sql, IS_EARLY, after, limit)
+    def pending(
+        self, sql: Sql, starts: Collection[str], after: Sequence[Any] | None, limit: int | None
+    ) -> list[Address]:
+        """Find the keys that have no run, and for which a start waits or messages are held."""
+        its = _s.endpoint == ENDPOINT, _s.key == _m.key, _s.saga_type == _m.saga_type
+        has_run = sa.exists().where(*its, _s.status.in_(["live", "aborting"]))
+        is_start = _m.type.in_(sorted(starts)) & _m.failed_at.is_(None) & _m.saga_id.is_(None)
+        return self._awaited(sql, (IS_EARLY | is_start) & ~has_run, after, limit)
 
     def unstarted(self, sql: Sql, after: Sequence[Any] | None, limit: int | None) -> list[Address]:
         """Find keys whose early messages failed or, in a search by key, expired or were dropped."""

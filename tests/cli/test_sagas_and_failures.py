@@ -16,7 +16,7 @@ def test_show_gives_the_messages_held_for_a_saga_that_has_not_started(desk):
     desk.handle(InvoicePaid(number="B-7"), SeatBooked(flight="LH1", seat=7))
     assert "InvoicePaid  held" in desk.run("show", "Invoice", "B-7").stdout
     assert [(s["type"], s["status"]) for s in desk.json("list")] == [
-        ("Invoice", "waiting"),
+        ("Invoice", "pending"),
         ("Seat", "live"),
     ]
     assert '["LH1","7"]' in desk.run("list", "--key", "LH1,7").stdout

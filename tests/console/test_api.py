@@ -79,7 +79,7 @@ def test_a_saga_shows_its_state_timeouts_and_timeline(site, client):
 def test_a_message_that_waits_for_its_saga_can_be_found(site, client):
     site.sagas.send(Paid(number="early"))
 
-    site.wait_until(lambda: client.get("/api/sagas?status=waiting&key=early").json["items"])
+    site.wait_until(lambda: client.get("/api/sagas?status=pending&key=early").json["items"])
 
     [held] = client.get("/api/sagas/find?saga=Invoice&key=early").json["messages"]
     assert (held["type"], held["status"]) == ("Paid", "held")

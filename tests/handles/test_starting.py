@@ -190,6 +190,7 @@ def test_a_start_with_a_countdown_is_pending(harness):
     h = harness(importing)
     handle = importing.apply_async([7], countdown=600)
     assert handle.status == importing.handle(7).status == "pending"
+    assert [(e.key, e.status) for e in h.instances.list(status="pending")] == [("7", "pending")]
     with pytest.raises(TimeoutError, match="had no result in time"):
         handle.get(timeout=599)
     h.advance(1)

@@ -96,7 +96,7 @@ def test_a_saga_shows_state_timeouts_and_the_timeline_of_its_key(desk):
 def test_a_key_with_only_held_messages_is_found_as_waiting(desk):
     desk.issue()
     desk.handle(InvoicePaid(number="B-7"))
-    (waiting,) = desk.ops.sagas.page(InstanceFilter(status="waiting")).items
+    (waiting,) = desk.ops.sagas.page(InstanceFilter(status="pending")).items
     (held,) = detail_of(desk, waiting.saga_type, waiting.key).messages
     assert (waiting.key, held.type, held.status) == ("B-7", "InvoicePaid", "held")
     assert [saga.key for saga in desk.ops.sagas.page(InstanceFilter(status="live")).items] == [

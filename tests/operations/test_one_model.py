@@ -76,14 +76,14 @@ def test_a_saga_is_found_by_its_own_status_and_by_its_group(shop):
     shop.handle(*(Placed(id=key) for key in ("live", "paused", "aborted", "terminated")))
     for action, key in (("pause", "paused"), ("abort", "aborted"), ("terminate", "terminated")):
         shop.run(action, "Order", key)
-    shop.handle(Do(id="waiting", what="nothing"))
+    shop.handle(Do(id="pending", what="nothing"))
 
     groups = {"unfinished": ["live", "paused"], "ended": ["aborted", "terminated"], "completed": []}
-    for status in ("live", "paused", "aborted", "terminated", "waiting", *groups):
+    for status in ("live", "paused", "aborted", "terminated", "pending", *groups):
         expected = [(key, key) for key in groups.get(status, [status])]
         assert [(e.key, e.status) for e in shop.sagas.instances.list(status=status)] == expected
         assert [(e["key"], e["status"]) for e in shop.json("list", "--status", status)] == expected
-    assert "waiting" not in [each.key for each in shop.sagas.instances.list()]
+    assert "pending" not in [each.key for each in shop.sagas.instances.list()]
 
 
 def test_only_python_gives_a_failed_messages_secret_headers(shop, client):

@@ -71,7 +71,7 @@ def test_what_a_paused_saga_keeps_is_neither_early_nor_overdue(shop):
         ("kept", [], None)
     ]
     assert (status["held"], status["kept"], status["paused_sagas"]) == (0, 1, 1)
-    assert shop.json("list", "--status", "waiting") == []
+    assert shop.json("list", "--status", "pending") == []
 
 
 def test_an_edit_takes_values_as_typed_and_refuses_what_does_not_fit(shop):

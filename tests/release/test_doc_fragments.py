@@ -25,7 +25,7 @@ PLACE = re.compile(r"^( *)<(.+)>$", re.MULTILINE)
 STAND_INS = {
     "redis://localhost": "sqla+sqlite:///broker.sqlite3",
     "postgresql+psycopg://localhost/billing": "sqlite:///billing.sqlite3",
-    "timedelta(seconds=10)": "timedelta(seconds=1)",
+    "timedelta(seconds=10)": "timedelta(seconds=3)",
     "INSTALLED_APPS = [...,": "INSTALLED_APPS = [*OWN_APPS,",
     "add_span_processor(...)": "add_span_processor(processor)",
 }
@@ -89,8 +89,9 @@ TUTORIAL = {
         del test_an_unpaid_invoice_raises_an_alert
         sagas.migrate()
         def test_it(saga_worker, saga_wait):
-            <tutorial 1>
             worker = saga_worker("billing")
+            <tutorial 1>
+            assert (first.get(), second.get()) == ("paid", "overdue")
             worker.wait_for_log("Invoice A-2 is overdue")
             saga_wait(lambda: sagas.timeouts.list(key="A-3"))
             <tutorial 2>
@@ -102,7 +103,7 @@ TUTORIAL = {
         def celery_app():
             return sagas.app
         def test_the_nodes(celery_broker, celery_worker, saga_wait):
-            sagas.send(InvoiceIssued(number="C-1", due=datetime.now(timezone.utc) + timedelta(1)))
+            invoice.delay("C-1", datetime.now(timezone.utc) + timedelta(1))
             saga_wait(lambda: sagas.timeouts.list(key="C-1"), sagas=sagas)""",
 }
 
@@ -143,7 +144,6 @@ CALLS = {
         from celery_sagas import Message, Sagas
         from celery_sagas.testing import Harness
         import billing
-        from billing import InvoiceIssued
         from shop import OrderPlaced, PaymentReceived
         class SendSurvey(Message): order_id: int
         class PriceChanged(Message): sku: str
@@ -154,6 +154,7 @@ CALLS = {
             with Harness(sagas) as harness:
                 open_invoices = [SimpleNamespace(number="A-1", due=harness.now + timedelta(90))]
                 <moving 1>
+                invoice = billing.invoice
                 <moving 2>
                 <moving 2>
                 harness.advance(timedelta(days=31))
@@ -185,7 +186,7 @@ CALLS = {
             <tracing 1>
             start_tracing()
             with Harness(billing.sagas) as harness:
-                harness.send(InvoiceIssued(number="A-1", due=harness.now))
+                billing.invoice.delay("A-1", harness.now)
             assert spans.get_finished_spans()""",
 }
 

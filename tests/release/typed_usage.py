@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import assert_type
 
-from celery_sagas import Context, Flow, Message, Saga, Sagas
+from celery_sagas import Context, Flow, Handle, Message, Saga, Sagas
 from celery_sagas.testing import Harness
 
 sagas = Sagas()
@@ -72,3 +72,18 @@ async def a_workflow_stands_for_a_saga_class(harness: Harness) -> None:
     sagas.instances.pause(checkout, "7")
     sagas.reindex(checkout)
     Harness(checkout, Approval)
+
+
+@sagas.workflow
+async def add(flow: Flow, x: int, *, y: int = 0) -> int:
+    return x + y
+
+
+async def a_workflow_is_used_like_a_task(placed: Placed) -> None:
+    assert_type(add.delay(1, y=2).get(), int)
+    add.delay("1")  # type: ignore[arg-type]
+    add.delay(1, z=2)  # type: ignore[call-arg]
+    assert_type(checkout.delay(placed), Handle[str])
+    assert_type(add.apply_async([1]), Handle[int])
+    assert_type(await (await add.aio.delay(1)).aio.get(), int)
+    assert_type(sagas.find(add, stage="x"), list[Handle[int]])

@@ -116,9 +116,7 @@ def test_a_mistake_is_caught_with_advice(mistake, advice):
         h.send(Placed())
 
 
-def test_a_workflow_that_is_used_as_a_task_or_started_twice_says_so():
-    with pytest.raises(AttributeError, match="sending its first message"):
-        flow_of(original).delay()
+def test_a_workflow_that_is_started_twice_says_so():
     with Harness(flow_of(original)) as h, pytest.raises(AskFailed, match="still running"):
         h.send(Placed()), h.ask(Placed(n=1))
 
@@ -233,11 +231,11 @@ def test_a_task_sent_straight_to_the_broker_is_refused_and_not_published():
         assert connection.SimpleQueue(queue).qsize() == 0
 
 
-def test_find_does_not_advise_a_keyword_that_workflows_lack():
+def test_find_advises_declaring_a_lookup():
     @workflow(key="order")
     async def quiet(flow, placed: Placed): ...
 
     with Harness(quiet) as harness:
         for where in ({}, {"order": "k"}):
-            with pytest.raises(InvalidArgument, match="is a workflow"):
+            with pytest.raises(InvalidArgument, match="the keyword lookups="):
                 harness.find(quiet, **where)
