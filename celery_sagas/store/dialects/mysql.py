@@ -143,6 +143,11 @@ class MySql(Sql):
     def state(self) -> Literal["open", "failed", "ended"]:
         if self._screen and self._screen.deadlock:
             return "failed"
+        # mysqlclient raises the error of a text's later statement only when its result is read.
+        # Left unread, it would be blamed on the batch's next handler.
+        while hasattr(driver := self.own_driver, "discard_result") and driver.more_results():
+            driver.next_result()
+            driver.discard_result()
         return "ended" if self.has_ended() else "open"
 
     def has_ended(self) -> bool:
