@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from celery_sagas.api import times
 from celery_sagas.api.calls import RetryPolicy
+from celery_sagas.api.cron import Crontab, Overlap
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.handle import Handle
 from celery_sagas.api.message import Message
@@ -105,6 +106,9 @@ class AsyncSagas:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        unique: str | None = None,
+        debounce: times.Delay | None = None,
+        max_wait: times.Delay | None = None,
     ) -> str:
         """Publish a Celery task if the transaction commits. Returns the task id."""
         return await self._twin("enqueue", locals())
@@ -117,8 +121,11 @@ class AsyncSagas:
         delay: times.Delay | None = None,
         key: str | None = None,
         session: AnySession | None = None,
-        cron: str | None = None,
+        cron: str | Crontab | None = None,
         zone: str | tzinfo | None = None,
+        overlap: Overlap = "allow",
+        limit: str | None = None,
+        share: object = None,
     ) -> str:
         """Keep a task in the database until it is due. A pending ``key`` is replaced."""
         return await self._twin("schedule", locals())

@@ -12,7 +12,7 @@ from celery_sagas.aio import AsyncSagas
 from celery_sagas.api import keys, times
 from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.context import Context
-from celery_sagas.api.cron import Cron
+from celery_sagas.api.cron import Cron, Crontab, Overlap
 from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
 from celery_sagas.api.handle import Handle
@@ -22,6 +22,7 @@ from celery_sagas.api.registry import Middleware
 from celery_sagas.api.saga import Saga, saga_class
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
+from celery_sagas.api.unique import Unique
 from celery_sagas.api.workflow import (
     Code,
     Declaring,
@@ -331,12 +332,21 @@ class Sagas:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        unique: str | None = None,
+        debounce: times.Delay | None = None,
+        max_wait: times.Delay | None = None,
     ) -> str:
-        """Publish a task if the transaction commits, when ``limit`` allows. Returns its id."""
+        """Publish a task if the transaction commits, when ``limit`` allows. Returns its id.
+
+        While a task with the key ``unique`` is unfinished, no other is stored, and its id is
+        returned. With ``debounce``, each call replaces the task that waits and puts it off for that
+        long, but not past ``max_wait`` from the first. A call during a run causes one more run.
+        """
+        alike = Unique.checked(unique, debounce, max_wait)
         return callers.post(
             self._parts.runtime,
             session,
-            lambda sender: sender.enqueue(signature, None, None, limit, share, retry),
+            lambda sender: sender.enqueue(signature, None, None, limit, share, retry, alike),
         )
 
     def schedule(
@@ -347,18 +357,26 @@ class Sagas:
         delay: times.Delay | None = None,
         key: str | None = None,
         session: Any = None,
-        cron: str | None = None,
+        cron: str | Crontab | None = None,
         zone: str | tzinfo | None = None,
+        overlap: Overlap = "allow",
+        limit: str | None = None,
+        share: object = None,
     ) -> str:
         """Keep a task in the database until it is due. A pending ``key`` is replaced.
 
         With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is unscheduled.
+        Celery's ``crontab`` means what it does in beat, and by default holds in the app's time
+        zone. ``overlap`` says what becomes of an occurrence while the last run is unfinished.
         """
         due = times.when(at, delay)
-        if rule := Cron.checked(cron, zone, due):
-            return scheduling.repeat(self._parts.runtime, session, signature, rule, key)
+        runtime = self._parts.runtime
+        if rule := Cron.checked(cron, zone, due, runtime.tasks.zone):
+            return scheduling.repeat(runtime, session, signature, rule, key, overlap, limit, share)
+        if overlap != "allow":
+            raise InvalidArgument("overlap= is about the runs of a cron= rule, so it needs one.")
         return callers.post(
-            self._parts.runtime, session, lambda sender: sender.enqueue(signature, due, key)
+            runtime, session, lambda sender: sender.enqueue(signature, due, key, limit, share)
         )
 
     def unschedule(self, key: str, *, session: Any = None) -> bool:

@@ -30,6 +30,7 @@ from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.store import LazyPart, Store
 from celery_sagas.tasks.leases import LeaseRows
 from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.tasks.unique_keys import UniqueKeys
 from celery_sagas.timeouts.statements import TimeoutRows
 from celery_sagas.workflows.records import PageRows
 
@@ -42,6 +43,7 @@ class FullStore(Store):
     events = LazyPart(EventRows)
     tasks = LazyPart(TaskRows)
     leases = LazyPart(LeaseRows)
+    unique_keys = LazyPart(UniqueKeys)
     calls = LazyPart(CallRows)
     lookups = LazyPart(LookupRows)
     mail = LazyPart(MailRows)
@@ -87,6 +89,9 @@ class FullStore(Store):
         self.calls.delete(writes.old_calls)
         self.calls.save(writes.calls)
         self.tasks.add(writes.tasks)
+        if writes.unique_keys:
+            self.tasks.put(list(writes.unique_tasks.values()))
+            self.unique_keys.save(writes.unique_keys, writes.now)
         self.tasks.replace_keyed(writes.scheduled)
         self.tasks.cancel(writes.cancelled_jobs)
         self.tasks.end(writes.ended_jobs)
@@ -195,6 +200,21 @@ class FullStore(Store):
 
     def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]:
         return self.tasks.lock(ids)
+
+    def read_jobs(self, ids: Collection[str], *, may_be_stale: bool) -> list[TaskRow]:
+        rows = self.tasks.get(ids)
+        if self.sql.own or not self.sql.reads_snapshots:
+            return rows
+        # Only a lock sees past the snapshot of a caller's transaction.
+        known = [e for e in rows if e.has_ended or (may_be_stale and e.first_published_at)]
+        return known + self.tasks.lock(set(ids) - {row.id for row in known})
+
+    def lock_unique(self, key: str) -> list[str]:
+        return self.unique_keys.lock(key)
+
+    def lock_scheduled(self, key: str) -> TaskRow | None:
+        locked = self.tasks.lock([row.id for row in self.tasks.keyed([key])])
+        return next((row for row in locked if row.key == key), None)
 
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         return self.leases.of_calls(address)

@@ -22,6 +22,8 @@ did        one of its tasks had its effect; the item says which
 undid      the undo of that task had its effect
 ended      it ended, with the result in `note`
 counted    a limited task saw so many live leases in each share of its limit
+edited     a handler enqueued a debounced task, under the key in `saga`
+indexed    a run for that key began by seeing so many edits, and so many published tasks of the key
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "waiting": [*_waiting(events)],
             "after cancel": [*_after_cancel(events)],
             "over limit": [*_over_limit(events)],
+            "not unique": [*_not_unique(events)],
             "not undone": [*_not_undone(events)],
             "wrong result": [*_wrong_results(events)],
             "out of order": [*_out_of_order(events)],
@@ -124,6 +127,10 @@ def _lost(events: Events, due: dict[str, float]) -> Iterator[str]:
             yield f"timeout {item} never fired"
     for item in _tasks(events) - _items(events["ran"] + events["stopped"]):
         yield f"task {item} never ran"
+    seen = {(entry.item, int(entry.note.split()[0])) for entry in events["indexed"]}
+    for key, edits in Counter(entry.saga for entry in events["edited"]).items():
+        if (key, edits) not in seen:
+            yield f"no task of {key} ran after its last edit"
 
 
 def _doubled(events: Events) -> Iterator[str]:
@@ -202,6 +209,12 @@ def _over_limit(events: Events) -> Iterator[str]:
         shares = [int(count) for count in entry.note.split()]
         if sum(shares) > PLACES or max(shares, default=0) > PLACES_PER_SHARE:
             yield f"{entry.item} ran while its limit's shares had {shares} live leases"
+
+
+def _not_unique(events: Events) -> Iterator[str]:
+    for entry in events["indexed"]:
+        if (count := int(entry.note.split()[1])) > 1:
+            yield f"{entry.item} had {count} tasks under way"
 
 
 def _not_undone(events: Events) -> Iterator[str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import get_args
 
 from celery_sagas import Message
+from chaos.documents import KEYS, Edited
 from chaos.errands import Assigned, Kind, Use
 from chaos.ledger import Entry
 from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
@@ -32,6 +33,7 @@ class Customers:
         """Mix a group's worth of messages in, so that related ones go to different workers."""
         ours = [*self._lines(), *self._shipment(), *self._shipment()]
         ours += [self._errand() for _ in range(ERRANDS)]
+        ours += [Edited(item=self._name("edit"), saga=key) for key in KEYS * 2]
         if group % RUSH_EVERY == 0:
             ours += self._rush()
         mixed = list(others)

@@ -16,6 +16,7 @@ from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
 from celery_sagas.tasks import jobs, limits
 from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.tasks.unique_keys import UniqueKeys
 from celery_sagas.workflows import copies, recorded_values
 from celery_sagas.workflows.machine import Machine
 from chaos import faults
@@ -126,6 +127,11 @@ def cancels_do_not_reach_tasks() -> None:
 def no_limit() -> None:
     limits._Places.are_full = False
     limits._Places.take = lambda self, job: True
+
+
+@causes("not unique", "unique-document")
+def unique_keys_are_forgotten() -> None:
+    UniqueKeys.lock = lambda self, key: []
 
 
 @causes("not undone", "reserve")

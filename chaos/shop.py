@@ -26,7 +26,7 @@ from celery_sagas import (
 )
 from celery_sagas.store.tables import tasks
 from chaos import app as bank
-from chaos import errands
+from chaos import documents, errands
 from chaos.app import Counting, Due, Item
 from chaos.checker import PLACES, PLACES_PER_SHARE
 from chaos.ledger import Entry, until_done
@@ -258,5 +258,6 @@ def build(rig: Rig) -> Sagas:
         sagas.register(saga)
     sagas.workflow(key="saga", receives=[Approved])(checkout)
     sagas.handler(aborted)
+    sagas.handler(documents.edited)
     errands.register(sagas)
     return sagas

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from celery_sagas.api import times
 from celery_sagas.api.calls import CallOptions, IfUnknown, RetryPolicy
-from celery_sagas.api.cron import Cron
+from celery_sagas.api.cron import Cron, Crontab
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
@@ -16,6 +16,7 @@ from celery_sagas.api.scopes import Scope
 from celery_sagas.api.scopes import Signature as Signature
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import Delay
+from celery_sagas.api.unique import Unique
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -122,18 +123,19 @@ class Context:
         at: datetime | None = None,
         delay: Delay | None = None,
         name: str | None = None,
-        cron: str | None = None,
+        cron: str | Crontab | None = None,
         zone: str | tzinfo | None = None,
     ) -> Timeout:
         """Have ``message`` given to this saga later. A pending ``name`` is rescheduled.
 
         The message is captured now. A time in the past fires promptly. A timeout is removed before
         its handler runs, so that handler can request the same name again. With ``cron``, a rule
-        that holds in ``zone`` or in UTC, it repeats until it is cancelled.
+        that holds in ``zone`` or in UTC, it repeats until it is cancelled. A ``crontab`` holds in
+        the app's time zone by default.
         """
         timeouts = self._attempt.saga("request_timeout").timeouts
         once = times.when(at, delay)
-        due = Cron.checked(cron, zone, once) or once
+        due = Cron.checked(cron, zone, once, lambda: self._attempt.sender().app_zone()) or once
         if due is None:
             raise InvalidArgument("request_timeout needs to know when: give at=, delay= or cron=.")
         return timeouts.request(message, due, name, self._attempt.passed_headers())
@@ -168,9 +170,13 @@ class Context:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        unique: str | None = None,
+        debounce: Delay | None = None,
+        max_wait: Delay | None = None,
     ) -> str:
-        """Publish a Celery task after commit, and when ``limit`` allows. Returns the task id."""
-        return self._attempt.sender().enqueue(signature, None, None, limit, share, retry)
+        """Publish a Celery task after commit, as ``sagas.enqueue`` does. Returns the task id."""
+        alike = Unique.checked(unique, debounce, max_wait)
+        return self._attempt.sender().enqueue(signature, None, None, limit, share, retry, alike)
 
     def call(
         self,

@@ -105,9 +105,10 @@ class BrokerUnavailable(SagasError):
 
 
 class ChangeRejected(SagasError):
-    """A timeout or a saga was not changed.
+    """A timeout, a saga or a scheduled task was not changed.
 
-    ``reason`` is ``SagaNotFound``, ``TimeoutNotFound``, ``VersionMismatch`` or ``SagaNotLive``.
+    ``reason`` is ``SagaNotFound``, ``TimeoutNotFound``, ``VersionMismatch``, ``SagaNotLive``,
+    ``SchedulePaused`` or ``ScheduleNotPaused``.
     """
 
     def __init__(self, reason: str, detail: str) -> None:

@@ -24,7 +24,7 @@ class Event:
     type: str | None = None
     message_id: str | None = None
     timeout_id: str | None = None
-    # The timeout's version.
+    # The timeout's or scheduled task's version.
     version: int | None = None
     trigger_id: str | None = None
     # When the timeout or task is due. For a rejection, the time that was asked for.

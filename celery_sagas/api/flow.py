@@ -373,9 +373,13 @@ class Flow:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        unique: str | None = None,
+        debounce: Delay | None = None,
+        max_wait: Delay | None = None,
     ) -> None:
         """As ``ctx.enqueue``. It happens once, and is not awaited."""
-        self._run.emit("enqueue", signature, limit=limit, share=share, retry=retry)
+        alike = {"unique": unique, "debounce": debounce, "max_wait": max_wait}
+        self._run.emit("enqueue", signature, limit=limit, share=share, retry=retry, **alike)
 
     def reply(self, message: Message, *, to: Message | None = None) -> None:
         """Answer the sender of ``to``; else of the message that this part last received."""

@@ -1,7 +1,7 @@
 """What a ``Context`` asks of the engine."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any, Literal, Protocol
 
 from celery_sagas.api.addresses import ReplyTo
@@ -10,6 +10,7 @@ from celery_sagas.api.cron import Cron
 from celery_sagas.api.message import Message
 from celery_sagas.api.timeouts import Timeout
 from celery_sagas.api.times import When
+from celery_sagas.api.unique import Unique
 
 # A Celery signature, which is a dict. Naming its class would make users' code need Celery stubs.
 Signature = Mapping[str, Any]
@@ -51,7 +52,10 @@ class Sending(Protocol):
         limit: str | None,
         share: object,
         retry: RetryPolicy | None,
+        unique: Unique | None,
     ) -> str: ...
+
+    def app_zone(self) -> tzinfo: ...
 
 
 class Timing(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import tzinfo
 from typing import Any
 
 from celery import canvas, current_app
@@ -123,6 +124,10 @@ class CeleryTasks:
 
     def context(self, but: Container[str]) -> dict[str, str]:
         return context.here(self._app, but)
+
+    def zone(self) -> tzinfo:
+        zone: tzinfo = self._app.timezone
+        return zone
 
     def name(self, captured: bytes) -> str:
         return _name(load(self._app, captured))

@@ -202,6 +202,8 @@ def _runs(rows: list[TaskRow]) -> dict[str, Any]:
         "deaths": sum(row.deaths for row in rows),
         "failures": sum(row.failures for row in rows),
         "queue": job.queue or None,
+        "unique": job.unique_key,
+        "is_behind": bool(job.meta.behind),
         "due_at": job.due_at if job.state == "scheduled" else None,
     }
 

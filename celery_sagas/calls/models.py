@@ -33,6 +33,8 @@ class CallFilter(OfSagas):
     """Left out, all but those that succeeded or were given up."""
     older_than: Annotated[times.Delay | str | None, SkipValidation, TEXT] = None
     """Only those made at least this long ago, such as 2h."""
+    unique: str | None = None
+    """Only the tasks that have this unique key."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,10 @@ class Call:
     """When it is taken to have failed, if it has not reported."""
     failure_id: str | None = None
     """Its entry in the failed list."""
+    unique: str | None = None
+    """Its ``unique`` key, or the key of its rule if that has an ``overlap``."""
+    is_behind: bool = False
+    """It waits for an earlier task with that key to end."""
 
 
 def awaited_by_abort(call: Call) -> str | None:

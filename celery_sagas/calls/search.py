@@ -81,6 +81,9 @@ class CallSearch:
             latest = Shift(-age).applied_to(now)
             called.append(_c.since <= latest)
             plain.append(_j.since <= latest)
+        if where.unique is not None:
+            called.append(sa.false())
+            plain.append(_j.unique_key == where.unique)
         self._called, self._plain = called, None if of_sagas else plain
 
     def calls(self, sql: Sql, after: str | None, limit: int | None) -> list[tuple[CallRow, str]]:
@@ -119,9 +122,10 @@ class CallCensus(Part):
     def lost_queues(self, before: datetime) -> list[tuple[str, int, int]]:
         """Count each queue's lost tasks that were published before then.
 
-        The second count is of those that a saga or a limit waits for.
+        The second count is of those that a saga, a limit or a unique key waits for.
         """
-        awaited = sa.case((_j.call_id.is_(None) & _j.limit_name.is_(None), None), else_=1)
+        is_alone = _j.call_id.is_(None) & _j.limit_name.is_(None) & _j.unique_key.is_(None)
+        awaited = sa.case((is_alone, None), else_=1)
         select = sa.select(_j.queue, sa.func.count(), sa.func.count(awaited)).where(
             _j.endpoint == ENDPOINT, _j.state == "lost", _j.published_at < before
         )

@@ -214,7 +214,15 @@ class Attempt:
         self._check_not_over()
         saga = self.running
         origin = Address(saga.saga_type, saga.key).instance(saga.id) if saga else None
-        return Sender(self.draft.setup, self.draft.add, self._inherited(), origin)
+        return Sender(self.draft.setup, self.draft.add, self._inherited(), origin, self._in_draft)
+
+    def _in_draft(self, work: Callable[[Draft], str]) -> str:
+        """Do work whose statements are the engine's own, though a workflow's code asked for it."""
+        token = on_direct_effect.set(None)
+        try:
+            return work(self.draft)
+        finally:
+            on_direct_effect.reset(token)
 
     def passed_headers(self) -> dict[str, str]:
         """Those that go on to whatever this message causes."""

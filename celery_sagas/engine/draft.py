@@ -68,6 +68,9 @@ class Draft:
         self.calls: defaultdict[str, dict[str, CallRow | None]] = defaultdict(dict)
         self.jobs: dict[str, TaskRow | None] = {}
         self.scheduled: dict[str, TaskRow | None] = {}
+        # The jobs of each unique key that has been given one, and those new jobs by their ids.
+        self.unique_keys: dict[str, tuple[str, ...]] = {}
+        self.unique_tasks: dict[str, TaskRow] = {}
         self.answers: dict[str, AnswerRow] = {}
         # The rows that handles read, by their ids and tokens.
         self.starts: dict[tuple[str, str], AnswerRow] = {}
@@ -165,7 +168,7 @@ class Draft:
         if stored is None:
             stored = self.reader.timeout_named(saga.id, name)
             self._read |= {row.id: row for row in stored}
-        return next((row.id for row in stored if row.name == name), None)
+        return next((row.id for row in stored if row.current_name == name), None)
 
     def timeouts_of(self, saga: SagaRow, types: Collection[str] | None) -> list[TimeoutRow]:
         stored = self._few_timeouts(saga)
@@ -260,6 +263,8 @@ class Draft:
         row = publish.row
         if row.key is not None:
             self._set(self.scheduled, row.key, row)
+        elif row.unique_key is not None:
+            self._set(self.unique_tasks, row.id, row)
         elif row.call_id is not None:
             is_unplaced = row.limit_name is not None or publish.due is not None
             self._set(self.jobs, row.id, but(row, state="scheduled") if is_unplaced else row)
@@ -280,7 +285,7 @@ class Draft:
         row = after or before
         assert row is not None
         self._set(self.timeouts[row.saga_id], row.id, after)
-        if row.name is not None:
+        if row.current_name is not None:
             self._set(self._names, (row.saga_id, row.name), row.id)
         if step := bool(after) - bool(before):
             address = Address(row.saga_type, row.key)
@@ -315,6 +320,7 @@ _APPLIERS: dict[type[fx.Effect], Callable[[Draft, Any], None]] = {
     fx.EndJob: lambda d, e: d._set(d.jobs, e.id, None),
     fx.CancelJob: lambda d, e: d._set(d.jobs, e.id, None),
     fx.Unschedule: lambda d, e: d._set(d.scheduled, e.key, None),
+    fx.SetUnique: lambda d, e: d._set(d.unique_keys, e.key, e.ids),
     fx.Answer: lambda d, e: d._set(d.answers, e.row.message_id, e.row),
     fx.SetStart: lambda d, e: d._set(d.starts, (e.row.message_id, e.row.token), e.row),
     fx.Finish: lambda d, e: d._set(d.settled, e.row.seq, True),

@@ -44,7 +44,7 @@ class Post(Effect):
 
 @dataclass(slots=True)
 class Publish(Effect):
-    """Store a row in ``tasks``. One with a key replaces the row that has that key."""
+    """Store a row in ``tasks``. It replaces one that has its key or, if it is unique, its id."""
 
     row: TaskRow
     due: When | None = None
@@ -69,6 +69,14 @@ class CancelJob(Effect):
 @dataclass(slots=True)
 class Unschedule(Effect):
     key: str
+
+
+@dataclass(slots=True)
+class SetUnique(Effect):
+    """Say which jobs have a locked unique key, in the order in which they run."""
+
+    key: str
+    ids: tuple[str, ...]
 
 
 @dataclass(slots=True)

@@ -102,11 +102,17 @@ def note_step(
 
 
 def of_schedule(
-    event: str, row: TaskRow, now: datetime, due_at: datetime | None, cause: Cause | None = None
+    event: str,
+    row: TaskRow,
+    now: datetime,
+    due_at: datetime | None,
+    cause: Cause | None = None,
+    operation_id: str | None = None,
 ) -> fx.Log:
     """Return the effect that logs a change to a scheduled task. It belongs to no saga."""
     name = row.message_id if row.key is None else row.key
     entry = Event(event, now, "", name, None, row.type, row.message_id, due_at=due_at)
+    entry.version, entry.operation_id = row.version, operation_id
     if cause:
         entry.actor, entry.reason = cause.actor, cause.reason
     return fx.Log(entry, in_journal=False)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.calls import StoredPolicy
+from celery_sagas.api.cron import Overlap
 from celery_sagas.api.timeouts import ChangeRequest
 
 _M = TypeVar("_M", bound="Meta")
@@ -28,6 +29,16 @@ def converted(load: Callable[[Any], Any], dump: Callable[[Any], Any], default: A
 
 def _time() -> Any:
     return converted(datetime.fromisoformat, datetime.isoformat)
+
+
+def _times() -> Any:
+    """Declare a field that maps names to times."""
+
+    def each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda times: {name: convert(at) for name, at in times.items()}
+
+    ways = {"load": each(datetime.fromisoformat), "dump": each(datetime.isoformat)}
+    return field(default_factory=dict, metadata=ways)
 
 
 def _part(cls: "type[Meta]") -> Any:
@@ -178,6 +189,11 @@ class TaskMeta(Meta):
     # For a body that is published as it is.
     content_type: str | None = None
     content_encoding: str = "binary"
+    # The jobs with its unique key that must end before it goes out.
+    behind: Sequence[str] = converted(tuple, list, ())
+    # For a rule: its ``overlap``, and its runs after the next one, by their task ids.
+    overlap: Overlap = "allow"
+    later_runs: Mapping[str, datetime] = _times()
 
 
 @dataclass(frozen=True)
@@ -191,6 +207,7 @@ class OutgoingMeta(Meta):
     meta: TaskMeta = converted(TaskMeta.load, Meta.dump, TaskMeta())
     place: Place | None = stored_as("job")
     caused_by: ReplyTo | None = None
+    unique_key: str | None = None
 
 
 @dataclass(frozen=True)

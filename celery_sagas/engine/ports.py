@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any, NamedTuple, Protocol
 
 from celery_sagas.api.addresses import ReportTo
@@ -67,6 +67,9 @@ class TaskCodec(Protocol):
 
     def context(self, but: Container[str]) -> dict[str, str]:
         """The caller's context as a message's headers, ``but`` for those task headers."""
+
+    def zone(self) -> tzinfo:
+        """The time zone in which beat would read a ``crontab``."""
 
     def name(self, captured: bytes) -> str:
         """The name of the task, or of a chain's last task."""
@@ -153,6 +156,15 @@ class Reader(Protocol):
         """A locked saga's entries in the failed list."""
 
     def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]: ...
+
+    def read_jobs(self, ids: Collection[str], *, may_be_stale: bool) -> list[TaskRow]:
+        """As they are now. With ``may_be_stale``, a published one may have gone on since."""
+
+    def lock_unique(self, key: str) -> list[str]:
+        """Lock a unique key, and return the ids of its latest jobs."""
+
+    def lock_scheduled(self, key: str) -> TaskRow | None:
+        """Lock the row with that key, if one is seen. A key that has none is not locked."""
 
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         """The unfinished tasks that were called under that key, by this saga or an earlier one."""

@@ -188,6 +188,11 @@ class TimeoutRow:
     zone: str | None = None
     occurs_at: datetime | None = None
 
+    @property
+    def current_name(self) -> str | None:
+        """Its name, unless it is a failed occurrence, whose rule has gone on under that name."""
+        return None if self.occurs_at and not self.cron else self.name
+
     def trigger(self) -> MessageRow:
         """The row that makes a worker fire this version of the timeout."""
         content = self.type, self.payload, self.headers, MessageMeta(timeout_id=self.id)
@@ -303,6 +308,11 @@ class TaskRow(OutboxRow):
     cron: str | None = None
     zone: str | None = None
     occurs_at: datetime | None = None
+    paused_at: datetime | None = None
+    # While it is scheduled: one more than the number of its changes and of its rule's runs.
+    version: int = 1
+    # Of the tasks with this key, one is under way at a time. ``engine.unique`` explains how.
+    unique_key: str | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -314,7 +324,9 @@ class TaskRow(OutboxRow):
 
     def timing(self, at: datetime, now: datetime) -> dict[str, Any]:
         """Return the columns that make the row go out at that time, or then wait for its limit."""
-        if self.kind == "cron" or (self.limit_name and at > now):
+        if self.paused_at:
+            return {"state": "scheduled", "due_at": at, "available_at": None, "check_at": None}
+        if self.kind == "cron" or self.meta.behind or (self.limit_name and at > now):
             return {"state": "scheduled", "due_at": at, "available_at": None, "check_at": at}
         if self.limit_name:
             return {"state": "waiting", "due_at": at, "available_at": None, "check_at": None}

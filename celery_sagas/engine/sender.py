@@ -1,6 +1,8 @@
 """Checking and addressing what a caller or a handler sends, and turning it into effects."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
+from functools import partial
 
 from celery_sagas.api import codec, keys
 from celery_sagas.api.addresses import ReplyTo, ReportTo
@@ -13,7 +15,10 @@ from celery_sagas.api.limits import check_endpoint, check_headers, check_name, c
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, Signature
 from celery_sagas.api.times import When
+from celery_sagas.api.unique import Unique
 from celery_sagas.engine import asks, lanes, reports
+from celery_sagas.engine import unique as unique_tasks
+from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Effect, Post, Publish, Sent, SetStart
 from celery_sagas.engine.meta import Ask, MessageMeta, Place, TaskMeta
 from celery_sagas.engine.ports import NothingPublished, Setup
@@ -38,6 +43,12 @@ def _placed(row: TaskRow, place: Place) -> TaskRow:
     return but(row, limit_name=place["limit"], share=place["share"]) if place else row
 
 
+def _schedule(key: str, row: TaskRow, due: When | None, draft: Draft) -> str:
+    old = draft.scheduled[key] if key in draft.scheduled else draft.reader.lock_scheduled(key)
+    draft.add(Publish(but(row, version=old.version + 1) if old else row, due))
+    return row.message_id
+
+
 def passed_on(setup: Setup, cause: Mapping[str, str]) -> dict[str, str]:
     names = setup.settings.propagate_headers
     headers = {name: cause[name] for name in names if name in cause} | context_in(cause)
@@ -53,8 +64,13 @@ class Sender:
         add: Callable[[Effect], None],
         cause: Mapping[str, str] | None = None,
         origin: ReplyTo | None = None,
+        in_draft: Callable[[Callable[[Draft], str]], str] | None = None,
     ) -> None:
-        """``cause`` holds the headers of the message being handled, and is None outside one."""
+        """``cause`` holds the headers of the message being handled, and is None outside one.
+
+        ``in_draft`` does work in the sender's transaction, for a task that depends on stored ones.
+        """
+        self._in_draft = in_draft
         self._setup = setup
         self._settings = setup.settings
         self._here = setup.settings.endpoint
@@ -173,6 +189,7 @@ class Sender:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        unique: Unique | None = None,
     ) -> str:
         if key is not None:
             check_name("A schedule's key", key)
@@ -187,9 +204,24 @@ class Sender:
             raise InvalidArgument(
                 f"{task.name} has a countdown or eta, and at= or delay= was given too. Keep one."
             )
+        if unique and unique.debounce is not None and task.due is not None:
+            raise InvalidArgument(
+                f"{task.name} has a countdown or eta, and debounce= was given too. Keep one."
+            )
         row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta, key, job_id)
-        self._add(Publish(self.owned(_placed(row, place)), task.due if due is None else due))
-        return task.id
+        row, due = self.owned(_placed(row, place)), task.due if due is None else due
+        if unique:
+            work = partial(unique_tasks.enqueue, row, due, unique)
+        elif key is not None:
+            work = partial(_schedule, key, row, due)
+        else:
+            self._add(Publish(row, due))
+            return task.id
+        assert self._in_draft is not None
+        return self._in_draft(work)
+
+    def app_zone(self) -> tzinfo:
+        return self._setup.tasks.zone()
 
     def owned(self, row: TaskRow) -> TaskRow:
         """Mark the row as caused by the saga that is sending, if one is."""

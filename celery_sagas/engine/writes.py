@@ -30,7 +30,7 @@ from celery_sagas.engine.rows import (
 LEASE = timedelta(seconds=1)
 _TRIM_EVERY = 500
 # What these do is in the draft's rows, or is not stored at all.
-_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.SetMail}
+_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.SetMail, fx.SetUnique}
 
 _Row = TypeVar("_Row", MessageRow, TaskRow)
 
@@ -70,6 +70,9 @@ class Writes:
     tasks: list[TaskRow] = field(default_factory=list)
     # By key. None deletes.
     scheduled: dict[str, TaskRow | None] = field(default_factory=dict)
+    # By id, and the ids by their unique keys.
+    unique_tasks: dict[str, TaskRow] = field(default_factory=dict)
+    unique_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
     cancelled_jobs: set[str] = field(default_factory=set)
     ended_jobs: dict[str, TaskState] = field(default_factory=dict)
     messages: list[MessageRow] = field(default_factory=list)
@@ -225,6 +228,7 @@ class _Fold:
             # Mail that is taken as it arrives is never stored, and needs no statement.
             if self._locked[box].meta.mail or self._locked[box].status != "live":
                 writes.old_mail += [(box, position) for position in changed]
+        writes.unique_keys = draft.unique_keys
         writes.answers = list(draft.answers.values())
         writes.starts = list(draft.starts.values())
         old = [row for row in self._stored.values() if row]
@@ -257,10 +261,14 @@ class _Fold:
 
     def _publish(self, publish: fx.Publish) -> None:
         row, now = publish.row, self._draft.now
-        at = row.due_at if row.kind == "cron" else self._time(row.type, publish.due)
-        row = self._expiring(but(row, since=now, **row.timing(at, now)), publish.expires)
+        is_unique = row.unique_key is not None
+        at = row.due_at if row.kind == "cron" or is_unique else self._time(row.type, publish.due)
+        row = but(row, since=row.since if is_unique else now, **row.timing(at, now))
+        row = self._expiring(row, publish.expires)
         self.writes.filled_outbox |= at <= now
-        if row.key is None:
+        if is_unique:
+            self.writes.unique_tasks[row.id] = row
+        elif row.key is None:
             self.writes.tasks.append(row)
         else:
             self.writes.scheduled[row.key] = row

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.engine.journal import ENDINGS
 from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.sql import ENDPOINT, MOMENT, MOST, among, delete_using, update_using, using
-from celery_sagas.store.tables import events, sagas, timeouts
+from celery_sagas.store.tables import events, sagas, tasks, timeouts
 
 _e = events.c
 # After one of these, an instance has no more entries.
@@ -22,7 +22,9 @@ def _oldest(age: sa.Column[Any], index: str, *columns: sa.Column[Any]) -> sa.Sel
 
 
 _EXPIRED = _oldest(_e.expires_at, "events_expires", _e.event, _e.key, _e.saga_id)
-_AGED = _oldest(_e.ages_from, "events_age", _e.timeout_id, _e.saga_id, _e.in_journal)
+# The key of the scheduled task that an operator changed.
+_SCHEDULE: Any = sa.case(((_e.saga_type == "") & _e.operation_id.is_not(None), _e.key))
+_AGED = _oldest(_e.ages_from, "events_age", _e.timeout_id, _e.saga_id, _e.in_journal, _SCHEDULE)
 _THESE = among(_e.seq, "seqs")
 _DELETE = delete_using(events).where(_THESE)
 _POSTPONE = update_using(events).where(_THESE).values(ages_from=MOMENT)
@@ -32,6 +34,11 @@ _DELETE_OF_SAGAS = delete_using(events, "events_key").where(
 )
 _STORED_TIMEOUTS = using(sa.select(timeouts.c.id).where(among(timeouts.c.id, "ids")), timeouts)
 _STORED_SAGAS = using(sa.select(sagas.c.id).where(among(sagas.c.id, "ids")), sagas, "sagas_id")
+_STORED_KEYS = using(
+    sa.select(tasks.c.key).where(tasks.c.endpoint == ENDPOINT, among(tasks.c.key, "keys")),
+    tasks,
+    "tasks_key",
+)
 
 
 class EventPruner(Part):
@@ -50,13 +57,18 @@ class EventPruner(Part):
         return len(rows)
 
     def _prune_histories(self, now: datetime, before: datetime, most: int) -> int:
-        """Delete old rows, except a pending timeout's. A journal's entry loses only its payload."""
+        """Delete old rows, except a pending timeout's and operators' changes to a waiting key.
+
+        A journal's entry loses only its payload.
+        """
         rows = list(self._sql.ask(_AGED, moment=before, most=most))
         pending = self._stored(_STORED_TIMEOUTS, {row[1] for row in rows})
         known = self._stored(_STORED_SAGAS, {row[2] for row in rows if row[3]})
+        keys = list({row[4] for row in rows} - {None})
+        waiting = {key for (key,) in self._sql.ask(_STORED_KEYS, keys=keys)} if keys else set()
         kept, emptied, gone = [], [], []
-        for seq, timeout_id, saga_id, in_journal in rows:
-            if timeout_id in pending:
+        for seq, timeout_id, saga_id, in_journal, key in rows:
+            if timeout_id in pending or key in waiting:
                 kept.append(seq)
             elif in_journal and saga_id in known:
                 emptied.append(seq)

@@ -25,7 +25,11 @@ def post(runtime: Runtime, session: object, compose: Callable[[Sender], _T]) -> 
     if attempt := runtime.attempt():
         return compose(attempt.sender())
     effects: list[Effect] = []
-    result = compose(Sender(runtime, effects.append))
+
+    def drafted(work: Callable[[Draft], str]) -> str:
+        return in_draft(runtime, session, lambda draft, _: work(draft))
+
+    result = compose(Sender(runtime, effects.append, in_draft=drafted))
     match effects:
         case [Post(row, due=None, expires=None, once=False), Sent()] if row.key is None:
             _post_one(runtime, session, effects, lambda s: s.messages.add_now(row, in_lane(row)))

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from celery_sagas.api.cron import Cron
+from dataclasses import replace
+from datetime import timedelta
+from typing import get_args
+
+from celery_sagas.api.cron import Cron, Overlap
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
@@ -12,19 +16,33 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Publish, Unschedule
 from celery_sagas.engine.meta import TaskMeta
 from celery_sagas.engine.ports import NothingPublished
-from celery_sagas.engine.rows import TaskRow, but
+from celery_sagas.engine.rows import Cause, TaskRow, but
 from celery_sagas.engine.sender import Sender
-from celery_sagas.operations import callers
+from celery_sagas.operations import callers, names
 from celery_sagas.runtime import Runtime
+from celery_sagas.schedules import rules
+from celery_sagas.schedules.arguments import calls_in
 from celery_sagas.store.store import Store
 from celery_sagas.tasks.isolation import process_each
 from celery_sagas.tasks.statements import TaskRows
 
 _BATCH = 200
+# A task that is behind another looks again after a tenth of its wait so far, within these bounds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=1), timedelta(seconds=30)
 
 
-def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, key: object) -> str:
-    """Returns the task id of the next occurrence."""
+def repeat(
+    runtime: Runtime,
+    session: object,
+    signature: Signature,
+    cron: Cron,
+    key: object,
+    overlap: Overlap,
+    limit: str | None,
+    share: object,
+) -> str:
+    """Store a rule, and return the task id of its next occurrence."""
+    names.check_choice("overlap", str(overlap), get_args(Overlap))
     if key is None:
         raise InvalidArgument(
             "A task with cron= repeats until it is unscheduled, so it needs key=."
@@ -32,7 +50,7 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
     name, attempt = check_name("A schedule's key", key), runtime.attempt()
     sender = attempt.sender() if attempt else Sender(runtime, lambda _: None)
     captured, headers = sender.capture(signature), sender.headers(None)
-    probe = new_id()
+    place, probe = sender.place(limit, share), new_id()
     try:
         task = runtime.tasks.prepare(captured, headers, probe)
     except NothingPublished as dropped:
@@ -46,16 +64,27 @@ def repeat(runtime: Runtime, session: object, signature: Signature, cron: Cron, 
 
     def work(draft: Draft, store: Store) -> str:
         old, at = _scheduled(name, draft, store), cron.after(draft.now)
-        row = TaskRow(task.id, "cron", task.name, None, template, headers, TaskMeta(), name)
+        meta = TaskMeta(overlap=overlap)
+        row = TaskRow(task.id, "cron", task.name, None, template, headers, meta, name)
         row.cron, row.zone, row.occurs_at, row.due_at = *cron, at, at
+        row.limit_name, row.share = place.get("limit"), place.get("share", "")
+        if old:
+            row.id, row.version, row.paused_at = old.id, old.version, old.paused_at
         if old and (old.cron, old.zone) == cron:
             row.message_id, row.occurs_at, row.due_at = old.message_id, old.occurs_at, old.due_at
-        else:
-            draft.add(journal.of_schedule("requested", row, draft.now, at))
+            row.meta = replace(meta, later_runs=old.meta.later_runs)
+        if not old or _declared(old) != _declared(row):
+            row.version += bool(old)
+            draft.add(journal.of_schedule("requested", row, draft.now, row.due_at))
         draft.add(Publish(sender.owned(row)))
         return row.message_id
 
     return callers.in_draft(runtime, session, work)
+
+
+def _declared(rule: TaskRow) -> tuple[object, ...]:
+    """Return what a program says of a rule, without what differs at each start-up, as a trace."""
+    return rule.cron, rule.zone, rule.meta.overlap, rule.limit_name, rule.share, calls_in(rule.body)
 
 
 def unschedule(key: str, draft: Draft, store: Store) -> bool:
@@ -85,21 +114,18 @@ def _release(draft: Draft, store: Store, row: TaskRow) -> None:
     """A rule has one occurrence, however many were missed."""
     if row.state != "scheduled" or row.check_at is None or row.check_at > draft.now:
         return
-    if row.kind != "cron":
-        TaskRows(store.sql).update([row.id], state="waiting", check_at=None, error=None)
-        return
-    assert row.cron and row.zone and row.occurs_at
-    at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
-    try:
-        body = draft.setup.tasks.prepare(row.body, row.headers, row.message_id).body
-    except NothingPublished:
-        # Only a rule that an earlier release stored still meets its hooks here.
-        body = None
-    except Exception:
-        # Publishing meets the same error, and puts this occurrence in the failed list.
-        body = row.body
-    if body is not None:
-        task = TaskRow(row.message_id, "task", row.type, None, body, row.headers, TaskMeta())
-        draft.add(Publish(but(task, saga_type=row.saga_type, saga_key=row.saga_key)))
-    moved = row.timing(at, draft.now)
-    TaskRows(store.sql).update([row.id], message_id=new_id(), occurs_at=at, error=None, **moved)
+    now, tasks = draft.now, TaskRows(store.sql)
+    if row.kind == "cron":
+        following = rules.without_run(row, row.message_id, now)
+        if rules.start_run(draft, row, row.message_id, may_skip=True) != row.message_id:
+            why = Cause(reason="Its last run was unfinished.")
+            draft.add(journal.of_schedule("skipped", row, now, row.due_at, why))
+        tasks.save_scheduled(but(following, version=row.version + 1))
+    elif not all(each.has_ended for each in tasks.get(row.meta.behind)):
+        pause = min(max((now - row.due_at) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        tasks.update([row.id], check_at=now + pause, error=None)
+    else:
+        free = but(row, meta=replace(row.meta, behind=()))
+        # Its wait for the broker begins now, and its place in a limit's line at its due time.
+        at = min(row.due_at, now) if row.limit_name else now
+        tasks.update([row.id], meta=free.meta, error=None, **free.timing(at, now))

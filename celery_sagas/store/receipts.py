@@ -22,7 +22,7 @@ from celery_sagas.store.sql import (
 from celery_sagas.store.tables import receipts
 
 _a = receipts.c
-_UNIQUE = ("message_id", "kind", "endpoint")
+PRIMARY_KEY = ("message_id", "kind", "endpoint")
 IS_SEEN = _a.kind == sa.literal_column("'seen'")
 IS_ANSWER = _a.kind == sa.literal_column("'answer'")
 WITH_IDS = (among(_a.message_id, "ids"), belongs_here(receipts))
@@ -83,7 +83,7 @@ class Answers(Part):
         self._sql.do(_OPEN, message_id=message_id, token=token)
 
     def replace(self, row: AnswerRow) -> None:
-        self._sql.insert(receipts, [_StoredAnswer(**vars(row))], "replace", _UNIQUE)
+        self._sql.insert(receipts, [_StoredAnswer(**vars(row))], "replace", PRIMARY_KEY)
 
     def get(self, ids: Collection[str]) -> list[AnswerRow]:
         return rows_as(AnswerRow, self._sql.ask(_GET, ids=list(ids)))
@@ -102,7 +102,7 @@ class Answers(Part):
         """A start whose id is taken changes no row, and so is dropped when it is handled."""
         new = {row.message_id: row for row in reversed(rows) if row.status == "waiting"}
         stored = [_StoredAnswer(**vars(row)) for _, row in sorted(new.items())]
-        self._sql.insert(receipts, stored, "lock", _UNIQUE)
+        self._sql.insert(receipts, stored, "lock", PRIMARY_KEY)
         for row in (each for each in rows if each.status != "waiting"):
             asking = {"ids": [row.message_id], "asking": row.token}
             if row.status != "withdrawn":

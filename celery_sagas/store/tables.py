@@ -262,6 +262,9 @@ tasks = _table(
     sa.Column("cron", Name()),
     sa.Column("zone", Name()),
     sa.Column("occurs_at", UtcTime),
+    sa.Column("paused_at", UtcTime),
+    sa.Column("version", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("unique_key", Name()),
     _index("tasks_available", "endpoint", "available_at", "id", having="available_at"),
     _index("tasks_state", "endpoint", "state", "check_at"),
     _index("tasks_held", "endpoint", "held_until", having="held_until"),
@@ -310,7 +313,7 @@ registers = _table(
 # What is remembered of a message's id. A row of the kind "seen" makes a second message with that id
 # a duplicate, and one of the kind "answer" is where an asker finds its reply, or a handle its run.
 # They are separate rows because a handler locks the answer while it runs, and a repeated send must
-# not wait for it.
+# not wait for it. A row of the kind "unique" is for a task's key: see ``tasks.unique_keys``.
 receipts = _table(
     "receipts",
     _required("message_id", Name()),

@@ -42,6 +42,7 @@ def park(
         row.meta,
         {"limit": row.limit_name, "share": row.share} if row.limit_name else None,
         {"saga_type": row.saga_type, "key": row.saga_key or ""} if row.saga_type else None,
+        unique_key=row.unique_key,
     )
     meta = MessageMeta(outgoing=outgoing)
     parked = MessageRow(row.message_id, "outgoing", row.type, row.body, row.headers, meta)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import partial
 
 from celery_sagas.api.errors import BrokerUnavailable, SagasError
-from celery_sagas.engine import crash, recovery, reports
+from celery_sagas.engine import crash, recovery, reports, unique
 from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Publish
@@ -63,7 +63,11 @@ def send_again(draft: Draft, parked: StoredMessage) -> None:
     row = TaskRow(parked.message_id, outgoing.kind, parked.type, *content)
     if place := outgoing.place:
         row.limit_name, row.share = place["limit"], place["share"]
-    draft.add(Publish(row.caused_by(Address.of(outgoing.caused_by))))
+    row = row.caused_by(Address.of(outgoing.caused_by))
+    if (key := outgoing.unique_key) is None:
+        draft.add(Publish(row))
+    else:
+        unique.add_behind(draft, but(row, unique_key=key), unique.unfinished(draft, key), draft.now)
 
 
 class _Turn:

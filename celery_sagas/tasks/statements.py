@@ -61,6 +61,7 @@ _END = _UPDATE.values(
     meta=TaskMeta(),
     share="",
     **dict.fromkeys(("key", "limit_name", "available_at", "arguments", "replacement", "error")),
+    unique_key=None,
     result=None,
     **NOT_HELD,
 )
@@ -90,9 +91,8 @@ _CONFIRM_STARTED = (
     update_using(tasks).where(_THESE, _t.published_at.is_(None)).values(published_at=NOW)
 )
 
-_LOCK_KEYED = using(
-    sa.select(*COLUMNS).where(HERE, among(_t.key, "keys")), tasks, "tasks_key"
-).with_for_update()
+_KEYED = using(sa.select(*COLUMNS).where(HERE, among(_t.key, "keys")), tasks, "tasks_key")
+_LOCK_KEYED = _KEYED.with_for_update()
 
 
 def _checked(state: str, *columns: Any) -> sa.Select[Any]:
@@ -155,6 +155,10 @@ class TaskRows(Part):
 
     def add(self, rows: Sequence[TaskRow]) -> None:
         self._sql.insert(tasks, rows)
+
+    def put(self, rows: Sequence[TaskRow]) -> None:
+        """Insert rows, each in place of the locked one that has its id, if there is one."""
+        self._sql.insert(tasks, rows, "replace", ("id",))
 
     def add_members(self, rows: Sequence[TaskRow]) -> None:
         """Insert those that are not there yet."""
@@ -238,6 +242,15 @@ class TaskRows(Part):
     def lock_keyed(self, keys: Collection[str]) -> list[TaskRow]:
         return as_tasks(self._sql.ask(_LOCK_KEYED, keys=sorted(keys))) if keys else []
 
+    def keyed(self, keys: Collection[str]) -> list[TaskRow]:
+        return as_tasks(self._sql.ask(_KEYED, keys=sorted(keys)))
+
+    def save_scheduled(self, row: TaskRow) -> None:
+        """Store what a run or an operator changes in a locked, scheduled row."""
+        times = "due_at", "available_at", "check_at", "occurs_at", "paused_at"
+        names = "message_id", "state", "meta", "version", *times
+        self.update([row.id], error=None, **{name: getattr(row, name) for name in names})
+
     def replace_keyed(self, rows: Mapping[str, TaskRow | None]) -> None:
         """Put each row in place of the one with its key. None only deletes that."""
         self._sql.insert(tasks, list(filter(None, rows.values())), "replace", ("key", "endpoint"))
@@ -247,11 +260,6 @@ class TaskRows(Part):
     def due(self, now: datetime, most: int) -> list[str]:
         """Find the rules that have an occurrence, and tasks that are to wait for their limits."""
         return [id for (id,) in self._sql.ask(_DUE, moment=now, most=most)]
-
-    def lock_scheduled(self, task_id: str) -> list[TaskRow]:
-        found = sa.select(_t.id).where(*IS_SCHEDULED, _t.message_id == task_id)
-        rows = self.lock(self._sql.execute(found).scalars().all())
-        return [row for row in rows if (row.state, row.message_id) == ("scheduled", task_id)]
 
     # Limits
 

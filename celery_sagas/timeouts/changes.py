@@ -19,8 +19,10 @@ from celery_sagas.engine import journal, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Effect, EndTimeouts, Log, SetTimeout
 from celery_sagas.engine.route import known
-from celery_sagas.engine.rows import Address, TimeoutRow, but
+from celery_sagas.engine.rows import Address, StoredMessage, TimeoutRow, but
 from celery_sagas.messages import failures
+from celery_sagas.store.store import Store
+from celery_sagas.timeouts.statements import TimeoutRows
 
 _SHOWN = {each.name for each in fields(Timeout)}
 _ONCE = {"cron": None, "zone": None, "occurs_at": None}
@@ -207,6 +209,23 @@ class SagaTimeouts:
 
     def _view(self, row: TimeoutRow, message: Message | None = None) -> Timeout:
         return view(row, self._draft.now, self._definition, message)
+
+
+def continue_rule(draft: Draft, store: Store, failed: StoredMessage) -> None:
+    """If a row that is about to be parked is a cron timeout's, request the next occurrence.
+
+    The failed one no longer repeats, so retrying it does not double the rule.
+    """
+    if failed.kind != "timeout" or not (address := failed.address):
+        return
+    timeout_id = str(failed.meta.timeout_id)
+    if not any(row.cron for row in draft.reader.read_timeouts([timeout_id])):
+        return
+    draft.lock([address])
+    timeouts = SagaTimeouts(draft, address)
+    if (row := timeouts.get(timeout_id)) and row.trigger_id == failed.message_id:
+        timeouts.repeat(row)
+        TimeoutRows(store.sql).stop_repeating(row)
 
 
 def check_reschedule(due: When | None, message: object) -> None:

@@ -122,6 +122,9 @@ class TimeoutRows(Part):
         rows = rows_as(TimeoutRow, self._sql.sweep(_STAGE, moment=until, most=most))
         return sorted(rows, key=lambda row: (row.due_at, row.id))
 
+    def stop_repeating(self, row: TimeoutRow) -> None:
+        self._sql.do(_SET_STATUS, ids=[row.id], trigger=row.trigger_id, cron=None, zone=None)
+
     def set_status(self, timeout_id: str, trigger_id: str, status: str) -> None:
         """Unless the timeout has since been moved, cancelled or fired."""
         self._sql.do(_SET_STATUS, ids=[timeout_id], trigger=trigger_id, status=status)

@@ -18,6 +18,7 @@ from celery_sagas.tasks import limits
 from celery_sagas.tasks.isolation import reporting
 from celery_sagas.tasks.publishing import publish_due
 from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.tasks.unique_keys import UniqueKeys
 from celery_sagas.timeouts.statements import TimeoutRows
 from celery_sagas.worker.pace import MARGIN, Floor
 from celery_sagas.worker.upkeep import Survey, Upkeep
@@ -101,6 +102,7 @@ class Dispatcher:
             more = Upkeep(store.sql).prune(before, _BATCH, own) | TaskRows(store.sql).prune(
                 before, _BATCH
             )
+            more |= UniqueKeys(store.sql).prune(now, before, _BATCH)
             return more | EventPruner(store.sql).prune(now, before, _BATCH)
 
         more = self._runtime.transact_in_worker(prune)

@@ -16,6 +16,7 @@ from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime, Written
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
+from celery_sagas.timeouts.changes import continue_rule
 from celery_sagas.workflows import halting
 
 _T = TypeVar("_T")
@@ -84,10 +85,11 @@ class Holding:
     ) -> StoredMessage | None:
         """Count a failed attempt. Returns the row if it is to be tried again now."""
 
-        def count(routed: Routed | None, text: str, draft: Draft, *_: object) -> bool:
+        def count(routed: Routed | None, text: str, draft: Draft, store: Store, _: object) -> bool:
             if not recovery.is_spent(self._runtime.settings, row, routed, error):
                 return recovery.charge(draft, row, routed, error, text, late)
             spent = but(row, attempts=row.attempts + 1)
+            continue_rule(draft, store, row)
             if routed is None:
                 recovery.give_up_unrouted(draft, spent, text, error)
             else:
@@ -119,9 +121,14 @@ class Holding:
     def give_up(self, row: StoredMessage, error: str) -> None:
         """Park a row, and fail its workflows. If that raises, do the least that can go wrong."""
         failed = but(row, attempts=row.attempts + 1, error=error)
+
+        def halt(routed: Routed, draft: Draft, store: Store, _: object) -> None:
+            continue_rule(draft, store, row)
+            halting.park(draft, routed, failed, error)
+
         if routed := self.routed.get(row.seq):
             with suppress(Exception):
-                self._each([row], lambda draft, *_: halting.park(draft, routed, failed, error))
+                self._each([row], partial(halt, routed))
                 return
 
         def park(draft: Draft, *_: object) -> None:
@@ -143,6 +150,7 @@ class Holding:
             # An earlier claimant may have taken its count back since the row was claimed.
             deaths = store.messages.get([row.seq])[0].deaths
             if deaths > recovery.MOST_DEATHS:
+                continue_rule(draft, store, row)
                 recovery.park(draft, but(row, attempts=row.attempts + deaths), _died(deaths))
                 return None
             lease = draft.now + LEASE * _LEASE_GROWTH**deaths

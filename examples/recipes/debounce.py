@@ -1,18 +1,12 @@
 """Index a document once its edits pause for 30 seconds, or after five minutes if they never do."""
 
-from datetime import timedelta
-
 from celery import shared_task
 
-from celery_sagas import Context, Message, Saga, on_timeout, starts
+from celery_sagas import Context, Message
 
 
 class Edited(Message):
     document: str
-
-
-class Settled(Message):
-    pass
 
 
 @shared_task
@@ -20,16 +14,6 @@ def index(document: str) -> None:
     print(f"Indexing {document}")
 
 
-class Debounce(Saga, key="document"):
-    document: str
-
-    @starts
-    def edited(self, message: Edited, ctx: Context) -> None:
-        ctx.request_timeout(Settled(), delay=timedelta(seconds=30), name="quiet")
-        if ctx.is_new:
-            ctx.request_timeout(Settled(), delay=timedelta(minutes=5), name="at the latest")
-
-    @on_timeout
-    def settled(self, timeout: Settled, ctx: Context) -> None:
-        ctx.enqueue(index.s(self.document))
-        ctx.complete()
+def edited(message: Edited, ctx: Context) -> None:
+    document = message.document
+    ctx.enqueue(index.s(document), unique=f"index-{document}", debounce=30, max_wait=300)

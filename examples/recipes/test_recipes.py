@@ -2,7 +2,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from examples.recipes import debounce, dunning, tenant_import, trial, webhook
+from examples.recipes import debounce, digest, dunning, tenant_import, trial, webhook
 
 DAY = timedelta(days=1)
 
@@ -77,7 +77,7 @@ def test_a_small_import_does_not_wait_for_a_large_one_and_the_rate_holds(saga_ha
 
 @pytest.mark.parametrize(("edits", "indexed_at"), [(3, [70]), (17, [300, 350])])
 def test_edits_are_indexed_when_they_pause_or_after_five_minutes(saga_harness, edits, indexed_at):
-    harness = saga_harness(debounce.Debounce)
+    harness = saga_harness(debounce.edited)
     began = harness.now
     for _ in range(edits):
         harness.send(debounce.Edited(document="D-1"))
@@ -85,3 +85,14 @@ def test_edits_are_indexed_when_they_pause_or_after_five_minutes(saga_harness, e
     harness.advance(DAY)
 
     assert [(task.at - began).seconds for task in harness.tasks] == indexed_at
+
+
+def test_a_digest_has_each_comment_once(saga_harness):
+    harness = saga_harness(digest.Digest)
+
+    for text in "abc":
+        harness.send(digest.Commented(user="ann", text=text))
+        harness.advance(timedelta(minutes=40))
+    harness.advance(DAY)
+
+    assert [task.args for task in harness.tasks] == [("ann", ["a", "b"]), ("ann", ["c"])]

@@ -123,6 +123,26 @@ def test_a_scheduled_task_is_moved_and_cancelled(shop, page):
     assert shop.sagas.schedules.get(id) is None
 
 
+def test_a_rules_prompts_say_what_will_happen_and_a_stale_page_changes_nothing(shop, page):
+    shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly")
+    asked = []
+    page.on("dialog", lambda dialog: asked.append(dialog.message))
+    page.goto("/schedules/yearly")
+    due = shop.sagas.schedules.skip("yearly").due_at
+
+    press(page, "Skip this run")
+    expect(page.get_by_role("alert")).to_contain_text("Nothing was changed")
+    page.get_by_label("Reason").fill("Audit")
+    press(page, "Pause")
+    follow(page, "report")
+    expect(page.locator("#history")).to_contain_text("Audit")
+    press(page, "Resume")
+
+    expect(page.get_by_role("status")).to_have_text("The task was resumed.")
+    assert shop.sagas.schedules.get("yearly").due_at == due
+    assert f"will next run at {due:%Y-%m-%d}" in asked[-1]
+
+
 def test_a_double_click_makes_its_change_once(shop):
     shop.handle(Placed(id="5"), Do(id="5", what="charge"))
     [call], client = (

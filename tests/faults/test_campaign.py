@@ -1,6 +1,6 @@
 """A short run of `make chaos` on each configuration."""
 
-from chaos import campaign, faults, mischief
+from chaos import campaign, documents, faults, mischief
 from chaos.ledger import Ledger
 from chaos.load import Mix
 from chaos.servers import MariaDB, RabbitMQ
@@ -39,5 +39,7 @@ def test_every_guarantee_holds_through_each_kind_of_fault(database, broker, tmp_
     assert verdict.orders >= 8 and verdict.workflows >= 4 and verdict.cancels >= 2
     ledger = Ledger(database.url())
     items = {entry.item.rpartition("-")[0] for entry in ledger.read()}
+    indexed = {entry.item for entry in ledger.read("indexed")}
     ledger.engine.dispose()
+    assert indexed == set(documents.KEYS)
     assert items >= set(mischief.ALL)

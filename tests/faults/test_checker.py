@@ -50,6 +50,8 @@ SOUND |= {
     "stop": Entry("stopped", "poll", at=5),
     "poll answer": Entry("answered", "poll", note="aborted"),
 }
+# A document is edited, and then indexed by the only task of its key.
+SOUND |= {"edit": Entry("edited", "edit", "D"), "index": Entry("indexed", "D", note="1 1")}
 
 
 def changed(name, **fields):
@@ -87,6 +89,8 @@ def test_a_sound_ledger_is_clean(changes):
         ("lost", {"pay": None}),
         ("lost", {"fired": None} | changed("pay", step=3)),
         ("lost", {"ran": None}),
+        ("lost", changed("index", note="0 1")),
+        ("not unique", changed("index", note="1 2")),
         ("lost", {"errand ran": None}),
         ("after cancel", changed("poll started", due=5.001)),
         ("after cancel", changed("poll answer", note="unstarted")),

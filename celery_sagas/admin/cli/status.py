@@ -58,6 +58,8 @@ def status(
                 ("Timeouts pending", f"{figures.pending_timeouts:,}", None),
                 ("Timeouts due", f"{figures.due_timeouts:,}", when(figures.oldest_due)),
                 ("Timeouts failed", f"{figures.failed_timeouts:,}", None),
+                ("Schedules due", f"{figures.due_schedules:,}", when(figures.oldest_due_schedule)),
+                ("Schedules paused", f"{figures.paused_schedules:,}", None),
                 ("Unsent", f"{figures.unsent:,}", when(figures.oldest_unsent)),
                 *(
                     (f"Calls {status.replace('_', ' ')}", f"{each.count:,}", when(each.oldest))

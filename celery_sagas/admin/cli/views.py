@@ -20,7 +20,7 @@ from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.plain import as_text
 from celery_sagas.operations.times import format_relative, format_time
-from celery_sagas.schedules.models import ScheduledTask
+from celery_sagas.schedules.models import ScheduledTask, status_of
 
 
 class Views:
@@ -120,13 +120,14 @@ class Views:
                 "since",
                 "deadline",
                 "limit",
+                "unique",
                 "worker",
                 "child",
             ),
             (
                 (
                     *(c.id, c.task, c.saga_type, c.key, c.status, self.when(c.since)),
-                    *(self.when(c.deadline), c.limit, c.worker, self.relative(c.child)),
+                    *(self.when(c.deadline), c.limit, c.unique, c.worker, self.relative(c.child)),
                 )
                 for c in calls
             ),
@@ -141,8 +142,21 @@ class Views:
         return f"{name} {saga['key']}" + f" at {saga['endpoint']}" * elsewhere
 
     def schedules(self, tasks: list[ScheduledTask]) -> None:
-        rows = ((t.key, t.task, self.when(t.due_at), rule(t), t.id) for t in tasks)
-        echo_table(("key", "task", "due", "repeats", "id"), rows)
+        rows = (
+            (
+                *(t.key or t.unique, t.task, None if t.paused_at else self.when(t.due_at)),
+                *(status_of(t), rule(t), t.limit, t.version, t.id),
+            )
+            for t in tasks
+        )
+        echo_table(("key", "task", "due", "status", "repeats", "limit", "version", "id"), rows)
+
+    def schedule_events(self, events: list[EventView]) -> None:
+        rows = (
+            (self.time(e.at), e.key, e.label, e.version, self.time(e.due_at), e.actor, e.reason)
+            for e in events
+        )
+        echo_table(("at", "key", "event", "version", "due", "by", "reason"), rows)
 
     def unreceived(self, entries: list[EventView]) -> None:
         rows = (

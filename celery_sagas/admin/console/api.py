@@ -27,10 +27,10 @@ from celery_sagas.admin.console.web.bulk_pages import TimeoutsChange
 from celery_sagas.admin.console.web.chart import Span
 from celery_sagas.admin.console.web.inputs import (
     Change,
-    Move,
     Paging,
     Reasoned,
     Reschedule,
+    SignedMove,
     json_text,
     selection,
 )
@@ -44,7 +44,7 @@ from celery_sagas.instances.changes import SagaChange
 from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.paging import Page
-from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
+from celery_sagas.schedules.models import ExtraRun, ScheduledTask, ScheduleFilter
 from celery_sagas.timeouts.models import (
     DueBucket,
     TimeoutDetail,
@@ -247,28 +247,59 @@ def list_schedules(query: ScheduleFilter, paging: Paging) -> object:
     return operations().schedules.page(query, **paging.model_dump())
 
 
+@api.route("GET", "/schedules/history", Page[EventView])
+def recent_schedule_changes(paging: Paging) -> object:
+    """Changes to all scheduled tasks, cancelled ones included, newest first."""
+    return operations().schedules.recent_changes(**paging.model_dump())
+
+
 @api.route("GET", "/schedules/<path:id>/history", Page[EventView])
 def schedule_history(id: str) -> object:
-    """What was done to a scheduled task within the retention, oldest first."""
+    """What was done to a scheduled task, oldest first."""
     return Page(operations().schedules.shown_history(id))
 
 
-@api.route("POST", "/schedules/<path:id>/reschedule", ScheduledTask, errors=(404,))
-def reschedule_task(id: str, body: Move) -> object:
-    """Move a task, named by its key or id. If it repeats, only its next occurrence moves."""
-    return operations().schedules.reschedule(id, **body.times())
+@api.route("POST", "/schedules/<path:id>/reschedule", ScheduledTask, errors=_CHANGE)
+def reschedule_task(id: str, body: SignedMove) -> object:
+    """Move a task, named by its key or id. If it repeats, only this run moves."""
+    change = body.model_dump(include=set(Change.model_fields))
+    return operations().schedules.reschedule(id, **body.times(), **change)
 
 
-@api.route("POST", "/schedules/<path:id>/trigger", ScheduledTask, errors=(404,))
-def trigger_task(id: str) -> object:
-    """Make a scheduled task due now."""
-    return operations().schedules.trigger(id)
+@api.route("POST", "/schedules/<path:id>/trigger", ScheduledTask, errors=_CHANGE)
+def trigger_task(id: str, body: Change) -> object:
+    """Make a scheduled task due now. If it repeats, this uses up its next run."""
+    return operations().schedules.trigger(id, **body.model_dump())
 
 
-@api.route("POST", "/schedules/<path:id>/cancel", errors=(404,))
-def cancel_task(id: str) -> None:
+@api.route("POST", "/schedules/<path:id>/run-now", ExtraRun, errors=_CHANGE)
+def run_task_now(id: str, body: Change) -> object:
+    """Run a repeating task once more, and leave its other runs as they are."""
+    return ExtraRun(operations().schedules.run_now(id, **body.model_dump()))
+
+
+@api.route("POST", "/schedules/<path:id>/skip", ScheduledTask, errors=_CHANGE)
+def skip_task(id: str, body: Change) -> object:
+    """Drop a repeating task's next run."""
+    return operations().schedules.skip(id, **body.model_dump())
+
+
+@api.route("POST", "/schedules/<path:id>/pause", ScheduledTask, errors=_CHANGE)
+def pause_task(id: str, body: Change) -> object:
+    """Stop a repeating task until it is resumed."""
+    return operations().schedules.pause(id, **body.model_dump())
+
+
+@api.route("POST", "/schedules/<path:id>/resume", ScheduledTask, errors=_CHANGE)
+def resume_task(id: str, body: Change) -> object:
+    """Let a paused task go on. The runs that it missed are not made up."""
+    return operations().schedules.resume(id, **body.model_dump())
+
+
+@api.route("POST", "/schedules/<path:id>/cancel", errors=_CHANGE)
+def cancel_task(id: str, body: Change) -> None:
     """Cancel a scheduled task, and any repetition."""
-    operations().schedules.cancel(id)
+    operations().schedules.cancel(id, **body.model_dump())
 
 
 @api.route("GET", "/failed", Page[FailedMessage])

@@ -36,6 +36,8 @@ def metrics() -> Response:
         "overdue_timeouts": (status.overdue_timeouts, "Timeouts five minutes late or more."),
         "failed_timeouts": (status.failed_timeouts, "Timeouts in the failed list."),
         "timeout_lateness_seconds": (late, "How late the most overdue pending timeout is."),
+        "overdue_schedules": (status.overdue_schedules, "Schedules five minutes late or more."),
+        "paused_schedules": (status.paused_schedules, "Rules that an operator has paused."),
         "unsent_messages": (status.unsent, "Outbox rows that the broker should have by now."),
         "oldest_unsent_seconds": (status.age(status.oldest_unsent), "The oldest one's wait."),
         "calls": (calls, "Calls and limited tasks that something waits for."),

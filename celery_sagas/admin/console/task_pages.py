@@ -7,15 +7,17 @@ from werkzeug import Response
 
 from celery_sagas.admin.console.queries import Fail, operations
 from celery_sagas.admin.console.web.addresses import back_to
-from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
+from celery_sagas.admin.console.web.display import clock
+from celery_sagas.admin.console.web.inputs import Paging, SignedMove, read_form, typed_time
 from celery_sagas.admin.console.web.shell import page
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
 from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import CallFilter
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.payloads import typed_result
-from celery_sagas.schedules.models import ScheduleFilter
+from celery_sagas.schedules.models import ScheduleFilter, status_of
+from celery_sagas.schedules.prompts import prompts
 
 calls = Blueprint("calls", __name__, url_prefix="/calls")
 schedules = Blueprint("schedules", __name__, url_prefix="/schedules")
@@ -26,10 +28,9 @@ class _CallForm(Fail):
     result: str | None = None
 
 
-class _ScheduleForm(Move):
-    action: Literal["reschedule", "trigger", "cancel"]
-    # The due time that the page showed, and the time in the past that it warned of.
-    seen: str | None = None
+class _ScheduleForm(SignedMove):
+    action: Literal["reschedule", "trigger", "run_now", "skip", "pause", "resume", "cancel"]
+    # The time in the past that the page warned of.
     warned: str | None = None
 
 
@@ -69,7 +70,12 @@ def change_call(id: str) -> Response:
 @schedules.get("", endpoint="index")
 def list_schedules() -> Response:
     query, paging = read_form(ScheduleFilter, request.args), read_form(Paging, request.args)
-    return page("schedules.html", found=operations().schedules.page(query, **paging.model_dump()))
+    tasks = operations().schedules
+    if request.args.get("view") == "history":
+        return page("schedule_history.html", found=tasks.recent_changes(**paging.model_dump()))
+    found = tasks.page(query, **paging.model_dump())
+    is_gone = bool(query.key and not found.items and tasks.history(query.key))
+    return page("schedules.html", found=found, is_gone=is_gone, status_of=status_of)
 
 
 @schedules.get("/<path:id>", endpoint="show")
@@ -83,25 +89,35 @@ def change_schedule(id: str) -> Response:
     try:
         form = read_form(_ScheduleForm, request.form)
         operations().check_not_made()
-        if form.seen not in (None, (task := tasks.detail(id)).due_at.isoformat()):
-            problem = "Nothing was changed: the task has moved since your page was shown."
-            return _schedule_page(id, 409, error=problem)
+        task = tasks.detail(id)
+        version = task.version if form.expected_version is None else form.expected_version
+        change: dict[str, Any] = {"expected_version": version, "reason": form.reason}
         if form.action == "reschedule":
             shift = form.shift()
-            due = shift.applied_to(task.due_at) if shift else typed_time(form.at)
-            if due and due < g.now and form.warned != (typed := f"{form.at or form.by}"):
-                return _schedule_page(id, 200, past=due, warned=typed)
-            tasks.reschedule(task, at=due)
-        else:
-            (tasks.trigger if form.action == "trigger" else tasks.cancel)(task)
+            change["at"] = due = shift.applied_to(task.due_at) if shift else typed_time(form.at)
+            is_new_past = due and due < g.now and form.warned != f"{form.at or form.by}"
+            if is_new_past and version == task.version:
+                return _schedule_page(id, 200, past=due, warned=form.at or form.by)
+        getattr(tasks, form.action)(task, **change)
     except AlreadyMade:
         pass
+    except (ChangeRejected, NotFound):
+        problem = "Nothing was changed: the task has run or been changed since your page was shown."
+        return _schedule_page(id, 409, error=problem)
     except InvalidArgument as error:
         return _schedule_page(id, 422, error=str(error))
     return redirect(back_to(".index", done=form.action), 303)
 
 
 def _schedule_page(id: str, status: int, **notes: Any) -> Response:
+    """Show a task or, once it no longer waits, its history."""
+    tasks = operations().schedules
     context = {"error": None, "past": None, "warned": None, **notes}
-    task = (tasks := operations().schedules).detail(id)
+    try:
+        task = tasks.detail(id)
+    except NotFound:
+        if not (history := tasks.shown_history(id)):
+            raise
+        return page("schedule_gone.html", status, history=history, **context)
+    context |= {"status_of": status_of, "prompts": prompts(task, clock)}
     return page("schedule.html", status, task=task, history=tasks.shown_history(task), **context)

@@ -14,6 +14,7 @@ from celery_sagas.store.messages import IS_DEADLINE, IS_EARLY
 from celery_sagas.store.receipts import IS_SEEN, WITH_IDS
 from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import messages, sagas, tasks, timeouts
+from celery_sagas.tasks.statements import IS_SCHEDULED
 from celery_sagas.timeouts.statements import FAILED, IS_PAUSED, PENDING
 
 _m, _t, _o, _s = messages.c, timeouts.c, tasks.c, sagas.c
@@ -36,6 +37,9 @@ class Totals(NamedTuple):
     unsent: Tally
     kept: Tally
     paused_sagas: Tally
+    due_schedules: Tally
+    overdue_schedules: Tally
+    paused_schedules: Tally
 
 
 class Census(Part):
@@ -59,6 +63,9 @@ class Census(Part):
             unsent=self._tally(_o.due_at, _o.due_at <= now, _o.available_at.is_not(None)),
             kept=self._tally(_m.ordered_at, _m.available_at == NEVER, _m.held == sa.true()),
             paused_sagas=self._tally(_s.paused_at, _s.paused_at.is_not(None)),
+            due_schedules=self._schedules_due(now),
+            overdue_schedules=self._schedules_due(now - OVERDUE_AFTER),
+            paused_schedules=self._tally(_o.paused_at, *IS_SCHEDULED, _o.paused_at.is_not(None)),
         )
 
     def saga_types(self) -> list[tuple[str, int, int]]:
@@ -83,6 +90,12 @@ class Census(Part):
         select = sa.select(sa.func.count(), sa.func.min(time))
         here = select.where(time.table.c.endpoint == ENDPOINT, *conditions)
         return Tally(*self._sql.execute(here).one())
+
+    def _schedules_due(self, by: datetime) -> Tally:
+        """Count what a worker should have seen to by then. A paused rule has neither time."""
+        time = sa.func.coalesce(_o.check_at, _o.available_at)
+        select = sa.select(sa.func.count(), sa.func.min(time)).where(*IS_SCHEDULED, time <= by)
+        return Tally(*self._sql.execute(select).one())
 
     def _grouped(
         self, columns: tuple[sa.Column[Any], ...], *conditions: Condition

@@ -69,6 +69,11 @@ class Status:
     paused_sagas: int = 0
     kept: int = 0
     """Messages, timeouts and outcomes that wait for a paused saga."""
+    due_schedules: int = 0
+    """Scheduled tasks and rules whose time has passed."""
+    overdue_schedules: int = 0
+    oldest_due_schedule: datetime | None = None
+    paused_schedules: int = 0
 
     def age(self, moment: datetime | None) -> float:
         """Seconds from `moment` to now, or 0 without one: `age(oldest_due)` is the lateness."""
@@ -98,6 +103,7 @@ def read_status(
     waits = (
         (totals.ready.oldest, "The oldest unhandled message has waited since", workers),
         (totals.due_timeouts.oldest, "The oldest unfired timeout has been due since", workers),
+        (totals.due_schedules.oldest, "The oldest scheduled task has been due since", workers),
         (
             totals.unsent.oldest,
             "The oldest unsent row has waited since",
@@ -161,6 +167,10 @@ def read_status(
         workers=alive,
         paused_sagas=totals.paused_sagas.total,
         kept=totals.kept.total,
+        due_schedules=totals.due_schedules.total,
+        overdue_schedules=totals.overdue_schedules.total,
+        oldest_due_schedule=totals.due_schedules.oldest,
+        paused_schedules=totals.paused_schedules.total,
     )
 
 

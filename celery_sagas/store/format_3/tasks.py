@@ -59,6 +59,9 @@ def _task_columns() -> list[sa.Column[Any]]:
         *(sa.Column(name, Token()) for name in ("call_id", "job_id", "token")),
         *(sa.Column(name, UtcTime) for name in times.split()),
         *(sa.Column(e, sa.Integer, nullable=False, server_default="0") for e in counts.split()),
+        sa.Column("paused_at", UtcTime),
+        sa.Column("version", sa.Integer, nullable=False, server_default="1"),
+        sa.Column("unique_key", Name()),
         *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result")),
         *(sa.Column(name, LongText) for name in ("path", "error")),
     ]
@@ -68,7 +71,7 @@ def _task_columns() -> list[sa.Column[Any]]:
 def _blank_task() -> dict[str, Any]:
     values = {column.name: 0 if column.server_default else None for column in _task_columns()}
     flags = {"is_cancelled": False, "is_in_doubt": False}
-    return values | flags | {"endpoint": None, "share": "", "path": ""}
+    return values | flags | {"endpoint": None, "share": "", "path": "", "version": 1}
 
 
 def merge_into_tasks() -> None:

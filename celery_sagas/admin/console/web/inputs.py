@@ -51,6 +51,10 @@ class Move(Input):
         return {"at": typed_time(self.at), "by": shift and shift.length}
 
 
+class SignedMove(Change, Move):
+    pass
+
+
 class Reschedule(Change, Move):
     payload: str | dict[str, Any] | None = Field(
         None, description="A JSON object, or its text. Left out, the payload stays."

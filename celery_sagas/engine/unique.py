@@ -1,0 +1,90 @@
+"""Tasks that share a unique key, of which only one is under way at a time.
+
+A key has a row of its own, which lists its latest tasks and which its senders lock. So they do not
+lock a task that is running, and the end of a task has nothing to release.
+"""
+
+from dataclasses import replace
+from datetime import datetime
+
+from celery_sagas.api.times import When
+from celery_sagas.api.unique import Unique
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import Publish, SetUnique
+from celery_sagas.engine.rows import TaskRow, but
+
+
+def enqueue(row: TaskRow, due: When | None, unique: Unique, draft: Draft) -> str:
+    """Store the task unless another stands for it. Returns the id of the one that will run."""
+    row = but(row, unique_key=unique.key)
+    if unique.debounce is not None:
+        return _debounce(draft, row, unique)
+    ahead = unfinished(draft, unique.key)
+    if wanted := [each for each in ahead if not each.is_cancelled]:
+        return wanted[-1].message_id
+    return add_behind(draft, row, ahead, _time(draft, row, due))
+
+
+def unfinished(draft: Draft, key: str, *, may_be_stale: bool = False) -> list[TaskRow]:
+    """Lock a key, and return its unfinished tasks in the order in which they run.
+
+    If the answer ``may_be_stale``, it may also have a published task that has just ended.
+    """
+    ids = draft.unique_keys[key] if key in draft.unique_keys else draft.reader.lock_unique(key)
+    unknown = [id for id in ids if id not in draft.unique_tasks]
+    stored = {row.id: row for row in draft.reader.read_jobs(unknown, may_be_stale=may_be_stale)}
+    rows = (draft.unique_tasks.get(id) or stored.get(id) for id in ids)
+    return [row for row in rows if row and not row.has_ended]
+
+
+def add_behind(
+    draft: Draft, row: TaskRow, ahead: list[TaskRow], at: datetime, since: datetime | None = None
+) -> str:
+    """Store a task of a locked key, to go out at that time once those ahead of it have ended."""
+    assert row.unique_key is not None
+    ids = tuple(each.id for each in ahead)
+    row = but(row, meta=replace(row.meta, behind=ids), due_at=at, since=since or draft.now)
+    draft.add(SetUnique(str(row.unique_key), (*ids, row.id)))
+    draft.add(Publish(row))
+    return row.message_id
+
+
+def _debounce(draft: Draft, row: TaskRow, unique: Unique) -> str:
+    ahead = unfinished(draft, unique.key, may_be_stale=True)
+    waiting = _lock_waiting(draft, ahead, unique)
+    since, at = waiting.since if waiting else draft.now, _time(draft, row, unique.debounce)
+    if unique.max_wait is not None:
+        at = min(at, since + unique.max_wait)
+    if waiting:
+        ahead.pop()
+        row = _in_place_of(draft, waiting, row)
+    return add_behind(draft, row, ahead, at, since)
+
+
+def _lock_waiting(draft: Draft, tasks: list[TaskRow], unique: Unique) -> TaskRow | None:
+    """Lock the last task if it can still be replaced. It is then not published before we commit."""
+    if not tasks or tasks[-1].first_published_at:
+        return None
+    last = tasks[-1]
+    if last.id in draft.unique_tasks:
+        return last
+    is_overdue = unique.max_wait is not None and last.since + unique.max_wait <= draft.now
+    if is_overdue and len(tasks) == 1 and last.state != "waiting":
+        # A stream of senders would keep it locked, and so keep it from its publisher.
+        return None
+    locked = draft.reader.lock_jobs([last.id])
+    return next((e for e in locked if not (e.first_published_at or e.has_ended)), None)
+
+
+def _in_place_of(draft: Draft, old: TaskRow, new: TaskRow) -> TaskRow:
+    """Keep the id that earlier callers were given, unless the new signature has one of its own."""
+    row = but(new, id=old.id, version=old.version + 1)
+    if new.message_id == new.id:
+        codec = draft.setup.tasks
+        row.body = codec.prepare(codec.template(new.body), new.headers, old.message_id).body
+        row.message_id = old.message_id
+    return row
+
+
+def _time(draft: Draft, row: TaskRow, due: When | None) -> datetime:
+    return max(draft.setup.settings.due(row.type, due, draft.now), draft.now) if due else draft.now
