@@ -27,7 +27,9 @@ nav:
           - Changing a workflow: changing-workflows.md
           - Saga classes: sagas.md
           - Timeouts: timeouts.md
-          - Enqueue and schedule: tasks.md
+          - Enqueue tasks: tasks.md
+          - Schedule and repeat: schedules.md
+          - Unique and debounced tasks: unique.md
           - Calls: calls.md
           - Undo: undo.md
           - Tenants and other context: context.md

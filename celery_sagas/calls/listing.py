@@ -49,13 +49,14 @@ class CallList(Listing):
         key: object = None,
         status: CallStatus | None = None,
         older_than: times.Delay | None = None,
+        unique: str | None = None,
         limit: int | None = None,
         after: Call | str | None = None,
     ) -> builtins.list[Call]:
         """Oldest first. With no ``status``, all but those that succeeded or were given up."""
         check_limit(limit)
         check_choice("status", status, get_args(CallStatus))
-        where = CallFilter(saga=saga, key=key, status=status, older_than=older_than)
+        where = CallFilter(saga=saga, key=key, status=status, older_than=older_than, unique=unique)
         return self._find(where, None if after is None else _id(after), limit)
 
     def page(self, where: CallFilter, *, limit: int = 50, after: str | None = None) -> Page[Call]:

@@ -24,6 +24,7 @@ def _calls(signature: Any) -> Iterator[str]:
         return
     # As in Celery's own logs, these two options stand in for arguments that are secret.
     options = signature.get("options") or {}
+    options = options | (options.get("headers") or {})
     parts = (
         options.get("argsrepr") or ", ".join(map(repr, args)),
         options.get("kwargsrepr") or ", ".join(f"{k}={v!r}" for k, v in kwargs.items()),

@@ -34,7 +34,7 @@ class ScheduledTask:
     paused_at: datetime | None = None
     then_at: datetime | None = None
     """For a rule: its next run other than this one or, while it is paused, its first if resumed."""
-    later_runs: dict[str, datetime] = field(default_factory=dict)
+    later_runs: dict[str, datetime] = field(default_factory=dict, hash=False)
     """A rule's runs that were moved past its next one, by their task ids."""
     overlap: Overlap = "allow"
     limit: str | None = None

@@ -22,7 +22,7 @@ def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
 def test_the_fixture_works_with_pytest_django(sqlite_url):
     cases = "tests/contrib/django_project/pytest_cases.py"
     options = ("-p", "no:celery", "-p", "no:cacheprovider", "--noconftest")
-    assert "2 passed" in python("-m", "pytest", *options, cases, env=environment(sqlite_url))
+    assert "3 passed" in python("-m", "pytest", *options, cases, env=environment(sqlite_url))
 
 
 def test_system_checks_name_each_bad_setting(sqlite_url):

@@ -8,7 +8,7 @@ import pytest
 from celery import signature
 from sqlalchemy.orm import Session
 
-from celery_sagas import CallFilter, Flow, InvalidArgument, workflow
+from celery_sagas import Flow, InvalidArgument, workflow
 from celery_sagas.broker import signatures
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing import Harness
@@ -42,7 +42,7 @@ def test_a_key_has_one_unfinished_task(e):
     other = e.enqueue(index(3), unique="A")
     e.run()
     assert e.enqueue(index(4), unique="a") == first
-    assert [call.id for call in e.calls.page(CallFilter(unique="a")).items] == [first]
+    assert [call.id for call in e.calls.list(unique="a")] == [first]
     finish(e, first)
     later = e.enqueue(index(5), unique="a")
     e.run()
