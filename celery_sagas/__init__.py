@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from celery_sagas.api.handle import Handle, Update
     from celery_sagas.api.lookups import Lookup
     from celery_sagas.api.message import Message, TaskFailed, TaskSucceeded
+    from celery_sagas.api.progress import Progress
     from celery_sagas.api.saga import Saga
     from celery_sagas.api.timeouts import Timeout
     from celery_sagas.api.times import local_time
@@ -71,6 +72,7 @@ __all__ = [
     "NotFound",
     "NotIndexed",
     "Page",
+    "Progress",
     "ReceiveTimeout",
     "Rejected",
     "RetryPolicy",
@@ -128,6 +130,7 @@ _MODULES = {
     "api.workflow": ("ReceiveTimeout", "Sleep", "Workflow", "workflow"),
     "api.events": ("Change", "Event", "JournalEntry"),
     "api.message": ("Message", "TaskFailed", "TaskSucceeded"),
+    "api.progress": ("Progress",),
     "api.saga": ("Saga",),
     "api.timeouts": ("Timeout",),
     "api.times": ("local_time",),

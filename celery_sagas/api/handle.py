@@ -14,6 +14,7 @@ from celery_sagas.api import keys, times
 from celery_sagas.api.errors import WorkflowFailed
 from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.progress import Progress
 from celery_sagas.api.saga import Saga
 
 _T = TypeVar("_T")
@@ -43,6 +44,9 @@ class Wanted(NamedTuple):
     start_types: frozenset[str] = frozenset()
     # For a start in a framework's transaction, which its own thread could read too soon.
     committed: threading.Event | None = None
+    # For ``watch``, which alone reads progress; and whether that has yielded its first update.
+    is_watched: bool = False
+    was_seen: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Update:
     """What the workflow has published with ``flow.set``."""
     error: str | None = None
     """Why it failed, or was aborted or terminated."""
+    progress: list[Progress] = field(default_factory=list)
+    """The latest ``update_state`` of each task that is running for one of its calls."""
 
     @property
     def ready(self) -> bool:
@@ -157,10 +163,11 @@ class Handle(Generic[_T]):
     def watch(self, timeout: times.Delay | None = None) -> Iterator[Update]:
         """Yield how the run stands now, and then each change, until it is ready.
 
+        A change is one of its status, its fields or its tasks' progress.
         Changes that come close together may be seen as one. After ``timeout`` it simply stops.
         """
         wait = _Wait(self, timeout)
-        while wait.goes_on and (seen := self._host.wait(self._wanted, wait.is_news, wait.left)):
+        while wait.goes_on and (seen := self._host.wait(wait.watched, wait.is_news, wait.left)):
             yield wait.note(seen)
 
     def send(
@@ -229,7 +236,7 @@ class AsyncHandle(Generic[_T]):
 
     async def watch(self, timeout: times.Delay | None = None) -> AsyncIterator[Update]:
         wait, next_change = _Wait(self._handle, timeout), self._host.wait_async
-        while wait.goes_on and (seen := await next_change(self._wanted, wait.is_news, wait.left)):
+        while wait.goes_on and (seen := await next_change(wait.watched, wait.is_news, wait.left)):
             yield wait.note(seen)
 
     async def send(self, message: Message, *, session: Any = None, **options: Any) -> str:
@@ -264,6 +271,10 @@ class _Wait:
             return None
         spent = 0 if self._last is None else time.monotonic() - self._began
         return max(self._timeout.total_seconds() - spent, 0)
+
+    @property
+    def watched(self) -> Wanted:
+        return self._handle._wanted._replace(is_watched=True, was_seen=self._last is not None)
 
     @property
     def goes_on(self) -> bool:

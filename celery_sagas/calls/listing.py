@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, cast, get_args
 
-from celery_sagas.api import codec, times
+from celery_sagas.api import codec, progress, times
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.limits import check_name
@@ -199,6 +199,7 @@ def _runs(rows: list[TaskRow]) -> dict[str, Any]:
     job = rows[0]
     return {
         "worker": next((row.worker for row in rows if row.state == "running"), None),
+        "progress": [progress.load(row.progress) for row in rows if row.progress],
         "deaths": sum(row.deaths for row in rows),
         "failures": sum(row.failures for row in rows),
         "queue": job.queue or None,

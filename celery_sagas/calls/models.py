@@ -1,12 +1,13 @@
 """Which calls are meant, and what is shown of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import SkipValidation
 
 from celery_sagas.api import times
+from celery_sagas.api.progress import Progress
 from celery_sagas.operations.filters import TEXT, OfSagas
 
 CallStatus = Literal[
@@ -67,6 +68,8 @@ class Call:
     """When it is taken to have failed, if it has not reported."""
     failure_id: str | None = None
     """Its entry in the failed list."""
+    progress: list[Progress] = field(default_factory=list, hash=False)
+    """The latest ``update_state`` of each of its tasks that is running."""
 
 
 def awaited_by_abort(call: Call) -> str | None:

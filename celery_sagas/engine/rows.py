@@ -279,6 +279,8 @@ class TaskRow(OutboxRow):
     worker: str | None = None
     token: str | None = None
     held_until: datetime | None = None
+    # While it runs: its latest ``update_state``, as ``api.progress`` stores it.
+    progress: bytes | None = None
     # How often it was published again because it was gone, and how many workers died of it.
     copies: int = 0
     deaths: int = 0

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from celery_sagas.engine.recovery import logger, summary
@@ -30,26 +31,41 @@ def poller_for(runtime: Runtime, look: Look[_K, _V], longest_pause: float) -> "P
     return poller
 
 
+@dataclass
+class _Waiter(Generic[_K, _V]):
+    key: _K
+    test: Callable[[_V], bool]
+    is_urgent: bool
+
+
 class Poller(Generic[_K, _V]):
     def __init__(self, runtime: Runtime, look: Look[_K, _V], longest_pause: float) -> None:
         self._runtime, self._look, self._longest_pause = runtime, look, longest_pause
         self._changed = threading.Condition()
-        self._waiting: dict[Future[_V], tuple[_K, Callable[[_V], bool]]] = {}
+        self._waiting: dict[Future[_V], _Waiter[_K, _V]] = {}
         self._youngest = -math.inf
         self._running = False
         # About the least that an answer takes. Looking sooner would only slow the workers.
         self._quickest = 0.0
 
     @contextmanager
-    def watching(self, key: _K, test: Callable[[_V], bool]) -> Iterator[Future[_V]]:
-        """Give a future of the first value for that key that passes the test."""
+    def watching(
+        self, key: _K, test: Callable[[_V], bool], *, is_urgent: bool = True
+    ) -> Iterator[Future[_V]]:
+        """Give a future of the first value for that key that passes the test.
+
+        For a waiter that is not urgent, it looks only after each longest pause.
+        """
         future: Future[_V] = Future()
         with self._changed:
-            self._waiting[future], self._youngest = (key, test), time.monotonic()
+            if is_urgent or not self._waiting:
+                self._changed.notify()
+            self._waiting[future] = _Waiter(key, test, is_urgent)
+            if is_urgent:
+                self._youngest = time.monotonic()
             if not self._running:
                 threading.Thread(target=self._run, name="sagas-answers", daemon=True).start()
                 self._running = True
-            self._changed.notify()
         try:
             yield future
         finally:
@@ -63,17 +79,18 @@ class Poller(Generic[_K, _V]):
             try:
                 with self._runtime.connect() as store:
                     store.sql.reuse_plans()
-                    found = self._look(store, {key for key, _ in waiting.values()})
+                    found = self._look(store, {each.key for each in waiting.values()})
             except Exception as error:
                 logger.debug("Askers wait for the database: %s", summary(error))
                 took = self._longest_pause
                 continue
-            for future, (key, test) in waiting.items():
-                if key in found and test(found[key]):
+            for future, waiter in waiting.items():
+                if waiter.key in found and waiter.test(found[waiter.key]):
                     with self._changed, suppress(InvalidStateError):
                         self._waiting.pop(future, None)
-                        self._learn(began - self._youngest)
-                        future.set_result(found[key])
+                        if waiter.is_urgent:
+                            self._learn(began - self._youngest)
+                        future.set_result(found[waiter.key])
             took = time.monotonic() - began
         self._runtime.database.release()
 
@@ -81,7 +98,7 @@ class Poller(Generic[_K, _V]):
         """It falls at once and rises slowly, and stays below the answers that it has delayed."""
         self._quickest = min(max(seconds, 0) * 0.85, self._quickest + _SHORTEST_PAUSE)
 
-    def _next(self, took: float) -> dict[Future[_V], tuple[_K, Callable[[_V], bool]]]:
+    def _next(self, took: float) -> dict[Future[_V], _Waiter[_K, _V]]:
         """Wait until it is time to look. With nobody to look for, the thread ends."""
         while True:
             with self._changed:

@@ -12,6 +12,7 @@ from celery_sagas.instances.models import status_of
 from celery_sagas.operations.passwords import masked
 from celery_sagas.sagas.starts import StartSearch
 from celery_sagas.store.store import Store
+from celery_sagas.tasks.progress import ProgressRows
 
 _ERASED = "It was erased."
 
@@ -22,7 +23,22 @@ def sight(store: Store, wanted: Collection[Wanted]) -> dict[Wanted, Sighting | N
     by_key = [each for each in wanted if not each.start_id]
     reader = _Reader(store)
     found = reader.started(by_id) | reader.latest(by_key)
+    found |= _with_progress(store, found)
     return {each: reader.with_error(seen) if seen else None for each, seen in found.items()}
+
+
+def _with_progress(store: Store, found: dict[Wanted, Sighting | None]) -> dict[Wanted, Sighting]:
+    watched = {
+        each: seen
+        for each, seen in found.items()
+        if each.is_watched and seen and seen.saga_id and seen.update.status not in ENDED
+    }
+    progress = ProgressRows(store.sql).of_sagas({str(seen.saga_id) for seen in watched.values()})
+    return {
+        each: replace(seen, update=replace(seen.update, progress=progress[seen.saga_id]))
+        for each, seen in watched.items()
+        if seen.saga_id in progress
+    }
 
 
 class _Reader:

@@ -30,7 +30,9 @@ class Wait:
                 "A handler or a step cannot wait for a workflow. In a workflow, await "
                 "flow.call(child.s(...)); in a class saga, use ctx.call."
             )
-        if self._look():
+        # After its first update, a stream leaves all the reading to the poller.
+        is_streaming = self._wanted.was_seen and not runtime.pass_time
+        if not is_streaming and self._look():
             return False
         if runtime.pass_time:
             runtime.pass_time(_A_YEAR if self._seconds is None else self._seconds, self._look)
@@ -41,11 +43,17 @@ class Wait:
                 "Wait after the block; under ATOMIC_REQUESTS, mark the view with "
                 "@transaction.non_atomic_requests."
             )
+        if is_streaming:
+            runtime.database.release_for_stream()
         return self._seconds != 0
 
     def awaited(self) -> AbstractContextManager[Future[Sighting | None]]:
         poller = poller_for(self._runtime, sight, _LONGEST_PAUSE)
-        return poller.watching(self._wanted, lambda seen: seen is None or self._test(seen))
+        return poller.watching(
+            self._wanted,
+            lambda seen: seen is None or self._test(seen),
+            is_urgent=not self._wanted.is_watched,
+        )
 
     def end(self, seen: Sighting | None) -> None:
         self.seen = operations.found(self._wanted, seen)

@@ -90,6 +90,9 @@ class Database:
         """Around reads that a long wait follows. A connection that they open is not kept."""
         return nullcontext()
 
+    def release_for_stream(self) -> None:
+        """Close the connection of a web request whose response is waiting for its next part."""
+
     def outside_pool(self) -> AbstractContextManager[None]:
         """Connect directly inside the block, where a pool would hide why connecting fails."""
         return nullcontext()

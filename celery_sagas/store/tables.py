@@ -247,6 +247,7 @@ tasks = _table(
     sa.Column("worker", Name()),
     sa.Column("token", Token()),
     sa.Column("held_until", UtcTime),
+    sa.Column("progress", Bytes),
     _count("copies"),
     _count("deaths"),
     _count("failures"),

@@ -28,6 +28,7 @@ _TAKE = Sweep(
         held_until=LATER,
         started_at=NOW,
         available_at=None,
+        progress=None,
         retries=sa.case((_t.retries < _RETRIES, _RETRIES), else_=_t.retries),
     ),
     using(sa.select(_t.id), tasks)
@@ -59,6 +60,12 @@ def _extending(*conditions: Any, **values: Any) -> Sweep:
 
 
 _RENEW = _extending(_IS_RUNNING, among(_t.token, "tokens"))
+# It renews the lease too, because ``_RENEW`` passes over a row that it has locked.
+_SET_PROGRESS = _extending(
+    _IS_RUNNING,
+    _t.token == sa.bindparam("claim"),
+    progress=sa.bindparam("said", type_=_t.progress.type),
+)
 _HOLD = _extending(
     _IS_STARTABLE,
     worker=_HOLDER,
@@ -131,6 +138,10 @@ class LeaseRows(Part):
         if tokens:
             given = {"ids": sorted(tokens.values()), "tokens": list(tokens)}
             self._sql.sweep(_RENEW, **given, **self._sql.after(wait))
+
+    def set_progress(self, row_id: str, token: str, stored: bytes, wait: timedelta) -> bool:
+        given = {"ids": [row_id], "claim": token, "said": stored}
+        return bool(list(self._sql.sweep(_SET_PROGRESS, **given, **self._sql.after(wait))))
 
     def hold(self, worker: str, ids: list[str], wait: timedelta) -> None:
         """Note that a worker has these tasks reserved."""

@@ -34,7 +34,7 @@ COLUMNS: list[Any] = [
     for each in columns_of(tasks, TaskRow)
 ]
 UNREADABLE = "Its stored headers or options are not valid JSON."
-NOT_HELD = {"worker": None, "token": None, "held_until": None}
+NOT_HELD = {"worker": None, "token": None, "held_until": None, "progress": None}
 HERE = _t.endpoint == ENDPOINT
 
 

@@ -98,7 +98,7 @@ class Driver(Loop):
             self.run_until(min(end, self.down_until))
         with self._turn, self.paused():
             while not is_over():
-                if self.down_until is not None or self._next(end) is None:
+                if self.down_until is not None or self._next(end, is_watched=True) is None:
                     self.move_to(end)
                     self.recorder.note("the wait gave up. A call with no stub gets no outcome")
                     return
@@ -139,7 +139,7 @@ class Driver(Loop):
             raise self._loop(f"{depth:,} messages each caused the next, with no time passing")
         return more
 
-    def _next(self, end: datetime) -> bool | None:
+    def _next(self, end: datetime, *, is_watched: bool = False) -> bool | None:
         """Do the next thing that is due by ``end``, if any. Returns whether it was a step."""
         admitted = limits.admit(self.runtime)
         self.stubs.start(self.clock.now)
@@ -156,7 +156,7 @@ class Driver(Loop):
         self.move_to(min(due))
         now = self.clock.now
         if answers and answers[0].at <= now:
-            self.stubs.give(answers[0])
+            self.stubs.give(answers[0], gradually=is_watched)
             return False
         if expiries and min(expiries) <= now:
             self.recover()

@@ -184,6 +184,9 @@ class Harness:
         A stub that is cancelled before its ``after`` has passed sees ``cancelled()``. If it or the
         task is ``async def``, it gets ``CancelledError`` at once. An enqueued task is run only if
         it has a stub when it is published.
+
+        A real task runs when its ``after`` has passed. A handle that is being watched then yields
+        each ``update_state`` that the task made, up to the last 100.
         """
         __tracebackhide__ = True
         self._driver.stubs.add(task, returns, raises, times.duration(after, "after"))

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections import Counter
+from collections import Counter, deque
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -22,14 +22,17 @@ from celery_sagas.broker.signatures import result_serializer
 from celery_sagas.engine import reports
 from celery_sagas.runtime import Runtime
 from celery_sagas.tasks import runs
+from celery_sagas.tasks.progress import store_progress
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing.recorder import PublishedTask, Recorder
-from celery_sagas.worker import awaiting
+from celery_sagas.worker import awaiting, progress
 from celery_sagas.worker.running import Cancellation, cancellation
 from celery_sagas.worker.tracing import awaiting_eagerly
 
 # A stub's own retries take no time, so nothing else would stop one that never gives up.
 _MOST_RUNS = 1000
+# How many of a real task's last updates a watcher is shown.
+_MOST_UPDATES = 100
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ class Answer(NamedTuple):
     at: datetime
     task: PublishedTask
     address: ReportTo
+
+
+class _Ran(NamedTuple):
+    """What a stub's code gave, and its updates that have yet to be shown."""
+
+    result: Any
+    error: BaseException | None
+    updates: deque[bytes]
 
 
 class _Replaced(Exception):
@@ -64,6 +75,8 @@ class Stubs:
         self.expiries: list[datetime] = []
         # The newest retry or replacement of a real task, from which its next attempt goes on.
         self._latest: dict[tuple[str, str], Any] = {}
+        # The runs whose code has ended, and whose answers have not been given, by token.
+        self._ran: dict[str, _Ran] = {}
         self._lease = timedelta(seconds=runtime.settings.call_lease)
         recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
 
@@ -126,7 +139,7 @@ class Stubs:
         if self._take(task, address, timedelta()):
             self._recorder.calls.remove((task, address))
             run = self._running.pop((address["job"], task.id))
-            if ran:
+            if not self._ran.pop(run.token, None) and ran:
                 self._outcome(task, address, is_cancelled=False)
             runs.take(self._runtime, run, lease_ends - self._recorder.now())
             self.expiries.append(lease_ends)
@@ -142,14 +155,20 @@ class Stubs:
             self._running[run.job_id, task.id] = run
         return True
 
-    def give(self, answer: Answer) -> None:
+    def give(self, answer: Answer, *, gradually: bool = False) -> None:
+        """Run the stub, and store its outcome. ``gradually`` first takes a turn for each update."""
         _, task, address = answer
         if not self._take(task, address, self._lease):
             return
+        run = self._running[address["job"], task.id]
         self._recorder.calls.remove((task, address))
-        is_cancelled = self._is_cancelled(task, address)
-        result, error = self._outcome(task, address, is_cancelled=is_cancelled)
-        run = self._running.pop((address["job"], task.id))
+        result, error, updates = ran = self._ran.pop(run.token, None) or self._run(task, address)
+        if gradually and updates:
+            store_progress(self._runtime, run, updates.popleft())
+            self._ran[run.token] = ran
+            self._recorder.calls.insert(0, (task, address))
+            return
+        del self._running[address["job"], task.id]
         if error is not None:
             self._fail(task, run, error)
             return
@@ -167,6 +186,12 @@ class Stubs:
         arrived = exact.loads(self._recorder.app, for_undo.encode())
         members.succeed(task.id, arrived, self._recorder.now())
         self._recorder.queue_members(run.job_id)
+
+    def _run(self, task: PublishedTask, address: ReportTo) -> _Ran:
+        is_cancelled = self._is_cancelled(task, address)
+        updates: deque[bytes] = deque(maxlen=_MOST_UPDATES)
+        with progress.listening(task.id, self._runtime.settings.max_bytes, updates.append):
+            return _Ran(*self._outcome(task, address, is_cancelled=is_cancelled), updates)
 
     def _fail(self, task: PublishedTask, run: runs.Run, error: BaseException) -> None:
         if isinstance(error, _Replaced) or _runs_again(error):
@@ -271,6 +296,8 @@ def _apply(signature: Any) -> Any:
 
     # The registry has the tasks themselves, where a decorator may have given a proxy.
     tasks = [app.tasks[each.task] for each in canvases.tasks(signature)]
+    for task in tasks:
+        progress.intercept(task)
     is_alone = signature.subtask_type is None
     with (
         awaiting_eagerly(tasks),

@@ -14,6 +14,7 @@ from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.tasks import publishing, runs
 from celery_sagas.tasks.runs import Permit, Run
+from celery_sagas.worker.progress import ProgressWriter
 
 # How long a finished task waits for the database, before its outcome goes by the broker.
 _PATIENCE = 10.0
@@ -26,6 +27,7 @@ _CONNECTIONS = 3
 class Leases:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.progress = ProgressWriter(runtime)
         self._length = timedelta(seconds=runtime.settings.call_lease)
         self._connections = threading.Semaphore(_CONNECTIONS)
         self._has_reached = False

@@ -7,7 +7,7 @@ after the tracer has sent what follows the task. Other tasks pay one look at the
 import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context as Variables
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
@@ -223,8 +223,12 @@ class _Trace:
             )
         watched = self._lease and Cancellation(partial(Leases.is_cancelled, *self._lease))
         tokens = _current.set(self), cancellation.set(watched)
+        progress = self._lease and self._lease[0].progress.following(self.task, self._lease[1])
         try:
-            with divert(self._app.amqp, "send_task_message", self._publish):
+            with (
+                divert(self._app.amqp, "send_task_message", self._publish),
+                progress or nullcontext(),
+            ):
                 traced = tracer(self.task_id, args, kwargs, request)
         except Exception as error:
             self._end(states.REJECTED if isinstance(error, Reject) else states.FAILURE, error)

@@ -28,6 +28,7 @@ SLOW = (
     "tests/engine/test_failures.py::test_racing",
     "tests/engine/test_fairness.py",
     "tests/engine/test_time_limits.py",
+    "tests/handles/test_progress_on_workers.py",
     "tests/tasks/test_serializers.py",
     # What stands around the engine.
     "tests/broker/",

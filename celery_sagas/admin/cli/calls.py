@@ -56,6 +56,7 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
             "Saga": call.saga_type,
             "Key": call.key,
             "Status": call.status,
+            "Progress": views.progress(call),
             "Since": views.when(call.since),
             "Due": views.when(call.due_at),
             "Deadline": views.when(call.deadline),

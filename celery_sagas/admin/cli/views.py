@@ -122,15 +122,26 @@ class Views:
                 "limit",
                 "worker",
                 "child",
+                "progress",
             ),
             (
                 (
                     *(c.id, c.task, c.saga_type, c.key, c.status, self.when(c.since)),
                     *(self.when(c.deadline), c.limit, c.worker, self.relative(c.child)),
+                    shortened(self.progress(c), 60),
                 )
                 for c in calls
             ),
         )
+
+    def progress(self, call: Call) -> str:
+        """Return what a call's running tasks last gave to ``update_state``."""
+        shown = []
+        for each in call.progress:
+            task = None if each.task == call.task else each.task
+            meta = None if each.meta is None else json.dumps(each.meta, ensure_ascii=False)
+            shown.append(" ".join(filter(None, (task, each.state, meta))))
+        return "; ".join(shown)
 
     def relative(self, saga: Mapping[str, str] | None) -> str | None:
         """A parent or a child."""

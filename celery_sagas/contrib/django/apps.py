@@ -10,7 +10,7 @@ from django.utils.module_loading import module_has_submodule
 
 from celery_sagas.api.discovery import sagas_in
 from celery_sagas.broker import hooks
-from celery_sagas.contrib.django import sagas
+from celery_sagas.contrib.django import requests, sagas
 from celery_sagas.contrib.django.checks import check_settings
 from celery_sagas.contrib.django.deferring import without_waiting_for_commit
 from celery_sagas.contrib.django.upgrading import upgrade
@@ -25,6 +25,7 @@ class SagasConfig(AppConfig):  # type: ignore[misc]
     def ready(self) -> None:
         checks.register(check_settings, "celery_sagas")
         post_migrate.connect(_migrate, sender=self)
+        requests.watch()
         hooks.scopes.add(without_waiting_for_commit)
         awaiting.async_to_sync = async_to_sync
         sagas.bind_if_possible()

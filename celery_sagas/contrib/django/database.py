@@ -12,7 +12,7 @@ from django.db import transaction
 
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument, SagasError, suggestion
 from celery_sagas.broker.threads import in_own_thread
-from celery_sagas.contrib.django import forks, pools
+from celery_sagas.contrib.django import forks, pools, requests
 from celery_sagas.contrib.django.bridge import BorrowingEngine, driver_of
 from celery_sagas.contrib.django.spares import Spares
 from celery_sagas.engine.recovery import logger
@@ -79,6 +79,11 @@ class DjangoDatabase(Database):
         was_open = self.django.connection is not None
         yield
         if not was_open:
+            self.release()
+
+    def release_for_stream(self) -> None:
+        # A command or a task may rely on its session, as for an advisory lock.
+        if requests.is_serving():
             self.release()
 
     @contextmanager

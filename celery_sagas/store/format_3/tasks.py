@@ -59,7 +59,7 @@ def _task_columns() -> list[sa.Column[Any]]:
         *(sa.Column(name, Token()) for name in ("call_id", "job_id", "token")),
         *(sa.Column(name, UtcTime) for name in times.split()),
         *(sa.Column(e, sa.Integer, nullable=False, server_default="0") for e in counts.split()),
-        *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result")),
+        *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result", "progress")),
         *(sa.Column(name, LongText) for name in ("path", "error")),
     ]
 
