@@ -46,6 +46,8 @@ def web_server(*arguments, env, cwd=ROOT):
             is_json = response.headers.get_content_type() == "application/json"
             return response.status, json.load(response) if is_json else None
 
+    request.url = f"http://127.0.0.1:{port}"
+
     def listening():
         if server.poll() is not None:
             raise RuntimeError("The web server has ended.")

@@ -10,14 +10,15 @@ from tests.support.brokers import isolated_settings
 SHOP = ROOT / "examples" / "django_shop"
 
 
-def shop_environment(folder, url, celery):
+def project_environment(project, folder, url, celery, **settings):
     url = sa.make_url(url)
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.database, "HOST": url.host}
     database |= {"PORT": url.port, "USER": url.username, "PASSWORD": url.password}
-    lines = ["from shop.settings import *", f"DATABASES['default'] = {database!r}"]
+    lines = [f"from {project}.settings import *", f"DATABASES['default'] = {database!r}"]
     lines += [f"CELERY_{name.upper()} = {value!r}" for name, value in celery.items()]
-    (folder / "shop_settings.py").write_text("\n".join(lines))
-    return {"DJANGO_SETTINGS_MODULE": "shop_settings", "PYTHONPATH": str(folder)}
+    lines += [f"{name} = {value!r}" for name, value in settings.items()]
+    (folder / "test_settings.py").write_text("\n".join(lines))
+    return {"DJANGO_SETTINGS_MODULE": "test_settings", "PYTHONPATH": str(folder)}
 
 
 def end_sessions(url):
@@ -32,7 +33,7 @@ def test_the_shop_keeps_paid_orders_and_restocks_unpaid_ones(
 ):
     celery = isolated_settings(any_broker_url, new_endpoint(any_broker_url))
     celery["sagas_eta_horizon"] = 0.1
-    here = {"env": shop_environment(tmp_path, postgresql_url, celery), "cwd": SHOP}
+    here = {"env": project_environment("shop", tmp_path, postgresql_url, celery), "cwd": SHOP}
     python("manage.py", "migrate", **here)
     worker = saga_worker("shop", wait=False, **here)
     order = {"product": "teapot", "email": "buyer@example.com"}
