@@ -1,9 +1,11 @@
 import textwrap
 
 import pytest
+import sqlalchemy as sa
 
 from tests.contrib.depot import PROJECT, NoteSession, environment
 from tests.contrib.processes import python
+from tests.support.site import create_tables
 
 DRIVERS = ["sqlite", "postgresql+psycopg", "postgresql+psycopg2", "mysql"]
 
@@ -16,13 +18,47 @@ def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
     # With DEBUG on, Django formats each of our statements for its log, which can fail too.
     command = ("test", "--noinput", "--debug-mode", f"{PROJECT}.cases")
     output = python("-m", "django", *command, env=environment(url))
-    assert "Ran 35 tests" in output
+    assert "Ran 43 tests" in output
 
 
 def test_the_fixture_works_with_pytest_django(sqlite_url):
     cases = "tests/contrib/django_project/pytest_cases.py"
     options = ("-p", "no:celery", "-p", "no:cacheprovider", "--noconftest")
     assert "2 passed" in python("-m", "pytest", *options, cases, env=environment(sqlite_url))
+
+
+@pytest.mark.parametrize(
+    "caller", ["noting.delay", "in_a_thread", "async_to_sync(noting.aio.delay)"]
+)
+def test_a_workflow_in_an_apps_sagas_module_can_be_the_first_thing_used(caller, sqlite_url):
+    create_tables(sa.create_engine(sqlite_url, poolclass=sa.NullPool))
+    script = f"""
+        import django
+        from asgiref.sync import async_to_sync
+        from concurrent.futures import ThreadPoolExecutor
+        django.setup()
+        from {PROJECT}.depot.sagas import noting
+
+        def in_a_thread(text):
+            return ThreadPoolExecutor().submit(noting.delay, text).result()
+
+        print({caller}("a").status)
+    """
+    assert python("-c", textwrap.dedent(script), env=environment(sqlite_url)) == "pending\n"
+
+
+def test_a_task_reports_progress_from_inside_its_own_transaction(postgresql_url, depot):
+    site = depot(postgresql_url)
+    worker = site.worker(wait=False, concurrency=1)
+    script = """
+        handle = noting.delay("a", counts=True)
+        print(next(each.progress[0].meta for each in handle.watch(100) if each.progress))
+        Entry.objects.create(text="a")
+        handle.get(60)
+    """
+    assert site.run(script) == "{'done': 1}\n"
+    assert sorted(site.sql("SELECT text FROM depot_entry")) == ["a", "noted a"]
+    assert "Traceback" not in worker.logs()
 
 
 def test_system_checks_name_each_bad_setting(sqlite_url):

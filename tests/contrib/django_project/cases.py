@@ -9,15 +9,15 @@ from datetime import datetime, timedelta, timezone
 from unittest import mock, skipIf
 from zoneinfo import ZoneInfo
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django import db
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
-from django.http import JsonResponse
+from django.http import JsonResponse, StreamingHttpResponse
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.urls import path
 
-from celery_sagas import ChangeRejected, InvalidArgument, Unrecoverable, signals
+from celery_sagas import ChangeRejected, InvalidArgument, NotFound, Unrecoverable, signals
 from celery_sagas.contrib.django import sagas
 from celery_sagas.contrib.django.pools import is_pooled
 from celery_sagas.contrib.django.testing import SagaTestMixin
@@ -34,9 +34,11 @@ from tests.contrib.django_project.depot.sagas import (
     Weighed,
     Write,
     attempts,
+    count,
     cut_connection,
     fail,
     hooks,
+    noting,
     session_id,
 )
 from tests.support.servers import unique_name
@@ -76,7 +78,33 @@ async def open_parcels(request):
     return JsonResponse({"started": await sagas.aio.state(Parcel, "Q") is not None})
 
 
-urlpatterns = [path("parcels/", open_parcels)]
+def watch_note(request):
+    """Stream each status, and whether the request holds a connection once it has waited."""
+    Entry.objects.count()
+
+    def stream():
+        yield from (f"{each.status} " for each in noting.handle("a").watch(0.05))
+        yield str(connection.connection is not None)
+
+    return StreamingHttpResponse(stream())
+
+
+async def watch_note_async(request):
+    handle = await noting.aio.delay("a")
+
+    async def stream():
+        async for each in handle.aio.watch(0.05):
+            yield f"{each.status} "
+        yield str(await sync_to_async(lambda: connection.connection is not None)())
+
+    return StreamingHttpResponse(stream())
+
+
+urlpatterns = [
+    path("parcels/", open_parcels),
+    path("note/", watch_note),
+    path("note/async/", watch_note_async),
+]
 with_urls = override_settings(ROOT_URLCONF=__name__)
 
 
@@ -169,6 +197,62 @@ class Sending(Case):
             cut_connection()
             sagas.send(Write(text="a"))
         assert waiting() == 0
+
+
+class Starting(Case):
+    def test_a_start_is_not_found_until_its_block_commits(self):
+        with transaction.atomic():
+            handle = noting.delay("a")
+            self.assertRaises(NotFound, handle.ready)
+            Entry.objects.create(text="order")
+        assert handle.status == "pending"
+        work()
+        assert (handle.get(0), handle.fields) == (
+            Entry.objects.get(text="noted a").pk,
+            {"text": "a"},
+        )
+
+    def test_a_start_goes_with_its_block_or_savepoint(self):
+        with suppress(RuntimeError), transaction.atomic():
+            undone = [noting.delay("a")]
+            fail()
+        with transaction.atomic():
+            noting.delay("b")
+            with suppress(RuntimeError), transaction.atomic():
+                undone.append(noting.delay("c"))
+                fail()
+        work()
+        assert entries() == ["noted b"]
+        for handle in (*undone, noting.handle("a")):
+            self.assertRaises(NotFound, handle.get)
+
+    def test_a_wait_inside_a_block_is_refused_and_leaves_it_usable(self):
+        earlier = noting.delay("a")
+        with transaction.atomic():
+            for handle in (earlier, noting.delay("b")):
+                for wait in (handle.get, lambda handle=handle: list(handle.watch())):
+                    self.assertRaisesRegex(InvalidArgument, "non_atomic_requests", wait)
+        work()
+        assert entries() == ["noted a", "noted b"]
+
+    @needs_a_server
+    @with_urls
+    def test_a_streaming_request_gives_up_its_connection(self):
+        noting.delay("a")
+        assert b"".join(self.client.get("/note/").streaming_content) == b"pending False"
+
+    @needs_a_server
+    @with_urls
+    async def test_an_async_stream_gives_up_its_connection(self):
+        response = await self.async_client.get("/note/async/")
+        assert [each async for each in response.streaming_content] == [b"pending ", b"False"]
+
+    @needs_a_server
+    @skipIf(is_pooled(connection), "The pool keeps the connections")
+    def test_outside_a_request_a_watch_leaves_the_session_alone(self):
+        before = session_id()
+        assert len(list(noting.delay("a").watch(0.05))) == 1
+        assert session_id() == before
 
 
 class Attempt(Case):
@@ -364,6 +448,26 @@ class VirtualTime(SagaTestMixin, TestCase):
         assert entries() == hooks[-1:] == ["once"] and "twice" not in hooks
         with self.assertRaisesRegex(Unrecoverable, "used SQL"):
             sagas.send(Weigh(number="2", directly="default"))
+
+    def test_a_workflow_starts_as_the_outermost_block_ends(self):
+        with transaction.atomic():
+            kept = noting.delay("kept")
+            with suppress(RuntimeError), transaction.atomic():
+                undone = noting.delay("undone")
+                fail()
+            self.assertRaises(NotFound, kept.ready)
+            self.assertRaisesRegex(InvalidArgument, "non_atomic_requests", kept.get)
+        assert kept.get() == Entry.objects.get(text="noted kept").pk
+        self.assertRaises(NotFound, undone.ready)
+        with transaction.atomic():
+            assert kept.status == "completed"
+
+    def test_a_real_task_reports_from_a_block_that_it_rolls_back(self):
+        Entry.objects.create(text="a")
+        self.harness.stub(count, returns=count, after=60)
+        updates = list(noting.delay("a", counts=True).watch())
+        assert [each.meta for update in updates for each in update.progress] == [{"done": 1}]
+        assert (updates[-1].status, entries()) == ("completed", ["a", "noted a"])
 
     def test_asking_inside_a_block_is_refused(self):
         with self.assertRaisesRegex(InvalidArgument, "non_atomic_requests"), transaction.atomic():

@@ -1,3 +1,4 @@
+import time
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -6,7 +7,7 @@ import sqlalchemy as sa
 from celery import shared_task
 from django.db import IntegrityError, connection, connections, transaction
 
-from celery_sagas import Context, Flow, Message, Saga, on_timeout, starts
+from celery_sagas import Context, Flow, Message, Saga, on_timeout, starts, workflow
 from celery_sagas.contrib.django import sagas
 from tests.contrib.django_project.depot.models import Entry, Label
 
@@ -184,3 +185,28 @@ async def labelling(flow: Flow, message: Stick) -> None:
         await flow.step(stick, message.entry)
     except IntegrityError:
         await flow.step(note_elsewhere, f"no entry {message.entry}")
+
+
+def note(ctx: Context, text: str) -> int:
+    return Entry.objects.create(text=text).pk
+
+
+@shared_task(name="depot.count", bind=True)
+def count(self, until: str) -> int:
+    """Report from inside a transaction, which is rolled back once there is such an entry."""
+    with transaction.atomic():
+        Entry.objects.create(text=f"before {until}")
+        self.update_state(state="COUNTING", meta={"done": 1})
+        while not Entry.objects.filter(text=until).exists():
+            time.sleep(0.02)
+        transaction.set_rollback(True)
+    return 1
+
+
+@workflow(key="text")
+async def noting(flow: Flow, text: str, counts: bool = False) -> int:
+    """Only this module's name registers it."""
+    flow.set(text=text)
+    if counts:
+        await flow.call(count.s(text))
+    return await flow.step(note, f"noted {text}")
