@@ -28,7 +28,7 @@ PARTS = {
 SECTIONS = {
     "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Lookup local_time",
     "Starting and following a workflow": "Workflow api.starting.AsyncStarts Handle "
-    "api.handle.AsyncHandle Update api.handle.Status",
+    "api.handle.AsyncHandle Update Progress api.handle.Status",
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",

@@ -163,8 +163,8 @@ class Handle(Generic[_T]):
     def watch(self, timeout: times.Delay | None = None) -> Iterator[Update]:
         """Yield how the run stands now, and then each change, until it is ready.
 
-        A change is one of its status, its fields or its tasks' progress.
-        Changes that come close together may be seen as one. After ``timeout`` it simply stops.
+        It watches the status, the fields and the progress of running calls. Changes that come close
+        together may be seen as one. After ``timeout`` it simply stops.
         """
         wait = _Wait(self, timeout)
         while wait.goes_on and (seen := self._host.wait(wait.watched, wait.is_news, wait.left)):

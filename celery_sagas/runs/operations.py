@@ -36,9 +36,7 @@ def start(runtime: Runtime, name: str, message: Message, options: Sending) -> Wa
     address, named = Address(saga.name, str(key)), replace(options, id=id)
     callers.post(runtime, options.session, lambda s: s.send_to(address, message, named, ask=ask))
     committed, database = None, runtime.database
-    if not (options.session or runtime.attempt() or runtime.pass_time) and database.has_caller(
-        None
-    ):
+    if not (options.session or runtime.attempt()) and database.has_caller(None):
         database.after_commit(None, (committed := threading.Event()).set)
     return Wanted(saga.names, key, id, committed=committed)
 
@@ -52,8 +50,14 @@ def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> Wa
     return Wanted(saga.names, key_text(saga.cls, key), None, start_types(saga))
 
 
+def is_uncommitted(runtime: Runtime, wanted: Wanted) -> bool:
+    """Return whether the start is in a framework's transaction that the caller has open."""
+    is_pending = wanted.committed is not None and not wanted.committed.is_set()
+    return is_pending and runtime.database.has_caller(None)
+
+
 def look(runtime: Runtime, wanted: Wanted) -> Sighting:
-    if wanted.committed and not wanted.committed.is_set() and runtime.database.has_caller(None):
+    if is_uncommitted(runtime, wanted):
         return found(wanted, None)
     with runtime.connect() as store:
         return found(wanted, sight(store, [wanted])[wanted])

@@ -32,10 +32,7 @@ class Wait:
             )
         # After its first update, a stream leaves all the reading to the poller.
         is_streaming = self._wanted.was_seen and not runtime.pass_time
-        if not is_streaming and self._look():
-            return False
-        if runtime.pass_time:
-            runtime.pass_time(_A_YEAR if self._seconds is None else self._seconds, self._look)
+        if not (is_streaming or operations.is_uncommitted(runtime, self._wanted)) and self._look():
             return False
         if runtime.database.has_caller(None):
             raise InvalidArgument(
@@ -43,6 +40,9 @@ class Wait:
                 "Wait after the block; under ATOMIC_REQUESTS, mark the view with "
                 "@transaction.non_atomic_requests."
             )
+        if runtime.pass_time:
+            runtime.pass_time(_A_YEAR if self._seconds is None else self._seconds, self._look)
+            return False
         if is_streaming:
             runtime.database.release_for_stream()
         return self._seconds != 0

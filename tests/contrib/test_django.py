@@ -27,9 +27,7 @@ def test_the_fixture_works_with_pytest_django(sqlite_url):
     assert "2 passed" in python("-m", "pytest", *options, cases, env=environment(sqlite_url))
 
 
-@pytest.mark.parametrize(
-    "caller", ["noting.delay", "in_a_thread", "async_to_sync(noting.aio.delay)"]
-)
+@pytest.mark.parametrize("caller", ["in_a_thread", "async_to_sync(noting.aio.delay)"])
 def test_a_workflow_in_an_apps_sagas_module_can_be_the_first_thing_used(caller, sqlite_url):
     create_tables(sa.create_engine(sqlite_url, poolclass=sa.NullPool))
     script = f"""

@@ -56,7 +56,7 @@ def test_a_run_shows_only_its_own_calls_and_their_members(harness):
     h = harness(saying, chained)
     h.stub("say", returns=say, after=60)
     saying.delay("other", ["other"])
-    assert sum(metas_in(chained.delay().watch()), []) == ["first", "last"]
+    assert list(filter(None, metas_in(chained.delay().watch()))) == [["first"], ["last"]]
 
 
 def test_another_attempt_begins_with_no_progress(harness):

@@ -60,9 +60,8 @@ def test_the_last_of_many_updates_reaches_watchers_and_operators(site, tmp_path)
 @pytest.mark.parametrize("task", ["in_a_thread", "awaited"])
 def test_a_tasks_thread_and_an_async_task_report(site, tmp_path, task):
     async def counted(handle):
-        async for update in handle.aio.watch(60):
-            if has_counted(update):
-                return update.progress[0].task
+        update = await anext(each async for each in handle.aio.watch(60) if has_counted(each))
+        return update.progress[0].task
 
     with held(task, tmp_path) as handle:
         assert asyncio.run(counted(handle)) == task

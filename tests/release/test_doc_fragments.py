@@ -71,8 +71,8 @@ DJANGO = {
         import pytest
         from django.test import TestCase
         from orders.models import Order
-        <django 4>
-        <django 5>
+        <django 6>
+        <django 7>
             client.post("/orders/")
             assert len(harness.timeouts) == 1
         def test_the_console(client, admin_user):

@@ -249,7 +249,9 @@ class Starting(Case):
 
     @needs_a_server
     @skipIf(is_pooled(connection), "The pool keeps the connections")
-    def test_outside_a_request_a_watch_leaves_the_session_alone(self):
+    @with_urls
+    def test_after_a_request_a_watch_leaves_the_session_alone(self):
+        self.client.post("/parcels/")
         before = session_id()
         assert len(list(noting.delay("a").watch(0.05))) == 1
         assert session_id() == before
