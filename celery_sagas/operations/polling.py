@@ -20,7 +20,8 @@ Look = Callable[[Store, Collection[_K]], Mapping[_K, _V]]
 
 # It looks at a tenth of the youngest waiter's age, within this bound and the caller's.
 _SHORTEST_PAUSE, _PAUSE_SHARE = 0.0005, 0.1
-_IDLE_EXIT = 5.0
+# Then it closes its connection. PostgreSQL waits only five seconds to drop a test's database.
+_IDLE_EXIT = 2.0
 
 
 def poller_for(runtime: Runtime, look: Look[_K, _V], longest_pause: float) -> "Poller[_K, _V]":

@@ -24,6 +24,12 @@ class Wait:
 
     def begin(self) -> bool:
         """Look at the run, and return whether it is still to be waited for."""
+        is_awaited = self._begin()
+        if self._wanted.is_watched:
+            self._runtime.database.release_for_stream()
+        return is_awaited
+
+    def _begin(self) -> bool:
         runtime = self._runtime
         if runtime.attempt():
             raise InvalidArgument(
@@ -43,8 +49,6 @@ class Wait:
         if runtime.pass_time:
             runtime.pass_time(_A_YEAR if self._seconds is None else self._seconds, self._look)
             return False
-        if is_streaming:
-            runtime.database.release_for_stream()
         return self._seconds != 0
 
     def awaited(self) -> AbstractContextManager[Future[Sighting | None]]:

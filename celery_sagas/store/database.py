@@ -91,7 +91,7 @@ class Database:
         return nullcontext()
 
     def release_for_stream(self) -> None:
-        """Close the connection of a web request whose response is waiting for its next part."""
+        """Close the connection of a web request that streams, unless it is in a transaction."""
 
     def outside_pool(self) -> AbstractContextManager[None]:
         """Connect directly inside the block, where a pool would hide why connecting fails."""

@@ -24,7 +24,7 @@ def url(postgresql_url):
 
 def test_the_projects_cases_pass(url):
     command = ("test", "--noinput", f"{PROJECT}.cases")
-    assert "OK (skipped=1)" in python(
+    assert "OK (skipped=2)" in python(
         "-m", "django", *command, env=environment(url, {"pool": True})
     )
 

@@ -83,7 +83,7 @@ class DjangoDatabase(Database):
 
     def release_for_stream(self) -> None:
         # A command or a task may rely on its session, as for an advisory lock.
-        if requests.is_serving():
+        if requests.is_serving() and not self._in_transaction():
             self.release()
 
     @contextmanager
