@@ -1,6 +1,8 @@
 """A running task's ``update_state``, as the harness shows it to ``watch`` and to operators."""
 
+import json
 import math
+import threading
 from datetime import date
 from unittest import mock
 
@@ -10,6 +12,9 @@ from celery import Celery, signature
 
 from celery_sagas import Flow, Progress, RetryPolicy, workflow
 from celery_sagas.tasks.progress import ProgressRows
+from celery_sagas.tasks.runs import Run
+from celery_sagas.worker.progress import ProgressWriter
+from tests.support import wait_until
 
 app = Celery(set_as_current=False)
 
@@ -131,3 +136,25 @@ def test_only_watch_reads_it(harness):
         assert not any(call.args[1] for call in read.call_args_list)
         assert metas_in(handle.watch(0)) == [["a"]]
         assert read.call_args.args[1]
+
+
+def test_the_writer_skips_what_is_outdated_and_tries_the_last_update_again(caplog):
+    written, has_reported = [], threading.Event()
+
+    def store(runtime, run, stored):
+        has_reported.wait(60)
+        written.append(json.loads(stored)["meta"])
+        if len(written) == 1:
+            raise ConnectionError("The database is down.")
+        return True
+
+    writer = ProgressWriter(mock.Mock(**{"settings.max_bytes": 1000}))
+    with (
+        mock.patch("celery_sagas.worker.progress.store_progress", store),
+        writer.following(say, Run({"job": "job"}, "id", "token", "worker")),
+    ):
+        say.apply(range(1000), task_id="id", throw=True)
+        has_reported.set()
+        wait_until(lambda: len(written) > 1, "the second try")
+    assert written[1:] == [999]
+    assert "The database is down." in caplog.text
