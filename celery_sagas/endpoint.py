@@ -135,6 +135,7 @@ class Sagas:
     @overload
     def workflow(
         self,
+        /,
         *,
         key: str | Sequence[str] | None = None,
         receives: Receives = (),
