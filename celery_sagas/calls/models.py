@@ -1,12 +1,13 @@
 """Which calls are meant, and what is shown of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import SkipValidation
 
 from celery_sagas.api import times
+from celery_sagas.api.progress import Progress
 from celery_sagas.operations.filters import TEXT, OfSagas
 
 CallStatus = Literal[
@@ -73,6 +74,8 @@ class Call:
     """Its ``unique`` key, or the key of its rule if that has an ``overlap``."""
     is_behind: bool = False
     """It waits for an earlier task with that key to end."""
+    progress: list[Progress] = field(default_factory=list, hash=False)
+    """The latest ``update_state`` of each of its tasks that is running."""
 
 
 def awaited_by_abort(call: Call) -> str | None:

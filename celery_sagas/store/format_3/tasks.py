@@ -62,7 +62,7 @@ def _task_columns() -> list[sa.Column[Any]]:
         sa.Column("paused_at", UtcTime),
         sa.Column("version", sa.Integer, nullable=False, server_default="1"),
         sa.Column("unique_key", Name()),
-        *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result")),
+        *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result", "progress")),
         *(sa.Column(name, LongText) for name in ("path", "error")),
     ]
 
