@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from celery_sagas.instances.models import Instance, InstanceFilter
     from celery_sagas.operations.paging import Page
     from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
+    from celery_sagas.steps.models import RewindPreview, Step
     from celery_sagas.timeouts.models import TimeoutFilter
     from celery_sagas.worker.running import cancelled
 
@@ -69,6 +70,7 @@ __all__ = [
     "ReceiveTimeout",
     "Rejected",
     "RetryPolicy",
+    "RewindPreview",
     "Saga",
     "Sagas",
     "SagasError",
@@ -77,6 +79,7 @@ __all__ = [
     "SchemaError",
     "Sleep",
     "SleepCancelled",
+    "Step",
     "TaskFailed",
     "TaskSucceeded",
     "Timeout",
@@ -127,6 +130,7 @@ _MODULES = {
     "schedules.models": ("ScheduleFilter", "ScheduledTask"),
     "calls.models": ("Call", "CallFilter"),
     "instances.models": ("Instance", "InstanceFilter"),
+    "steps.models": ("RewindPreview", "Step"),
     "worker.running": ("cancelled",),
 }
 

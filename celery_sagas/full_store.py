@@ -54,20 +54,22 @@ class FullStore(Store):
         mine = self.messages.lock_mine(token, seqs)
         locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
         timeouts = self.timeouts.get(timeout_ids)
-        calls = self.calls.get([each.call_id for each in inputs if isinstance(each, Outcome)])
+        called = self.calls.with_runs([e.call_id for e in inputs if isinstance(e, Outcome)])
         answers = self.answers.lock({r.row.message_id for r in batch if r.row.meta.ask})
         values = self.lookups.values_of([r.addresses[0] for r in batch if r.values is not None])
         self.sql.wait_for_locks(wait)
         [(now, self.session_id)] = self.sql.ask(_HERE_AND_NOW)
+        calls = list(called)
         return Snapshots(
             Moment(now, time.monotonic()),
             {seq for (seq,) in mine},
             {Address(row.saga_type, row.key): row for row in locked},
             dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
-            {row.id: row for row in rows_as(CallRow, calls)},
+            {row.id: row for row, _ in calls},
             {row.message_id: row for row in rows_as(AnswerRow, answers)},
             self.holders([each for each in inputs if isinstance(each, Looked)]),
             dict(values),
+            {row.id: runs for row, runs in calls},
         )
 
     def write(self, writes: Writes) -> None:

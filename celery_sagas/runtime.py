@@ -49,8 +49,6 @@ class Runtime(Setup):
     publisher: Publisher
     # None means the database's clock.
     clock: Clock | None = None
-    # What handlers are timed by. A harness stops it, so that its batches are the same each run.
-    stopwatch: Callable[[], float] = time.monotonic
     # A harness's way to wait: it moves its clock by up to so many seconds, until a condition holds.
     pass_time: Callable[[float, Callable[[], bool]], None] | None = None
     # The lookups that are known to have every live saga.

@@ -1,17 +1,19 @@
 """The tasks that sagas have called. These rows change only under their saga's lock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
-from celery_sagas.engine.rows import CallRow
+from celery_sagas.engine.rows import STARTABLE, UNPLACED, CallRow, Runs
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import MOST, among, belongs_here, delete_using, using
-from celery_sagas.store.tables import calls
+from celery_sagas.store.tables import calls, tasks
 
-_c = calls.c
+_c, _j = calls.c, tasks.c
 _SELECT = sa.select(*columns_of(calls, CallRow)).where(belongs_here(calls))
 _GET = using(_SELECT.where(among(_c.id, "ids")), calls)
+_OF_JOB = _j.started_at, _j.retries + _j.failures + _j.deaths, _j.state
+_WITH_RUNS = using(_GET.add_columns(*_OF_JOB).outerjoin(tasks, _j.id == _c.job_id), tasks)
 _BY_TASK = using(_SELECT.where(_c.task_id == sa.bindparam("task_of")), calls, "calls_task")
 _OF_SAGA = using(
     _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),
@@ -25,6 +27,10 @@ _DELETE = delete_using(calls).where(among(_c.id, "ids"))
 class CallRows(Part):
     def get(self, ids: list[str]) -> Rows:
         return self._sql.ask(_GET, ids=ids) if ids else ()
+
+    def with_runs(self, ids: list[str]) -> Iterator[tuple[CallRow, Runs]]:
+        """Read the calls and their jobs in one statement, which may share its round trip."""
+        return _with_runs(self._sql.ask(_WITH_RUNS, ids=ids) if ids else ())
 
     def read(self, ids: list[str]) -> list[CallRow]:
         return rows_as(CallRow, self.get(ids))
@@ -49,3 +55,9 @@ class CallRows(Part):
     def delete(self, ids: list[str]) -> None:
         if ids:
             self._sql.do(_DELETE, ids=ids)
+
+
+def _with_runs(rows: Rows) -> Iterator[tuple[CallRow, Runs]]:
+    for *columns, started_at, repeats, state in rows:
+        [call] = rows_as(CallRow, [columns])
+        yield call, Runs(started_at, repeats or 0, state in (*UNPLACED, *STARTABLE))

@@ -18,6 +18,8 @@ from celery_sagas.engine.rows import (
     AnswerRow,
     CallRow,
     MailRow,
+    PageRow,
+    Runs,
     SagaRow,
     TaskRow,
     TimeoutRow,
@@ -52,6 +54,8 @@ class Snapshots:
     # The sagas that hold each value that is looked up, and what those with timeouts are held under.
     holders: dict[Address, set[Address]] = field(default_factory=dict)
     values: dict[Address, Values] = field(default_factory=dict)
+    # By the ids of the calls.
+    runs: dict[str, Runs] = field(default_factory=dict)
 
 
 class Draft:
@@ -198,6 +202,16 @@ class Draft:
         found = [row for row in rows if row and row.status in statuses]
         return sorted(found, key=lambda row: -row.position)[:most]
 
+    def pages(self, saga_id: str, first: int) -> list[PageRow]:
+        """Return the pages that hold a workflow's turns from that one on."""
+        new, is_dropped = list[PageRow](), False
+        for effect in self.effects:
+            if type(effect) is fx.AddPage and effect.row.saga_id == saga_id:
+                new.append(effect.row)
+            elif type(effect) is fx.DropPages and effect.saga_id == saga_id:
+                new, is_dropped = [], True
+        return new if is_dropped else [*self.reader.pages(saga_id, first), *new]
+
     def _few_timeouts(self, saga: SagaRow) -> list[TimeoutRow] | None:
         """All of its stored timeouts, or None if they are many: there may be 100,000."""
         loaded = self.loaded.sagas.get(Address(saga.saga_type, saga.key))
@@ -241,7 +255,7 @@ class Draft:
 
     def _abort(self, abort: fx.Abort) -> None:
         meta, why = self.sagas[abort.address].meta, abort.whole_reason or abort.why
-        meta = replace(meta, abort_message=abort.then, abort_reason=why)
+        meta = replace(meta, abort_message=abort.then, abort_reason=why, rewind=None)
         self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 
     def _complete(self, complete: fx.Complete) -> None:

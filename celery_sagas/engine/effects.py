@@ -219,6 +219,8 @@ class Log(Effect):
     is_reported: bool = False
     # False if another event of the same step stands for it in the table.
     is_stored: bool = True
+    # On a workflow's last entry: what remains of its steps.
+    steps: bytes | None = None
 
 
 # Timeouts and calls

@@ -244,6 +244,18 @@ class WorkflowFailure(Meta):
 
 
 @dataclass(frozen=True)
+class PendingRewind(Meta):
+    """An operator's rewind. The workflow's inputs wait until a worker has carried it out."""
+
+    # The row that makes a worker do so.
+    message_id: str
+    # The await's number, and its place in the record.
+    to: int
+    cut: Sequence[Any]
+    undo: bool
+
+
+@dataclass(frozen=True)
 class SagaMeta(Meta):
     # Where ``reply_to_originator`` goes, and the call that started it.
     originator: ReplyTo | None = field(default_factory=ReplyTo)
@@ -273,6 +285,7 @@ class SagaMeta(Meta):
     asks: Sequence[Ask] = converted(tuple, list, ())
     mail: MailSummary | None = None
     failure: WorkflowFailure | None = converted(WorkflowFailure.load, Meta.dump)
+    rewind: PendingRewind | None = converted(PendingRewind.load, Meta.dump)
 
     @classmethod
     def load(cls, stored: Mapping[str, Any]) -> "SagaMeta":

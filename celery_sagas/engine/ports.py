@@ -1,6 +1,7 @@
 """What the engine is given, so that workers, frameworks and tests can all run the same one."""
 
-from collections.abc import Collection, Container, Iterable, Sequence
+import time
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -186,3 +187,5 @@ class Setup:
     listener: Listener
     # Whether a program should check, at whatever cost, that users' code can be run again.
     rehearses: bool = field(default=False, kw_only=True)
+    # What handlers are timed by. A harness stops it, so that its batches are the same each run.
+    stopwatch: Callable[[], float] = field(default=time.monotonic, kw_only=True)

@@ -24,7 +24,11 @@ CLEAN_UP = "celery_sagas.CleanUp"
 CONTINUE = "celery_sagas.Continue"
 HAND_ON = "celery_sagas.HandOn"
 WORKFLOW_FAILED = "celery_sagas.WorkflowFailed"
+REWIND = "celery_sagas.Rewind"
+# Handling one of these takes a workflow back in its record.
+REWINDING = (WORKFLOW_FAILED, REWIND)
 _IN_WORDS = {
+    REWIND: "its rewind",
     CLEAN_UP: "the start of its clean-up",
     CONTINUE: "a look at what it was waiting for",
     HAND_ON: "the messages that it left",

@@ -14,6 +14,7 @@ from celery_sagas.api.registry import PlainHandler, Registry
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.engine.meta import WorkflowFailure
+from celery_sagas.engine.reports import REWIND
 from celery_sagas.engine.rows import Address, MessageRow, StoredMessage, Values
 
 _NO_LIMITS = HandlerLimits()
@@ -247,6 +248,8 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
     ordered = row.kind in ("outcome", "control") and bool(
         meta.set_aside_for or (saga and saga.ordered)
     )
+    # A rewind goes ahead of an input that is being retried, whose fault it may be meant to mend.
+    ordered &= row.type != REWIND
     addresses = [address] if address else []
     return Routed(row, [found], addresses, [limits], is_ordered=ordered, is_timed=is_timed)
 

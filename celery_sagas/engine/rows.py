@@ -153,8 +153,8 @@ class SagaRow:
 
     @property
     def is_stopped(self) -> bool:
-        """Whether its inputs are kept waiting, because it is paused or has failed."""
-        return self.paused_at is not None or self.failed_at is not None
+        """Whether its inputs are kept waiting: it is paused, has failed or is to be rewound."""
+        return bool(self.paused_at or self.failed_at or self.meta.rewind)
 
     def is_live(self, saga_id: str | None) -> bool:
         """Whether that very instance is live, rather than a later one with its key."""
@@ -353,6 +353,15 @@ class CallRow:
     since: datetime = EARLIEST
     # The saga that it has started, if it is a message.
     child: ReplyTo | None = None
+
+
+class Runs(NamedTuple):
+    """What a call's job says of the runs of its task."""
+
+    # When the latest began, and how many came before it.
+    started_at: datetime | None = None
+    repeats: int = 0
+    is_queued: bool = False
 
 
 @dataclass

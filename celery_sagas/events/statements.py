@@ -56,7 +56,7 @@ _ERASE = delete_using(events, "events_key").where(*_OF_KEY)
 
 @dataclass
 class _Row:
-    """The columns that an insert fills. ``store.tables`` explains the last three."""
+    """The columns that an insert fills. ``store.tables`` explains the last four."""
 
     event: str
     at: datetime
@@ -77,6 +77,7 @@ class _Row:
     in_journal: bool
     expires_at: datetime | None
     ages_from: datetime | None
+    steps: bytes | None
 
 
 class EventRows(Part):
@@ -119,4 +120,5 @@ def _row(log: Log) -> _Row:
         in_journal=log.in_journal,
         expires_at=log.expires_at,
         ages_from=None if log.in_journal and e.payload is None else e.at,
+        steps=log.steps,
     )

@@ -237,7 +237,7 @@ def _refusal(
         )
     if row.type == reports.WORKFLOW_FAILED and not stopped:
         return f"{name} was aborted, so its code cannot run again. Discard this entry."
-    if row.type == reports.WORKFLOW_FAILED and body not in (None, row.body):
+    if row.type in reports.REWINDING and body not in (None, row.body):
         return f"Entry {row.message_id} is no message, so its body cannot be edited."
     risks = filter(None, map(failures.why_force, stopped.values()))
     if body in (None, row.body) and not force and (why := next(risks, None)):
@@ -303,7 +303,7 @@ def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
         is_running = call and (call.status, call.attempt) == ("running", outcome.attempt)
         if not (call and is_running and call.meta.wait):
             return False
-    elif row.type not in (reports.TIMEOUT_CANCELLED, reports.WORKFLOW_FAILED):
+    elif row.type not in (reports.TIMEOUT_CANCELLED, *reports.REWINDING):
         return False
     return any(saga.is_live(row.saga_id) for saga in draft.reader.read_sagas(row.sagas))
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
+from itertools import dropwhile, islice
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
@@ -15,6 +16,7 @@ from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, suggestion
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.rows import SagaRow
+from celery_sagas.instances import repair
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import (
     ENDED,
@@ -34,15 +36,16 @@ from celery_sagas.instances.search import (
     with_ids,
 )
 from celery_sagas.operations.base import Writing
-from celery_sagas.operations.bulk import SAMPLE, SELECTED_AT_ONCE, Order, Preview, Target
+from celery_sagas.operations.bulk import BATCH, SAMPLE, SELECTED_AT_ONCE, Order, Preview, Target
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.passwords import masked_state
 from celery_sagas.operations.payloads import parse_json, typed_object
 from celery_sagas.operations.plain import as_text
 from celery_sagas.runtime import Runtime
+from celery_sagas.steps.reading import Reading
 from celery_sagas.store.store import Store
 
-Action = Literal["pause", "resume", "abort", "terminate", "edit", "erase"]
+Action = Literal["pause", "resume", "abort", "terminate", "edit", "rewind", "erase"]
 _T = TypeVar("_T")
 
 MEANINGS: dict[str, str] = {
@@ -51,6 +54,7 @@ MEANINGS: dict[str, str] = {
     "abort": "Calls that succeeded are undone, newest first. This cannot be taken back.",
     "terminate": "Nothing is undone, and children go on. This cannot be taken back.",
     "edit": "No handler runs, and no timeout moves.",
+    "rewind": "The step and all after it are forgotten, and run again. This cannot be taken back.",
     "erase": "A live saga is terminated. All that is stored but the key goes, for good.",
 }
 # The statuses of the sagas that each action changes in bulk.
@@ -60,6 +64,7 @@ _APPLIES: dict[str, tuple[str, ...]] = {
     "abort": RUNNABLE,
     "terminate": UNFINISHED,
     "edit": RUNNABLE,
+    "rewind": RUNNABLE,
     "erase": (*UNFINISHED, *ENDED),
 }
 # In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
@@ -76,8 +81,15 @@ class SagaChange:
     """For an edit: the fields to set, with their values in JSON's shapes."""
     state: str | None = None
     """For an edit of one saga: its whole new state, as JSON."""
+    to: int | str | None = None
+    """For a rewind: the step's number or name, and whether to run the forgotten steps' undos."""
+    undo: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.action == "rewind" and self.to is None:
+            raise InvalidArgument("Say which step to rewind to.")
+        if self.action != "rewind" and (self.to, self.undo) != (None, None):
+            raise InvalidArgument("Only a rewind takes a step, or a choice about undos.")
         if self.action == "edit" and bool(self.fields) == (self.state is not None):
             raise InvalidArgument(
                 "Give either fields to set, as field=value, or a whole new state."
@@ -168,6 +180,10 @@ class Settling(SagaOperations):
             search = self._selection(store, where, change, as_of)
             count = search.count(store.sql)
             sample = [instance_of(row) for row in search.page(store.sql, None, SAMPLE)]
+        if change.action == "rewind":
+            rows = self._selected(search, change)
+            sample = [instance_of(row) for row in islice(rows, SAMPLE)]
+            count = len(sample) + sum(1 for _ in rows)
         if change.action == "edit" and sample:
             self._rehearse(sample[0], change)
         return Preview(count, sample, as_of)
@@ -177,8 +193,10 @@ class Settling(SagaOperations):
         with self._runtime.connect() as store:
             search = self._selection(store, where, change, as_of)
         given = {"shift_timeouts": change.shift_timeouts, "fields": dict(change.fields)}
-        details = {name: value for name, value in given.items() if value}
-        return Order("sagas", change.action, where, as_of, self._targets(search), details)
+        details: dict[str, Any] = {name: value for name, value in given.items() if value}
+        details |= {"to": change.to, "undo": change.undo} if change.action == "rewind" else {}
+        targets = ((row.id, _revision(row)) for row in self._selected(search, change))
+        return Order("sagas", change.action, where, as_of, targets, details)
 
     def _selection(
         self, store: Store, where: InstanceFilter, change: SagaChange, as_of: datetime
@@ -187,19 +205,38 @@ class Settling(SagaOperations):
             raise InvalidArgument("A whole state is for one saga. For many, give fields to set.")
         if where.status == "waiting":
             raise InvalidArgument("A saga that has not started can only be erased, one at a time.")
+        if change.action == "rewind" and not (where.saga and isinstance(change.to, str)):
+            raise InvalidArgument("To rewind many, give their workflow and the name of the step.")
         unchanged = [] if change.action in _REVERSIBLE else [unchanged_since(as_of)]
         applies = has_status(*_APPLIES[change.action])
         return self._search(store, where, applies, known_at(as_of), *unchanged)
 
-    def _targets(self, search: InstanceSearch) -> Iterator[Target]:
-        after = None
+    def _selected(self, search: InstanceSearch, change: SagaChange) -> Iterator[SagaRow]:
+        after, is_rewind = None, change.action == "rewind"
+        most = BATCH if is_rewind else SELECTED_AT_ONCE
         while True:
             with self._runtime.connect() as store:
-                rows = search.page(store.sql, after, SELECTED_AT_ONCE)
+                rows = search.page(store.sql, after, most, with_state=is_rewind)
+                selected = list(self._with_step(store, rows, change)) if is_rewind else rows
             if not rows:
                 return
-            yield from ((row.id, _revision(row)) for row in rows)
+            yield from selected
             after = rows[-1].key, rows[-1].saga_type
+
+    def _with_step(
+        self, store: Store, rows: Sequence[SagaRow], change: SagaChange
+    ) -> Iterator[SagaRow]:
+        """Yield the workflows that have reached the step that a rewind names."""
+        for row, turns in repair.records_of(store, rows):
+            steps = Reading(self._runtime.registry, turns).steps
+            if not any(each.name == change.to for each in steps):
+                continue
+            if change.undo is None and row.meta.has_calls:
+                steps = repair.Steps(self._runtime, store, row).all
+                for step in dropwhile(lambda each: each.name != change.to, steps):
+                    if step.undo:
+                        raise InvalidArgument(repair.undo_needed(row, step))
+            yield row
 
     def _rehearse(self, saga: Instance, change: SagaChange) -> None:
         """Raises what the edit would, and changes nothing."""
@@ -226,7 +263,8 @@ def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list
             try:
                 _LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
                 changed += 1
-            except InvalidArgument:  # The new fields do not fit the rest of this one's state.
+            # The new fields do not fit the rest of this one's state, or it cannot be rewound.
+            except (InvalidArgument, ChangeRejected):
                 draft.undo(before)
     return changed
 
@@ -245,6 +283,8 @@ class _LockedSaga(InstanceList):
         options: dict[str, Any] = {"shift_timeouts": True} if change.shift_timeouts else {}
         if change.action == "edit":
             options["state"] = change.fields or self._unmasked_state(row, change.state or "")
+        elif change.action == "rewind":
+            options |= {"to": change.to, "undo": change.undo}
         getattr(self, change.action)(row.saga_type, row.key, actor=actor, reason=reason, **options)
 
     def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:

@@ -29,7 +29,8 @@ from celery_sagas.engine.effects import Amend, Open, Save
 from celery_sagas.engine.route import known
 from celery_sagas.engine.rows import Address, Cause, SagaRow
 from celery_sagas.events.statements import EventRows
-from celery_sagas.instances import erasing
+from celery_sagas.instances import erasing, repair
+from celery_sagas.instances.exports import Export
 from celery_sagas.instances.models import (
     RUNNABLE,
     UNFINISHED,
@@ -44,7 +45,7 @@ from celery_sagas.instances.search import InstanceSearch, has_key, holding
 from celery_sagas.lookups import indexing
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages import early_mail
-from celery_sagas.operations import paging
+from celery_sagas.operations import callers, paging
 from celery_sagas.operations.base import Listing
 from celery_sagas.operations.names import (
     check_choice,
@@ -57,6 +58,7 @@ from celery_sagas.operations.names import (
 from celery_sagas.operations.paging import Condition, Page
 from celery_sagas.sagas import starts
 from celery_sagas.sagas.endings import SagaEnding
+from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.store.store import Store
 from celery_sagas.timeouts.changes import SagaTimeouts
 
@@ -129,6 +131,60 @@ class InstanceList(Listing):
             ]
         found.sort(key=lambda entry: entry.seq)
         return found[-most:] if backwards else found[:most]
+
+    def steps(self, workflow: object, key: object) -> builtins.list[Step]:
+        """Return each await of a workflow's present run, oldest first.
+
+        After its end the last 1,000 remain for the retention, with values if its journal is full.
+        """
+        with self._runtime.connect() as store:
+            return repair.Steps(self._runtime, store, self._existing(store, workflow, key)).all
+
+    def preview_rewind(self, workflow: object, key: object, *, to: int | str) -> RewindPreview:
+        """Return what ``rewind`` would forget and what it could undo, and change nothing."""
+        with self._runtime.connect() as store:
+            row = self._existing(store, workflow, key)
+            return repair.Steps(self._runtime, store, row).preview(to)
+
+    def rewind(
+        self,
+        workflow: object,
+        key: object,
+        *,
+        to: int | str,
+        undo: bool | None = None,
+        expected_version: int | None = None,
+        actor: str | None = None,
+        reason: str | None = None,
+        session: Any = None,
+    ) -> Instance:
+        """Forget a step and all after it, and run the workflow again from there.
+
+        ``to`` is the step's number, or a name, which means the first step of that name. Messages
+        that the forgotten steps took are offered again. If any has an undo, ``undo`` must say
+        whether to run those undos or to drop them. A failed or paused workflow becomes live, and
+        one that is aborting or has ended is refused.
+        """
+
+        def rewind(change: _Change) -> None:
+            change.needs_version(expected_version)
+            steps = repair.Steps(self._runtime, change.store, change.before)
+            steps.rewind(change.draft, to, undo, change.cause)
+
+        return self._change(workflow, key, actor, reason, session, rewind)
+
+    def export(self, saga: object, key: object) -> bytes:
+        """Return the instance with its timeouts, calls and waiting messages, for ``Harness.load``.
+
+        Nothing in it is masked, and ``erase`` cannot reach a copy.
+        """
+
+        def read(draft: Draft, store: Store) -> bytes:
+            row = self._existing(store, saga, key)
+            draft.lock([address := Address(row.saga_type, row.key)])
+            return Export.of(draft, store, address).dump()
+
+        return callers.in_draft(self._runtime, None, read)
 
     def pause(
         self,
@@ -230,9 +286,7 @@ class InstanceList(Listing):
 
         def edit(change: _Change) -> None:
             change.needs(*RUNNABLE)
-            if expected_version not in (None, version := change.before.version):
-                detail = f"{change.name} is at version {version}, not {expected_version}."
-                raise ChangeRejected("VersionMismatch", detail)
+            change.needs_version(expected_version)
             _edit(change, state)
             change.note("edited")
 
@@ -290,10 +344,7 @@ class InstanceList(Listing):
                 # Its messages may have failed, or be held, though it never started.
                 address = Address(found.name, key_text(found.cls, key))
             else:
-                guess = suggestion(names[0], [e.name for e in registry.sagas if e.name != names[0]])
-                raise NotFound(
-                    f"There is no {names[0]} {key!r:.100}.{guess * (not registry.saga(names[0]))}"
-                )
+                raise self._not_found(saga, key)
             draft.lock([address])
             if waiting and draft.sagas[address].status in ("completed", "new"):
                 starts.forestall(draft, address, waiting, str(ends))
@@ -301,6 +352,17 @@ class InstanceList(Listing):
             return self._view(draft.sagas[address])
 
         return self._transact(session, work)
+
+    def _existing(self, store: Store, saga: object, key: object) -> SagaRow:
+        if (row := self._find(store, saga, key)) is None:
+            raise self._not_found(saga, key)
+        return row
+
+    def _not_found(self, saga: object, key: object) -> NotFound:
+        registry = self._runtime.registry
+        name = saga_names(registry, saga)[0]
+        guess = "" if registry.saga(name) else suggestion(name, [e.name for e in registry.sagas])
+        return NotFound(f"There is no {name} {key!r:.100}.{guess}")
 
     def _find(self, store: Store, saga: object, key: object) -> SagaRow | None:
         if saga is None:
@@ -394,6 +456,11 @@ class _Change:
         if (status := status_of(self.before)) not in statuses:
             raise ChangeRejected("SagaNotLive", f"{self.name} is {status}.")
         return status
+
+    def needs_version(self, expected: int | None) -> None:
+        if expected not in (None, version := self.before.version):
+            detail = f"{self.name} is at version {version}, not {expected}."
+            raise ChangeRejected("VersionMismatch", detail)
 
     def note(self, event: str) -> None:
         journal.note_step(self.draft, self.address, self.before, self._since, self.cause, event)

@@ -13,6 +13,7 @@ from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import UnfinishedMessage
 from celery_sagas.operations.filters import TEXT, OfSagas
 from celery_sagas.operations.paging import Page
+from celery_sagas.steps.models import Step
 
 InstanceStatus = Literal[
     "waiting",  # it has not started, and messages are held for it
@@ -81,24 +82,6 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class FlowStep:
-    at: datetime
-    text: str
-    failed: bool = False
-
-
-@dataclass(frozen=True)
-class FlowPlace:
-    """Where a workflow is."""
-
-    steps: list[FlowStep]
-    """The latest that it has finished, oldest first."""
-    more_steps: bool
-    waits: list[str]
-    """What it waits for, each with its file and line."""
-
-
-@dataclass(frozen=True)
 class SagaDetail:
     saga: Instance
     state: str | None
@@ -116,7 +99,8 @@ class SagaDetail:
     """The first page of those that it waits for."""
     waits_for: list[str] = field(default_factory=list)
     """What keeps an abort from ending."""
-    workflow: FlowPlace | None = None
+    steps: list[Step] | None = None
+    """A workflow's latest steps, oldest first. None for a class saga."""
     journal: str = "events"
     """How much its journal keeps: events or full."""
     trimmed: bool = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from celery_sagas.api.errors import InvalidArgument, NotFound, NotIndexed, suggestion
 from celery_sagas.calls.listing import CallOperations
@@ -15,7 +16,7 @@ from celery_sagas.events.models import event_of
 from celery_sagas.events.statements import LAST, EventRows
 from celery_sagas.failed.models import UnfinishedMessage, unfinished_message, without_passwords
 from celery_sagas.failed.search import of_saga
-from celery_sagas.instances import workflows
+from celery_sagas.instances import repair
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import ENDED, Instance, InstanceFilter, SagaDetail, instance_of
 from celery_sagas.instances.search import with_ids
@@ -23,8 +24,9 @@ from celery_sagas.messages.mailbox import MailRows
 from celery_sagas.operations import names
 from celery_sagas.operations.base import ForOperator
 from celery_sagas.operations.paging import Page
-from celery_sagas.operations.passwords import masked_state
+from celery_sagas.operations.passwords import masked_state, masked_value
 from celery_sagas.operations.plain import as_text
+from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.operations import TimeoutOperations
 
@@ -80,7 +82,8 @@ class SagaOperations(ForOperator, InstanceList):
         with self._runtime.connect() as store:
             now = store.now()
             row = next(iter(store.sagas.read([ref])), None)
-            workflow = workflows.place_of(store, row) if row else None
+            is_workflow = row is not None and repair.is_workflow(registry, row)
+            steps = repair.Steps(self._runtime, store, row).all if row and is_workflow else None
             messages = of_saga(store.sql, ref, _SHOWN + 1)
             mail = MailRows(store.sql).oldest(ref, None, 0, _SHOWN + 1)
             events = (
@@ -100,7 +103,9 @@ class SagaOperations(ForOperator, InstanceList):
         ]
         return SagaDetail(
             saga=saga,
-            state=masked_state(as_text(row.state)) if row and row.state and not workflow else None,
+            state=masked_state(as_text(row.state))
+            if row and row.state and not is_workflow
+            else None,
             timeouts=timeouts.page(TimeoutFilter(saga_id=saga.id)) if saga.id else Page([]),
             messages=[without_passwords(each) for each in waiting[:_SHOWN]],
             timeline=[event_of(each) for each in events[-_SHOWN:]],
@@ -108,10 +113,18 @@ class SagaOperations(ForOperator, InstanceList):
             more_events=len(events) > _SHOWN,
             calls=called,
             waits_for=[*dict.fromkeys(filter(None, awaited))],
-            workflow=workflow,
+            steps=steps and without_secrets(steps[-_SHOWN:]),
             journal=(definition and definition.journal) or self._runtime.settings.journal,
             trimmed=saga.version > MOST_ENTRIES,
         )
+
+    def steps_of(self, saga: Instance) -> builtins.list[Step]:
+        return without_secrets(self.steps(*saga.address))
+
+    def rewind_preview(self, saga: Instance, to: int | str) -> RewindPreview:
+        found = self.preview_rewind(*saga.address, to=to)
+        forgotten, undoable = map(without_secrets, (found.forgotten, found.undoable))
+        return RewindPreview(forgotten, undoable, found.version)
 
     def _untaken(self, row: MailRow) -> UnfinishedMessage:
         return UnfinishedMessage(
@@ -125,3 +138,8 @@ class SagaOperations(ForOperator, InstanceList):
             saga_type=row.saga_type,
             key=row.key,
         )
+
+
+def without_secrets(steps: list[Step]) -> list[Step]:
+    shown = ("error", "arguments", "result")
+    return [replace(e, **{name: masked_value(getattr(e, name)) for name in shown}) for e in steps]

@@ -1,74 +1,27 @@
-"""Reading workflows' records: where one is, and which no longer match the code."""
+"""Finding the workflows whose records no longer match the code."""
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.registry import Registry
-from celery_sagas.api.workflow import WorkflowState, record_in
+from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.engine import reports
 from celery_sagas.engine.recovery import summary
 from celery_sagas.engine.rows import Address, SagaRow
-from celery_sagas.instances.models import FlowPlace, FlowStep, InstanceFilter
+from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.instances.search import InstanceSearch
 from celery_sagas.operations.names import Names
 from celery_sagas.operations.passwords import masked
+from celery_sagas.steps.record import lines_of
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
 from celery_sagas.workflows import recorded_values
-from celery_sagas.workflows.entries import described
-from celery_sagas.workflows.machine import Turn
-from celery_sagas.workflows.records import Suspended, lines_of, turn_in
+from celery_sagas.workflows.records import Suspended
 
-_STEPS_SHOWN, _NAMED, _PAGE = 50, 20, 200
-_INPUTS = {
-    "aborted": "was aborted, and began to clean up",
-    "again": "was retried",
-    "rejected": "rejected a message that had come early",
-}
-
-
-def place_of(store: Store, row: SagaRow) -> FlowPlace | None:
-    """None if it is not a workflow. It needs none of the workflow's code."""
-    if (state := record_in(row.state)) is None:
-        return None
-    first = max(state.flow_turns - _STEPS_SHOWN, 0)
-    try:
-        turns = [turn_in(line) for line in lines_of(store, row.id, state, first)]
-    except IndexError:  # It ended or restarted a moment ago, and its pages went.
-        turns = []
-    timed = (e for turn in turns for e in turn["did"] if e[0] in ("sleep", "receive"))
-    names = {each[2]: each[:2] for each in timed if isinstance(each[2], str)}
-    steps = [step for turn in turns for step in _steps(turn, names)]
-    waits = state.flow_waits if row.runs_code(row.id) else []
-    return FlowPlace(steps[-_STEPS_SHOWN:], bool(first or steps[_STEPS_SHOWN:]), waits)
-
-
-def _steps(turn: Turn, names: dict[str, list[Any]]) -> Iterator[FlowStep]:
-    at, (kind, *given) = datetime.fromisoformat(turn["at"]), turn["in"]
-    if kind in _INPUTS:
-        yield FlowStep(at, _INPUTS[kind])
-    elif kind in ("start", "message"):
-        yield FlowStep(at, f"{'started by' if kind == 'start' else 'received'} {given[0][0]}")
-    elif kind == "outcome":
-        outcome = codec.parse("The outcome", recorded_values.body(given[2]))
-        error = masked(str(outcome.get("error", ""))).partition("\n")[0][:200]
-        how = "succeeded" if given[1] else f"failed: {error}"
-        yield FlowStep(at, f'call "{outcome.get("task")}" {how}', not given[1])
-    elif kind != "moved":
-        wait = names.get(given[0], ["a wait", None])
-        ended = "timed out" if wait[0] == "receive" else "ended"
-        yield FlowStep(at, f"{described(wait)} {ended if kind == 'due' else 'was cancelled'}")
-    for entry in turn["did"]:
-        if entry[0] == "receive" and isinstance(entry[2], list):
-            yield FlowStep(at, f"received {entry[2][0]}")
-        elif entry[0] == "step":
-            raised = isinstance(entry[2], dict) and entry[2]["name"]
-            how = f"raised {raised}" if raised else "ran"
-            yield FlowStep(at, f"{described(entry)} {how}", bool(raised))
+_NAMED, _PAGE = 20, 200
 
 
 def workflows_of(registry: Registry) -> list[SagaDefinition]:
@@ -139,7 +92,7 @@ def _replay(
         if not state.flow_turns:
             raise recorded_values.no_record(saga.name, row.key)
         versions[state.flow_version] += 1
-        suspended, lines = Suspended(registry, row.id, state), lines_of(store, row.id, state, 0)
+        suspended, lines = Suspended(registry, row.id, state), lines_of(store.pages, row.id, state)
         try:
             # A retry forgets the turns from an error on, so mended code may differ there.
             suspended.replay(lines[: _turns_kept(store, row)])
@@ -156,6 +109,8 @@ def _replay(
 
 
 def _turns_kept(store: Store, row: SagaRow) -> int | None:
+    if row.meta.rewind:
+        return int(row.meta.rewind.cut[0])
     entries = store.failed.with_ids([row.meta.failure.entry]) if row.meta.failure else ()
     bodies = (codec.parse(e.type, e.body) for e in entries if e.type == reports.WORKFLOW_FAILED)
     return next((each["cut"][0] for each in bodies), None)

@@ -263,6 +263,9 @@ def describe(details: dict[str, Any], show: Callable[[datetime], str | None]) ->
     """What follows "Reschedule 3 timeouts", for a change's stored details."""
     if "fields" in details:
         return f", setting {', '.join(details['fields'])}"
+    if "to" in details:
+        undos = {True: ", running their undos", False: ", dropping their undos", None: ""}
+        return f" to the step {details['to']}{undos[details['undo']]}"
     if details.get("shift_timeouts"):
         return ", putting off their timeouts"
     if "at" in details:

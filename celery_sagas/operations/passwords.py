@@ -41,16 +41,17 @@ def masked_body(type_name: str, body: bytes) -> bytes:
     if type_name == "TaskFailed":
         with suppress(ValueError, RecursionError):
             values = codec.parse("The body", body)
-            if (shown := _masked_value(values)) != values:
+            if (shown := masked_value(values)) != values:
                 return codec.plain_json(shown)
     return body
 
 
-def _masked_value(value: Any) -> Any:
+def masked_value(value: Any) -> Any:
+    """Mask the passwords in each text of some JSON data."""
     if isinstance(value, dict):
-        return {name: _masked_value(each) for name, each in value.items()}
+        return {name: masked_value(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [_masked_value(each) for each in value]
+        return [masked_value(each) for each in value]
     return masked(value) if isinstance(value, str) else value
 
 

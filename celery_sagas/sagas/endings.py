@@ -17,6 +17,7 @@ from celery_sagas.engine.rows import Address, Cause, SagaRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.lookups import indexing
 from celery_sagas.messages import early_mail, failures, mailbox
+from celery_sagas.steps import ended
 from celery_sagas.timeouts.changes import SagaTimeouts
 
 
@@ -159,13 +160,16 @@ class SagaEnding:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
+        steps = ended.packed(self._draft, self._address)
         if saga.meta.has_pages:
             self._draft.add(DropPages(saga.id))
         if summary := saga.meta.mail:
             may_start = ending != "terminated" and not saga.meta.is_aborted_from_outside
             mailbox.hand_on(self._draft, self._address, saga.id, summary, may_start=may_start)
         self._draft.add(Complete(self._address, ending))
-        return self._log(ending)
+        log = self._log(ending)
+        log.steps = steps
+        return log
 
     def _log(self, event: str) -> Log:
         log = journal.note(self._draft, self._address, event, self._cause)

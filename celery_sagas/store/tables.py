@@ -179,6 +179,8 @@ events = _table(
     # Set if ``sagas_retention`` applies to the row or to its payload. It counts from this time,
     # which moves on for as long as the row's timeout is pending.
     sa.Column("ages_from", UtcTime),
+    # Set on a workflow's last entry: what remains of its steps.
+    sa.Column("steps", Bytes),
     _index("events_key", "key", "in_journal", "seq"),
     _index("events_timeout", "timeout_id", having="timeout_id"),
     _index("events_at", "endpoint", "at", "seq", having="timeout_id"),

@@ -17,9 +17,11 @@ from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.endpoint import Sagas
 from celery_sagas.full_store import FullStore
+from celery_sagas.instances.exports import Export
+from celery_sagas.instances.models import Instance
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
-from celery_sagas.testing import parts, views
+from celery_sagas.testing import loading, parts, views
 from celery_sagas.testing.databases import open_database
 from celery_sagas.testing.driver import Driver, VirtualClock
 from celery_sagas.testing.given import GivenTimeout, start_from
@@ -67,6 +69,8 @@ class Harness:
         self._endpoint = endpoint = parts.endpoint_in(sagas_and_handlers)
         start = times.utc_now().replace(microsecond=0) if now is None else now
         self._clock = clock = VirtualClock(times.instant(start, "now"))
+        # Where the clock began, if the test did not choose that.
+        self._unset_at = start if now is None else None
         checked = parts.settings_for(endpoint, settings)
         registry = parts.registry_for(endpoint, sagas_and_handlers)
         self._recorder = recorder = Recorder(
@@ -160,6 +164,26 @@ class Harness:
     def given(self, saga: Saga, *timeouts: GivenTimeout) -> None:
         """Start from this state. A timeout is ``(message, time or delay)``, then maybe a name."""
         start_from(self._runtime, saga, timeouts)
+
+    def load(self, export: bytes) -> Instance:
+        """Put in the instance that ``instances.export`` gave, as it stood then, and return it.
+
+        Its unfinished calls are published again for stubs to answer, and its waiting messages are
+        handled. Unless ``now=`` was given or the harness has been used, the clock is set to the
+        time of the export.
+        """
+        __tracebackhide__ = True
+        opened = Export.load(export)
+        if self._unset_at == self.now and not self.timeline():
+            self._clock.now = opened.at
+        self._unset_at = None
+        if any(job.is_cancelled and not job.has_ended for job in opened.tasks):
+            self._driver.stubs.expiries.append(self.now)
+        with self._driver.paused():
+            address = loading.load(self._runtime, opened)
+        loaded = self.instances.get(*address)
+        self._driver.woken()
+        return cast(Instance, loaded)
 
     def stub(
         self,

@@ -6,24 +6,12 @@ one for each await and each withdrawal. The other kinds are notes, which the cod
 
 from collections import deque
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery_sagas.api.flow import Wait
+from celery_sagas.steps.record import NOTES
 
 Entry = list[Any]
-# "changed": flow.changed said yes. "abandoned": a call's success was to be undone. "retried": the
-# turn was cut here, and the rest ran at a later time.
-NOTES = ("changed", "abandoned", "retried")
-
-
-class Cut(NamedTuple):
-    """A place in the record, from which a workflow can go on again."""
-
-    turn: int
-    # How many of that turn's entries come before it, or None if it is before the turn's input.
-    entries: int | None = None
-    # How many messages and tasks were sent since the last of those entries.
-    sent: int = 0
 
 
 class Entries:
@@ -47,6 +35,11 @@ class Entries:
             notes.append(entry)
         return notes
 
+    def is_at_cut(self) -> bool:
+        """Whether the next await or withdrawal was the first after a cut."""
+        notes = takewhile(lambda each: each[0] in NOTES, self._unread)
+        return any(each[0] == "retried" for each in notes)
+
     def has_changed(self, name: str) -> bool:
         """Whether the code that ran this part of the turn had the change."""
         part = takewhile(lambda each: each[0] != "retried", self._unread)
@@ -56,7 +49,9 @@ class Entries:
 def before(entries: list[Entry], count: int) -> list[Entry]:
     """The entries up to, and not including, the await or withdrawal after that many."""
     places = [n for n, each in enumerate(entries) if each[0] not in NOTES]
-    return entries[: places[count]] if count < len(places) else entries
+    kept = entries[: places[count]] if count < len(places) else entries
+    # An earlier cut at the same place is forgotten too.
+    return kept[:-1] if kept and kept[-1][0] == "retried" else kept
 
 
 def described(entry: Entry) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from celery_sagas.workflows.entries import Cut
+from celery_sagas.steps.record import Cut
 from celery_sagas.workflows.recorded_values import Taken
 from celery_sagas.workflows.strands import Pending
 

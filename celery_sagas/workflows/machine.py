@@ -4,13 +4,17 @@ A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of ``["
 ``["message", letter]``, ``["due", timeout id]``, ``["cancelled", timeout id]``, ``["aborted"]``,
 ``["again", number]``, ``["outcome", number, succeeded, body]``, which "unknown" may follow, and
 ``["late", body, call id]``, the success of a call that an error had withdrawn.
-``kept`` explains letters, and ``letters`` the inputs that only format 2 has.
+``recorded_values`` explains letters, and ``letters`` the inputs that only format 2 has.
+
+A replay ignores the two keys that are there for ``steps``. "of" has each new await's place in the
+code, and "ran" the times of the call whose outcome is the input.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from datetime import datetime
+from functools import partial
 from random import Random
 from typing import Any, NoReturn, Protocol
 
@@ -18,9 +22,10 @@ from celery_sagas.api.errors import RecordMismatch, Unrecoverable
 from celery_sagas.api.flow import Cancelled, Flow, Restart, SleepCancelled, Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
+from celery_sagas.steps.record import Cut, Turn
 from celery_sagas.workflows import copies, digests, entries, recorded_values, sandbox
 from celery_sagas.workflows.changes import Changes, place_in
-from celery_sagas.workflows.entries import Cut, Entries
+from celery_sagas.workflows.entries import Entries
 from celery_sagas.workflows.escapes import Origin, Origins, chain
 from celery_sagas.workflows.letters import Letters
 from celery_sagas.workflows.recorded_values import Letter, Taken
@@ -29,13 +34,14 @@ from celery_sagas.workflows.strands import Gain, Pending, Pendings, Strand, Stra
 MOST_AWAITS = 50_000
 # Code that catches everything in a loop would never finish being closed, or tried out.
 _MOST_UNWINDINGS = 100
-Turn = dict[str, Any]
 
 
 class World(Protocol):
     """Where a live turn has its effects. What is returned goes in the record."""
 
     now: datetime
+    # How long the last step took.
+    step_seconds: float
 
     def begin(self, pending: Pending) -> str | None:
         """Make the call or request the timeout, and return its id."""
@@ -72,6 +78,8 @@ class Machine:
         self._strands, self._unwindings = Strands(self), 0
         self._strand: Strand | None = None
         self._entries = Entries([])
+        # By number, what is recorded of the awaits that this turn has begun live.
+        self._facts: dict[str, dict[str, Any]] = {}
         self._world: World | None = None
         # For a turn that was cut: its world, and how much it had sent after its last entry.
         self._after_cut: tuple[World, int] | None = None
@@ -88,14 +96,18 @@ class Machine:
     def play(self, given: list[Any], world: World) -> Turn | None:
         """Take a new input. Returns the turn to record, or None if nothing waited for it."""
         turn = {"at": world.now.isoformat(), "in": given, "did": []}
-        return turn | {"did": self._entries.all} if self._turn(turn, world) else None
+        return self._as_recorded(turn) if self._turn(turn, world) else None
 
     def resume(self, turn: Turn, sent: int, world: World) -> Turn:
         """Replay a turn that was cut, and go on live from there. Returns the whole turn."""
         self._after_cut = world, sent
         self.replay(turn, may_end=True)
         self._after_cut = None
-        return turn | {"did": self._entries.all}
+        return self._as_recorded(turn)
+
+    def _as_recorded(self, turn: Turn) -> Turn:
+        facts = turn.get("of", {}) | self._facts
+        return turn | {"did": self._entries.all} | ({"of": facts} if facts else {})
 
     def replay(self, turn: Turn, *, may_end: bool = False) -> None:
         if not self._turn(turn, None):
@@ -193,11 +205,13 @@ class Machine:
         if pending.wait.kind == "call" and _is_in_failed_join(pending.strand):
             self._interrupted.add(pending.id)
         if not self._is_tried_out:
-            self._entry(pending.wait, "withdrawn", lambda world: world.withdraw(pending))
+            self._entry(pending.wait, "withdrawn", partial(_withdraw, pending))
 
     def hand_over(self, gain: Gain) -> None:
         if isinstance(gain, Taken):
             self.letters.release(gain)
+            if self._world is not None and gain.position is not None:
+                self._entries.write("taken", None, gain.position)
         if self._world is not None:
             self._world.hand_over(gain)
 
@@ -214,7 +228,7 @@ class Machine:
     def _turn(self, turn: Turn, world: World | None) -> bool:
         self._survived.update(where for _, where in self._held_up())
         self.now, self._world = datetime.fromisoformat(turn["at"]), world
-        self._entries, self.origins.fresh = Entries(turn["did"]), []
+        self._entries, self.origins.fresh, self._facts = Entries(turn["did"]), [], {}
         self.is_active, self._is_late, self.letters.last = True, False, None
         self._taken_before = self.letters.count
         try:
@@ -425,6 +439,7 @@ class Machine:
                 f"{wait!r} at {wait.where} could never be given a message. Add {cls.__name__} to "
                 f"the receives= of {self.workflow.__name__}."
             )
+        self._forget_early_at_cut()
         if early := self.letters.take_early(cls):
             self._entry(wait, "receive", lambda _: None)
             return early
@@ -448,11 +463,17 @@ class Machine:
     def _entry(self, wait: Wait[Any], kind: str, act: Callable[[World], Any]) -> Any:
         """Do it and record it; or, in a replay, see that the record has it. Returns its data."""
         digest = None if kind == "withdrawn" else digests.of_wait(wait)
+        self._forget_early_at_cut()
         if world := self._live(at_entry=True):
             if self._is_late:
                 self.now, self._is_late = world.now, False
                 self._entries.write("retried", None, world.now.isoformat())
+            sent = self._entries.sent
             self._entries.write(kind, wait.label, data := act(world), *filter(None, [digest]))
+            if kind != "withdrawn":
+                seconds = world.step_seconds if kind == "step" else 0
+                facts = {"where": wait.where, "sent": sent, "seconds": seconds}
+                self._facts[str(self.awaits)] = {k: v for k, v in facts.items() if v}
         else:
             entry = self._entries.upcoming()
             if (found := entries.difference(entry, kind, wait, digest)) or entry is None:
@@ -463,6 +484,11 @@ class Machine:
         self._entries.count, self._entries.sent = self._entries.count + 1, 0
         return data
 
+    def _forget_early_at_cut(self) -> None:
+        """A rewind has put format 2's untaken messages in the mailbox."""
+        if self.letters.early and (self._live(at_entry=True) or self._entries.is_at_cut()):
+            self.letters.forget_early()
+
     def _live(self, *, at_entry: bool) -> World | None:
         """The world, unless this is a replay. A turn that was cut turns live where it was cut."""
         if self._after_cut and self._entries.upcoming() is None:
@@ -471,6 +497,11 @@ class Machine:
                 self._world, self._after_cut, self._is_late = world, None, True
                 self.letters.last, self._taken_before = None, self.letters.count
         return self._world
+
+
+def _withdraw(pending: Pending, world: World) -> int:
+    world.withdraw(pending)
+    return pending.number
 
 
 def _is_in_failed_join(strand: Strand) -> bool:

@@ -10,11 +10,11 @@ from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
-from celery_sagas.engine import asks, reports
+from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
-from celery_sagas.engine.effects import DeleteFailedEntry
+from celery_sagas.engine.effects import DeleteFailedEntry, Open
 from celery_sagas.engine.route import Control, Outcome, Received, known
-from celery_sagas.engine.rows import Address, MailRow
+from celery_sagas.engine.rows import Address, MailRow, Runs
 from celery_sagas.messages import failures
 from celery_sagas.messages.mailbox import list_accepted
 from celery_sagas.sagas.class_saga import (
@@ -24,8 +24,9 @@ from celery_sagas.sagas.class_saga import (
     set_aside,
     was_held_up,
 )
+from celery_sagas.steps.reading import how_it_ran
+from celery_sagas.steps.record import Cut
 from celery_sagas.workflows import digests, forgotten, leftovers, recorded_values
-from celery_sagas.workflows.entries import Cut
 from celery_sagas.workflows.surroundings import Surroundings
 from celery_sagas.workflows.turns import Turns
 
@@ -33,7 +34,7 @@ _FOR_THE_CODE = (
     reports.TIMEOUT_CANCELLED,
     reports.CLEAN_UP,
     reports.CONTINUE,
-    reports.WORKFLOW_FAILED,
+    *reports.REWINDING,
 )
 
 
@@ -55,6 +56,8 @@ class Workflows(ClassSagas):
             if failure.entry != attempt.message_id:
                 draft.add(DeleteFailedEntry(failure.entry))
             failures.forget(draft, address, [failure.entry])
+        if attempt.row.type == reports.REWIND and not (saga.paused_at or saga.failed_at):
+            return True
         return super()._passes(attempt, address, input)
 
     def _receive(self, attempt: Attempt, address: Address, input: Received) -> Address:
@@ -183,7 +186,11 @@ class _Input:
 
     def _obey(self, body: dict[str, Any]) -> None:
         if self._row.type == reports.WORKFLOW_FAILED:
-            self._turns.rewind(Cut(*body["cut"]), body["await"])
+            # An operator may have rewound it since this was retried.
+            if body.get("rewinds") in (None, self._state.flow_rewinds):
+                self._turns.rewind(Cut(*body["cut"]), body["await"])
+        elif self._row.type == reports.REWIND:
+            self._rewind()
         elif self._row.type == reports.CLEAN_UP:
             self._turns.run(["aborted"])
         elif self._row.type == reports.CONTINUE:
@@ -194,6 +201,14 @@ class _Input:
         else:
             self._turns.run(["cancelled", body["id"]])
 
+    def _rewind(self) -> None:
+        draft, address = self._world.draft, self._world.address
+        meta = draft.sagas[address].meta
+        if (asked := meta.rewind) and asked.message_id == self._row.message_id:
+            draft.set_meta(address, replace(meta, rewind=None))
+            draft.add(Open(address))
+            self._turns.rewind(Cut(*asked.cut), None, undo=asked.undo)
+
     def _settle(self, outcome: Message) -> None:
         call, row = self._world.call(str(self._row.call_id)), self._row
         run, number = self._attempt.call_meta.wait or (None, 0)
@@ -201,6 +216,11 @@ class _Input:
         body = row.body if succeeded == (row.type == "TaskSucceeded") else codec.write(outcome)
         doubt = ["unknown"] if self._attempt.call_meta.is_unknown else []
         given = ["outcome", number, succeeded, recorded_values.text(body), *doubt]
+        draft = self._world.draft
+        if loaded := draft.loaded.calls.get(str(row.call_id)):
+            runs = draft.loaded.runs.get(loaded.id, Runs())
+            is_full = journal.is_full(draft, self._world.address.saga_type)
+            self._world.ran[number] = how_it_ran(loaded, runs, row.ordered_at, values=is_full)
         if not (run == self._state.flow_run and self._turns.run(given)) and call:
             self._world.abandon(call.id)
             self._turns.run()

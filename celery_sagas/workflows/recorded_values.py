@@ -22,7 +22,6 @@ _T = TypeVar("_T")
 Read = Callable[[str, str], Message]
 # A message: its type, its body and where a reply goes; then, from the mailbox, its position and id.
 Letter = list[Any]
-AWAITS = ("call", "sleep", "receive", "step")
 
 
 class Taken(NamedTuple):

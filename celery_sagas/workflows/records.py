@@ -17,14 +17,14 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import Workflow, WorkflowState
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import AddPage, DropPages, Remember
-from celery_sagas.engine.ports import Reader
 from celery_sagas.engine.route import decode
 from celery_sagas.engine.rows import Address, PageRow
+from celery_sagas.steps.record import Turn, lines_of, turn_in
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import among, delete_using, using
 from celery_sagas.store.tables import pages
 from celery_sagas.workflows import recorded_values, sandbox
-from celery_sagas.workflows.machine import MOST_AWAITS, Machine, Turn
+from celery_sagas.workflows.machine import MOST_AWAITS, Machine
 
 MOST_CACHED = 1000
 _LONGEST_TAIL = 2000
@@ -116,17 +116,13 @@ class Record:
         return fresh
 
     def lines(self, first: int) -> list[str]:
-        effects = self._draft.effects
-        if first >= self._state.flow_turns - self._state.flow_tail.count("\n"):
-            return lines_of(None, self._id, self._state, first)
-        drops = [n for n, e in enumerate(effects) if type(e) is DropPages and e.saga_id == self._id]
-        since = effects[drops[-1] :] if drops else effects
-        new = [e.row for e in since if type(e) is AddPage and e.row.saga_id == self._id]
-        return lines_of(None if drops else self._draft.reader, self._id, self._state, first, new)
+        return lines_of(self._draft.pages, self._id, self._state, first)
 
-    def append(self, turn: Turn) -> str:
+    def append(self, turn: Turn, *, is_last: bool = False) -> str:
+        """Add a turn. The last one may pass the limit, since a full record must be able to end."""
         state, line = self._state, recorded_values.text(codec.plain_json(turn))
-        self.check_room(len(line))
+        if not is_last:
+            self.check_room(len(line))
         if len(state.flow_tail) + len(line) > _LONGEST_TAIL:
             self._turn_page()
         state.flow_tail += line + "\n"
@@ -166,30 +162,6 @@ class Record:
                 self._draft.set_meta(self._address, replace(meta, has_pages=True))
 
 
-def lines_of(
-    reader: Reader | None,
-    saga_id: str,
-    state: WorkflowState,
-    first: int,
-    new: list[PageRow] | None = None,
-) -> list[str]:
-    """The record's lines from that one on. ``new`` pages are not yet written."""
-    tail = state.flow_tail.split("\n")[:-1]
-    start, lines = state.flow_turns - len(tail), tail
-    if first < start:
-        pages = [*(reader.pages(saga_id, first) if reader else ()), *(new or ())]
-        older = [
-            line for page in pages for line in recorded_values.text(page.body).split("\n")[:-1]
-        ]
-        start, lines = pages[0].first, older + tail
-    return lines[max(first - start, 0) : state.flow_turns - start]
-
-
-def turn_in(line: str) -> Turn:
-    turn: Turn = codec.parse("The workflow's record", recorded_values.body(line))
-    return turn
-
-
 def _code_of(state: WorkflowState) -> Workflow[Any, Any]:
     if (code := state.__workflows__.get(state.flow_version)) is None:
         raise RecordMismatch(
@@ -214,12 +186,17 @@ _OWN, _TURN = _p.saga_id == sa.bindparam("saga"), sa.bindparam("turn", type_=sa.
 _HOLDING = sa.select(sa.func.max(_p.first)).where(_OWN, _p.first <= _TURN).correlate(None)
 _FROM = using(sa.select(*columns_of(pages, PageRow)), pages).order_by(_p.first)
 _FROM = _FROM.where(_OWN, _p.first >= _HOLDING.scalar_subquery())
+_OF_SAGAS = using(sa.select(*columns_of(pages, PageRow)), pages).where(among(_p.saga_id, "ids"))
+_OF_SAGAS = _OF_SAGAS.order_by(_p.saga_id, _p.first)
 _DELETE = delete_using(pages).where(among(_p.saga_id, "ids"))
 
 
 class PageRows(Part):
     def read(self, saga_id: str, first: int) -> list[PageRow]:
         return rows_as(PageRow, self._sql.ask(_FROM, saga=saga_id, turn=first))
+
+    def of_sagas(self, ids: list[str]) -> list[PageRow]:
+        return rows_as(PageRow, self._sql.ask(_OF_SAGAS, ids=ids)) if ids else []
 
     def write(self, dropped: Collection[str], rows: Sequence[PageRow]) -> None:
         if dropped:

@@ -1,73 +1,153 @@
-"""Taking a workflow back to a place in its record, so that it goes on from there again."""
+"""Taking a workflow back to a place in its record, so that it goes on from there again.
+
+Retrying a failed workflow goes back to its error, and an operator's rewind to an await.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from celery_sagas.api.errors import Unrecoverable
+from celery_sagas.api.ids import new_id
+from celery_sagas.calls.calling import SagaCalls
 from celery_sagas.engine.meta import MessageMeta
-from celery_sagas.engine.rows import CallRow, MailRow
+from celery_sagas.engine.rows import CallRow, MailRow, but
+from celery_sagas.messages.mailbox import stored_rows
+from celery_sagas.steps.reading import Reading
+from celery_sagas.steps.record import AWAITS, Cut, Turn, turn_in
 from celery_sagas.workflows import entries, recorded_values
-from celery_sagas.workflows.entries import Cut, Entry
-from celery_sagas.workflows.machine import Machine, Turn
-from celery_sagas.workflows.records import turn_in
+from celery_sagas.workflows.machine import Machine
+from celery_sagas.workflows.recorded_values import Letter, position_of
 from celery_sagas.workflows.strands import Pending
 from celery_sagas.workflows.surroundings import Surroundings
 
 
-class Rewind:
-    """Making one forgets all that follows the cut. ``failed`` is an await that is to run again."""
+class Split:
+    """A record, divided at a cut. It raises ``Unrecoverable`` if the first part cannot stand."""
 
-    def __init__(self, world: Surroundings, cut: Cut, failed: int | None) -> None:
-        self._world, self._failed, self.sent = world, failed, cut.sent
-        turns = list(map(turn_in, world.record.lines(0)))
-        earlier, self._later = turns[: cut.turn], turns[cut.turn :]
+    def __init__(self, turns: list[Turn], cut: Cut) -> None:
+        earlier, self.later = turns[: cut.turn], turns[cut.turn :]
         # The turn that is cut in two, with the entries that it keeps.
         self.partial: Turn | None = None
         if cut.entries is not None:
-            whole = self._later[0]
+            whole = self.later[0]
             self.partial = whole | {"did": entries.before(whole["did"], cut.entries)}
-            self._later[0] = {"in": ["cut"], "did": whole["did"][len(self.partial["did"]) :]}
+            self.later[0] = {"in": ["cut"], "did": whole["did"][len(self.partial["did"]) :]}
+        self.before = [*earlier, self.partial] if self.partial else earlier
         # The number of the last await that had begun at the cut.
-        begun = (e for e in (*earlier, self.partial) if e and e["in"][0] != "again")
-        self._last_await = sum(
-            entry[0] in recorded_values.AWAITS for e in begun for entry in e["did"]
-        )
-        forgotten = [entry for turn in self._later for entry in turn["did"]]
-        self._undone = {entry[2] for entry in forgotten if entry[0] == "abandoned"}
-        world.state.flow_rewinds += 1
-        world.record.replace([turn for turn in earlier if not self._is_void(turn)])
-        self._offer_messages_again(forgotten)
-        for turn in self._later:
-            is_of_earlier_await = turn["in"][0] == "again" and turn["in"][1] <= self._last_await
-            for entry in () if is_of_earlier_await else turn["did"]:
-                if entry[0] == "call" and entry[2]:
-                    world.abandon(entry[2])
-        world.undo_abandoned()
-        world.forgotten.note()
+        begun = (turn for turn in self.before if turn["in"][0] != "again")
+        self.last_await = sum(entry[0] in AWAITS for turn in begun for entry in turn["did"])
+        self.undone = self.noted("abandoned")
+        self.kept = [turn for turn in earlier if not self._is_void(turn)]
+        if self.partial and self._is_void(self.partial):
+            self.partial = None
 
-    def inputs(self, machine: Machine) -> list[list[Any]]:
-        """For each await that was pending at the cut: its result again, or else a new start."""
-        waiting = {each.number: each for each in machine.pending if each.number <= self._last_await}
-        numbers = {each.id: number for number, each in waiting.items()}
-        results = {}
-        for given in (turn["in"] for turn in self._later):
-            number = given[1] if given[0] == "outcome" else numbers.get(str(given[-1]))
-            if number in waiting and number != self._failed and number not in self._undone:
-                results[number] = given
-        again = [each for number, each in waiting.items() if number not in results]
-        for pending in again:
-            self._reuse_id(pending)
-        return [*(["again", each.number] for each in again), *results.values()]
+    def noted(self, kind: str) -> set[int]:
+        """Return what the notes of that kind say after the cut."""
+        return {entry[2] for turn in self.later for entry in turn["did"] if entry[0] == kind}
 
     def _is_void(self, turn: Turn) -> bool:
         """Whether it gave a ``gather`` a success that has been undone since."""
-        is_void = turn["in"][0] == "outcome" and turn["in"][1] in self._undone
+        is_void = turn["in"][0] == "outcome" and turn["in"][1] in self.undone
         if is_void and turn["did"]:
             raise Unrecoverable(
                 f"It cannot go back: await {turn['in'][1]} has been undone, and later awaits rest "
-                "on its result. Abort the workflow, and start it again."
+                "on its result. Rewind to that await, or abort the workflow and start it again."
             )
         return bool(is_void)
+
+
+def awaited_calls(calls: list[CallRow], run: int) -> list[tuple[int, CallRow]]:
+    """Return the calls of that run which its code waits for or relies on, with their numbers."""
+    wanted = (e for e in calls if e.status in ("running", "succeeded") and not e.meta.is_disowned)
+    return [(e.meta.wait[1], e) for e in wanted if e.meta.wait and e.meta.wait[0] == run]
+
+
+class Rewind:
+    """Making one forgets all that follows the cut. ``failed`` is an await that is to run again.
+
+    Without ``undo``, the undos of the forgotten calls are dropped.
+    """
+
+    def __init__(self, world: Surroundings, cut: Cut, failed: int | None, *, undo: bool) -> None:
+        self._world, self._failed, self.sent = world, failed, cut.sent
+        turns = list(map(turn_in, world.record.lines(0)))
+        self._split = split = Split(turns, cut)
+        self._reading = Reading(world.draft.setup.registry, turns)
+        self.partial, self._delayed = split.partial, world.state.flow_delayed
+        # By number, the ids of the calls and timeouts that began before the cut and go on.
+        self._under_way: dict[int, str] = {}
+        world.state.flow_rewinds += 1
+        world.record.replace(split.kept)
+        self._offer_messages_again()
+        self._offer_early_messages_again()
+        self._forget_timeouts()
+        self._forget_calls(world.saga.calls, undo=undo)
+        world.forgotten.note()
+        self._results = dict(self._later_results())
+        world.owed = set(self._results)
+
+    def inputs(self, machine: Machine) -> list[list[Any]]:
+        """For each await that was pending at the cut: its result again, or else a new start."""
+        world, again = self._world, []
+        waiting = {e.number: e for e in machine.pending if e.number <= self._split.last_await}
+        for number, pending in waiting.items():
+            if number in self._results:
+                continue
+            if id := self._under_way.get(number):
+                if id == pending.id:
+                    continue
+                world.under_way[number] = id
+            elif number in self._delayed:
+                world.reused_ids[number] = self._delayed[number]
+            else:
+                self._reuse_id(pending)
+            again.append(["again", number])
+        # An await that was begun again after the cut had another id there.
+        results = (
+            given if given[0] == "outcome" else [*given[:-1], waiting[number].id]
+            for number, given in self._results.items()
+            if number in waiting
+        )
+        return [*again, *results]
+
+    def _later_results(self) -> Iterator[tuple[int, list[Any]]]:
+        """Yield the inputs after the cut that ended awaits from before it."""
+        split = self._split
+        numbers = {id: number for number, ids in self._reading.ids.items() for id in ids}
+        for turn in split.later:
+            given = turn["in"]
+            number = given[1] if given[0] == "outcome" else numbers.get(str(given[-1]))
+            is_earlier = number is not None and number <= split.last_await
+            if is_earlier and number != self._failed and number not in split.undone:
+                self._world.ran[number] = turn.get("ran", {})
+                yield number, given
+
+    def _forget_timeouts(self) -> None:
+        timeouts = self._world.saga.timeouts
+        pending = {each.id for each in timeouts.find(None)}
+        for number, ids in self._reading.ids.items():
+            for id in pending.intersection(ids):
+                if number > self._split.last_await:
+                    timeouts.cancel(id, None)
+                else:
+                    self._under_way[number] = id
+
+    def _forget_calls(self, calls: SagaCalls, *, undo: bool) -> None:
+        world, running = self._world, []
+        stored = calls.having("running", "succeeded")[::-1]
+        for number, call in awaited_calls(stored, world.state.flow_run):
+            if number <= self._split.last_await:
+                if call.status == "running":
+                    self._under_way[number] = self._reading.ids[number][-1]
+            elif call.status == "running":
+                running.append(call if undo else but(call, undo=None))
+            elif undo:
+                world.abandon(call.id)
+            else:
+                calls.delete(call)
+        world.undo_abandoned()
+        for call in running:
+            world.saga.calls.disown(call)
 
     def _reuse_id(self, pending: Pending) -> None:
         """A task that may have succeeded, and that nothing will undo, keeps its id."""
@@ -91,18 +171,33 @@ class Rewind:
         is_parked = twin is not None and twin.meta.parked_as == twin.attempt
         return is_parked or not call.meta.undone_by
 
-    def _offer_messages_again(self, forgotten: list[Entry]) -> None:
-        world = self._world
-        for name, body, back, position, message_id in self._letters(forgotten):
-            place = world.saga.saga_type, world.saga.key, position
-            meta = MessageMeta.load(back)
-            row = MailRow(*place, message_id, name, recorded_values.body(body), {}, meta, world.now)
-            world.mailbox.put(row)
+    def _offer_messages_again(self) -> None:
+        """Put back in the mailbox the messages that left it after the cut."""
+        letters = {position_of(each): each for each in self._reading.letters.values()}
+        for position in sorted(self._split.noted("taken")):
+            self._world.mailbox.put(self._as_mail(letters[position], position))
 
-    def _letters(self, forgotten: list[Entry]) -> Iterator[recorded_values.Letter]:
-        given = (turn["in"][1] for turn in self._later if turn["in"][0] == "message")
-        early = (entry[2] for entry in forgotten if entry[0] == "receive")
-        letters = (each for each in (*given, *early) if isinstance(each, list))
-        yield from {
-            recorded_values.position_of(e): e for e in letters if recorded_values.position_of(e)
-        }.values()
+    def _offer_early_messages_again(self) -> None:
+        """Put format 2's messages, which have no positions, ahead of the rest of the mailbox."""
+        world, reading = self._world, self._reading
+        taken = {n: each for n, each in reading.letters.items() if position_of(each) is None}
+        if not (taken or reading.early):
+            return
+        kept = Reading(world.draft.setup.registry, self._split.before).letters
+        early = [*(each for n, each in taken.items() if n not in kept), *reading.early]
+        if not early:
+            return
+        changed = filter(None, world.draft.mail[world.address].values())
+        stored = stored_rows(world.draft, world.address, None, 0)
+        later = sorted((*changed, *stored), key=lambda row: row.position)
+        last = max(world.state.flow_messages, world.mailbox.last_position)
+        for row in later:
+            world.mailbox.remove(row.position, row.type)
+        for position, row in enumerate([*map(self._as_mail, early), *later], last + 1):
+            world.mailbox.put(but(row, position=position))
+            world.state.flow_messages = position
+
+    def _as_mail(self, letter: Letter, position: int = 0) -> MailRow:
+        name, body, back, *place = letter
+        content = name, recorded_values.body(body), {}, MessageMeta.load(back), self._world.now
+        return MailRow(*self._world.address, position, place[1] if place else new_id(), *content)

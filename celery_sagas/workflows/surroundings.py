@@ -53,6 +53,13 @@ class Surroundings:
         self.arrived: int | None = None
         # For the calls that run again after a rewind: the task ids that they keep.
         self.reused_ids: dict[int, str | None] = {}
+        # After a rewind: the ids of the earlier calls and timeouts that were never stopped, and the
+        # awaits whose results are to be given again.
+        self.under_way: dict[int, str] = {}
+        self.owed: set[int] = set()
+        # By number, how the calls ran whose outcomes are being given.
+        self.ran: dict[int, dict[str, Any]] = {}
+        self.step_seconds = 0.0
         # The size of this turn's results and messages, and the successes that it has abandoned.
         self._size = 0
         self._abandoned: list[str] = []
@@ -146,6 +153,8 @@ class Surroundings:
 
     def begin(self, pending: Pending) -> str | None:
         wait, attempt = pending.wait, self.attempt
+        if pending.number in self.under_way:
+            return self.under_way[pending.number]
         if wait.kind == "call":
             task_id = self.reused_ids.pop(pending.number, None)
             if self.forgotten.delay(pending, task_id):
@@ -172,6 +181,8 @@ class Surroundings:
         call = self._call_of(pending, "running")
         if call and call.status == "running" and not call.meta.is_disowned:
             self.saga.calls.disown(call)
+        elif pending.number in self.owed and (call := self._call_of(pending, "succeeded")):
+            self.abandon(call.id)
 
     def call(self, id: str) -> CallRow | None:
         return self.draft.find_call(self.saga.id, id)
@@ -200,6 +211,7 @@ class Surroundings:
 
     def step(self, wait: Wait[Any], run: Callable[[Any], Any]) -> tuple[Any, Exception | None]:
         attempt, ambient = self.attempt, sys.exc_info()[1]
+        began = self.draft.setup.stopwatch()
         try:
             with attempt.guard.savepoint(attempt.session()):
                 result = run(attempt.context)
@@ -211,6 +223,8 @@ class Surroundings:
                 raise
             self._grow(len(str(data)))
             return data, error
+        finally:
+            self.step_seconds = round(self.draft.setup.stopwatch() - began, 4)
         text = recorded_values.step_success(wait, result, self.draft.setup.settings.max_bytes)
         self._grow(len(text))
         return text, None

@@ -18,10 +18,11 @@ from celery_sagas.engine.meta import MessageMeta, WorkflowFailure
 from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import MailRow, MessageRow
 from celery_sagas.messages import failures
+from celery_sagas.steps import ended
+from celery_sagas.steps.record import Cut, Turn, turn_in
 from celery_sagas.workflows import recorded_values, sandbox
-from celery_sagas.workflows.entries import Cut
 from celery_sagas.workflows.escapes import Origin
-from celery_sagas.workflows.machine import Machine, Turn
+from celery_sagas.workflows.machine import Machine
 from celery_sagas.workflows.recorded_values import Taken
 from celery_sagas.workflows.records import Suspended
 from celery_sagas.workflows.rewinding import Rewind
@@ -74,8 +75,8 @@ class Turns:
     def may_take_mail(self) -> bool:
         """Whether this input may lead the code to a message that was waiting before it."""
         row, has_mail = self._attempt.row, bool(self._world.mailbox)
-        if row.type == reports.WORKFLOW_FAILED or not self._state.flow_turns:
-            return has_mail or row.type == reports.WORKFLOW_FAILED
+        if row.type in reports.REWINDING or not self._state.flow_turns:
+            return has_mail or row.type in reports.REWINDING
         machine, is_message = self.machine(), row.kind not in ("timeout", "outcome", "control")
         wakes = not is_message or machine.pending.receiving
         return bool(wakes and (has_mail or machine.letters.early))
@@ -88,9 +89,9 @@ class Turns:
             return None
         return None if isinstance(error, Rejected) else world.offered.get(position)
 
-    def rewind(self, cut: Cut, failed: int | None) -> None:
+    def rewind(self, cut: Cut, failed: int | None, *, undo: bool = True) -> None:
         """Forget all that follows the cut, and go on from there."""
-        self._rewind = rewind = Rewind(self._world, cut, failed)
+        self._rewind = rewind = Rewind(self._world, cut, failed, undo=undo)
         self.run(*[["resume"]] * (rewind.partial is not None), ["refill"])
 
     def _resumed(self) -> Suspended:
@@ -99,6 +100,8 @@ class Turns:
         return self._suspended
 
     def _next(self) -> list[Any] | None:
+        if self._inputs and self._inputs[0] == ["resume"]:
+            return self._inputs.popleft()
         if self._state.flow_turns and (early := self.machine().letters.early):
             self._move_to_mailbox([letter for _, letter in early])
             return ["moved"]
@@ -154,13 +157,20 @@ class Turns:
         if (turn := self._take_turn(machine, given)) is None:
             suspended.last, self._suspect = last, None
             return
+        if given[0] == "outcome" and (ran := self._world.ran.get(given[1])):
+            turn["ran"] = ran
         waits, ending = list(islice(machine.waits(), _MOST_SHOWN)), machine.ending
         failed = self._judge(machine)
         self._has_played, self._state.flow_waits = True, waits
         rehearses = self._draft.setup.rehearses
-        if rehearses or failed or not ending:
+        # An abort keeps the record until its undos are done, and its steps are read from there.
+        is_abort = ending and (isinstance(ending[1], Abort) or self._is_cleaning_up)
+        is_recorded = rehearses or failed or not ending
+        if is_recorded:
             line = self._record.append(turn)
             suspended.last = line if self._suspended else None
+        elif is_abort:
+            self._record.append(turn, is_last=True)
         if rehearses and (machine.turns <= _REHEARSALS or not machine.turns % _REHEARSALS):
             suspect, self._suspect = self._suspect, None
             self._rehearse(machine, may_end=bool(ending))
@@ -168,6 +178,9 @@ class Turns:
         if failed:
             self._fail(failed, machine.acts > failed.acts)
         elif ending:
+            if not (is_abort or isinstance(ending[1], Restart)):
+                turns = [*map(turn_in, self._record.lines(0)), *[turn] * (not is_recorded)]
+                ended.note_turns(self._draft, self._world.saga.id, turns)
             self._end(machine, *ending)
         self._suspect, self._restarted_by = None, machine.letters.last if ending else None
 
@@ -245,6 +258,7 @@ class Turns:
         is_unknown = bool(pending and pending.is_unknown)
         saga = world.address.instance(world.saga.id)
         body = {"cut": list(origin.cut), "await": pending and pending.number}
+        body["rewinds"] = self._state.flow_rewinds
         entry = reports.control(saga, reports.WORKFLOW_FAILED, body).row
         entry.headers = dict(self._attempt.headers)
         entry.meta = MessageMeta(may_have_succeeded=is_unknown)

@@ -85,6 +85,7 @@ def merge_into_events() -> None:
         required("in_journal", sa.Boolean),
         sa.Column("expires_at", UtcTime),
         sa.Column("ages_from", UtcTime),
+        sa.Column("steps", Bytes),
     )
     create_index("events", "key", "key", "in_journal", "seq")
     create_index("events", "timeout", "timeout_id", having="timeout_id")

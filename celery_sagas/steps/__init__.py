@@ -1,0 +1,1 @@
+"""What a workflow has awaited, read from its record without its code."""
