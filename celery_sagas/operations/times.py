@@ -184,6 +184,13 @@ def format_duration(duration: timedelta, units: int = 2) -> str:
     return ("-" if duration < timedelta(0) else "") + shown if shown else "0s"
 
 
+def format_seconds(seconds: float) -> str:
+    """`12 ms`, `3.4 s` or `2m 5s`."""
+    if seconds >= 60:
+        return format_duration(timedelta(seconds=seconds))
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
 def format_relative(moment: datetime, now: datetime) -> str:
     """`in 3d 4h` or `5m ago`."""
     distance = format_duration(abs(moment - now))

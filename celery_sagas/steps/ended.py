@@ -70,4 +70,5 @@ def _unpacked(body: bytes) -> list[Step]:
     rows = codec.parse("The steps", bytes(body))
     for row in rows:
         row |= {name: datetime.fromisoformat(row[name]) for name in _TIMES if name in row}
-    return [Step(**{"where": None, **row}) for row in rows]
+        row.setdefault("where", None)
+    return [Step(**row) for row in rows]

@@ -116,8 +116,8 @@ class Rewind:
         numbers = {id: number for number, ids in self._reading.ids.items() for id in ids}
         for turn in split.later:
             given = turn["in"]
-            number = given[1] if given[0] == "outcome" else numbers.get(str(given[-1]))
-            is_earlier = number is not None and number <= split.last_await
+            number = given[1] if given[0] == "outcome" else numbers.get(str(given[-1]), 0)
+            is_earlier = 0 < number <= split.last_await
             if is_earlier and number != self._failed and number not in split.undone:
                 self._world.ran[number] = turn.get("ran", {})
                 yield number, given
@@ -199,5 +199,6 @@ class Rewind:
 
     def _as_mail(self, letter: Letter, position: int = 0) -> MailRow:
         name, body, back, *place = letter
-        content = name, recorded_values.body(body), {}, MessageMeta.load(back), self._world.now
-        return MailRow(*self._world.address, position, place[1] if place else new_id(), *content)
+        id, meta = place[1] if place else new_id(), MessageMeta.load(back)
+        box, now = self._world.address, self._world.now
+        return MailRow(*box, position, id, name, recorded_values.body(body), {}, meta, now)

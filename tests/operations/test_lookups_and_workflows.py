@@ -83,12 +83,11 @@ def test_a_workflow_shows_its_steps_and_where_it_waits(shop):
 
     shown = shop.json("show", "lending", "L1")
 
-    steps = [step["text"] for step in shown["workflow"]["steps"]]
-    assert steps == ["started by Applied", 'step "record" ran', 'call "score" succeeded']
-    [wait] = shown["workflow"]["waits"]
-    assert wait.startswith('receive "Approved" "approval" at tests/operations/orders.py:')
+    steps = [(step["name"], step["status"]) for step in shown["steps"]]
+    assert steps == [("record", "succeeded"), ("score", "succeeded"), ("Approved", "waiting")]
+    assert (where := shown["steps"][-1]["where"]).startswith("tests/operations/orders.py:")
     text = shop.run("show", "lending", "L1").stdout
-    assert (f"waits for {wait}" in text, "flow_tail" in text, shown["state"]) == (True, False, None)
+    assert (where in text, "flow_tail" in text, shown["state"]) == (True, False, None)
     assert "workflow" in shop.run("edit", "lending", "L1", "--set", "loan=1", code=2).stderr
     diagram = shop.run("diagram", "lending").stdout
     assert [e in diagram for e in ('"Approved"', '"score"', '"Gossip"', "Sleep")] == [1, 1, 1, 0]

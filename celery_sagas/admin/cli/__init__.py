@@ -29,6 +29,7 @@ _COMMANDS = {
         name: ("settling", name)
         for name in ("pause", "resume", "abort", "terminate", "edit", "erase")
     },
+    **{name: ("repair", name) for name in ("steps", "rewind", "export")},
     "unreceived": ("instances", "unreceived"),
     "send": ("send", "send"),
     "diagram": ("instances", "diagram"),

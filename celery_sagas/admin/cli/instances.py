@@ -23,7 +23,6 @@ from celery_sagas.admin.cli.output import (
     echo_fields,
     echo_json,
     echo_section,
-    echo_table,
     remark,
 )
 from celery_sagas.admin.cli.views import Views, key_of
@@ -72,7 +71,7 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
                 "calls": detail.calls.items,
                 "more_calls": detail.calls.next is not None,
                 "waits_for": detail.waits_for,
-                "workflow": detail.workflow,
+                "steps": detail.steps,
             }
         )
     else:
@@ -149,10 +148,9 @@ def _echo_saga(detail: SagaDetail, story: Page[EventView], views: Views) -> None
     if detail.state:
         echo_section("State")
         echo_body(detail.state)
-    if flow := detail.workflow:
-        echo_section("Steps" + (", only the latest" if flow.more_steps else ""))
-        rows = [(views.time(step.at), step.text) for step in flow.steps]
-        echo_table(("at", "step"), rows + [("now", f"waits for {each}") for each in flow.waits])
+    if steps := detail.steps:
+        echo_section("Steps" + (", only the latest: see sagas steps" * (steps[0].number > 1)))
+        views.steps(steps)
     if detail.calls.items:
         echo_section("Calls")
         views.calls(detail.calls.items)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _TABLE_ROWS = 50
 _PAGE = 500
 _AGAIN = "Run the same command again to do the rest."
+_UNFIT = {"edit": ", or that the new values do not fit", "rewind": ", or that cannot be rewound"}
 
 
 class Pages(Protocol[T]):
@@ -86,7 +87,7 @@ def run_bulk(
     row = finish(bulk, row, _AGAIN, proposal)
     echo(f"{verb[1]} {counted(row.changed, noun)}{detail}.")
     if row.skipped:
-        unfit = ", or that the new values do not fit" * (row.action == "edit")
+        unfit = _UNFIT.get(row.action, "")
         echo(f"Left alone: {row.skipped:,} that something else changed after the preview{unfit}.")
 
 

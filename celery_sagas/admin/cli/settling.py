@@ -21,8 +21,8 @@ from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
 from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.operations.bulk import describe
 
-_PAST = {"abort": "Aborting", "edit": "Edited"}
-_change = options.together(
+_PAST = {"abort": "Aborting", "edit": "Edited", "rewind": "Rewound"}
+change_options = options.together(
     click.argument("names", nargs=-1, metavar="[SAGA KEY | ID]"),
     click.option(
         "--expected-version",
@@ -37,32 +37,32 @@ _change = options.together(
 
 
 @click.command()
-@_change
+@change_options
 def pause(**given: Any) -> None:
     """Make a saga's messages and timeouts wait, or those of all that match."""
-    _settle("pause", **given)
+    settle("pause", **given)
 
 
 @click.command()
 @click.option("--shift-timeouts", is_flag=True, help="Put its timeouts off by the pause's length.")
-@_change
+@change_options
 def resume(**given: Any) -> None:
     """Let a paused saga go on, or all that match."""
-    _settle("resume", **given)
+    settle("resume", **given)
 
 
 @click.command()
-@_change
+@change_options
 def abort(**given: Any) -> None:
     """Undo a saga's calls and end it, or all that match."""
-    _settle("abort", **given)
+    settle("abort", **given)
 
 
 @click.command()
-@_change
+@change_options
 def terminate(**given: Any) -> None:
     """End a saga at once, undoing nothing, or all that match."""
-    _settle("terminate", **given)
+    settle("terminate", **given)
 
 
 @click.command()
@@ -74,20 +74,20 @@ def terminate(**given: Any) -> None:
     help="A field to set. Repeat it for more.",
 )
 @click.option("--state", metavar="JSON", help="A whole new state, or @FILE that holds one.")
-@_change
+@change_options
 def edit(state: str | None, **given: Any) -> None:
     """Change a saga's state, or set fields in all that match."""
-    _settle("edit", state=inline_or_file(state), **given)
+    settle("edit", state=inline_or_file(state), **given)
 
 
 @click.command()
-@_change
+@change_options
 def erase(**given: Any) -> None:
     """End a saga and remove all that is stored for it, or all that match."""
-    _settle("erase", **given)
+    settle("erase", **given)
 
 
-def _settle(
+def settle(
     action: Action,
     *,
     names: tuple[str, ...],
@@ -100,6 +100,8 @@ def _settle(
     shift_timeouts: bool = False,
     assignments: tuple[str, ...] = (),
     state: str | None = None,
+    to: int | str | None = None,
+    undo: bool | None = None,
     **filters: Any,
 ) -> None:
     operations = current_operations(actor)
@@ -108,8 +110,10 @@ def _settle(
         advice = "Set fields with --set FIELD=VALUE." * (action == "edit")
         raise click.UsageError(f"Name one saga, and put a key with spaces in quotes. {advice}")
     first, key = (*names, None, None)[:2]
+    # A rewind has a preview even for one workflow.
+    is_for_many = dry_run and action != "rewind"
     options.id_or_filter(
-        first, filtered=where != InstanceFilter(), everything=everything, dry_run=dry_run
+        first, filtered=where != InstanceFilter(), everything=everything, dry_run=is_for_many
     )
     try:
         saga = None if first is None else named_saga(operations, first, key)
@@ -120,7 +124,20 @@ def _settle(
         return
     saga_type = saga.saga_type if saga else where.saga
     fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
-    change = SagaChange(action, shift_timeouts, fields, state)
+    change = SagaChange(action, shift_timeouts, fields, state, to, undo)
+    if saga is not None and to is not None:
+        preview = operations.sagas.rewind_preview(saga, to)
+        echo(f"Rewinding {saga.saga_type} {saga.key} forgets these steps:")
+        Views(operations.now(), filters["zone"]).steps(preview.forgotten)
+        if preview.undoable:
+            how = {True: "are run", False: "are dropped", None: "need --undo or --no-undo"}[undo]
+            echo(f"These undos {how}: {', '.join(str(each.undo) for each in preview.undoable)}.")
+        if dry_run:
+            return
+        if options.at_terminal() and not yes and (undo is not None or not preview.undoable):
+            options.warn(MEANINGS[action], yes=yes)
+            # While they were read, the workflow may have taken steps that were not shown.
+            expected_version = preview.version if expected_version is None else expected_version
     if saga is not None:
         if action in ("abort", "terminate", "erase") and options.at_terminal() and not yes:
             options.warn(
@@ -130,6 +147,7 @@ def _settle(
             saga, change, expected_version=expected_version, reason=reason
         )
         outcome = {"edit": f"edited, and at version {after.version}", "erase": "erased"}
+        outcome["rewind"] = f"rewound, and {after.status}"
         echo(f"{saga.saga_type} {saga.key} is {outcome.get(action) or after.status}.")
         if action == "erase":
             for left in operations.stories.of(after.address, limit=1).items[0].effects:

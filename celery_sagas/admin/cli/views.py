@@ -19,8 +19,9 @@ from celery_sagas.instances.models import Instance
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.plain import as_text
-from celery_sagas.operations.times import format_relative, format_time
+from celery_sagas.operations.times import format_relative, format_seconds, format_time
 from celery_sagas.schedules.models import ScheduledTask
+from celery_sagas.steps.models import Step
 
 
 class Views:
@@ -132,6 +133,21 @@ class Views:
             ),
         )
 
+    def steps(self, steps: list[Step]) -> None:
+        headings = "step", "kind", "name", "status", "called", "queued", "took", "attempts"
+        echo_table(
+            (*headings, "result", "undo", "where"),
+            (
+                (
+                    *(s.number, s.kind, s.name, s.status, self.time(s.called_at)),
+                    *(_length(s.queue_seconds), _length(s.run_seconds)),
+                    s.attempts if s.attempts > 1 else None,
+                    *(shortened(s.error or _result(s), 60), s.undo, s.where),
+                )
+                for s in steps
+            ),
+        )
+
     def relative(self, saga: Mapping[str, str] | None) -> str | None:
         """A parent or a child."""
         if saga is None:
@@ -218,6 +234,14 @@ def flag(timeout: Timeout) -> str | None:
     if timeout.failed:
         return "failed"
     return "overdue" if timeout.overdue else None
+
+
+def _length(seconds: float | None) -> str | None:
+    return None if seconds is None else format_seconds(seconds)
+
+
+def _result(step: Step) -> str:
+    return "" if step.result is None else json.dumps(step.result, ensure_ascii=False)
 
 
 def _event(event: EventView) -> str:
