@@ -50,6 +50,7 @@ def upgrade() -> None:
     merge_into_events()
     merge_into_receipts()
     _merge_into_workers()
+    create_index("sagas", "status", "status", "endpoint", "saga_type", "ending", "id")
     drop_index("messages", "unrouted")
 
 

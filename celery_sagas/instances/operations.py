@@ -16,10 +16,11 @@ from celery_sagas.events.models import event_of
 from celery_sagas.events.statements import LAST, EventRows
 from celery_sagas.failed.models import UnfinishedMessage, unfinished_message, without_passwords
 from celery_sagas.failed.search import of_saga
-from celery_sagas.instances import repair
+from celery_sagas.instances import repair, timings
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import ENDED, Instance, InstanceFilter, SagaDetail, instance_of
 from celery_sagas.instances.search import with_ids
+from celery_sagas.instances.workflows import workflows_of
 from celery_sagas.messages.mailbox import MailRows
 from celery_sagas.operations import names
 from celery_sagas.operations.base import ForOperator
@@ -40,6 +41,9 @@ class SagaOperations(ForOperator, InstanceList):
 
     def types(self) -> builtins.list[str]:
         return sorted(saga.name for saga in self._runtime.registry.sagas)
+
+    def workflow_types(self) -> builtins.list[str]:
+        return sorted(saga.name for saga in workflows_of(self._runtime.registry))
 
     def lookups(self) -> builtins.list[str]:
         return sorted({field for saga in self._runtime.registry.sagas for field in saga.lookups})
@@ -117,6 +121,10 @@ class SagaOperations(ForOperator, InstanceList):
             journal=(definition and definition.journal) or self._runtime.settings.journal,
             trimmed=saga.version > MOST_ENTRIES,
         )
+
+    def workflows(self) -> builtins.list[timings.WorkflowSummary]:
+        with self._runtime.connect() as store:
+            return timings.summaries(store, self._runtime.registry)
 
     def steps_of(self, saga: Instance) -> builtins.list[Step]:
         return without_secrets(self.steps(*saga.address))

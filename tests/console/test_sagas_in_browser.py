@@ -162,3 +162,35 @@ def test_markup_stays_text_and_the_pages_fit_a_phone(shop, page):
         expect(page.locator("main")).to_contain_text("<i id=injected>")
         assert page.evaluate("document.documentElement.scrollWidth") == 375, path
     expect(page.locator("#steps .now")).to_contain_text(re.compile(r"orders\.py:\d+"))
+
+
+def test_a_workflow_is_run_again_from_a_step_alone_and_in_bulk(shop, page):
+    def scoring():
+        shop.work()
+        return sorted(e.key for e in shop.sagas.calls.list(saga="lending") if e.key in ("R1", "R2"))
+
+    shop.handle(Applied(loan="R1"), Applied(loan="R2"))
+    for key in ("R1", "R2"):
+        shop.sagas.calls.resolve(shop.sagas.calls.list(key=key)[0], result={"score": 41})
+    assert scoring() == []
+    page.goto("/sagas/find?saga=lending&key=R1")
+    expect(page.locator("#step-2")).to_contain_text('{"score": 41}')
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Export for a test").click()
+    assert b'"key": "R1"' in download.value.path().read_bytes()
+
+    page.locator("#step-2").get_by_role("link", name="Run again from here").click()
+    expect(page.locator("#rewind")).to_contain_text("This forgets 2 steps")
+    press(page, "Rewind")
+
+    expect(page.locator(".notice.good")).to_contain_text("You rewound it.")
+    assert scoring() == ["R1"]
+    page.goto("/workflows")
+    follow(page, "lending"), follow(page, "Rewind all that match…")
+    page.get_by_label("The step's name").fill("Approved")
+    press(page, "Preview")
+    waiting = shop.sagas.timeouts.list(key="R2")[0].id
+    page.get_by_label("I have checked the selection").check()
+    press(page, "Rewind 1 saga")
+    expect(page.locator("#progress")).to_contain_text("Changed 1 of 1")
+    assert (scoring(), shop.sagas.timeouts.list(key="R2")[0].id != waiting) == (["R1"], True)

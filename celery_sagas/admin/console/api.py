@@ -1,6 +1,8 @@
 """The console's JSON API."""
 
+import json
 from datetime import timezone
+from typing import Any
 
 from flask import g
 
@@ -17,8 +19,10 @@ from celery_sagas.admin.console.queries import (
     Resolve,
     Resume,
     Retry,
+    Rewind,
     SagaKey,
     SagasChange,
+    ToStep,
     operations,
 )
 from celery_sagas.admin.console.web.api import Api
@@ -42,9 +46,11 @@ from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview
 from celery_sagas.instances.changes import SagaChange
 from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail
+from celery_sagas.instances.timings import WorkflowSummary
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.paging import Page
 from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
+from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.timeouts.models import (
     DueBucket,
     TimeoutDetail,
@@ -171,6 +177,36 @@ def terminate(id: str, body: Change) -> object:
 def edit(id: str, body: Edit) -> object:
     """Set some fields of a saga's state, or replace it."""
     return _settle(id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body)
+
+
+@api.route("GET", "/sagas/<id>/steps", Page[Step], errors=(404,))
+def list_steps(id: str) -> object:
+    """All of a workflow's steps, oldest first."""
+    return Page(operations().sagas.steps_of(operations().sagas.find(id)))
+
+
+@api.route("GET", "/sagas/<id>/rewind", RewindPreview, errors=_CHANGE)
+def preview_rewind(id: str, query: ToStep) -> object:
+    """What a rewind would forget, and what it could undo."""
+    return operations().sagas.rewind_preview(operations().sagas.find(id), query.to)
+
+
+@api.route("POST", "/sagas/<id>/rewind", Instance, errors=_CHANGE)
+def rewind(id: str, body: Rewind) -> object:
+    """Forget a workflow's step and all after it, and run it again from there."""
+    return _settle(id, SagaChange("rewind", to=body.to, undo=body.undo), body)
+
+
+@api.route("POST", "/sagas/<id>/export", dict[str, Any], errors=(404,))
+def export(id: str) -> object:
+    """An instance, for Harness.load. Nothing in it is masked, so a read-only console refuses."""
+    return json.loads(operations().sagas.export(*operations().sagas.find(id).address))
+
+
+@api.route("GET", "/workflows", Page[WorkflowSummary])
+def list_workflows() -> object:
+    """Each workflow's counts by status, and the median and 95th percentile of its steps."""
+    return Page(operations().sagas.workflows())
 
 
 @api.route("POST", "/sagas/<id>/erase", Instance, errors=_CHANGE)

@@ -57,6 +57,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
             "Overview": ("/", None),
             "Timeouts": ("/timeouts", _overdue),
             "Sagas": ("/sagas", None),
+            "Workflows": ("/workflows", None),
             "Calls": ("/calls", None),
             "Schedules": ("/schedules", None),
             "Failed": ("/failed", _failed),

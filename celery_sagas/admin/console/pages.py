@@ -1,12 +1,13 @@
-"""The overview, the metrics, and the events that nobody received."""
+"""The overview, the workflows' times, the metrics, and the events that nobody received."""
 
 from flask import Blueprint, g, request
 from werkzeug import Response
 
 from celery_sagas.admin.console.queries import OfType, operations
 from celery_sagas.admin.console.web.inputs import Paging, read_form
-from celery_sagas.admin.console.web.metrics import Figure, gauges
+from celery_sagas.admin.console.web.metrics import Figure, Labels, gauges
 from celery_sagas.admin.console.web.shell import page
+from celery_sagas.instances.timings import MOST_COUNTED, SAMPLED, WorkflowSummary
 
 overview = Blueprint("overview", __name__)
 
@@ -43,11 +44,36 @@ def metrics() -> Response:
         "paused_sagas": (status.paused_sagas, "Sagas that an operator has paused."),
         "kept_messages": (status.kept, "Messages, timeouts and outcomes that wait for those."),
         "workers": (status.workers, "Live workers that handle the endpoint's messages."),
+        **_of_workflows(operations().sagas.workflows()),
     }
     return gauges(
         {name: meaning for name, (_, meaning) in figures.items()},
         {status.endpoint: {name: value for name, (value, _) in figures.items()}},
     )
+
+
+def _of_workflows(workflows: list[WorkflowSummary]) -> dict[str, tuple[Figure, str]]:
+    counts, queue, run = dict[Labels, float](), dict[Labels, float](), dict[Labels, float]()
+    for workflow in workflows:
+        named = ("workflow", workflow.name)
+        counts |= {(named, ("status", status)): n for status, n in workflow.counts.items()}
+        for step in workflow.steps:
+            labels = named, ("kind", step.kind), ("step", step.name)
+            for figure, spread in ((queue, step.queue), (run, step.run)):
+                if spread:
+                    figure[(*labels, ("percentile", "50"))] = spread.median
+                    figure[(*labels, ("percentile", "95"))] = spread.p95
+    return {
+        "workflow_instances": (counts, f"Instances of each workflow, up to {MOST_COUNTED:,}."),
+        "step_queue_seconds": (queue, "How long the latest instances' tasks waited for a worker."),
+        "step_run_seconds": (run, "How long the latest instances' steps took, once started."),
+    }
+
+
+@overview.get("/workflows")
+def workflows() -> Response:
+    found = operations().sagas.workflows()
+    return page("workflows.html", workflows=found, most_counted=MOST_COUNTED, sampled=SAMPLED)
 
 
 @overview.get("/unreceived")

@@ -43,6 +43,17 @@ class Edit(Change):
     state: str | dict[str, Any] | None = Field(None, description="Or else a whole new state.")
 
 
+_UNDO = "Whether to run the forgotten steps' undos, or drop them. Needed if there are any."
+
+
+class ToStep(Input):
+    to: int | str = Field(union_mode="left_to_right", description="A step's number or name.")
+
+
+class Rewind(Change, ToStep):
+    undo: bool | None = Field(None, description=_UNDO)
+
+
 class Erase(SagaKey, Reasoned):
     pass
 
@@ -50,6 +61,8 @@ class Erase(SagaKey, Reasoned):
 class SagasMany(InstanceFilter, Many):
     action: Action
     shift_timeouts: bool = False
+    to: str | None = Field(None, description="For a rewind: the step's name.")
+    undo: bool | None = Field(None, description=_UNDO)
 
     def change(self) -> SagaChange:
         raise NotImplementedError
@@ -65,7 +78,7 @@ class SagasChange(SagasMany):
     fields: dict[str, Any] = Field({}, description="For an edit: the fields to set.")
 
     def change(self) -> SagaChange:
-        return SagaChange(self.action, self.shift_timeouts, self.fields)
+        return SagaChange(self.action, self.shift_timeouts, self.fields, None, self.to, self.undo)
 
 
 class SagasForm(SagasMany):
@@ -73,12 +86,12 @@ class SagasForm(SagasMany):
     assignments: str = ""
 
     def is_complete(self) -> bool:
-        return self.action != "edit" or bool(self.assignments)
+        return bool({"edit": self.assignments, "rewind": self.to}.get(self.action, True))
 
     def change(self) -> SagaChange:
         lines = [line for line in self.assignments.splitlines() if line.strip()]
         fields = operations().sagas.fields(self.saga, lines) if lines else {}
-        return SagaChange(self.action, self.shift_timeouts, fields)
+        return SagaChange(self.action, self.shift_timeouts, fields, None, self.to, self.undo)
 
 
 class ApplyToSagas(SagasChange, Previewed):

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from flask import Blueprint, redirect, request, url_for
+from flask import Blueprint, g, redirect, request, url_for
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import Resume, operations
+from celery_sagas.admin.console.queries import Resume, ToStep, operations
+from celery_sagas.admin.console.time_axis import TimeAxis
 from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.display import is_text
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
@@ -21,6 +22,8 @@ sagas = Blueprint("sagas", __name__, url_prefix="/sagas")
 
 class _Form(Resume):
     action: Action
+    to: int | None = None
+    undo: bool | None = None
 
 
 @sagas.app_template_global()
@@ -66,6 +69,13 @@ def change_saga(id: str) -> Response:
     return _change(operations().sagas.find(id))
 
 
+@sagas.post("/<id>/export", endpoint="export")
+def export_saga(id: str) -> Response:
+    saga = operations().sagas.find(id)
+    named = {"Content-Disposition": f'attachment; filename="{saga.id}.json"'}
+    return Response(operations().sagas.export(*saga.address), 200, named, "application/json")
+
+
 def _by_key() -> Instance:
     given = request.args
     return operations().sagas.find(given["saga"], given["key"], given.get("lookup"))
@@ -79,9 +89,8 @@ def _change(saga: Instance) -> Response:
             raise InvalidArgument("The state in the box is as it was, so there is nothing to save.")
         # A busy saga must be easy to pause.
         version = None if form.action in ("pause", "resume") else form.expected_version
-        change = SagaChange(
-            form.action, form.shift_timeouts and form.action == "resume", state=state
-        )
+        shifts = form.shift_timeouts and form.action == "resume"
+        change = SagaChange(form.action, shifts, state=state, to=form.to, undo=form.undo)
         operations().sagas.change(saga, change, expected_version=version, reason=form.reason)
     except AlreadyMade:
         pass
@@ -97,11 +106,19 @@ def _saga_page(saga: Instance, status: int, **notes: Any) -> Response:
     story = operations().stories.of(saga.address, **read_form(Paging, request.args).model_dump())
     can_edit = saga.status in ("live", "paused") and detail.state is not None
     is_editing = can_edit and ("edit" in request.args or request.form.get("action") == "edit")
+    rewind = None
+    if (to := request.args.get("rewind") or request.form.get("to")) and not g.read_only:
+        try:
+            rewind = operations().sagas.rewind_preview(saga, read_form(ToStep, {"to": to}).to)
+        except (InvalidArgument, ChangeRejected) as refusal:
+            notes = notes or {"error": getattr(refusal, "detail", str(refusal))}
     return page(
         "saga.html",
         status,
         detail=detail,
         story=story,
+        axis=TimeAxis(detail.steps, g.now) if detail.steps else None,
+        rewind=rewind,
         meanings=MEANINGS,
         can_edit=can_edit,
         editing=operations().sagas.editable(saga) if is_editing else None,

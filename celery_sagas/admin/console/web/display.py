@@ -13,7 +13,7 @@ from flask import g
 from celery_sagas.events.models import due_time, label
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.passwords import masked
-from celery_sagas.operations.times import format_relative
+from celery_sagas.operations.times import format_relative, format_seconds
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -178,4 +178,4 @@ FILTERS = {
         typable,
         with_differences,
     )
-}
+} | {"seconds": format_seconds}

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from flask import Response
 
-# One number, or one for each status.
-Figure = float | Mapping[str, float]
+# The names and values of some labels.
+Labels = tuple[tuple[str, str], ...]
+# One number, or one for each status, or for each set of labels.
+Figure = float | Mapping[str, float] | Mapping[Labels, float]
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -16,10 +18,11 @@ def gauges(meanings: Mapping[str, str], values: Mapping[str, Mapping[str, Figure
         metric = f"celery_sagas_{name}"
         lines += [f"# HELP {metric} {meaning}", f"# TYPE {metric} gauge"]
         for endpoint, figures in values.items():
-            own = [f'endpoint="{endpoint.translate(_ESCAPES)}"'] if endpoint else []
+            own = [("endpoint", endpoint)] if endpoint else []
             figure = figures.get(name, {})
-            for status, value in figure.items() if isinstance(figure, Mapping) else [("", figure)]:
-                labels = ",".join(own + [f'status="{status}"'] * bool(status))
+            for part, value in figure.items() if isinstance(figure, Mapping) else [((), figure)]:
+                pairs = *own, *((("status", part),) if isinstance(part, str) else part)
+                labels = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in pairs)
                 lines.append(f"{metric}{{{labels}}} {value}" if labels else f"{metric} {value}")
     return Response(
         "\n".join([*lines, ""]), content_type="text/plain; version=0.0.4; charset=utf-8"
