@@ -33,7 +33,7 @@ class Model:
         self.play, self.options = play, play.scenario["options"]
         endings = (each for each in play.journal if each.event in ("completed", "aborted"))
         self.endings = {each.saga_id: each.event for each in endings}
-        # By run: the notes that stand. A retry takes back those after the await that failed.
+        # By run: the notes that stand. A retry or a rewind takes back those after its await.
         self.notes = defaultdict(list)
         # The runs that were retried after their last note, which may have taken some back.
         self.unsure = set()
@@ -185,7 +185,7 @@ class Model:
                 if each["path"] == effect["path"] and each["effect"] in (None, effect["effect"])
                 if each["seconds"] >= effect["seconds"]
             ]
-            if effect["effect"] not in wanted and not undos:
+            if effect["effect"] not in wanted and not undos and effect["path"] not in play.spared:
                 yield f"Nothing wants {effect}, and it is neither undone nor listed."
             if effect["effect"] in wanted and not all(each["is_chosen"] for each in undos):
                 yield f"The code relies on {effect}, but it was undone by {undos}."

@@ -77,10 +77,12 @@ class Play:
         # Each run of a called task, until the operator first retries something.
         self.attempts, self._is_lost = [], False
         # The instances that the operator aborted; the ids of the parked undos that it ran; and
-        # for each retry, the entry's key and how many notes there were by then.
+        # for each retry or rewind, the entry's key and how many notes there were by then.
         self.aborted, self.chosen_undos, self.retries = set(), set(), []
         # The messages that may have been waiting to start an instance when it was aborted.
         self.forestalled = set()
+        # The paths of the calls whose undos the operator dropped in a rewind.
+        self.spared = set()
         self._back_at = script.EPOCH
         self.workflow = script.workflows(scenario, self.runs, self.calls)
         options |= SETTINGS | {"sagas_batch_size": scenario.get("batch", 100)}
@@ -193,6 +195,24 @@ class Play:
         for entry in self._entries():
             if "It was not run" not in entry.error:
                 self._retry(entry, force)
+
+    def rewind(self, back=1, keep=False, child=False):
+        """Go back so many steps, but not to the first, which names the run."""
+        for each in self._instances(*LIVE, child=child)[:1]:
+            steps = self.h.instances.steps(self.workflow, each.key)[1:][-back:]
+            # A task that starts during the rewind belongs to the new calls.
+            self.retries.append((each.key, len(self.h.messages(Note))))
+            try:
+                if steps:
+                    self.h.instances.rewind(
+                        self.workflow, each.key, to=steps[0].number, undo=not keep
+                    )
+                    given = (step.arguments for step in steps if keep and step.undo)
+                    self.spared.update((e["args"] or [e["kwargs"]["key"]])[0] for e in given)
+                    return
+            except (InvalidArgument, ChangeRejected) as refusal:
+                assert "cannot go back" in str(refusal) or "no worker" in str(refusal)
+            self.retries.pop()
 
     def discard(self):
         """Discard the messages that have crashed the code."""

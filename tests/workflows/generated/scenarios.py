@@ -16,7 +16,7 @@ EVENTS |= {"pause": 1, "resume": 1, "abort": 1.2, "discard": 1}
 def generate(seed):
     dice = Dice(seed)
     code = ["block", {}, *(dice.node(2) for _ in range(dice.randint(1, 3)))]
-    return {
+    scenario = {
         "options": dice.some(
             if_running=(0.75, dice.choice(["queue", "replace", "ignore"])),
             if_untaken=(0.15, "ignore"),
@@ -30,6 +30,10 @@ def generate(seed):
             *(dice.event() for _ in range(dice.randint(2, 16))),
         ],
     }
+    for _ in range(dice.choice([0, 1, 1, 3])):
+        place = dice.randint(1, len(scenario["events"]))
+        scenario["events"].insert(place, ["rewind", dice.options("rewind")])
+    return scenario
 
 
 class Dice(Random):
@@ -96,6 +100,8 @@ class Dice(Random):
                 return {"task": choice(["quick", "quick", "slow", "undo"])}
             case "retry":
                 return some(force=(0.6, True))
+            case "rewind":
+                return some(back=(0.7, choice([2, 3, 9])), keep=(0.2, True), child=(0.15, True))
             case "pause" | "abort":
                 return some(child=(0.3, True))
         return {}
