@@ -162,7 +162,7 @@ class Record:
                 self._draft.set_meta(self._address, replace(meta, has_pages=True))
 
 
-def _code_of(state: WorkflowState) -> Workflow[Any, Any]:
+def _code_of(state: WorkflowState) -> Workflow[..., Any]:
     if (code := state.__workflows__.get(state.flow_version)) is None:
         raise RecordMismatch(
             f"This instance of {state.__stored_names__[0]} is on version {state.flow_version}, "
