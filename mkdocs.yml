@@ -24,6 +24,7 @@ nav:
           - Workflows: workflows.md
           - How a workflow ends: workflow-endings.md
           - Changing a workflow: changing-workflows.md
+          - Repairing a workflow: repairing-workflows.md
           - Saga classes: sagas.md
           - Timeouts: timeouts.md
           - Enqueue and schedule: tasks.md

@@ -30,7 +30,7 @@ SECTIONS = {
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
-    "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance "
+    "Values": "Timeout ScheduledTask Call calls.models.CallStatus Step RewindPreview Instance "
     "instances.models.InstanceStatus Event FailedMessage "
     "api.failures.Kind",
 }

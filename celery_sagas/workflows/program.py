@@ -87,12 +87,12 @@ class Workflows(ClassSagas):
         call = draft.call(str(row.saga_id), input.call_id)
         problem = super()._settle(attempt, input)
         is_current = call and call.attempt == input.attempt and forgotten.is_abandoned(call)
-        if not (call and is_current and draft.sagas[address].is_live(call.saga_id)):
+        if not (call and is_current and draft.sagas[address].runs_code(call.saga_id)):
             return problem
         if (state := record_in(draft.sagas[address].state)) and state.flow_forgotten:
             draft.add(reports.control(address.instance(call.saga_id), reports.CONTINUE, {}))
         fits = len(row.body) <= draft.setup.settings.max_bytes
-        if input.succeeded and call.undo is None and fits:
+        if input.succeeded and call.undo is None and fits and draft.sagas[address].status == "live":
             self._tell(attempt, input, "on_success", call, row.body)
         return problem
 

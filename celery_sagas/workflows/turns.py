@@ -215,7 +215,10 @@ class Turns:
         self._blame(origin.taken if is_fresh else None)
         if isinstance(error, Rejected):
             if taken and is_refusable and is_fresh:
-                raise _Refusal(taken, error)
+                # Its clean-up may have taken another message since.
+                raise _Refusal(
+                    origin.taken if origin.taken and origin.taken.position else taken, error
+                )
             origin.original = _too_late(error)
         error = origin.original or error
         if is_fresh and not (machine.acts > origin.acts and self._is_last(error)):

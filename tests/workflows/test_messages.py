@@ -248,3 +248,20 @@ def test_a_start_that_is_stopped_before_its_first_turn_runs_no_code(harness, act
     h.advance(100)
     assert status(h, "wf") == {"abort": "aborted", "terminate": "terminated"}[act]
     assert (said(h).count("counted"), said(h).count(0), h.failed) == (2, 1, [])
+
+
+def test_a_rejection_is_of_its_own_message_though_clean_up_has_taken_another(harness):
+    async def code(flow, placed):
+        await flow.sleep(1)
+        try:
+            if (await flow.receive(Approved)).by == "bad":
+                raise Rejected("no")
+        finally:
+            flow.publish(Said(what=(await flow.receive(Approved)).by))
+
+    h = harness(flow_of(code))
+    h.send(Placed())
+    ids = [h.send(Approved(by=by)) for by in ("bad", "ann", "bob")]
+    h.advance(1)
+    rejected = [e.message_id for e in h.instances.journal("wf", "k") if e.event == "rejected"]
+    assert (rejected, said(h)) == (ids[:1], ["bob"])

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas import Abort, ChangeRejected, InvalidArgument, NotFound, RetryPolicy
+from celery_sagas import Abort, ChangeRejected, InvalidArgument, NotFound, RetryPolicy, workflow
 from celery_sagas.testing import Harness
 from celery_sagas.workflows import records
 from tests.calls.parts import Begin, calling, names, status, task
@@ -206,6 +206,40 @@ def test_mended_code_takes_over_at_the_step_however_often_it_is_rewound(run):
     h = run(code)
     rewind(h, 2), mended.append(True), rewind(h, 2), records.cache.clear(), h.advance(1)
     assert (names(h), status(h, "wf")) == (["fetch", "broken", "broken", "parse"], "completed")
+
+
+def test_a_handle_follows_a_rewind_which_sets_back_fields_and_lookups(harness):
+    @workflow(lookups=("stage",))
+    async def staged(flow, n: int) -> float:
+        flow.set(stage="parsing")
+        pages = await flow.call(task("parse"))
+        flow.set(stage="billing", pages=pages)
+        await flow.sleep(1)
+        return n / pages
+
+    h = harness(staged, raise_errors=False)
+    h.stub("parse", returns=0, after=1)
+    handle = staged.delay(8)
+    h.advance(600)
+    assert (handle.status, handle.fields) == ("failed", {"stage": "billing", "pages": 0})
+    h.stub("parse", returns=4, after=1), h.instances.rewind(staged, handle.key, to=1)
+    assert (handle.status, handle.fields) == ("live", {"stage": "parsing"})
+    assert (h.find(staged, stage="billing"), handle.get()) == ([], 2)
+
+
+def test_an_aborts_clean_up_goes_on_once_the_undo_of_a_rewind_has_finished(run):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("fetch"), undo=task("slow undo"))
+            await flow.sleep(60)
+        finally:
+            await flow.call(task("fetch"))
+
+    h = run(code)
+    rewind(h, 1, undo=True), h.instances.abort("wf", "k")
+    assert (names(h), status(h, "wf")) == (["fetch", "slow undo"], "aborting")
+    h.stub("slow undo")
+    assert (names(h)[2:], status(h, "wf")) == (["fetch"], "aborted")
 
 
 def test_a_rewind_that_meets_an_error_fails_the_workflow_and_can_be_retried(run):

@@ -183,7 +183,7 @@ class Model:
                 each
                 for each in play.undos
                 if each["path"] == effect["path"] and each["effect"] in (None, effect["effect"])
-                if each["seconds"] >= effect["seconds"]
+                if each["seconds"] > effect["seconds"]
             ]
             if effect["effect"] not in wanted and not undos and effect["path"] not in play.spared:
                 yield f"Nothing wants {effect}, and it is neither undone nor listed."

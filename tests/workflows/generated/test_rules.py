@@ -10,8 +10,10 @@ from dataclasses import replace
 import pytest
 
 from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.engine.reports import REWIND
 from celery_sagas.tasks.jobs import Job
 from celery_sagas.workflows import copies, leftovers
+from celery_sagas.workflows.rewinding import Rewind
 from tests.support.servers import unique_name
 from tests.workflows.generated import playing
 from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations
@@ -64,12 +66,18 @@ def never_final(job, row, failure, fail=Job.fail):
     fail(job, row, replace(failure, is_final=False))
 
 
+def never_undone(rewind, calls, undo, forget=Rewind._forget_calls):
+    """A retry is left as it is, so that only an operator's rewind can show this."""
+    forget(rewind, calls, undo=rewind._world.attempt.row.type != REWIND)
+
+
 @pytest.mark.parametrize(
     ("rule", "owner", "name", "bug"),
     [
         pytest.param(REPLAY, copies, "isolated", unisolated, id="a step changes the code's list"),
         pytest.param(MESSAGES, leftovers, "turn_away", lambda *_, **__: None, id="mail is dropped"),
         pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, id="a loser is kept"),
+        pytest.param(UNDOS, Rewind, "_forget_calls", never_undone, id="a rewind drops its undos"),
         pytest.param(TASKS, Job, "fail", never_final, id="an expected error is retried"),
     ],
 )
