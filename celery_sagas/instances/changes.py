@@ -14,12 +14,12 @@ from pydantic import TypeAdapter
 
 from celery_sagas.api import codec, times
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, suggestion
+from celery_sagas.api.handle import ENDED
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.rows import SagaRow
 from celery_sagas.instances import repair
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import (
-    ENDED,
     RUNNABLE,
     UNFINISHED,
     Instance,
@@ -203,7 +203,7 @@ class Settling(SagaOperations):
     ) -> InstanceSearch:
         if change.state is not None:
             raise InvalidArgument("A whole state is for one saga. For many, give fields to set.")
-        if where.status == "waiting":
+        if where.status == "pending":
             raise InvalidArgument("A saga that has not started can only be erased, one at a time.")
         if change.action == "rewind" and not (where.saga and isinstance(change.to, str)):
             raise InvalidArgument("To rewind many, give their workflow and the name of the step.")

@@ -10,11 +10,11 @@ from math import ceil
 
 import sqlalchemy as sa
 
+from celery_sagas.api.handle import ENDED
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.rows import SagaRow
 from celery_sagas.instances import repair
-from celery_sagas.instances.models import ENDED
 from celery_sagas.instances.workflows import workflows_of
 from celery_sagas.operations import paging
 from celery_sagas.operations.paging import Condition
