@@ -51,7 +51,7 @@ def upgrade() -> None:
     merge_into_events()
     merge_into_receipts()
     _merge_into_workers()
-    create_index("sagas", "status", "status", "endpoint", "saga_type", "ending", "id")
+    _index_statuses()
     drop_index("messages", "unrouted")
 
 
@@ -186,6 +186,11 @@ def _add_mail() -> None:
         required("ordered_at", UtcTime),
     )
     create_index("mail", "type", "key", "type", "position")
+
+
+def _index_statuses() -> None:
+    columns = "status", "endpoint", "saga_type", "ending", "started_at"
+    create_index("sagas", "status", *columns, having="started_at")
 
 
 def _add_failed_workflows() -> None:

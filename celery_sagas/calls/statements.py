@@ -13,7 +13,9 @@ _c, _j = calls.c, tasks.c
 _SELECT = sa.select(*columns_of(calls, CallRow)).where(belongs_here(calls))
 _GET = using(_SELECT.where(among(_c.id, "ids")), calls)
 _OF_JOB = _j.started_at, _j.retries + _j.failures + _j.deaths, _j.state
-_WITH_RUNS = using(_GET.add_columns(*_OF_JOB).outerjoin(tasks, _j.id == _c.job_id), tasks)
+# With a join, a plan that was made while ``tasks`` was small could read all of it.
+_JOB = using(sa.select(_j.id).where(_j.id == _c.job_id), tasks)
+_WITH_RUNS = _GET.add_columns(*(_JOB.with_only_columns(e).scalar_subquery() for e in _OF_JOB))
 _BY_TASK = using(_SELECT.where(_c.task_id == sa.bindparam("task_of")), calls, "calls_task")
 _OF_SAGA = using(
     _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),

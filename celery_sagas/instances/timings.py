@@ -76,7 +76,7 @@ def _in_index(name: str, status: str) -> sa.Select[tuple[str]]:
     """Select the ids of one range of an index. "live" takes in the failed and the paused."""
     stored, ending = ("completed", status) if status in ENDED else (status, None)
     found = _s.status == stored, _s.endpoint == ENDPOINT, _s.saga_type == name, _s.ending == ending
-    return using(sa.select(_s.id).where(*found), sagas, "sagas_status")
+    return using(sa.select(_s.id).where(*found, _s.started_at.is_not(None)), sagas, "sagas_status")
 
 
 def _counts(sql: Sql, names: Sequence[str]) -> dict[str, int]:
@@ -116,9 +116,9 @@ def _times(store: Store, registry: Registry, names: Sequence[str]) -> list[StepT
 
 
 def _sample(store: Store, registry: Registry, name: str, status: str) -> Iterator[Step]:
-    # Ids are in the order of time.
     latest = _in_index(name, status).with_only_columns(*columns_of(sagas, SagaRow))
-    rows = rows_as(SagaRow, store.sql.execute(latest.order_by(_s.id.desc()).limit(SAMPLED)).all())
+    latest = latest.order_by(_s.started_at.desc())
+    rows = rows_as(SagaRow, store.sql.execute(latest.limit(SAMPLED)).all())
     wanted = _ENOUGH_STEPS
     while rows and wanted > 0:
         some, rows = rows[:_READ_AT_ONCE], rows[_READ_AT_ONCE:]

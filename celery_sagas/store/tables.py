@@ -126,8 +126,12 @@ sagas = _table(
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
     _index("sagas_paused", "paused_at", having="paused_at"),
-    # For counting and sampling a workflow. The status leads, so that no look-up by key can use it.
-    _index("sagas_status", "status", "endpoint", "saga_type", "ending", "id"),
+    # For counting and sampling a workflow. It is partial so that no look-up by key can use it.
+    _index(
+        "sagas_status",
+        *("status", "endpoint", "saga_type", "ending", "started_at"),
+        having="started_at",
+    ),
     _index("sagas_failed", "failed_at", having="failed_at"),
 )
 

@@ -154,7 +154,7 @@ def test_failed_workflows_are_retried_in_bulk_apart_from_those_that_need_force(s
 
         desk.run("failed", "retry", entry.id, "--force"), desk.work()
         assert [each.status for each in desk.sagas.calls.list(saga=careful)] == ["queued"] * 3
-        assert "was retried" in desk.run("show", "careful", "tidy").stdout
+        assert "retried" in [each["event"] for each in desk.json("journal", "careful", "tidy")]
 
 
 def test_the_command_line_aborts_a_start_that_no_worker_has_reached(shared_database):

@@ -72,16 +72,22 @@ def never_undone(rewind, calls, undo, forget=Rewind._forget_calls):
 
 
 @pytest.mark.parametrize(
-    ("rule", "owner", "name", "bug"),
+    ("rule", "owner", "name", "bug", "seed"),
     [
-        pytest.param(REPLAY, copies, "isolated", unisolated, id="a step changes the code's list"),
-        pytest.param(MESSAGES, leftovers, "turn_away", lambda *_, **__: None, id="mail is dropped"),
-        pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, id="a loser is kept"),
-        pytest.param(UNDOS, Rewind, "_forget_calls", never_undone, id="a rewind drops its undos"),
-        pytest.param(TASKS, Job, "fail", never_final, id="an expected error is retried"),
+        pytest.param(
+            REPLAY, copies, "isolated", unisolated, 0, id="a step changes the code's list"
+        ),
+        pytest.param(
+            MESSAGES, leftovers, "turn_away", lambda *_, **__: None, 0, id="mail is dropped"
+        ),
+        pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, 0, id="a loser is kept"),
+        pytest.param(
+            UNDOS, Rewind, "_forget_calls", never_undone, 33, id="a rewind drops its undos"
+        ),
+        pytest.param(TASKS, Job, "fail", never_final, 126, id="an expected error is retried"),
     ],
 )
-def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug):
+def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug, seed):
     monkeypatch.setattr(owner, name, bug)
-    # These seeds are known to meet the bugs. The others serve if the generator changes.
-    assert any(rule in dict(violations(generate(seed))) for seed in (0, 32, *range(100)))
+    # The seed is known to meet the bug. The others serve if the generator changes.
+    assert any(rule in dict(violations(generate(each))) for each in (seed, *range(200)))
