@@ -7,6 +7,7 @@ from tests.workflows.generated.playing import Play
 from tests.workflows.generated.script import Start, remember
 
 REPLAY, MESSAGES, UNDOS, TASKS, ENDINGS = "rule 1", "rule 2", "rule 3", "tasks", "endings"
+HANDLES = "handles"
 # The only errors that a scenario's code can cause.
 CAUGHT_BY_TRY = ("Boom", "CallFailed", "Declined")
 ADVICE = ("Rejected was raised too late", "flow.restart would drop the undo", "It cannot go back")
@@ -40,7 +41,8 @@ class Model:
 
     def check(self):
         checks = {REPLAY: self.replay, MESSAGES: self.messages, UNDOS: self.undos}
-        for rule, check in (checks | {TASKS: self.tasks, ENDINGS: self.ends}).items():
+        checks |= {TASKS: self.tasks, ENDINGS: self.ends, HANDLES: self.handles}
+        for rule, check in checks.items():
             yield from ((rule, problem) for problem in check())
 
     def noted(self, kind):
@@ -252,3 +254,27 @@ class Model:
         for saga in {play.runs[run]["saga"] for (run,) in self.noted("began")} - excused:
             if (self.endings.get(saga) == "completed") != (ended.get(saga) == "returned"):
                 yield f"The code ended by {ended.get(saga)}, as {self.endings.get(saga)}."
+
+    # Handles
+
+    def handles(self):
+        """Each handle gives the end, result and fields of its own run, or says that it had none."""
+        play = self.play
+        for id, told in play.outcomes.items():
+            its = (e for e in play.journal if e.message_id == id and e.saga_id in self.endings)
+            sagas = [e.saga_id for e in its if e.event in ("started", "duplicate")]
+            [(fate, _), *_] = self.fates(id, play.sent[id]) or [(None, None)]
+            if fate == "aborted before its first turn":
+                right = "aborted"
+            else:
+                right = self.endings[sagas[-1]] if fate in ("taken", "duplicate") else "failed"
+            if told["status"] != right:
+                yield f"{id} was {fate}, and its handle says {told}, not {right}."
+            if (run := told.get("run")) and play.runs[run]["saga"] not in sagas:
+                yield f"The handle of {id} has the fields of {run}."
+            if right == "completed" and told["result"] != {"path": "main", "effect": run}:
+                yield f"The handle of {id} has another run's result: {told}."
+            if run and run not in self.unsure and play.runs[run]["restart"] is None:
+                said = {f"said {each.what[0]}": each.number for each in self.notes[run]}
+                if said != {name: told[name] for name in told if name.startswith("said")}:
+                    yield f"The fields of {id} are {told}, though its notes are {said}."

@@ -70,6 +70,8 @@ class Play:
         self.sent, self.accepted = {}, set()
         # By message id: what its asker was told at first, and on asking again at the end.
         self.first_answers, self.answers = {}, {}
+        # By message id: the handle of a start that was made with `apply_async`, and what it said.
+        self._handles, self.outcomes = {}, {}
         # By message id: when it expires, if it does.
         self.expiries = {}
         # What tasks did, in order; and by task id, what each has returned.
@@ -226,6 +228,8 @@ class Play:
             self.accepted.add(id)
         if ask:
             self.first_answers[id] = self._ask(id, ask)
+        elif isinstance(message, Start) and len(self.sent) % 3:
+            self._handles[id] = self.workflow.apply_async([message], task_id=id)
         else:
             self.expiries[id] = expires and self.seconds + expires
             self.h.send(message, message_id=id, expires=expires)
@@ -301,6 +305,9 @@ class Play:
         self.timeline = h.timeline()
         for id, first in self.first_answers.items():
             self.answers[id] = first if first == ["withdrawn"] else self._ask(id, 0.001)
+        for id, handle in self._handles.items():
+            result = handle.get() if handle.status == "completed" else None
+            self.outcomes[id] = {"status": handle.status, "result": result, **handle.fields}
 
     def history(self):
         """Return all that must be the same in each play of the scenario, as lines of text."""
@@ -310,6 +317,7 @@ class Play:
             *([each.key, each.type] for each in self.failed),
             *([e.key, e.event] for e in self.journal if e.event in ("completed", "aborted")),
             self.answers,
+            self.outcomes,
         ]
         return list(map(json.dumps, lines))
 

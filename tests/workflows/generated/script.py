@@ -127,6 +127,7 @@ class Script:
     def note(self, *what):
         place = {"run": self.name, "number": self.number, "memory": self.memory}
         self.flow.publish(Note(**place, seconds=seconds_at(self.flow.now), what=list(what)))
+        self.flow.set(run=self.name, **{f"said {what[0]}": self.number})
         self.number, self.memory = self.number + 1, remember(self.memory, list(what))
 
     def failed(self, error):

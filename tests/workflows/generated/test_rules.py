@@ -10,13 +10,22 @@ from dataclasses import replace
 import pytest
 
 from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.engine import asks
 from celery_sagas.engine.reports import REWIND
 from celery_sagas.tasks.jobs import Job
 from celery_sagas.workflows import copies, leftovers
 from celery_sagas.workflows.rewinding import Rewind
 from tests.support.servers import unique_name
 from tests.workflows.generated import playing
-from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations
+from tests.workflows.generated.model import (
+    HANDLES,
+    MESSAGES,
+    REPLAY,
+    TASKS,
+    UNDOS,
+    differences,
+    violations,
+)
 from tests.workflows.generated.scenarios import generate, shrink
 
 SEEDS = range(*map(int, os.environ.get("SAGAS_TEST_SEEDS", "0-60").split("-")))
@@ -84,6 +93,7 @@ def never_undone(rewind, calls, undo, forget=Rewind._forget_calls):
         pytest.param(
             UNDOS, Rewind, "_forget_calls", never_undone, 33, id="a rewind drops its undos"
         ),
+        pytest.param(HANDLES, asks, "end_starts", lambda *_: None, 0, id="a handle is not told"),
         pytest.param(TASKS, Job, "fail", never_final, 126, id="an expected error is retried"),
     ],
 )
