@@ -18,6 +18,7 @@ from celery_sagas.engine.rows import Address, Cause, SagaRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.lookups import indexing
 from celery_sagas.messages import early_mail, failures, mailbox
+from celery_sagas.steps import ended
 from celery_sagas.timeouts.changes import SagaTimeouts
 
 
@@ -160,6 +161,7 @@ class SagaEnding:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
+        steps = ended.packed(self._draft, self._address)
         if saga.meta.has_pages:
             self._draft.add(DropPages(saga.id))
         if summary := saga.meta.mail:
@@ -169,7 +171,9 @@ class SagaEnding:
             outcome = replace(outcome, fields=record.flow_fields)
         self._draft.add(Complete(self._address, ending, outcome.dump()))
         asks.end_starts(self._draft, self._address)
-        return self._log(ending)
+        log = self._log(ending)
+        log.steps = steps
+        return log
 
     def _log(self, event: str) -> Log:
         log = journal.note(self._draft, self._address, event, self._cause)

@@ -83,12 +83,11 @@ def test_a_workflow_shows_its_steps_and_where_it_waits(shop):
 
     shown = shop.json("show", "lending", "L1")
 
-    steps = [step["text"] for step in shown["workflow"]["steps"]]
-    assert steps == ["started by Applied", 'step "record" ran', 'call "score" succeeded']
-    [wait] = shown["workflow"]["waits"]
-    assert wait.startswith('receive "Approved" "approval" at tests/operations/orders.py:')
+    steps = [(step["name"], step["status"]) for step in shown["steps"]]
+    assert steps == [("record", "succeeded"), ("score", "succeeded"), ("Approved", "waiting")]
+    assert (where := shown["steps"][-1]["where"]).startswith("tests/operations/orders.py:")
     text = shop.run("show", "lending", "L1").stdout
-    assert (f"waits for {wait}" in text, "flow_tail" in text, shown["state"]) == (True, False, None)
+    assert (where in text, "flow_tail" in text, shown["state"]) == (True, False, None)
     assert "workflow" in shop.run("edit", "lending", "L1", "--set", "loan=1", code=2).stderr
     diagram = shop.run("diagram", "lending").stdout
     assert [e in diagram for e in ('"Approved"', '"score"', '"Gossip"', "Sleep")] == [1, 1, 1, 0]
@@ -155,7 +154,7 @@ def test_failed_workflows_are_retried_in_bulk_apart_from_those_that_need_force(s
 
         desk.run("failed", "retry", entry.id, "--force"), desk.work()
         assert [each.status for each in desk.sagas.calls.list(saga=careful)] == ["queued"] * 3
-        assert "was retried" in desk.run("show", "careful", "tidy").stdout
+        assert "retried" in [each["event"] for each in desk.json("journal", "careful", "tidy")]
 
 
 def test_the_command_line_aborts_a_start_that_no_worker_has_reached(shared_database):
