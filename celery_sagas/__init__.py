@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from celery_sagas.api.calls import RetryPolicy
+    from celery_sagas.api.calls import BackOff, RetryPolicy
     from celery_sagas.api.context import Context
     from celery_sagas.api.decorators import handles, on_not_found, on_timeout, starts
     from celery_sagas.api.errors import (
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from celery_sagas.endpoint import Sagas
     from celery_sagas.failed.models import FailedFilter, FailedMessage
     from celery_sagas.instances.models import Instance, InstanceFilter
+    from celery_sagas.limits.models import LimitStatus, ShareStatus
     from celery_sagas.operations.paging import Page
     from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
     from celery_sagas.timeouts.models import TimeoutFilter
@@ -46,6 +47,7 @@ __all__ = [
     "Abort",
     "AskFailed",
     "AskTimeout",
+    "BackOff",
     "BrokerUnavailable",
     "Call",
     "CallFailed",
@@ -66,6 +68,7 @@ __all__ = [
     "InstanceFilter",
     "InvalidArgument",
     "JournalEntry",
+    "LimitStatus",
     "Lookup",
     "Message",
     "NotFound",
@@ -80,6 +83,7 @@ __all__ = [
     "ScheduleFilter",
     "ScheduledTask",
     "SchemaError",
+    "ShareStatus",
     "Sleep",
     "SleepCancelled",
     "TaskFailed",
@@ -121,7 +125,8 @@ _MODULES = {
         "Unrecoverable",
         "WorkflowFailed",
     ),
-    "api.calls": ("RetryPolicy",),
+    "api.calls": ("BackOff", "RetryPolicy"),
+    "limits.models": ("LimitStatus", "ShareStatus"),
     "api.handle": ("Handle", "Update"),
     "api.lookups": ("Lookup",),
     "api.flow": ("Abort", "CallFailed", "Cancelled", "Flow", "SleepCancelled"),

@@ -38,6 +38,7 @@ from celery_sagas.calls.listing import CallList
 from celery_sagas.failed.listing import FailedList
 from celery_sagas.hosting import EndpointHost
 from celery_sagas.instances.listing import InstanceList
+from celery_sagas.limits.listing import LimitList
 from celery_sagas.lookups import indexing
 from celery_sagas.operations import callers, names
 from celery_sagas.schedules import scheduling
@@ -447,6 +448,10 @@ class Sagas:
     @property
     def calls(self) -> CallList:
         return CallList(self._parts.runtime)
+
+    @property
+    def limits(self) -> LimitList:
+        return LimitList(self._parts.runtime)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. It is safe to run again, or twice at once."""

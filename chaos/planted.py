@@ -14,7 +14,7 @@ from celery_sagas.engine.rows import SagaRow, TaskRow
 from celery_sagas.messages import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.tasks import jobs, limits
+from celery_sagas.tasks import admission, gate, jobs
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.workflows import copies, recorded_values
 from celery_sagas.workflows.machine import Machine
@@ -124,8 +124,8 @@ def cancels_do_not_reach_tasks() -> None:
 
 @causes("over limit", "live leases")
 def no_limit() -> None:
-    limits._Places.are_full = False
-    limits._Places.take = lambda self, job: True
+    admission._Round._is_full = lambda self: False
+    admission._Round._is_share_full = lambda self, share: False
 
 
 @causes("not undone", "reserve")

@@ -25,6 +25,8 @@ class ReportTo(ReplyTo, total=False):
     # An outcome for an address that has a job ends that job, and frees its place in the limit.
     job: str
     limit: str
+    # For a child with no place of its own: the job that holds one for its nearest ancestor.
+    holder: str
     # The call has an undo, which is given the result.
     keep_result: bool
     # How often the task has replaced itself.

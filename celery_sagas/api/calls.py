@@ -40,20 +40,49 @@ _Count = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(ge=1e-9, le=1e6), BeforeValidator(_per_second)]
 
 
-class Limit(BaseModel):
-    """One entry of ``sagas_limits``. The rate is kept as starts a second."""
+class Ceilings(BaseModel):
+    """How much a limit allows. The rates are kept as starts a second."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     concurrency: _Count | None = None
     rate: _Rate | None = None
     concurrency_per_share: _Count | None = None
+    rate_per_share: _Rate | None = None
+
+
+class Limit(Ceilings):
+    """One entry of ``sagas_limits``."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> "Limit":
         if not any(vars(self).values()):
-            raise ValueError("give concurrency, rate or concurrency_per_share")
+            raise ValueError("give concurrency, rate, concurrency_per_share or rate_per_share")
         return self
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return Ceilings(**vars(self))
+
+
+class BackOff(Exception):
+    """Raise this in a limited task, as after a 429, so that no task of its share starts for a time.
+
+    With ``everyone``, no task of the whole limit does. The task goes back to waiting, and spends no
+    retry. In a task that has no limit, it is an error like any other.
+    """
+
+    def __init__(self, seconds: times.Delay, *, everyone: bool = False) -> None:
+        self.delay, self.everyone = times.duration(seconds, "seconds"), everyone
+        if not timedelta(0) <= self.delay <= _LONGEST_WAIT:
+            raise InvalidArgument(f"BackOff takes from 0 seconds to a year, not {seconds!r:.100}.")
+        super().__init__(self.delay.total_seconds())
+
+    def __str__(self) -> str:
+        return (
+            f"The task asked to back off for {self.delay.total_seconds():g} s. That needs a "
+            "limit=, and a worker that takes leases."
+        )
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,10 @@ class Sending:
     expires: times.When | None = None
     id: str | None = None
     headers: Mapping[str, str] | None = None
+    # Only for a start.
+    limit: str | None = None
+    share: object = None
+    priority: object = None
 
 
 Test = Callable[[Sighting], bool]

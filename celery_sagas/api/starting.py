@@ -56,15 +56,19 @@ class Startable(ABC, Generic[_P, _T]):
         expires: datetime | times.Delay | None = None,
         task_id: str | None = None,
         headers: Mapping[str, str] | None = None,
+        limit: str | None = None,
+        share: object = None,
         **options: Any,
     ) -> Handle[_T]:
         """Start it, in the transaction of ``session`` if one is given.
 
+        With ``limit``, it waits for a place, in order of ``priority``, and holds it until it ends.
+
         A ``task_id`` that is known starts nothing, and gives that start's handle. Celery's options
-        for the broker, such as ``queue`` and ``priority``, are accepted and have no effect.
+        for the broker, such as ``queue``, are accepted and have no effect.
         """
         if unknown := sorted(options.keys() - set(_OPTIONS)):
-            hint = suggestion(unknown[0], _OPTIONS)
+            hint = suggestion(unknown[0], (*_OPTIONS, "limit", "share"))
             raise InvalidArgument(f'A workflow\'s apply_async has no option "{unknown[0]}".{hint}')
         if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
             raise InvalidArgument(
@@ -75,8 +79,9 @@ class Startable(ABC, Generic[_P, _T]):
             raise InvalidArgument("Both eta= and countdown= were given. Give only one of them.")
         due: times.When | None = None if eta is None else times.instant(eta, "eta")
         due = due if countdown is None else times.duration(countdown, "countdown")
+        place = limit, share, options.get("priority")
         start, host = self.start_from(args or (), kwargs or {}), host_of(self.__saga__)
-        sending = Sending(session, due, times.expiry(expires), task_id, headers)
+        sending = Sending(session, due, times.expiry(expires), task_id, headers, *place)
         return Handle(host, self.__saga__, host.start(self.__saga__, start, sending), self.returns)
 
     def handle(self, key: object = None, *, id: str | None = None) -> Handle[_T]:

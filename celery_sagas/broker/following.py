@@ -1,6 +1,8 @@
 """Making a signature's tasks report to their job, and finding the queues that they go to."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from celery import canvas
@@ -46,6 +48,21 @@ class FollowedTasks(CeleryTasks):
         priority = self._app.conf.task_default_priority if priority is None else priority
         level = priority if isinstance(priority, int) and 0 <= priority <= 255 else 0
         return Line(queue if len(queue) <= _LONGEST_QUEUE else "", level)
+
+    def rank(self, priority: object) -> int:
+        level = self.line("", priority).priority
+        return level if self._delivers_lowest_first else -level
+
+    def rank_of(self, body: bytes) -> int:
+        # What cannot be read or routed fails when it is published, with its cause.
+        with suppress(Exception):
+            first, _ = next(_with_paths(signatures.load(self._app, body)))
+            return self.rank(self._route(first).get("priority"))
+        return 0
+
+    @cached_property
+    def _delivers_lowest_first(self) -> bool:
+        return bool(self._app.connection_for_write().get_transport_cls().driver_type == "redis")
 
     def _steps(self, found: list[tuple[Any, str]], routes: list[dict[str, Any]]) -> list[Step]:
         return [

@@ -296,12 +296,22 @@ class SagaCalls:
         if earlier:
             address["after"] = earlier.id
         task_id, call.job_id = sender.post_called(
-            captured, call.headers, address, call.meta.place, argument, is_in_doubt=follows_unknown
+            *(captured, call.headers, address, call.meta.place, argument),
+            is_in_doubt=follows_unknown,
+            holder=self._holder(call),
         )
         call.task_id = None if task_id == call.id else task_id
         self._set_deadline(call)
         self.save(call)
         return task_id
+
+    def _holder(self, call: CallRow) -> str | None:
+        """Return the job that holds a place for the call's saga, or for its nearest ancestor."""
+        meta, parent = self._saga.meta, self._saga.meta.parent
+        if self._saga.id != call.saga_id:
+            return None
+        is_here = parent and parent["endpoint"] == self._draft.setup.settings.endpoint
+        return parent.get("job", parent.get("holder")) if parent and is_here else meta.job
 
     def _set_deadline(self, call: CallRow) -> None:
         """An undo has one too, or its loss would leave the abort waiting for ever."""

@@ -10,9 +10,9 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.times import NEVER
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Answer, EndStarts, SetStart
+from celery_sagas.engine.effects import Answer, EndJob, EndStarts, SetStart
 from celery_sagas.engine.meta import Ask
-from celery_sagas.engine.rows import START, Address, AnswerRow, but
+from celery_sagas.engine.rows import START, Address, AnswerRow, SagaRow, but
 
 
 def is_withdrawn(draft: Draft, ask: Ask) -> bool:
@@ -79,6 +79,8 @@ def answer(
         row = AnswerRow(ask["id"], ask["token"], status, draft.now, name, body, *saga or ())
         draft.add(Answer(row))
         return
+    if status != "queued":
+        _free_place(draft, ask)
     # A start that fails in its first turn has a run all the same.
     earlier, address = _start_of(draft, ask), Address(*ask["starts"])
     at = NEVER if status == "queued" else _ages_from(draft, address)
@@ -99,6 +101,7 @@ def follow(draft: Draft, ask: Ask | None, address: Address) -> bool:
         return False
     saga = draft.sagas[address]
     draft.add(SetStart(but(new_start(ask), status="begun", saga_id=saga.id)))
+    _free_place(draft, ask)
     if saga.meta.handle_id is None:
         draft.set_meta(address, replace(saga.meta, handle_id=ask["id"]))
     return True
@@ -125,6 +128,21 @@ def end_starts(draft: Draft, address: Address) -> None:
         ending: Any = saga.ending
         at = _ages_from(draft, address)
         draft.add(EndStarts(AnswerRow("", "", ending, at, START, saga.outcome, *address, saga.id)))
+
+
+def run_in_place(draft: Draft, ask: Ask) -> SagaRow | None:
+    """Return the unfinished run that holds the place of a limited start."""
+    name, key = ask["starts"]
+    addresses = [Address(each, key) for each in draft.setup.registry.saga_names(name)]
+    rows = [draft.sagas[each] for each in addresses if each in draft.sagas]
+    rows = rows or draft.reader.read_sagas(addresses)
+    return next((e for e in rows if e.meta.job == ask["job"] and e.status != "new"), None)
+
+
+def _free_place(draft: Draft, ask: Ask) -> None:
+    """A limited start that has not begun a run of its own needs no place."""
+    if "job" in ask and run_in_place(draft, ask) is None:
+        draft.add(EndJob(ask["job"]))
 
 
 def _start_of(draft: Draft, ask: Ask) -> AnswerRow | None:

@@ -99,6 +99,9 @@ class Ask(TypedDict, total=False):
     joined: bool
     # Set for a handle: the type and key of the workflow that the message starts.
     starts: Sequence[str]
+    # If that start is limited: what it waits for, and the job that stands for its place.
+    place: "Place"
+    job: str
 
 
 class MailSummary(TypedDict):
@@ -175,6 +178,8 @@ class TaskMeta(Meta):
     saga: ReplyTo | None = None
     outcome: OutcomeMeta | None = converted(OutcomeMeta.load, Meta.dump)
     expires: datetime | None = _time()
+    # For a workflow's limited start: the handle that follows it.
+    ask: Ask | None = None
     # For a body that is published as it is.
     content_type: str | None = None
     content_encoding: str = "binary"
@@ -256,6 +261,8 @@ class SagaMeta(Meta):
     context: Mapping[str, str] = field(default_factory=dict)
     # For each lookup, a hash of the values that are in the index.
     lookups: Mapping[str, int] = field(default_factory=dict)
+    # The job that holds its place, if its start was limited.
+    job: str | None = None
 
     # These spare a query for the saga that has none.
     has_calls: bool = stored_as("calls", False)

@@ -89,6 +89,12 @@ class TaskCodec(Protocol):
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""
 
+    def rank(self, priority: object) -> int:
+        """Return a number that is lower for the priority that the broker would deliver first."""
+
+    def rank_of(self, body: bytes) -> int:
+        """Return the rank of a prepared signature's first task."""
+
     def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
         """Make a prepared signature's tasks report to the address, and list them.
 

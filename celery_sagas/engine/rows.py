@@ -200,7 +200,7 @@ TaskKind = Literal[
     "task",  # a Celery task or canvas
     "member",  # a task of a canvas, other than its last
     "cron",  # a rule, each of whose occurrences becomes a task
-    "message",  # starts a child saga at this endpoint, once its limit allows
+    "message",  # starts a saga at this endpoint, once its limit allows
     "envelope",  # a message for another endpoint
     "raw",  # a report, or a copy for the error queue
 ]
@@ -215,6 +215,8 @@ TaskState = Literal[
     "failed",
     "cancelled",
 ]
+# A job of these kinds holds its place for as long as its saga lives.
+SAGA_KINDS = ("message", "envelope")
 # In these states a row has no place in its limit, and no copy of it may start.
 UNPLACED = ("scheduled", "waiting")
 STARTABLE = ("publishing", "queued", "lost")
@@ -252,6 +254,12 @@ class TaskRow(OutboxRow):
     call_id: str | None = None
     limit_name: str | None = None
     share: str = ""
+    # Orders the waiting jobs of a share by priority, the lowest first.
+    limit_rank: int = 0
+    # Its limit's name, from when it begins to wait or gives up a place until the limit has seen it.
+    notice_for: str | None = None
+    # For a limited call: the job that holds a place for its saga, or for the nearest ancestor.
+    holder_id: str | None = None
     # A member's job.
     job_id: str | None = None
     # Where its task stands in the canvas, as ``engine.canvas`` explains. None if the row has no

@@ -1,6 +1,7 @@
 """Checking and addressing what a caller or a handler sends, and turning it into effects."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from celery_sagas.api import codec, keys
 from celery_sagas.api.addresses import ReplyTo, ReportTo
@@ -29,9 +30,23 @@ def is_child(captured: bytes) -> bool:
 
 
 def as_message(row: TaskRow) -> MessageRow:
-    """Return the message that starts a child saga at this endpoint."""
-    meta = MessageMeta(reply_to=row.meta.reply_to, parent=row.meta.parent)
-    return MessageRow(row.message_id, "message", row.type, row.body, row.headers, meta)
+    """Return the message that starts a child saga, or a limited workflow, at this endpoint."""
+    own = row.meta
+    meta = MessageMeta(own.reply_to or {}, own.parent, own.ask, expires=own.expires)
+    message = MessageRow(row.message_id, "message", row.type, row.body, row.headers, meta)
+    if own.ask:
+        message.kind, message.routed = "share", True
+        message.saga_type, message.key = own.ask["starts"]
+    return message
+
+
+def as_job(start: MessageRow, place: Place, rank: int = 0) -> TaskRow:
+    """Return the job in which a workflow's start waits for a place."""
+    assert start.meta.ask
+    ask: Ask = {**start.meta.ask, "place": place, "job": new_id()}
+    meta = TaskMeta(reply_to=start.meta.reply_to, ask=ask, expires=start.meta.expires)
+    job = TaskRow(start.message_id, "message", start.type, None, start.body, start.headers, meta)
+    return but(_placed(job, place), id=ask["job"], limit_rank=rank).caused_by(start.address)
 
 
 def _placed(row: TaskRow, place: Place) -> TaskRow:
@@ -96,9 +111,14 @@ class Sender:
         meta = MessageMeta(self._origin, ask=ask, is_direct=ask is None)
         row = MessageRow(sent.message_id, "share", sent.type, body, sent.headers, meta)
         row.saga_type, row.key, row.saga_id, row.routed = *saga, saga_id, True
+        place = self.place(options.limit, options.share)
         if ask:
             self._add(SetStart(asks.new_start(ask)))
-        self._add(Post(row, options.due, options.expires, not ask and options.id is not None))
+        if place:
+            job = as_job(row, place, self._setup.tasks.rank(options.priority))
+            self._add(Publish(job, options.due, options.expires))
+        else:
+            self._add(Post(row, options.due, options.expires, not ask and options.id is not None))
         self._add(sent)
         return sent.message_id
 
@@ -236,10 +256,12 @@ class Sender:
         argument: bytes | None = None,
         *,
         is_in_doubt: bool = False,
+        holder: str | None = None,
     ) -> tuple[str, str | None]:
         """Send what must report to the address. Returns its id, and that of its job.
 
-        It ``is_in_doubt`` if an earlier run of the call may have had its effect.
+        It ``is_in_doubt`` if an earlier run of the call may have had its effect. ``holder`` is
+        the job that holds a place for the calling saga, or for its nearest ancestor.
         """
         job_id, due = new_id(), None
         followed: ReportTo = {**address, "job": job_id}
@@ -258,9 +280,12 @@ class Sender:
             row = self._child(captured, headers, followed)
         else:
             row = self._child(captured, headers, address)
+            if holder and row.kind == "message":
+                row.meta = replace(row.meta, parent={**address, "holder": holder})
             self._add(Post(as_message(row)) if row.kind == "message" else Publish(self.owned(row)))
             return row.message_id, None
         row = but(_placed(row, place), id=job_id, call_id=address["call"])
+        row.holder_id = holder if place else None
         self._add(Publish(self.owned(row), due))
         return row.message_id, job_id
 

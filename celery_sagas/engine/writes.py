@@ -260,6 +260,10 @@ class _Fold:
         at = row.due_at if row.kind == "cron" else self._time(row.type, publish.due)
         row = self._expiring(but(row, since=now, **row.timing(at, now)), publish.expires)
         self.writes.filled_outbox |= at <= now
+        if row.limit_name is not None:
+            row.notice_for = row.limit_name
+            if row.kind == "task":
+                row.limit_rank = self._draft.setup.tasks.rank_of(row.body)
         if row.key is None:
             self.writes.tasks.append(row)
         else:

@@ -21,9 +21,10 @@ from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.calls.calling import SagaCalls
 from celery_sagas.engine import asks, journal, recovery, reports
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Finish, Revive
+from celery_sagas.engine.effects import Finish, Publish, Revive
 from celery_sagas.engine.meta import WorkflowFailure
 from celery_sagas.engine.rows import Address, Cause, StoredMessage, but
+from celery_sagas.engine.sender import as_job
 from celery_sagas.failed import causes, fates
 from celery_sagas.failed.causes import Failure
 from celery_sagas.failed.models import FailedFilter, FailedMessage, failed_message
@@ -322,7 +323,11 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
 
 def _revive(draft: Draft, row: StoredMessage, decision: Literal["retry", "discard"]) -> None:
     outcome = row.meta.outcome and replace(row.meta.outcome, decision=decision)
-    asks.queue(draft, row.meta.ask)
+    asks.queue(draft, ask := row.meta.ask)
+    if ask and "place" in ask and not ((run := asks.run_in_place(draft, ask)) and run.state):
+        # A limited start that has no run has given up its place.
+        draft.extend([Finish(row), Publish(as_job(row, ask["place"]))])
+        return
     draft.add(Revive(but(row, meta=replace(row.meta, outcome=outcome))))
 
 

@@ -25,7 +25,7 @@ from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, belongs_here, using
 from celery_sagas.store.store import Store
 from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
-from celery_sagas.tasks.statements import COLUMNS, as_tasks
+from celery_sagas.tasks.statements import COLUMNS, TaskRows, as_tasks
 
 _PAGE = 5000
 
@@ -48,6 +48,9 @@ class _Erasure:
     def run(self) -> list[dict[str, Any]]:
         draft, store, address = self._draft, self._store, self._address
         search, entries = ErasureSearch(store.sql), self._journal()
+        for name in self._names:
+            for job in TaskRows(store.sql).lock_unplaced_starts(Address(name, self._key)):
+                asks.fail(draft, job.meta.ask, "was erased.")
         draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
         draft.extend(EndJob(row.id) for row in search.tasks(self._names, self._key))
         # An answer that format 2 stored names no saga, and one for several names only the first.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery_sagas.engine import journal
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Amend, DeleteFailedEntry, Open
+from celery_sagas.engine.effects import Amend, DeleteFailedEntry, EndJob, Open
 from celery_sagas.engine.meta import WorkflowFailure
 from celery_sagas.engine.rows import Address, Cause, SagaRow, StoredMessage
 from celery_sagas.messages import mailbox
@@ -42,6 +42,8 @@ def forget(draft: Draft, address: Address, entries: Container[str]) -> None:
     if saga.state is None:
         # It failed in its first turn, which is to be taken from the beginning.
         draft.add(Amend(address, {"status": "new"}))
+        if saga.meta.job:
+            draft.add(EndJob(saga.meta.job))
         journal.note(draft, address, "unstarted", Cause(), saga_id=saga.id)
         if summary := saga.meta.mail:
             mailbox.hand_on(draft, address, saga.id, summary, may_start=True)

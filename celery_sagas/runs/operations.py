@@ -14,9 +14,11 @@ from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.saga import Saga
 from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import EndJob, Post
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.route import known
 from celery_sagas.engine.rows import Address, Cause
+from celery_sagas.engine.sender import as_message
 from celery_sagas.instances.changes import LockedSaga, SagaChange
 from celery_sagas.operations import callers
 from celery_sagas.operations.names import key_text
@@ -24,6 +26,7 @@ from celery_sagas.runs.sightings import sight
 from celery_sagas.runtime import Runtime
 from celery_sagas.sagas.starts import start_types, stored_at
 from celery_sagas.store.store import Store
+from celery_sagas.tasks.statements import TaskRows
 
 
 def start(runtime: Runtime, name: str, message: Message, options: Sending) -> Wanted:
@@ -100,11 +103,19 @@ def abort(runtime: Runtime, wanted: Wanted, cause: Cause, session: Any) -> None:
             LockedSaga(runtime, (draft, store)).make(change, saga, cause.actor, cause.reason)
         else:
             asks.withdraw_start(draft, start, Outcome(reason=cause.reason))
+            _drop_unplaced(draft, store, address, start.token)
             journal.note(draft, address, "withdrawn", cause._replace(message_id=start.message_id))
 
     if runtime.attempt():
         raise InvalidArgument("A handler cannot abort a run. Send that workflow a message.")
     callers.in_draft(runtime, session, work)
+
+
+def _drop_unplaced(draft: Draft, store: Store, address: Address, token: str) -> None:
+    """Have a withdrawn start that waits for its limit dropped now, without a place."""
+    for job in TaskRows(store.sql).lock_unplaced_starts(address):
+        if job.meta.ask and job.meta.ask["token"] == token:
+            draft.extend([EndJob(job.id), Post(as_message(job))])
 
 
 def _run_of(runtime: Runtime, wanted: Wanted) -> tuple[str, str | None]:

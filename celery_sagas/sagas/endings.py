@@ -11,7 +11,16 @@ from celery_sagas.api.workflow import record_in
 from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Abort, CancelJob, Complete, DropPages, Log, Open, Post
+from celery_sagas.engine.effects import (
+    Abort,
+    CancelJob,
+    Complete,
+    DropPages,
+    EndJob,
+    Log,
+    Open,
+    Post,
+)
 from celery_sagas.engine.meta import AbortMessage
 from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import Address, Cause, SagaRow
@@ -160,6 +169,8 @@ class SagaEnding:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
+        if saga.meta.job:
+            self._draft.add(EndJob(saga.meta.job, "done"))
         if saga.meta.has_pages:
             self._draft.add(DropPages(saga.id))
         if summary := saga.meta.mail:

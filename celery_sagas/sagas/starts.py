@@ -35,7 +35,8 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
         started = reports.control(parent, reports.CHILD_STARTED, notice)
         draft.add(reports.addressed(started, parent, here, address))
     origin = SagaMeta(meta.reply_to, parent, context_in(row.headers), mail=meta.mail)
-    draft.add(Start(address, saga_id, origin))
+    job = meta.ask.get("job") if meta.ask else None
+    draft.add(Start(address, saga_id, replace(origin, job=job) if job else origin))
     asks.follow(draft, meta.ask, address)
 
 

@@ -230,6 +230,9 @@ tasks = _table(
     sa.Column("call_id", Token()),
     sa.Column("limit_name", Name()),
     _required("share", Name()),
+    _count("limit_rank"),
+    sa.Column("notice_for", Name()),
+    sa.Column("holder_id", Token()),
     sa.Column("job_id", Token()),
     sa.Column("path", LongText),
     _required("since", UtcTime),
@@ -268,9 +271,11 @@ tasks = _table(
     _index("tasks_queue", "endpoint", "state", "queue", "priority", "published_at", having="queue"),
     _index(
         "tasks_limit",
-        *("limit_name", "endpoint", "state", "share", "due_at", "id"),
+        *("limit_name", "endpoint", "state", "share", "limit_rank", "due_at", "id"),
         having="limit_name",
     ),
+    _index("tasks_notice", "notice_for", "endpoint", having="notice_for"),
+    _index("tasks_holder", "holder_id", "state", having="holder_id"),
     _index("tasks_key", "key", "endpoint", unique=True),
     _index("tasks_job", "job_id", "state", having="job_id"),
     _index("tasks_saga", "saga_key", having="saga_key"),
@@ -297,14 +302,19 @@ workers = _table(
     sa.PrimaryKeyConstraint("endpoint", "name"),
 )
 
-# Small named values: whose turn it is in a limit, how far a lookup has been indexed, and when a
-# queue's task last ran without a lease.
+# Small named values: the state of each limit and busy share, how far a lookup has been indexed, and
+# when a queue's task last ran without a lease.
 registers = _table(
     "registers",
     _required("kind", Token(16)),
     _required("name", Name()),
     _required("value", JsonObject),
+    # Only for a limit's share: when its turn comes, and its order among those of that time.
+    sa.Column("limit_name", Name()),
+    sa.Column("turn_at", UtcTime),
+    sa.Column("turn", sa.BigInteger),
     sa.PrimaryKeyConstraint("endpoint", "kind", "name"),
+    _index("registers_turn", "limit_name", "endpoint", "turn_at", "turn", having="limit_name"),
 )
 
 # What is remembered of a message's id. A row of the kind "seen" makes a second message with that id

@@ -160,6 +160,16 @@ class Job:
         self.set(self.root, state="publishing", available_at=at, due_at=at, error=None)
         self._draft.add(WakeOutbox())
 
+    def wait_for_place(self, row: TaskRow, at: datetime) -> None:
+        """Give up the job's place. From that time it waits for one, to run the row's task."""
+        root = self.root
+        self.set(row, **_FREE, not_before=None)
+        if root.is_cancelled:
+            self.settle()
+        elif root.state in STARTABLE:
+            self.publish_again()
+            self.set(root, **root.timing(at, self.now), **NOT_HELD)
+
     def retry_now(self) -> None:
         """End the wait for the next attempt of its ``RetryPolicy``."""
         self.set(*self.rows, not_before=None)

@@ -126,6 +126,11 @@ class LeaseRows(Part):
         taken = self._sql.sweep(_TAKE, replaced=generation, **given, **self._sql.after(wait))
         return next((tuple(row) for row in taken), None)
 
+    def is_next(self, row_id: str, token: str, retries: int, generation: int) -> bool:
+        """Return whether ``take`` would give this run the lease."""
+        given = {"row": row_id, "claim": token, "tries": retries, "replaced": generation}
+        return bool(list(self._sql.ask(_TAKE.find, **given)))
+
     def renew(self, tokens: Mapping[str, str], wait: timedelta) -> None:
         """Extend the leases of running tasks, which are given as each token's row."""
         if tokens:

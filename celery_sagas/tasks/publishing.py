@@ -15,7 +15,7 @@ from celery_sagas.engine.rows import Address, StoredMessage, TaskRow, but
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
-from celery_sagas.tasks import limits
+from celery_sagas.tasks import admission
 from celery_sagas.tasks.jobs import Job, address_of, park
 from celery_sagas.tasks.statements import UNREADABLE, TaskRows
 
@@ -29,7 +29,7 @@ _PAUSE = timedelta(seconds=1)
 
 def relay(runtime: Runtime, limit: str | None = None) -> bool:
     """Give out the free places of the limits, or of that one, and publish what is due."""
-    if not limits.admit(runtime, limit).placed and limit is not None:
+    if not admission.admit(runtime, limit).placed and limit is not None:
         return False
     return publish_due(runtime)
 

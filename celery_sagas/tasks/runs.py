@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Literal, NamedTuple
 
 from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.calls import BackOff
 from celery_sagas.engine import crash, reports
 from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.draft import Draft
@@ -13,6 +15,7 @@ from celery_sagas.engine.reports import Failure
 from celery_sagas.engine.rows import STARTABLE, TaskRow, member_id
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
+from celery_sagas.tasks.gate import Gate, checks_starts
 from celery_sagas.tasks.jobs import Job
 from celery_sagas.tasks.leases import LeaseRows
 from celery_sagas.tasks.queues import note_unleased
@@ -54,13 +57,15 @@ class Permit(NamedTuple):
         "done",  # it is a finished member, and only passes its result on
         "replaced",  # it has replaced itself, and only publishes that replacement again
         "failed",  # it has run, and raised
-        "barred",  # it must never start
+        "early",  # its limit's rate will allow it after a short wait
+        "barred",  # this copy must never start
     ]
     retries: int = 0
     failures: int = 0
     # The arguments of its newest retry, its result or its replacement.
     stored: bytes | None = None
     generation: int = 0
+    wait: timedelta = timedelta()
 
 
 class NextRun(NamedTuple):
@@ -74,12 +79,38 @@ class NextRun(NamedTuple):
     is_published: bool = True
 
 
-def take(runtime: Runtime, run: Run, length: timedelta) -> Permit:
+def take(runtime: Runtime, run: Run, length: timedelta, *, may_wait: bool = False) -> Permit:
+    """Ask for the run's lease. Only a caller that ``may_wait`` is ever told that it is early."""
+    if checks_starts(runtime, run.address.get("limit")):
+        return runtime.commit(partial(_take_at_gate, run, length, may_wait))
     with runtime.at_once() as store:
-        holder = run.row_id, run.token, run.worker
-        if taken := LeaseRows(store.sql).take(*holder, run.retries, run.generation, length):
-            return Permit("leased", *taken)
-        rows = {row.id: row for row in TaskRows(store.sql).get({run.job_id, run.row_id})}
+        return _take(store, run, length)
+
+
+def _take_at_gate(
+    run: Run, length: timedelta, may_wait: bool, draft: Draft, store: Store
+) -> Permit:
+    gate, job = Gate(draft, store, run.address["limit"]), Job.lock(draft, store, run.job_id)
+    row = job.row_of(run.task_id) if job else None
+    is_next = LeaseRows(store.sql).is_next(run.row_id, run.token, run.retries, run.generation)
+    # A spare copy is not counted, and nor is a run that asks again for the lease that it has.
+    is_new = job and row and is_next and row.token != run.token and not job.root.is_cancelled
+    if not (job and row and is_new) or (at := gate.enter(job, row)) is None:
+        return _take(store, run, length)
+    # A retry may come before the run that asked for it has stored its arguments.
+    is_ahead, patience = row.state == "running", gate.leeway.patience
+    if may_wait and (is_ahead or at - draft.now <= patience):
+        return Permit("early", wait=min(at - draft.now, patience))
+    if not is_ahead:
+        gate.send_back(job, row)
+    return Permit("barred")
+
+
+def _take(store: Store, run: Run, length: timedelta) -> Permit:
+    holder = run.row_id, run.token, run.worker
+    if taken := LeaseRows(store.sql).take(*holder, run.retries, run.generation, length):
+        return Permit("leased", *taken)
+    rows = {row.id: row for row in TaskRows(store.sql).get({run.job_id, run.row_id})}
     job, row = rows.get(run.job_id), rows.get(run.row_id)
     if job and (job.has_ended or job.is_cancelled):
         return Permit("failed" if job.state == "failed" else "barred")
@@ -113,6 +144,7 @@ def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
             job.set(row, arguments=following.arguments)
         if row.token != run.token:
             return
+        gives_up_place = _can_wait_in_database(job, following, runtime.settings.poll_interval)
         if job.root.path == "":
             job.set(row, is_in_doubt=row.generation > 0 or job.has_unknown_run)
         if following.line and row.own_queue is not None:
@@ -124,8 +156,34 @@ def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
         )
         if not (following.is_published or job.root.is_cancelled):
             job.publish_again()
+        elif gives_up_place and not job.root.has_ended:
+            job.wait_for_place(row, job.now + following.wait)
+            job.set(row, not_before=job.now + following.wait)
 
     _change(runtime, run, change)
+
+
+def _can_wait_in_database(job: Job, following: NextRun, poll_interval: float) -> bool:
+    """Return whether a limited task's retry is far off, and could be made from the stored task."""
+    root = job.root
+    is_far_off = root.limit_name and following.wait.total_seconds() > poll_interval
+    is_alone = root.path == "" and root.generation == 0
+    is_same = following.arguments and following.line in (None, job.line_of(root))
+    return bool(is_far_off and is_alone and is_same and following.retries > root.retries)
+
+
+def back_off(runtime: Runtime, run: Run, asked: BackOff) -> None:
+    """Hold back the task's share or limit, and have the task wait for a place again."""
+
+    def work(draft: Draft, store: Store) -> None:
+        gate, job = Gate(draft, store, run.address["limit"]), Job.lock(draft, store, run.job_id)
+        if job is None or job.root.has_ended:
+            return
+        gate.back_off(job, asked)
+        if (row := job.row_of(run.task_id)) and row.token == run.token:
+            gate.send_back(job, row)
+
+    runtime.commit(work)
 
 
 def replace_task(runtime: Runtime, run: Run, steps: Sequence[Step], stored: bytes | None) -> None:

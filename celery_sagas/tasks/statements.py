@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_sagas.engine.canvas import Line
 from celery_sagas.engine.meta import TaskMeta
-from celery_sagas.engine.rows import ENDED, PLACED, STARTABLE, TaskRow, TaskState
+from celery_sagas.engine.rows import ENDED, PLACED, UNPLACED, Address, TaskRow, TaskState
 from celery_sagas.store.columns import JsonObject, UtcTime
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
 from celery_sagas.store.sql import (
@@ -19,6 +19,7 @@ from celery_sagas.store.sql import (
     NOW,
     Sweep,
     among,
+    belongs_here,
     delete_using,
     one_plan,
     update_using,
@@ -52,6 +53,7 @@ _LOCK_MEMBERS = _MEMBERS.with_for_update()
 _ANY_MEMBER = using(sa.select(_t.id).where(_t.job_id == sa.bindparam("job")), tasks, "tasks_job")
 _OPEN_MEMBER = _ANY_MEMBER.where(is_in(PLACED)).limit(1).with_for_update()
 _UPDATE = update_using(tasks).where(_THESE, _IS_OPEN)
+_UNPLACE = _UPDATE.values(notice_for=_t.limit_name)
 _UPDATE_MEMBERS = update_using(tasks, "tasks_job").where(_OF_JOBS)
 _REOPEN = update_using(tasks).where(_THESE).values(state="queued")
 _END = _UPDATE.values(
@@ -59,8 +61,9 @@ _END = _UPDATE.values(
     body=b"",
     headers={},
     meta=TaskMeta(),
-    share="",
-    **dict.fromkeys(("key", "limit_name", "available_at", "arguments", "replacement", "error")),
+    # Its limit takes its own name and the share's from the row, once it has had this notice.
+    notice_for=_t.limit_name,
+    **dict.fromkeys(("key", "holder_id", "available_at", "arguments", "replacement", "error")),
     result=None,
     **NOT_HELD,
 )
@@ -118,24 +121,13 @@ IS_SCHEDULED = (
 )
 
 
-def _in_limit(states: Collection[str], *columns: Any) -> sa.Select[Any]:
-    found = _t.limit_name == sa.bindparam("name"), HERE, is_in(states)
-    return using(sa.select(*columns).select_from(tasks).where(*found), tasks, "tasks_limit")
-
-
-_IN_TURN = _t.share, _t.due_at, _t.id
-_ANY_WAITING = _in_limit(["waiting"], _t.id).order_by(*_IN_TURN).limit(1)
-_FIRST = _in_limit(["waiting"], *COLUMNS).order_by(*_IN_TURN).limit(1)
-_FIRST = _FIRST.with_for_update(skip_locked=True)
-_NEXT = _FIRST.where(_t.share > sa.bindparam("after"))
-_PLACED = _in_limit(PLACED, _t.share, sa.func.count()).group_by(_t.share)
-_members = tasks.alias("members").c
-_UNSTARTED = _in_limit(STARTABLE, _t.queue, sa.func.count()).group_by(_t.queue)
-_UNSTARTED = _UNSTARTED.where(
-    _t.kind == "task",
-    _t.started_at.is_(None),
-    ~sa.exists().where(_members.job_id == _t.id, _members.started_at.is_not(None)),
-)
+_UNPLACED_STARTS = using(
+    sa.select(*COLUMNS)
+    .where(_t.saga_key == sa.bindparam("of_key"), _t.saga_type == sa.bindparam("of_type"))
+    .where(belongs_here(tasks), _t.kind == "message", _t.call_id.is_(None), is_in(UNPLACED)),
+    tasks,
+    "tasks_saga",
+).with_for_update()
 
 
 def as_tasks(rows: Rows) -> list[TaskRow]:
@@ -176,9 +168,10 @@ class TaskRows(Part):
         return bool(list(self._sql.ask(_OPEN_MEMBER, job=job_id)))
 
     def update(self, ids: Collection[str], /, **values: Any) -> None:
-        """Change those that have not ended."""
+        """Change those that have not ended. A limit is given notice of those that are to wait."""
         if ids:
-            self._sql.do(_UPDATE, ids=sorted(ids), **values)
+            statement = _UNPLACE if values.get("state") in UNPLACED else _UPDATE
+            self._sql.do(statement, ids=sorted(ids), **values)
 
     def reopen(self, members: Collection[str]) -> None:
         """Let members that have finished run again."""
@@ -255,22 +248,9 @@ class TaskRows(Part):
 
     # Limits
 
-    def limits_with_waiting(self, names: Collection[str]) -> list[str]:
-        found = {name: self._sql.ask(_ANY_WAITING, name=name) for name in names}
-        return [name for name, rows in found.items() if list(rows)]
-
-    def next_waiting(self, name: str, after: str | None) -> TaskRow | None:
-        """Lock the oldest job of the share that comes after that one, or of the first share."""
-        rows = self._sql.ask(_FIRST if after is None else _NEXT, name=name, after=after)
-        return next(iter(as_tasks(rows)), None)
-
-    def placed(self, name: str) -> Rows:
-        """Return each share, with the number of places that it has."""
-        return self._sql.ask(_PLACED, name=name)
-
-    def unstarted(self, name: str) -> Rows:
-        """Count the limit's placed tasks that have not started, by queue. None is unpublished."""
-        return self._sql.ask(_UNSTARTED, name=name)
+    def lock_unplaced_starts(self, saga: Address) -> list[TaskRow]:
+        """Find the starts of a workflow's key that have yet to be given places."""
+        return as_tasks(self._sql.ask(_UNPLACED_STARTS, of_type=saga.saga_type, of_key=saga.key))
 
     def _read(self, statement: sa.Executable, ids: Collection[str]) -> list[TaskRow]:
         return as_tasks(self._sql.ask(statement, ids=list(ids))) if ids else []

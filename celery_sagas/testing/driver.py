@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from celery_sagas.api.errors import SagasError
 from celery_sagas.engine.rows import StoredMessage
 from celery_sagas.runtime import Runtime
-from celery_sagas.tasks import limits, losses
+from celery_sagas.tasks import admission, losses
 from celery_sagas.testing.recorder import Recorder
 from celery_sagas.testing.stubs import Stubs
 from celery_sagas.testing.views import Instances
@@ -141,7 +141,7 @@ class Driver(Loop):
 
     def _next(self, end: datetime) -> bool | None:
         """Do the next thing that is due by ``end``, if any. Returns whether it was a step."""
-        admitted = limits.admit(self.runtime)
+        admitted = admission.admit(self.runtime)
         self.stubs.start(self.clock.now)
         answers, expiries = self.stubs.answers(), self.stubs.expiries
         with self.runtime.connect() as store:

@@ -50,8 +50,8 @@ class Harness:
     cause the next with no time passing.
 
     A workflow's ``delay`` goes to the harness, and waiting on its handle lets time pass.
-    ``send``, ``publish``, ``ask``, ``find`` and ``instances`` are as on ``Sagas``, and ``sagas``
-    has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
+    ``send``, ``publish``, ``ask``, ``find``, ``instances`` and ``limits`` are as on ``Sagas``, and
+    ``sagas`` has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
     ``instances.get`` still shows an instance that ended longer ago than its retention.
     """
 
@@ -99,7 +99,7 @@ class Harness:
         self._exits.callback(self.sagas._host.retire)
         self.send, self.publish = self.sagas.send, self.sagas.publish
         self.ask, self.find, self.instances = self.sagas.ask, self.sagas.find, driver.instances
-        self.calls = views.Calls(runtime)
+        self.calls, self.limits = views.Calls(runtime), self.sagas.limits
         self.timeouts, self.failed = views.Timeouts(runtime), views.Failures(runtime)
 
     def __enter__(self) -> Harness:

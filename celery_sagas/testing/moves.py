@@ -12,7 +12,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.engine.writes import LEASE
-from celery_sagas.tasks import limits, publishing
+from celery_sagas.tasks import admission, publishing
 from celery_sagas.testing import views
 from celery_sagas.testing.driver import Driver
 from celery_sagas.testing.stubs import Answer
@@ -82,7 +82,7 @@ class Moves:
             yield Move("a limit's rate allows more", partial(self._driver.move_to, at), "due")
 
     def _admit(self) -> datetime | None:
-        count, again = limits.admit(self._runtime)
+        count, again = admission.admit(self._runtime)
         if count:
             publishing.publish_due(self._runtime)
         return again

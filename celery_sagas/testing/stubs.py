@@ -13,6 +13,7 @@ from celery.exceptions import Ignore, Reject, Retry
 
 from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.calls import BackOff
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker import callbacks, canvases, exact, inbox
@@ -22,6 +23,7 @@ from celery_sagas.broker.signatures import result_serializer
 from celery_sagas.engine import reports
 from celery_sagas.runtime import Runtime
 from celery_sagas.tasks import runs
+from celery_sagas.tasks.gate import checks_starts
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 from celery_sagas.worker import awaiting
@@ -64,6 +66,7 @@ class Stubs:
         self.expiries: list[datetime] = []
         # The newest retry or replacement of a real task, from which its next attempt goes on.
         self._latest: dict[tuple[str, str], Any] = {}
+        self._reruns: Counter[tuple[str, str]] = Counter()
         self._lease = timedelta(seconds=runtime.settings.call_lease)
         recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
 
@@ -169,6 +172,13 @@ class Stubs:
         self._recorder.queue_members(run.job_id)
 
     def _fail(self, task: PublishedTask, run: runs.Run, error: BaseException) -> None:
+        if asked := _back_off_in(error, run.address):
+            self._recorder.note(f"{task.name} backed off for {asked.delay.total_seconds():g} s")
+            runs.back_off(self._runtime, run, asked)
+            return
+        if _runs_again(error) and not runs.is_cancelled(self._runtime, run.job_id):
+            runs.requeue(self._runtime, run, runs.NextRun(0, is_published=False))
+            return
         if isinstance(error, _Replaced) or _runs_again(error):
             self._recorder.note(f"{task.name} was cancelled, and does not go on")
             if isinstance(error, _Replaced):
@@ -198,14 +208,24 @@ class Stubs:
     def _outcome(
         self, task: PublishedTask, address: ReportTo, *, is_cancelled: bool
     ) -> tuple[Any, BaseException | None]:
-        """Run the stub, and then its retries and replacements unless it is cancelled."""
+        """Run the stub, and then its retries and replacements unless it is cancelled.
+
+        A retry that must pass a limit's rate is left to do so.
+        """
         key = address["job"], task.id
-        for _ in range(_MOST_RUNS):
+        while self._reruns[key] < _MOST_RUNS:
             result, error = self._run_once(task, self._latest.get(key), is_cancelled=is_cancelled)
-            if is_cancelled or not (isinstance(error, _Replaced) or _runs_again(error)):
+            if (asked := _back_off_in(error, address)) is not None:
+                self._reruns[key] += not asked.delay
                 return result, error
+            if is_cancelled or not (isinstance(error, _Replaced) or _runs_again(error)):
+                del self._reruns[key]
+                return result, error
+            self._reruns[key] += 1
             if isinstance(error, _Replaced | Retry):
                 self._latest[key] = error.sig
+            if _runs_again(error) and checks_starts(self._runtime, address.get("limit")):
+                return result, error
         raise AssertionError(f"The stub for {task.name} asked to run again {_MOST_RUNS} times.")
 
     def _run_once(
@@ -232,6 +252,12 @@ class Stubs:
 def _runs_again(error: BaseException | None) -> bool:
     is_retry = isinstance(error, Retry) and error.sig is not None
     return is_retry or (isinstance(error, Reject) and bool(error.requeue))
+
+
+def _back_off_in(error: BaseException | None, address: ReportTo) -> BackOff | None:
+    """Outside a worker, ``autoretry_for`` may have wrapped it in a retry."""
+    cause = error.exc if isinstance(error, Retry) else error
+    return cause if isinstance(cause, BackOff) and "limit" in address else None
 
 
 def _is_async(code: Any) -> bool:

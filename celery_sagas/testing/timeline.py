@@ -26,7 +26,9 @@ class Timeline:
         self._entries.append((at, text))
 
     def add_event(self, event: Event) -> None:
-        if what := _in_words(event):
+        if event.event.startswith("limit "):
+            self.add(event.at, f"{event.event}: {event.key} {event.changes or ''}".strip())
+        elif what := _in_words(event):
             self.add(event.at, f"{event.saga_type} {event.key!r} {what}")
 
     def text(self, most: int | None = None) -> str:

@@ -14,7 +14,7 @@ from celery_sagas.events.pruning import EventPruner
 from celery_sagas.runtime import Runtime
 from celery_sagas.schedules import scheduling
 from celery_sagas.store.store import Store
-from celery_sagas.tasks import limits
+from celery_sagas.tasks import admission
 from celery_sagas.tasks.isolation import reporting
 from celery_sagas.tasks.publishing import publish_due
 from celery_sagas.tasks.statements import TaskRows
@@ -108,7 +108,7 @@ class Dispatcher:
         return more
 
     def _admit(self, survey: Survey) -> bool:
-        (count, again), usual = limits.admit(self._runtime), self._runtime.settings.poll_interval
+        (count, again), usual = admission.admit(self._runtime), self._runtime.settings.poll_interval
         wait = (again - survey.now).total_seconds() if again else usual
         self.pause = min(max(wait, _SHORTEST_PAUSE), usual)
         return count > 0

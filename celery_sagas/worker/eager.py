@@ -11,7 +11,7 @@ from celery_sagas.broker import signatures
 from celery_sagas.engine.ports import Publisher
 from celery_sagas.engine.recovery import logger
 from celery_sagas.engine.rows import OutboxRow, StoredMessage
-from celery_sagas.tasks import limits
+from celery_sagas.tasks import admission
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.listener import SignalListener
 from celery_sagas.worker.tasks import Host
@@ -85,7 +85,7 @@ class EagerAwarePublisher:
         runtime = self._host.runtime
         dispatcher, stuck = Dispatcher(runtime), None
         while True:
-            limits.admit(runtime)
+            admission.admit(runtime)
             with runtime.connect() as store:
                 now, message, _, *dispatched = Upkeep(store.sql).survey()
             due = [at if at and at <= now else None for at in (message, *dispatched)]

@@ -17,6 +17,8 @@ from celery_sagas.tasks.runs import Permit, Run
 
 # How long a finished task waits for the database, before its outcome goes by the broker.
 _PATIENCE = 10.0
+# How long a task that is early for its limit's rate may keep a process, before it is sent back.
+_LONGEST_EARLY = 1.0
 # How long a database that was never reached is left alone.
 _REST = 60.0
 # However many threads or greenlets a pool has, they share this many connections.
@@ -41,8 +43,7 @@ class Leases:
             if not waits and time.monotonic() < self._tried + _REST:
                 break
             try:
-                with self._connection():
-                    permit = runs.take(self.runtime, run, self._length)
+                permit = self._take(run)
                 self._has_reached = True
                 return permit
             except Exception as error:
@@ -57,6 +58,17 @@ class Leases:
                 return Permit("barred")
             time.sleep(1)
         return Permit("unleased")
+
+    def _take(self, run: Run) -> Permit:
+        runtime, deadline = self.runtime, time.monotonic() + _LONGEST_EARLY
+        if "limit" in run.address:
+            runtime = for_endpoint(runtime, run.address["endpoint"])
+        while True:
+            with self._connection():
+                permit = runs.take(runtime, run, self._length, may_wait=time.monotonic() < deadline)
+            if permit.verdict != "early":
+                return permit
+            time.sleep(permit.wait.total_seconds())
 
     def is_cancelled(self, run: Run) -> bool:
         with self._connection():

@@ -29,7 +29,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import EncodeError, SerializationError, SerializerNotInstalled
 
 from celery_sagas.api.addresses import ReportTo
-from celery_sagas.api.calls import wait_after
+from celery_sagas.api.calls import BackOff, wait_after
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker import callbacks, canvases, capture, exact, inbox, patches, signatures
@@ -123,6 +123,15 @@ class _Hooks:
         return result
 
     def body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._body(task, body, args, kwargs)
+        except BackOff as asked:
+            # Here, or ``autoretry_for`` would spend a retry on it.
+            if trace := _trace_of(task):
+                trace.back_off(asked)
+            raise
+
+    def _body(self, task: Any, body: Any, args: Any, kwargs: Any) -> Any:
         if (error := _raised.get()) is not None:
             _raised.set(None)
             raise error
@@ -191,6 +200,7 @@ class _Trace:
         self._lease: tuple[Leases, Run] | None = None
         self._has_returned = self._is_replaced = False
         self._failure: Failure | None = None
+        self._back_off: BackOff | None = None
         # The callback that would have carried the result through the broker.
         self._callback = _success_callback(request.get("callbacks"))
 
@@ -326,8 +336,16 @@ class _Trace:
         leases.store(run, lambda runtime: runs.replace_task(runtime, run, steps, stored))
         return run.generation + bool(stored)
 
+    def back_off(self, asked: BackOff) -> None:
+        """If the task has a limit to wait for, have Celery see a retry and not a failure."""
+        if self._lease and "limit" in self._address:
+            self._back_off = asked
+            raise Retry(when=asked.delay.total_seconds()) from asked
+
     def _note_error(self, error: Exception) -> None:
         """If its policy has another attempt, Celery must see a retry and not a failure."""
+        if isinstance(error, BackOff):
+            self.back_off(error)
         self._failure = failure = callbacks.failure_of(error, self._address)
         wait = wait_after(self._permit.failures + 1, self._address.get("retry"))
         if self._lease and wait is not None and not (failure.is_final or self.published):
@@ -363,7 +381,9 @@ class _Trace:
         runtime: Runtime,
     ) -> None:
         serializer = str((self._callback or {}).get("options", {}).get("serializer", "json"))
-        if following:
+        if following and self._back_off and not self.published:
+            runs.back_off(runtime, run, self._back_off)
+        elif following:
             runs.requeue(runtime, run, following)
         elif failure and run.is_last and self._has_returned and isinstance(value, EncodeError):
             inbox.accept_lost_result(runtime, self._address, f"{value}.")

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from celery import signature
 
-from celery_sagas import Message, Saga, TaskFailed, TaskSucceeded, starts
+from celery_sagas import BackOff, Message, Saga, TaskFailed, TaskSucceeded, starts
 
 
 class Run(Message):
@@ -58,6 +58,14 @@ def register(sagas, app):
             raise self.retry(countdown=seconds)
         time.sleep(600 if number <= stuck else 0 if retries else seconds)
         return [*given, label.rpartition("-")[2]]
+
+    @app.task(name="refused", bind=True, shared=False, autoretry_for=(Exception,), max_retries=1)
+    def refused(self, label, seconds):
+        with Path(app.conf.folder, label).open("a") as file:
+            file.write(json.dumps({"at": time.time()}) + "\n")
+        if len(runs(app.conf.folder, label)) <= 2:
+            raise BackOff(seconds)
+        return self.request.retries
 
     @app.task(name="timed", shared=False)
     def timed(seconds):

@@ -42,7 +42,7 @@ def site_on(stack_name, folder, **settings):
 @pytest.fixture(scope="module", params=["postgresql-redis", "mysql-rabbitmq"])
 def site(request, tmp_path_factory):
     settings = {"result_backend": server_url("redis")}
-    settings["sagas_limits"] = {"two": {"concurrency": 2}}
+    settings["sagas_limits"] = {"two": {"concurrency": 2}, "one": {"concurrency": 1, "rate": 2}}
     with site_on(request.param, tmp_path_factory.mktemp("runs"), **settings) as site:
         site.worker(pool="prefork", concurrency=4)
         yield site

@@ -20,6 +20,7 @@ _COMMANDS = {
     "timeouts": ("timeouts", "timeouts"),
     "calls": ("calls", "calls"),
     "schedules": ("schedules", "schedules"),
+    "limits": ("limits", "limits"),
     "failed": ("failed", "failed"),
     "bulk": ("bulk", "bulk"),
     "list": ("instances", "list_sagas"),

@@ -13,12 +13,15 @@ from celery_sagas.admin.console.queries import (
     Entry,
     Erase,
     Fail,
+    OfShare,
     OfType,
     Resolve,
     Resume,
     Retry,
     SagaKey,
     SagasChange,
+    SetLimit,
+    Shares,
     operations,
 )
 from celery_sagas.admin.console.web.api import Api
@@ -42,6 +45,7 @@ from celery_sagas.events.models import EventView
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview
 from celery_sagas.instances.changes import SagaChange
 from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail
+from celery_sagas.limits.models import LimitStatus
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.paging import Page
 from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
@@ -313,6 +317,42 @@ def retry(id: str, body: Retry) -> None:
 def discard(id: str, body: Decision) -> None:
     """Drop a failed message for good."""
     operations().failed.decide("discard", id, body.entry, failed_at=body.expected_failed_at)
+
+
+@api.route("GET", "/limits", Page[LimitStatus])
+def list_limits(query: Shares) -> object:
+    """The limits, each with its busiest shares: what runs, what waits, since when and why."""
+    return Page(operations().limits.list(shares=query.shares))
+
+
+@api.route("GET", "/limits/<path:id>/history", Page[EventView], errors=(404,))
+def limit_history(id: str) -> object:
+    """What was done to a limit within the retention, oldest first."""
+    return Page(operations().limits.shown_history(id))
+
+
+@api.route("POST", "/limits/<path:id>/set", errors=(404,))
+def set_limit(id: str, body: SetLimit) -> None:
+    """Put values in place of those in sagas_limits."""
+    (limits := operations().limits).set_typed(limits.known(id), body.given(), body.reason)
+
+
+@api.route("POST", "/limits/<path:id>/reset", errors=(404,))
+def reset_limit(id: str, body: Reasoned) -> None:
+    """Go back to the values in sagas_limits."""
+    (limits := operations().limits).reset(limits.known(id), reason=body.reason)
+
+
+@api.route("POST", "/limits/<path:id>/pause", errors=(404,))
+def pause_limit(id: str, body: OfShare) -> None:
+    """Let no task of a limit, or of one share, start."""
+    (limits := operations().limits).pause(limits.known(id), **body.model_dump())
+
+
+@api.route("POST", "/limits/<path:id>/resume", errors=(404,))
+def resume_limit(id: str, body: OfShare) -> None:
+    """End the pause and the back-off of a limit, or of one share."""
+    (limits := operations().limits).resume(limits.known(id), **body.model_dump())
 
 
 add_bulk_routes(api)

@@ -9,6 +9,7 @@ from flask import Flask, g
 from celery_sagas.admin.console import pages
 from celery_sagas.admin.console.api import api
 from celery_sagas.admin.console.failed_pages import failed
+from celery_sagas.admin.console.limit_pages import limits
 from celery_sagas.admin.console.queries import FAILED, SAGAS, operations
 from celery_sagas.admin.console.saga_pages import sagas as saga_pages
 from celery_sagas.admin.console.task_pages import calls, schedules
@@ -59,6 +60,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
             "Sagas": ("/sagas", None),
             "Calls": ("/calls", None),
             "Schedules": ("/schedules", None),
+            "Limits": ("/limits", None),
             "Failed": ("/failed", _failed),
             "Bulk": ("/bulk", lambda: len(operations().bulk.unfinished())),
         },
@@ -66,7 +68,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
     timeouts = TimeoutPages(TimeoutFilter, ("pending", "overdue", "failed")).blueprint
     bulk = BulkPages([TIMEOUTS, SAGAS, FAILED]).blueprint
     sections = pages.overview, timeouts, saga_pages, calls, schedules, failed, bulk
-    for blueprint in (*sections, api.blueprint):
+    for blueprint in (*sections, limits, api.blueprint):
         app.register_blueprint(blueprint)
     return app
 

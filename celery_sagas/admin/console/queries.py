@@ -9,9 +9,11 @@ from pydantic import AwareDatetime, Field, model_validator
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
 from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, selection
 from celery_sagas.admin.operations import Operations
+from celery_sagas.api.calls import Ceilings
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
 from celery_sagas.instances.models import InstanceFilter
+from celery_sagas.limits.listing import SHARES_SHOWN
 from celery_sagas.operations.bulk import Order, Preview
 
 
@@ -91,6 +93,26 @@ class Resolve(Reasoned):
 
 class Fail(Reasoned):
     error: str | None = Field(None, description="The error that the saga is given.")
+
+
+class SetLimit(Reasoned):
+    """A value that is left out stays as it is. Null, or "none", lifts one."""
+
+    rate: str | float | None = Field(None, description="Starts in all, such as 10/s.")
+    rate_per_share: str | float | None = None
+    concurrency: str | int | None = None
+    concurrency_per_share: str | int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Ceilings.model_fields), exclude_unset=True)
+
+
+class OfShare(Reasoned):
+    share: str | None = Field(None, description="Left out, the whole limit.")
+
+
+class Shares(Input):
+    shares: int = Field(SHARES_SHOWN, ge=0, description="How many of a limit's shares to give.")
 
 
 class FailedSearch(FailedFilter):

@@ -15,6 +15,7 @@ from celery_sagas.calls.listing import CallOperations
 from celery_sagas.failed.operations import FailedOperations, decide_failed
 from celery_sagas.instances.changes import Settling, change_sagas
 from celery_sagas.instances.journals import Stories
+from celery_sagas.limits.listing import LimitOperations
 from celery_sagas.operations import callers
 from celery_sagas.operations.base import AlreadyMade, Writing, receipt_of
 from celery_sagas.operations.bulk import Apply, Bulk
@@ -53,6 +54,7 @@ class Operations:
         self.stories = Stories(runtime, actor)
         self.calls = CallOperations(runtime, actor, submission)
         self.schedules = ScheduleOperations(runtime, actor, submission)
+        self.limits = LimitOperations(runtime, actor, submission)
         self.failed = FailedOperations(runtime, actor, submission)
         self.bulk = Bulk(_Ledger(runtime), _bulk_kinds(runtime), actor)
 

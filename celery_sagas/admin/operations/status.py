@@ -7,6 +7,8 @@ from celery_sagas.admin.operations.census import Census
 from celery_sagas.calls.models import UNDER_WAY
 from celery_sagas.calls.search import CallCensus
 from celery_sagas.engine.rows import WorkerRow
+from celery_sagas.limits.state import LimitState
+from celery_sagas.limits.statements import LimitRows
 from celery_sagas.operations.times import format_duration, format_time
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.dialects.base import OldTransaction
@@ -92,6 +94,7 @@ def read_status(
         search = CallCensus(store.sql)
         tallies, lost = search.tallies(), search.lost_queues(now - max_age)
         set_aside = search.set_aside(_MOST_NAMED)
+        limits = {name: LimitRows(store.sql).read(name) for name in runtime.settings.limits}
         serving = [each for each in store.workers.seen() if each.serves]
         oldest_open = [OldTransaction(*row) for row in store.sql.oldest_transaction()]
     workers = f"Check that a worker serves the queue {runtime.settings.endpoint}."
@@ -156,7 +159,7 @@ def read_status(
         oldest_unsent=totals.unsent.oldest,
         problems=problems,
         slow_handlers=slow,
-        notes=notes + _notes(slow, oldest_open, now),
+        notes=notes + _paused_limits(limits, now) + _notes(slow, oldest_open, now),
         calls=calls,
         workers=alive,
         paused_sagas=totals.paused_sagas.total,
@@ -169,6 +172,16 @@ def _no_worker(seen: list[WorkerRow], endpoint: str, now: datetime) -> str:
         return f"No worker is running for {endpoint}."
     last = format_duration(now - max(each.seen_at for each in seen))
     return f"No worker is running for {endpoint}. The last one was seen {last} ago."
+
+
+def _paused_limits(limits: dict[str, LimitState], now: datetime) -> list[str]:
+    return [
+        f"The limit {name} has been paused for {format_duration(now - state.paused.at)}."
+        if state.paused
+        else f"The limit {name} has {state.paused_shares:,} of its shares paused."
+        for name, state in limits.items()
+        if state.paused or state.paused_shares
+    ]
 
 
 def _notes(slow: list[SlowHandler], oldest_open: list[OldTransaction], now: datetime) -> list[str]:

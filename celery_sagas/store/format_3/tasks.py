@@ -21,6 +21,7 @@ from celery_sagas.store.columns import (
 )
 from celery_sagas.store.format_3.steps import (
     Size,
+    add_column,
     create_index,
     create_table,
     pages,
@@ -61,6 +62,9 @@ def _task_columns() -> list[sa.Column[Any]]:
         *(sa.Column(e, sa.Integer, nullable=False, server_default="0") for e in counts.split()),
         *(sa.Column(name, Bytes) for name in ("arguments", "replacement", "result")),
         *(sa.Column(name, LongText) for name in ("path", "error")),
+        sa.Column("limit_rank", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("notice_for", Name()),
+        sa.Column("holder_id", Token()),
     ]
 
 
@@ -78,12 +82,27 @@ def merge_into_tasks() -> None:
     create_index("tasks", "held", "endpoint", "held_until", having="held_until")
     in_line = "endpoint", "state", "queue", "priority", "published_at"
     create_index("tasks", "queue", *in_line, having="queue")
-    in_limit = "limit_name", "endpoint", "state", "share", "due_at", "id"
+    in_limit = "limit_name", "endpoint", "state", "share", "limit_rank", "due_at", "id"
     create_index("tasks", "limit", *in_limit, having="limit_name")
+    create_index("tasks", "notice", "notice_for", "endpoint", having="notice_for")
+    create_index("tasks", "holder", "holder_id", "state", having="holder_id")
     create_index("tasks", "key", "key", "endpoint", unique=True)
     create_index("tasks", "job", "job_id", "state", having="job_id")
     create_index("tasks", "saga", "saga_key", having="saga_key")
     replace_tables(_MERGED, "tasks", _copy)
+    _add_shares()
+
+
+def _add_shares() -> None:
+    """Give ``registers`` the columns of a share, and each limit notice of the jobs that it has."""
+    add_column("registers", sa.Column("limit_name", Name()))
+    add_column("registers", sa.Column("turn_at", UtcTime))
+    add_column("registers", sa.Column("turn", sa.BigInteger))
+    in_turn = "limit_name", "endpoint", "turn_at", "turn"
+    create_index("registers", "turn", *in_turn, having="limit_name")
+    tasks = table_of("tasks", limit_name=Name(), notice_for=Name())
+    limited = sa.update(tasks).where(tasks.c.limit_name.is_not(None))
+    op.get_bind().execute(limited.values(notice_for=tasks.c.limit_name))
 
 
 def _copy() -> None:

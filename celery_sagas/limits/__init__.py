@@ -1,0 +1,1 @@
+"""What is stored of each limit and its shares, and ``sagas.limits``."""

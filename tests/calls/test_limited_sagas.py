@@ -1,0 +1,144 @@
+"""Children and workflows that hold a limit's places."""
+
+import pytest
+
+from celery_sagas import Flow, InvalidArgument, Message, Rejected, workflow
+from tests.calls.parts import task
+
+
+class Branch(Message):
+    """Calls a child for each but the last of its places, and then a task."""
+
+    id: str
+    places: list[tuple[str | None, str | None]]
+
+
+@workflow(key="id")
+async def branch(flow: Flow, start: Branch) -> None:
+    (limit, share), *rest = start.places
+    await flow.sleep(1)
+    calls = [Branch(id=f"{start.id}.", places=rest)] if rest else [task("fetch"), task("fetch")]
+    await flow.gather(*(flow.call(each, limit=limit, share=share) for each in calls))
+
+
+A, B, FREE = ("a", None), ("b", None), (None, None)
+X, Y = ("a", "x"), ("a", "y")
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "paths"),
+    [
+        ("concurrency", [[A, A]] * 3),
+        ("concurrency", [[A, FREE, A, A]] * 2),
+        ("concurrency", [[A, B], [B, A]] * 2),
+        ("concurrency", [[A, B, A, B], [B, A, B, A]]),
+        ("concurrency_per_share", [[X, X], [X, X]]),
+        ("concurrency_per_share", [[X, Y], [Y, X]]),
+        ("concurrency_per_share", [[X, Y, X], [Y, Y]]),
+    ],
+)
+def test_sagas_that_hold_every_place_do_not_starve_their_own_calls(harness, ceiling, paths):
+    h = harness(branch, sagas_limits={"a": {ceiling: 1}, "b": {ceiling: 1}})
+    h.stub("fetch", after=10)
+    for number, places in enumerate(paths):
+        h.send(Branch(id=str(number), places=places))
+    for _ in range(6 * len(paths)):
+        running = [
+            (e.limit, e.share) for e in h.calls if (e.task, e.status) == ("fetch", "running")
+        ]
+        assert len(running) == len(set(running))
+        h.advance(5)
+    assert {h.instances.get(branch, str(n)).status for n in range(len(paths))} == {"completed"}
+    assert (len(h.tasks), h.failed) == (2 * len(paths), [])
+
+
+def test_a_saga_lends_only_to_what_it_waits_for(harness):
+    h = harness(branch, sagas_limits={"a": {"concurrency": 1}, "b": {"concurrency": 1}})
+    h.send(Branch(id="1", places=[A, B])), h.send(Branch(id="2", places=[("b", None), FREE]))
+    h.send(Branch(id="3", places=[A])), h.advance(60)
+    assert [(each.name, each.running + each.queued) for each in h.limits.list()] == [
+        ("a", 1),
+        ("b", 1),
+    ]
+
+
+broken = set()
+
+
+@workflow(key="name")
+async def sync(flow: Flow, name: str, seconds: int = 10) -> str:
+    if name == "rejected":
+        raise Rejected("no")
+    if name in broken:
+        raise ValueError("broken")
+    await flow.call(task("fetch", name), limit="crm")
+    await flow.sleep(seconds)
+    return name
+
+
+@pytest.fixture
+def h(harness):
+    limits = {"crm": {"concurrency": 1}}
+    h = harness(sync, sagas_limits=limits, raise_errors=False, sagas_retry_delays=[])
+    h.stub("fetch")
+    broken.clear()
+    return h
+
+
+def start(*args, **options):
+    return sync.apply_async(args, limit="crm", **options)
+
+
+def test_a_limited_start_holds_its_place_until_the_run_ends(h):
+    began = h.now
+    handles = [start("a"), start("b"), start("urgent", priority=9), start("c", countdown=100)]
+    assert [each.status for each in handles] == ["live"] + ["pending"] * 3
+    assert [each.get(200) for each in handles] == ["a", "b", "urgent", "c"]
+    starts = [(each.args[0], (each.at - began).total_seconds()) for each in h.tasks]
+    assert starts == [("a", 0), ("urgent", 10), ("b", 20), ("c", 100)]
+
+
+@pytest.mark.parametrize("ending", ["abort", "terminate", "erase"])
+def test_every_ending_frees_the_place(h, ending):
+    _, second = start("a"), start("b")
+    getattr(h.instances, ending)(sync, "a")
+    assert second.status == "live"
+
+
+def test_a_start_that_begins_no_run_frees_its_place(h):
+    sync.delay("live", 1000)
+    start("first", task_id="known"), start("expired", expires=5)
+    joined, refused = start("live", 1000), start("live", 5)
+    start("rejected"), start("again", task_id="known")
+    assert start("last").get(30) == "last"
+    assert (joined.status, refused.status) == ("live", "failed")
+    assert [each.args[0] for each in h.tasks] == ["live", "first", "last"]
+
+
+def test_a_waiting_start_can_be_aborted_or_erased(h):
+    h.limits.pause("crm")
+    aborted, erased = start("a"), start("b")
+    aborted.abort("no"), h.instances.erase(sync, "b")
+    assert (aborted.status, erased.status) == ("aborted", "failed")
+    assert h.limits.get("crm").waiting == 0
+    h.limits.resume("crm")
+    assert h.tasks == []
+
+
+@pytest.mark.parametrize("cause", ["refused", "broken"])
+def test_a_failed_start_waits_for_a_place_again_when_it_is_retried(h, cause):
+    broken.add("a") if cause == "broken" else sync.delay("a", 5)
+    handle = start("a")
+    h.advance(6), broken.clear(), h.limits.pause("crm")
+    [entry] = h.failed
+    h.failed.retry(entry)
+    assert (handle.status, h.limits.get("crm").running) == ("pending", 0)
+    h.limits.resume("crm")
+    assert (handle.get(60), h.limits.get("crm").running) == ("a", 0)
+
+
+def test_an_unknown_limit_is_refused(h):
+    with pytest.raises(InvalidArgument, match="no limit named"):
+        sync.apply_async(["a"], limit="crn")
+    with pytest.raises(InvalidArgument, match="needs limit="):
+        sync.apply_async(["a"], share="acme")
