@@ -66,6 +66,21 @@ TABLES = {
         _count("Tasks that pass a small share", "limit.share_passed_by", Target(most=13)),
         _count("Queries for ordinary tasks", "ordinary.ordinary_task_queries", NONE),
     ],
+    "flow_control": [
+        Measure(
+            "Statements for a place: 10,000 shares, against 100",
+            "many_shares.place_statements_many",
+            "many_shares.place_statements_few",
+            Target(most=1),
+            "",
+        ),
+        Measure(
+            "The time for it", "many_shares.place_many_ms", "many_shares.place_few_ms", None, MS
+        ),
+        _count("Starts over the rate, in the busiest second", "true_rate.over_rate", NONE),
+        _count("The rate in use", "true_rate.rate_used_percent", Target(90), "%"),
+        _count("Starts during a back-off", "back_off.started_in_back_off", NONE),
+    ],
     "following": [
         Measure("`enqueue`, against `delay()`", "no_ops.send_enqueue", "no_ops.send_delay"),
         Measure("The same, end to end", "no_ops.run_enqueue", "no_ops.run_delay"),

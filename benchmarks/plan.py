@@ -50,6 +50,11 @@ SUITES = {
         Case("limit", "calls", ["limits.saturated", "limits.shares"], {"processes": 8}),
         Case("ordinary", "calls", ["trips.ordinary_tasks"], COUNTED, once=True),
     ],
+    "flow_control": [
+        Case("many_shares", "flow_control", ["flow_control.many_shares"], PROXY, once=True),
+        Case("true_rate", "flow_control", ["flow_control.true_rate"], once=True),
+        Case("back_off", "flow_control", ["flow_control.back_off"], once=True),
+    ],
     "following": [
         Case("no_ops", "following", ["following.no_ops"]),
         Case("long_queue", "following", ["following.long_queue"], PROXY | SHORT_LEASE, once=True),

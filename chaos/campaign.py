@@ -27,7 +27,7 @@ from chaos.servers import Broker, Database
 # A bug causes these only when it loses a race, so the load goes on until they show.
 _RACES = (
     *("doubled", "uncommitted", "overlapping", "overtaking"),
-    *("over limit", "out of order", "after cancel"),
+    *("over limit", "out of order", "after cancel", "while held"),
 )
 _LONGEST_SEARCH = 60
 _UNKNOWN_OUTCOME = 'had its effect (if_unknown="park")'

@@ -22,6 +22,8 @@ did        one of its tasks had its effect; the item says which
 undid      the undo of that task had its effect
 ended      it ended, with the result in `note`
 counted    a limited task saw so many live leases in each share of its limit
+metered    a task of the share in `saga` started, some time after `due`
+held       that share was backed off or paused, from the time in `note` at the latest until `due`
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ from chaos.ledger import Entry
 Events = dict[str, list[Entry]]
 
 PLACES, PLACES_PER_SHARE = 3, 1
+EVERYONE = "everyone"
 
 #: The findings that more time may yet clear.
 UNFINISHED = ("lost", "waiting", "stranded", "parked")
@@ -82,6 +85,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "waiting": [*_waiting(events)],
             "after cancel": [*_after_cancel(events)],
             "over limit": [*_over_limit(events)],
+            "while held": [*_while_held(events)],
             "not undone": [*_not_undone(events)],
             "wrong result": [*_wrong_results(events)],
             "out of order": [*_out_of_order(events)],
@@ -202,6 +206,14 @@ def _over_limit(events: Events) -> Iterator[str]:
         shares = [int(count) for count in entry.note.split()]
         if sum(shares) > PLACES or max(shares, default=0) > PLACES_PER_SHARE:
             yield f"{entry.item} ran while its limit's shares had {shares} live leases"
+
+
+def _while_held(events: Events) -> Iterator[str]:
+    for hold in events["held"]:
+        since = float(hold.note)
+        for entry in events["metered"]:
+            if hold.saga in (entry.saga, EVERYONE) and since < entry.due and entry.at < hold.due:
+                yield f"task {entry.item} started during a {hold.item}"
 
 
 def _not_undone(events: Events) -> Iterator[str]:

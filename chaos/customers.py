@@ -10,6 +10,7 @@ from typing import get_args
 from celery_sagas import Message
 from chaos.errands import Assigned, Kind, Use
 from chaos.ledger import Entry
+from chaos.quotas import Requested
 from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
 
 # Purchases come in rushes that exceed the limit, with one group in this many.
@@ -18,6 +19,7 @@ ORDERS, CHECKOUTS = 4, 2
 TENANTS = "abcd"
 STATEMENTS, LINES = 3, 4
 ERRANDS = 3
+REQUESTS = 2
 # A task that is to be cancelled has enough retries to be still at work by then.
 RETRIES = {"enqueued": 2, "called": 2, "cancelled": 20, "aborted": 20}
 
@@ -32,6 +34,7 @@ class Customers:
         """Mix a group's worth of messages in, so that related ones go to different workers."""
         ours = [*self._lines(), *self._shipment(), *self._shipment()]
         ours += [self._errand() for _ in range(ERRANDS)]
+        ours += [self._request() for _ in range(REQUESTS)]
         if group % RUSH_EVERY == 0:
             ours += self._rush()
         mixed = list(others)
@@ -60,6 +63,10 @@ class Customers:
         return Assigned(
             item=name, saga=name, kind=kind, use=use, retries=RETRIES[use], patience=patience
         )
+
+    def _request(self) -> Requested:
+        name, tenant = self._name("request"), self._dice.choice(TENANTS[:2])
+        return Requested(item=name, saga=name, tenant=tenant, is_refused=self._dice.random() < 0.15)
 
     def _rush(self) -> Iterator[Message]:
         for place in range(ORDERS):

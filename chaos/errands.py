@@ -152,6 +152,11 @@ def _note_free(**_: object) -> None:
     _free_since = time.time()
 
 
+def free_since() -> float:
+    """Return when this process ended its last task."""
+    return _free_since
+
+
 def _start(item: str) -> None:
     """Record a run, with a time at which it had not yet asked to start.
 

@@ -19,6 +19,7 @@ from chaos import mischief
 from chaos.app import Audit, Deposit, Extended, Forgery, Issued, Item, Paid, Transfer
 from chaos.customers import Customers, expectations
 from chaos.ledger import Entry, until_done
+from chaos.quotas import Operator
 from chaos.rig import Rig
 from chaos.shop import Dispatched
 
@@ -48,13 +49,16 @@ def run(rig: Rig, mix: Mix) -> None:
         started = time.monotonic()
         if load.workers_keep_up():
             load.send_group()
+        load.operator.take_turn()
         time.sleep(max(0, started + mix.group_size / mix.rate - time.monotonic()))
+    load.operator.resume()
 
 
 class Load:
     def __init__(self, rig: Rig, mix: Mix) -> None:
         self.deposits = self._handled = self._groups = 0
         self._sagas, self._ledger = rig.build(), rig.ledger
+        self.operator = Operator(self._sagas, self._ledger)
         self._mix, self._dice = mix, random.Random(mix.seed)
         self._customers = Customers(self._dice, self._term)
         self._numbers, self._made = itertools.count(), itertools.count()

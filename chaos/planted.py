@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.times import EARLIEST
 from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Publish
 from celery_sagas.engine.rows import SagaRow, TaskRow
+from celery_sagas.limits.state import Throttle
 from celery_sagas.messages import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
-from celery_sagas.tasks import admission, gate, jobs
+from celery_sagas.tasks import admission, jobs
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.workflows import copies, recorded_values
 from celery_sagas.workflows.machine import Machine
@@ -126,6 +128,13 @@ def cancels_do_not_reach_tasks() -> None:
 def no_limit() -> None:
     admission._Round._is_full = lambda self: False
     admission._Round._is_share_full = lambda self, share: False
+
+
+@causes("while held", "during a back-off")
+def back_offs_hold_nothing() -> None:
+    Throttle.next_start = lambda self, rate: EARLIEST
+    Throttle.next_place = lambda self, rate, leeway: EARLIEST
+    Throttle.matters_until = lambda self, rate: self.backed_off_until or EARLIEST
 
 
 @causes("not undone", "reserve")

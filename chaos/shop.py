@@ -26,7 +26,7 @@ from celery_sagas import (
 )
 from celery_sagas.store.tables import tasks
 from chaos import app as bank
-from chaos import errands
+from chaos import errands, quotas
 from chaos.app import Counting, Due, Item
 from chaos.checker import PLACES, PLACES_PER_SHARE
 from chaos.ledger import Entry, until_done
@@ -34,7 +34,10 @@ from chaos.rig import Rig
 
 SETTINGS = {
     "sagas_call_lease": 2,
-    "sagas_limits": {"stock": {"concurrency": PLACES, "concurrency_per_share": PLACES_PER_SHARE}},
+    "sagas_limits": {
+        "stock": {"concurrency": PLACES, "concurrency_per_share": PLACES_PER_SHARE},
+        "api": quotas.LIMIT,
+    },
 }
 
 _RUNNING = (
@@ -254,7 +257,7 @@ def _did(saga: str, what: str, *more: Entry) -> None:
 
 def build(rig: Rig) -> Sagas:
     sagas = bank.build(replace(rig, settings=SETTINGS | rig.settings))
-    for saga in Order, Parcel, Statement, Shipment:
+    for saga in Order, Parcel, Statement, Shipment, quotas.Request:
         sagas.register(saga)
     sagas.workflow(key="saga", receives=[Approved])(checkout)
     sagas.handler(aborted)

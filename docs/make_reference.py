@@ -21,6 +21,7 @@ PARTS = {
     "aio": "aio.AsyncSagas",
     "timeouts": "timeouts.listing.TimeoutList",
     "calls": "calls.listing.CallList",
+    "limits": "limits.listing.LimitList",
     "schedules": "schedules.listing.ScheduleList",
     "instances": "instances.listing.InstanceList",
     "failed": "failed.listing.FailedList",
@@ -34,7 +35,7 @@ SECTIONS = {
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
     "Values": "Timeout ScheduledTask Call calls.models.CallStatus Instance "
     "instances.models.InstanceStatus Event FailedMessage "
-    "api.failures.Kind",
+    "api.failures.Kind LimitStatus ShareStatus limits.state.Signed",
 }
 TESTING = (
     "Harness explore Exploration InvariantBroken EndlessLoop PublishedTask Report "

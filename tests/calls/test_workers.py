@@ -116,6 +116,19 @@ def test_a_limit_holds_across_processes(job):
     assert max(sum(a <= began < b for a, b in spans) for began, _ in spans) == 2
 
 
+def test_a_back_off_spends_none_of_celerys_retries(job):
+    refused = job.site.app.signature("refused", [f"{job.key}-refused", 0.7])
+    assert job.start(refused, limit="one").told() == [0]
+    times = [each["at"] for each in runs(job.site.folder, f"{job.key}-refused")]
+    assert len(times) == 3 and min(times[1] - times[0], times[2] - times[1]) >= 0.7
+
+
+def test_a_retry_that_is_far_off_gives_up_its_place(job):
+    tasks = job.work("retrying", retries=1, seconds=2), job.work("other")
+    assert job.start(*tasks, limit="one").told() == [["other"], ["retrying"]]
+    assert job.runs("retrying", "other") == [2, 1]
+
+
 def test_a_killed_workers_tasks_run_again_also_those_that_it_had_only_fetched(tmp_path):
     with site_on("sqlite-redis", tmp_path) as site:
         site.worker(pool="solo", queues=[site.endpoint])
