@@ -29,7 +29,7 @@ PARTS = {
 SECTIONS = {
     "Declaring": "Message Saga starts handles on_timeout on_not_found workflow Lookup local_time",
     "Starting and following a workflow": "Workflow api.starting.AsyncStarts Handle "
-    "api.handle.AsyncHandle Update api.handle.Status",
+    "api.handle.AsyncHandle Update Progress api.handle.Status",
     "Sending and operating": f"Sagas {' '.join(PARTS.values())} Client",
     "In handlers and workflows": "Context Flow TaskSucceeded TaskFailed Sleep ReceiveTimeout",
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
@@ -73,7 +73,14 @@ def entry(module, path):
         # A decorated one is a fixture, whose parameters are not what its user passes.
         parts += ["" if found.decorators else f"`{signature(found)}`", text(found)]
     else:
-        made_by_users = found.name in ("Sagas", "Client", "Abort", "Harness", "LocalWorker")
+        made_by_users = found.name in (
+            "Sagas",
+            "Client",
+            "Abort",
+            "BackOff",
+            "Harness",
+            "LocalWorker",
+        )
         parts += [f"`{found.name}{parameters(found['__init__'])}`" if made_by_users else ""]
         parts += [text(found), "\n".join(map(field, fields(found)))]
         methods = (each for each in members(found) if each.is_function)

@@ -50,6 +50,11 @@ SOUND |= {
     "stop": Entry("stopped", "poll", at=5),
     "poll answer": Entry("answered", "poll", note="aborted"),
 }
+# A task starts after its share's back-off has ended.
+SOUND |= {
+    "held": Entry("held", "back-off", "a", due=20, note="10"),
+    "metered": Entry("metered", "request", "a", due=11, at=21),
+}
 
 
 def changed(name, **fields):
@@ -112,6 +117,8 @@ def test_a_sound_ledger_is_clean(changes):
         ("waiting", {"end flow": None}),
         ("over limit", changed("counted", note="1 1 1 1")),
         ("over limit", changed("counted", note="2")),
+        ("while held", changed("metered", at=19)),
+        ("while held", changed("metered", at=19, saga="b") | changed("held", saga="everyone")),
         ("not undone", {"undid": None}),
         ("not undone", changed("undid", at=0.5)),
         ("wrong result", changed("step", note="t2")),

@@ -15,6 +15,7 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.cli import sagas as command_line
 from celery_sagas.console import create_console
 from celery_sagas.failed.listing import FailedList
+from celery_sagas.limits.listing import LimitList
 from celery_sagas.monitor import Monitor, create_monitor_console
 from celery_sagas.timeouts.listing import TimeoutList
 
@@ -65,6 +66,7 @@ def names():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield from describe("sagas.aio", AsyncSagas)
     yield from describe("sagas.timeouts", TimeoutList)
+    yield from describe("sagas.limits", LimitList)
     yield from describe("sagas.failed", FailedList)
 
 
