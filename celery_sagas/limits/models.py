@@ -76,5 +76,5 @@ def in_words(ceiling: str, value: float | None) -> str:
     if not ceiling.startswith("rate"):
         return f"{value:,}"
     counts = {unit: round(value * seconds, 6) for unit, seconds in _UNITS.items()}
-    unit = next((u for u, n in counts.items() if n >= 1 and (n == int(n) or value >= 1)), "d")
+    unit = next((u for u, n in counts.items() if n >= 1 and n == int(n)), "d")
     return f"{counts[unit]:.7g}/{unit}"

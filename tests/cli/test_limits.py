@@ -20,7 +20,7 @@ def desk(shared_database):
 
 
 def test_the_commands_show_what_waits_and_why(desk):
-    assert "concurrency 1, rate per share 1.5/s" in desk.run("limits", "list").stdout
+    assert "concurrency 1, rate per share 90/m" in desk.run("limits", "list").stdout
     assert "<acme>" in desk.run("limits", "show", "crm/eu").stdout
     shares = desk.json("limits", "show", "crm/eu")["shares"]
     assert [(e["share"], e["queued"], e["waiting"], e["why"]) for e in shares] == [
@@ -32,7 +32,7 @@ def test_the_commands_show_what_waits_and_why(desk):
 def test_the_commands_change_a_limit_and_sign_the_change(desk):
     signed = "--actor", "ana", "--reason", "slow"
     changed = desk.run("limits", "set", "crm/eu", "--rate", "6/m", "--concurrency", "none", *signed)
-    assert "now allows: rate 6/m, rate per share 1.5/s." in changed.stdout
+    assert "now allows: rate 6/m, rate per share 90/m." in changed.stdout
     desk.run("limits", "pause", "crm/eu", "--share", "<acme>")
     assert "1 of its shares paused" in desk.run("status").stdout
     assert "still paused" in desk.run("limits", "resume", "crm/eu").stdout

@@ -147,7 +147,7 @@ def _echo_ceilings(name: str) -> None:
 
 
 def _load(of: LimitStatus | ShareStatus, views: Views) -> tuple[str | None, ...]:
-    held = of.backed_off_until and f"backed off until {views.when(of.backed_off_until)}"
+    held = (until := views.when(of.backed_off_until)) and f"backed off until {until}"
     held = f"paused {_signature(of.paused, views)}" if of.paused else held
     counts = (f"{each:,}" for each in (of.running, of.queued, of.waiting))
     return *counts, views.when(of.oldest_waiting), of.why, held
