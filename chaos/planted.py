@@ -127,7 +127,7 @@ def cancels_do_not_reach_tasks() -> None:
 @causes("over limit", "live leases")
 def no_limit() -> None:
     admission._Round._is_full = lambda self: False
-    admission._Round._is_share_full = lambda self, share: False
+    admission._Round._room_in = lambda self, share: 99
 
 
 @causes("while held", "during a back-off")

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from celery_sagas.api.times import duration
 from celery_sagas.calls.models import CallFilter
 from celery_sagas.engine.rows import PLACED, UNPLACED, CallRow, TaskRow
+from celery_sagas.limits.search import HAS_RUNNING_MEMBER
 from celery_sagas.operations import paging
 from celery_sagas.operations.names import Names, ids
 from celery_sagas.operations.times import Shift, parse_duration
@@ -17,11 +18,11 @@ from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import calls, messages, tasks
 from celery_sagas.tasks.statements import COLUMNS, as_tasks
 
-_c, _j, _members = calls.c, tasks.c, tasks.alias("members").c
+_c, _j = calls.c, tasks.c
 _JOINED = calls.outerjoin(tasks, _j.id == _c.job_id)
 _OF_JOB = sa.case(
     *((_j.state == state, state) for state in (*UNPLACED, "running")),
-    (sa.exists().where(_members.job_id == _j.id, _members.state == "running"), "running"),
+    (HAS_RUNNING_MEMBER, "running"),
     (_j.state == "lost", "lost"),
     else_="queued",
 )

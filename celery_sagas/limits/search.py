@@ -17,10 +17,14 @@ from celery_sagas.store.sql import ENDPOINT
 from celery_sagas.store.tables import tasks
 
 _t, _members = tasks.c, tasks.alias("members").c
+# A task that stands alone has the empty path, and needs no search for members.
+HAS_RUNNING_MEMBER = (sa.func.coalesce(_t.path, "none") != "") & sa.exists().where(
+    _members.job_id == _t.id, _members.state == "running"
+)
 _STAGE = sa.case(
     (_t.state == "waiting", "waiting"),
     ((_t.state == "running") | _t.kind.in_(SAGA_KINDS), "running"),
-    (sa.exists().where(_members.job_id == _t.id, _members.state == "running"), "running"),
+    (HAS_RUNNING_MEMBER, "running"),
     else_="queued",
 )
 

@@ -4,6 +4,7 @@ Each share that has waiting jobs has a time for its next turn, and only the earl
 share has no time, so it costs nothing until one of its jobs leaves a notice that it has ended.
 """
 
+import math
 from collections.abc import Collection
 from datetime import datetime, timedelta
 from functools import cached_property, partial
@@ -148,12 +149,12 @@ class _Round:
             share.turn_at = None
         elif waiting and self._opens(share) > self._now:
             share.turn_at = self._opens(share)
-        elif waiting and self._is_share_full(share.share):
+        elif waiting and (room := self._room_in(share.share)) <= 0:
             share.turn_at = None
         elif waiting and not self._place(waiting, share):
             share.turn_at = self._now + _WHILE_LOCKED
         elif len(waiting) > 1:
-            share.turn_at = max(self._now, self._opens(share))
+            share.turn_at = max(self._now, self._opens(share)) if room > 1 else None
         elif (until := share.matters_until(self._share_rate)) > self._now:
             share.turn_at = until
         else:
@@ -203,7 +204,7 @@ class _Round:
             if self._opens() > self._now:
                 return self._opens()
             share = self._rows.share(self._name, text, self._now)
-            if share.paused or (text not in self._shares_of(lender) and self._is_share_full(text)):
+            if share.paused or (text not in self._shares_of(lender) and self._room_in(text) <= 0):
                 continue
             if self._opens(share) > self._now:
                 again = _first(again, self._opens(share))
@@ -236,14 +237,14 @@ class _Round:
         most = self._ceilings.concurrency
         return most is not None and self._taken - len(self._state.loans) >= most
 
-    def _is_share_full(self, share: str) -> bool:
+    def _room_in(self, share: str) -> float:
         if (most := self._ceilings.concurrency_per_share) is None:
-            return False
+            return math.inf
         borrowed = sum(
             self._in_loans[borrower] == share and share in self._shares_of(lender)
             for lender, borrower in self._state.loans.items()
         )
-        return self._rows.count_placed(self._name, share) - borrowed >= most
+        return most - self._rows.count_placed(self._name, share) + borrowed
 
     @cached_property
     def _taken(self) -> int:
