@@ -25,6 +25,7 @@ nav:
           - Start, watch and get the result: handles.md
           - How a workflow ends: workflow-endings.md
           - Changing a workflow: changing-workflows.md
+          - Repairing a workflow: repairing-workflows.md
           - Saga classes: sagas.md
           - Timeouts: timeouts.md
           - Enqueue and schedule: tasks.md

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from celery_sagas.limits.models import LimitStatus, ShareStatus
     from celery_sagas.operations.paging import Page
     from celery_sagas.schedules.models import ScheduledTask, ScheduleFilter
+    from celery_sagas.steps.models import RewindPreview, Step
     from celery_sagas.timeouts.models import TimeoutFilter
     from celery_sagas.worker.running import cancelled
 
@@ -79,6 +80,7 @@ __all__ = [
     "ReceiveTimeout",
     "Rejected",
     "RetryPolicy",
+    "RewindPreview",
     "Saga",
     "Sagas",
     "SagasError",
@@ -88,6 +90,7 @@ __all__ = [
     "ShareStatus",
     "Sleep",
     "SleepCancelled",
+    "Step",
     "TaskFailed",
     "TaskSucceeded",
     "Timeout",
@@ -145,6 +148,7 @@ _MODULES = {
     "schedules.models": ("ScheduleFilter", "ScheduledTask"),
     "calls.models": ("Call", "CallFilter"),
     "instances.models": ("Instance", "InstanceFilter"),
+    "steps.models": ("RewindPreview", "Step"),
     "worker.running": ("cancelled",),
 }
 

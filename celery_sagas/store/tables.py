@@ -126,6 +126,12 @@ sagas = _table(
     _index("sagas_id", "id"),
     _index("sagas_completed", "endpoint", "completed_at", having="completed_at"),
     _index("sagas_paused", "paused_at", having="paused_at"),
+    # For counting and sampling a workflow. It is partial so that no look-up by key can use it.
+    _index(
+        "sagas_status",
+        *("status", "endpoint", "saga_type", "ending", "started_at"),
+        having="started_at",
+    ),
     _index("sagas_failed", "failed_at", having="failed_at"),
 )
 
@@ -180,6 +186,8 @@ events = _table(
     # Set if ``sagas_retention`` applies to the row or to its payload. It counts from this time,
     # which moves on for as long as the row's timeout is pending.
     sa.Column("ages_from", UtcTime),
+    # Set on a workflow's last entry: what remains of its steps.
+    sa.Column("steps", Bytes),
     _index("events_key", "key", "in_journal", "seq"),
     _index("events_timeout", "timeout_id", having="timeout_id"),
     _index("events_at", "endpoint", "at", "seq", having="timeout_id"),

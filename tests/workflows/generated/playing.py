@@ -70,6 +70,8 @@ class Play:
         self.sent, self.accepted = {}, set()
         # By message id: what its asker was told at first, and on asking again at the end.
         self.first_answers, self.answers = {}, {}
+        # By message id: the handle of a start that was made with `apply_async`, and what it said.
+        self._handles, self.outcomes = {}, {}
         # By message id: when it expires, if it does.
         self.expiries = {}
         # What tasks did, in order; and by task id, what each has returned.
@@ -77,10 +79,12 @@ class Play:
         # Each run of a called task, until the operator first retries something.
         self.attempts, self._is_lost = [], False
         # The instances that the operator aborted; the ids of the parked undos that it ran; and
-        # for each retry, the entry's key and how many notes there were by then.
+        # for each retry or rewind, the entry's key and how many notes there were by then.
         self.aborted, self.chosen_undos, self.retries = set(), set(), []
         # The messages that may have been waiting to start an instance when it was aborted.
         self.forestalled = set()
+        # The paths of the calls whose undos the operator dropped in a rewind.
+        self.spared = set()
         self._back_at = script.EPOCH
         self.workflow = script.workflows(scenario, self.runs, self.calls)
         options |= SETTINGS | {"sagas_batch_size": scenario.get("batch", 100)}
@@ -194,6 +198,24 @@ class Play:
             if "It was not run" not in entry.error:
                 self._retry(entry, force)
 
+    def rewind(self, back=1, keep=False, child=False):
+        """Go back so many steps, but not to the first, which names the run."""
+        for each in self._instances(*LIVE, child=child)[:1]:
+            steps = self.h.instances.steps(self.workflow, each.key)[1:][-back:]
+            # A task that starts during the rewind belongs to the new calls.
+            self.retries.append((each.key, len(self.h.messages(Note))))
+            try:
+                if steps:
+                    self.h.instances.rewind(
+                        self.workflow, each.key, to=steps[0].number, undo=not keep
+                    )
+                    given = (step.arguments for step in steps if keep and step.undo)
+                    self.spared.update((e["args"] or [e["kwargs"]["key"]])[0] for e in given)
+                    return
+            except (InvalidArgument, ChangeRejected) as refusal:
+                assert "cannot go back" in str(refusal) or "no worker" in str(refusal)
+            self.retries.pop()
+
     def discard(self):
         """Discard the messages that have crashed the code."""
         for entry in self._entries():
@@ -206,6 +228,8 @@ class Play:
             self.accepted.add(id)
         if ask:
             self.first_answers[id] = self._ask(id, ask)
+        elif isinstance(message, Start) and len(self.sent) % 3:
+            self._handles[id] = self.workflow.apply_async([message], task_id=id)
         else:
             self.expiries[id] = expires and self.seconds + expires
             self.h.send(message, message_id=id, expires=expires)
@@ -281,6 +305,9 @@ class Play:
         self.timeline = h.timeline()
         for id, first in self.first_answers.items():
             self.answers[id] = first if first == ["withdrawn"] else self._ask(id, 0.001)
+        for id, handle in self._handles.items():
+            result = handle.get() if handle.status == "completed" else None
+            self.outcomes[id] = {"status": handle.status, "result": result, **handle.fields}
 
     def history(self):
         """Return all that must be the same in each play of the scenario, as lines of text."""
@@ -290,6 +317,7 @@ class Play:
             *([each.key, each.type] for each in self.failed),
             *([e.key, e.event] for e in self.journal if e.event in ("completed", "aborted")),
             self.answers,
+            self.outcomes,
         ]
         return list(map(json.dumps, lines))
 
