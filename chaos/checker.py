@@ -24,6 +24,8 @@ ended      it ended, with the result in `note`
 counted    a limited task saw so many live leases in each share of its limit
 edited     a handler enqueued a debounced task, under the key in `saga`
 indexed    a run for that key began by seeing so many edits, and so many published tasks of the key
+metered    a task of the share in `saga` started, some time after `due`
+held       that share was backed off or paused, from the time in `note` at the latest until `due`
 """
 
 from __future__ import annotations
@@ -39,6 +41,7 @@ from chaos.ledger import Entry
 Events = dict[str, list[Entry]]
 
 PLACES, PLACES_PER_SHARE = 3, 1
+EVERYONE = "everyone"
 
 #: The findings that more time may yet clear.
 UNFINISHED = ("lost", "waiting", "stranded", "parked")
@@ -85,6 +88,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "after cancel": [*_after_cancel(events)],
             "over limit": [*_over_limit(events)],
             "not unique": [*_not_unique(events)],
+            "while held": [*_while_held(events)],
             "not undone": [*_not_undone(events)],
             "wrong result": [*_wrong_results(events)],
             "out of order": [*_out_of_order(events)],
@@ -215,6 +219,14 @@ def _not_unique(events: Events) -> Iterator[str]:
     for entry in events["indexed"]:
         if (count := int(entry.note.split()[1])) > 1:
             yield f"{entry.item} had {count} tasks under way"
+
+
+def _while_held(events: Events) -> Iterator[str]:
+    for hold in events["held"]:
+        since = float(hold.note)
+        for entry in events["metered"]:
+            if hold.saga in (entry.saga, EVERYONE) and since < entry.due and entry.at < hold.due:
+                yield f"task {entry.item} started during a {hold.item}"
 
 
 def _not_undone(events: Events) -> Iterator[str]:

@@ -11,6 +11,7 @@ from celery_sagas import Message
 from chaos.documents import KEYS, Edited
 from chaos.errands import Assigned, Kind, Use
 from chaos.ledger import Entry
+from chaos.quotas import Requested
 from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
 
 # Purchases come in rushes that exceed the limit, with one group in this many.
@@ -19,6 +20,7 @@ ORDERS, CHECKOUTS = 4, 2
 TENANTS = "abcd"
 STATEMENTS, LINES = 3, 4
 ERRANDS = 3
+REQUESTS = 2
 # A task that is to be cancelled has enough retries to be still at work by then.
 RETRIES = {"enqueued": 2, "called": 2, "cancelled": 20, "aborted": 20}
 
@@ -34,6 +36,7 @@ class Customers:
         ours = [*self._lines(), *self._shipment(), *self._shipment()]
         ours += [self._errand() for _ in range(ERRANDS)]
         ours += [Edited(item=self._name("edit"), saga=key) for key in KEYS * 2]
+        ours += [self._request() for _ in range(REQUESTS)]
         if group % RUSH_EVERY == 0:
             ours += self._rush()
         mixed = list(others)
@@ -62,6 +65,10 @@ class Customers:
         return Assigned(
             item=name, saga=name, kind=kind, use=use, retries=RETRIES[use], patience=patience
         )
+
+    def _request(self) -> Requested:
+        name, tenant = self._name("request"), self._dice.choice(TENANTS[:2])
+        return Requested(item=name, saga=name, tenant=tenant, is_refused=self._dice.random() < 0.15)
 
     def _rush(self) -> Iterator[Message]:
         for place in range(ORDERS):

@@ -21,6 +21,7 @@ PARTS = {
     "aio": "aio.AsyncSagas",
     "timeouts": "timeouts.listing.TimeoutList",
     "calls": "calls.listing.CallList",
+    "limits": "limits.listing.LimitList",
     "schedules": "schedules.listing.ScheduleList",
     "instances": "instances.listing.InstanceList",
     "failed": "failed.listing.FailedList",
@@ -34,7 +35,7 @@ SECTIONS = {
     "Filters": "Page TimeoutFilter FailedFilter InstanceFilter CallFilter ScheduleFilter",
     "Values": "Timeout ScheduledTask Call calls.models.CallStatus Step RewindPreview Instance "
     "instances.models.InstanceStatus Event FailedMessage "
-    "api.failures.Kind",
+    "api.failures.Kind LimitStatus ShareStatus limits.state.Signed",
 }
 TESTING = (
     "Harness explore Exploration InvariantBroken EndlessLoop PublishedTask Report "
@@ -72,7 +73,14 @@ def entry(module, path):
         # A decorated one is a fixture, whose parameters are not what its user passes.
         parts += ["" if found.decorators else f"`{signature(found)}`", text(found)]
     else:
-        made_by_users = found.name in ("Sagas", "Client", "Abort", "Harness", "LocalWorker")
+        made_by_users = found.name in (
+            "Sagas",
+            "Client",
+            "Abort",
+            "BackOff",
+            "Harness",
+            "LocalWorker",
+        )
         parts += [f"`{found.name}{parameters(found['__init__'])}`" if made_by_users else ""]
         parts += [text(found), "\n".join(map(field, fields(found)))]
         methods = (each for each in members(found) if each.is_function)

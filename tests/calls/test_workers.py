@@ -42,7 +42,7 @@ def site_on(stack_name, folder, **settings):
 @pytest.fixture(scope="module", params=["postgresql-redis", "mysql-rabbitmq"])
 def site(request, tmp_path_factory):
     settings = {"result_backend": server_url("redis")}
-    settings["sagas_limits"] = {"two": {"concurrency": 2}}
+    settings["sagas_limits"] = {"two": {"concurrency": 2}, "one": {"concurrency": 1, "rate": 2}}
     with site_on(request.param, tmp_path_factory.mktemp("runs"), **settings) as site:
         site.worker(pool="prefork", concurrency=4)
         yield site
@@ -114,6 +114,19 @@ def test_a_revoked_expired_or_unregistered_task_fails_and_says_so(job):
 def test_a_limit_holds_across_processes(job):
     spans = job.start(*[job.site.app.signature("timed", [0.1])] * 12, limit="two").told()
     assert max(sum(a <= began < b for a, b in spans) for began, _ in spans) == 2
+
+
+def test_a_back_off_spends_none_of_celerys_retries(job):
+    refused = job.site.app.signature("refused", [f"{job.key}-refused", 0.7])
+    assert job.start(refused, limit="one").told() == [0]
+    times = [each["at"] for each in runs(job.site.folder, f"{job.key}-refused")]
+    assert len(times) == 3 and min(times[1] - times[0], times[2] - times[1]) >= 0.7
+
+
+def test_a_retry_that_is_far_off_gives_up_its_place(job):
+    tasks = job.work("retrying", retries=1, seconds=2), job.work("other")
+    assert job.start(*tasks, limit="one").told() == [["other"], ["retrying"]]
+    assert job.runs("retrying", "other") == [2, 1]
 
 
 def test_a_killed_workers_tasks_run_again_also_those_that_it_had_only_fetched(tmp_path):
