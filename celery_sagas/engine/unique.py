@@ -11,7 +11,7 @@ from celery_sagas.api.times import When
 from celery_sagas.api.unique import Unique
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Publish, SetUnique
-from celery_sagas.engine.rows import TaskRow, but
+from celery_sagas.engine.rows import UNPLACED, TaskRow, but
 
 
 def enqueue(row: TaskRow, due: When | None, unique: Unique, draft: Draft) -> str:
@@ -63,17 +63,24 @@ def _debounce(draft: Draft, row: TaskRow, unique: Unique) -> str:
 
 def _lock_waiting(draft: Draft, tasks: list[TaskRow], unique: Unique) -> TaskRow | None:
     """Lock the last task if it can still be replaced. It is then not published before we commit."""
-    if not tasks or tasks[-1].first_published_at:
+    if not tasks:
         return None
-    last = tasks[-1]
-    if last.id in draft.unique_tasks:
+    if (last := tasks[-1]).id in draft.unique_tasks:
         return last
+    if not _is_waiting(last):
+        return None
     is_overdue = unique.max_wait is not None and last.since + unique.max_wait <= draft.now
     if is_overdue and len(tasks) == 1 and last.state != "waiting":
         # A stream of senders would keep it locked, and so keep it from its publisher.
         return None
     locked = draft.reader.lock_jobs([last.id])
-    return next((e for e in locked if not (e.first_published_at or e.has_ended)), None)
+    return next(filter(_is_waiting, locked), None)
+
+
+def _is_waiting(task: TaskRow) -> bool:
+    """Whether it has been neither published nor given a place, which a limit would not get back."""
+    is_unplaced = task.state in UNPLACED or (task.state == "publishing" and not task.limit_name)
+    return is_unplaced and task.first_published_at is None
 
 
 def _in_place_of(draft: Draft, old: TaskRow, new: TaskRow) -> TaskRow:
