@@ -175,7 +175,8 @@ class _Round:
             self._draft.add(Post(as_message(job)))
         else:
             at = state.last_due_at = _following(state.last_due_at, now)
-            rows.update([job.id], state="publishing", available_at=at, due_at=at)
+            # Unscheduling its key would delete it, and leave no notice that its place is free.
+            rows.update([job.id], state="publishing", available_at=at, due_at=at, key=None)
         self._placed, state.turns = self._placed + 1, state.turns + 1
         share.served_at, share.turn = now, state.turns
         state.count_place(self._rate, self._leeway, now)

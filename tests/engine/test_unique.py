@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from celery_sagas import Flow, InvalidArgument, workflow
 from celery_sagas.broker import signatures
+from celery_sagas.tasks import admission
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing import Harness
 from tests.engine.parts import Note, Open, diary
@@ -224,3 +225,12 @@ def test_a_scheduled_task_waits_for_its_limit(e, when):
     assert (call.status, call.limit, call.share) == ("waiting", "crm", "acme")
     finish(e, running), e.run()
     assert published(e) == [(running,), (id,)]
+
+
+def test_a_task_that_has_its_place_is_neither_unscheduled_nor_replaced(endpoint):
+    e = endpoint(limits={"crm": {"concurrency": 2}})
+    e.schedule(index(), key="k", limit="crm")
+    placed = e.enqueue(index(), unique="a", debounce=0, limit="crm")
+    assert admission.admit(e.runtime).placed == 2
+    assert e.unschedule("k") is False
+    assert e.enqueue(index(), unique="a", debounce=0, limit="crm") != placed
