@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from celery_sagas.api.calls import Ceilings
 from celery_sagas.api.times import EARLIEST
 
-_NO_TIME = timedelta()
+_NO_TIME, _LULL = timedelta(), timedelta(seconds=1)
 # Above this many starts in a window, those of each hundredth of a second are remembered as one.
 _MANY_STARTS, _GRAIN = 50, 10_000
 
@@ -19,7 +19,7 @@ class Leeway(NamedTuple):
     """What a rate allows for real time. A test's clock needs none."""
 
     # A task's code begins up to this long after its start is counted, so a window is longer by as
-    # much. A worker that looks this late may still make up for it.
+    # much.
     jitter: timedelta = _NO_TIME
     # A worker keeps a task that has come this much too early, rather than send it back.
     patience: timedelta = _NO_TIME
@@ -85,8 +85,10 @@ class Throttle(BaseModel):
         return max(self.next_place(rate, Leeway()), newest)
 
     def count_place(self, rate: Rate | None, leeway: Leeway, now: datetime) -> None:
+        """A worker that looks late may catch up a little. After a lull, the spacing restarts."""
         if rate:
-            self.last = max(self.last + rate.interval, now - leeway.jitter) if self.last else now
+            due = self.last + rate.interval if self.last else now
+            self.last = now if now - due > _LULL else max(due, now - leeway.patience)
 
     def count_start(self, rate: Rate | None, now: datetime) -> None:
         if rate is None:
