@@ -11,7 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 from celery import signature
 
-from celery_sagas import BackOff, Message, Saga, TaskFailed, TaskSucceeded, starts
+import celery_sagas
+from celery_sagas import Message, Saga, TaskFailed, TaskSucceeded, starts
 
 
 class Run(Message):
@@ -64,7 +65,8 @@ def register(sagas, app):
         with Path(app.conf.folder, label).open("a") as file:
             file.write(json.dumps({"at": time.time()}) + "\n")
         if len(runs(app.conf.folder, label)) <= 2:
-            raise BackOff(seconds)
+            # This module also runs under the last release, which cannot import the name.
+            raise celery_sagas.BackOff(seconds)
         return self.request.retries
 
     @app.task(name="timed", shared=False)
