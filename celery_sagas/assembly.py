@@ -28,6 +28,7 @@ from celery_sagas.worker.logs import tag_records
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.tasks import register_tasks
+from celery_sagas.worker.workflow_tasks import tasks_of
 
 
 class Assembly:
@@ -71,8 +72,13 @@ class Assembly:
     def install(self, app: Any) -> None:
         """Give the app our tasks and bootsteps."""
         register_tasks(app, self)
+        tasks = tasks_of(app)
+        tasks.declared, tasks.runtime = lambda: self.declared, lambda: self.runtime
         self._worker_setup = WorkerSetup(app, self)
         self._task_events = TaskEvents(app)
+
+    def add_workflow_tasks(self, app: Any) -> None:
+        tasks_of(app).add_all(self.registry)
 
     def stand_in(self, runtime: Runtime | None) -> Runtime | None:
         """Use a test's runtime, or with None our own again. Returns the previous stand-in."""

@@ -78,7 +78,7 @@ class Sagas:
 
     def __init__(self, app: Any = None, *, engine: Engine | None = None) -> None:
         self._own_parts = Assembly(self, engine)
-        self._host = EndpointHost(lambda: self._parts)
+        self._host = EndpointHost(lambda: self._parts, lambda: self._own_parts)
         if app is not None:
             self.init_app(app)
 

@@ -79,6 +79,8 @@ class FullStore(Store):
         self.answers.give(writes.answers)
         self.answers.set_starts(writes.starts)
         self.answers.end_starts(writes.ended_starts)
+        self.tasks.add_missing(writes.deferred)
+        self._continue(writes)
         self.events.add(writes.events)
         for saga in writes.trimmed:
             self.events.trim(saga.key, saga.id)
@@ -102,6 +104,14 @@ class FullStore(Store):
         contended = {row.key for row in writes.finished if row.deferrals and row.key is not None}
         freed.append(self.messages.release_stepped_back(contended, writes.now, _MOST_RELEASED))
         writes.freed = freed
+
+    def _continue(self, writes: Writes) -> None:
+        """If a start and its run both fail, the run's error is the one that is passed on."""
+        for each in sorted(writes.continued, key=lambda each: each.saga_id is None):
+            key, conclusion = each.conclusion.key, each.conclusion.dump()
+            ids = self.answers.of_run(key, each.saga_id) if each.saga_id else [str(each.start_id)]
+            rows = [row for id in ids for row in self.tasks.with_id(key, id)]
+            self.tasks.conclude([e for e in rows if e.state == "deferred"], conclusion, writes.now)
 
     def _write_indexes(self, writes: Writes) -> None:
         """A new value's lock waits for whoever is holding a message for it, which is then seen."""

@@ -91,7 +91,10 @@ Test = Callable[[Sighting], bool]
 class Host(Protocol):
     """The endpoint behind a handle."""
 
-    def start(self, saga: type[Saga], message: Message, options: Sending) -> Wanted: ...
+    def start(
+        self, workflow: Any, message: Message, options: Sending, as_task: Mapping[str, Any]
+    ) -> Wanted:
+        """``as_task`` holds Celery's options ``link``, ``link_error`` and ``ignore_result``."""
 
     def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted: ...
 

@@ -1,5 +1,6 @@
 """What is kept of a run after its end: its result or its reason, and its fields."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import PydanticUserError
 
 from celery_sagas.api import codec, results
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.errors import InvalidArgument, WorkflowFailed
 from celery_sagas.api.stored import Stored
 
 _T = TypeVar("_T")
@@ -50,6 +51,37 @@ class Outcome:
 
 
 ERASED = Outcome(is_erased=True)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What a signature is told of its workflow: the result, or why there is none."""
+
+    status: str
+    key: str
+    cause: str | None = None
+    data: Any = None
+    shapes: Any = None
+    has_result: bool = False
+
+    @classmethod
+    def of(cls, status: str, key: str, outcome: Outcome, cause: str | None = None) -> "Conclusion":
+        if outcome.is_erased:
+            return cls(status, key, "It was erased.")
+        has_result = status == "completed"
+        return cls(status, key, cause or outcome.reason, outcome.data, outcome.shapes, has_result)
+
+    @classmethod
+    def load(cls, text: str) -> "Conclusion":
+        return cls(**codec.parse("The workflow's outcome", text.encode()))
+
+    def dump(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+    def result(self, workflow: str) -> Any:
+        if not self.has_result:
+            raise WorkflowFailed(workflow, self.key, self.status, self.cause)
+        return results.restore(self.data, self.shapes)
 
 
 def storable(result: Any, annotation: Any, max_bytes: int) -> Any:

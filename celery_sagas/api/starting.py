@@ -8,11 +8,14 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from celery import canvas, current_app
+
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.handle import Handle, Sending
-from celery_sagas.api.hosts import host_of
+from celery_sagas.api.hosts import app_of, host_of
 from celery_sagas.api.message import Message
+from celery_sagas.api.task_arguments import sendable
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -20,14 +23,24 @@ _T = TypeVar("_T")
 # They say how a task travels through the broker. A start is stored in the database instead.
 _BROKER_OPTIONS = (
     *("queue", "routing_key", "exchange", "priority", "serializer", "compression"),
-    *("retry", "retry_policy", "ignore_result", "shadow"),
+    *("retry", "retry_policy", "shadow"),
 )
-_OPTIONS = ("session", "countdown", "eta", "expires", "task_id", "headers", *_BROKER_OPTIONS)
+_OPTIONS: tuple[str, ...] = (
+    "session",
+    "countdown",
+    "eta",
+    "expires",
+    "task_id",
+    "headers",
+    *_BROKER_OPTIONS,
+)
+_OPTIONS += ("link", "link_error", "ignore_result")
 
 
 class Startable(ABC, Generic[_P, _T]):
     __saga__: type[Any]
     __name__: str
+    starts: tuple[type[Message], ...]
 
     @property
     @abstractmethod
@@ -37,6 +50,35 @@ class Startable(ABC, Generic[_P, _T]):
     @abstractmethod
     def start_from(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
         """Check the arguments of a call, and return the message that is stored for them."""
+
+    @abstractmethod
+    def task_names(self, app: Any) -> list[str]:
+        """Return the names that it has as a task of that app. Its signatures have the first."""
+
+    def s(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a Celery signature. What follows it runs when the workflow ends."""
+        return self.signature(args, kwargs)
+
+    def si(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a Celery signature that ignores the result of the task before it."""
+        return self.signature(args, kwargs, immutable=True)
+
+    def signature(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> Any:
+        """Return a Celery signature with options, as a task's ``signature`` does."""
+        app = app_of(self)
+        return canvas.Signature(
+            self.task_names(app or current_app)[0],
+            [sendable(each, self.starts) for each in args or ()],
+            {name: sendable(each, self.starts) for name, each in (kwargs or {}).items()},
+            options,
+            **{"app": app, **more},
+        )
 
     def delay(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Handle[_T]:
         """Start it with these arguments. In Django's ``atomic()``, it starts if that commits."""
@@ -60,8 +102,9 @@ class Startable(ABC, Generic[_P, _T]):
     ) -> Handle[_T]:
         """Start it, in the transaction of ``session`` if one is given.
 
-        A ``task_id`` that is known starts nothing, and gives that start's handle. Celery's options
-        for the broker, such as ``queue`` and ``priority``, are accepted and have no effect.
+        A ``task_id`` that is known starts nothing, and gives that start's handle. ``link``,
+        ``link_error`` and ``ignore_result`` are as for a task. Celery's options for the broker,
+        such as ``queue`` and ``priority``, are accepted and have no effect.
         """
         if unknown := sorted(options.keys() - set(_OPTIONS)):
             hint = suggestion(unknown[0], _OPTIONS)
@@ -77,7 +120,7 @@ class Startable(ABC, Generic[_P, _T]):
         due = due if countdown is None else times.duration(countdown, "countdown")
         start, host = self.start_from(args or (), kwargs or {}), host_of(self.__saga__)
         sending = Sending(session, due, times.expiry(expires), task_id, headers)
-        return Handle(host, self.__saga__, host.start(self.__saga__, start, sending), self.returns)
+        return Handle(host, self.__saga__, host.start(self, start, sending, options), self.returns)
 
     def handle(self, key: object = None, *, id: str | None = None) -> Handle[_T]:
         """Return a handle on a key's latest run, or on the run that the start ``id`` led to."""

@@ -19,7 +19,7 @@ from typing import (
     overload,
 )
 
-from celery_sagas.api import codec, keys
+from celery_sagas.api import codec, keys, task_arguments
 from celery_sagas.api.annotations import constrained_type, evaluated, messages_in
 from celery_sagas.api.arguments import Arguments, Parameters, any_field_names
 from celery_sagas.api.decorators import HandlerLimits, KeyArgument, handles, on_timeout, starts
@@ -111,6 +111,15 @@ class WorkflowState(Saga):
                 refusals.append(error)
         raise refusals[0]
 
+    @classmethod
+    def start_from_task(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
+        """Return the start for a signature's arguments, in which a message is a dict."""
+        with suppress(InvalidArgument):
+            return cls.start_from(args, kwargs)
+        versions = reversed(cls.__workflows__.values())
+        classes = tuple(each for code in versions if not code.parameters for each in code.starts)
+        return task_arguments.message_in(args, kwargs, classes) or cls.start_from(args, kwargs)
+
     def flow_succeeded(self, outcome: TaskSucceeded[Any], ctx: Any) -> None:
         """Names the outcome's class. The workflow's program takes every input itself."""
 
@@ -193,6 +202,13 @@ class Workflow(Startable[_P, _T]):
         wanted = " or ".join(cls.__name__ for cls in self.starts)
         found = ", ".join(type(each).__name__ for each in given) or "nothing"
         raise InvalidArgument(f"{self.__name__} takes a {wanted}, not {found}.")
+
+    def task_names(self, app: Any) -> list[str]:
+        """Return first the name that ``@app.task`` would give it, and then its other names."""
+        stored, module = (self.name, *self.options.aliases), self.function.__module__
+        plain = (each for each in (self.__name__, *stored) if "." not in each)
+        names = self.options.name, *(app.gen_task_name(each, module) for each in plain), *stored
+        return list(dict.fromkeys(filter(None, names)))
 
     def begin(self, flow: Flow, start: Message) -> Coroutine[Any, Any, _T]:
         """Call the function with the message that starts it, or with the arguments in that."""

@@ -9,6 +9,7 @@ from celery.exceptions import ChordError, Ignore, Reject, TimeLimitExceeded, Wor
 
 from celery_sagas.api import codec
 from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.errors import WorkflowFailed
 from celery_sagas.broker.signatures import FAILED_TASK, callback_options
 from celery_sagas.engine.reports import Failure
 from celery_sagas.workflows import raised
@@ -66,7 +67,7 @@ def failure_of(error: BaseException, address: ReportTo, trace: object = None) ->
     return Failure(
         f"{type(error).__name__}: {text}\n\n{trace or ''}"[:LONGEST_ERROR].strip(),
         is_unknown=is_cancelled or isinstance(error, TimeLimitExceeded | WorkerLostError),
-        is_final=is_cancelled or bool(expected) or isinstance(error, ChordError),
+        is_final=is_cancelled or bool(expected) or isinstance(error, ChordError | WorkflowFailed),
         details=details,
         is_cancelled=is_cancelled,
     )

@@ -7,13 +7,18 @@ from celery import canvas
 from celery.utils.functional import maybe_list
 
 from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.message import Message
+from celery_sagas.api.registry import Registry
 from celery_sagas.broker import canvases, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
+from celery_sagas.broker.workflow_signatures import CONCLUSION, workflow_named
 from celery_sagas.engine import canvas as order
 from celery_sagas.engine.canvas import Line, Step
 
 _LONGEST_QUEUE = 255
+# A workflow's signature with one of these options is called as a task, which heeds them.
+_ONLY_FOR_TASKS = ("link", "link_error", "countdown", "eta", "expires", "task_id", "headers")
 
 
 class FollowedTasks(CeleryTasks):
@@ -34,6 +39,26 @@ class FollowedTasks(CeleryTasks):
             if path not in earlier:
                 task.link(self._success_callback(task, address))
         return self._dumps(signature), self._steps(found, routes)
+
+    @property
+    def app(self) -> Any:
+        return self._app
+
+    def child_in(self, signature: Any, registry: Registry, *, is_undo: bool) -> Message | None:
+        is_plain = isinstance(signature, dict) and not signature.get("subtask_type")
+        if not (is_plain and isinstance(name := signature.get("task"), str)):
+            return None
+        saga, options = workflow_named(self._app, registry, name), signature.get("options") or {}
+        # An undo that takes the result does not have all its arguments yet.
+        if saga is None or (is_undo and not signature.get("immutable")):
+            return None
+        start = saga.start_from_task(signature.get("args") or (), signature.get("kwargs") or {})
+        return None if any(map(options.get, _ONLY_FOR_TASKS)) else start
+
+    def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
+        signature = signatures.load(self._app, body).set(queue=queue)
+        signature.kwargs[CONCLUSION] = conclusion
+        return self._dumps(signature), self.line(queue, signature.options.get("priority"))
 
     def steps(self, signature: Any) -> list[Step]:
         found = list(_with_paths(signature))

@@ -54,7 +54,7 @@ class SagaCalls:
             **sender.place(options.limit, options.share),
         )
         captured = sender.capture_called(target)
-        undo = None if options.undo is None else sender.capture_called(options.undo)
+        undo = None if options.undo is None else sender.capture_called(options.undo, is_undo=True)
         if is_child(captured) and (options.retry or options.raises):
             raise InvalidArgument(
                 "retry= and raises= are for a task, and this call starts a child saga. Give them "

@@ -7,10 +7,10 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.handle import ENDED
 from celery_sagas.api.message import Message
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import Conclusion, Outcome
 from celery_sagas.api.times import NEVER
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Answer, EndStarts, SetStart
+from celery_sagas.engine.effects import Answer, Continue, EndStarts, SetStart
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.rows import START, Address, AnswerRow, but
 
@@ -84,6 +84,8 @@ def answer(
     at = NEVER if status == "queued" else _ages_from(draft, address)
     row = but(new_start(ask), status=status, at=at, body=body)
     draft.add(SetStart(but(row, saga_id=earlier and earlier.saga_id)))
+    if ask.get("is_awaited") and status in ("failed", "rejected"):
+        draft.add(Continue(Conclusion("failed", address.key, why_refused(row)), ask["id"]))
 
 
 # Handles
@@ -91,6 +93,11 @@ def answer(
 
 def new_start(ask: Ask) -> AnswerRow:
     return AnswerRow(ask["id"], ask["token"], "waiting", NEVER, START, None, *ask["starts"])
+
+
+def why_refused(start: AnswerRow) -> str:
+    how = "was rejected: " if start.status == "rejected" else ""
+    return f"Its start {how}{(start.body or b'').decode()}"
 
 
 def follow(draft: Draft, ask: Ask | None, address: Address) -> bool:
@@ -101,6 +108,8 @@ def follow(draft: Draft, ask: Ask | None, address: Address) -> bool:
     draft.add(SetStart(but(new_start(ask), status="begun", saga_id=saga.id)))
     if saga.meta.handle_id is None:
         draft.set_meta(address, replace(saga.meta, handle_id=ask["id"]))
+    if ask.get("is_awaited"):
+        draft.set_meta(address, replace(draft.sagas[address].meta, is_awaited=True))
     return True
 
 
@@ -116,6 +125,7 @@ def queue(draft: Draft, ask: Ask | None) -> bool:
 def withdraw_start(draft: Draft, start: AnswerRow, outcome: Outcome) -> None:
     """Abort a start that has no run. Its row is kept until its message has been dropped."""
     draft.add(SetStart(but(start, status="aborted", at=NEVER, body=outcome.dump(), saga_id=None)))
+    draft.add(Continue(Conclusion.of("aborted", str(start.saga_key), outcome), start.message_id))
 
 
 def end_starts(draft: Draft, address: Address) -> None:
@@ -125,6 +135,9 @@ def end_starts(draft: Draft, address: Address) -> None:
         ending: Any = saga.ending
         at = _ages_from(draft, address)
         draft.add(EndStarts(AnswerRow("", "", ending, at, START, saga.outcome, *address, saga.id)))
+        if saga.meta.is_awaited:
+            conclusion = Conclusion.of(ending, address.key, Outcome.load(saga.outcome))
+            draft.add(Continue(conclusion, saga_id=saga.id))
 
 
 def _start_of(draft: Draft, ask: Ask) -> AnswerRow | None:

@@ -249,7 +249,8 @@ class Draft:
     def _complete(self, complete: fx.Complete) -> None:
         times = {"completed_at": self.now, "updated_at": self.now, **_NOT_STOPPED}
         address, end = complete.address, {"ending": complete.ending, "outcome": complete.outcome}
-        meta = SagaMeta(handle_id=self.sagas[address].meta.handle_id)
+        before = self.sagas[address].meta
+        meta = SagaMeta(handle_id=before.handle_id, is_awaited=before.is_awaited)
         self._update(address, status="completed", state=None, meta=meta, **end, **times)
 
     def _post(self, post: fx.Post) -> None:

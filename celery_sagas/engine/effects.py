@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_sagas.api.events import Event
+from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.api.scopes import Ending
 from celery_sagas.api.times import When
 from celery_sagas.engine.meta import AbortMessage, SagaMeta
@@ -90,6 +91,22 @@ class EndStarts(Effect):
     """Give a run's ending and outcome to the rows of all the starts that follow it."""
 
     row: AnswerRow
+
+
+@dataclass(slots=True)
+class Defer(Effect):
+    """Store a continuation, unless one has its id. If it has its conclusion, it is due."""
+
+    row: TaskRow
+
+
+@dataclass(slots=True)
+class Continue(Effect):
+    """Make due the continuations of one start, or of all the starts that follow a run."""
+
+    conclusion: Conclusion
+    start_id: str | None = None
+    saga_id: str | None = None
 
 
 class WakeOutbox(Effect):

@@ -99,6 +99,8 @@ class Ask(TypedDict, total=False):
     joined: bool
     # Set for a handle: the type and key of the workflow that the message starts.
     starts: Sequence[str]
+    # A continuation waits for that start's run.
+    is_awaited: bool
 
 
 class MailSummary(TypedDict):
@@ -169,6 +171,11 @@ class TaskMeta(Meta):
     retry: StoredPolicy | None = None
     # One of its runs may have had its effect, so a later run's failure leaves its outcome unknown.
     has_unknown_run: bool = False
+    # It is a workflow's task that waits for the run to end. No message stands for it meanwhile.
+    is_deferred: bool = False
+    # It takes such a task up again; and the job that follows that task, if one does.
+    is_continuation: bool = False
+    resumes: str | None = None
     # For a message: who sent it, the call that it is, and the saga and call that it answers.
     reply_to: ReplyTo | None = None
     parent: ReportTo | None = None
@@ -277,6 +284,8 @@ class SagaMeta(Meta):
     asks: Sequence[Ask] = converted(tuple, list, ())
     # The id of the first start that a handle follows to this run. It outlasts the run's end.
     handle_id: str | None = None
+    # A continuation may be waiting for one of those starts.
+    is_awaited: bool = False
     mail: MailSummary | None = None
     failure: WorkflowFailure | None = converted(WorkflowFailure.load, Meta.dump)
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.events import Event
+from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
-from celery_sagas.engine.canvas import Step
+from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.route import Looked
 from celery_sagas.engine.rows import (
@@ -85,6 +86,14 @@ class TaskCodec(Protocol):
 
         Raises ``NothingPublished`` if the hooks drop the task.
         """
+
+    def child_in(
+        self, signature: Signature, registry: Registry, *, is_undo: bool
+    ) -> Message | None:
+        """Return the start of a workflow, if the signature stands for that and nothing more."""
+
+    def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
+        """Give a continuation what it is to pass on, and send it to that queue."""
 
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""

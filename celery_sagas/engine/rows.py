@@ -206,6 +206,7 @@ TaskKind = Literal[
 ]
 TaskState = Literal[
     "scheduled",  # until its time, or that of its next attempt
+    "deferred",  # a continuation, until its workflow has ended or failed
     "waiting",  # for a place in its limit
     "publishing",  # until the broker confirms it
     "queued",  # in the broker, or reserved by a worker
@@ -291,7 +292,8 @@ class TaskRow(OutboxRow):
     # How often the task has replaced itself, and with what it last did.
     generation: int = 0
     replacement: bytes | None = None
-    # What a finished member returned, for when its canvas is published again.
+    # What a finished member returned, for when its canvas is published again. For a
+    # continuation, an ``api.outcomes.Conclusion``.
     result: bytes | None = None
     # None of the job's tasks may start any more. It ends when the running ones have.
     is_cancelled: bool = False

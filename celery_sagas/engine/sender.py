@@ -212,9 +212,12 @@ class Sender:
         check_size("The task's signature", len(captured), self._settings.max_bytes)
         return captured
 
-    def capture_called(self, target: Signature | Message) -> bytes:
+    def capture_called(self, target: Signature | Message, *, is_undo: bool = False) -> bytes:
         if not isinstance(target, Message):
-            return self.capture(target, called=True)
+            start = self._setup.tasks.child_in(target, self._setup.registry, is_undo=is_undo)
+            if start is None:
+                return self.capture(target, called=True)
+            target = start
         names, body = self.encode(target)
         endpoint = self.destination(names)
         if endpoint == self._here and (problem := self._setup.registry.why_no_child(type(target))):

@@ -58,6 +58,8 @@ class Writes:
     answers: list[AnswerRow] = field(default_factory=list)
     starts: list[AnswerRow] = field(default_factory=list)
     ended_starts: list[AnswerRow] = field(default_factory=list)
+    deferred: list[TaskRow] = field(default_factory=list)
+    continued: list[fx.Continue] = field(default_factory=list)
     old_timeouts: list[str] = field(default_factory=list)
     new_timeouts: list[TimeoutRow] = field(default_factory=list)
     # The ids of sagas that ended while they had timeouts.
@@ -168,6 +170,14 @@ class _Fold:
                 writes.filled_outbox |= bool(self._settings.limits)
             case fx.EndStarts(start):
                 writes.ended_starts.append(start)
+            case fx.Defer(task):
+                now = self._draft.now
+                timing = task.timing(now, now) if task.result else {"state": "deferred"}
+                writes.deferred.append(but(task, **{"since": now, "due_at": now, **timing}))
+                writes.filled_outbox |= bool(task.result)
+            case fx.Continue():
+                writes.continued.append(effect)
+                writes.filled_outbox = True
             case fx.DeleteFailedEntry(message_id):
                 writes.old_failures.add(message_id)
             case fx.WakeAt(at):

@@ -10,9 +10,10 @@ import sqlalchemy as sa
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.events import Event
 from celery_sagas.api.lookups import LOCK_MARK, saga_name_in
+from celery_sagas.api.outcomes import ERASED, Conclusion
 from celery_sagas.engine import asks, lanes, recovery
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import DeleteCall, EndJob, Finish, Index
+from celery_sagas.engine.effects import DeleteCall, EndJob, Finish, Index, WakeOutbox
 from celery_sagas.engine.route import Received, intended, receiver_name
 from celery_sagas.engine.rows import ENDED, Address, CallRow, MessageRow, StoredMessage, TaskRow
 from celery_sagas.events.statements import EventRows
@@ -25,7 +26,7 @@ from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import ENDPOINT, belongs_here, using
 from celery_sagas.store.store import Store
 from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
-from celery_sagas.tasks.statements import COLUMNS, as_tasks
+from celery_sagas.tasks.statements import COLUMNS, TaskRows, as_tasks
 
 _PAGE = 5000
 
@@ -49,7 +50,7 @@ class _Erasure:
         draft, store, address = self._draft, self._store, self._address
         search, entries = ErasureSearch(store.sql), self._journal()
         draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
-        draft.extend(EndJob(row.id) for row in search.tasks(self._names, self._key))
+        self._end_tasks(search.tasks(self._names, self._key))
         # An answer that format 2 stored names no saga, and one for several names only the first.
         inputs = {each.message_id for each in entries if each.message_id}
         store.answers.erase(self._names, self._key, inputs)
@@ -65,6 +66,14 @@ class _Erasure:
         BulkRows(store.sql).forget_key(self._is_typed_key)
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
+
+    def _end_tasks(self, rows: list[TaskRow]) -> None:
+        """A continuation still runs, to fail its signature, but passes no result on."""
+        self._draft.extend(EndJob(row.id) for row in rows if not row.meta.is_continuation)
+        if kept := [row for row in rows if row.meta.is_continuation]:
+            erased = Conclusion.of("terminated", self._key, ERASED).dump()
+            TaskRows(self._store.sql).conclude(kept, erased, self._draft.now)
+            self._draft.add(WakeOutbox())
 
     def _erase_messages(
         self, rows: list[StoredMessage], inputs: set[str], outputs: set[Any]

@@ -3,9 +3,10 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.engine import journal
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Amend, DeleteFailedEntry, Open
+from celery_sagas.engine.effects import Amend, Continue, DeleteFailedEntry, Open, Park
 from celery_sagas.engine.meta import WorkflowFailure
 from celery_sagas.engine.rows import Address, Cause, SagaRow, StoredMessage
 from celery_sagas.messages import mailbox
@@ -14,6 +15,11 @@ from celery_sagas.messages import mailbox
 def mark(draft: Draft, address: Address, entry: str, failure: WorkflowFailure) -> None:
     meta = replace(draft.sagas[address].meta, failure=replace(failure, entry=entry))
     draft.add(Amend(address, {"failed_at": draft.now, "meta": meta}))
+    if meta.is_awaited:
+        parked = (each.row for each in reversed(draft.effects) if isinstance(each, Park))
+        error = next((row.error for row in parked if row.message_id == entry), None)
+        conclusion = Conclusion("failed", address.key, error and error.partition("\n")[0])
+        draft.add(Continue(conclusion, saga_id=draft.sagas[address].id))
 
 
 def caused_by(saga: SagaRow, row: StoredMessage) -> WorkflowFailure | None:

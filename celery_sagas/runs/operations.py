@@ -17,6 +17,7 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.route import known
 from celery_sagas.engine.rows import Address, Cause
+from celery_sagas.engine.sender import Sender
 from celery_sagas.instances.changes import LockedSaga, SagaChange
 from celery_sagas.operations import callers
 from celery_sagas.operations.names import key_text
@@ -26,21 +27,44 @@ from celery_sagas.sagas.starts import start_types, stored_at
 from celery_sagas.store.store import Store
 
 
-def start(runtime: Runtime, name: str, message: Message, options: Sending) -> Wanted:
-    """Store a start, with the row that its handle reads. A known id stores neither again."""
-    saga = known(runtime.registry.saga(name), name)
-    id = new_id() if options.id is None else check_name("task_id", options.id)
-    key = id if saga.cls.__is_keyless__ else _key_in(saga, message, options)
-    ask: Ask = {"id": id, "token": new_id(), "reply": None, "starts": (saga.name, str(key))}
+class Start:
+    """A start that has its id and its key. It ``is_awaited`` if it is to have a continuation."""
 
-    address, named = Address(saga.name, str(key)), replace(options, id=id)
-    callers.post(runtime, options.session, lambda s: s.send_to(address, message, named, ask=ask))
-    committed, database = None, runtime.database
-    if not (options.session or runtime.attempt() or runtime.pass_time) and database.has_caller(
-        None
-    ):
-        database.after_commit(None, (committed := threading.Event()).set)
-    return Wanted(saga.names, key, id, committed=committed)
+    def __init__(
+        self, saga: SagaDefinition, message: Message, options: Sending, *, is_awaited: bool
+    ) -> None:
+        self.id = new_id() if options.id is None else check_name("task_id", options.id)
+        key = self.id if saga.cls.__is_keyless__ else _key_in(saga, message, options)
+        self.address = Address(saga.name, str(key))
+        self._names, self._message, self._options = (
+            saga.names,
+            message,
+            replace(options, id=self.id),
+        )
+        self._ask: Ask = {"id": self.id, "token": new_id(), "reply": None}
+        self._ask["starts"] = tuple(self.address)
+        if is_awaited:
+            self._ask["is_awaited"] = True
+
+    def send(self, sender: Sender) -> None:
+        sender.send_to(self.address, self._message, self._options, ask=self._ask)
+
+    def wanted(self, runtime: Runtime) -> Wanted:
+        """Return what its handle follows, once it has been sent."""
+        committed, database = None, runtime.database
+        is_plain = not (self._options.session or runtime.attempt() or runtime.pass_time)
+        if is_plain and database.has_caller(None):
+            database.after_commit(None, (committed := threading.Event()).set)
+        return Wanted(self._names, self.address.key, self.id, committed=committed)
+
+
+def start(
+    runtime: Runtime, name: str, message: Message, options: Sending, *, is_awaited: bool = False
+) -> Wanted:
+    """Store a start, with the row that its handle reads. A known id stores neither again."""
+    new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
+    callers.post(runtime, options.session, new.send)
+    return new.wanted(runtime)
 
 
 def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> Wanted:

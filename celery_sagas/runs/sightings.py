@@ -7,6 +7,7 @@ from typing import cast
 from celery_sagas.api.handle import ENDED, Sighting, Status, Update, Wanted
 from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.workflow import record_in
+from celery_sagas.engine.asks import why_refused
 from celery_sagas.engine.rows import Address, AnswerRow, SagaRow
 from celery_sagas.instances.models import status_of
 from celery_sagas.operations.passwords import masked
@@ -118,9 +119,7 @@ def _of(start: AnswerRow) -> Sighting:
         return _ended(id, key, start.saga_id, cast(Status, status), start.body)
     if status not in ("failed", "rejected"):
         return Sighting(id, key, Update("pending"), is_queued=status == "queued")
-    how = "was rejected: " if status == "rejected" else ""
-    error = masked(f"Its start {how}{(start.body or b'').decode()}")
-    return Sighting(id, key, Update("failed", error=error))
+    return Sighting(id, key, Update("failed", error=masked(why_refused(start))))
 
 
 def _ended(id: str, key: str, saga_id: str | None, status: Status, kept: bytes | None) -> Sighting:

@@ -1,7 +1,8 @@
 """Waiting for a run to change."""
 
+from concurrent import futures
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.handle import Sighting, Test, Wanted
@@ -55,3 +56,14 @@ class Wait:
             seen = operations.look(self._runtime, self._wanted)
         self.seen = seen if self._test(seen) else None
         return self.seen is not None
+
+
+def wait_for(
+    runtime: Runtime, wanted: Wanted, test: Test, seconds: float | None
+) -> Sighting | None:
+    """Block until a sighting passes the test, and return it. None if the time runs out."""
+    wait = Wait(runtime, wanted, test, seconds)
+    if wait.begin():
+        with wait.awaited() as future, suppress(futures.TimeoutError):
+            wait.end(future.result(seconds))
+    return wait.seen

@@ -50,6 +50,15 @@ _OF_KEY = update_using(receipts, "receipts_saga").where(
     _a.saga_key == sa.bindparam("of_key"), belongs_here(receipts)
 )
 _END_STARTS = _OF_KEY.where(_a.saga_id == sa.bindparam("of_run"))
+_OF_RUN = using(
+    sa.select(_a.message_id).where(
+        _a.saga_key == sa.bindparam("of_key"),
+        belongs_here(receipts),
+        _a.saga_id == sa.bindparam("of_run"),
+    ),
+    receipts,
+    "receipts_saga",
+)
 _WITHOUT_RUNS = using(
     sa.select(*columns_of(receipts, AnswerRow)).where(
         among(_a.saga_key, "keys"), belongs_here(receipts), _a.saga_id.is_(None), _IS_START
@@ -97,6 +106,10 @@ class Answers(Part):
     def without_runs(self, keys: Collection[str]) -> list[AnswerRow]:
         """Find the starts for these keys that have led to no run."""
         return rows_as(AnswerRow, self._sql.ask(_WITHOUT_RUNS, keys=list(keys))) if keys else []
+
+    def of_run(self, key: str, saga_id: str) -> list[str]:
+        """Find the ids of the starts that follow a run."""
+        return [id for (id,) in self._sql.ask(_OF_RUN, of_key=key, of_run=saga_id)]
 
     def set_starts(self, rows: Sequence[AnswerRow]) -> None:
         """A start whose id is taken changes no row, and so is dropped when it is handled."""

@@ -123,7 +123,7 @@ class Job:
             member.id, member.job_id = member_id(self.root.id, step.id), self.root.id
             vars(member).update(place, since=now, due_at=now, is_cancelled=self.root.is_cancelled)
             members.append(member)
-        TaskRows(self._store.sql).add_members(members)
+        TaskRows(self._store.sql).add_missing(members)
         self._has_read_all &= not members
         self.set(row, **own)
 
@@ -133,6 +133,19 @@ class Job:
         """Note that the row's run is over, and that the broker has a message that follows it."""
         self.set(row, **_FREE, **values)
         self._moved_on(self.now + wait, **line._asdict() if line else {})
+
+    def defer(self, row: TaskRow) -> None:
+        """Note that a task has started its workflow, and has no message until that ends."""
+        if not self.root.is_cancelled:
+            self.set(self.root, is_in_doubt=True)
+        self.requeue(row, meta=replace(row.meta, is_deferred=True))
+
+    def resume(self, row: TaskRow, line: Line) -> None:
+        """Note that a deferred task's continuation is about to join that line."""
+        self.set(row, meta=replace(row.meta, is_deferred=False))
+        if row.own_queue is not None:
+            self.set(row, own_queue=line.queue, own_priority=line.priority)
+        self._moved_on(self.now, **line._asdict())
 
     def succeed(self, member: TaskRow, result: bytes | None) -> None:
         """Note the success of a task that is not the job's last."""

@@ -101,10 +101,14 @@ class QueueSearch:
         if any(row.held_until for row in job.rows):
             job.set(root, state="queued", check_at=draft.now + self._lease)
             return
-        lines = {job.line_of(row) for row in _next_to_start(job)}
+        rows = _next_to_start(job)
+        lines = {job.line_of(row) for row in rows if not row.meta.is_deferred}
         self._wanted |= lines
-        if not lines:
+        if not rows:
             job.settle()
+        elif not lines:
+            # It waits only for workflows, so it is in no queue until one of them ends.
+            job.set(root, state="queued", queue=None)
         elif lines <= self._gone_before.keys():
             if busy := [line for line in lines if self._gone_before[line] <= root.published_at]:
                 job.set(root, state="queued", **busy[0]._asdict())

@@ -3,15 +3,18 @@
 import time
 from collections import defaultdict, deque
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
 from celery_sagas.api.errors import BrokerUnavailable, SagasError
+from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.engine import crash, recovery, reports
 from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Publish
 from celery_sagas.engine.rows import Address, StoredMessage, TaskRow, but
+from celery_sagas.operations.passwords import masked
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
@@ -78,6 +81,8 @@ class _Turn:
         self._queued: defaultdict[Line, list[TaskRow]] = defaultdict(list)
         self._children: list[TaskRow] = []
         self._unfollowed: list[str] = []
+        # Continuations of tasks that another job follows.
+        self._handed_back: list[str] = []
 
     def publish(self) -> None:
         deadline = time.monotonic() + _TURN_SECONDS
@@ -96,6 +101,7 @@ class _Turn:
             TaskRows(store.sql).confirm(rows, line)
         TaskRows(store.sql).update_claimed(self._children, state="queued", available_at=None)
         TaskRows(store.sql).delete(self._unfollowed)
+        TaskRows(store.sql).end(dict.fromkeys(self._handed_back, "done"))
 
     def record_the_rest(self, draft: Draft, store: Store) -> None:
         if self.untried:
@@ -114,8 +120,12 @@ class _Turn:
         if self._would_overlap(row):
             self.too_early.append(row)
             return
+        if row.meta.is_continuation and row.result:
+            row.body, line = self._concluded(row.body, row.result)
+            if row.meta.resumes:
+                runtime.commit(partial(_resume, row, line))
         body, steps = row.body, list[Step]()
-        if row.kind == "task":
+        if row.kind == "task" and row.meta.resumes is None:
             body, steps = runtime.tasks.follow(body, address_of(row, runtime.settings.endpoint))
         is_new_canvas = row.path == "" and any(step.id != row.message_id for step in steps)
         if is_new_canvas and not runtime.commit(partial(_add_members, row.id, steps)):
@@ -126,10 +136,17 @@ class _Turn:
             runtime.publisher.publish(but(row, body=body))
         if steps:
             self._queued[steps[0].line].append(row)
+        elif row.meta.is_continuation:
+            self._handed_back.append(row.id)
         elif row.call_id:
             self._children.append(row)
         else:
             self._unfollowed.append(row.id)
+
+    def _concluded(self, body: bytes, stored: bytes) -> tuple[bytes, Line]:
+        conclusion, runtime = Conclusion.load(stored.decode()), self._runtime
+        shown = replace(conclusion, cause=conclusion.cause and masked(conclusion.cause))
+        return runtime.tasks.conclude(body, shown.dump().decode(), runtime.settings.endpoint)
 
     def _would_overlap(self, row: TaskRow) -> bool:
         if not (row.meta.report_to and (earlier := row.meta.report_to.get("after"))):
@@ -154,6 +171,12 @@ class _Turn:
             each.available_at == row.available_at for each in TaskRows(store.sql).lock([row.id])
         ):
             _give_up(draft, store, row, text, refusals, error)
+
+
+def _resume(continuation: TaskRow, line: Line, draft: Draft, store: Store) -> None:
+    job = Job.lock(draft, store, str(continuation.meta.resumes))
+    if job and not job.root.has_ended and (row := job.row_of(continuation.message_id)):
+        job.resume(row, line)
 
 
 def _add_members(job_id: str, steps: list[Step], draft: Draft, store: Store) -> bool:

@@ -90,6 +90,13 @@ _CONFIRM_STARTED = (
     update_using(tasks).where(_THESE, _t.published_at.is_(None)).values(published_at=NOW)
 )
 
+_WITH_ID = using(
+    sa.select(*COLUMNS).where(
+        HERE, _t.saga_key == sa.bindparam("of_key"), _t.message_id == sa.bindparam("task_id")
+    ),
+    tasks,
+    "tasks_saga",
+)
 _LOCK_KEYED = using(
     sa.select(*COLUMNS).where(HERE, among(_t.key, "keys")), tasks, "tasks_key"
 ).with_for_update()
@@ -156,7 +163,7 @@ class TaskRows(Part):
     def add(self, rows: Sequence[TaskRow]) -> None:
         self._sql.insert(tasks, rows)
 
-    def add_members(self, rows: Sequence[TaskRow]) -> None:
+    def add_missing(self, rows: Sequence[TaskRow]) -> None:
         """Insert those that are not there yet."""
         self._sql.insert(tasks, rows, "lock", ("id",))
 
@@ -232,6 +239,19 @@ class TaskRows(Part):
         given = {"ids": sorted(row.id for row in rows), **line._asdict()}
         self._sql.do(_CONFIRM, claimed=rows[0].available_at, **given)
         self._sql.do(_CONFIRM_STARTED, **given)
+
+    # Continuations
+
+    def with_id(self, saga_key: str, task_id: str) -> list[TaskRow]:
+        """Find the continuations of one start, whether or not they have run."""
+        found = as_tasks(self._sql.ask(_WITH_ID, of_key=saga_key, task_id=task_id))
+        return [row for row in found if row.kind == "task" and row.call_id is None]
+
+    def conclude(self, rows: Sequence[TaskRow], conclusion: bytes, now: datetime) -> None:
+        """Give continuations what they are to pass on, and make due those that were waiting."""
+        self.update([row.id for row in rows], result=conclusion)
+        waiting = [row.id for row in rows if row.state == "deferred"]
+        self.update(waiting, state="publishing", due_at=now, available_at=now)
 
     # Schedules
 

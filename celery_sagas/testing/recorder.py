@@ -13,6 +13,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, canvases, exact, signatures
 from celery_sagas.broker.reports import Reporter
+from celery_sagas.broker.workflow_signatures import CONCLUSION
 from celery_sagas.engine.effects import Complete, Effect, Log, Park, Sent
 from celery_sagas.engine.ports import Outbox
 from celery_sagas.engine.rows import Address, OutboxRow, StoredMessage
@@ -140,6 +141,9 @@ class Recorder(SignalListener):
 
     def _record_task(self, row: OutboxRow) -> None:
         signature = signatures.load(self.app, row.body)
+        if CONCLUSION in signature.kwargs:
+            self._record_continuation(signature)
+            return
         last = canvases.last(signature)
         shown = Member(last, last.args, last.kwargs, self.now())
         task = replace(self._as_published(shown), name=row.type, id=row.message_id)
@@ -163,6 +167,13 @@ class Recorder(SignalListener):
             self.tasks.append(task)
             how = "called" if address and "call" in address else "enqueued"
             self.note(f"{how} {task.name}{task.args!r:.160}")
+
+    def _record_continuation(self, signature: Any) -> None:
+        task = self._as_published(Member(signature, (), signature.kwargs, self.now()))
+        if address := callbacks.address_in(signature.options.get("link_error")):
+            new = Members(signature, task.at, self.has_stub), task, address
+            self.unfinished.setdefault(address["job"], new)
+            self.calls.append((task, address))
 
     def _as_published(self, member: Member) -> PublishedTask:
         signature, options = member.signature, member.signature.options

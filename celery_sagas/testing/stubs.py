@@ -15,18 +15,21 @@ from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.workflow import Workflow
 from celery_sagas.broker import callbacks, canvases, exact, inbox
 from celery_sagas.broker.diverting import divert
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.signatures import result_serializer
+from celery_sagas.broker.workflow_signatures import workflow_named
 from celery_sagas.engine import reports
 from celery_sagas.runtime import Runtime
 from celery_sagas.tasks import runs
 from celery_sagas.tasks.statements import TaskRows
+from celery_sagas.testing import workflow_members
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 from celery_sagas.worker import awaiting
 from celery_sagas.worker.running import Cancellation, cancellation
-from celery_sagas.worker.tracing import awaiting_eagerly
+from celery_sagas.worker.tracing import Deferred, awaiting_eagerly
 
 # A stub's own retries take no time, so nothing else would stop one that never gives up.
 _MOST_RUNS = 1000
@@ -38,6 +41,9 @@ class Stub:
     raises: BaseException | None
     after: timedelta
     is_async: bool
+
+
+_WORKFLOW = Stub(None, None, timedelta(), False)
 
 
 class Answer(NamedTuple):
@@ -65,10 +71,18 @@ class Stubs:
         # The newest retry or replacement of a real task, from which its next attempt goes on.
         self._latest: dict[tuple[str, str], Any] = {}
         self._lease = timedelta(seconds=runtime.settings.call_lease)
-        recorder.has_stub = lambda name: name in self._by_name or self._losses[name] > 0
+        recorder.has_stub = lambda name: bool(self._stub(name)) or self._losses[name] > 0
+
+    def _stub(self, name: str) -> Stub | None:
+        """A workflow needs no stub, since the harness runs it."""
+        if name in self._by_name:
+            return self._by_name[name]
+        return (
+            _WORKFLOW if workflow_named(self._recorder.app, self._runtime.registry, name) else None
+        )
 
     def add(self, task: Any, returns: Any, raises: Any, after: timedelta) -> None:
-        name = _name("stub", task)
+        name = _name("stub", task, self._recorder.app)
         if returns is not None and raises is not None:
             raise InvalidArgument("Both returns= and raises= were given. Give only one of them.")
         error = raises() if isinstance(raises, type) else raises
@@ -80,7 +94,7 @@ class Stubs:
         self._queue_members()
 
     def lose(self, task: Any, times: int) -> None:
-        self._losses[_name("lose", task)] += times
+        self._losses[_name("lose", task, self._recorder.app)] += times
         self._queue_members()
 
     def _queue_members(self) -> None:
@@ -92,13 +106,13 @@ class Stubs:
         waiting = (
             Answer(self._answer_time(task, address), task, address)
             for task, address in self._recorder.calls
-            if task.name in self._by_name
+            if self._stub(task.name)
         )
         return sorted(waiting, key=lambda answer: answer.at)
 
     def _answer_time(self, task: PublishedTask, address: ReportTo) -> datetime:
         """An ``async def`` task that is cancelled does not take the rest of its time."""
-        stub = self._by_name[task.name]
+        stub = self._stub(task.name) or _WORKFLOW
         is_cut_short = stub.is_async and self._is_cancelled(task, address)
         return self._recorder.now() if is_cut_short else task.at + stub.after
 
@@ -126,7 +140,7 @@ class Stubs:
         if self._take(task, address, timedelta()):
             self._recorder.calls.remove((task, address))
             run = self._running.pop((address["job"], task.id))
-            if ran:
+            if ran and task.name in self._by_name:
                 self._outcome(task, address, is_cancelled=False)
             runs.take(self._runtime, run, lease_ends - self._recorder.now())
             self.expiries.append(lease_ends)
@@ -148,8 +162,14 @@ class Stubs:
             return
         self._recorder.calls.remove((task, address))
         is_cancelled = self._is_cancelled(task, address)
-        result, error = self._outcome(task, address, is_cancelled=is_cancelled)
+        if task.name in self._by_name:
+            result, error = self._outcome(task, address, is_cancelled=is_cancelled)
+        else:
+            run = self._running[address["job"], task.id]
+            result, error = workflow_members.run(self._runtime, task, run)
         run = self._running.pop((address["job"], task.id))
+        if isinstance(error, Deferred):
+            return
         if error is not None:
             self._fail(task, run, error)
             return
@@ -239,7 +259,9 @@ def _is_async(code: Any) -> bool:
     return callable(function) and inspect.iscoroutinefunction(inspect.unwrap(function))
 
 
-def _name(method: str, task: Any) -> str:
+def _name(method: str, task: Any, app: Any) -> str:
+    if isinstance(task, Workflow):
+        return task.task_names(app)[0]
     name = task if isinstance(task, str) else getattr(task, "name", None)
     if not isinstance(name, str):
         raise InvalidArgument(f"{method} takes a Celery task or its name, not {task!r:.100}.")

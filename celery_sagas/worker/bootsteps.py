@@ -112,6 +112,8 @@ class WorkerSetup:
         # A worker that only runs tasks needs no database.
         with suppress(SagasError, ImportError):
             self._leases = Leases(self._host.runtime)
+        with suppress(SagasError, ImportError):
+            self._host.add_workflow_tasks(app)
         follow_tasks(app, self._leases)
 
     def _choose_queues(self, settings: Settings) -> bool:

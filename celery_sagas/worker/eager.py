@@ -1,5 +1,7 @@
 """``task_always_eager``: the process that commits a message also handles it, with no broker."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,6 +26,16 @@ _turns: ContextVar[dict[object, list[Exception]] | None] = ContextVar("eager", d
 
 def _errors_of(host: object) -> list[Exception] | None:
     return (_turns.get() or {}).get(host)
+
+
+@contextmanager
+def own_turn() -> Iterator[None]:
+    """Handle at once what is sent inside the block, even by a task that an earlier turn runs."""
+    token = _turns.set(None)
+    try:
+        yield
+    finally:
+        _turns.reset(token)
 
 
 class EagerAwareListener(SignalListener):
@@ -96,6 +108,7 @@ class EagerAwarePublisher:
             stuck = None if self._host.loop.step() or more else due
 
     def _run_task(self, row: OutboxRow) -> None:
+        self._host.add_workflow_tasks(self._app)
         try:
             with allow_join_result(), awaiting_eagerly(list(self._app.tasks.values())):
                 # Not thrown at first, because Celery would then skip the error callbacks.

@@ -70,6 +70,9 @@ class Host(Protocol):
     @property
     def loop(self) -> Loop: ...
 
+    def add_workflow_tasks(self, app: Any) -> None:
+        """Give the app a task for each workflow, once all its own tasks have been imported."""
+
     def close(self) -> None: ...
 
 

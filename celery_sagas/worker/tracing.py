@@ -26,7 +26,12 @@ from celery.exceptions import (
     TaskRevokedError,
 )
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu.exceptions import EncodeError, SerializationError, SerializerNotInstalled
+from kombu.exceptions import (
+    EncodeError,
+    OperationalError,
+    SerializationError,
+    SerializerNotInstalled,
+)
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
@@ -36,6 +41,7 @@ from celery_sagas.broker import callbacks, canvases, capture, exact, inbox, patc
 from celery_sagas.broker.diverting import divert
 from celery_sagas.broker.following import FollowedTasks, report_errors
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
+from celery_sagas.broker.workflow_signatures import is_workflow
 from celery_sagas.engine import crash
 from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.engine.reports import Failure
@@ -60,6 +66,10 @@ _is_eager = ContextVar("eager_task", default=False)
 _eager_variables: ContextVar[Variables | None] = ContextVar("eager_variables", default=None)
 # What a coroutine raised, if it was awaited only after its task's body had returned it.
 _raised: ContextVar[Exception | None] = ContextVar("raised_by_body", default=None)
+
+
+class Deferred(Ignore):  # type: ignore[misc]
+    """A workflow's task has stored its continuation, and given up its lease."""
 
 
 def follow_tasks(app: Any, leases: Leases | None) -> None:
@@ -89,6 +99,12 @@ def is_reported_here(request: Any) -> bool:
     """Return whether this thread is running the task, and will report its end."""
     trace = _current.get()
     return trace is not None and trace.task_id == request.id and trace.reports
+
+
+def lease_of(task: Any) -> Run | None:
+    """Return the run for which this thread holds the task's lease, if it holds one."""
+    trace = _trace_of(task)
+    return trace.leased_run if trace else None
 
 
 class _Hooks:
@@ -197,6 +213,10 @@ class _Trace:
     @property
     def reports(self) -> bool:
         return self._lease is not None or self._failure is not None
+
+    @property
+    def leased_run(self) -> Run | None:
+        return self._lease[1] if self._lease else None
 
     def take_lease(self, leases: Leases, ticket: dict[str, Any], args: Any, kwargs: Any) -> None:
         run = run_of(ticket, self._address, self.task_id, self._request.get("retries") or 0)
@@ -310,6 +330,12 @@ class _Trace:
             fields = _fields(message.body, message.headers)
             address = callbacks.address_in(fields.get("errbacks")) or {}
             if self._permit.verdict not in _KNOWN or address.get("job") != self._address["job"]:
+                is_outage = isinstance(
+                    error, (OperationalError, *producer.connection.connection_errors)
+                )
+                if is_outage and self._has_returned and is_workflow(self.task):
+                    # It costs nothing to pass a workflow's result on again.
+                    raise Reject(summary(error), requeue=True) from error
                 raise
             names = name, fields["id"], summary(error)
             logger.warning("%s %s could not be published, and will be later. %s", *names)
@@ -336,7 +362,8 @@ class _Trace:
     # How it ended
 
     def _end(self, state: str, value: Any) -> None:
-        if self._is_replaced or self._permit.verdict in ("done", "replaced", "failed"):
+        is_handed_on = self._is_replaced or isinstance(value, Deferred)
+        if is_handed_on or self._permit.verdict in ("done", "replaced", "failed"):
             return
         if state == states.SUCCESS and not self.has_entered:
             # The tracer found the task's success in the result backend.

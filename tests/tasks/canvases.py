@@ -1,21 +1,34 @@
 """Generated canvases, whose tasks write down all that they were given."""
 
 import random
+from typing import Any
 
 from celery import chain, chord, group
 from celery.canvas import Signature
 
-from celery_sagas import InvalidArgument, Message, Saga, TaskFailed, TaskSucceeded, starts
+from celery_sagas import (
+    Flow,
+    InvalidArgument,
+    Message,
+    Saga,
+    TaskFailed,
+    TaskSucceeded,
+    Unrecoverable,
+    starts,
+)
 from tests.tasks.work import Journal
 
 UNDONE = "what the undone task returned"
+_ABSENT = "not given"
 VALUES = (0, -1.5, None, "", "é", [], [1, [2]], {"a": {"b": None}}, (1, 2), {1: 2})
 
 
 class Maker:
     """The same seed makes the same canvas. Its tasks' labels start with `run`."""
 
-    def __init__(self, app, seed, run):
+    def __init__(self, app, seed, run, swaps=0):
+        """`swaps` is the share of its tasks that become workflows which do the same."""
+        self.swaps, self.swapping = swaps, random.Random(seed)
         self.app, self.run, self.random, self.count = app, run, random.Random(seed), 0
 
     def chance(self, odds):
@@ -40,6 +53,8 @@ class Maker:
             kwargs["named"] = self.random.choice(VALUES)
         if self.chance(fails):
             kwargs["fails"] = True
+        if name == "step" and self.swapping.random() < self.swaps:
+            name = "step_flow"
         return self.app.signature(name, args, kwargs, immutable=self.chance(0.25))
 
     def several(self, depth, counts):
@@ -122,14 +137,17 @@ SHAPES = {
 }
 
 
-def build(app, shape, run):
-    return SHAPES[shape](app, run) if shape in SHAPES else Maker(app, int(shape), run).make()
+def build(app, shape, run, swaps=0):
+    if shape in SHAPES:
+        return SHAPES[shape](app, run)
+    return Maker(app, int(shape), run, swaps).make()
 
 
 class Run(Message):
     shape: str
     run: str
     as_undo: bool
+    swaps: float = 0
 
 
 class Caller(Saga, key="run"):
@@ -139,7 +157,7 @@ class Caller(Saga, key="run"):
 
     @starts
     def start(self, message: Run, ctx):
-        canvas = build(_app, message.shape, self.run)
+        canvas = build(_app, message.shape, self.run, message.swaps)
         try:
             if message.as_undo:
                 first = _app.signature("undone", queue=_app.conf.sagas_endpoint)
@@ -183,6 +201,32 @@ def register(sagas, app):
         if fails:
             raise RuntimeError(label.partition(":")[2])
         return {label.partition(":")[2]: args}
+
+    @sagas.workflow(name="step_flow", attempts=1)
+    async def step_flow(
+        flow: Flow,
+        a: Any = _ABSENT,
+        b: Any = _ABSENT,
+        c: Any = _ABSENT,
+        d: Any = _ABSENT,
+        e: Any = _ABSENT,
+        f: Any = _ABSENT,
+        *,
+        label: str,
+        fails: bool = False,
+        named: Any = _ABSENT,
+        late: Any = _ABSENT,
+    ) -> Any:
+        args = [each for each in (a, b, c, d, e, f) if each != _ABSENT]
+        kwargs = {k: v for k, v in {"named": named, "late": late}.items() if v != _ABSENT}
+        await flow.step(write_down, label, args, kwargs)
+        await flow.sleep(0.01)
+        if fails:
+            raise Unrecoverable(label.partition(":")[2])
+        return {label.partition(":")[2]: args}
+
+    def write_down(label, args, kwargs):
+        Journal(app.conf.journal).add(label, args=args, kwargs=kwargs, is_workflow=True)
 
     @app.task(name="errback", shared=False)
     def errback(*args, label, **kwargs):

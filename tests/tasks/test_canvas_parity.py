@@ -42,11 +42,11 @@ class Outcome:
     result: object = None
 
 
-def start(site, way, shape, run):
+def start(site, way, shape, run, swaps=0):
     if way in ("call", "undo"):
-        site.sagas.send(Run(shape=shape, run=run, as_undo=way == "undo"))
+        site.sagas.send(Run(shape=shape, run=run, as_undo=way == "undo", swaps=swaps))
         return Outcome()
-    canvas = build(site.app, shape, run)
+    canvas = build(site.app, shape, run, swaps)
     if way in ("apply_async", "delay"):
         try:
             result = canvas.apply_async() if way == "apply_async" else canvas.delay(UNDONE)
