@@ -23,6 +23,7 @@ nav:
       - Build:
           - Workflows: workflows.md
           - Start, watch and get the result: handles.md
+          - Chains, chords and beat: workflow-signatures.md
           - How a workflow ends: workflow-endings.md
           - Changing a workflow: changing-workflows.md
           - Saga classes: sagas.md

@@ -209,6 +209,10 @@ class FullStore(Store):
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         return self.leases.of_calls(address)
 
+    def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
+        rows = job, *self.tasks.members([] if job.path == "" else [job.id])
+        return self.answers.locked([row.message_id for row in rows if row.meta.is_deferred])
+
     def unleased_at(self, queue: str) -> datetime | None:
         at = self.registers.read("unleased", queue).get("at")
         return datetime.fromisoformat(at) if at else None

@@ -73,8 +73,8 @@ class EndpointHost:
         is_real = not (app.conf.task_always_eager or runtime.pass_time)
         if not (has_links or (is_real and stores_results(app, as_task.get("ignore_result")))):
             return operations.start(runtime, workflow.name, message, options)
-        id, task = new_id() if options.id is None else options.id, workflow.signature().task
-        then = of_call(runtime.tasks, task, id, as_task)
+        id = new_id() if options.id is None else options.id
+        then = of_call(runtime.tasks, workflow.name, id, as_task)
         return continuations.start(runtime, workflow.name, message, options, then)
 
     def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted:

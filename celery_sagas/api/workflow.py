@@ -208,7 +208,7 @@ class Workflow(Startable[_P, _T]):
         stored, module = (self.name, *self.options.aliases), self.function.__module__
         plain = (each for each in (self.__name__, *stored) if "." not in each)
         names = self.options.name, *(app.gen_task_name(each, module) for each in plain), *stored
-        return list(dict.fromkeys(filter(None, names)))
+        return list(dict.fromkeys(filter(None, (*names, *map(continuation_name, stored)))))
 
     def begin(self, flow: Flow, start: Message) -> Coroutine[Any, Any, _T]:
         """Call the function with the message that starts it, or with the arguments in that."""
@@ -345,6 +345,11 @@ def state_class(versions: Sequence[Workflow[..., Any]]) -> type[WorkflowState]:
             keywords | {"journal": options.journal, "retention": options.retention},
             lambda namespace: namespace.update(members),
         )
+
+
+def continuation_name(stored_name: str) -> str:
+    """Return the task name that passes a result on. It outlasts a move to another module."""
+    return f"sagas.result.{stored_name}"
 
 
 def record_in(state: bytes | None) -> WorkflowState | None:

@@ -10,7 +10,7 @@ from celery.utils.functional import maybe_list
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import Settings
-from celery_sagas.api.workflow import Workflow, WorkflowState
+from celery_sagas.api.workflow import Workflow, WorkflowState, continuation_name
 from celery_sagas.broker import callbacks, capture, context
 from celery_sagas.runs.continuations import Continuation
 
@@ -53,6 +53,7 @@ def of_request(codec: Any, name: str, request: Any) -> Continuation:
     """Return the continuation of a task that a worker is running."""
     options = {k: v for k, v in request.as_execution_options().items() if k not in _SPENT}
     options["ignore_result"] = request.ignore_result
+    options["shadow"] = request.shadow or request.get("task")
     options["priority"] = (request.delivery_info or {}).get("priority")
     address = callbacks.address_in(request.errbacks)
     place = f"{request.group}/{request.group_index}" if request.group else ""
@@ -74,7 +75,11 @@ def of_call(codec: Any, name: str, task_id: str, given: Mapping[str, Any]) -> Co
 
 
 def continuation(codec: Any, name: str, options: Mapping[str, Any]) -> Continuation:
-    kept = {key: value for key, value in options.items() if value is not None}
+    """Return a continuation with these options, for the workflow that has this stored name."""
+    name, kept = (
+        continuation_name(name),
+        {key: value for key, value in options.items() if value is not None},
+    )
     kept |= {capture.MARK: {}, "kwargsrepr": "{...}"}
     signature = canvas.Signature(name, (), {CONCLUSION: None}, kept, app=codec.app)
     return Continuation(options["task_id"], name, codec.dumps(signature))

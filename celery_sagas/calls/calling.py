@@ -11,7 +11,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Signature
-from celery_sagas.calls.descendants import abort_children
+from celery_sagas.calls.descendants import abort_children, abort_workflows_in
 from celery_sagas.engine import lanes, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import CancelJob, DeleteCall, DropDeadline, EndJob, Post, SaveCall
@@ -151,6 +151,7 @@ class SagaCalls:
             if not (is_running or job.started_at or job.failures or is_unknown):
                 self.stop([call])
                 return True
+            abort_workflows_in(self._draft, job)
             self._draft.add(CancelJob(job.id))
             if not is_running:
                 address = self.address_of(call)

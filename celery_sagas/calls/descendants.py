@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from celery_sagas.api.addresses import ReplyTo
-from celery_sagas.engine import reports
+from celery_sagas.api.outcomes import Outcome
+from celery_sagas.engine import asks, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import CancelJob, Post, Publish
-from celery_sagas.engine.rows import PLACED, UNPLACED, Address, CallRow
+from celery_sagas.engine.rows import PLACED, UNPLACED, Address, CallRow, TaskRow
 from celery_sagas.engine.sender import is_child
 from celery_sagas.tasks.queues import may_have_had_effect
 
@@ -32,6 +33,7 @@ def abort_children(
             children += [e.child for e in its_calls if e.child and _is_here(e.child, here)]
     failures: dict[str, Post] = {}
     for job in draft.lock_jobs([*job_ids, *own_jobs], (*UNPLACED, *PLACED)):
+        abort_workflows_in(draft, job)
         if job.id in job_ids and (to := job.meta.report_to):
             if not draft.reader.is_running(job.id):
                 address, unknown = reports.without_job(to), may_have_had_effect(draft, job)
@@ -45,6 +47,18 @@ def abort_children(
     draft.extend(failure for id, failure in failures.items() if id not in awaited)
     draft.extend(aborts)
     draft.extend(failure for id, failure in failures.items() if id in awaited)
+
+
+def abort_workflows_in(draft: Draft, job: TaskRow) -> None:
+    """Abort the workflows that a cancelled job has started. A run that it only joined goes on."""
+    for start in draft.reader.lock_awaited_starts(job) if job.is_in_doubt else ():
+        address = Address(str(start.saga_type), str(start.saga_key))
+        if start.status in ("waiting", "queued") and start.saga_id is None:
+            asks.withdraw_start(draft, start, Outcome(reason="Its call was cancelled."))
+        elif start.status == "begun" and any(
+            saga.meta.handle_id == start.message_id for saga in draft.reader.read_sagas([address])
+        ):
+            draft.add(reports.control(address.instance(str(start.saga_id)), reports.ABORT, {}))
 
 
 def _is_here(child: ReplyTo, here: str) -> bool:

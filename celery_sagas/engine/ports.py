@@ -18,6 +18,7 @@ from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.route import Looked
 from celery_sagas.engine.rows import (
     Address,
+    AnswerRow,
     CallRow,
     MailRow,
     MessageRow,
@@ -165,6 +166,9 @@ class Reader(Protocol):
 
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         """The unfinished tasks that were called under that key, by this saga or an earlier one."""
+
+    def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
+        """Lock the starts of the workflows that a locked job's tasks are waiting for."""
 
     def unleased_at(self, queue: str) -> datetime | None:
         """When a task of that queue was last seen to have run without a lease."""

@@ -60,6 +60,8 @@ def start(
 
     def work(draft: Draft, store: Store) -> None:
         if options.id is None or not store.answers.get([new.id]):
+            if options.id is not None:
+                _make_way(store, row)
             new.send(attempt.sender() if attempt else Sender(runtime, draft.add))
             draft.add(Defer(row))
 
@@ -88,7 +90,7 @@ def join(
             message, options = begin()
             new = operations.Start(saga, message, replace(options, id=id), is_awaited=True)
             new.send(Sender(runtime, effects.append))
-            row = then.row(runtime, new.address)
+            _make_way(store, row := then.row(runtime, new.address))
         else:
             seen = _lock(draft, store, saga.names, id, stored)
             row = then.row(runtime, Address(saga.name, seen.key))
@@ -124,6 +126,12 @@ def follow_to_the_end(runtime: Runtime, name: str, then: Continuation) -> None:
             draft.add(Defer(row))
 
     callers.in_draft(runtime, None, work)
+
+
+def _make_way(store: Store, row: TaskRow) -> None:
+    """Delete the spent continuation of an earlier start with this id, which is forgotten."""
+    rows = TaskRows(store.sql)
+    rows.delete([each.id for each in rows.get([row.id]) if each.has_ended])
 
 
 def _lock(

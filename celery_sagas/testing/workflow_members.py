@@ -42,7 +42,7 @@ def _result(runtime: Runtime, task: PublishedTask, lease: Run) -> Any:
     if text := task.kwargs.get(signatures.CONCLUSION):
         return Conclusion.load(text).result(name)
     links = {option: task.options.get(option) for option in ("link", "link_error")}
-    then = signatures.continuation(codec, task.name, {"task_id": task.id, **links})
+    then = signatures.continuation(codec, name, {"task_id": task.id, **links})
     conclusion = continuations.join(
         runtime,
         name,

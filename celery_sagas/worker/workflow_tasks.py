@@ -124,9 +124,9 @@ class _Methods:
         if may_go_on and is_stored:
             runtime, options = self.sagas_runtime(), {"task_id": request.id}
             options |= {"reply_to": request.reply_to, "ignore_result": False}
-            then = signatures.continuation(runtime.tasks, self.name, options)._replace(
-                place=new_id()
-            )
+            then = signatures.continuation(
+                runtime.tasks, self.sagas_workflow.name, options
+            )._replace(place=new_id())
             with runtime.database.across_tasks():
                 continuations.follow_to_the_end(runtime, self.sagas_workflow.name, then)
         super().on_failure(error, *details)  # type: ignore[misc]
@@ -150,7 +150,7 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         return Conclusion.load(text).result(name)
     runtime = task.sagas_runtime()
     begin = None if CONCLUSION in kwargs else partial(_start, task, runtime, args, kwargs)
-    then = signatures.of_request(runtime.tasks, task.name, task.request)
+    then = signatures.of_request(runtime.tasks, name, task.request)
     if task.request.is_eager and begin:
         conclusion = _run_here(task, runtime, then, *begin())
     else:

@@ -225,7 +225,7 @@ def register(sagas, app):
             raise Unrecoverable(label.partition(":")[2])
         return {label.partition(":")[2]: args}
 
-    def write_down(label, args, kwargs):
+    def write_down(ctx, label, args, kwargs):
         Journal(app.conf.journal).add(label, args=args, kwargs=kwargs, is_workflow=True)
 
     @app.task(name="errback", shared=False)

@@ -22,7 +22,7 @@ SEEDS = list(map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 40)))))
 WAYS = ("apply_async", "enqueue", "call")
 BUSY = (
     "select 1 from celery_sagas_messages where failed_at is null "
-    "union all select 1 from celery_sagas_timeouts "
+    "union all select 1 from celery_sagas_timeouts where status != 'failed' "
     "union all select 1 from celery_sagas_tasks where state in ('publishing', 'running')"
 )
 
