@@ -127,8 +127,13 @@ class _Methods:
             then = signatures.continuation(
                 runtime.tasks, self.sagas_workflow.name, options
             )._replace(place=new_id())
-            with runtime.database.across_tasks():
-                continuations.follow_to_the_end(runtime, self.sagas_workflow.name, then)
+            try:
+                with runtime.database.across_tasks():
+                    continuations.follow_to_the_end(runtime, self.sagas_workflow.name, then)
+            except Exception as problem:
+                # If it escaped, Celery would call the error callbacks a second time.
+                text = "The result of %s will stay a failure, even if it is retried. %s"
+                logger.warning(text, request.id, summary(problem))
         super().on_failure(error, *details)  # type: ignore[misc]
 
 

@@ -1,8 +1,10 @@
 """A workflow that workers find through ``sagas_modules``, and tasks to put around it."""
 
+import itertools
 from pathlib import Path
 
-from celery import current_app, shared_task
+from celery import current_app, shared_task, signals
+from kombu.exceptions import OperationalError
 
 from celery_sagas import Flow, Message, Unrecoverable, workflow
 from tests.tasks.work import Journal
@@ -22,6 +24,19 @@ async def ship(flow: Flow, order: str) -> str:
 @workflow
 async def tick(flow: Flow, label: str) -> str:
     return label
+
+
+@signals.worker_init.connect
+def refuse_some_messages(sender, **_):
+    """The broker is down for the first tries at a task whose label ends in "refused"."""
+    send, tries = sender.app.amqp.send_task_message, itertools.count()
+
+    def send_unless_down(producer, name, message, **options):
+        if message.body[1].get("label", "").endswith("refused") and next(tries) < 10:
+            raise OperationalError("The broker is down.")
+        return send(producer, name, message, **options)
+
+    sender.app.amqp.send_task_message = send_unless_down
 
 
 def check(ctx, path):

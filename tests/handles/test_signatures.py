@@ -58,7 +58,7 @@ async def calling(flow: Flow, target: dict) -> object:
     try:
         return await flow.call(signature(target))
     except CallFailed as failure:
-        return failure.message
+        return str(failure)
 
 
 @pytest.fixture(autouse=True)
@@ -295,6 +295,21 @@ def test_models_and_messages_pass_through_a_signature(harness):
     harness(year, take, calling)
     assert calling.delay(year.s(Span(first=date(2030, 1, 2))) | take.s()).get(timeout=60) == 2030
     assert calling.delay(take.s(Go(order=3))).get(timeout=60) == 3
+
+
+@pytest.mark.parametrize("if_running", ["fail", "ignore"])
+def test_a_child_whose_key_is_running_fails_its_call(harness, if_running):
+    busy = workflow(key="order", receives=[Go], if_running=if_running)(ship.function)
+    harness(busy, calling)
+    busy.delay(7)
+    assert "ship" in calling.delay(busy.s(7, "other")).get(timeout=60)
+
+
+def test_a_cron_rule_starts_a_run_each_time(harness):
+    h = harness(double)
+    h.sagas.schedule(double.s(1), cron="0 * * * *", key="hourly")
+    h.advance(3 * 3600)
+    assert len(h.instances.list(saga=double)) == 3
 
 
 def test_a_child_can_be_stubbed():

@@ -219,13 +219,13 @@ def register(sagas, app):
     ) -> Any:
         args = [each for each in (a, b, c, d, e, f) if each != _ABSENT]
         kwargs = {k: v for k, v in {"named": named, "late": late}.items() if v != _ABSENT}
-        await flow.step(write_down, label, args, kwargs)
-        await flow.sleep(0.01)
+        await flow.call(write_down.s(label, args, kwargs))
         if fails:
             raise Unrecoverable(label.partition(":")[2])
         return {label.partition(":")[2]: args}
 
-    def write_down(ctx, label, args, kwargs):
+    @app.task(name="write_down", shared=False)
+    def write_down(label, args, kwargs):
         Journal(app.conf.journal).add(label, args=args, kwargs=kwargs, is_workflow=True)
 
     @app.task(name="errback", shared=False)

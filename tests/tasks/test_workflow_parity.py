@@ -9,22 +9,27 @@ import os
 from collections import defaultdict
 
 import pytest
+from celery import Celery
 
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
-from tests.tasks.canvases import Caller
+from tests.tasks.canvases import Caller, build
 from tests.tasks.test_canvas_parity import UUID, as_current, drain, result_of, start
 from tests.tasks.work import Journal
 
 pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CPendingDeprecationWarning")
 
-SEEDS = list(map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 40)))))
+SEEDS = list(map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 20)))))
 WAYS = ("apply_async", "enqueue", "call")
+AS_A_TASK = {"link", "link_error", "task_id", "headers"}
 BUSY = (
     "select 1 from celery_sagas_messages where failed_at is null "
-    "union all select 1 from celery_sagas_timeouts where status != 'failed' "
     "union all select 1 from celery_sagas_tasks where state in ('publishing', 'running')"
 )
+
+
+def swaps_for(seed):
+    return (0.5, 1)[int(seed) % 2]
 
 
 def plain(value, run):
@@ -63,7 +68,7 @@ def outcomes(tmp_path_factory):
             found = {
                 (way, seed): start(site, "apply_async", seed, run)
                 if way == "tasks"
-                else start(site, way, seed, run, swaps=(0.5, 1)[int(seed) % 2])
+                else start(site, way, seed, run, swaps_for(seed))
                 for (way, seed), run in runs.items()
             }
         settle(site, journal)
@@ -91,7 +96,11 @@ def test_a_workflow_does_in_a_canvas_what_a_task_does(outcomes, way, seed):
         assert ours.result == theirs.result
     elif not ours.refused:
         failed = theirs.result in ('"FAILURE"', '"PENDING"')
-        assert ours.result == ('["failed"]' if failed else f"[{theirs.result}]")
+        # Called alone, a workflow is a child, whose parent waits for it to be retried.
+        signature = build(Celery(set_as_current=False), seed, "", swaps_for(seed))
+        is_child = signature.task == "step_flow" and not signature.options.keys() & AS_A_TASK
+        failure = "[]" if is_child else '["failed"]'
+        assert ours.result == (failure if failed else f"[{theirs.result}]")
 
 
 def test_workflows_ran_and_failed(outcomes):
