@@ -20,6 +20,9 @@ from celery_sagas.api.task_arguments import sendable
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+# A name without a module may also be that of another service's task. This option tells them apart.
+IS_WORKFLOW = "sagas_workflow"
+
 # They say how a task travels through the broker. A start is stored in the database instead.
 _BROKER_OPTIONS = (
     *("queue", "routing_key", "exchange", "priority", "serializer", "compression"),
@@ -72,11 +75,12 @@ class Startable(ABC, Generic[_P, _T]):
     ) -> Any:
         """Return a Celery signature with options, as a task's ``signature`` does."""
         app = app_of(self)
+        task = self.task_names(app or current_app)[0]
         return canvas.Signature(
-            self.task_names(app or current_app)[0],
+            task,
             [sendable(each, self.starts) for each in args or ()],
             {name: sendable(each, self.starts) for name, each in (kwargs or {}).items()},
-            options,
+            {**(options or {}), **({} if "." in task else {IS_WORKFLOW: True})},
             **{"app": app, **more},
         )
 

@@ -9,6 +9,7 @@ from celery.utils.functional import maybe_list
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
+from celery_sagas.api.starting import IS_WORKFLOW
 from celery_sagas.broker import canvases, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
@@ -49,6 +50,8 @@ class FollowedTasks(CeleryTasks):
         if not (is_plain and isinstance(name := signature.get("task"), str)):
             return None
         saga, options = workflow_named(self._app, registry, name), signature.get("options") or {}
+        if "." not in name and not options.get(IS_WORKFLOW):
+            return None
         # An undo that takes the result does not have all its arguments yet.
         if saga is None or (is_undo and not signature.get("immutable")):
             return None

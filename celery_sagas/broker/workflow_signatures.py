@@ -30,7 +30,7 @@ def workflow_named(app: Any, registry: Registry, name: str) -> type[WorkflowStat
     if name in app.tasks and not is_workflow(app.tasks[name]):
         return None
     for each in workflows_in(registry):
-        if name in each.task_names(app):
+        if name in each.task_names(app) and ("." in name or name == each.options.name):
             return getattr(registry.saga(each.name), "cls", None)
     return None
 

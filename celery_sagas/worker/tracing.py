@@ -72,6 +72,10 @@ class Deferred(Ignore):  # type: ignore[misc]
     """A workflow's task has stored its continuation, and given up its lease."""
 
 
+class _Unsent(Reject):  # type: ignore[misc]
+    """The broker did not take what follows a workflow. The tracer lets only a ``Reject`` by."""
+
+
 def follow_tasks(app: Any, leases: Leases | None) -> None:
     """Do this before the app's tracers are built. With no ``leases``, reports go by the broker."""
     hooks = _Hooks(leases)
@@ -246,6 +250,8 @@ class _Trace:
         try:
             with divert(self._app.amqp, "send_task_message", self._publish):
                 traced = tracer(self.task_id, args, kwargs, request)
+        except _Unsent as error:
+            return self._run_later(error.reason)
         except Exception as error:
             self._end(states.REJECTED if isinstance(error, Reject) else states.FAILURE, error)
             raise
@@ -333,15 +339,23 @@ class _Trace:
                 is_outage = isinstance(
                     error, (OperationalError, *producer.connection.connection_errors)
                 )
-                if is_outage and self._has_returned and is_workflow(self.task):
-                    # It costs nothing to pass a workflow's result on again.
-                    raise Reject(summary(error), requeue=True) from error
+                if is_outage and self._lease and self._has_returned and is_workflow(self.task):
+                    raise _Unsent(summary(error)) from error
                 raise
             names = name, fields["id"], summary(error)
             logger.warning("%s %s could not be published, and will be later. %s", *names)
             if fields["id"] == self.task_id:
                 self.published = fields | {"queue": None}
             return None
+
+    def _run_later(self, problem: str) -> Any:
+        """Have a workflow's result passed on again, which repeats none of its work."""
+        assert self._lease is not None
+        leases, run = self._lease
+        logger.warning("What follows %s will be published later. %s", self.task_id, problem)
+        again = NextRun(run.retries, is_published=False)
+        leases.store(run, lambda runtime: runs.requeue(runtime, run, again))
+        return patches.ignored(problem)
 
     def _hand_over(self, replacement: Any) -> int:
         """Returns the generation that the task which takes over this one's id is to have."""

@@ -16,7 +16,7 @@ def test_the_projects_cases_pass_under_djangos_runner(driver, new_database):
     # With DEBUG on, Django formats each of our statements for its log, which can fail too.
     command = ("test", "--noinput", "--debug-mode", f"{PROJECT}.cases")
     output = python("-m", "django", *command, env=environment(url))
-    assert "Ran 35 tests" in output
+    assert "Ran 36 tests" in output
 
 
 def test_the_fixture_works_with_pytest_django(sqlite_url):

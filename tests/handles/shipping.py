@@ -32,7 +32,7 @@ def refuse_some_messages(sender, **_):
     send, tries = sender.app.amqp.send_task_message, itertools.count()
 
     def send_unless_down(producer, name, message, **options):
-        if message.body[1].get("label", "").endswith("refused") and next(tries) < 10:
+        if message.body[1].get("label", "").endswith("refused") and next(tries) < 2:
             raise OperationalError("The broker is down.")
         return send(producer, name, message, **options)
 

@@ -312,6 +312,25 @@ def test_a_cron_rule_starts_a_run_each_time(harness):
     assert len(h.instances.list(saga=double)) == 3
 
 
+@pytest.mark.parametrize("options", [{}, {"name": "double"}])
+def test_another_services_task_may_be_named_like_a_workflow(options):
+    own = workflow(**options)(double.function)
+    with Harness(own, calling) as h:
+        h.stub("double", returns="theirs")
+        assert calling.delay(signature("double", [1])).get(timeout=1) == "theirs"
+        assert calling.delay(own.s(1)).get(timeout=DAY) == 2
+
+
+def test_a_failed_child_keeps_its_parent_waiting_for_the_retry(harness):
+    h = harness(ship, calling, raise_errors=False)
+    caller = calling.delay(ship.s(7))
+    break_down(h)
+    assert (ship.handle(7).status, caller.status) == ("failed", "live")
+    broken.clear()
+    h.failed.retry(h.failed[0].id)
+    assert caller.get(timeout=60) == "shipped 7"
+
+
 def test_a_child_can_be_stubbed():
     with Harness(calling) as h:
         h.stub(double, returns="stubbed")

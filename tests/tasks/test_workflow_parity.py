@@ -9,11 +9,10 @@ import os
 from collections import defaultdict
 
 import pytest
-from celery import Celery
 
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
-from tests.tasks.canvases import Caller, build
+from tests.tasks.canvases import Caller
 from tests.tasks.test_canvas_parity import UUID, as_current, drain, result_of, start
 from tests.tasks.work import Journal
 
@@ -21,7 +20,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CPendingDepre
 
 SEEDS = list(map(str, range(int(os.environ.get("SAGAS_TEST_CANVASES", 20)))))
 WAYS = ("apply_async", "enqueue", "call")
-AS_A_TASK = {"link", "link_error", "task_id", "headers"}
 BUSY = (
     "select 1 from celery_sagas_messages where failed_at is null "
     "union all select 1 from celery_sagas_tasks where state in ('publishing', 'running')"
@@ -96,11 +94,7 @@ def test_a_workflow_does_in_a_canvas_what_a_task_does(outcomes, way, seed):
         assert ours.result == theirs.result
     elif not ours.refused:
         failed = theirs.result in ('"FAILURE"', '"PENDING"')
-        # Called alone, a workflow is a child, whose parent waits for it to be retried.
-        signature = build(Celery(set_as_current=False), seed, "", swaps_for(seed))
-        is_child = signature.task == "step_flow" and not signature.options.keys() & AS_A_TASK
-        failure = "[]" if is_child else '["failed"]'
-        assert ours.result == (failure if failed else f"[{theirs.result}]")
+        assert ours.result == ('["failed"]' if failed else f"[{theirs.result}]")
 
 
 def test_workflows_ran_and_failed(outcomes):

@@ -38,6 +38,7 @@ from tests.contrib.django_project.depot.sagas import (
     fail,
     hooks,
     session_id,
+    weighing,
 )
 from tests.support.servers import unique_name
 
@@ -91,6 +92,17 @@ class Case(TransactionTestCase):
 
 
 class Sending(Case):
+    def test_a_workflow_has_a_task_and_its_link_joins_the_transaction(self):
+        signature = weighing.s(Weigh(number="1"))
+        assert signature.type.name == f"{weighing.__module__}.weighing"
+        with suppress(RuntimeError), transaction.atomic():
+            weighing.apply_async([Weigh(number="2")], link=signature)
+            fail()
+        weighing.apply_async([Weigh(number="3")], link=signature)
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT saga_key, state FROM celery_sagas_tasks")
+            assert list(cursor.fetchall()) == [("3", "deferred")]
+
     def test_row_and_message_vanish_together(self):
         with self.assertRaises(RuntimeError), transaction.atomic():
             Entry.objects.create(text="order")
