@@ -58,7 +58,7 @@ def of_request(codec: Any, name: str, request: Any) -> Continuation:
     address = callbacks.address_in(request.errbacks)
     place = f"{request.group}/{request.group_index}" if request.group else ""
     job = None if address is None else address.get("job", "")
-    return continuation(codec, name, options)._replace(place=place, job=job)
+    return continuation(codec, name, options, place=place, job=job)
 
 
 def of_call(codec: Any, name: str, task_id: str, given: Mapping[str, Any]) -> Continuation:
@@ -74,7 +74,9 @@ def of_call(codec: Any, name: str, task_id: str, given: Mapping[str, Any]) -> Co
     return continuation(codec, name, options)
 
 
-def continuation(codec: Any, name: str, options: Mapping[str, Any]) -> Continuation:
+def continuation(
+    codec: Any, name: str, options: Mapping[str, Any], *, place: str = "", job: str | None = None
+) -> Continuation:
     """Return a continuation with these options, for the workflow that has this stored name."""
     name, kept = (
         continuation_name(name),
@@ -82,4 +84,4 @@ def continuation(codec: Any, name: str, options: Mapping[str, Any]) -> Continuat
     )
     kept |= {capture.MARK: {}, "kwargsrepr": "{...}"}
     signature = canvas.Signature(name, (), {CONCLUSION: None}, kept, app=codec.app)
-    return Continuation(options["task_id"], name, codec.dumps(signature))
+    return Continuation(options["task_id"], name, codec.dumps(signature), place, job)

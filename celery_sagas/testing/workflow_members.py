@@ -42,11 +42,11 @@ def _result(runtime: Runtime, task: PublishedTask, lease: Run) -> Any:
     if text := task.kwargs.get(signatures.CONCLUSION):
         return Conclusion.load(text).result(name)
     links = {option: task.options.get(option) for option in ("link", "link_error")}
-    then = signatures.continuation(codec, name, {"task_id": task.id, **links})
+    then = signatures.continuation(codec, name, {"task_id": task.id, **links}, job=lease.job_id)
     conclusion = continuations.join(
         runtime,
         name,
-        then._replace(job=lease.job_id),
+        then,
         lambda: (
             saga.start_from_task(task.args, task.kwargs),
             Sending(headers=signatures.passed_headers(runtime.settings, task.headers)),

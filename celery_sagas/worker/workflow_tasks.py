@@ -125,8 +125,8 @@ class _Methods:
             runtime, options = self.sagas_runtime(), {"task_id": request.id}
             options |= {"reply_to": request.reply_to, "ignore_result": False}
             then = signatures.continuation(
-                runtime.tasks, self.sagas_workflow.name, options
-            )._replace(place=new_id())
+                runtime.tasks, self.sagas_workflow.name, options, place=new_id()
+            )
             try:
                 with runtime.database.across_tasks():
                     continuations.follow_to_the_end(runtime, self.sagas_workflow.name, then)
