@@ -36,11 +36,8 @@ class Start:
         self.id = new_id() if options.id is None else check_name("task_id", options.id)
         key = self.id if saga.cls.__is_keyless__ else _key_in(saga, message, options)
         self.address = Address(saga.name, str(key))
-        self._names, self._message, self._options = (
-            saga.names,
-            message,
-            replace(options, id=self.id),
-        )
+        self._names, self._message = saga.names, message
+        self._options = replace(options, id=self.id)
         self._ask: Ask = {"id": self.id, "token": new_id(), "reply": None}
         self._ask["starts"] = tuple(self.address)
         if is_awaited:
@@ -52,8 +49,7 @@ class Start:
     def wanted(self, runtime: Runtime) -> Wanted:
         """Return what its handle follows, once it has been sent."""
         committed, database = None, runtime.database
-        is_plain = not (self._options.session or runtime.attempt() or runtime.pass_time)
-        if is_plain and database.has_caller(None):
+        if not (self._options.session or runtime.attempt()) and database.has_caller(None):
             database.after_commit(None, (committed := threading.Event()).set)
         return Wanted(self._names, self.address.key, self.id, committed=committed)
 
@@ -76,8 +72,14 @@ def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> Wa
     return Wanted(saga.names, key_text(saga.cls, key), None, start_types(saga))
 
 
+def is_uncommitted(runtime: Runtime, wanted: Wanted) -> bool:
+    """Return whether the start is in a framework's transaction that the caller has open."""
+    is_pending = wanted.committed is not None and not wanted.committed.is_set()
+    return is_pending and runtime.database.has_caller(None)
+
+
 def look(runtime: Runtime, wanted: Wanted) -> Sighting:
-    if wanted.committed and not wanted.committed.is_set() and runtime.database.has_caller(None):
+    if is_uncommitted(runtime, wanted):
         return found(wanted, None)
     with runtime.connect() as store:
         return found(wanted, sight(store, [wanted])[wanted])
