@@ -26,6 +26,7 @@ nav:
           - Chains, chords and beat: workflow-signatures.md
           - How a workflow ends: workflow-endings.md
           - Changing a workflow: changing-workflows.md
+          - Repairing a workflow: repairing-workflows.md
           - Saga classes: sagas.md
           - Timeouts: timeouts.md
           - Enqueue and schedule: tasks.md

@@ -10,11 +10,22 @@ from dataclasses import replace
 import pytest
 
 from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.engine import asks
+from celery_sagas.engine.reports import REWIND
 from celery_sagas.tasks.jobs import Job
 from celery_sagas.workflows import copies, leftovers
+from celery_sagas.workflows.rewinding import Rewind
 from tests.support.servers import unique_name
 from tests.workflows.generated import playing
-from tests.workflows.generated.model import MESSAGES, REPLAY, TASKS, UNDOS, differences, violations
+from tests.workflows.generated.model import (
+    HANDLES,
+    MESSAGES,
+    REPLAY,
+    TASKS,
+    UNDOS,
+    differences,
+    violations,
+)
 from tests.workflows.generated.scenarios import generate, shrink
 
 SEEDS = range(*map(int, os.environ.get("SAGAS_TEST_SEEDS", "0-60").split("-")))
@@ -64,16 +75,29 @@ def never_final(job, row, failure, fail=Job.fail):
     fail(job, row, replace(failure, is_final=False))
 
 
+def never_undone(rewind, calls, undo, forget=Rewind._forget_calls):
+    """A retry is left as it is, so that only an operator's rewind can show this."""
+    forget(rewind, calls, undo=rewind._world.attempt.row.type != REWIND)
+
+
 @pytest.mark.parametrize(
-    ("rule", "owner", "name", "bug"),
+    ("rule", "owner", "name", "bug", "seed"),
     [
-        pytest.param(REPLAY, copies, "isolated", unisolated, id="a step changes the code's list"),
-        pytest.param(MESSAGES, leftovers, "turn_away", lambda *_, **__: None, id="mail is dropped"),
-        pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, id="a loser is kept"),
-        pytest.param(TASKS, Job, "fail", never_final, id="an expected error is retried"),
+        pytest.param(
+            REPLAY, copies, "isolated", unisolated, 0, id="a step changes the code's list"
+        ),
+        pytest.param(
+            MESSAGES, leftovers, "turn_away", lambda *_, **__: None, 0, id="mail is dropped"
+        ),
+        pytest.param(UNDOS, SagaUndos, "undo_abandoned", lambda *_: None, 0, id="a loser is kept"),
+        pytest.param(
+            UNDOS, Rewind, "_forget_calls", never_undone, 33, id="a rewind drops its undos"
+        ),
+        pytest.param(HANDLES, asks, "end_starts", lambda *_: None, 0, id="a handle is not told"),
+        pytest.param(TASKS, Job, "fail", never_final, 126, id="an expected error is retried"),
     ],
 )
-def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug):
+def test_a_planted_bug_is_found(monkeypatch, rule, owner, name, bug, seed):
     monkeypatch.setattr(owner, name, bug)
-    # These seeds are known to meet the bugs. The others serve if the generator changes.
-    assert any(rule in dict(violations(generate(seed))) for seed in (0, 32, *range(100)))
+    # The seed is known to meet the bug. The others serve if the generator changes.
+    assert any(rule in dict(violations(generate(each))) for each in (seed, *range(200)))
