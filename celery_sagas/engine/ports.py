@@ -9,15 +9,17 @@ from typing import Any, NamedTuple, Protocol
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.events import Event
+from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
-from celery_sagas.engine.canvas import Step
+from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.route import Looked
 from celery_sagas.engine.rows import (
     Address,
+    AnswerRow,
     CallRow,
     MailRow,
     MessageRow,
@@ -86,6 +88,14 @@ class TaskCodec(Protocol):
 
         Raises ``NothingPublished`` if the hooks drop the task.
         """
+
+    def child_in(
+        self, signature: Signature, registry: Registry, *, is_undo: bool
+    ) -> Message | None:
+        """Return the start of a workflow, if the signature stands for that and nothing more."""
+
+    def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
+        """Give a continuation what it is to pass on, and send it to that queue."""
 
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""
@@ -163,6 +173,9 @@ class Reader(Protocol):
 
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         """The unfinished tasks that were called under that key, by this saga or an earlier one."""
+
+    def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
+        """Lock the starts of the workflows that a locked job's tasks are waiting for."""
 
     def unleased_at(self, queue: str) -> datetime | None:
         """When a task of that queue was last seen to have run without a lease."""
