@@ -68,7 +68,7 @@ class Customers:
 
     def _request(self) -> Requested:
         name, tenant = self._name("request"), self._dice.choice(TENANTS[:2])
-        return Requested(item=name, saga=name, tenant=tenant, is_refused=self._dice.random() < 0.15)
+        return Requested(item=name, saga=name, tenant=tenant)
 
     def _rush(self) -> Iterator[Message]:
         for place in range(ORDERS):

@@ -142,3 +142,9 @@ def test_an_unknown_limit_is_refused(h):
         sync.apply_async(["a"], limit="crn")
     with pytest.raises(InvalidArgument, match="needs limit="):
         sync.apply_async(["a"], share="acme")
+
+
+def test_a_limited_starts_link_runs_when_its_run_ends(h):
+    h.stub("notify")
+    start("a"), start("b", link=task("notify")), h.advance(60)
+    assert (h.tasks[-1].name, h.tasks[-1].args) == ("notify", ("b",))
