@@ -258,6 +258,7 @@ class Draft:
     def _abort(self, abort: fx.Abort) -> None:
         meta, why = self.sagas[abort.address].meta, abort.whole_reason or abort.why
         meta = replace(meta, abort_message=abort.then, abort_reason=why, rewind=None)
+        meta = replace(meta, journaled_reason=abort.why)
         self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 
     def _complete(self, complete: fx.Complete) -> None:

@@ -285,6 +285,8 @@ class SagaMeta(Meta):
 
     # While it aborts: why, and what it publishes at the end.
     abort_reason: str | None = stored_as("why")
+    # The reason as its journal has it, which is the one that is kept after the end.
+    journaled_reason: str | None = None
     abort_message: AbortMessage | None = stored_as("then")
     is_aborted_from_outside: bool = stored_as("is_from_outside", False)
     # A workflow's clean-up is due until its calls have stopped, and then runs.

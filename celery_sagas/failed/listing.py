@@ -316,7 +316,8 @@ def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
         _revive(draft, row, "discard")
     else:
         recovery.fail_parent(draft, row, f"{row.type} failed, and was discarded.")
-        asks.fail(draft, row.meta.ask, "failed, and was discarded.")
+        if (ask := row.meta.ask) and "starts" in ask:
+            asks.fail(draft, ask, "failed, and was discarded.")
         draft.add(Finish(row))
 
 

@@ -116,7 +116,7 @@ class SagaEnding:
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
         self._fail_parent("was aborted", saga.meta.abort_reason)
-        self._finish("aborted", Outcome(reason=saga.meta.abort_reason))
+        self._finish("aborted", Outcome(reason=saga.meta.journaled_reason))
 
     def terminate(self, *, is_stored: bool = True) -> None:
         """End it now. Nothing is undone, and none of its tasks starts any more.
