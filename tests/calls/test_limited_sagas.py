@@ -148,3 +148,13 @@ def test_a_limited_starts_link_runs_when_its_run_ends(h):
     h.stub("notify")
     start("a"), start("b", link=task("notify")), h.advance(60)
     assert (h.tasks[-1].name, h.tasks[-1].args) == ("notify", ("b",))
+
+
+def test_a_workflows_signature_under_a_rate_runs_once_and_frees_its_place(harness):
+    h = harness(sync, sagas_limits={"crm": {"concurrency": 1}, "slow": {"rate": "1/m"}})
+    h.stub("fetch"), h.stub("notify")
+    for name in "ab":
+        h.sagas.enqueue(sync.si(name) | task("notify"), limit="slow")
+    h.advance(600)
+    assert [each.args for each in h.tasks if each.name == "fetch"] == [("a",), ("b",)]
+    assert (h.calls, h.failed) == ([], [])
