@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +10,12 @@ from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
+from celery_sagas.api.registry import Registry
 from celery_sagas.engine.decide import Attempt, current_attempt, on_direct_effect
 from celery_sagas.engine.draft import Draft, Moment
 from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.ports import Publisher, Setup
+from celery_sagas.engine.rows import SagaRow
 from celery_sagas.engine.writes import Writes, writes_of
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
@@ -58,6 +60,8 @@ class Runtime(Setup):
     # Whether this process has seen that the tables are not of a later version's format.
     knows_format: bool = False
     new_store: Callable[[Sql], Store] = field(kw_only=True)
+    # Gives the ``returns=`` of each call that a workflow waits for, by the number of its await.
+    awaited_results: Callable[[Registry, Store, SagaRow], Mapping[int, Any]] = field(kw_only=True)
 
     def attempt(self) -> Attempt | None:
         """The message in hand, if the caller is one of this endpoint's handlers."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, RootModel, ValidationError
 from pydantic_core import PydanticSerializationError
 
-from celery_sagas.api import results, sameness
+from celery_sagas.api import numbers, results, sameness
 from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.limits import MAX_DEPTH, check_size
 from celery_sagas.api.places import place_of
@@ -74,6 +74,8 @@ def is_plain(cls: type[BaseModel]) -> bool:
 
 
 def load(cls: type[_M], body: bytes) -> _M:
+    if _has_decimals(cls) and numbers.MAY_BE_WRITTEN.search(body):
+        body = _with_exact_numbers(cls, body)
     try:
         if _SHAPES in body and (restored := _restored(cls, body)) is not None:
             return restored
@@ -87,6 +89,24 @@ def load(cls: type[_M], body: bytes) -> _M:
         return cls.model_validate(parse(cls.__name__, body), by_name=True, strict=False)
     except ValidationError as error:
         raise InvalidArgument(f"{cls.__name__} is not valid: {problems(error)}.") from None
+
+
+def _has_decimals(cls: type[BaseModel]) -> bool:
+    if "__has_decimals__" not in vars(cls):
+        if not cls.__pydantic_complete__:
+            return True
+        found = "'decimal'" in repr(cls.__pydantic_core_schema__)
+        cls.__has_decimals__ = found  # type: ignore[attr-defined]
+    return bool(cls.__has_decimals__)  # type: ignore[attr-defined]
+
+
+def _with_exact_numbers(cls: type[BaseModel], body: bytes) -> bytes:
+    """Pydantic would read an unquoted ``Decimal`` by way of a float."""
+    try:
+        values = json.loads(body, parse_float=numbers.read)
+        return plain_json(numbers.fitted(values, cls, may_round=True))
+    except (ValueError, RecursionError):
+        return body
 
 
 def load_partly(cls: type[_M], body: bytes) -> _M:

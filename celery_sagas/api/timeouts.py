@@ -38,6 +38,8 @@ class Timeout:
     cron: str | None = None
     """The rule by which it repeats, if it does."""
     zone: str | None = None
+    paused: bool = False
+    """Its saga is paused or has failed, so it cannot fire until that goes on."""
 
 
 @dataclass(frozen=True)

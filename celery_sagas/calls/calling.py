@@ -288,7 +288,10 @@ class SagaCalls:
         sender = self._sender(call)
         follows_unknown = call.status == "running" and call.meta.is_unknown
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
-        call.meta, call.child = replace(call.meta, is_unknown=False, has_succeeded=False), None
+        call.meta, call.child = (
+            replace(call.meta, is_unknown=False, has_succeeded=False, error=None),
+            None,
+        )
         call.saga_type, call.key = self._address
         call.task = sender.name_of(captured)
         call.task_id = task_id or (None if call.attempt == 1 else new_id())

@@ -1,8 +1,8 @@
 """Which calls are meant, and what is shown of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import SkipValidation
 
@@ -16,7 +16,8 @@ CallStatus = Literal[
     "lost",  # gone from a queue on which it is not published again
     "running",
     "failed",  # its outcome is in the failed list
-    "given_up",  # its saga has gone on, but would still undo a late success
+    "failure_handled",  # it failed without having had its effect, and its saga has gone on
+    "given_up",  # its saga went on without an outcome, but would still undo a late success
     "succeeded",  # and kept for its undo
     "undoing",
     "undo_failed",
@@ -29,8 +30,10 @@ class CallFilter(OfSagas):
 
     saga_id: str | None = None
     """Only those of the saga with this id."""
+    task: str | None = None
+    """Only those of the task with this name."""
     status: CallStatus | None = None
-    """Left out, all but those that succeeded or were given up."""
+    """Left out, all but those that succeeded, or that their sagas have gone on from."""
     older_than: Annotated[times.Delay | str | None, SkipValidation, TEXT] = None
     """Only those made at least this long ago, such as 2h."""
 
@@ -60,13 +63,21 @@ class Call:
     failures: int = 0
     """How many attempts of its ``RetryPolicy`` have failed."""
     queue: str | None = None
-    """The queue that it was last published to."""
+    """The queue that it is routed to."""
     due_at: datetime | None = None
     """If it is scheduled: until when."""
     deadline: datetime | None = None
     """When it is taken to have failed, if it has not reported."""
     failure_id: str | None = None
     """Its entry in the failed list."""
+    outcome: Literal["succeeded", "failed"] | None = None
+    """Set if it has ended, or was settled by hand, and its saga has yet to handle that."""
+    error: str | None = None
+    """The first line of why it failed, or of why its saga could not take its result."""
+    undo_if_resolved: str | None = None
+    """The undo that a success would lead to, since its saga no longer wants one."""
+    arguments: dict[str, Any] | None = field(default=None, compare=False)
+    """Its "args" and "kwargs". None in a list, for a canvas, and if they are not stored as JSON."""
 
 
 def awaited_by_abort(call: Call) -> str | None:

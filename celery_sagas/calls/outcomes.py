@@ -70,6 +70,10 @@ class _Settling:
 
     def of_task(self) -> str | None:
         outcome, decision = self._outcome, self._outcome.decision
+        is_failure = not (outcome.succeeded or outcome.has_lost_result)
+        if is_failure and (self._call.status == "running" or self._call.meta.is_unknown):
+            meta = replace(self._call.meta, error=reports.error_in(self._body))
+            self._call = but(self._call, meta=meta)
         was_unknown = self._call.meta.is_unknown and not decision
         if was_unknown and (outcome.has_lost_result or not (outcome.deadline or outcome.unknown)):
             self._calls.drop_parked_undo(self._call)

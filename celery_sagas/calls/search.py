@@ -1,5 +1,6 @@
 """The statements that find calls, and the tasks that no saga called."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -8,12 +9,12 @@ import sqlalchemy as sa
 
 from celery_sagas.api.times import duration
 from celery_sagas.calls.models import CallFilter
-from celery_sagas.engine.rows import PLACED, UNPLACED, CallRow, TaskRow
+from celery_sagas.engine.rows import PLACED, UNPLACED, CallRow, StoredMessage, TaskRow
 from celery_sagas.operations import paging
-from celery_sagas.operations.names import Names, ids
+from celery_sagas.operations.names import Names, exact, ids
 from celery_sagas.operations.times import Shift, parse_duration
 from celery_sagas.store.dialects.base import Part, Sql, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT
+from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.tables import calls, messages, tasks
 from celery_sagas.tasks.statements import COLUMNS, as_tasks
 
@@ -39,7 +40,10 @@ _STORED = {
     "undoing": "undoing",
     "undo_parked": "undo_failed",
 }
+_META = sa.type_coerce(_c.meta, sa.Text)
+_HAS_FAILED = _META.contains('"error": ') & ~_META.contains('"unknown": true')
 _OF_CALL = sa.case(
+    ((_c.status == "given_up") & _HAS_FAILED, "failure_handled"),
     *((_c.status == stored, shown) for stored, shown in _STORED.items()),
     (_IS_UNTOLD, "failed"),
     (_c.child.is_not(None), "running"),
@@ -48,16 +52,24 @@ _OF_CALL = sa.case(
 _UNFINISHED = _j.endpoint == ENDPOINT, _j.state.in_((*UNPLACED, *PLACED))
 _PLAIN = (*_UNFINISHED, _j.kind == "task", _j.call_id.is_(None))
 _UNSETTLED = ("running", "parked", "undoing", "undo_parked")
+_AT_ONCE = 500
 
 
 class CallSearch:
     """The calls that match a filter, in the order of their ids, in which they were made.
 
-    Given an ``id``, it finds that one whatever its status.
+    Given ``among``, it finds those ids whatever their status. With ``is_previewed``, it leaves out
+    those that were made, started, lost or failed after ``now``.
     """
 
     def __init__(
-        self, names: Names, where: CallFilter, now: datetime, id: str | None = None
+        self,
+        names: Names,
+        where: CallFilter,
+        now: datetime,
+        among: Sequence[str] | None = None,
+        *,
+        is_previewed: bool = False,
     ) -> None:
         of_sagas = paging.matching(
             (_c.saga_type, names.sagas(where.saga)),
@@ -66,11 +78,20 @@ class CallSearch:
         )
         called = [_c.endpoint == ENDPOINT, *of_sagas]
         plain = [*_PLAIN]
-        if id is not None:
-            called.append(_c.id == id)
-            plain.append(_j.id == id)
+        if task := exact("A task's name", where.task):
+            called.append(_c.task.in_(task))
+            plain.append(_j.type.in_(task))
+        if is_previewed:
+            moved = sa.case((_j.state == "lost", _j.check_at), else_=_j.started_at)
+            is_as_it_was = moved.is_(None) | (moved <= now)
+            called += [_c.since <= now, is_as_it_was, ~_IS_UNTOLD.where(messages.c.failed_at > now)]
+            plain += [_j.since <= now, is_as_it_was]
+        if among is not None:
+            called.append(_c.id.in_(among))
+            plain.append(_j.id.in_(among))
         elif status := where.status:
             stored = [name for name, shown in _STORED.items() if shown == status]
+            stored += ["given_up"] if status == "failure_handled" else []
             stored += ["running"] if status == "failed" or not stored else []
             called += [_c.status.in_(stored), _OF_CALL.in_([status])]
             plain.append(_OF_JOB.in_([status]))
@@ -104,6 +125,33 @@ def _page(
     select = select if after is None else select.where(id > after)
     found = sql.execute(select.order_by(id).limit(limit)).all()
     return list(zip(read(r[:-1] for r in found), (r[-1] for r in found), strict=True))
+
+
+def outcomes_of(sql: Sql, called: Sequence[CallRow], now: datetime) -> dict[str, StoredMessage]:
+    """Find the first outcome of each call that its saga has yet to handle, failed or not.
+
+    A deadline is one once it has passed.
+    """
+    m, found = messages.c, dict[str, StoredMessage]()
+    for start in range(0, len(called), _AT_ONCE):
+        some = called[start : start + _AT_ONCE]
+        # An outcome has its task's id, and a deadline one made of the call's and its attempt.
+        named = [id for e in some for id in (e.task_id or e.id, f"{e.id}.{e.attempt}")]
+        select = sa.select(*columns_of(messages, StoredMessage)).where(
+            belongs_here(messages),
+            m.key.in_({each.key for each in some}),
+            m.message_id.in_(named),
+            m.kind == "outcome",
+        )
+        attempts = {(each.id, each.attempt) for each in some}
+        for row in rows_as(StoredMessage, sql.execute(select.order_by(m.ordered_at, m.seq))):
+            outcome = row.meta.outcome
+            if outcome and (outcome.call, outcome.attempt) in attempts:
+                is_to_come = outcome.is_deadline and row.ordered_at > now and not row.failed_at
+                earlier = found.get(outcome.call)
+                if not is_to_come and (earlier is None or earlier.failed_at):
+                    found[outcome.call] = row
+    return found
 
 
 def plain_id(sql: Sql, task_id: str) -> str | None:

@@ -326,6 +326,8 @@ class CallMeta(Meta):
     is_unknown: bool = stored_as("unknown", False)
     # The task succeeded, but its result could not be stored.
     has_succeeded: bool = False
+    # The first line of the error with which its task last failed.
+    error: str | None = None
     # No code waits for its outcome.
     is_disowned: bool = stored_as("disowned", False)
     # If it was abandoned: the saga's ``calls_made`` of its task by then, and whether the task has

@@ -126,6 +126,12 @@ def failure_summary(failure: bytes) -> str | None:
     )
 
 
+def error_in(failure: bytes) -> str:
+    """Return the first line of a TaskFailed's error, even if an operator has edited its body."""
+    error = getattr(codec.load_partly(TaskFailed, failure), "error", "")
+    return str(error).strip().partition("\n")[0][:500] or "The task failed."
+
+
 def in_words(type_name: str) -> str:
     """Return a message's type, or a phrase if it is one that only the engine sends."""
     return _IN_WORDS.get(type_name, type_name)

@@ -86,6 +86,7 @@ class FailedList(Listing):
         body: Message | Mapping[str, Any] | str | bytes | None = None,
         actor: str | None = None,
         force: bool = False,
+        reason: str | None = None,
     ) -> None:
         """Handle the message again with all its retries, after replacing its body if asked.
 
@@ -97,28 +98,28 @@ class FailedList(Listing):
         edited = None if body is None else _as_body(body, self._runtime.settings.max_bytes)
         with self._runtime.connect() as store:
             entries = self._in_full(store, find(store, id))
-        self._decide(id, "retry", edited, actor, force)
+        self._decide(id, "retry", edited, self._cause(actor, reason), force)
         for entry in (each for each in entries if each.order_warning):
             recovery.logger.warning(
                 "%s %s is retried. %s", entry.type, entry.id, entry.order_warning
             )
 
-    def discard(self, id: FailedMessage | str, *, actor: str | None = None) -> None:
+    def discard(
+        self, id: FailedMessage | str, *, actor: str | None = None, reason: str | None = None
+    ) -> None:
         """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
-        self._decide(id, "discard", None, actor, False)
+        self._decide(id, "discard", None, self._cause(actor, reason), False)
 
     def _decide(
         self,
         id: FailedMessage | str,
         action: str,
         body: bytes | None,
-        actor: str | None,
+        by: Cause,
         force: bool,
     ) -> None:
-        actor = self._cause(actor, None).actor
-
         def work(draft: Draft, store: Store) -> None:
-            if not decide(draft, store, find(store, id), action, body, actor, force=force):
+            if not decide(draft, store, find(store, id), action, body, by, force=force):
                 raise NotFound(
                     f"The failed list has no message {getattr(id, 'id', id)!r}. It may have been "
                     "retried or discarded already."
@@ -175,14 +176,15 @@ def decide(
     seen: Sequence[StoredMessage],
     action: str,
     body: bytes | None,
-    actor: str | None,
+    by: Cause,
     *,
     force: bool = False,
     in_bulk: bool = False,
-) -> int:
-    """Retry or discard the entries that are still as they were seen. Returns how many were.
+) -> dict[int, str | None]:
+    """Retry or discard the entries that are still as they were seen. Returns each one's ``seq``.
 
-    One that it would do harm to retry or discard is refused; or, ``in_bulk``, passed over.
+    One that it would do harm to retry or discard is refused; or, ``in_bulk``, passed over and
+    returned with the reason.
     """
     # A saga is locked before its entry, as a handler that cancels a timeout does.
     timed = {row.address for row in seen if row.kind == "timeout" and row.address}
@@ -191,14 +193,14 @@ def decide(
     wanted = {(row.seq, row.failed_at) for row in seen if row.seq not in draft.settled}
     locked = store.failed.with_ids({row.message_id for row in seen}, lock=True)
     rows = [row for row in locked if (row.seq, row.failed_at) in wanted]
-    refusals = {row.seq: _refusal(draft, row, action, body, force) for row in rows}
+    refusals = {row.seq: _refusal(draft, row, action, body, force, in_bulk) for row in rows}
     for refusal in () if in_bulk else filter(None, refusals.values()):
         raise InvalidArgument(refusal)
     rows = [row for row in rows if not refusals[row.seq]]
     for row in rows:
         for address in row.sagas:
             cause, event = (
-                Cause(row.type, row.message_id, actor),
+                by._replace(type=row.type, message_id=row.message_id),
                 "retried" if action == "retry" else "discarded",
             )
             journal.note(
@@ -210,12 +212,12 @@ def decide(
                 body=body,
             )
         if action == "retry":
-            _retry(draft, row, body, actor)
+            _retry(draft, row, body, by)
         else:
-            _discard(draft, row, actor)
+            _discard(draft, row, by)
         for address in _failures(draft, row):
             failures.forget(draft, address, [row.message_id])
-    return len(rows)
+    return refusals
 
 
 def _failures(draft: Draft, row: StoredMessage) -> dict[Address, WorkflowFailure]:
@@ -225,15 +227,19 @@ def _failures(draft: Draft, row: StoredMessage) -> dict[Address, WorkflowFailure
 
 
 def _refusal(
-    draft: Draft, row: StoredMessage, action: str, body: bytes | None, force: bool
+    draft: Draft, row: StoredMessage, action: str, body: bytes | None, force: bool, in_bulk: bool
 ) -> str | None:
-    name, stopped = f"{row.saga_type} {row.key!r}", _failures(draft, row)
+    # A bulk change stores the refusal, where an erase would not find the key.
+    name = str(row.saga_type) if in_bulk else f"{row.saga_type} {row.key!r}"
+    stopped = _failures(draft, row)
     if action != "retry":
         if not _is_awaited(draft, row):
             return None
+        call = ", retry or resolve its call" * bool(row.call_id)
+        how = ", with a corrected body if need be" if row.type == "TaskSucceeded" else call
         return (
             f"Without {row.type} {row.message_id}, the workflow {name} would wait for ever. Retry "
-            "it, retry or resolve its call, or abort or terminate the workflow."
+            f"it{how}, or abort or terminate the workflow."
         )
     if row.type == reports.WORKFLOW_FAILED and not stopped:
         return f"{name} was aborted, so its code cannot run again. Discard this entry."
@@ -269,7 +275,7 @@ def _as_body(given: object, max_bytes: int) -> bytes:
     return given
 
 
-def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | None) -> None:
+def _retry(draft: Draft, row: StoredMessage, body: bytes | None, by: Cause) -> None:
     edited = body is not None and body != row.body
     if edited and row.kind in ("unreadable", "outgoing"):
         raise InvalidArgument(
@@ -282,7 +288,7 @@ def _retry(draft: Draft, row: StoredMessage, body: bytes | None, actor: str | No
     elif not edited and _run_call_again(draft, row):
         draft.add(Finish(row))
     elif row.kind == "timeout" and edited:
-        _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body, actor=actor))
+        _change_timeout(draft, row, ChangeRequest("Reschedule", None, payload=body), by)
     else:
         _revive(draft, row if body is None else but(row, body=body), "retry")
 
@@ -308,9 +314,12 @@ def _is_awaited(draft: Draft, row: StoredMessage) -> bool:
     return any(saga.is_live(row.saga_id) for saga in draft.reader.read_sagas(row.sagas))
 
 
-def _discard(draft: Draft, row: StoredMessage, actor: str | None) -> None:
+def _discard(draft: Draft, row: StoredMessage, by: Cause) -> None:
+    if not row.sagas:  # No journal records it.
+        text = "%s %s is being discarded by %s. Reason: %r."
+        recovery.logger.info(text, row.type, row.message_id, by.actor or "a program", by.reason)
     if row.kind == "timeout":
-        _change_timeout(draft, row, ChangeRequest("Cancel", None, actor=actor))
+        _change_timeout(draft, row, ChangeRequest("Cancel", None), by)
     elif row.meta.outcome and row.meta.outcome.decision != "discard":
         # Its call has still to be closed, or an abort would wait for it for ever.
         _revive(draft, row, "discard")
@@ -326,7 +335,8 @@ def _revive(draft: Draft, row: StoredMessage, decision: Literal["retry", "discar
     draft.add(Revive(but(row, meta=replace(row.meta, outcome=outcome))))
 
 
-def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest) -> None:
+def _change_timeout(draft: Draft, row: StoredMessage, request: ChangeRequest, by: Cause) -> None:
+    request = replace(request, actor=by.actor, reason=by.reason)
     draft.add(Finish(row))
     for timeout in draft.reader.read_timeouts([str(row.meta.timeout_id)]):
         signed = replace(request, timeout_id=timeout.id, operation_id=new_id())

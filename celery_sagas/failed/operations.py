@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
@@ -18,9 +19,9 @@ from celery_sagas.failed.listing import FailedList, decide, find
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview, without_passwords
 from celery_sagas.failed.search import entries
 from celery_sagas.operations.base import ForOperator, Writing
-from celery_sagas.operations.bulk import BATCH, SAMPLE, Order, Target
+from celery_sagas.operations.bulk import BATCH, CHANGED, SAMPLE, LeftAlone, Order, Target
 from celery_sagas.operations.bulk_statements import BulkRow
-from celery_sagas.operations.payloads import typed_message, typed_object
+from celery_sagas.operations.payloads import as_typed, typed_message, typed_object
 from celery_sagas.store.store import Store
 
 Action = Literal["retry", "discard"]
@@ -50,6 +51,7 @@ class FailedOperations(ForOperator, FailedList):
         failed_at: datetime | None = None,
         allow_ended: bool = True,
         force: bool = False,
+        reason: str | None = None,
     ) -> None:
         """`body` is edited JSON, which is validated first. `failed_at` is of the failure seen."""
 
@@ -62,7 +64,9 @@ class FailedOperations(ForOperator, FailedList):
                 retried = [rows.but(row, body=edited or row.body) for row in found]
                 for saga in filter(None, fates.dropped_by(store, self._runtime.registry, retried)):
                     raise ChangeRejected("SagaEnded", f"{saga} has ended, and would drop this.")
-            if not decide(draft, store, found, action, edited, self._actor, force=force):
+            if not decide(
+                draft, store, found, action, edited, self._cause(None, reason), force=force
+            ):
                 raise ChangeRejected("VersionMismatch", "It has just been retried or discarded.")
 
         self._transact(None, work)
@@ -92,7 +96,21 @@ class FailedOperations(ForOperator, FailedList):
     def order(self, where: FailedFilter, action: Action, as_of: datetime) -> Order:
         # Oldest first, so that workers meet a saga's messages in the order they came.
         targets = ((each.seq, each.failed_at.isoformat()) for each in self._scan(where, as_of))
-        return Order("failed messages", action, where, as_of, targets)
+        kinds = self.kinds(where, among=1) if where.kind else []
+        about = {"failure": f"{kinds[0].type}: {kinds[0].cause:.250}"} if kinds else {}
+        return Order("failed messages", action, where, as_of, targets, about=about)
+
+    def name_of(self, entry: str) -> str | None:
+        """Say what the entry of that number is, if it is still in the list."""
+        with self._runtime.connect() as store:
+            found = entries(store.sql, [int(entry)] if re.fullmatch("[0-9]{1,18}", entry) else [])
+        return next(
+            (
+                f"{e.subject} {e.id}" + f" for {e.owner}" * bool(e.owner)
+                for e in map(self._shown, found)
+            ),
+            None,
+        )
 
     def _count_risks(self, failures: Sequence[Failure]) -> tuple[int, int]:
         """Count the entries that a saga would drop, and those that it would take out of order."""
@@ -113,19 +131,21 @@ class FailedOperations(ForOperator, FailedList):
         if cls := self._runtime.registry.message_class(row.type):
             return codec.dump(typed_message(cls, body, max_bytes), max_bytes)
         # With no class here to check it against, the worker that retries it will.
-        return codec.plain_json(typed_object(body, max_bytes))
+        return as_typed(typed_object(body, max_bytes)).encode("utf-8", "surrogatepass")
 
 
 _OVERTAKEN = "Someone has retried it since, perhaps with a new body, and it has failed again."
 
 
-def decide_failed(writing: Writing, row: BulkRow, targets: list[Target]) -> int:
+def decide_failed(writing: Writing, row: BulkRow, targets: list[Target]) -> list[LeftAlone]:
     (draft, store), seen = writing, dict(targets)
     found = entries(store.sql, list(seen))
     same = [
         each for each in found if each.failed_at and each.failed_at.isoformat() == seen[each.seq]
     ]
-    return decide(draft, store, same, row.action, None, row.actor, in_bulk=True)
+    by = rows.Cause(actor=row.actor, reason=row.reason)
+    refusals = decide(draft, store, same, row.action, None, by, in_bulk=True)
+    return [LeftAlone(str(seq), why) for seq in seen if (why := refusals.get(seq, CHANGED))]
 
 
 def _found(store: Store, id: str, entry: int | None) -> list[rows.StoredMessage]:

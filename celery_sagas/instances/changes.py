@@ -36,10 +36,19 @@ from celery_sagas.instances.search import (
     with_ids,
 )
 from celery_sagas.operations.base import Writing
-from celery_sagas.operations.bulk import BATCH, SAMPLE, SELECTED_AT_ONCE, Order, Preview, Target
+from celery_sagas.operations.bulk import (
+    BATCH,
+    CHANGED,
+    SAMPLE,
+    SELECTED_AT_ONCE,
+    LeftAlone,
+    Order,
+    Preview,
+    Target,
+)
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.passwords import masked_state
-from celery_sagas.operations.payloads import parse_json, typed_object
+from celery_sagas.operations.payloads import exactly, parse_json, typed_object
 from celery_sagas.operations.plain import as_text
 from celery_sagas.runtime import Runtime
 from celery_sagas.steps.reading import Reading
@@ -70,6 +79,11 @@ _APPLIES: dict[str, tuple[str, ...]] = {
 # In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
 # busy sagas need them most.
 _REVERSIBLE = ("pause", "resume")
+# Why one is left alone. The refusal itself may quote its state, which an erase could not find.
+_UNFIT = {
+    "edit": "The new values do not fit the rest of its state.",
+    "rewind": "It cannot be rewound to that step. Try it alone to see why.",
+}
 _STOP_A_START = ("abort", "terminate")
 
 
@@ -192,7 +206,9 @@ class Settling(SagaOperations):
         as_of = times.instant(as_of, "as_of")
         with self._runtime.connect() as store:
             search = self._selection(store, where, change, as_of)
-        given = {"shift_timeouts": change.shift_timeouts, "fields": dict(change.fields)}
+        cls = _class_of(self._runtime, (self._names.sagas(where.saga) or [""])[0])
+        fields = exactly(dict(change.fields), cls)
+        given = {"shift_timeouts": change.shift_timeouts, "fields": fields}
         details: dict[str, Any] = {name: value for name, value in given.items() if value}
         details |= {"to": change.to, "undo": change.undo} if change.action == "rewind" else {}
         targets = ((row.id, _revision(row)) for row in self._selected(search, change))
@@ -251,10 +267,12 @@ class Settling(SagaOperations):
         self._runtime.commit(work)
 
 
-def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list[Target]) -> int:
-    (draft, store), marks, changed = writing, dict(targets), 0
+def change_sagas(
+    runtime: Runtime, writing: Writing, row: BulkRow, targets: list[Target]
+) -> list[LeftAlone]:
+    (draft, store), marks = writing, dict(targets)
     change = SagaChange(row.action, **row.details)  # type: ignore[arg-type]
-    found = with_ids(store.sql, list(marks))
+    found, left = with_ids(store.sql, list(marks)), dict.fromkeys(marks, CHANGED)
     draft.lock(addresses := [instance_of(each).address for each in found])
     for address in addresses:
         saga, before = draft.sagas[address], len(draft.effects)
@@ -262,11 +280,11 @@ def change_sagas(runtime: Runtime, writing: Writing, row: BulkRow, targets: list
         if same and status_of(saga) in _APPLIES[row.action]:
             try:
                 LockedSaga(runtime, writing).make(change, saga, row.actor, row.reason)
-                changed += 1
-            # The new fields do not fit the rest of this one's state, or it cannot be rewound.
+                del left[saga.id]
             except (InvalidArgument, ChangeRejected):
                 draft.undo(before)
-    return changed
+                left[saga.id] = _UNFIT.get(row.action, CHANGED)
+    return [LeftAlone(*each) for each in left.items()]
 
 
 class LockedSaga(InstanceList):
@@ -299,7 +317,13 @@ class LockedSaga(InstanceList):
         given = typed_object(typed, self._runtime.settings.max_bytes)
         real, shown = codec.parse("The state", stored), parse_json(masked_state(as_text(stored)))
         same = {name for name in given if name in shown and repr(shown[name]) == repr(given[name])}
+        given = exactly(given, _class_of(self._runtime, row.saga_type))
         return codec.plain_json(given | {name: real[name] for name in same})
+
+
+def _class_of(runtime: Runtime, name: str) -> Any:
+    definition = runtime.registry.saga(name)
+    return definition.cls if definition else Any
 
 
 def _revision(row: SagaRow) -> str:

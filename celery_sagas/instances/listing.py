@@ -20,7 +20,7 @@ from celery_sagas.api.errors import (
 )
 from celery_sagas.api.events import Event
 from celery_sagas.api.limits import escape
-from celery_sagas.api.lookups import text_of, why_not_declared
+from celery_sagas.api.lookups import lock_name, text_of, why_not_declared
 from celery_sagas.api.outcomes import ERASED
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
@@ -57,6 +57,7 @@ from celery_sagas.operations.names import (
     type_and_lookup,
 )
 from celery_sagas.operations.paging import Condition, Page
+from celery_sagas.operations.payloads import exactly
 from celery_sagas.sagas import starts
 from celery_sagas.sagas.endings import SagaEnding
 from celery_sagas.steps.models import RewindPreview, Step
@@ -392,11 +393,16 @@ class InstanceList(Listing):
         *,
         only_started: bool = False,
     ) -> builtins.list[Instance]:
-        # A saga that has not started has no lookups.
-        status, absent = where.status, not (only_started or where.where)
+        # A saga that has not started has no lookups, but messages may wait under one's value.
+        typed = _conditions(where)
+        status = where.status
+        absent = not only_started and (not typed or (len(typed) == 1 and where.key is None))
         found: dict[Address, Instance] = {}
         with self._runtime.connect() as store:
             search, sql = self._search(store, where), store.sql
+            if absent and typed:
+                values = self._values(store, where.saga, typed[0])
+                search.await_only([Address(lock_name(n, field), text) for n, field, text in values])
             if absent and status is None:
                 found |= _absent(search.unstarted(sql, after, limit), "unstarted")
             if absent and status in (None, "pending"):
@@ -410,12 +416,14 @@ class InstanceList(Listing):
         return [found[ref] for ref in sorted(found, key=lambda r: (escape(r.key), r[0]))][:limit]
 
     def _search(self, store: Store, where: InstanceFilter, *more: Condition) -> InstanceSearch:
-        typed = [where.where] if isinstance(where.where, str) else where.where or ()
-        held = [holding(self._entries(store, where.saga, each)) for each in typed]
+        values = (self._values(store, where.saga, each) for each in _conditions(where))
+        held = [holding([LookupRows(store.sql).entry(*e) for e in each]) for each in values]
         return InstanceSearch(self._names, where, *held, *more)
 
-    def _entries(self, store: Store, saga: object, condition: str) -> builtins.list[str]:
-        """Return what the index holds for the sagas that meet a condition such as invoice=A-1."""
+    def _values(
+        self, store: Store, saga: object, condition: str
+    ) -> builtins.list[tuple[str, str, str]]:
+        """Return each saga type, field and value that a condition such as invoice=A-1 means."""
         field, equals, value = (part.strip() for part in condition.partition("="))
         wanted = self._names.sagas(saga)
         among = [e for e in self._runtime.registry.sagas if wanted is None or e.name in wanted]
@@ -435,12 +443,16 @@ class InstanceList(Listing):
                 raise NotIndexed(indexing.not_indexed(each, field))
             try:
                 text = text_of(each.cls, field, value)
-                entries += [LookupRows(store.sql).entry(name, field, text) for name in each.names]
+                entries += [(name, field, text) for name in each.names]
             except InvalidArgument as refusal:
                 refusals.append(refusal)
         if not entries:
             raise refusals[0]
         return entries
+
+
+def _conditions(where: InstanceFilter) -> Sequence[str]:
+    return [where.where] if isinstance(where.where, str) else where.where or ()
 
 
 def _absent(refs: Sequence[Address], status: InstanceStatus) -> dict[Address, Instance]:
@@ -490,7 +502,9 @@ def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
             current = current if old is None else definition.dump(old, most)
         stored = codec.parse("The state", current)
         try:
-            body = codec.plain_json(stored | to_jsonable_python(dict(given), bytes_mode="base64"))
+            body = codec.plain_json(
+                stored | to_jsonable_python(exactly(dict(given), cls), bytes_mode="base64")
+            )
         except PydanticSerializationError as error:
             raise InvalidArgument(
                 f"The state of {change.name} cannot be stored: {error}."

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from celery_sagas.api.errors import InvalidArgument, NotFound, NotIndexed, suggestion
 from celery_sagas.api.handle import ENDED
-from celery_sagas.calls.listing import CallOperations
 from celery_sagas.calls.models import CallFilter, awaited_by_abort
+from celery_sagas.calls.operations import CallOperations
 from celery_sagas.engine.journal import MOST_ENTRIES
 from celery_sagas.engine.rows import MailRow
 from celery_sagas.events.models import event_of
@@ -54,9 +54,9 @@ class SagaOperations(ForOperator, InstanceList):
         typed = str(where.key or "")
         for condition in (typed, *(f"{field}={typed}" for field in self.lookups())):
             with suppress(InvalidArgument, NotIndexed):
-                if self._instances(
-                    where.model_copy(update={"key": None, "where": condition}), None, 1
-                ):
+                # The search by key has already found what only waits under the value.
+                by_value = where.model_copy(update={"key": None, "where": condition})
+                if self._instances(by_value, None, 1, only_started=condition != typed):
                     yield condition
 
     def find(self, saga: str, key: str | None = None, lookup: str | None = None) -> Instance:

@@ -120,7 +120,7 @@ class Steps:
             elif entry.kind == "outcome":
                 draft.add(Revive(entry))
             else:
-                decide(draft, self._store, [entry], "retry", None, cause.actor, force=True)
+                decide(draft, self._store, [entry], "retry", None, cause, force=True)
 
     def _number_of(self, to: int | str) -> int:
         if type(to) not in (int, str):
@@ -151,7 +151,7 @@ class Steps:
             self._add_unhandled_outcomes(running, runs)
         for number, call in awaited:
             step = self.all[number - 1]
-            step.arguments = arguments_of(call)
+            step.arguments = arguments_of(call.signature)
             step.undo = name_of(call.undo) if call.undo else None
 
     def _add_unhandled_outcomes(

@@ -62,6 +62,11 @@ class InstanceSearch:
         select = sa.select(_s.id).where(*self._conditions)
         return int(sql.execute(paging.counting(select, up_to)).scalar_one())
 
+    def await_only(self, addresses: Sequence[Address]) -> None:
+        """Make ``pending`` and ``unstarted`` find only what waits under these values."""
+        self._awaited_types = [each.saga_type for each in addresses]
+        self._keys = [each.key for each in addresses]
+
     def pending(
         self, sql: Sql, starts: Collection[str], after: Sequence[Any] | None, limit: int | None
     ) -> list[Address]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from celery_sagas.api import codec
 from celery_sagas.api.definition import SagaDefinition
@@ -10,6 +10,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.engine import reports
 from celery_sagas.engine.recovery import summary
+from celery_sagas.engine.route import known
 from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.instances.search import InstanceSearch
@@ -106,6 +107,28 @@ def _replay(
             raise
         return masked(summary(error))
     return None
+
+
+def awaited_results(registry: Registry, store: Store, row: SagaRow) -> dict[int, Any]:
+    """Return the ``returns=`` of each call that the workflow waits for, by its await's number.
+
+    It is empty if this code cannot replay the record.
+    """
+    try:
+        saga = known(registry.saga(row.saga_type), row.saga_type)
+        state = saga.load(row.state or b"", row.state_version)
+        assert isinstance(state, WorkflowState)
+        suspended = Suspended(registry, row.id, state)
+        try:
+            suspended.replay(lines_of(store.pages, row.id, state))
+            waits = suspended.machine.pending.by_number.items()
+            return {number: each.wait.given.get("returns", Any) for number, each in waits}
+        finally:
+            suspended.machine.close()
+    except Exception as error:  # It is the user's code.
+        if fault_of(error):
+            raise
+        return {}
 
 
 def _turns_kept(store: Store, row: SagaRow) -> int | None:

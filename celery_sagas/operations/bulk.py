@@ -12,13 +12,15 @@ import builtins
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
+
+from pydantic import Field, TypeAdapter
 
 from celery_sagas.api.errors import ChangeRejected, NotFound
 from celery_sagas.api.limits import check_name, escape
@@ -35,8 +37,12 @@ SAMPLE = 5
 # How many targets one statement selects.
 SELECTED_AT_ONCE = 1000
 NAMESPACE = uuid.UUID("6f0c1c52-8f4e-4b57-9a55-2f5d6c1b7e30")
+# How many of a preview's targets are remembered, to name those that are gone by its confirmation.
+REMEMBERED = 1000
+CHANGED = "Something else changed it after the preview."
 # However short the retention, there is this long to finish a change.
 _TIME_TO_FINISH = timedelta(days=1)
+_COUNT = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=2**31)]])
 
 Transaction = TypeVar("Transaction")
 _Given = TypeVar("_Given", covariant=True)
@@ -44,8 +50,20 @@ _T = TypeVar("_T")
 
 # An id, and the version that was previewed. Each is a JSON number or string.
 Target = tuple[Any, Any]
-# Changes the targets that are still at their versions, and returns how many those were.
-Apply = Callable[[Transaction, BulkRow, list[Target]], int]
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    """A target that a bulk change did not change."""
+
+    id: str
+    why: str = CHANGED
+    name: str | None = None
+    """What an operator calls it, if it is still known. It is not stored, as it holds a key."""
+
+
+# Changes the targets that are still at their versions, and returns the others.
+Apply = Callable[[Transaction, BulkRow, list[Target]], list[LeftAlone]]
 
 
 class Ledger(Protocol[_Given]):
@@ -94,6 +112,8 @@ class Order:
     """JSON data for the kind's `Apply`."""
     adds_up: bool = False
     """Whether it would change again a target that the same change has already reached."""
+    about: Mapping[str, str] = field(default_factory=dict)
+    """Words for what the filter only has an id for. They are shown and stored with it."""
 
     @property
     def id(self) -> str:
@@ -111,8 +131,9 @@ class Bulk(Generic[Transaction]):
         ledger: Ledger[Transaction],
         kinds: Mapping[str, Apply[Transaction]],
         actor: str | None,
+        name_of: Callable[[str, str], str | None] = lambda kind, id: None,
     ) -> None:
-        self._ledger, self._kinds, self._actor = ledger, kinds, actor
+        self._ledger, self._kinds, self._actor, self._name_of = ledger, kinds, actor, name_of
 
     def start(
         self,
@@ -121,11 +142,13 @@ class Bulk(Generic[Transaction]):
         id: str | None = None,
         filters: Mapping[str, Any] | None = None,
         previewed: int = 0,
+        seen: Sequence[str] = (),
         reason: str | None = None,
     ) -> BulkRow:
         """Store the change, unless it is stored already. `steps` then makes it.
 
-        `previewed` is the count that the operator saw, and `filters` what they typed.
+        `previewed` is the count that the operator saw, `seen` the ids of the first of those, and
+        `filters` what they typed.
         """
         check_text("The reason", reason or "")
         id = id or order.id
@@ -139,10 +162,16 @@ class Bulk(Generic[Transaction]):
                 f"{rivals[0].total:,}. Resume or stop that one first.",
             )
         targets, batches, selected = iter(order.targets), [], 0
+        gone = dict.fromkeys(seen)
+        if seen and len(seen) == previewed:
+            shown = set(seen)
+            targets = (each for each in targets if str(each[0]) in shown)
         while batch := builtins.list(islice(targets, BATCH)):
+            for each, _ in batch:
+                gone.pop(str(each), None)
             batches.append(json.dumps(batch, separators=(",", ":")))
             selected += len(batch)
-        total = max(selected, previewed)
+        total = max(selected + len(gone), previewed)
 
         def store(rows: BulkRows, _: Transaction) -> None:
             now = rows.now()
@@ -151,7 +180,7 @@ class Bulk(Generic[Transaction]):
                 kind=order.kind,
                 action=order.action,
                 details=order.details,
-                filters=_without_lookup_values(filters or {}),
+                filters=_without_lookup_values({**(filters or {}), **order.about}),
                 status="unfinished" if selected else "done",
                 total=total,
                 changed=0,
@@ -163,7 +192,8 @@ class Bulk(Generic[Transaction]):
                 updated_at=now,
                 ages_from=now + _TIME_TO_FINISH,
             )
-            rows.add(row, batches)
+            if rows.add(row, batches):
+                rows.leave_alone(row, [(each, CHANGED) for each in gone])
 
         self._ledger.writing(store)
         return self.get(id)
@@ -206,6 +236,23 @@ class Bulk(Generic[Transaction]):
             found = rows.page(start, paging.with_one_more(limit))
         return paging.page_of(found, limit, lambda row: row, lambda row: (row.ages_from, row.id))
 
+    def left_alone(self, id: str, *, limit: int = 50, after: str | None = None) -> Page[LeftAlone]:
+        """Which targets it did not change, and why.
+
+        Of those that changed between the preview and its confirmation, some may only be counted.
+        """
+        (start,) = paging.position(after, _COUNT) or (0,)
+        with self._ledger.reading() as rows:
+            row = _found(rows, id)
+            stored = enumerate(rows.left_alone(row.id), 1)
+            found = builtins.list(islice(stored, start, start + paging.with_one_more(limit)))
+        return paging.page_of(
+            found,
+            limit,
+            lambda each: LeftAlone(*each[1], name=self._name_of(row.kind, each[1][0])),
+            lambda each: each[:1],
+        )
+
     def unfinished(self) -> builtins.list[BulkRow]:
         with self._ledger.reading() as rows:
             return rows.unfinished()
@@ -224,9 +271,10 @@ class Bulk(Generic[Transaction]):
         if targets := [
             (id, version) for id, version in json.loads(rows.take_batch(row.id) or "[]")
         ]:
-            changed = self._kinds[row.kind](transaction, row, targets)
-            row.changed += changed
-            row.skipped += len(targets) - changed
+            left = self._kinds[row.kind](transaction, row, targets)
+            rows.leave_alone(row, [(each.id, each.why) for each in left])
+            row.changed += len(targets) - len(left)
+            row.skipped += len(left)
         if not row.left or not targets:
             # With targets left and no batch, the rest was pruned.
             row.status = "stopped" if row.left else "done"
@@ -263,6 +311,8 @@ def describe(details: dict[str, Any], show: Callable[[datetime], str | None]) ->
     """What follows "Reschedule 3 timeouts", for a change's stored details."""
     if "fields" in details:
         return f", setting {', '.join(details['fields'])}"
+    if "result" in details:
+        return f" with the result {details['result']:.100}"
     if "to" in details:
         undos = {True: ", running their undos", False: ", dropping their undos", None: ""}
         return f" to the step {details['to']}{undos[details['undo']]}"

@@ -1,6 +1,8 @@
-"""Stored bulk changes: a row for each, and a row for each batch that it has still to change."""
+"""Stored bulk changes: a row for each, and its batches, still to change or left alone."""
 
-from collections.abc import Callable, Sequence
+import json
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -29,7 +31,7 @@ class BulkRow:
     total: int
     changed: int
     skipped: int
-    """Left alone, because something else changed them after the preview."""
+    """Left alone, because something else changed them, or the change did not apply to them."""
     actor: str | None
     reason: str | None
     stopped_by: str | None
@@ -64,14 +66,30 @@ class BulkRows(Part):
     def now(self) -> datetime:
         return self._sql.now()
 
-    def add(self, row: BulkRow, batches: Sequence[str]) -> None:
-        """Does nothing if the id is taken. Each batch is the JSON text of its targets."""
+    def add(self, row: BulkRow, batches: Sequence[str]) -> bool:
+        """Returns False if the id is taken. Each batch is the JSON text of its targets."""
         if not self._sql.insert_new(self._changes, [row], "id"):
-            return
+            return False
         for start in range(0, len(batches), _BATCHES_AT_ONCE):
             some = batches[start : start + _BATCHES_AT_ONCE]
             self._sql.insert(self._batches, [_Batch(row.id, each, row.ages_from) for each in some])
             self._sql.flush()
+        return True
+
+    def leave_alone(self, row: BulkRow, targets: Sequence[tuple[str, str]]) -> None:
+        """Store the ids of targets that were not changed, each with the reason."""
+        if targets:
+            batch = _Batch(_left_by(row.id), json.dumps(targets), row.ages_from)
+            self._sql.insert(self._batches, [batch])
+            self._sql.flush()
+
+    def left_alone(self, id: str) -> Iterator[tuple[str, str]]:
+        seq, last = self._batches.c.seq, 0
+        select = sa.select(seq, self._batches.c.targets).where(*self._of(_left_by(id)))
+        select = select.order_by(seq).limit(_BATCHES_AT_ONCE)
+        while found := self._sql.execute(select.where(seq > last)).all():
+            yield from ((id, why) for each in found for id, why in json.loads(each.targets))
+            last = found[-1].seq
 
     def get(self, id: str, *, lock: bool = False) -> BulkRow | None:
         select = self._select.where(self._changes.c.id == id)
@@ -102,6 +120,8 @@ class BulkRows(Part):
                 values = {"filters": row.filters | {"key": _ERASED}}
                 if "fields" in row.details and row.status != "unfinished":
                     values["details"] = {"fields": dict.fromkeys(row.details["fields"], _ERASED)}
+                if row.kind == "calls" and row.status != "unfinished":
+                    values["details"] = dict.fromkeys(row.details, _ERASED)
                 self._sql.execute(update.values(values))
 
     def take_batch(self, id: str) -> str | None:
@@ -118,3 +138,8 @@ class BulkRows(Part):
 
     def _of(self, id: str) -> tuple[paging.Condition, ...]:
         return self._batches.c.bulk_id == id, self._batches.c.endpoint == ENDPOINT
+
+
+def _left_by(id: str) -> str:
+    """Return the id under which a change's batches that were left alone are stored."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, id))

@@ -1,12 +1,13 @@
 """What the filters share. The command line's options and the API's parameters are their fields."""
 
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, SkipValidation, WithJsonSchema
 
 from celery_sagas.api import times
+from celery_sagas.operations.times import with_zone
 
 _F = TypeVar("_F", bound="Filter")
 
@@ -44,6 +45,12 @@ class OfSagas(Filter):
 
 def is_time(cls: type[Filter], name: str) -> bool:
     return cls.model_fields[name].annotation == datetime | str | None
+
+
+def with_zones(typed: Mapping[str, Any], zone: tzinfo) -> dict[str, Any]:
+    """Return what a person typed for a filter, with the zone in each time that needs it."""
+    ends = ("_after", "_before")
+    return {n: with_zone(text, zone) if n.endswith(ends) else text for n, text in typed.items()}
 
 
 def bound(moment: Any, what: str) -> datetime | None:

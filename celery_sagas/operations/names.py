@@ -169,7 +169,7 @@ def _readings(typed: str, parts: int) -> Iterator[object]:
         return
     yield [part.strip() for part in typed.split(",")]
     with suppress(ValueError):
-        yield json.loads(typed)
+        yield json.loads(typed, parse_float=str)
 
 
 def simplified(name: str) -> str:

@@ -1,12 +1,19 @@
 """JSON that an operator typed, checked against the class it stands for."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from celery_sagas.api import codec, state
+from celery_sagas.api import codec, numbers, state
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message
+
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
+# Past this, indenting would take too long.
+_DEEPEST = 40
+_TOO_DEEP = "The JSON is nested too deeply."
 
 
 def typed_object(text: str, max_bytes: int) -> dict[str, object]:
@@ -39,7 +46,7 @@ def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
         raise InvalidArgument(
             f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], known)}'
         )
-    body = codec.plain_json(values)
+    body = codec.plain_json(exactly(values, cls))
     if nested := state.unknown_in(codec.load(cls, body), body):
         raise InvalidArgument(
             f'{cls.__name__} has no field "{nested[0]}", so its value would be lost.'
@@ -47,10 +54,48 @@ def typed_message(cls: type[Message], text: str, max_bytes: int) -> Message:
     return codec.load(cls, body)
 
 
-def parse_json(text: str) -> Any:
-    """Raises ValueError."""
+def exactly(value: Any, annotation: Any = Any) -> Any:
+    """Return what `parse_json` gave, in the form in which that type loses none of its digits."""
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return numbers.fitted(value, annotation)
+    except RecursionError:
+        raise InvalidArgument(_TOO_DEEP) from None
+
+
+def as_typed(value: Any) -> str:
+    """Return what `parse_json` gave as JSON again, for a reader that knows its type."""
+    try:
+        return numbers.dumps(value)
+    except RecursionError:
+        raise InvalidArgument(_TOO_DEEP) from None
+
+
+def indented(text: str) -> str:
+    """Indent JSON without reading its values, so that no number is rounded. Other text stays."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return "".join(_indented(_JSON_TOKEN.findall(text)))
+
+
+def _indented(tokens: Iterable[str]) -> Iterator[str]:
+    depth = 0
+    for token in tokens:
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        line = "\n" + "  " * min(depth, _DEEPEST)
+        if token in ("{", "[", ","):
+            yield token + line
+        elif token in ("}", "]"):
+            yield line + token
+        else:
+            yield ": " if token == ":" else token
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises ValueError. Pass the result through `exactly` or `as_typed` before it is stored."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_float=numbers.read)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg} at character {error.pos + 1})") from None
     except RecursionError:

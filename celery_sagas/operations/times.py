@@ -40,7 +40,8 @@ _DATES = [
         r"(?P<month>[a-z]+)\.? (?P<day>\d\d?)(?:st|nd|rd|th)?,? (?P<year>\d{4})",
     )
 ]
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", re.I)
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", re.I)
 _CLOCK = re.compile(
     r"(?:T|,? |,? at )(?P<hour>\d\d?)"
     r"(?:(?:(?P<dot>\.)|[:h]?)(?P<minute>\d\d)"
@@ -154,6 +155,19 @@ def parse_time(
         raise InvalidArgument(f'"{typed}" is outside the years 1 to 9999.') from None
 
 
+def with_zone(text: str, zone: tzinfo) -> str:
+    """Add the zone to a typed time that needs one, so that it means the same to everyone."""
+
+    def is_readable(typed: str) -> bool:
+        try:
+            return bool(parse_time(typed, now=datetime.now(timezone.utc)))
+        except InvalidArgument:
+            return False
+
+    zoned = f"{text.strip()} {zone}"
+    return zoned if not is_readable(text) and is_readable(zoned) else text
+
+
 def to_instant(local: datetime, zone: tzinfo) -> datetime:
     """The one instant at which clocks in `zone` show `local`."""
     first, second = (local.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
@@ -246,6 +260,9 @@ def _wall_time(typed: str) -> tuple[datetime, str]:
     clock = _CLOCK.match(rest)
     try:
         day = datetime(int(date["year"]), int(str(month)), int(date["day"]))
+        weekday = _WEEKDAYS[day.weekday()]
+        if (named := _WEEKDAY.match(typed)) and named[1].lower() != weekday[:3].lower():
+            raise ValueError(f"{day.date()} is a {weekday}")
         return (_on(day, clock), rest[clock.end() :].strip()) if clock else (day, rest.strip())
     except ValueError as error:
         raise InvalidArgument(f'"{typed}" is not a real time: {error}.') from None

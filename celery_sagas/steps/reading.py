@@ -160,14 +160,14 @@ def how_it_ran(call: CallRow, runs: Runs, ended: datetime, *, values: bool) -> d
         "attempts": call.attempt + runs.repeats,
     }
     if values and len(call.signature) <= _LONGEST_ARGUMENTS:
-        ran["arguments"] = arguments_of(call)
+        ran["arguments"] = arguments_of(call.signature)
     return ran
 
 
-def arguments_of(call: CallRow) -> dict[str, Any] | None:
+def arguments_of(captured: bytes) -> dict[str, Any] | None:
     """Return None for a canvas, and for arguments that are not stored as JSON."""
-    stored = codec.parse("The call", call.signature)
-    if is_child(call.signature):
+    stored = codec.parse("The call", captured)
+    if is_child(captured):
         return {"args": [], "kwargs": parsed(stored["body"])}
     args, kwargs = stored.get("args"), stored.get("kwargs")
     is_plain = isinstance(args, list) and isinstance(kwargs, dict) and "__type__" not in kwargs

@@ -19,6 +19,7 @@ from celery_sagas.endpoint import Sagas
 from celery_sagas.full_store import FullStore
 from celery_sagas.instances.exports import Export
 from celery_sagas.instances.models import Instance
+from celery_sagas.instances.workflows import awaited_results
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.testing import loading, parts, views
@@ -88,6 +89,7 @@ class Harness:
             # Real time would size batches differently in each run, and stop a debugger.
             stopwatch=lambda: 0.0,
             new_store=FullStore,
+            awaited_results=awaited_results,
             rehearses=True,
         )
         self._driver = driver = Driver(runtime, recorder, clock)

@@ -13,7 +13,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.engine.rows import Address
 from celery_sagas.operations.base import Writing
-from celery_sagas.operations.bulk import NAMESPACE, Order, Target
+from celery_sagas.operations.bulk import NAMESPACE, LeftAlone, Order, Target
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.times import Shift, parse_zone
 from celery_sagas.timeouts import changes
@@ -76,7 +76,7 @@ class BulkChange:
         return cls(row.action, at, by, details["run"])  # type: ignore[arg-type]
 
 
-def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> int:
+def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> list[LeftAlone]:
     (draft, store), change, versions = writing, BulkChange.stored_in(row), dict(targets)
     request = ChangeRequest(
         "Cancel" if change.action == "cancel" else "Reschedule",
@@ -88,7 +88,7 @@ def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> in
     found = sorted(store.read_timeouts(versions), key=lambda seen: (seen.due_at, seen.id))
     draft.lock(Address(seen.saga_type, seen.key) for seen in found)
     draft.read_timeouts(seen.id for seen in found)
-    changed = 0
+    changed = set()
     for seen in found:
         timeout = draft.timeout(draft.sagas[Address(seen.saga_type, seen.key)], seen.id)
         if timeout and timeout.version == versions[timeout.id]:
@@ -96,5 +96,6 @@ def change_timeouts(writing: Writing, row: BulkRow, targets: list[Target]) -> in
             result, _ = changes.apply(
                 draft, timeout, replace(request, timeout_id=timeout.id, due=due)
             )
-            changed += not result.rejection
-    return changed
+            if not result.rejection:
+                changed.add(timeout.id)
+    return [LeftAlone(id) for id in versions if id not in changed]

@@ -52,6 +52,7 @@ class TimeoutList(Listing):
         *,
         saga: type[Saga] | Workflow[..., Any] | str | None = None,
         key: object = None,
+        name: str | None = None,
         overdue: bool | None = None,
         failed: bool | None = None,
         due_before: datetime | None = None,
@@ -65,6 +66,7 @@ class TimeoutList(Listing):
         where = TimeoutFilter(
             saga=saga,
             key=key,
+            name=name,
             status=None if failed is None else "failed" if failed else "pending",
             due_after=start and start + timedelta.resolution,
             due_before=due_before,
@@ -168,6 +170,7 @@ class TimeoutList(Listing):
         reason: str | None = None,
         operation_id: str | None = None,
     ) -> None:
+        """A workflow's sleep then raises ``SleepCancelled``. To end one early, trigger it."""
         request = ChangeRequest("Cancel", timeout_id(id))
         self._change(self._signed(request, expected_version, actor, reason, operation_id), session)
 
@@ -218,7 +221,9 @@ class TimeoutList(Listing):
             change, row = apply(draft, seen, asked)
             if change.rejection is None:
                 definition = self._runtime.registry.saga(seen.saga_type)
-                return view(row, draft.now, definition) if row else None
+                saga = draft.sagas[Address(seen.saga_type, seen.key)]
+                after = view(row, draft.now, definition) if row else None
+                return _as_paused(after) if after and (saga.paused_at or saga.failed_at) else after
             if row is None:
                 return ChangeRejected(change.rejection, _fate(store, id))
             detail = f"timeout {id} is at version {row.version}, not {asked.expected_version}."
@@ -271,8 +276,12 @@ class TimeoutList(Listing):
         self, store: Store, rows: Sequence[TimeoutRow], now: datetime
     ) -> builtins.list[Timeout]:
         found = [view(row, now, self._runtime.registry.saga(row.saga_type)) for row in rows]
-        kept = paused(store.sql, [each.id for each in found if each.overdue])
-        return [replace(each, overdue=False) if each.id in kept else each for each in found]
+        kept = paused(store.sql, [each.id for each in found])
+        return [_as_paused(each) if each.id in kept else each for each in found]
+
+
+def _as_paused(timeout: Timeout) -> Timeout:
+    return replace(timeout, paused=True, overdue=False)
 
 
 def _fate(store: Store, id: str) -> str:

@@ -9,6 +9,11 @@ from celery_sagas.events.models import EventView
 from celery_sagas.operations.bulk import Preview
 from celery_sagas.operations.filters import OfSagas, Time
 
+CANCELLED_SLEEP = (
+    "Cancelling a sleep raises SleepCancelled in its workflow, which fails unless its code catches "
+    "that. To end a sleep early, trigger it."
+)
+
 
 class TimeoutHistoryFilter(OfSagas):
     saga_id: str | None = None
@@ -40,6 +45,11 @@ class TimeoutDetail:
     failure_id: str | None = None
     """Its entry in the failed list."""
 
+    @property
+    def title(self) -> str:
+        subject = self.timeout or self.history[0]
+        return f"{subject.type} for {subject.saga_type} {subject.key}"
+
 
 @dataclass(frozen=True)
 class DueBucket:
@@ -55,3 +65,16 @@ class TimeoutsPreview(Preview[Timeout]):
     """When each of the sample would be due. Empty for a cancellation."""
     in_past: int = 0
     """How many a reschedule would leave in the past, so that they fire at once."""
+    paused: int = 0
+    """How many of those to trigger cannot fire yet, as their sagas are paused or have failed."""
+    sleeps: int = 0
+    """How many of those to cancel are workflows' sleeps, which would raise `SleepCancelled`."""
+
+    @property
+    def warnings(self) -> list[str]:
+        counted = (
+            (self.in_past, "The new time of {} of them is in the past, so they fire at once."),
+            (self.paused, "The saga of {} of them is paused or has failed, and must go on first."),
+            (self.sleeps, "A workflow sleeps on {} of them. " + CANCELLED_SLEEP),
+        )
+        return [text.format(f"{count:,}") for count, text in counted if count]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import pairwise
 
 from celery_sagas.api import times
@@ -24,8 +25,14 @@ from celery_sagas.timeouts.models import (
     TimeoutHistoryFilter,
     TimeoutsPreview,
 )
-from celery_sagas.timeouts.search import TimeoutSearch, due_before, unchanged_since, untouched_by
-from celery_sagas.timeouts.statements import TimeoutRows
+from celery_sagas.timeouts.search import (
+    TimeoutSearch,
+    due_before,
+    is_sleep,
+    unchanged_since,
+    untouched_by,
+)
+from celery_sagas.timeouts.statements import IS_PAUSED, TimeoutRows
 
 _MOST_READS = 3
 
@@ -87,11 +94,14 @@ class TimeoutOperations(ForOperator, TimeoutList):
             if change.by:
                 edge = max(change.by.reversed().applied_to(as_of), times.EARLIEST)
                 in_past = self._selection(where, change, as_of, due_before(edge)).count(store.sql)
+            selection, action = partial(self._selection, where, change, as_of), change.action
+            paused = selection(IS_PAUSED).count(store.sql) if action == "trigger" else 0
+            sleeps = selection(is_sleep()).count(store.sql) if action == "cancel" else 0
         done = max(-done if change.again else done, 0)
         new_times = [
             change.due(each.due_at) or as_of for each in sample if change.action != "cancel"
         ]
-        return TimeoutsPreview(count, sample, as_of, done, new_times, in_past)
+        return TimeoutsPreview(count, sample, as_of, done, new_times, in_past, paused, sleeps)
 
     def order(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> Order:
         as_of = times.instant(as_of, "as_of")

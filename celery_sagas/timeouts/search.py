@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.api.timeouts import OVERDUE_AFTER, SLEEP
 from celery_sagas.engine.rows import TimeoutRow
 from celery_sagas.operations import paging
 from celery_sagas.operations.filters import bound
@@ -20,6 +20,7 @@ from celery_sagas.timeouts.models import TimeoutFilter
 from celery_sagas.timeouts.statements import FAILED, IS_PAUSED, PENDING
 
 _t, _e = timeouts.c, events.c
+_AT_ONCE = 1000
 _STATUSES = {None: (*PENDING, *FAILED), "pending": PENDING, "overdue": PENDING, "failed": FAILED}
 
 
@@ -80,8 +81,13 @@ class TimeoutSearch:
 
 def paused(sql: Sql, among: Sequence[str]) -> set[str]:
     """Return the ids of those timeouts whose sagas are paused."""
-    found = sa.select(_t.id).where(_t.id.in_(among), IS_PAUSED)
-    return set(sql.execute(found).scalars()) if among else set()
+    parts = (among[start : start + _AT_ONCE] for start in range(0, len(among), _AT_ONCE))
+    selects = (sa.select(_t.id).where(_t.id.in_(part), IS_PAUSED) for part in parts)
+    return {id for select in selects for id in sql.execute(select).scalars()}
+
+
+def is_sleep() -> paging.Condition:
+    return _t.type == SLEEP
 
 
 def due_before(moment: datetime) -> paging.Condition:

@@ -8,14 +8,14 @@ import click
 
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations
-from celery_sagas.admin.cli.many import echo_list, finish
-from celery_sagas.admin.cli.output import echo
+from celery_sagas.admin.cli.many import echo_left_alone, echo_list, finish
+from celery_sagas.admin.cli.output import echo, echo_fields
 from celery_sagas.admin.cli.views import Views
 
 
 @click.group()
 def bulk() -> None:
-    """List, resume and stop bulk changes."""
+    """List, show, resume and stop bulk changes."""
 
 
 @bulk.command("list")
@@ -30,11 +30,25 @@ def list_bulk(zone: tzinfo | None, limit: int | None, everything: bool, as_json:
 
 @bulk.command()
 @click.argument("id")
+@options.zone
+def show(id: str, zone: tzinfo | None) -> None:
+    """Show a bulk change, its selection, and what it left alone."""
+    operations = current_operations()
+    row = operations.bulk.get(id)
+    Views(operations.now(), zone).bulk([row])
+    echo()
+    echo_fields(row.filters or {"Selection": f"all {row.kind}"})
+    echo_left_alone(operations.bulk, row, None)
+
+
+@bulk.command()
+@click.argument("id")
 def resume(id: str) -> None:
     """Finish a bulk change that was cut short."""
     changes = current_operations().bulk
     row = finish(changes, changes.get(id), f"Run sagas bulk resume {id} to do the rest.")
     echo(f"Changed {row.changed:,} of {row.total:,} {row.kind}, and left {row.skipped:,} alone.")
+    echo_left_alone(changes, row)
 
 
 @bulk.command()

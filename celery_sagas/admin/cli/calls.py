@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import tzinfo
 from functools import partial
 from typing import Any
@@ -11,19 +12,23 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.files import inline_or_file
-from celery_sagas.admin.cli.many import echo_list
-from celery_sagas.admin.cli.output import echo, echo_fields, echo_json
-from celery_sagas.admin.cli.views import Views
-from celery_sagas.calls.listing import DEFAULT_ERROR
+from celery_sagas.admin.cli.many import echo_list, run_bulk
+from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section
+from celery_sagas.admin.cli.views import Views, call_status
 from celery_sagas.calls.models import CallFilter
-from celery_sagas.operations.payloads import typed_result
+from celery_sagas.calls.operations import MEANINGS, CallChange
+from celery_sagas.operations.bulk import describe
+from celery_sagas.operations.passwords import masked
 
-_change = options.together(click.argument("id"), options.signed)
+_change = options.together(
+    click.argument("id", required=False), options.signed, options.filters(CallFilter), options.bulk
+)
+_PAST = {"retry": "Retried", "resolve": "Resolved", "fail": "Failed"}
 
 
 @click.group()
 def calls() -> None:
-    """Find unfinished calls and tasks, and settle one by hand."""
+    """Find unfinished calls and tasks, and settle them by hand."""
 
 
 @calls.command("list")
@@ -55,7 +60,7 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
             "Task id": None if call.task_id == call.id else call.task_id,
             "Saga": call.saga_type,
             "Key": call.key,
-            "Status": call.status,
+            "Status": call_status(call),
             "Since": views.when(call.since),
             "Due": views.when(call.due_at),
             "Deadline": views.when(call.deadline),
@@ -66,33 +71,74 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
             "Worker": call.worker,
             "Failed attempts": call.failures or None,
             "Workers lost": call.deaths or None,
-            "Error": call.failure_id and f"see: sagas failed show {call.failure_id}",
+            "Error": call.error,
+            "See": call.failure_id and f"sagas failed show {call.failure_id}",
         }
     )
+    if call.arguments:
+        echo_section("Arguments")
+        echo_body(masked(json.dumps(call.arguments, ensure_ascii=False)))
 
 
 @calls.command()
 @_change
-def retry(id: str, reason: str | None, actor: str | None) -> None:
-    """Publish a queued call again, or run a failed one anew."""
-    current_operations(actor).calls.retry(id, reason=reason)
-    echo(f"Call {id} is sent again.")
+def retry(**given: Any) -> None:
+    """Publish a queued call again or run a failed one anew, or all that match."""
+    _settle(CallChange("retry"), **given)
 
 
 @calls.command()
 @click.option("--result", metavar="JSON", help="What it returned, or @FILE. Default: null.")
 @_change
-def resolve(id: str, result: str | None, reason: str | None, actor: str | None) -> None:
-    """Tell the saga that a call succeeded. Its task will not start any more."""
-    value = typed_result(inline_or_file(result))
-    current_operations(actor).calls.resolve(id, result=value, reason=reason)
-    echo(f"Call {id} is resolved. If a saga waits for it, the next free worker tells that saga.")
+def resolve(result: str | None, **given: Any) -> None:
+    """Tell the saga that a call succeeded, or all that match. Its task will not start any more."""
+    _settle(CallChange("resolve", result=inline_or_file(result)), **given)
 
 
 @calls.command()
 @click.option("--error", metavar="TEXT", help="The error that the saga is given.")
 @_change
-def fail(id: str, error: str | None, reason: str | None, actor: str | None) -> None:
-    """Tell the saga that a call failed. Its task will not start any more."""
-    current_operations(actor).calls.fail(id, error=error or DEFAULT_ERROR, reason=reason)
-    echo(f"Call {id} is failed. If a saga waits for it, the next free worker tells that saga.")
+def fail(error: str | None, **given: Any) -> None:
+    """Tell the saga that a call failed, or all that match. Its task will not start any more."""
+    _settle(CallChange("fail", error=error), **given)
+
+
+def _settle(
+    change: CallChange,
+    *,
+    id: str | None,
+    reason: str | None,
+    actor: str | None,
+    everything: bool,
+    dry_run: bool,
+    yes: bool,
+    **filters: Any,
+) -> None:
+    operations, action = current_operations(actor), change.action
+    where = typed_filter(operations, CallFilter, filters)
+    options.id_or_filter(id, filtered=where != CallFilter(), everything=everything, dry_run=dry_run)
+    if id is not None:
+        if action == "resolve" and (undo := operations.calls.detail(id).undo_if_resolved):
+            warning = f"Its saga no longer wants it to succeed, so this leads to its undo, {undo}."
+            options.warn(warning, yes=yes)
+        operations.calls.change(id, change, reason=reason)
+        told = " If a saga waits for it, the next free worker tells that saga." * (
+            action != "retry"
+        )
+        echo(f"Call {id} is {_PAST[action].lower()}.{told}")
+        return
+    now = operations.now()
+    order = operations.calls.order(where, change, now)
+    run_bulk(
+        operations.bulk,
+        order,
+        operations.calls.preview(where, now),
+        Views(now, filters["zone"]).calls,
+        filters=filters,
+        verb=(action.capitalize(), _PAST[action]),
+        detail=describe(order.details, str),
+        warnings=[MEANINGS[action]],
+        reason=reason,
+        dry_run=dry_run,
+        yes=yes,
+    )

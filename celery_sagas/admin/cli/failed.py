@@ -32,7 +32,9 @@ _entry = click.option(
     metavar="N",
     help="Which one, if several sagas' shares of the message failed.",
 )
-_change = options.together(click.argument("id", required=False), _entry, _filters, options.bulk)
+_change = options.together(
+    click.argument("id", required=False), _entry, options.signed, _filters, options.bulk
+)
 _VERBS = {"retry": ("Retry", "Retrying"), "discard": ("Discard", "Discarded")}
 _KINDS_SHOWN = 20
 
@@ -140,13 +142,15 @@ def _change_some(
     *,
     force: bool = False,
     entry: int | None,
+    reason: str | None,
+    actor: str | None,
     everything: bool,
     dry_run: bool,
     yes: bool,
     **filters: Any,
 ) -> bool:
     """Returns whether it was one message, by its id."""
-    operations = current_operations()
+    operations = current_operations(actor)
     where = typed_filter(operations, FailedFilter, filters)
     filtered = any(value is not None for name, value in where if name != "in_traceback")
     options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
@@ -159,7 +163,9 @@ def _change_some(
         for share in shares if action == "retry" else ():
             if share.order_warning and not share.dropped_by:
                 options.warn(share.order_warning, yes=yes)
-        decide = partial(operations.failed.decide, action, id, entry, body=body, force=force)
+        decide = partial(
+            operations.failed.decide, action, id, entry, body=body, force=force, reason=reason
+        )
         try:
             decide(allow_ended=False)
         except ChangeRejected as rejection:
@@ -193,6 +199,7 @@ def _change_some(
         filters=filters,
         verb=_VERBS[action],
         warnings=warnings,
+        reason=reason,
         dry_run=dry_run,
         yes=yes,
     )

@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from dataclasses import replace
+from datetime import tzinfo
+from functools import partial
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 import click
 
-from celery_sagas.admin.cli.output import counted, echo, remark
+from celery_sagas.admin.cli.output import counted, echo, printable, remark
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
-from celery_sagas.operations.bulk import Bulk, Order, Preview, Progress
+from celery_sagas.operations.bulk import REMEMBERED, Bulk, Order, Preview, Progress
 from celery_sagas.operations.bulk_statements import BulkRow
+from celery_sagas.operations.filters import with_zones
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.plain import plain
 
@@ -23,7 +27,7 @@ T = TypeVar("T")
 _TABLE_ROWS = 50
 _PAGE = 500
 _AGAIN = "Run the same command again to do the rest."
-_UNFIT = {"edit": ", or that the new values do not fit", "rewind": ", or that cannot be rewound"}
+_NAMED = 20
 
 
 class Pages(Protocol[T]):
@@ -80,15 +84,33 @@ def run_bulk(
     if dry_run:
         echo(f"Would {proposal[0].lower()}{proposal[1:]}.")
         return
+    # These are read before the question, to name any that change while it is asked.
+    rest_of_targets = iter(order.targets)
+    first = list(islice(rest_of_targets, REMEMBERED))
+    order = replace(order, targets=chain(first, rest_of_targets))
     if not yes:
         click.confirm(f"{proposal}?", abort=True, err=True)
     typed = {name: value for name, value in filters.items() if value and name != "zone"}
+    if isinstance(zone := filters.get("zone"), tzinfo):
+        typed = with_zones(typed, zone)
     row = bulk.start(order, id=new_id(), filters=typed, previewed=preview.count, reason=reason)
     row = finish(bulk, row, _AGAIN, proposal)
     echo(f"{verb[1]} {counted(row.changed, noun)}{detail}.")
-    if row.skipped:
-        unfit = _UNFIT.get(row.action, "")
-        echo(f"Left alone: {row.skipped:,} that something else changed after the preview{unfit}.")
+    echo_left_alone(bulk, row)
+
+
+def echo_left_alone(bulk: Bulk[Any], row: BulkRow, most: int | None = _NAMED) -> None:
+    if not row.skipped:
+        return
+    echo(f"Left alone: {row.skipped:,}.")
+    found, named = items_of(partial(bulk.left_alone, row.id), most or _PAGE), 0
+    for each in islice(found, most):
+        named += 1
+        echo(printable(f"  {each.name or each.id}: {each.why}"))
+    if next(found, None):
+        echo(f"  Run sagas bulk show {row.id} to see the rest.")
+    elif unnamed := row.skipped - named:
+        echo(f"  {unnamed:,} no longer matched when the preview was confirmed.")
 
 
 def finish(bulk: Bulk[Any], row: BulkRow, advice: str, label: str = "") -> BulkRow:

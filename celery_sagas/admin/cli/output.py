@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 
 import click
 
+from celery_sagas.operations.payloads import indented
 from celery_sagas.operations.plain import as_text, plain
 
 
@@ -61,10 +61,7 @@ def echo_section(title: str) -> None:
 
 def echo_body(body: bytes | str) -> None:
     """Indented if it is JSON, else as it is."""
-    text = as_text(body) if isinstance(body, bytes) else body
-    with suppress(ValueError, RecursionError):
-        text = json.dumps(json.loads(text), indent=2, ensure_ascii=False)
-    echo(text)
+    echo(indented(as_text(body) if isinstance(body, bytes) else body))
 
 
 def shortened(text: str, length: int = 80) -> str:

@@ -24,12 +24,14 @@ from celery_sagas.admin.cli.output import (
 )
 from celery_sagas.admin.cli.views import Views, flag, rule
 from celery_sagas.admin.operations import Operations
+from celery_sagas.api.timeouts import SLEEP
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.plain import plain
 from celery_sagas.operations.times import Shift
 from celery_sagas.timeouts.bulk import BulkChange
-from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.models import CANCELLED_SLEEP, TimeoutFilter
 
+_KEPT = "Its saga is paused or has failed, so it cannot fire until that saga goes on."
 _filters = options.together(
     options.filters(TimeoutFilter),
     click.option("--overdue", is_flag=True, help="The same as --status overdue."),
@@ -110,6 +112,8 @@ def reschedule(at: str | None, by: timedelta | None, payload: str | None, **give
         request.id, at=due, by=by, message=inline_or_file(payload), **request.conditions
     )
     echo(f"Timeout {moved.id} is due {request.views.when(moved.due_at)}, version {moved.version}.")
+    if moved.paused:
+        echo(_KEPT)
 
 
 @timeouts.command()
@@ -121,7 +125,9 @@ def trigger(**given: Any) -> None:
         request.change_all(BulkChange("trigger", run=request.run), ("Trigger", "Triggered"))
         return
     due = request.operations.timeouts.trigger(request.id, **request.conditions)
-    echo(f"Timeout {due.id} is due now. The next free worker fires it.")
+    echo(
+        f"Timeout {due.id} is due now. {_KEPT if due.paused else 'The next free worker fires it.'}"
+    )
 
 
 @timeouts.command()
@@ -132,6 +138,8 @@ def cancel(**given: Any) -> None:
     if request.id is None:
         request.change_all(BulkChange("cancel", run=request.run), ("Cancel", "Cancelled"))
         return
+    if (timeout := request.operations.timeouts.get(request.id)) and timeout.type == SLEEP:
+        options.warn(CANCELLED_SLEEP, yes=request.yes)
     request.operations.timeouts.cancel(request.id, **request.conditions)
     echo(f"Timeout {request.id.lower()} is cancelled.")
 
@@ -192,7 +200,6 @@ class _Request:
                 "change. To repeat it on purpose, add --run with a new name."
             )
         new_times = preview.new_times if change.action == "reschedule" else ()
-        past = f"The new time of {preview.in_past:,} of them is in the past, so they fire at once."
         run_bulk(
             self.operations.bulk,
             timeouts.order(self.where, change, self.now),
@@ -201,7 +208,7 @@ class _Request:
             filters=self.filters,
             verb=verb,
             detail=describe(change.details(), self.views.time),
-            warnings=[past] if preview.in_past else [],
+            warnings=preview.warnings,
             reason=self.conditions["reason"],
             dry_run=self.dry_run,
             yes=self.yes,

@@ -126,7 +126,7 @@ class Views:
             ),
             (
                 (
-                    *(c.id, c.task, c.saga_type, c.key, c.status, self.when(c.since)),
+                    *(c.id, c.task, c.saga_type, c.key, call_status(c), self.when(c.since)),
                     *(self.when(c.deadline), c.limit, c.worker, self.relative(c.child)),
                 )
                 for c in calls
@@ -230,10 +230,15 @@ def key_of(of: Instance | UnfinishedMessage) -> str | None:
     return f"(any whose {of.lookup} is {of.key})" if of.lookup else of.key
 
 
+def call_status(call: Call) -> str:
+    is_untold = call.outcome and not call.failure_id
+    return f"{call.outcome}, which its saga has yet to handle" if is_untold else call.status
+
+
 def flag(timeout: Timeout) -> str | None:
     if timeout.failed:
         return "failed"
-    return "overdue" if timeout.overdue else None
+    return "paused" if timeout.paused else "overdue" if timeout.overdue else None
 
 
 def _length(seconds: float | None) -> str | None:

@@ -7,9 +7,11 @@ from typing import Any
 from flask import g
 
 from celery_sagas.admin.console.queries import (
+    ApplyToCalls,
     ApplyToFailed,
     ApplyToSagas,
     ApplyToTimeouts,
+    CallsChange,
     Decision,
     Edit,
     Entry,
@@ -120,7 +122,7 @@ def trigger(id: str, body: Change) -> object:
 
 @api.route("POST", "/timeouts/<id>/cancel", errors=_CHANGE)
 def cancel(id: str, body: Change) -> None:
-    """Cancel a timeout."""
+    """Cancel a timeout. A workflow's sleep then raises SleepCancelled: trigger it to end it."""
     operations().timeouts.cancel(id, **body.model_dump())
 
 
@@ -253,6 +255,18 @@ def list_calls(query: CallFilter, paging: Paging) -> object:
     return operations().calls.page(selection(CallFilter, query), **paging.model_dump())
 
 
+@api.route("POST", "/calls/bulk/preview", Preview[Call])
+def preview_calls(body: CallsChange) -> object:
+    """What a change to every matching call would touch."""
+    return body.preview(g.now)
+
+
+@api.route("POST", "/calls/bulk", Progress, errors=(409,))
+def change_calls(body: ApplyToCalls) -> object:
+    """Retry, resolve or fail the previewed calls. Repeat the request until it is done."""
+    return progress_of(body, body, CallFilter)
+
+
 @api.route("GET", "/calls/<id>", Call, errors=(404,))
 def get_call(id: str) -> object:
     """A call, by its id or its task's."""
@@ -342,13 +356,16 @@ def retry(id: str, body: Retry) -> None:
         failed_at=body.expected_failed_at,
         allow_ended=body.allow_ended,
         force=body.force,
+        reason=body.reason,
     )
 
 
 @api.route("POST", "/failed/<path:id>/discard", errors=_CHANGE)
 def discard(id: str, body: Decision) -> None:
     """Drop a failed message for good."""
-    operations().failed.decide("discard", id, body.entry, failed_at=body.expected_failed_at)
+    operations().failed.decide(
+        "discard", id, body.entry, failed_at=body.expected_failed_at, reason=body.reason
+    )
 
 
 add_bulk_routes(api)

@@ -9,7 +9,7 @@ from flask import Flask, g
 from celery_sagas.admin.console import pages
 from celery_sagas.admin.console.api import api
 from celery_sagas.admin.console.failed_pages import failed
-from celery_sagas.admin.console.queries import FAILED, SAGAS, operations
+from celery_sagas.admin.console.queries import CALLS, FAILED, SAGAS, operations
 from celery_sagas.admin.console.saga_pages import sagas as saga_pages
 from celery_sagas.admin.console.task_pages import calls, schedules
 from celery_sagas.admin.console.web.bulk_pages import TIMEOUTS, BulkPages
@@ -65,7 +65,7 @@ def build_console(sagas: "Sagas", access: Access) -> Flask:
         },
     )
     timeouts = TimeoutPages(TimeoutFilter, ("pending", "overdue", "failed")).blueprint
-    bulk = BulkPages([TIMEOUTS, SAGAS, FAILED]).blueprint
+    bulk = BulkPages([TIMEOUTS, SAGAS, CALLS, FAILED]).blueprint
     sections = pages.overview, timeouts, saga_pages, calls, schedules, failed, bulk
     for blueprint in (*sections, api.blueprint):
         app.register_blueprint(blueprint)

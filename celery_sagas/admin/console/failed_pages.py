@@ -7,7 +7,7 @@ from werkzeug import Response
 
 from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, operations
 from celery_sagas.admin.console.web.addresses import back_to
-from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, selection
+from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, read_query, selection
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.failed.models import FailedFilter
@@ -30,7 +30,7 @@ class _Form(Decision):
 @failed.get("", endpoint="index")
 def list_failed() -> Response:
     try:
-        where = selection(FailedFilter, read_form(FailedSearch, request.args))
+        where = selection(FailedFilter, read_query(FailedSearch))
         found = operations().failed.page(where, **read_form(Paging, request.args).model_dump())
     except InvalidArgument as error:
         return page("failed.html", 422, found=Page([]), error=str(error))
@@ -70,6 +70,7 @@ def _decide(id: str, form: _Form) -> None:
         failed_at=form.expected_failed_at,
         allow_ended=form.warned,
         force=form.force,
+        reason=form.reason,
     )
 
 

@@ -61,9 +61,11 @@ def django_urls(console: Flask, *, operator: Callable[[Any], str | None] | None 
             "wsgi.url_scheme": visit.scheme,
         }
         answer = _forward(console, environ, visit.path, rest, name, visit.read(MAX_BODY_BYTES + 1))
-        cookie = answer.headers.pop("Set-Cookie", "")
+        cookies = answer.headers.getlist("Set-Cookie")
+        answer.headers.remove("Set-Cookie")
         response = HttpResponse(answer.data, status=answer.status_code, headers=answer.headers)
-        response.cookies.load(cookie)
+        for cookie in cookies:
+            response.cookies.load(cookie)
         return response
 
     # Bulk changes commit batch by batch, and the console checks its own forms.

@@ -4,7 +4,7 @@ from flask import Blueprint, g, request
 from werkzeug import Response
 
 from celery_sagas.admin.console.queries import OfType, operations
-from celery_sagas.admin.console.web.inputs import Paging, read_form
+from celery_sagas.admin.console.web.inputs import Paging, read_form, read_query
 from celery_sagas.admin.console.web.metrics import Figure, Labels, gauges
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.instances.timings import MOST_COUNTED, SAMPLED, WorkflowSummary
@@ -78,6 +78,6 @@ def workflows() -> Response:
 
 @overview.get("/unreceived")
 def unreceived() -> Response:
-    query, paging = read_form(OfType, request.args), read_form(Paging, request.args)
+    query, paging = read_query(OfType), read_form(Paging, request.args)
     found = operations().stories.unreceived(query.type, **paging.model_dump())
     return page("unreceived.html", found=found)

@@ -9,10 +9,15 @@ from pydantic import AwareDatetime, Field, model_validator
 from celery_sagas.admin.console.web.bulk_pages import BulkKind, Many, Previewed, TimeoutsChange
 from celery_sagas.admin.console.web.inputs import Change, Input, Reasoned, selection
 from celery_sagas.admin.operations import Operations
+from celery_sagas.calls.models import CallFilter
+from celery_sagas.calls.operations import MEANINGS as CALL_MEANINGS
+from celery_sagas.calls.operations import Action as CallAction
+from celery_sagas.calls.operations import CallChange
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
 from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.operations.bulk import Order, Preview
+from celery_sagas.operations.payloads import as_typed
 
 
 def operations() -> Operations:
@@ -118,7 +123,7 @@ class Entry(Input):
     )
 
 
-class Decision(Entry):
+class Decision(Entry, Reasoned):
     expected_failed_at: AwareDatetime | None = Field(
         None, description="The `failed_at` that you saw. Any other gives 409."
     )
@@ -144,6 +149,34 @@ class FailedForm(FailedChange):
     in_traceback: bool = False
 
 
+class CallsChange(CallFilter, Many):
+    action: CallAction
+    result: Any = Field(None, description="For a resolve: what each task returned.")
+    error: str | None = Field(None, description="For a fail: the error that each saga is given.")
+
+    def change(self) -> CallChange:
+        result = None if self.result is None else as_typed(self.result)
+        return CallChange(self.action, result, self.error)
+
+    def preview(self, as_of: datetime) -> Preview[Any]:
+        return operations().calls.preview(selection(CallFilter, self), as_of)
+
+    def order(self, as_of: datetime) -> Order:
+        return operations().calls.order(selection(CallFilter, self), self.change(), as_of)
+
+
+class CallsForm(CallsChange):
+    # As JSON text.
+    result: str | None = None
+
+    def change(self) -> CallChange:
+        return CallChange(self.action, self.result, self.error)
+
+
+class ApplyToCalls(CallsChange, Previewed):
+    pass
+
+
 class ApplyToTimeouts(TimeoutsChange, Previewed):
     pass
 
@@ -153,6 +186,7 @@ class ApplyToFailed(FailedChange, Previewed):
 
 
 SAGAS = BulkKind("sagas", "sagas", InstanceFilter, SagasForm, MEANINGS)
+CALLS = BulkKind("calls", "calls", CallFilter, CallsForm, CALL_MEANINGS)
 FAILED = BulkKind(
     "failed",
     "failed messages",

@@ -9,7 +9,7 @@ from celery_sagas.admin.console.queries import Resume, ToStep, operations
 from celery_sagas.admin.console.time_axis import TimeAxis
 from celery_sagas.admin.console.web.addresses import link
 from celery_sagas.admin.console.web.display import is_text
-from celery_sagas.admin.console.web.inputs import Paging, edited, read_form
+from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, read_query
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotIndexed
 from celery_sagas.instances.changes import MEANINGS, Action, SagaChange
@@ -37,7 +37,7 @@ def saga_address(saga: Instance, **query: Any) -> str:
 @sagas.get("", endpoint="index")
 def list_sagas() -> Response:
     try:
-        where = read_form(InstanceFilter, request.args)
+        where = read_query(InstanceFilter)
         found = operations().sagas.page(where, **read_form(Paging, request.args).model_dump())
     except (InvalidArgument, NotIndexed) as error:
         return page("sagas.html", 422, found=Page([]), lookups=[], error=str(error))

@@ -7,14 +7,13 @@ from werkzeug import Response
 
 from celery_sagas.admin.console.queries import Fail, operations
 from celery_sagas.admin.console.web.addresses import back_to
-from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, typed_time
+from celery_sagas.admin.console.web.inputs import Move, Paging, read_form, read_query, typed_time
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.calls.listing import DEFAULT_ERROR
 from celery_sagas.calls.models import CallFilter
+from celery_sagas.calls.operations import CallChange
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
-from celery_sagas.operations.payloads import typed_result
 from celery_sagas.schedules.models import ScheduleFilter
 
 calls = Blueprint("calls", __name__, url_prefix="/calls")
@@ -36,7 +35,7 @@ class _ScheduleForm(Move):
 @calls.get("", endpoint="index")
 def list_calls() -> Response:
     try:
-        where = read_form(CallFilter, request.args)
+        where = read_query(CallFilter)
         found = operations().calls.page(where, **read_form(Paging, request.args).model_dump())
     except InvalidArgument as error:
         return page("calls.html", 422, found=Page([]), error=str(error))
@@ -53,12 +52,9 @@ def change_call(id: str) -> Response:
     try:
         form = read_form(_CallForm, request.form)
         operations().check_not_made()
-        if form.action == "resolve":
-            operations().calls.resolve(id, result=typed_result(form.result), reason=form.reason)
-        elif form.action == "fail":
-            operations().calls.fail(id, error=form.error or DEFAULT_ERROR, reason=form.reason)
-        else:
-            operations().calls.retry(id, reason=form.reason)
+        result = form.result if form.action == "resolve" else None
+        change = CallChange(form.action, result, form.error if form.action == "fail" else None)
+        operations().calls.change(id, change, reason=form.reason)
     except AlreadyMade:
         pass
     except InvalidArgument as error:
@@ -68,7 +64,7 @@ def change_call(id: str) -> Response:
 
 @schedules.get("", endpoint="index")
 def list_schedules() -> Response:
-    query, paging = read_form(ScheduleFilter, request.args), read_form(Paging, request.args)
+    query, paging = read_query(ScheduleFilter), read_form(Paging, request.args)
     return page("schedules.html", found=operations().schedules.page(query, **paging.model_dump()))
 
 

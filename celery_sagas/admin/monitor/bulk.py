@@ -11,7 +11,7 @@ from celery_sagas.admin.monitor import tables
 from celery_sagas.admin.monitor.changes import new_operation, under_way
 from celery_sagas.admin.monitor.store import MonitorStore, sql_on
 from celery_sagas.admin.monitor.tables import operations, timeouts
-from celery_sagas.operations.bulk import Bulk, Target
+from celery_sagas.operations.bulk import Bulk, LeftAlone, Target
 from celery_sagas.operations.bulk_statements import BulkRow, BulkRows
 from celery_sagas.timeouts.bulk import BulkChange
 
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 def fleet_bulk(
     store: MonitorStore, actor: str, wake_sender: Callable[[], None]
 ) -> Bulk[sa.Connection]:
-    def request(connection: sa.Connection, row: BulkRow, targets: list[Target]) -> int:
+    def request(connection: sa.Connection, row: BulkRow, targets: list[Target]) -> list[LeftAlone]:
         return _request(connection, store.now(), row, targets)
 
     return Bulk(_Ledger(store, wake_sender), {"timeouts": request}, actor)
@@ -46,7 +46,9 @@ class _Ledger:
         return BulkRows(sql_on(connection, self._store.now), tables.bulk, tables.bulk_batches)
 
 
-def _request(connection: sa.Connection, now: datetime, row: BulkRow, targets: list[Target]) -> int:
+def _request(
+    connection: sa.Connection, now: datetime, row: BulkRow, targets: list[Target]
+) -> list[LeftAlone]:
     change, versions = BulkChange.stored_in(row), dict(targets)
     free = (timeouts.c.id.in_(versions), timeouts.c.status == "pending", ~under_way(now))
     found = connection.execute(sa.select(timeouts).where(*free)).mappings()
@@ -59,4 +61,5 @@ def _request(connection: sa.Connection, now: datetime, row: BulkRow, targets: li
     ]
     if rows:
         connection.execute(operations.insert(), rows)
-    return len(rows)
+    asked = {each["timeout_id"] for each in rows}
+    return [LeftAlone(id) for id in versions if id not in asked]

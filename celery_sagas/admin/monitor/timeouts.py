@@ -19,7 +19,7 @@ from celery_sagas.admin.monitor.selection import (
 )
 from celery_sagas.admin.monitor.tables import operations, reports, timeouts
 from celery_sagas.api.errors import NotFound
-from celery_sagas.api.timeouts import OVERDUE_AFTER
+from celery_sagas.api.timeouts import OVERDUE_AFTER, SLEEP
 from celery_sagas.api.times import instant
 from celery_sagas.operations.bulk import SAMPLE, Order
 from celery_sagas.operations.paging import Page
@@ -97,6 +97,7 @@ class FleetTimeouts(changes.TimeoutChanges):
         if change.by:
             edge = change.by.reversed().applied_to(as_of)
             in_past = self.store.count(selection.chosen.where(due < edge))
+        sleeps = selection.chosen.where(timeouts.c.type == SLEEP)
         moved = [] if change.action == "cancel" else sample
         return FleetPreview(
             count=count,
@@ -105,6 +106,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             already_done=self.store.count(selection.had_it_before),
             new_times=[change.due(each.due_at or as_of) or as_of for each in moved],
             in_past=in_past,
+            sleeps=self.store.count(sleeps) if change.action == "cancel" else 0,
             under_way=self.store.count(selection.busy),
         )
 

@@ -19,6 +19,7 @@ from celery_sagas.admin.console.web.inputs import (
     Paging,
     Reschedule,
     read_form,
+    read_query,
     selection,
 )
 from celery_sagas.admin.console.web.metrics import gauges
@@ -78,7 +79,7 @@ def overview() -> Response:
 
 @pages.get("/operations")
 def operations() -> Response:
-    found = fleet().timeouts.operations(**read_form(OperationQuery, request.args).model_dump())
+    found = fleet().timeouts.operations(**read_query(OperationQuery).model_dump())
     return page("operations.html", found=found)
 
 

@@ -20,6 +20,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.api.stored import stored_name
 from celery_sagas.operations.names import simplified
+from celery_sagas.operations.payloads import exactly
 
 M = TypeVar("M", bound=Message)
 
@@ -108,6 +109,7 @@ class MessageReader(Generic[M]):
         return values
 
     def _build(self, values: Mapping[str, Any]) -> M:
+        values = exactly(values, self._cls)
         try:
             message = self._cls.model_validate_json(to_json(values), strict=False, by_name=True)
         except ValidationError as error:

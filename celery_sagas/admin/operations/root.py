@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from celery_sagas.admin.operations.census import Census
 from celery_sagas.admin.operations.status import Status, read_status
+from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.timeouts import OVERDUE_AFTER
-from celery_sagas.calls.listing import CallOperations
+from celery_sagas.calls.operations import CallOperations, change_calls
 from celery_sagas.failed.operations import FailedOperations, decide_failed
 from celery_sagas.instances.changes import Settling, change_sagas
 from celery_sagas.instances.journals import Stories
@@ -31,8 +32,12 @@ _T = TypeVar("_T")
 
 
 def _bulk_kinds(runtime: Runtime) -> dict[str, Apply[Writing]]:
-    sagas = partial(change_sagas, runtime)
-    return {"timeouts": change_timeouts, "failed messages": decide_failed, "sagas": sagas}
+    return {
+        "timeouts": change_timeouts,
+        "failed messages": decide_failed,
+        "sagas": partial(change_sagas, runtime),
+        "calls": partial(change_calls, runtime),
+    }
 
 
 class Operations:
@@ -54,7 +59,7 @@ class Operations:
         self.calls = CallOperations(runtime, actor, submission)
         self.schedules = ScheduleOperations(runtime, actor, submission)
         self.failed = FailedOperations(runtime, actor, submission)
-        self.bulk = Bulk(_Ledger(runtime), _bulk_kinds(runtime), actor)
+        self.bulk = Bulk(_Ledger(runtime), _bulk_kinds(runtime), actor, self._name_of)
 
     def now(self) -> datetime:
         """The database's clock."""
@@ -78,6 +83,19 @@ class Operations:
     ) -> Status:
         """`zone` is for the times within its sentences."""
         return read_status(self._runtime, max_age, max_failed, zone or timezone.utc, max_call_age)
+
+    def _name_of(self, kind: str, id: str) -> str | None:
+        """Say what a bulk change's target is, if it is still known."""
+        with suppress(NotFound, InvalidArgument):
+            if kind == "timeouts":
+                return self.timeouts.detail(id).title
+            if kind == "sagas":
+                return " ".join(self.sagas.find(id).address)
+            if kind == "calls":
+                call = self.calls.detail(id)
+                return call.task + f" for {call.saga_type} {call.key}" * bool(call.saga_type)
+            return self.failed.name_of(id)
+        return None
 
 
 class _Ledger:

@@ -30,8 +30,9 @@ document.addEventListener("DOMContentLoaded", () => {
   // A page that waits for a worker or an endpoint reloads once there is news.
   const watched = document.querySelector("[data-watch]");
   if (watched) {
+    const polling = { headers: { "X-Polling": "1" } };
     const timer = setInterval(async () => {
-      const fresh = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
+      const fresh = new DOMParser().parseFromString(await (await fetch(location.href, polling)).text(), "text/html");
       if (fresh.querySelector("[data-watch]")?.dataset.watch === watched.dataset.watch) return;
       clearInterval(timer);
       location.reload();

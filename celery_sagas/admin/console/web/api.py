@@ -1,7 +1,6 @@
 """JSON routes whose OpenAPI description is made from the models that they really use."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json, to_jsonable_python
 
 from celery_sagas.admin.console.web.addresses import ID_PARAMETER
-from celery_sagas.admin.console.web.inputs import read
+from celery_sagas.admin.console.web.inputs import read, refuse_unknown
 from celery_sagas.admin.console.web.outputs import Problem, readable_throughout
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.operations.payloads import parse_json
 from celery_sagas.operations.plain import plain
 
 View = TypeVar("View", bound=Callable[..., object])
@@ -74,14 +74,11 @@ class Route:
         return Response(body, self.status, mimetype="application/json")
 
     def _arguments(self) -> dict[str, BaseModel]:
-        if self.method == "POST":
+        is_post = self.method == "POST"
+        known = [] if is_post else [e for model in self.takes.values() for e in model.model_fields]
+        refuse_unknown(known, besides=[ID_PARAMETER] if "<" in self.rule else [], even_blank=True)
+        if is_post:
             return {name: read(model, _json_body()) for name, model in self.takes.items()}
-        known = [field for model in self.takes.values() for field in model.model_fields]
-        allowed = [*known, ID_PARAMETER] if "<" in self.rule else known
-        if unknown := [name for name in request.args if name not in allowed]:
-            raise InvalidArgument(
-                f"{unknown[0]}: no such parameter. Use: {', '.join(known) or 'none'}."
-            )
         given = request.args.items
         return {
             name: read(model, {key: text for key, text in given() if key in model.model_fields})
@@ -176,6 +173,6 @@ class _ResultSchema(GenerateJsonSchema):
 
 def _json_body() -> object:
     try:
-        return json.loads(request.get_data() or b"{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"The body is not JSON: {error}.") from None
+        return parse_json(request.get_data() or b"{}")
+    except ValueError as error:
+        raise InvalidArgument(f"Cannot read the body: {error}.") from None

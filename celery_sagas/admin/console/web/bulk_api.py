@@ -9,6 +9,7 @@ from celery_sagas.admin.console.web.inputs import Paging
 from celery_sagas.admin.console.web.outputs import Output
 from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.api.ids import new_id
+from celery_sagas.operations.bulk import LeftAlone
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.filters import Filter
 from celery_sagas.operations.paging import Page
@@ -53,6 +54,11 @@ def add_bulk_routes(api: Api) -> None:
     def get_bulk(id: str) -> object:
         """A bulk change and its totals."""
         return bulk().get(id)
+
+    @api.route("GET", "/bulk/<id>/left-alone", Page[LeftAlone], errors=(404,))
+    def list_left_alone(id: str, paging: Paging) -> object:
+        """What a bulk change did not change, and why."""
+        return bulk().left_alone(id, **paging.model_dump())
 
     @api.route("POST", "/bulk/<id>/resume", BulkRow, errors=(404, 409))
     def resume_bulk(id: str) -> object:

@@ -3,14 +3,16 @@
 `g.operations.bulk` is a `Bulk`. Each kind of target brings a form and a template.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, ClassVar, Literal
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal
 
 from flask import Blueprint, g, redirect, request, url_for
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, Json
 from werkzeug import Response
 
 from celery_sagas.admin.console.web.addresses import query_string
@@ -20,12 +22,14 @@ from celery_sagas.admin.console.web.inputs import (
     Paging,
     Reasoned,
     read_form,
+    read_query,
+    refuse_unknown,
     selection,
     typed_time,
 )
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
-from celery_sagas.operations.bulk import Bulk, Order, Preview
+from celery_sagas.operations.bulk import REMEMBERED, Bulk, Order, Preview
 from celery_sagas.operations.bulk_statements import BulkRow
 from celery_sagas.operations.filters import Filter
 from celery_sagas.timeouts.bulk import BulkChange
@@ -57,6 +61,8 @@ class Previewed(Reasoned):
 
 class Confirmation(Previewed):
     total: int = Field(0, ge=0, lt=2**31)
+    # The ids of the first that the preview matched, as JSON.
+    seen: Json[Annotated[list[str], Field(max_length=REMEMBERED)]] = []
 
 
 class TimeoutsChange(TimeoutFilter, Move, Many):
@@ -147,7 +153,7 @@ class BulkPages:
             )
 
     def index(self) -> Response:
-        found = bulk().list(**read_form(Paging, request.args).model_dump())
+        found = bulk().list(**read_query(Paging).model_dump())
         return page("bulk_list.html", found=found)
 
     def show(self, id: str) -> Response:
@@ -157,6 +163,8 @@ class BulkPages:
         return page(
             "progress.html",
             row=row,
+            path=kind and kind.path,
+            left=bulk().left_alone(id, **read_form(Paging, request.args).model_dump()),
             working=going and "working" in request.args and not g.read_only,
             back=kind and _list_address(kind, row.filters),
         )
@@ -166,6 +174,7 @@ class BulkPages:
 
 
 def _preview_or_start(kind: BulkKind) -> Response:
+    refuse_unknown([*kind.form.model_fields, "reason", "edit"])
     if request.method != "POST":
         return _preview(kind, 200)
     try:
@@ -176,6 +185,7 @@ def _preview_or_start(kind: BulkKind) -> Response:
             read_form(kind.form, request.form).order(confirmed.as_of),
             filters=_filters(kind),
             previewed=confirmed.total,
+            seen=confirmed.seen,
             reason=confirmed.reason,
         )
     except (InvalidArgument, ChangeRejected) as error:
@@ -198,6 +208,7 @@ def _preview(kind: BulkKind, status: int, error: str | None = None) -> Response:
             order = form.order(g.now)
             shown = {
                 "preview": form.preview(g.now),
+                "seen": json.dumps([str(id) for id, _ in islice(order.targets, REMEMBERED)]),
                 "order": order,
                 "rivals": bulk().rivals(order),
                 "chosen": form.model_dump(exclude_defaults=True),
@@ -214,7 +225,8 @@ def _filters(kind: BulkKind) -> dict[str, Any]:
 
 
 def _list_address(kind: BulkKind, filters: dict[str, Any]) -> str:
-    return url_for(f"{kind.path}.index") + query_string(filters)
+    own = {name: value for name, value in filters.items() if name in kind.filters.model_fields}
+    return url_for(f"{kind.path}.index") + query_string(own)
 
 
 def _to_page_of(row: BulkRow) -> Response:

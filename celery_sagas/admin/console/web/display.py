@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -13,12 +13,11 @@ from flask import g
 from celery_sagas.events.models import due_time, label
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.passwords import masked
-from celery_sagas.operations.times import format_relative, format_seconds
+from celery_sagas.operations.payloads import indented
+from celery_sagas.operations.times import format_relative, format_seconds, with_zone
 
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"\s]+')
 _NEWLINE = re.compile(r"\r\n?|\n")
 # Past these, laying out or comparing a payload would hold up the page.
-_DEEPEST = 40
 _LONGEST = 100_000
 _MOST_LINES = 2000
 
@@ -45,8 +44,8 @@ def clock(moment: datetime) -> str:
 
 
 def typable(moment: datetime) -> str:
-    """As short as it can be and still be read back as the same instant."""
-    return clock(moment).removesuffix(" 00:00:00")
+    """As short as it can be and still be read back as the same instant, in any zone."""
+    return with_zone(clock(moment).removesuffix(" 00:00:00"), g.zone)
 
 
 def fingerprint(payload: bytes | str) -> str:
@@ -61,13 +60,7 @@ def relative(moment: datetime) -> str:
 
 
 def pretty(payload: str | bytes | None) -> str:
-    """Indent JSON without reading its values, so that an edit cannot round a number."""
-    text = readable(payload or "")
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    return "".join(_indented(_JSON_TOKEN.findall(text)))
+    return indented(readable(payload or ""))
 
 
 def excerpt(payload: str | bytes) -> str:
@@ -75,19 +68,6 @@ def excerpt(payload: str | bytes) -> str:
         return pretty(payload)
     note = f"[Cut after {_LONGEST:,} of {len(payload):,} characters. The JSON API gives it whole.]"
     return f"{note}\n\n{readable(payload[:_LONGEST])}\n\n{note}"
-
-
-def _indented(tokens: Iterable[str]) -> Iterator[str]:
-    depth = 0
-    for token in tokens:
-        depth += (token in ("{", "[")) - (token in ("}", "]"))
-        line = "\n" + "  " * min(depth, _DEEPEST)
-        if token in ("{", "[", ","):
-            yield token + line
-        elif token in ("}", "]"):
-            yield line + token
-        else:
-            yield ": " if token == ":" else token
 
 
 def is_text(payload: bytes | str | None) -> bool:

@@ -1,7 +1,6 @@
 """What a query string, form or JSON body may hold. Pages and the API read the same models."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -12,9 +11,12 @@ from celery_sagas.admin.console.web.display import fingerprint
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.operations.filters import TEXT, Filter
 from celery_sagas.operations.paging import LARGEST_PAGE
+from celery_sagas.operations.payloads import as_typed
 from celery_sagas.operations.times import Shift, parse_shift, parse_time
 
 _TIME = "A time such as 2031-03-04T10:00Z, or a distance from now such as +2h."
+# These say how a list is shown, and not what is in it.
+_OF_ANY_LIST = ("limit", "after", "span", "zone", "done")
 
 
 class Input(BaseModel):
@@ -77,9 +79,26 @@ def read(model: type[Model], data: object) -> Model:
 
 
 def read_form(model: type[Model], fields: Mapping[str, str]) -> Model:
-    """Browsers send blank fields and buttons too, and links gather stray parameters."""
+    """Browsers send blank fields and buttons too, and a form may be read into several models."""
     typed = {name: fields.get(name, "").strip() for name in model.model_fields}
     return read(model, {name: value for name, value in typed.items() if value})
+
+
+def refuse_unknown(
+    known: Collection[str], *, besides: Collection[str] = _OF_ANY_LIST, even_blank: bool = False
+) -> None:
+    """A filter that is misspelt, or that this list lacks, must not seem to have been applied."""
+    for name, text in request.args.items():
+        if (text or even_blank) and name not in known and name not in besides:
+            raise InvalidArgument(
+                f"{name:.100}: no such parameter. Use: {', '.join(known) or 'none'}."
+            )
+
+
+def read_query(model: type[Model]) -> Model:
+    """Read a list's filter from its address, which may hold no other."""
+    refuse_unknown(model.model_fields)
+    return read_form(model, request.args)
 
 
 def edited(name: str, stored: Callable[[], bytes]) -> str | None:
@@ -106,7 +125,7 @@ def selection(model: type[_F], given: BaseModel) -> _F:
 
 
 def json_text(value: str | dict[str, Any] | None) -> str | None:
-    return json.dumps(value) if isinstance(value, dict) else value
+    return as_typed(value) if isinstance(value, dict) else value
 
 
 def _complaint(item: Mapping[str, Any]) -> str:

@@ -6,13 +6,15 @@ import uuid
 from collections.abc import Callable, Mapping
 from datetime import timezone, tzinfo
 from typing import Any
+from urllib.parse import quote, urlencode
 
-from flask import Flask, Response, g, render_template, request
+from flask import Flask, Response, g, redirect, render_template, request
 from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from sqlalchemy.exc import DBAPIError
+from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from celery_sagas.admin.console.web import addresses, display, passwords, sign_in
+from celery_sagas.admin.console.web import addresses, banners, display, passwords, sign_in
 from celery_sagas.admin.console.web.guards import Access, guard, is_same_origin, wants_json
 from celery_sagas.admin.console.web.outputs import Problem
 from celery_sagas.api.errors import (
@@ -22,9 +24,12 @@ from celery_sagas.api.errors import (
     NotIndexed,
     SchemaError,
 )
+from celery_sagas.api.timeouts import SLEEP
+from celery_sagas.operations.filters import with_zones
 from celery_sagas.operations.passwords import masked, masked_headers
 from celery_sagas.operations.times import parse_zone
 from celery_sagas.store.faults import fault_of
+from celery_sagas.timeouts.models import CANCELLED_SLEEP
 
 logger = logging.getLogger("celery_sagas.console")
 _PACKAGE = "celery_sagas.admin.console"
@@ -58,7 +63,9 @@ def create_shell(
     app.jinja_env.filters["masked_headers"] = masked_headers
     app.jinja_env.tests["text"] = display.is_text
     app.jinja_env.globals.update(
+        CANCELLED_SLEEP=CANCELLED_SLEEP,
         COUNT_CAP=COUNT_CAP,
+        SLEEP=SLEEP,
         blueprints=app.blueprints,
         has_filters=_has_filters,
         back_to=addresses.back_to,
@@ -74,14 +81,19 @@ def create_shell(
     guard(app, access)
     addresses.carry_any_id(app)
 
+    app.after_request(banners.keep_track)
+
     @app.before_request
-    def prepare() -> None:
+    def prepare() -> BaseResponse | None:
         if request.endpoint in _NEEDS_NO_DATABASE:
-            return
+            return None
         g.zone = None if wants_json() else _viewer_zone()
+        if request.method == "GET" and g.zone and (address := _lasting_address()):
+            return redirect(address)
         g.submission = _submission()
         g.operations = operations(g.get("actor", "anonymous"))
         g.now = g.operations.now()
+        return None
 
     return app
 
@@ -89,6 +101,18 @@ def create_shell(
 def page(template: str, status: int = 200, /, **context: Any) -> Response:
     html = display.readable(render_template(template, **context))
     return Response(html, status, mimetype="text/html")
+
+
+def _lasting_address() -> str | None:
+    """The page's address, if it must change to mean the same to anyone, and at any later time."""
+    given = request.args.to_dict()
+    lasting = with_zones(given, g.zone)
+    if not banners.is_due():
+        lasting.pop("done", None)
+    if lasting == given:
+        return None
+    path = quote(request.script_root + request.path, errors="replace")
+    return f"{path}?{urlencode(lasting, errors='replace')}".removesuffix("?")
 
 
 def _submission() -> str | None:

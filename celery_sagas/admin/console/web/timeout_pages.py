@@ -14,13 +14,18 @@ from celery_sagas.admin.console.web.inputs import (
     Reschedule,
     edited,
     read_form,
+    read_query,
+    refuse_unknown,
     selection,
 )
 from celery_sagas.admin.console.web.shell import COUNT_CAP, page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
+from celery_sagas.api.timeouts import SLEEP
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
-from celery_sagas.timeouts.models import TimeoutFilter
+from celery_sagas.timeouts.models import TimeoutFilter, TimeoutHistoryFilter
+
+_NOT_IN_HISTORY = TimeoutFilter.model_fields.keys() - TimeoutHistoryFilter.model_fields.keys()
 
 
 class TimeoutPages:
@@ -37,6 +42,7 @@ class TimeoutPages:
         return self._list("timeouts.html", g.operations.timeouts.page)
 
     def history(self) -> Response:
+        refuse_unknown([name for name in self._query.model_fields if name not in _NOT_IN_HISTORY])
         return self._list("history.html", g.operations.timeouts.recent_changes)
 
     def chart(self) -> Response:
@@ -48,7 +54,7 @@ class TimeoutPages:
         return page("chart.html", span=span.span, bars=span.bars(edges, counts, g.zone))
 
     def _where(self) -> TimeoutFilter:
-        where = selection(self._query, read_form(self._query, request.args))
+        where = selection(self._query, read_query(self._query))
         return where.model_copy(update={"status": where.status or "pending"})
 
     def _list(self, template: str, fetch: Any) -> Response:
@@ -73,6 +79,10 @@ class _InThePast(Exception):
         self.due = due
 
 
+class _IsASleep(Exception):
+    """Cancelling it may fail its workflow, and the operator has not been told so."""
+
+
 def change(id: str) -> Response:
     action = request.form.get("action", "")
     try:
@@ -81,6 +91,8 @@ def change(id: str) -> Response:
         pass
     except _InThePast as warning:
         return _timeout_page(id, 409, past=warning.due)
+    except _IsASleep:
+        return _timeout_page(id, 409, asks_of_sleep=True)
     except InvalidArgument as error:
         return _timeout_page(id, 422, error=str(error))
     except ChangeRejected as rejection:
@@ -103,6 +115,8 @@ def _apply(id: str, action: str) -> None:
     elif action == "trigger":
         timeouts.trigger(id, message=form.payload, **conditions)
     elif action == "cancel":
+        if timeout and timeout.type == SLEEP and request.form.get("warned") != "sleep":
+            raise _IsASleep
         timeouts.cancel(id, **conditions)
     else:
         raise InvalidArgument(f"{action!r} is not an action. Choose reschedule, trigger or cancel.")
@@ -123,7 +137,7 @@ def _move(form: Reschedule, timeout: Any) -> dict[str, Any]:
 
 
 def _timeout_page(id: str, status: int, **notes: Any) -> Response:
-    context = {"error": None, "rejection": None, "past": None, **notes}
+    context = {"error": None, "rejection": None, "past": None, "asks_of_sleep": False, **notes}
     return page("timeout.html", status, detail=g.operations.timeouts.detail(id), **context)
 
 
