@@ -177,6 +177,7 @@ def _of_call(
     ids = call.task_id or call.id, call.saga_id
     is_unwanted = status == "given_up" or (call.status == "running" and call.meta.is_disowned)
     undo = call.undo if is_unwanted else None
+    rest = _how_it_ended(call, outcome) | _runs(rows)
     return Call(
         *names,
         status,
@@ -186,8 +187,7 @@ def _of_call(
         child=cast(dict[str, str] | None, call.child),
         deadline=call.since + timedelta(seconds=seconds) if seconds else None,
         undo_if_resolved=Sender(setup, lambda _: None).name_of(undo) if undo else None,
-        **_how_it_ended(call, outcome),
-        **_runs(rows),
+        **rest,
     )
 
 

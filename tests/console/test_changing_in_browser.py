@@ -348,3 +348,30 @@ def test_a_long_body_says_that_it_is_cut(desk, page):
     page.get_by_text("(100,030 bytes)").click()
 
     assert page.locator("#timeouts pre").inner_text().startswith("[Cut after 100,000 of 100,030")
+
+
+def test_a_long_key_leaves_every_row_on_a_phones_screen(desk, page):
+    pack(desk, key := "K" * 200), fail(desk, key)
+    page.set_viewport_size({"width": 375, "height": 700})
+    try:
+        for address in ("/failed", "/timeouts", "/timeouts/history", "/sagas"):
+            page.goto(address)
+            # A card hides what overflows it, so the page's own width would not tell.
+            edges = page.locator("td").evaluate_all(
+                "e => e.map(c => c.getBoundingClientRect().right)"
+            )
+            assert 0 < max(edges) <= 375, address
+    finally:
+        page.set_viewport_size({"width": 1280, "height": 720})
+
+
+def test_a_banner_does_not_return_after_back(desk, page):
+    page.goto(f"/timeouts/{pack(desk).id}")
+    press(page, "Cancel timeout")
+    said(page).to_have_text("Cancelled. It will not fire.")
+
+    link(page, "Sagas")
+    page.go_back()
+
+    expect(page.get_by_role("heading", name="History")).to_be_visible()
+    expect(page.locator(".notice")).to_have_count(0)

@@ -76,6 +76,7 @@ def test_what_arrives_or_changes_after_the_preview_is_left_alone(store, client):
 
     assert [each["timeout_id"] for each in operations(client)] == ["t2"]
     assert "Asked to change 1 of 3 timeouts. Left alone: 2" in text_of(client, address)
+    assert [e["id"] for e in client.get(f"/api{address}/left-alone").json["items"]] == ["t0", "t1"]
 
 
 def test_a_timeout_that_awaited_an_answer_in_the_preview_is_left_out(store, client):

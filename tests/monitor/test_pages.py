@@ -199,3 +199,22 @@ def test_discarding_one_stays_on_its_page(store, client):
     answer = submit(client, f"/parked?{urlencode({'after': after})}", id="gone")
 
     assert urlencode({"after": after}) in answer.location
+
+
+def test_cancelling_a_sleep_warns_first(store, client):
+    feed(store, requested(TimeoutType="flow.sleep"))
+
+    warning = submit(client, f"/timeouts/{TIMEOUT}", action="cancel")
+
+    assert (warning.status_code, "Trigger it instead" in warning.text) == (409, True)
+    assert client.get("/api/operations").json["items"] == []
+    assert "sleeps on 1 of them" in text_of(client, "/timeouts/bulk?action=cancel")
+
+
+def test_an_address_is_held_to_the_same_rules_as_the_consoles(store, client):
+    feed(store, requested())
+
+    for address in ("/timeouts?nmae=x", "/timeouts/bulk?nmae=x", "/operations?nmae=x"):
+        assert client.get(address).status_code == 422
+    assert client.get("/timeouts?due_after=2031-03-04").location.endswith("2031-03-04+UTC")
+    assert client.get("/parked?done=discard").location == "/parked"
