@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, cast, get_args
 
-from celery_sagas.api import times
+from celery_sagas.api import progress, times
 from celery_sagas.api.errors import InvalidArgument, NotFound
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.saga import Saga
@@ -222,6 +222,7 @@ def _runs(rows: list[TaskRow]) -> dict[str, Any]:
     job = rows[0]
     return {
         "worker": next((row.worker for row in rows if row.state == "running"), None),
+        "progress": [progress.load(row.progress) for row in rows if row.progress],
         "deaths": sum(row.deaths for row in rows),
         "failures": sum(row.failures for row in rows),
         "queue": job.queue or job.own_queue or None,

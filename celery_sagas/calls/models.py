@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import SkipValidation
 
 from celery_sagas.api import times
+from celery_sagas.api.progress import Progress
 from celery_sagas.operations.filters import TEXT, OfSagas
 
 CallStatus = Literal[
@@ -78,6 +79,8 @@ class Call:
     """The undo that a success would lead to, since its saga no longer wants one."""
     arguments: dict[str, Any] | None = field(default=None, compare=False)
     """Its "args" and "kwargs". None in a list, for a canvas, and if they are not stored as JSON."""
+    progress: list[Progress] = field(default_factory=list, hash=False)
+    """The latest ``update_state`` of each of its tasks that is running."""
 
 
 def awaited_by_abort(call: Call) -> str | None:
