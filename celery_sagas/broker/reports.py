@@ -5,23 +5,29 @@ import json
 import socket
 from base64 import b64encode
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.events import Event
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME
+from celery_sagas.api.outcomes import ERASED
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.requests import ACTOR, CONTENT_TYPE, MESSAGE_ID, PREFIX, REASON
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.meta import TaskMeta
 from celery_sagas.engine.ports import Outbox
-from celery_sagas.engine.rows import TaskRow
+from celery_sagas.engine.rows import Address, TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 
+TYPE_HEADER = "NServiceBus.EnclosedMessageTypes"
 # Our own additions. On a SagaCompleted, how the saga ended if it did not complete.
 ENDING = "celery_sagas.ending"
+# On the report of a pending timeout: its name, and its rule if it repeats.
+NAME, CRON, ZONE = "celery_sagas.name", "celery_sagas.cron", "celery_sagas.zone"
+# On every report, that its endpoint answers requests for snapshots.
+SNAPSHOTS = "celery_sagas.snapshots"
 # On a request, that its sender wants a rejection even if the request is malformed.
 REPORT_MALFORMED = "celery_sagas.report_malformed"
 
@@ -57,29 +63,44 @@ class Reporter:
         name, fields = _REPORTS[change.event]
         values = _values(change)
         body = {
-            **self._source,
             "SagaType": change.saga_type,
             "SagaId": change.saga_id,
             "CorrelationPropertyValue": change.key,
             "ChangedAt": change.at.isoformat(),
             **{field: values[field] for field in fields},
         }
-        message_id = new_id()
+        row = self.message(f"NServiceBus.{name}", body)
+        more = {ACTOR: change.actor, REASON: change.reason, **_details(change, cast(Draft, outbox))}
+        row.headers |= {key: _plain(text, _LONGEST_HEADER) for key, text in more.items() if text}
+        row.saga_type, row.saga_key = change.saga_type, change.key
+        outbox.add_outgoing(row)
+
+    def message(self, full_name: str, fields: dict[str, Any]) -> TaskRow:
+        """Return a message for the report queue, with the fields and headers that all have."""
+        message_id, name = new_id(), full_name.rpartition(".")[2]
         headers = {
-            "NServiceBus.EnclosedMessageTypes": f"NServiceBus.{name}",
+            TYPE_HEADER: full_name,
             CONTENT_TYPE: JSON,
             "NServiceBus.MessageIntent": "Send",
             MESSAGE_ID: message_id,
+            SNAPSHOTS: "true",
         }
-        ending = "aborted" if change.event in ("aborting", "aborted") else None
-        for header, text in ((ACTOR, change.actor), (REASON, change.reason), (ENDING, ending)):
-            if text:
-                headers[header] = _plain(text, _LONGEST_HEADER)
         meta = TaskMeta(content_type=JSON, content_encoding="utf-8")
-        data = json.dumps(body).encode()
-        row = TaskRow(message_id, "raw", name, self._queue, data, headers, meta)
-        row.saga_type, row.saga_key = change.saga_type, change.key
-        outbox.add_outgoing(row)
+        data = json.dumps(self._source | fields).encode()
+        return TaskRow(message_id, "raw", name, self._queue, data, headers, meta)
+
+
+def _details(change: Event, draft: Draft) -> dict[str, str | None]:
+    """Return the headers for what a report's body has no field for."""
+    if change.event in ("aborting", "aborted"):
+        return {ENDING: "aborted"}
+    if change.event == "terminated":
+        saga = draft.sagas[Address(change.saga_type, str(change.key))]
+        return {ENDING: "erased" if saga.outcome == ERASED.dump() else "terminated"}
+    if change.event in ("requested", "rescheduled"):
+        row = draft.timeouts[str(change.saga_id)].get(str(change.timeout_id))
+        return {NAME: row.name, CRON: row.cron, ZONE: row.zone} if row else {}
+    return {}
 
 
 def reject_malformed(runtime: Runtime, headers: Mapping[str, str], size: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import kombu
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.broker import compression, inbox, intake, unreadable
+from celery_sagas.broker import compression, inbox, intake, snapshots, sqs, unreadable
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.reports import reject_malformed
 from celery_sagas.broker.requests import CONTENT_TYPE, parse_request, request_id
@@ -34,6 +34,7 @@ class Satellite:
         self._consumer: Any = None
         self._received: deque[tuple[Any, Exception | None]] = deque()
         self._failures = 0
+        self._page_bytes = snapshots.PAGE_BYTES
 
     def turn(self) -> float:
         """Take in what has arrived. While the database is down, a request stays in hand."""
@@ -66,6 +67,8 @@ class Satellite:
     def _subscribe(self) -> None:
         queue = self._link.to_consume(self._runtime.settings.satellite_queue)
         channel = self._link.connection.default_channel
+        if self._link.driver == sqs.DRIVER:
+            self._page_bytes = snapshots.SMALL_PAGE_BYTES
         compression.limit_channel(channel, self._runtime.settings.max_bytes)
         intake.guard(channel, queue.name, self._runtime.settings.max_bytes)
         self._consumer = kombu.Consumer(
@@ -95,6 +98,8 @@ class Satellite:
                 raise InvalidArgument(headers[unreadable.PROBLEM_HEADER])
             if error is not None:
                 raise InvalidArgument(f"The request cannot be decompressed. {error}.")
+            if snapshots.is_request(headers):
+                return snapshots.answer(runtime, body, self._page_bytes)
             request = parse_request(headers, body, broker_id, runtime.settings.max_bytes)
             inbox.accept_request(runtime, self._handle, request_row(*request, headers))
         except InvalidArgument as problem:

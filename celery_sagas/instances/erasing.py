@@ -16,6 +16,7 @@ from celery_sagas.engine.effects import DeleteCall, EndJob, Finish, Index
 from celery_sagas.engine.route import Received, intended, receiver_name
 from celery_sagas.engine.rows import ENDED, Address, CallRow, MessageRow, StoredMessage, TaskRow
 from celery_sagas.events.statements import EventRows
+from celery_sagas.instances.erasure_notices import ErasureNotices
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages.mailbox import MailRows, as_share
 from celery_sagas.operations import names
@@ -63,6 +64,11 @@ class _Erasure:
         LookupRows(store.sql).forget(self._addresses)
         EventRows(store.sql).erase(self._names, self._key)
         BulkRows(store.sql).forget_key(self._is_typed_key)
+        if draft.setup.settings.report_timeouts:
+            saga = draft.sagas[address]
+            types = list(dict.fromkeys([address.saga_type, *self._names]))
+            saga_id = None if saga.status == "new" else saga.id
+            ErasureNotices(store.sql).add(types, self._key, saga_id, draft.now)
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
 

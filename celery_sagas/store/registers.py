@@ -9,7 +9,7 @@ from celery_sagas.store.dialects.base import Part
 from celery_sagas.store.sql import ENDPOINT, among, using
 from celery_sagas.store.tables import registers
 
-Kind = Literal["limit", "lookup", "unleased"]
+Kind = Literal["limit", "lookup", "unleased", "erasure"]
 
 _r = registers.c
 _UNIQUE = ("endpoint", "kind", "name")

@@ -297,8 +297,8 @@ workers = _table(
     sa.PrimaryKeyConstraint("endpoint", "name"),
 )
 
-# Small named values: whose turn it is in a limit, how far a lookup has been indexed, and when a
-# queue's task last ran without a lease.
+# Small named values: whose turn it is in a limit, how far a lookup has been indexed, when a
+# queue's task last ran without a lease, and the erasures that the monitor has yet to confirm.
 registers = _table(
     "registers",
     _required("kind", Token(16)),

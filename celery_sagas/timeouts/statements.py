@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -86,6 +87,19 @@ _DELETE_FAILED = Sweep(
     .correlate(None),
 )
 _DELETE_OF_SAGAS = one_plan(delete_using(timeouts, "timeouts_saga").where(_OF_SAGAS))
+_OUTLINES = (
+    sa.select(_t.id, _t.trigger_id, sa.func.length(_t.payload))
+    .where(_t.id > sa.bindparam("after"), belongs_here(timeouts))
+    .order_by(_t.id)
+    .limit(MOST)
+)
+
+
+class Outline(NamedTuple):
+    id: str
+    trigger_id: str
+    # Of its payload, in bytes.
+    size: int
 
 
 class TimeoutRows(Part):
@@ -93,6 +107,10 @@ class TimeoutRows(Part):
         """A lock also sees past the snapshot of a caller's MySQL transaction."""
         found = [self._sql.ask(_LOCK if lock else _GET, ids=list(ids))] if ids else []
         return (row for each in found for row in rows_as(TimeoutRow, each))
+
+    def outlines(self, after: str, most: int) -> list[Outline]:
+        """Return the timeouts whose ids come next, without reading their payloads."""
+        return [Outline(*row) for row in self._sql.execute(_OUTLINES, after=after, most=most)]
 
     def named(self, saga_id: str, name: str) -> list[TimeoutRow]:
         return rows_as(TimeoutRow, self._sql.ask(_NAMED, saga=saga_id, named=name))

@@ -63,7 +63,11 @@ class WorkerSetup:
         if self._leases:
             runtime = self._host.runtime
             self._host.renewer = LeaseRenewer(
-                self._app, runtime, worker.hostname, serves=self._serving
+                self._app,
+                runtime,
+                worker.hostname,
+                serves=self._serving,
+                has_satellite=self._has_satellite,
             )
             # Before the first task arrives, so that it is known whether there is a database.
             with suppress(Exception):

@@ -11,6 +11,7 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Post, WakeAt
 from celery_sagas.engine.rows import TimeoutRow
 from celery_sagas.events.pruning import EventPruner
+from celery_sagas.instances.erasure_notices import ErasureNotices
 from celery_sagas.runtime import Runtime
 from celery_sagas.schedules import scheduling
 from celery_sagas.store.store import Store
@@ -98,6 +99,7 @@ class Dispatcher:
                 if each.retention
             }
             store.workers.prune(before)
+            ErasureNotices(store.sql).prune(now)
             more = Upkeep(store.sql).prune(before, _BATCH, own) | TaskRows(store.sql).prune(
                 before, _BATCH
             )

@@ -64,11 +64,15 @@ class _Stop(NamedTuple):
 
 
 class LeaseRenewer:
-    def __init__(self, app: Any, runtime: Runtime, name: str, *, serves: bool) -> None:
+    def __init__(
+        self, app: Any, runtime: Runtime, name: str, *, serves: bool, has_satellite: bool = False
+    ) -> None:
         self._app = app
         self._runtime = runtime
         self._name = name[:200]
         self._serves = serves
+        # Celery does not know of this queue, which a thread of ours reads.
+        self._own_queues = [runtime.settings.satellite_queue] if has_satellite else []
         # Whether this worker is known to have the database. Only then does a task wait for it.
         self._has_database = serves
         self._lease = runtime.settings.call_lease
@@ -110,7 +114,7 @@ class LeaseRenewer:
     # Renewing
 
     def check_in(self, runtime: Runtime, life: float | None = None) -> None:
-        queues = sorted(self._app.amqp.queues.consume_from)
+        queues = sorted([*self._app.amqp.queues.consume_from, *self._own_queues])
         with runtime.at_once() as store:
             now, life = store.now(), self._beat * _MISSES if life is None else life
             times = now, now + timedelta(seconds=life)

@@ -65,6 +65,19 @@ def test_a_bulk_change_asks_once_for_each_match_and_its_page_counts_the_answers(
     assert [each["timeout_id"] for each in refused["items"]] == ["t1"]
 
 
+@pytest.mark.parametrize(
+    ("applied", "heading"), [(0, "Rejected"), (1, "Partly rejected"), (3, "Done")]
+)
+def test_the_heading_says_what_the_endpoints_answered(store, client, applied, heading):
+    address = confirm(client, preview(client, **MOVE))
+
+    for number, each in enumerate(operations(client)):
+        ids = {"TimeoutId": each["timeout_id"], "OperationId": each["id"]}
+        feed(store, rescheduled(2, **ids) if number < applied else rejected(**ids))
+
+    assert f"<h1>{heading}</h1>" in client.get(address).text
+
+
 def test_what_arrives_or_changes_after_the_preview_is_left_alone(store, client):
     form = preview(client, **MOVE)
     wait(store, seconds=1)

@@ -1,6 +1,7 @@
 """Take reports off the broker, a batch at a time, and let go of each only after its commit."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -30,8 +31,10 @@ _NOT_KOMBUS = "It is not in Kombu's format for Redis: a JSON object with a body 
 
 
 class ReportConsumer:
-    def __init__(self, app: Any, store: MonitorStore, queue: str) -> None:
-        self._store, self._queue = store, queue
+    def __init__(
+        self, app: Any, store: MonitorStore, queue: str, wake_sender: Callable[[], None]
+    ) -> None:
+        self._store, self._queue, self._wake_sender = store, queue, wake_sender
         self._link = Link(app, reading=True)
         self._list: RedisList | None = None
         # Each delivery, with the message to acknowledge or the Redis item to remove.
@@ -46,6 +49,8 @@ class ReportConsumer:
         if not self._batch:
             return _IDLE_SECONDS if self._list else 0
         self._keep([delivery for delivery, _ in self._batch])
+        # A page of a snapshot is followed by the request for the next.
+        self._wake_sender()
         stored, self._batch = [source for _, source in self._batch], []
         # After a lost connection they will come again, and add nothing.
         if self._link.connection is not None:

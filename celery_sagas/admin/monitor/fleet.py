@@ -9,13 +9,15 @@ import sqlalchemy as sa
 from celery_sagas.admin.console.web.display import readable
 from celery_sagas.admin.monitor.bulk import fleet_bulk
 from celery_sagas.admin.monitor.changes import with_status
+from celery_sagas.admin.monitor.endpoints import restart
 from celery_sagas.admin.monitor.health import Health
 from celery_sagas.admin.monitor.reports import storable
-from celery_sagas.admin.monitor.results import Endpoint, Parked, Status
+from celery_sagas.admin.monitor.results import Endpoint, Parked, Status, SyncStatus
 from celery_sagas.admin.monitor.store import MonitorStore, Row
-from celery_sagas.admin.monitor.tables import operations, parked, reports, timeouts
+from celery_sagas.admin.monitor.tables import endpoints, operations, parked, reports, timeouts
 from celery_sagas.admin.monitor.timeouts import FleetTimeouts
 from celery_sagas.api.errors import NotFound
+from celery_sagas.api.limits import check_endpoint
 from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.operations.paging import Page
 from celery_sagas.operations.passwords import masked
@@ -24,6 +26,8 @@ from celery_sagas.operations.passwords import masked
 _ALARMING = timedelta(days=1)
 # A list shows a body's start. It reads further, so that a password across the cut is still known.
 _BODY_SHOWN, _BODY_READ = 10_000, 11_000
+_SILENT_AFTER = timedelta(seconds=30)
+_IDLE: Row = {"pending": 0, "overdue": 0, "next_due": None}
 _GONE = "That message is no longer parked."
 
 
@@ -36,7 +40,7 @@ class Fleet:
         health: Callable[[datetime], Health],
         submission: str | None = None,
     ) -> None:
-        self._store, self._health = store, health
+        self._store, self._health, self._wake_sender = store, health, wake_sender
         self.timeouts = FleetTimeouts(store, actor, wake_sender, submission)
         self.bulk = fleet_bulk(store, actor, wake_sender)
 
@@ -48,10 +52,29 @@ class Fleet:
         return self._health(self.now())
 
     def endpoints(self) -> list[str]:
-        return sorted(self._last_changes())
+        return sorted({*self._last_changes(), *self._syncs()})
+
+    def silent(self, name: str) -> Endpoint | None:
+        """Return the endpoint, without its figures, if it does not answer."""
+        endpoint = Endpoint(name=name, last_change=None, **_IDLE, **self._syncs().get(name, {}))
+        return endpoint if endpoint.is_silent and not self.health.is_blind else None
+
+    def sync(self, name: str) -> None:
+        """Compare the endpoint's whole list now. It need not have sent a report yet."""
+        theirs = sa.select(reports.c.address).where(reports.c.endpoint == storable(name))
+        known = self._store.rows(theirs.order_by(reports.c.changed_at.desc()).limit(1))
+        address = known[0]["address"] if known else f"{check_endpoint(name)}.SagaTimeouts"
+        with self._store.writing() as connection:
+            restart(connection, self._store.now(), storable(name), address)
+        self._wake_sender()
+
+    def stop_syncing(self, name: str) -> None:
+        """Ask the endpoint for no more snapshots, until a report of its own offers them again."""
+        with self._store.writing() as connection:
+            connection.execute(endpoints.delete().where(endpoints.c.name == storable(name)))
 
     def status(self) -> Status:
-        due = timeouts.c.due_at
+        due = sa.case((~timeouts.c.paused, timeouts.c.due_at))
         figures = sa.select(
             timeouts.c.endpoint,
             sa.func.count().label("pending"),
@@ -60,14 +83,19 @@ class Fleet:
         )
         pending = figures.where(timeouts.c.status == "pending").group_by(timeouts.c.endpoint)
         busy = {row["endpoint"]: row for row in self._store.rows(pending)}
-        idle: Row = {"pending": 0, "overdue": 0, "next_due": None}
+        changes, syncs = self._last_changes(), self._syncs()
         [last] = self._store.rows(sa.select(sa.func.max(reports.c.received_at).label("at")))
         unsent = sa.select(operations).where(operations.c.send_after.is_not(None))
         return Status(
             now=self.now(),
             endpoints=[
-                Endpoint(name=name, last_change=at, **busy.get(name, idle))
-                for name, at in sorted(self._last_changes().items())
+                Endpoint(
+                    name=name,
+                    last_change=changes.get(name),
+                    **busy.get(name, _IDLE),
+                    **syncs.get(name, {}),
+                )
+                for name in sorted({*changes, *syncs})
             ],
             last_report=last["at"],
             unsent=self._store.count(unsent),
@@ -104,6 +132,16 @@ class Fleet:
         with self._store.writing() as connection:
             connection.execute(parked.delete().where(parked.c.received_at <= as_of))
 
+    def _syncs(self) -> dict[str, Row]:
+        return {
+            row["name"]: {
+                "address": row["address"],
+                "sync": _sync_status(row, self.now()),
+                "checked_at": row["checked_at"],
+            }
+            for row in self._store.rows(sa.select(endpoints))
+        }
+
     def _last_changes(self) -> dict[str, datetime]:
         """When each endpoint last changed something: one step down the index for each."""
         name, at = reports.c.endpoint, reports.c.changed_at
@@ -113,6 +151,15 @@ class Fleet:
             found[rows[0]["endpoint"]] = rows[0]["changed_at"]
             query = first.where(name < rows[0]["endpoint"])
         return found
+
+
+def _sync_status(row: Row, now: datetime) -> SyncStatus:
+    # A request may be waiting behind the operations of a bulk change.
+    if (asked := row["asked_at"]) and now - max(asked, row["heard_at"] or asked) >= _SILENT_AFTER:
+        return "no consumer" if row["unread"] else "no answer"
+    return (
+        "syncing" if row["wanted"] or (row["hurried"] and row["position"] is not None) else "synced"
+    )
 
 
 def _parked(row: Row) -> Parked:

@@ -32,6 +32,11 @@ class Health:
     def is_behind(self) -> bool:
         return self.waiting_reports >= _BACKLOG
 
+    @property
+    def is_blind(self) -> bool:
+        """Trouble of the monitor's own makes every endpoint look late and silent."""
+        return bool(self.problems) or self.is_behind
+
 
 class Pulse:
     """One process's row. It is written without the writers' lock, which may be what is stuck."""

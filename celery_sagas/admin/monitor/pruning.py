@@ -19,7 +19,9 @@ def _older(age: sa.Column[datetime], *conditions: sa.ColumnElement[bool]) -> Swe
 
 
 _SWEEPS = [
-    _older(timeouts.c.received_at, timeouts.c.status.in_(("triggered", "cancelled", "ended"))),
+    _older(
+        timeouts.c.received_at, timeouts.c.status.in_(("triggered", "cancelled", "ended", "gone"))
+    ),
     _older(
         reports.c.received_at,
         ~sa.exists().where(timeouts.c.id == reports.c.timeout_id),

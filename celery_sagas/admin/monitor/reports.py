@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
-from celery_sagas.broker.reports import ENDING
+from celery_sagas.broker.reports import CRON, ENDING, NAME, TYPE_HEADER, ZONE
 from celery_sagas.broker.requests import ACTOR, REASON
+from celery_sagas.broker.snapshots import MOST_ERASURES, MOST_TIMEOUTS, PAGE
 from celery_sagas.broker.unreadable import PROBLEM_HEADER, SIZE_HEADER
 
 # Room for several times the endpoints' default limit on a payload. Spelt in hex, as a driver may
 # send it, it still fits MariaDB's default packet of 16 MiB.
 MAX_REPORT_BYTES = 6 * 1024 * 1024
-TYPE_HEADER = "NServiceBus.EnclosedMessageTypes"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _UNSTORABLE = re.compile("[\\x00\\ud800-\\udfff\\uffff]")
@@ -34,7 +34,16 @@ _KINDS = {
 }
 _ALWAYS = ("EndpointName", "SagaType", "SagaId", "ChangedAt", "ManagementAddress")
 # Each one's header, and how much of it is kept.
-_HEADERS = {"actor": (ACTOR, 255), "why": (REASON, 4096), "ending": (ENDING, 16)}
+_HEADERS = {
+    "actor": (ACTOR, 255),
+    "why": (REASON, 4096),
+    "ending": (ENDING, 16),
+    "name": (NAME, 255),
+    "cron": (CRON, 255),
+    "zone": (ZONE, 255),
+}
+# The first release's digest of a report had none of these, and a copy must still match it.
+_NOT_DIGESTED = {*_HEADERS, "trigger_id", "id"}
 
 
 class UnreadableReport(ValueError):
@@ -43,7 +52,7 @@ class UnreadableReport(ValueError):
 
 @dataclass(frozen=True)
 class Report:
-    """One thing that happened at an endpoint."""
+    """One thing that happened at an endpoint, or that a snapshot showed: `found` or `gone`."""
 
     kind: str
     endpoint: str
@@ -67,12 +76,34 @@ class Report:
     actor: str | None = None
     why: str | None = None
     ending: str | None = None
+    # So do a timeout's name and, if it repeats, its rule.
+    name: str | None = None
+    cron: str | None = None
+    zone: str | None = None
+    trigger_id: str | None = None
+    # A digest of the content as it arrived, so that a copy is known whatever its message id.
+    id: str = ""
 
-    @property
-    def id(self) -> str:
-        """A digest of the content, so a copy is known even if a relay gave it a new message id."""
-        body = {name: value for name, value in vars(self).items() if name not in _HEADERS}
-        return hashlib.sha256(json.dumps(body, default=str).encode()).hexdigest()
+    def __post_init__(self) -> None:
+        if not self.id:
+            body = {name: value for name, value in vars(self).items() if name not in _NOT_DIGESTED}
+            digest = hashlib.sha256(json.dumps(body, default=str).encode()).hexdigest()
+            object.__setattr__(self, "id", digest)
+
+
+@dataclass(frozen=True)
+class SnapshotPage:
+    endpoint: str
+    request_id: str
+    read_at: datetime
+    # The id at which the page ends, or None if it is the last.
+    last: str | None
+    # None if the endpoint's checksum equals the monitor's.
+    timeouts: list[Report] | None
+    paused: set[str | None]
+    # Each erasure is a completion, for each name that its saga has had.
+    erasures: list[Report]
+    erasure_ids: list[str]
 
 
 def normal_id(text: str) -> str:
@@ -134,18 +165,83 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "OperationId": ("operation_id", _ID.validate_python),
     "RequestedChange": ("requested_change", _label),
     "Reason": ("reason", _label),
+    "TriggerId": ("trigger_id", _label),
+    "Name": ("name", _label),
+    "Cron": ("cron", _label),
+    "Zone": ("zone", _label),
 }
 
 
-def read_report(headers: Mapping[str, object], body: bytes) -> Report:
-    """Raise `UnreadableReport`, naming the cause, for anything but a whole report."""
+class _Entry(BaseModel, extra="allow"):
+    Paused: bool = False
+
+
+class _Erasure(BaseModel, extra="allow"):
+    ErasureId: _Name
+    SagaTypes: list[_Name]
+    SagaId: str | None = None
+
+
+class _Page(BaseModel):
+    """What a page has beside the fields of reports."""
+
+    EndpointName: _Name
+    ManagementAddress: _Name
+    ChangedAt: Annotated[datetime, BeforeValidator(_instant)]
+    RequestId: _Name
+    Last: _Name | None
+    Timeouts: Annotated[list[_Entry], Field(max_length=MOST_TIMEOUTS)] | None
+    Erasures: list[_Erasure] = Field([], max_length=MOST_ERASURES)
+
+
+def read_report(headers: Mapping[str, object], body: bytes) -> Report | SnapshotPage:
+    """Raise `UnreadableReport`, naming the cause, for anything but a whole report or page."""
     if (size := size_of(headers, body)) > MAX_REPORT_BYTES:
         raise UnreadableReport(f"It has {size:,} bytes; the limit is {MAX_REPORT_BYTES:,}.")
     if problem := headers.get(PROBLEM_HEADER):
         raise UnreadableReport(header_text(problem)[:1000])
+    if header_text(headers.get(TYPE_HEADER)) == PAGE:
+        return _read_page(_document(body))
     name = _report_name(headers)
+    given = {
+        attribute: storable(header_text(headers.get(header) or ""))[:longest] or None
+        for attribute, (header, longest) in _HEADERS.items()
+    }
     kind, needed = _KINDS[name]
-    document = _document(body)
+    return _report(name, kind, needed, _document(body), **given)
+
+
+def _read_page(document: dict[str, object]) -> SnapshotPage:
+    try:
+        page = _Page.model_validate(document)
+    except (ValidationError, OverflowError) as error:
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error
+        raise UnreadableReport(f"This page of a snapshot is not valid. {cause}.") from None
+    entries = page.Timeouts or []
+    found = [_report(PAGE, "found", _SCHEDULE, document | dict(each)) for each in entries]
+    erasures = []
+    for each in page.Erasures:
+        for saga_type in each.SagaTypes:
+            # A key can be erased when it has no instance.
+            saga = {"SagaType": saga_type, "SagaId": each.SagaId or each.ErasureId}
+            fields = document | dict(each) | saga
+            erasures.append(_report(PAGE, "completed", (), fields, ending="erased"))
+    return SnapshotPage(
+        endpoint=page.EndpointName,
+        request_id=page.RequestId,
+        read_at=page.ChangedAt,
+        last=page.Last,
+        timeouts=None if page.Timeouts is None else found,
+        paused={e.timeout_id for e, entry in zip(found, entries, strict=True) if entry.Paused},
+        erasures=erasures,
+        erasure_ids=[each.ErasureId for each in page.Erasures],
+    )
+
+
+def _report(
+    name: str, kind: str, needed: tuple[str, ...], document: dict[str, object], /, **given: Any
+) -> Report:
     if missing := [field for field in (*_ALWAYS, *needed) if document.get(field) is None]:
         raise UnreadableReport(f"This {name} report lacks {', '.join(missing)}.")
     values = {
@@ -153,9 +249,7 @@ def read_report(headers: Mapping[str, object], body: bytes) -> Report:
         for field, (attribute, _) in _FIELDS.items()
         if document.get(field) is not None
     }
-    for attribute, (header, longest) in _HEADERS.items():
-        values[attribute] = storable(header_text(headers.get(header) or ""))[:longest] or None
-    return Report(kind=kind, **values)
+    return Report(kind=kind, **given | values)
 
 
 def size_of(headers: Mapping[str, object], body: bytes) -> int:

@@ -13,6 +13,8 @@ from celery_sagas.timeouts.models import TimeoutsPreview
 UNANSWERED_AFTER = timedelta(minutes=10)
 _LATE_AFTER = timedelta(seconds=30)
 
+SyncStatus = Literal["off", "syncing", "synced", "no answer", "no consumer"]
+
 
 class Timeout(Output):
     """A pending timeout, as far as its endpoint's reports tell."""
@@ -28,6 +30,10 @@ class Timeout(Output):
     key: Text | None
     overdue: bool
     endpoint: str
+    name: Text | None
+    cron: Text | None = Field(description="Its rule, if it repeats. Cancelling ends the series.")
+    zone: Text | None
+    paused: bool = Field(description="Its saga is paused, or is a workflow that has failed.")
 
 
 class Event(Output):
@@ -48,7 +54,7 @@ class Event(Output):
     endpoint: str
     host: Text | None
     action: str | None = Field(description="What was asked for, if it was asked for here.")
-    ending: Text | None = Field(description="With `completed`: `aborted`, if the saga was.")
+    ending: Text | None = Field(description="With `completed`: `aborted`, `terminated`, `erased`.")
 
 
 class Operation(Output):
@@ -74,8 +80,9 @@ class Operation(Output):
 class TimeoutDetail(Output):
     id: str
     timeout: Timeout | None = Field(description="Null unless it is pending.")
-    status: Literal["pending", "triggered", "cancelled", "ended", "unknown"] = Field(
-        description="`ended`: its saga ended first. `unknown`: only a rejection named it."
+    status: Literal["pending", "triggered", "cancelled", "ended", "gone", "unknown"] = Field(
+        description="`ended`: its saga ended first. `gone`: its endpoint no longer has it, and no "
+        "report says why. `unknown`: only a rejection named it."
     )
     endpoint: str
     history: Sequence[Event]
@@ -89,6 +96,8 @@ class FleetPreview(TimeoutsPreview):
     sample: list[Timeout]  # type: ignore[assignment]
     under_way: int = 0
     """Left out, as another change to them awaits its answer."""
+    repeating: int = 0
+    """How many of them repeat. Cancelling one ends its series."""
 
 
 class Answers(Output):
@@ -102,17 +111,28 @@ class Endpoint(Output):
     name: str
     pending: int
     overdue: int
-    next_due: datetime | None
-    last_change: datetime
+    next_due: datetime | None = Field(description="Of the timeouts that are not paused.")
+    last_change: datetime | None
+    address: Text | None = Field(None, description="Its satellite queue, unless `sync` is `off`.")
+    sync: SyncStatus = Field("off", description="`off`: it is not asked for snapshots.")
+    checked_at: datetime | None = Field(None, description="When its last whole sync began.")
+
+    @property
+    def is_silent(self) -> bool:
+        return self.sync in ("no answer", "no consumer")
 
     def is_late(self, now: datetime) -> bool:
         """The monitor cannot see workers. This is the first sign that there are none."""
-        return self.next_due is not None and self.next_due <= now - _LATE_AFTER
+        if self.next_due is None or self.next_due > now - _LATE_AFTER:
+            return False
+        # Until a sync confirms it, the timeout may have fired or been paused.
+        is_confirmed = self.checked_at is not None and self.checked_at >= self.next_due
+        return is_confirmed or self.sync == "off" or self.is_silent
 
 
 class Status(Output):
     now: datetime
-    endpoints: list[Endpoint] = Field(description="All that it has a report from.")
+    endpoints: list[Endpoint] = Field(description="All that it has a report from, or asks.")
     last_report: datetime | None
     unsent: int
     unanswered: int = Field(description="Among the operations of the last day.")

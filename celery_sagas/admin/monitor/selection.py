@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Literal
 
 import sqlalchemy as sa
-from pydantic.json_schema import SkipJsonSchema
 
 from celery_sagas.admin.monitor.changes import under_way
 from celery_sagas.admin.monitor.reports import normal_id, storable
@@ -27,8 +26,7 @@ class FleetHistoryFilter(TimeoutHistoryFilter):
 
 
 class FleetFilter(FleetHistoryFilter, TimeoutFilter):
-    # Reports tell neither a timeout's name nor that its handler failed.
-    name: SkipJsonSchema[None] = None
+    # Reports do not tell that a timeout's handler failed.
     status: Literal["pending", "overdue"] | None = None
 
 
@@ -44,7 +42,9 @@ def pending(where: FleetFilter, now: datetime) -> list[Condition]:
     due = timeouts.c.due_at
     conditions = [timeouts.c.status == "pending", *matching(timeouts, where)]
     if where.status == "overdue":
-        conditions.append(due <= now - OVERDUE_AFTER)
+        conditions += [due <= now - OVERDUE_AFTER, ~timeouts.c.paused]
+    if where.name is not None:
+        conditions.append(timeouts.c.name == storable(check_text("name", where.name)))
     if start := bound(where.due_after, "due_after"):
         conditions.append(due >= start)
     if end := bound(where.due_before, "due_before"):

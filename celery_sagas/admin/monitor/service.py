@@ -72,7 +72,7 @@ class Monitor:
             return
         self.store.migrate()
         self._pulse.beat({}, 0)
-        consumer = ReportConsumer(self._app, self.store, self._queue)
+        consumer = ReportConsumer(self._app, self.store, self._queue, self._wanted.set)
         outbox = Outbox(self._app, self.store, self._queue)
         self._run("read reports", consumer.turn, consumer.close)
         self._run("send operations", partial(self._send, outbox), outbox.close)

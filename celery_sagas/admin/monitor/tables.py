@@ -22,7 +22,11 @@ def _columns_of(table: sa.Table) -> list[sa.Column[Any]]:
     return [sa.Column(each.name, each.type, nullable=bool(each.nullable)) for each in table.c]
 
 
-# Each report, once. The columns are those of `Report`.
+def _details() -> list[sa.Column[Any]]:
+    return [sa.Column(name, Name()) for name in ("trigger_id", "name", "cron", "zone")]
+
+
+# Each report, once, and each correction that a snapshot made. The columns are those of `Report`.
 reports = _table(
     "reports",
     sa.Column("id", Token(64), primary_key=True),
@@ -47,6 +51,7 @@ reports = _table(
     sa.Column("actor", Name()),
     sa.Column("why", LongText),
     sa.Column("ending", Token(16)),
+    *_details(),
     indexes={
         "changed": "changed_at id",
         "received": "received_at",
@@ -54,6 +59,7 @@ reports = _table(
         "timeout": "timeout_id",
         "key": "key",
         "endpoint": "endpoint changed_at id",
+        "ending": "ending key",
     },
 )
 
@@ -61,7 +67,7 @@ reports = _table(
 timeouts = _table(
     "timeouts",
     sa.Column("id", Name(), primary_key=True),
-    # pending, triggered, cancelled, or ended by its saga's completion.
+    # pending, triggered, cancelled, ended by its saga's completion, or gone from a snapshot.
     sa.Column("status", Token(16), nullable=False),
     sa.Column("version", sa.Integer, nullable=False),
     sa.Column("endpoint", Name(), nullable=False),
@@ -75,12 +81,44 @@ timeouts = _table(
     sa.Column("latest_report", Token(64), nullable=False),
     sa.Column("schedule_report", Token(64)),
     sa.Column("received_at", UtcTime, nullable=False),
+    *_details(),
+    # Its saga keeps it waiting. Only snapshots tell.
+    sa.Column("paused", sa.Boolean, nullable=False, server_default=sa.false()),
     indexes={
         "due": "status due_at id",
+        "sync": "endpoint status id",
         "endpoint": "status endpoint due_at",
         "saga": "saga_id",
         "key": "key",
     },
+)
+
+# The endpoints that are asked for snapshots. A sync goes through one snapshot, page by page.
+endpoints = _table(
+    "endpoints",
+    sa.Column("name", Name(), primary_key=True),
+    sa.Column("address", Name(), nullable=False),
+    # The id of the last timeout that the sync has compared. It is NULL between syncs.
+    sa.Column("position", Name()),
+    # The request that awaits its answer, and when it was first made.
+    sa.Column("request_id", Token()),
+    sa.Column("asked_at", UtcTime),
+    # When to ask next, or again.
+    sa.Column("ask_at", UtcTime, nullable=False),
+    # When the latest sync began, and the latest that has finished.
+    sa.Column("started_at", UtcTime),
+    sa.Column("checked_at", UtcTime),
+    # When it last answered with a page, and when it last answered an operation.
+    sa.Column("answered_at", UtcTime),
+    sa.Column("heard_at", UtcTime),
+    # Whether the list is in doubt, so that the next sync is to run at full speed; and this one is.
+    sa.Column("wanted", sa.Boolean, nullable=False),
+    sa.Column("hurried", sa.Boolean, nullable=False),
+    # Whether its queue still held messages when the request was due to be repeated.
+    sa.Column("unread", sa.Boolean, nullable=False),
+    # Under "ids", the erasures of the last page, which the next request confirms.
+    sa.Column("erasures", JsonObject, nullable=False),
+    indexes={},
 )
 
 # Changes that operators asked for. Those with a `send_after` are the outbox.

@@ -105,6 +105,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             already_done=self.store.count(selection.had_it_before),
             new_times=[change.due(each.due_at or as_of) or as_of for each in moved],
             in_past=in_past,
+            repeating=self.store.count(selection.chosen.where(timeouts.c.cron.is_not(None))),
             under_way=self.store.count(selection.busy),
         )
 
@@ -118,12 +119,14 @@ class FleetTimeouts(changes.TimeoutChanges):
         rows = self.store.rows(latest.limit(_MOST_EVENTS + 1))
         if row and row["status"] == "ended":
             completion = (reports.c.saga_id == row["saga_id"], reports.c.kind == "completed")
-            rows += self.store.rows(_EVENTS.where(*completion).order_by(reports.c.id).limit(1))
+            newest = (reports.c.changed_at.desc(), reports.c.id)
+            rows += self.store.rows(_EVENTS.where(*completion).order_by(*newest).limit(1))
         rows.sort(key=lambda r: (r["changed_at"], r["version"] or 2**31, r["kind"] in state.ENDING))
         return [_event(row) for row in rows]
 
     def _timeout(self, row: dict[str, Any]) -> Timeout:
-        return Timeout(**row, overdue=row["due_at"] <= self.now - OVERDUE_AFTER)
+        is_late = row["due_at"] <= self.now - OVERDUE_AFTER
+        return Timeout(**row, overdue=is_late and not row["paused"])
 
 
 def _event(row: dict[str, Any]) -> Event:

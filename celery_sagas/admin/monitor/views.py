@@ -66,6 +66,11 @@ class Shown(Input):
     as_of: AwareDatetime
 
 
+class Syncing(Input):
+    endpoint: str
+    action: Literal["sync", "stop"] = "sync"
+
+
 def fleet() -> Fleet:
     current: Fleet = g.operations
     return current
@@ -74,6 +79,13 @@ def fleet() -> Fleet:
 @pages.get("/")
 def overview() -> Response:
     return page("overview.html", status=fleet().status(), unfinished=fleet().bulk.unfinished())
+
+
+@pages.post("/sync")
+def sync() -> Response:
+    asked = read_form(Syncing, request.form)
+    (fleet().sync if asked.action == "sync" else fleet().stop_syncing)(asked.endpoint)
+    return redirect(link(".overview"), 303)
 
 
 @pages.get("/operations")
@@ -117,6 +129,7 @@ def metrics() -> Response:
         "monitor_pending_timeouts": "Timeouts that have yet to fire.",
         "monitor_overdue_timeouts": "Timeouts five minutes late or more.",
         "monitor_timeout_lateness_seconds": "How late the most overdue pending timeout is.",
+        "monitor_endpoint_silent": "1 if the endpoint does not answer requests for snapshots.",
         "monitor_unsent_operations": "Operations that the broker has not taken.",
         "monitor_unanswered_operations": "The last day's operations with no answer in 10 minutes.",
         "monitor_parked_messages": "Messages that could not be read as reports.",
@@ -128,17 +141,33 @@ def metrics() -> Response:
     own = (status.unsent, status.unanswered, status.parked, waiting, problems)
     values = {
         each.name: dict(
-            zip(names[:3], (each.pending, each.overdue, age(each.next_due)), strict=True)
+            zip(
+                names[:4],
+                (each.pending, each.overdue, age(each.next_due), int(each.is_silent)),
+                strict=True,
+            )
         )
         for each in status.endpoints
     }
-    return gauges(meanings, {**values, "": dict(zip(names[3:], own, strict=True))})
+    return gauges(meanings, {**values, "": dict(zip(names[4:], own, strict=True))})
 
 
 @api.route("GET", "/status", Status)
 def get_status() -> object:
     """Each endpoint's pending and overdue timeouts, and the monitor's own health."""
     return fleet().status()
+
+
+@api.route("POST", "/endpoints/<path:name>/sync")
+def sync_endpoint(name: str) -> None:
+    """Compare the endpoint's whole list now. `/api/status` shows how far that is."""
+    fleet().sync(name)
+
+
+@api.route("POST", "/endpoints/<path:name>/stop-syncing")
+def stop_syncing(name: str) -> None:
+    """Ask a retired endpoint for no more snapshots."""
+    fleet().stop_syncing(name)
 
 
 @api.route("GET", "/timeouts", Page[Timeout])

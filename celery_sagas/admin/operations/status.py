@@ -116,6 +116,12 @@ def read_status(
     calls = {each: CallTally(*tallies.get(each, (0, None))) for each in CALL_STATUSES}
     alive = sum(each.alive_until > now for each in serving)
     notes = [] if alive else [_no_worker(serving, runtime.settings.endpoint, now)]
+    satellite = runtime.settings.satellite_queue
+    if alive and not any(satellite in each.queues for each in serving if each.alive_until > now):
+        notes.append(
+            f"No worker reads the queue {satellite}, so a monitor's requests wait there. "
+            "Add it to a worker's -Q."
+        )
     problems += [
         f"{row.type} {row.key or row.message_id} cannot be processed, and is set aside. {row.error}"
         for row in set_aside
