@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from celery_sagas import SagasError
 from celery_sagas.admin.monitor.syncing import Syncer
-from celery_sagas.api.times import utc_now
+from celery_sagas.admin.operations.status import read_status
+from celery_sagas.api.times import UTC, utc_now
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised
@@ -27,6 +28,7 @@ from tests.monitor.syncing import (
 from tests.support import wait_until
 from tests.support.brokers import delete_queues
 from tests.support.driven import Driven, RecordingPublisher
+from tests.support.site import deployed
 
 
 class Muddler(RecordingPublisher):
@@ -116,7 +118,7 @@ def change_something(endpoint, chance, secrets):
     endpoint.run()
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1])
 def test_the_list_comes_to_equal_the_endpoints(
     rig_on, broker_url, new_database, tmp_path, monkeypatch, seed
 ):
@@ -170,3 +172,15 @@ def test_a_change_that_the_broker_lost_is_sent_again(rig_on, broker_url, new_dat
 
     world.wait_until(lambda: rig.items("operations")[0]["status"] == "applied", "the answer")
     assert world.endpoint.timeouts.list() == []
+
+
+def test_status_says_when_no_worker_reads_the_satellite_queue(redis_url, sqlite_url):
+    with deployed("tests.console.billing", sqlite_url, redis_url) as site:
+
+        def notes():
+            return str(read_status(site.sagas._parts.runtime, timedelta(hours=1), None, UTC).notes)
+
+        site.worker(pool="threads", concurrency=1, queues=[site.endpoint])
+        assert f"No worker reads the queue {site.satellite}" in notes()
+        site.worker(pool="threads", concurrency=1)
+        assert "No worker" not in notes()

@@ -12,11 +12,8 @@ from celery_sagas import Flow, InvalidArgument, workflow
 from celery_sagas.admin.monitor import snapshots as comparing
 from celery_sagas.admin.monitor import tables
 from celery_sagas.admin.monitor.health import Health, Pulse
-from celery_sagas.admin.operations.status import read_status
 from celery_sagas.api.ids import new_id
-from celery_sagas.api.times import UTC
 from celery_sagas.broker import snapshots
-from celery_sagas.engine.rows import WorkerRow
 from celery_sagas.store import tables as endpoint_tables
 from tests.monitor.reporting import dump, feed, rejected, requested, text_of
 from tests.monitor.syncing import (
@@ -29,7 +26,6 @@ from tests.monitor.syncing import (
     holds,
 )
 from tests.support.driven import Driven, migrated_database
-
 
 
 @workflow(key="id")
@@ -251,18 +247,6 @@ def test_a_lost_request_is_repeated_and_an_unread_queue_is_named(pair, endpoint,
     client.post(f"/api/endpoints/{endpoint.endpoint}/stop-syncing", json={})
     pair.requests.clear()
     assert after(3600) == (0, "off")
-
-
-@pytest.mark.parametrize("reads", [True, False])
-def test_status_names_a_satellite_queue_that_no_worker_reads(endpoint, reads):
-    queue = endpoint.settings.satellite_queue
-    row = WorkerRow("w", [queue] * reads, True, endpoint.now, endpoint.now + timedelta(hours=1))
-    with endpoint.runtime.transaction() as store:
-        store.workers.check_in(row)
-
-    notes = read_status(endpoint.runtime, timedelta(minutes=5), None, UTC).notes
-
-    assert any(f"No worker reads the queue {queue}" in each for each in notes) is not reads
 
 
 @pytest.mark.parametrize("case", ["pending", "lost", "fired", "completed"])

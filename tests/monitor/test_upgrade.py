@@ -1,14 +1,19 @@
-"""The released monitor's database."""
+"""The databases of released monitors."""
 
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
 from celery import Celery
 
+from celery_sagas.admin.monitor import tables
 from celery_sagas.monitor import Monitor, create_monitor_console
-from tests.monitor.reporting import TIMEOUT, feed, requested, rescheduled
+from tests.monitor.reporting import TIMEOUT, dump, feed, requested, rescheduled
 
 RELEASED_MONITOR = """
 import json, sys
@@ -47,3 +52,29 @@ def test_the_pages_open_what_the_release_of_format_1_stored(released_tree, datab
         (2, None),
         (3, "ann"),
     ]
+
+
+def test_the_tables_of_revision_0002_are_upgraded_with_their_rows(store, new_database):
+    feed(store, requested())
+    url = new_database(store.database.engine.dialect.name.replace("mariadb", "mysql"))
+    monitor, config = Monitor(Celery(broker="memory://", set_as_current=False), url), Config()
+    config.set_main_option("script_location", str(Path(tables.__file__).with_name("migrations")))
+    with monitor.store.database.begin() as connection:
+        config.attributes.update(connection=connection, version_table=tables.VERSION_TABLE)
+        command.upgrade(config, "0002")
+        for table in (tables.reports, tables.timeouts):
+            names = [each["name"] for each in sa.inspect(connection).get_columns(table.name)]
+            old = sa.table(table.name, *(sa.column(name, table.c[name].type) for name in names))
+            [row] = dump(store, table)[table.name]
+            connection.execute(old.insert().values({name: row[name] for name in names}))
+
+    monitor.store.migrate()
+    upgraded = dump(monitor.store)
+    feed(monitor.store, requested(TriggerId="a copy"), rescheduled(2))
+
+    client = create_monitor_console(monitor, auth=False).test_client()
+    detail = client.get(f"/api/timeouts/{TIMEOUT}").json
+    monitor.stop()
+    assert upgraded == dump(store)
+    assert [each["version"] for each in detail["history"]] == [1, 2]
+    assert (detail["timeout"]["version"], detail["timeout"]["paused"]) == (2, False)
