@@ -69,12 +69,16 @@ class TimeoutsPreview(Preview[Timeout]):
     """How many of those to trigger cannot fire yet, as their sagas are paused or have failed."""
     sleeps: int = 0
     """How many of those to cancel are workflows' sleeps, which would raise `SleepCancelled`."""
+    repeating: int = 0
+    """How many of those to cancel repeat, so that their whole series would end."""
 
     @property
     def warnings(self) -> list[str]:
+        repeat = "repeats" if self.repeating == 1 else "repeat"
         counted = (
             (self.in_past, "The new time of {} of them is in the past, so they fire at once."),
             (self.paused, "The saga of {} of them is paused or has failed, and must go on first."),
             (self.sleeps, "A workflow sleeps on {} of them. " + CANCELLED_SLEEP),
+            (self.repeating, "{} of them " + repeat + ". Cancelling ends the whole series."),
         )
         return [text.format(f"{count:,}") for count, text in counted if count]

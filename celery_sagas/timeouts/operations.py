@@ -29,6 +29,7 @@ from celery_sagas.timeouts.search import (
     TimeoutSearch,
     due_before,
     is_sleep,
+    repeats,
     unchanged_since,
     untouched_by,
 )
@@ -97,11 +98,14 @@ class TimeoutOperations(ForOperator, TimeoutList):
             selection, action = partial(self._selection, where, change, as_of), change.action
             paused = selection(IS_PAUSED).count(store.sql) if action == "trigger" else 0
             sleeps = selection(is_sleep()).count(store.sql) if action == "cancel" else 0
+            repeating = selection(repeats()).count(store.sql) if action == "cancel" else 0
         done = max(-done if change.again else done, 0)
         new_times = [
             change.due(each.due_at) or as_of for each in sample if change.action != "cancel"
         ]
-        return TimeoutsPreview(count, sample, as_of, done, new_times, in_past, paused, sleeps)
+        return TimeoutsPreview(
+            count, sample, as_of, done, new_times, in_past, paused, sleeps, repeating
+        )
 
     def order(self, where: TimeoutFilter, change: BulkChange, as_of: datetime) -> Order:
         as_of = times.instant(as_of, "as_of")

@@ -86,6 +86,10 @@ def paused(sql: Sql, among: Sequence[str]) -> set[str]:
     return {id for select in selects for id in sql.execute(select).scalars()}
 
 
+def repeats() -> paging.Condition:
+    return _t.cron.is_not(None)
+
+
 def is_sleep() -> paging.Condition:
     return _t.type == SLEEP
 

@@ -326,6 +326,19 @@ def test_a_paused_saga_raises_no_alarm_and_hides_no_outage(pair, endpoint, clien
     assert "has a worker" in text_of(client, "/")
 
 
+def test_a_bulk_change_selects_by_name_and_says_what_is_paused(pair, endpoint, store, client):
+    first, _ = opened(pair, "A", "B")
+    with store.writing() as connection:
+        update = tables.timeouts.update().where(tables.timeouts.c.id == first.id)
+        connection.execute(update.values(name="own", paused=True))
+    endpoint.now += timedelta(seconds=1)
+
+    assert [e["id"] for e in client.get("/api/timeouts?name=own").json["items"]] == [first.id]
+    assert 'name="name" value="own"' in client.get("/timeouts?name=own").text
+    preview = text_of(client, "/timeouts/bulk?action=trigger&name=own")
+    assert "Trigger 1 timeout?" in preview and "1 of them is paused" in preview
+
+
 def test_a_repeating_timeout_says_that_cancelling_ends_the_series(pair, endpoint, client):
     endpoint.run(Opened(id="A", cron="0 9 * * MON"), Opened(id="B"))
     pair.deliver()

@@ -243,6 +243,13 @@ def test_cancelling_a_sleep_warns_first_and_offers_to_trigger_it(bank, client):
     assert statuses(bank) == {"1": "completed", "2": "failed", "3": "failed"}
 
 
+def test_cancelling_in_bulk_says_how_many_series_would_end(shop):
+    shop.handle(Placed(id="7"), Do(id="7", what="remind"))
+
+    assert "1 of them repeats" in said(console(shop), "/timeouts/bulk?action=cancel")
+    assert "1 of them repeats" in shop.run("timeouts", "cancel", "--all", "--dry-run").stdout
+
+
 def test_triggering_a_paused_sagas_timeout_says_that_it_is_paused(bank, client):
     bank.handle(Opened(id="1")), bank.sagas.instances.pause(Account, "1")
     [timeout] = bank.sagas.timeouts.list()

@@ -96,8 +96,6 @@ class FleetPreview(TimeoutsPreview):
     sample: list[Timeout]  # type: ignore[assignment]
     under_way: int = 0
     """Left out, as another change to them awaits its answer."""
-    repeating: int = 0
-    """How many of them repeat. Cancelling one ends its series."""
 
 
 class Answers(Output):

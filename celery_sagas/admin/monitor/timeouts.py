@@ -99,6 +99,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             in_past = self.store.count(selection.chosen.where(due < edge))
         sleeps = selection.chosen.where(timeouts.c.type == SLEEP)
         paused = selection.chosen.where(timeouts.c.paused)
+        repeating = selection.chosen.where(timeouts.c.cron.is_not(None))
         moved = [] if change.action == "cancel" else sample
         return FleetPreview(
             count=count,
@@ -109,7 +110,7 @@ class FleetTimeouts(changes.TimeoutChanges):
             in_past=in_past,
             sleeps=self.store.count(sleeps) if change.action == "cancel" else 0,
             paused=self.store.count(paused) if change.action == "trigger" else 0,
-            repeating=self.store.count(selection.chosen.where(timeouts.c.cron.is_not(None))),
+            repeating=self.store.count(repeating) if change.action == "cancel" else 0,
             under_way=self.store.count(selection.busy),
         )
 
