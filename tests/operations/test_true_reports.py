@@ -24,6 +24,8 @@ from tests.operations.desk import DUE, open_desk
 from tests.operations.orders import Do, Placed, Settled
 from tests.operations.payments import Account, Bought, Credited, Napped, Opened
 
+# For the tests whose SQL others cover.
+on_sqlite = pytest.mark.parametrize("shared_database", ["sqlite"], indirect=True)
 LONG = "12345678901234567.89"
 
 
@@ -106,6 +108,7 @@ def test_a_call_whose_deadline_waits_for_its_paused_saga_cannot_be_resolved(bank
         bank.sagas.calls.resolve(id, result=5)
 
 
+@on_sqlite
 def test_a_running_task_of_no_saga_is_settled_once(bank):
     id = bank.sagas.enqueue(bank.site.app.signature("mail"))
     with bank.sagas._parts.runtime.connect() as store:
@@ -131,6 +134,7 @@ def test_a_call_that_plainly_failed_says_so_and_cannot_be_resolved_into_a_refund
     assert bank.sagas.calls.list(task="refund") == []
 
 
+@on_sqlite
 def test_resolving_a_call_that_timed_out_warns_of_its_undo(bank, client):
     id = buy(bank)
     bank.set_clock(bank.ops.now() + timedelta(hours=1)), bank.work()
@@ -143,6 +147,7 @@ def test_resolving_a_call_that_timed_out_warns_of_its_undo(bank, client):
     assert [each.status for each in bank.sagas.calls.list(task="refund")] == ["undoing"]
 
 
+@on_sqlite
 def test_a_result_that_the_saga_could_not_take_is_refused(bank, client, shop):
     id = buy(bank)
     shop.handle(Placed(id="7"), Do(id="7", what="charge"))
@@ -169,6 +174,7 @@ def return_nonsense(bank, key):
     return id
 
 
+@on_sqlite
 def test_a_tasks_own_wrong_result_is_mended_in_one_place(bank, client):
     id = return_nonsense(bank, "1")
 
@@ -181,6 +187,7 @@ def test_a_tasks_own_wrong_result_is_mended_in_one_place(bank, client):
     assert statuses(bank) == {"1": "live"}
 
 
+@on_sqlite
 def test_a_call_shows_its_queue_and_its_arguments_without_passwords(bank, client):
     id = buy(bank, "A-7")
 
@@ -210,6 +217,7 @@ def test_calls_are_changed_in_bulk(bank, client):
     assert bank.sagas.calls.get(late).error == "Bank: closed"
 
 
+@on_sqlite
 def test_a_bulk_change_leaves_a_call_that_has_started_since(bank):
     buy(bank)
     order = bank.ops.calls.order(CallFilter(), CallChange("fail"), bank.ops.now())
@@ -223,6 +231,7 @@ def test_a_bulk_change_leaves_a_call_that_has_started_since(bank):
 # Timeouts
 
 
+@on_sqlite
 def test_cancelling_a_sleep_warns_first_and_offers_to_trigger_it(bank, client):
     bank.handle(Napped(id="1"), Napped(id="2"), Napped(id="3"))
     first, second, third = (bank.sagas.timeouts.list(key=key)[0].id for key in "123")
@@ -243,6 +252,7 @@ def test_cancelling_a_sleep_warns_first_and_offers_to_trigger_it(bank, client):
     assert statuses(bank) == {"1": "completed", "2": "failed", "3": "failed"}
 
 
+@on_sqlite
 def test_cancelling_in_bulk_says_how_many_series_would_end(shop):
     shop.handle(Placed(id="7"), Do(id="7", what="remind"))
 
@@ -263,6 +273,7 @@ def test_triggering_a_paused_sagas_timeout_says_that_it_is_paused(bank, client):
     assert not bank.sagas.timeouts.trigger(timeout).paused
 
 
+@on_sqlite
 def test_timeouts_are_found_and_changed_by_name(bank, client):
     bank.handle(Opened(id="1"), Opened(id="2"))
 
@@ -272,6 +283,7 @@ def test_timeouts_are_found_and_changed_by_name(bank, client):
     assert [len(bank.sagas.timeouts.list(name=f"due-{key}")) for key in "12"] == [0, 1]
 
 
+@on_sqlite
 def test_a_parameter_that_is_not_known_is_refused(client):
     lists = [
         "timeouts",
@@ -291,6 +303,7 @@ def test_a_parameter_that_is_not_known_is_refused(client):
     assert answer.status_code == 422
 
 
+@on_sqlite
 def test_a_link_with_a_date_selects_the_same_in_every_zone(desk):
     desk.issue("A-1", due=DUE.replace(hour=2))
     berlin, new_york = console(desk), console(desk)
@@ -311,6 +324,7 @@ def test_a_link_with_a_date_selects_the_same_in_every_zone(desk):
 # Results and banners
 
 
+@on_sqlite
 def test_a_bulk_discard_says_which_entries_it_could_not_discard_and_why(bank, client):
     id = return_nonsense(bank, "A-1")
 
@@ -339,6 +353,7 @@ def test_what_was_left_alone_is_named_page_by_page(bank, client):
         assert re.findall(r"Interest for Account (\d)", text) == ["1", "2"]
 
 
+@on_sqlite
 def test_a_banner_is_shown_once_and_only_to_whoever_made_the_change(bank, client):
     id = buy(bank)
     bank.handle(Opened(id="1"))
@@ -369,6 +384,7 @@ def test_a_lookup_search_finds_a_message_that_waits_under_the_value(shop):
     assert shop.json("list", "--where", "invoice=INV-1", "--status", "live") == []
 
 
+@on_sqlite
 def test_a_discards_reason_is_in_the_journal_and_its_selection_is_in_words(bank, client):
     bank.handle(Opened(id="1"), *[Credited(id="1", amount=-1)] * 5)
     ids = [each.id for each in bank.sagas.failed.list()]
@@ -405,6 +421,7 @@ def edit_in_bulk(client):
     post(client, "/api/sagas/bulk", f'{{{change}, "as_of": "{as_of}"}}')
 
 
+@on_sqlite
 def test_an_unquoted_decimal_keeps_every_digit(bank, client):
     bank.handle(Opened(id="1"))
     sagas, body, part = bank.sagas, f'{{"id": "1", "amount": {LONG}}}', f'{{"amount": {LONG}}}'
@@ -436,6 +453,7 @@ def test_an_unquoted_decimal_keeps_every_digit(bank, client):
     assert fields_of(bank, "1") == {"paid": LONG}
 
 
+@on_sqlite
 def test_a_number_is_read_as_its_fields_type_and_never_rounded_unseen(bank):
     fields = f'"lines": [{{"price": 10.50}}], "rate": {LONG}, "count": 12345678901234567.0'
     bank.run("send", "Opened", f'{{"id": "1", {fields}, "extra": 0.50}}'), bank.work()
