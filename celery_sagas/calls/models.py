@@ -74,7 +74,8 @@ class Call:
     outcome: Literal["succeeded", "failed"] | None = None
     """Set if it has ended, or was settled by hand, and its saga has yet to handle that."""
     error: str | None = None
-    """The first line of why it failed, or of why its saga could not take its result."""
+    """The first line of why it failed, or of why its saga could not take its result. Once its
+    saga has gone on, only a full journal keeps more than the exception's name."""
     undo_if_resolved: str | None = None
     """The undo that a success would lead to, since its saga no longer wants one."""
     arguments: dict[str, Any] | None = field(default=None, compare=False)

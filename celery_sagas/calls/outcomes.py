@@ -8,7 +8,7 @@ from typing import Any
 from celery_sagas.api.message import TaskFailed
 from celery_sagas.calls.calling import SagaCalls
 from celery_sagas.calls.undos import SagaUndos, matters_once_given_up
-from celery_sagas.engine import reports
+from celery_sagas.engine import journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.route import Outcome, decode
@@ -72,7 +72,10 @@ class _Settling:
         outcome, decision = self._outcome, self._outcome.decision
         is_failure = not (outcome.succeeded or outcome.has_lost_result)
         if is_failure and (self._call.status == "running" or self._call.meta.is_unknown):
-            meta = replace(self._call.meta, error=reports.error_in(self._body))
+            # The call may outlive its saga, so it keeps no more of the error than a journal does.
+            saga_type, error = outcome.address.saga_type, reports.error_in(self._body)
+            error = journal.error_line(self._draft, saga_type, error) or "Error"
+            meta = replace(self._call.meta, error=error)
             self._call = but(self._call, meta=meta)
         was_unknown = self._call.meta.is_unknown and not decision
         if was_unknown and (outcome.has_lost_result or not (outcome.deadline or outcome.unknown)):

@@ -326,7 +326,7 @@ class CallMeta(Meta):
     is_unknown: bool = stored_as("unknown", False)
     # The task succeeded, but its result could not be stored.
     has_succeeded: bool = False
-    # The first line of the error with which its task last failed.
+    # The error with which its task last failed, as a journal would keep it.
     error: str | None = None
     # No code waits for its outcome.
     is_disowned: bool = stored_as("disowned", False)

@@ -124,10 +124,10 @@ def test_a_call_that_plainly_failed_says_so_and_cannot_be_resolved_into_a_refund
     bank.sagas.calls.fail(id, error="Declined: no funds"), bank.work()
 
     [call] = bank.sagas.calls.list(status="failure_handled")
-    assert (call.id, call.error) == (id, "Declined: no funds")
+    assert (call.id, call.error) == (id, "Declined")
     assert bank.sagas.calls.list(status="given_up") == []
     page = said(client, f"/calls/{id}")
-    assert "Error Declined: no funds" in page and "Settle it" not in page
+    assert "Error Declined" in page and "Settle it" not in page
     with pytest.raises(InvalidArgument, match="has failed, and its saga has gone on"):
         bank.sagas.calls.resolve(id, result=5)
     bank.work()
