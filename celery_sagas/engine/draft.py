@@ -258,12 +258,14 @@ class Draft:
     def _abort(self, abort: fx.Abort) -> None:
         meta, why = self.sagas[abort.address].meta, abort.whole_reason or abort.why
         meta = replace(meta, abort_message=abort.then, abort_reason=why, rewind=None)
+        meta = replace(meta, journaled_reason=abort.why)
         self._update(abort.address, status="aborting", meta=meta, **_NOT_STOPPED)
 
     def _complete(self, complete: fx.Complete) -> None:
         times = {"completed_at": self.now, "updated_at": self.now, **_NOT_STOPPED}
         address, end = complete.address, {"ending": complete.ending, "outcome": complete.outcome}
-        meta = SagaMeta(handle_id=self.sagas[address].meta.handle_id)
+        before = self.sagas[address].meta
+        meta = SagaMeta(handle_id=before.handle_id, is_awaited=before.is_awaited)
         self._update(address, status="completed", state=None, meta=meta, **end, **times)
 
     def _post(self, post: fx.Post) -> None:
