@@ -27,6 +27,9 @@ from tests.monitor.syncing import (
 )
 from tests.support.driven import Driven, migrated_database
 
+# For what runs no SQL that another test does not.
+on_sqlite = pytest.mark.parametrize("migrated", ["sqlite"], indirect=True)
+
 
 @workflow(key="id")
 async def nap(flow: Flow, opened: Opened) -> None:
@@ -78,12 +81,14 @@ def test_first_contact_brings_the_timeouts_from_before_reporting_in_pages(pair, 
     assert "A sync found it at the endpoint" in text_of(client, f"/timeouts/{old.id}")
 
 
+@on_sqlite
 def test_an_endpoint_that_offers_no_snapshots_is_not_asked(pair):
     feed(pair.store, requested(), rejected("TimeoutNotFound"))
 
     assert pair.ask(3600) == 0
 
 
+@on_sqlite
 def test_an_endpoint_publishes_only_the_six_reports_unless_it_is_asked(pair, endpoint):
     endpoint.run(Opened(id="A"))
     endpoint.instances.pause(Account, "A")
@@ -93,6 +98,7 @@ def test_an_endpoint_publishes_only_the_six_reports_unless_it_is_asked(pair, end
     assert endpoint.report_names() == ["Requested", "SagaCompleted"]
 
 
+@on_sqlite
 def test_an_endpoint_that_does_not_report_gives_nothing_away(endpoint_url):
     silent = Driven(endpoint_url, Account)
     silent.run(Opened(id="A"))
@@ -103,11 +109,13 @@ def test_an_endpoint_that_does_not_report_gives_nothing_away(endpoint_url):
     silent.close()
 
 
+@on_sqlite
 def test_a_request_that_is_not_valid_names_its_fault(endpoint):
     with pytest.raises(InvalidArgument, match="Size: Input should be less than or equal to 1000"):
         snapshots.answer(endpoint.runtime, b'{"RequestId": "1", "Size": 1001}')
 
 
+@on_sqlite
 def test_lists_that_agree_cost_one_small_page_a_minute(pair):
     opened(pair, "A", "B")
 
@@ -129,6 +137,7 @@ def test_the_periodic_sync_removes_a_timeout_whose_end_was_lost(pair, endpoint, 
     assert status_of(client, timeout) == "cancelled"
 
 
+@on_sqlite
 def test_a_gap_in_versions_starts_a_sync(pair, endpoint):
     moved, other = opened(pair, "A", "B")
     endpoint.timeouts.reschedule(moved.id, by=timedelta(days=1))
@@ -165,6 +174,7 @@ def test_an_operator_fetches_an_endpoint_that_has_never_reported(pair, endpoint,
     assert client.post("/api/endpoints/a,b/sync", json={}).status_code == 422
 
 
+@on_sqlite
 def test_a_slow_page_undoes_no_change_that_overtook_it(pair, endpoint):
     moved, cancelled, lost = opened(pair, "A", "B", "C")
     endpoint.timeouts.cancel(lost)
@@ -213,6 +223,7 @@ def test_more_dead_timeouts_than_one_transaction_takes_all_go(pair, endpoint, mo
     assert (pair.sync(), pair.agrees) == (4, True)
 
 
+@on_sqlite
 def test_a_page_is_cut_to_its_size_and_leaves_out_a_payload_that_would_not_fit(pair, endpoint):
     endpoint.run(Opened(id="A", secret="x" * 2000), Opened(id="B"))
     pair.take()
@@ -224,6 +235,7 @@ def test_a_page_is_cut_to_its_size_and_leaves_out_a_payload_that_would_not_fit(p
     assert (page["Last"], entry["Payload"]) == (entry["TimeoutId"], None)
 
 
+@on_sqlite
 def test_a_page_that_is_not_valid_is_parked(store, client):
     feed(store, ({"NServiceBus.EnclosedMessageTypes": snapshots.PAGE}, b"{}"))
 
@@ -326,6 +338,7 @@ def test_a_paused_saga_raises_no_alarm_and_hides_no_outage(pair, endpoint, clien
     assert "has a worker" in text_of(client, "/")
 
 
+@on_sqlite
 def test_a_repeating_timeout_says_that_cancelling_ends_the_series(pair, endpoint, client):
     endpoint.run(Opened(id="A", cron="0 9 * * MON"), Opened(id="B"))
     pair.deliver()
@@ -340,6 +353,7 @@ def test_a_repeating_timeout_says_that_cancelling_ends_the_series(pair, endpoint
 
 
 @pytest.mark.parametrize(("how", "word"), [("terminate", "terminated"), ("erase", "erased")])
+@on_sqlite
 def test_a_saga_that_an_operator_ended_is_not_called_completed(pair, endpoint, client, how, word):
     [timeout] = opened(pair, "A")
     getattr(endpoint.instances, how)(Account, "A")
@@ -349,6 +363,7 @@ def test_a_saga_that_an_operator_ended_is_not_called_completed(pair, endpoint, c
         assert {"completed", "terminated", "erased"} & {*text_of(client, path).split()} == {word}
 
 
+@on_sqlite
 def test_a_workflows_timeout_has_its_name(store, client, endpoint_url):
     endpoint = Driven(endpoint_url, report_timeouts=True)
     endpoint.sagas.register(nap)
@@ -391,7 +406,7 @@ def peak_of_sync(pair, count):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("migrated", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_sync_of_five_times_as_many_takes_no_more_memory(pair):
     opened(pair, "A")
     pair.syncer.page_size = 100
