@@ -65,6 +65,19 @@ def test_a_bulk_change_asks_once_for_each_match_and_its_page_counts_the_answers(
     assert [each["timeout_id"] for each in refused["items"]] == ["t1"]
 
 
+@pytest.mark.parametrize(
+    ("applied", "heading"), [(0, "Rejected"), (1, "Partly rejected"), (3, "Done")]
+)
+def test_the_heading_says_what_the_endpoints_answered(store, client, applied, heading):
+    address = confirm(client, preview(client, **MOVE))
+
+    for number, each in enumerate(operations(client)):
+        ids = {"TimeoutId": each["timeout_id"], "OperationId": each["id"]}
+        feed(store, rescheduled(2, **ids) if number < applied else rejected(**ids))
+
+    assert f"<h1>{heading}</h1>" in client.get(address).text
+
+
 def test_what_arrives_or_changes_after_the_preview_is_left_alone(store, client):
     form = preview(client, **MOVE)
     wait(store, seconds=1)
@@ -76,6 +89,7 @@ def test_what_arrives_or_changes_after_the_preview_is_left_alone(store, client):
 
     assert [each["timeout_id"] for each in operations(client)] == ["t2"]
     assert "Asked to change 1 of 3 timeouts. Left alone: 2" in text_of(client, address)
+    assert [e["id"] for e in client.get(f"/api{address}/left-alone").json["items"]] == ["t0", "t1"]
 
 
 def test_a_timeout_that_awaited_an_answer_in_the_preview_is_left_out(store, client):
