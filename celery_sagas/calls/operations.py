@@ -30,10 +30,13 @@ from celery_sagas.operations.payloads import typed_result
 from celery_sagas.runtime import Runtime
 
 Action = Literal["retry", "resolve", "fail"]
+_IS_FINAL = (
+    "A task that has not started never runs, even a scheduled one. This cannot be taken back."
+)
 MEANINGS: dict[str, str] = {
     "retry": "Each is sent again. One that is running, or waits for its place, is left alone.",
-    "resolve": "Each saga is told that its call succeeded. This cannot be taken back.",
-    "fail": "Each saga is told that its call failed. This cannot be taken back.",
+    "resolve": "Each saga is told that its call succeeded. " + _IS_FINAL,
+    "fail": "Each saga is told that its call failed. " + _IS_FINAL,
 }
 
 

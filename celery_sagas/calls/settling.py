@@ -6,6 +6,7 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.calls.calling import SagaCalls, captured_of
 from celery_sagas.calls.models import Call
@@ -91,14 +92,11 @@ class Settler:
             raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")
-        has_failed = any(
-            row.meta.outcome and not row.meta.outcome.is_deadline for row in self._failed
-        )
         if (
             call
             and call.status in ("running", "undoing")
             and is_child(captured_of(call))
-            and not has_failed
+            and not self._has_failed()
         ):
             self._retry_child(call)
         elif job and job.state == "scheduled" and not self._failed:
@@ -147,13 +145,23 @@ class Settler:
         self._refuse_if_settled()
         if self._call and self._call.status in ("parked", "undo_parked"):
             raise self._refusal("has failed already. Retry or discard it in the failed list")
+        if self._has_failed():
+            raise self._refusal("has failed already, and its failure is in the failed list")
         self._tell(lambda address: reports.failure(address, error))
         self._note("call failed")
+
+    def _has_failed(self) -> bool:
+        """Whether the failed list has an outcome of the task itself, and not only its deadline."""
+        return any(row.meta.outcome and not row.meta.outcome.is_deadline for row in self._failed)
 
     def _tell(self, outcome: Callable[[ReportTo], Post]) -> None:
         self._close()
         if self._call is not None:
             self._draft.add(outcome(self._calls.address_of(self._call)))
+        elif (job := self._job) and job.state == "scheduled" and not job.first_published_at:
+            # It leaves the schedules, whose history must say who took it out.
+            now = self._draft.now
+            self._draft.add(journal.of_schedule("cancelled", job, now, None, self._cause, new_id()))
 
     def _close(self) -> None:
         call, job = self._call, self._job

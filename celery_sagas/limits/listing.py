@@ -117,6 +117,8 @@ class LimitList(Listing):
 
         def change(state: LimitState, rows: LimitRows, signed: Signed) -> None:
             own = None if text is None else rows.share(name, text, signed.at)
+            if own and not (is_paused or own.paused or own.backed_off_until):
+                self._on_needless_resume(name, str(text))
             if own:
                 state.paused_shares += is_paused - bool(own.paused)
             throttle = own or state
@@ -128,6 +130,9 @@ class LimitList(Listing):
 
         event = "limit paused" if is_paused else "limit resumed"
         self._change(name, event, {} if text is None else {"share": text}, change, cause, session)
+
+    def _on_needless_resume(self, name: str, share: str) -> None:
+        """A program may resume a share without knowing whether it is paused."""
 
     def _change(
         self,
@@ -188,6 +193,12 @@ class LimitOperations(ForOperator, LimitList):
 
     def shown_history(self, name: str) -> builtins.list[EventView]:
         return [event_of(each) for each in self.history(self.known(name))]
+
+    def _on_needless_resume(self, name: str, share: str) -> None:
+        """A misspelt share must not seem to have been resumed."""
+        raise InvalidArgument(
+            f"The share {share!r} of {name} has no pause or back-off of its own to end."
+        )
 
 
 def _checked(given: dict[str, Any]) -> dict[str, Any]:

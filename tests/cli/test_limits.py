@@ -59,6 +59,18 @@ def test_the_pages_show_and_change_a_limit(desk):
     assert "<form" not in read_only.get(path).text
 
 
+def test_an_operator_cannot_resume_a_share_that_is_not_paused(desk):
+    client, path = create_console(desk.sagas, auth=False).test_client(), "/limits/crm/eu"
+    desk.sagas.limits.pause("crm/eu", share="<acme>")
+
+    refused = submit(client, path, action="resume", share="acme")
+    assert (refused.status_code, "has no pause" in refused.text) == (422, True)
+    assert "has no pause" in desk.run("limits", "resume", "crm/eu", "--share", "a", code=2).stderr
+    assert submit(client, path, action="resume", share="<acme>").status_code == 303
+    desk.sagas.limits.resume("crm/eu", share="<acme>")
+    assert [each.changes["share"] for each in desk.sagas.limits.history("crm/eu")] == ["<acme>"] * 3
+
+
 def test_the_api_shows_and_changes_a_limit(desk):
     client, path = create_console(desk.sagas, auth=False).test_client(), "/api/limits/crm/eu"
     assert client.post(f"{path}/set", json={"rate": 2, "concurrency": None}).status_code == 204

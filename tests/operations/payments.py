@@ -26,6 +26,10 @@ class Bought(Message):
     id: str
 
 
+class Ordered(Message):
+    id: str
+
+
 class Napped(Message):
     id: str
 
@@ -90,3 +94,8 @@ async def buying(flow: Flow, bought: Bought):
 @workflow(key="id")
 async def napping(flow: Flow, napped: Napped):
     await flow.sleep(timedelta(days=9))
+
+
+@workflow(key="id")
+async def ordering(flow: Flow, ordered: Ordered):
+    await flow.call(signature("charge"))

@@ -41,6 +41,18 @@ def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     assert "ran once more" in client.get("/schedules/yearly").text
 
 
+def test_settling_a_scheduled_task_as_a_call_is_in_its_history(shop):
+    shop.sagas.schedule(signature("report"), delay=timedelta(days=1), key="once")
+    [call] = shop.sagas.calls.list()
+    shop.sagas.calls.resolve(call, actor="ana", reason="sent by hand")
+
+    last = shop.sagas.schedules.history("once")[-1]
+    assert (last.event, last.actor, last.reason) == ("cancelled", "ana", "sent by hand")
+    assert shop.sagas.schedules.get("once") is None
+    client = create_console(shop.sagas, auth=False).test_client()
+    assert "sent by hand" in client.get("/schedules?view=history").text
+
+
 def test_a_late_rule_fails_the_status_and_a_paused_one_does_not(shop):
     shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly")
     shop.sagas.schedules.reschedule("yearly", delay=-timedelta(hours=3))

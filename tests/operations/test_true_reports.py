@@ -22,7 +22,7 @@ from tests.console.helpers import submit
 from tests.operations import payments
 from tests.operations.desk import DUE, open_desk
 from tests.operations.orders import Do, Placed, Settled
-from tests.operations.payments import Account, Bought, Credited, Napped, Opened
+from tests.operations.payments import Account, Bought, Credited, Napped, Opened, Ordered
 
 # For the tests whose SQL others cover.
 on_sqlite = pytest.mark.parametrize("shared_database", ["sqlite"], indirect=True)
@@ -197,6 +197,21 @@ def test_a_call_shows_its_queue_and_its_arguments_without_passwords(bank, client
     assert client.get(f"/api/calls/{id}").json["arguments"]["args"] == ["A-7"]
 
 
+@on_sqlite
+def test_failing_a_failed_workflows_call_is_refused_and_keeps_its_error(bank, client):
+    bank.handle(Ordered(id="1"))
+    [call] = bank.sagas.calls.list()
+    bank.sagas.calls.fail(call, error="Declined"), bank.work()
+
+    with pytest.raises(InvalidArgument, match="has failed already"):
+        bank.sagas.calls.fail(call)
+    assert "never runs, even a scheduled one" in said(client, "/calls/bulk?action=fail")
+    result = confirm(client, "/calls/bulk", previewed(client, "/calls/bulk?action=fail"))
+    assert "has failed already" in said(client, result)
+    bank.work()
+    assert (statuses(bank), bank.sagas.calls.get(call).error) == ({"1": "failed"}, "Declined")
+
+
 def test_calls_are_changed_in_bulk(bank, client):
     ids = [buy(bank, key) for key in "1234"]
     assert "/calls/bulk?task=charge" in client.get("/calls?task=charge").text
@@ -258,6 +273,22 @@ def test_cancelling_in_bulk_says_how_many_series_would_end(shop):
 
     assert "1 of them repeats" in said(console(shop), "/timeouts/bulk?action=cancel")
     assert "1 of them repeats" in shop.run("timeouts", "cancel", "--all", "--dry-run").stdout
+
+
+@on_sqlite
+def test_triggering_a_repeating_timeout_says_that_an_occurrence_is_used_up(shop):
+    shop.handle(Placed(id="7"), Do(id="7", what="remind"))
+    [timeout] = [each for each in shop.sagas.timeouts.list() if each.cron]
+
+    for address in (f"/timeouts/{timeout.id}", "/timeouts/bulk?action=trigger"):
+        assert "uses up its next occurrence" in console(shop).get(address).text
+
+
+@on_sqlite
+def test_a_page_with_no_filters_refuses_one(client):
+    for address in ("/limits?", "/workflows?", "/schedules?view=history&"):
+        assert client.get(address).status_code == 200
+        assert "key: no such parameter" in said(client, address + "key=1")
 
 
 def test_triggering_a_paused_sagas_timeout_says_that_it_is_paused(bank, client):

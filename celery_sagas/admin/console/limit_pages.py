@@ -6,7 +6,7 @@ from flask import Blueprint, redirect, request, url_for
 from werkzeug import Response
 
 from celery_sagas.admin.console.queries import SetLimit, operations
-from celery_sagas.admin.console.web.inputs import read_form
+from celery_sagas.admin.console.web.inputs import read_form, refuse_unknown
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.limits.models import changes_in_words, in_words
@@ -25,6 +25,7 @@ class _LimitForm(SetLimit):
 
 @limits.get("", endpoint="index")
 def list_limits() -> Response:
+    refuse_unknown([])
     return page("limits.html", found=operations().limits.list(shares=_SHARES_IN_LIST))
 
 
@@ -38,6 +39,7 @@ def change_limit(id: str) -> Response:
     listing = operations().limits
     try:
         form, name = read_form(_LimitForm, request.form), listing.known(id)
+        operations().check_not_made()
         if form.action == "set":
             listing.set_typed(name, form.given(), form.reason)
         elif form.action == "reset":

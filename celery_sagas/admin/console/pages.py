@@ -4,7 +4,7 @@ from flask import Blueprint, g, request
 from werkzeug import Response
 
 from celery_sagas.admin.console.queries import OfType, operations
-from celery_sagas.admin.console.web.inputs import Paging, read_form, read_query
+from celery_sagas.admin.console.web.inputs import Paging, read_form, read_query, refuse_unknown
 from celery_sagas.admin.console.web.metrics import Figure, Labels, gauges
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.instances.timings import MOST_COUNTED, SAMPLED, WorkflowSummary
@@ -74,6 +74,7 @@ def _of_workflows(workflows: list[WorkflowSummary]) -> dict[str, tuple[Figure, s
 
 @overview.get("/workflows")
 def workflows() -> Response:
+    refuse_unknown([])
     found = operations().sagas.workflows()
     return page("workflows.html", workflows=found, most_counted=MOST_COUNTED, sampled=SAMPLED)
 

@@ -122,7 +122,8 @@ TIMEOUTS = BulkKind(
     TimeoutsForm,
     {
         "reschedule": "Each is moved once, and its history records it.",
-        "trigger": "Each fires as soon as a worker can take it.",
+        "trigger": "Each fires as soon as a worker can take it. "
+        "If it repeats, this uses up its next occurrence.",
         "cancel": "They will never fire. This cannot be undone.",
     },
 )
