@@ -62,6 +62,7 @@ from celery_sagas.sagas import starts
 from celery_sagas.sagas.endings import SagaEnding
 from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.store.store import Store
+from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.timeouts.changes import SagaTimeouts
 
 _LAST, _NO_LIMIT = 2**63 - 1, 2**31 - 1
@@ -336,13 +337,16 @@ class InstanceList(Listing):
         def work(draft: Draft, store: Store) -> Instance:
             names = saga_names(registry, saga)
             row, found, waiting = self._find(store, saga, key), registry.saga(names[0]), []
+            awaits_place = False
             if ends and found and (row is None or row.status in ("completed", "new")):
                 with suppress(InvalidArgument):
                     text = row.key if row else key_text(found.cls, key)
                     waiting = starts.lock_waiting(draft, store, found, text)
-            if row and not waiting:
+                    awaits_place = TaskRows(store.sql).has_unplaced_start(Address(found.name, text))
+            is_pending = bool(waiting) or awaits_place
+            if row and not is_pending:
                 address = Address(row.saga_type, row.key)
-            elif found and waiting:
+            elif found and is_pending:
                 address = Address(found.name, text)
             elif found and may_be_absent:
                 # Its messages may have failed, or be held, though it never started.
@@ -350,8 +354,11 @@ class InstanceList(Listing):
             else:
                 raise self._not_found(saga, key)
             draft.lock([address])
-            if waiting and draft.sagas[address].status in ("completed", "new"):
-                starts.forestall(draft, address, waiting, str(ends))
+            if is_pending and draft.sagas[address].status in ("completed", "new"):
+                unplaced = TaskRows(store.sql).lock_unplaced_starts(address)
+                if not (waiting or unplaced):
+                    raise ChangeRejected("VersionMismatch", "Its start has just got its place.")
+                starts.forestall(draft, address, waiting, unplaced, str(ends))
             act(_Change(draft, store, address, cause))
             return self._view(draft.sagas[address])
 

@@ -18,9 +18,10 @@ from celery_sagas.operations.paging import Condition
 from celery_sagas.store.dialects.base import Sql, columns_of, rows_as
 from celery_sagas.store.messages import IS_EARLY
 from celery_sagas.store.sql import ENDPOINT, belongs_here
-from celery_sagas.store.tables import events, lookups, messages, sagas
+from celery_sagas.store.tables import events, lookups, messages, sagas, tasks
+from celery_sagas.tasks.statements import IS_UNPLACED_START
 
-_s, _m, _l, _e = sagas.c, messages.c, lookups.c, events.c
+_s, _m, _l, _e, _t = sagas.c, messages.c, lookups.c, events.c, tasks.c
 _COLUMNS = columns_of(sagas, SagaRow)
 _WITHOUT_STATE: list[Any] = [sa.null() if e is _s.state or e is _s.outcome else e for e in _COLUMNS]
 _GROUPS = {"unfinished": UNFINISHED, "ended": ENDED}
@@ -71,10 +72,9 @@ class InstanceSearch:
         self, sql: Sql, starts: Collection[str], after: Sequence[Any] | None, limit: int | None
     ) -> list[Address]:
         """Find the keys that have no run, and for which a start waits or messages are held."""
-        its = _s.endpoint == ENDPOINT, _s.key == _m.key, _s.saga_type == _m.saga_type
-        has_run = sa.exists().where(*its, _s.status.in_(["live", "aborting"]))
         is_start = _m.type.in_(sorted(starts)) & _m.failed_at.is_(None) & _m.saga_id.is_(None)
-        return self._awaited(sql, (IS_EARLY | is_start) & ~has_run, after, limit)
+        is_awaited = (IS_EARLY | is_start) & ~_has_run(_m.saga_type, _m.key)
+        return self._awaited(sql, is_awaited, after, limit) + self._unplaced(sql, after, limit)
 
     def unstarted(self, sql: Sql, after: Sequence[Any] | None, limit: int | None) -> list[Address]:
         """Find keys whose early messages failed or, in a search by key, expired or were dropped."""
@@ -107,6 +107,21 @@ class InstanceSearch:
         select = select.where(_m.endpoint == ENDPOINT, _m.key.is_not(None), condition, *named)
         rows = paging.page(sql, select, (_m.key, _m.saga_type), after, limit)
         return [Address(row.saga_type, row.key) for row in rows]
+
+    def _unplaced(self, sql: Sql, after: Sequence[Any] | None, limit: int | None) -> list[Address]:
+        """Find the keys that have no run, and whose start waits for a place in a limit."""
+        named = paging.matching((_t.saga_type, self._awaited_types), (_t.saga_key, self._keys))
+        select = sa.select(_t.saga_type, _t.saga_key).distinct()
+        select = select.where(
+            _t.endpoint == ENDPOINT, IS_UNPLACED_START, ~_has_run(_t.saga_type, _t.saga_key), *named
+        )
+        rows = paging.page(sql, select, (_t.saga_key, _t.saga_type), after, limit)
+        return [Address(*row) for row in rows]
+
+
+def _has_run(saga_type: sa.ColumnElement[str], key: sa.ColumnElement[str]) -> Condition:
+    its = _s.endpoint == ENDPOINT, _s.key == key, _s.saga_type == saga_type
+    return sa.exists().where(*its, _s.status.in_(["live", "aborting"]))
 
 
 def with_ids(sql: Sql, ids: Sequence[str]) -> list[SagaRow]:

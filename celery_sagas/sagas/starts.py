@@ -11,10 +11,11 @@ from celery_sagas.api.errors import subclasses
 from celery_sagas.api.ids import new_id
 from celery_sagas.engine import asks, lanes, reports
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Finish, Post, Start
+from celery_sagas.engine.effects import EndJob, Finish, Post, Start
 from celery_sagas.engine.meta import MessageMeta, SagaMeta
 from celery_sagas.engine.route import Received, Routed, receiver_name, route
-from celery_sagas.engine.rows import Address, MessageRow, StoredMessage
+from celery_sagas.engine.rows import Address, MessageRow, StoredMessage, TaskRow
+from celery_sagas.engine.sender import as_message
 from celery_sagas.engine.task_context import context_in
 from celery_sagas.messages.mailbox import list_accepted
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
@@ -74,20 +75,29 @@ def lock_waiting(draft: Draft, store: Store, saga: SagaDefinition, key: str) -> 
     return [found[seq] for seq in search.lock(list(found))]
 
 
-def forestall(draft: Draft, address: Address, waiting: list[Routed], how: str) -> None:
-    """Start the instance with no code run, for the caller to end. Other starts are listed."""
-    first = waiting[0].row
+def forestall(
+    draft: Draft, address: Address, waiting: list[Routed], unplaced: list[TaskRow], how: str
+) -> None:
+    """Start the instance with no code run, for the caller to end. Other starts are listed.
+
+    The ``unplaced`` starts still wait for their limit, and so are not messages yet.
+    """
+    rows = [*(each.row for each in waiting), *map(as_message, unplaced)]
+    first = rows[0]
     start(draft, address, first)
+    draft.extend(EndJob(job.id) for job in unplaced)
     for routed in waiting:
-        row, place = routed.row, _place_in(routed, address) or 0
-        draft.add(Finish(row))
+        row: MessageRow = routed.row
+        place = _place_in(routed, address) or 0
+        draft.add(Finish(routed.row))
         if len(routed.inputs) > 1:
             skipped = {receiver_name(place, routed.inputs[place]): f"It was {how}."}
             meta = replace(row.meta, rejections={**row.meta.rejections, **skipped})
             rest = MessageRow(row.message_id, row.kind, row.type, row.body, row.headers, meta)
             rest.ordered_at, rest.available_at = row.ordered_at, row.available_at
             draft.add(Post(rest))
-        why = f"was not handled: {address.saga_type} {address.key!r} was {how} before it started."
+    why = f"was not handled: {address.saga_type} {address.key!r} was {how} before it started."
+    for row in rows:
         is_duplicate = (row.type, row.body) == (first.type, first.body) and _is_plain(row)
         if row is first or is_duplicate:
             if not asks.follow(draft, row.meta.ask, address):

@@ -370,7 +370,10 @@ def _view(row: TaskRow, now: datetime, task_id: str) -> ScheduledTask:
 
 
 def _missing(id: ScheduledTask | str) -> NotFound:
-    return NotFound(f"No task waits as {_name(id)!r}. It may have been published or cancelled.")
+    return NotFound(
+        f"No task waits as {_name(id)!r}. It may have been published or cancelled. "
+        "A task that was enqueued with unique= is named by its id."
+    )
 
 
 def _name(task: ScheduledTask | str) -> str:

@@ -20,9 +20,11 @@ def prompts(task: ScheduledTask, show: Callable[[datetime], str | None]) -> dict
     extra = f"{name} will run once more now"
     if task.overlap != "allow":
         extra += ", or after its last run if that is unfinished"
+        extra += " (a run already in line counts as this one)"
+    goes_on = "A run that is already under way or in line goes on."
     cancel = (
         f"{name} will not repeat: this ends every occurrence, until your program schedules it "
-        "again. A run that is already under way or in line goes on."
+        f"again. {goes_on}"
     )
     if task.paused_at:
         return {
@@ -35,6 +37,7 @@ def prompts(task: ScheduledTask, show: Callable[[datetime], str | None]) -> dict
         "trigger": f"{name} will run now in place of its run of {due}, and next at {then}.",
         "run_now": f"{extra}. Its run of {due} still happens.",
         "skip": f"{name} will not run at {due}. Its next run will be at {then}.",
-        "pause": f"{name} will not run at {due}, or at any other time, until it is resumed.",
+        "pause": f"{name} will not run at {due}, or at any later time, until it is resumed. "
+        + goes_on,
         "cancel": cancel,
     }

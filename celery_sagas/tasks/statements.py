@@ -128,13 +128,18 @@ IS_SCHEDULED = (
 )
 
 
+IS_UNPLACED_START = sa.and_(
+    _t.kind == "message", _t.call_id.is_(None), _t.limit_name.is_not(None), is_in(UNPLACED)
+)
 _UNPLACED_STARTS = using(
     sa.select(*COLUMNS)
     .where(_t.saga_key == sa.bindparam("of_key"), _t.saga_type == sa.bindparam("of_type"))
-    .where(belongs_here(tasks), _t.kind == "message", _t.call_id.is_(None), is_in(UNPLACED)),
+    .where(belongs_here(tasks), IS_UNPLACED_START)
+    .order_by(_t.id),
     tasks,
     "tasks_saga",
-).with_for_update()
+)
+_LOCK_UNPLACED_STARTS = _UNPLACED_STARTS.with_for_update()
 
 
 def as_tasks(rows: Rows) -> list[TaskRow]:
@@ -278,7 +283,11 @@ class TaskRows(Part):
 
     def lock_unplaced_starts(self, saga: Address) -> list[TaskRow]:
         """Find the starts of a workflow's key that have yet to be given places."""
-        return as_tasks(self._sql.ask(_UNPLACED_STARTS, of_type=saga.saga_type, of_key=saga.key))
+        rows = self._sql.ask(_LOCK_UNPLACED_STARTS, of_type=saga.saga_type, of_key=saga.key)
+        return as_tasks(rows)
+
+    def has_unplaced_start(self, saga: Address) -> bool:
+        return any(self._sql.ask(_UNPLACED_STARTS, of_type=saga.saga_type, of_key=saga.key))
 
     def _read(self, statement: sa.Executable, ids: Collection[str]) -> list[TaskRow]:
         return as_tasks(self._sql.ask(statement, ids=list(ids))) if ids else []

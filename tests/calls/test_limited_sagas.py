@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_sagas import Flow, InvalidArgument, Message, Rejected, workflow
+from celery_sagas import Flow, InstanceFilter, InvalidArgument, Message, Rejected, workflow
 from tests.calls.parts import task
 
 
@@ -123,6 +123,36 @@ def test_a_waiting_start_can_be_aborted_or_erased(h):
     assert h.limits.get("crm").waiting == 0
     h.limits.resume("crm")
     assert h.tasks == []
+
+
+def test_starts_that_wait_for_a_place_are_listed_as_pending(h):
+    start("b"), start("b"), start("a"), start("d", countdown=100)
+    sync.apply_async(["c"], countdown=100)
+    listed = [(each.key, each.status) for each in h.instances.page(InstanceFilter()).items]
+    assert listed == [("a", "pending"), ("b", "live"), ("c", "pending"), ("d", "pending")]
+    first = h.instances.page(InstanceFilter(status="pending"), limit=2)
+    rest = h.instances.page(InstanceFilter(status="pending"), after=first.next)
+    assert [each.key for each in first.items + rest.items] == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize("has_run_before", [False, True])
+@pytest.mark.parametrize(("ending", "status"), [("abort", "aborted"), ("terminate", "terminated")])
+def test_an_operator_stops_a_start_that_waits_for_a_place(h, ending, status, has_run_before):
+    if has_run_before:
+        start("a").get(60)
+    h.limits.pause("crm")
+    first, same, different = start("a", link_error=task("alarm")), start("a"), start("a", 5)
+    other, before = start("b"), len(h.tasks)
+
+    assert getattr(h.instances, ending)(sync, "a").status == status
+
+    assert (first.status, same.status, different.status) == (status, status, "failed")
+    assert (h.limits.get("crm").waiting, len(h.failed)) == (1, 1)
+    h.limits.resume("crm")
+    assert other.get(60) == "b"
+    ran = [each for each in h.tasks[before:] if each.name in ("alarm", "fetch")]
+    assert [each.name for each in ran] == ["alarm", "fetch"]
+    assert (ran[-1].args, h.limits.get("crm").running) == (("b",), 0)
 
 
 @pytest.mark.parametrize("cause", ["refused", "broken"])

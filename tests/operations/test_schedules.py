@@ -41,6 +41,18 @@ def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     assert "ran once more" in client.get("/schedules/yearly").text
 
 
+def test_the_prompts_say_what_becomes_of_a_run_that_is_in_line(shop):
+    shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly", overlap="queue")
+    assert "in line counts as this one" in shop.run("schedules", "run-now", "yearly").stderr
+    assert "in line goes on" in shop.run("schedules", "pause", "yearly").stderr
+
+
+def test_a_debounced_task_is_triggered_by_its_id(shop):
+    id = shop.sagas.enqueue(signature("report"), unique="once", debounce=3600)
+    assert "named by its id" in shop.run("schedules", "trigger", "once", code=1).stderr
+    shop.run("schedules", "trigger", id)
+
+
 def test_a_late_rule_fails_the_status_and_a_paused_one_does_not(shop):
     shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly")
     shop.sagas.schedules.reschedule("yearly", delay=-timedelta(hours=3))
