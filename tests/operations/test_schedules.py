@@ -37,6 +37,7 @@ def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     assert [each["reason"] for each in changes] == [*said, "resume"] * 2 + ["cancel"]
     assert client.get("/api/schedules/history").json["items"][0]["event"] == "cancelled"
     assert "/schedules/yearly" in client.get("/schedules?view=history").text
+    assert client.get("/schedules?view=history&key=yearly").status_code == 422
     assert "See its history" in client.get("/schedules?key=yearly").text
     assert "ran once more" in client.get("/schedules/yearly").text
 

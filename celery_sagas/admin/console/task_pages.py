@@ -13,6 +13,7 @@ from celery_sagas.admin.console.web.inputs import (
     SignedMove,
     read_form,
     read_query,
+    refuse_unknown,
     typed_time,
 )
 from celery_sagas.admin.console.web.shell import page
@@ -71,10 +72,11 @@ def change_call(id: str) -> Response:
 
 @schedules.get("", endpoint="index")
 def list_schedules() -> Response:
-    query, paging = read_query(ScheduleFilter), read_form(Paging, request.args)
-    tasks = operations().schedules
+    tasks, paging = operations().schedules, read_form(Paging, request.args)
     if request.args.get("view") == "history":
+        refuse_unknown(["view"])
         return page("schedule_history.html", found=tasks.recent_changes(**paging.model_dump()))
+    query = read_query(ScheduleFilter)
     found = tasks.page(query, **paging.model_dump())
     is_gone = bool(query.key and not found.items and tasks.history(query.key))
     return page("schedules.html", found=found, is_gone=is_gone, status_of=status_of)
