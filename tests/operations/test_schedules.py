@@ -37,6 +37,7 @@ def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     assert [each["reason"] for each in changes] == [*said, "resume"] * 2 + ["cancel"]
     assert client.get("/api/schedules/history").json["items"][0]["event"] == "cancelled"
     assert "/schedules/yearly" in client.get("/schedules?view=history").text
+    assert client.get("/schedules?view=history&key=yearly").status_code == 422
     assert "See its history" in client.get("/schedules?key=yearly").text
     assert "ran once more" in client.get("/schedules/yearly").text
 
@@ -51,6 +52,18 @@ def test_settling_a_scheduled_task_as_a_call_is_in_its_history(shop):
     assert shop.sagas.schedules.get("once") is None
     client = create_console(shop.sagas, auth=False).test_client()
     assert "sent by hand" in client.get("/schedules?view=history").text
+
+
+def test_the_prompts_say_what_becomes_of_a_run_that_is_in_line(shop):
+    shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly", overlap="queue")
+    assert "in line counts as this one" in shop.run("schedules", "run-now", "yearly").stderr
+    assert "in line goes on" in shop.run("schedules", "pause", "yearly").stderr
+
+
+def test_a_debounced_task_is_triggered_by_its_id(shop):
+    id = shop.sagas.enqueue(signature("report"), unique="once", debounce=3600)
+    assert "named by its id" in shop.run("schedules", "trigger", "once", code=1).stderr
+    shop.run("schedules", "trigger", id)
 
 
 def test_a_late_rule_fails_the_status_and_a_paused_one_does_not(shop):
