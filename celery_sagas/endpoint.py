@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, overlo
 
 from celery_sagas import integrations
 from celery_sagas.aio import AsyncSagas
-from celery_sagas.api import keys, times
+from celery_sagas.api import times
 from celery_sagas.api.calls import RetryPolicy
 from celery_sagas.api.context import Context
 from celery_sagas.api.cron import Cron, Crontab, Overlap
 from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
-from celery_sagas.api.handle import Handle
+from celery_sagas.api.handle import Handle, Wanted
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
@@ -42,6 +42,7 @@ from celery_sagas.instances.listing import InstanceList
 from celery_sagas.limits.listing import LimitList
 from celery_sagas.lookups import indexing
 from celery_sagas.operations import callers, names
+from celery_sagas.operations.names import definition_of
 from celery_sagas.schedules import scheduling
 from celery_sagas.schedules.listing import ScheduleList
 from celery_sagas.store import schema
@@ -428,8 +429,11 @@ class Sagas:
         after = after.key if isinstance(after, Handle) else after
         found = indexing.find(self._parts.runtime, saga_class(cls), where, limit, after)
         if not isinstance(cls, Workflow):
-            return found
-        return [self.handle(cls, keys.value_of(type(each), keys.key_of(each))) for each in found]
+            return [state for _, state in found]
+        saga = saga_class(cls)
+        names = definition_of(self._parts.runtime.registry, saga).names
+        runs = (Wanted(names, row.key, row.meta.handle_id or row.id) for row, _ in found)
+        return [Handle(self._host, saga, each, cls.returns) for each in runs]
 
     @overload
     def handle(self, cls: Workflow[..., _T], key: object) -> Handle[_T]: ...

@@ -231,6 +231,9 @@ class FullStore(Store):
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         return self.leases.of_calls(address)
 
+    def read_start(self, id: str) -> AnswerRow | None:
+        return next(iter(self.answers.get([id])), None)
+
     def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
         rows = job, *self.tasks.members([] if job.path == "" else [job.id])
         return self.answers.locked([row.message_id for row in rows if row.meta.is_deferred])

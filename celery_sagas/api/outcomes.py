@@ -10,6 +10,7 @@ from pydantic import PydanticUserError
 from celery_sagas.api import codec, results
 from celery_sagas.api.errors import InvalidArgument, WorkflowFailed
 from celery_sagas.api.stored import Stored
+from celery_sagas.api.task_arguments import sendable
 
 _T = TypeVar("_T")
 
@@ -78,10 +79,13 @@ class Conclusion:
     def dump(self) -> bytes:
         return json.dumps(vars(self)).encode()
 
-    def result(self, workflow: str) -> Any:
+    def result(self, workflow: str, app: Any) -> Any:
+        """Return the result in a form that the app's serializers can pass on."""
         if not self.has_result:
             raise WorkflowFailed(workflow, self.key, self.status, self.cause)
-        return results.restore(self.data, self.shapes)
+        result = results.restore(self.data, self.shapes)
+        is_json = "json" in (app.conf.task_serializer, app.conf.result_serializer)
+        return sendable(result, ()) if is_json else result
 
 
 def storable(result: Any, annotation: Any, max_bytes: int) -> Any:

@@ -26,7 +26,7 @@ IS_WORKFLOW = "sagas_workflow"
 # They say how a task travels through the broker. A start is stored in the database instead.
 _BROKER_OPTIONS = (
     *("queue", "routing_key", "exchange", "priority", "serializer", "compression"),
-    *("retry", "retry_policy", "shadow"),
+    *("retry", "retry_policy", "shadow", "add_to_parent", "producer", "connection"),
 )
 _OPTIONS: tuple[str, ...] = (
     "session",

@@ -30,7 +30,7 @@ def instant(value: object, what: str = "at") -> datetime:
     if not isinstance(value, datetime):
         raise InvalidArgument(
             f"{what}= takes an aware datetime, not {type(value).__name__}. "
-            "For a length of time, use delay=."
+            f"For a length of time, use {'countdown' if what == 'eta' else 'delay'}=."
         )
     if value.utcoffset() is None:
         raise InvalidArgument(

@@ -231,6 +231,8 @@ class MessageMeta(Meta):
     ask: Ask | None = None
     # It was sent through a handle, so it is for the row's own key whatever its fields hold.
     is_direct: bool = False
+    # The id of the start whose run it is for, if that run had not begun when it was sent.
+    for_start: str | None = None
     expires: datetime | None = _time()
     # Which of its several receivers have rejected it, and why.
     rejections: Mapping[str, str] = field(default_factory=dict)
@@ -322,6 +324,8 @@ class SagaMeta(Meta):
     asks: Sequence[Ask] = converted(tuple, list, ())
     # The id of the first start that a handle follows to this run. It outlasts the run's end.
     handle_id: str | None = None
+    # The time of the newest message that this run has left waiting for another start's run.
+    passed_over: datetime | None = _time()
     # A continuation may be waiting for one of those starts.
     is_awaited: bool = False
     mail: MailSummary | None = None

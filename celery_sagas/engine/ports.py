@@ -186,6 +186,9 @@ class Reader(Protocol):
     def jobs_of_calls(self, address: Address) -> list[TaskRow]:
         """The unfinished tasks that were called under that key, by this saga or an earlier one."""
 
+    def read_start(self, id: str) -> AnswerRow | None:
+        """Read the row that a start's handle follows."""
+
     def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
         """Lock the starts of the workflows that a locked job's tasks are waiting for."""
 

@@ -124,7 +124,8 @@ class Routed:
     is_timed: bool = False
     # What was so when the row was found to overtake nothing: the addresses for which older rows
     # were held and, if it is timed, what its saga could be looked up by.
-    held_for: frozenset[Address] = frozenset()
+    # For each, it has the time of the newest, or NEVER if any was set aside.
+    held_for: Mapping[Address, datetime] = field(default_factory=dict)
     values: Values | None = None
     # When the older row that it has to wait for is next tried.
     blocked_until: datetime | None = None

@@ -119,12 +119,16 @@ class Sender:
         options: Sending,
         *,
         saga_id: str | None = None,
+        start_id: str | None = None,
         ask: Ask | None = None,
     ) -> str:
-        """Send to one saga of this endpoint, or to one run of it. A start has a handle's ask."""
+        """Send to one saga of this endpoint, to one run of it, or to the run that a start leads to.
+
+        A start has a handle's ask.
+        """
         names, body = self.encode(message)
         sent = self._sent(names, body, options.headers, (self._here,), options.id)
-        meta = MessageMeta(self._origin, ask=ask, is_direct=ask is None)
+        meta = MessageMeta(self._origin, ask=ask, is_direct=ask is None, for_start=start_id)
         row = MessageRow(sent.message_id, "share", sent.type, body, sent.headers, meta)
         row.saga_type, row.key, row.saga_id, row.routed = *saga, saga_id, True
         place = self.place(options.limit, options.share)

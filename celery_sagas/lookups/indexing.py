@@ -13,7 +13,7 @@ from celery_sagas.engine import lanes
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Index
 from celery_sagas.engine.route import Looked, Routed
-from celery_sagas.engine.rows import Address
+from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.operations.names import (
     check_limit,
@@ -80,7 +80,7 @@ def is_indexed(runtime: Runtime, store: Store, saga: SagaDefinition, field: str)
 
 def find(
     runtime: Runtime, cls: type[Saga], where: Mapping[str, Any], limit: int | None, after: object
-) -> list[Saga]:
+) -> list[tuple[SagaRow, Saga]]:
     check_limit(limit)
     saga = definition_of(runtime.registry, cls)
     if not where:
@@ -143,7 +143,7 @@ def _reindex_page(
 
 def _holding(
     store: Store, saga: SagaDefinition, wanted: dict[str, str], last: str | None, size: int
-) -> Iterator[Saga]:
+) -> Iterator[tuple[SagaRow, Saga]]:
     """In the order of their keys. Each state is checked, as it may be newer than its entry."""
     field, value = next(iter(wanted.items()))
     while True:
@@ -157,7 +157,7 @@ def _holding(
             if row.status == "live":
                 held = lookups.held_by(state := saga.load(row.state or b"", row.state_version))
                 if all(text in held[name] for name, text in wanted.items()):
-                    yield state
+                    yield row, state
         if len(found) < size:
             return
         last, size = found[-1][0], _PAGE

@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from celery_sagas.api.lookups import lock_name, saga_name_in
-from celery_sagas.api.times import EARLIEST
+from celery_sagas.api.times import EARLIEST, NEVER
 from celery_sagas.engine import lanes
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.route import Routed, route
@@ -81,7 +81,7 @@ def is_still_first(draft: Draft, routed: Routed) -> bool:
             return False
         if address in draft.ahead:
             return False
-        if address in routed.held_for or address in draft.held:
+        if _has_held(draft, routed, address):
             saga, is_value = (
                 draft.sagas[address],
                 address.saga_type != saga_name_in(address.saga_type),
@@ -97,11 +97,24 @@ def is_still_first(draft: Draft, routed: Routed) -> bool:
     return draft.indexed.get(address, draft.loaded.values[address]) <= routed.values
 
 
+def _has_held(draft: Draft, routed: Routed, address: Address) -> bool:
+    """Whether older rows are held for the saga, besides those that its run has left for another."""
+    if (newest := routed.held_for.get(address)) is None or address in draft.held:
+        return address in draft.held
+    passed_over = draft.sagas[address].meta.passed_over
+    return passed_over is None or newest > passed_over
+
+
 def _may_release(draft: Draft, address: Address) -> bool:
     """Whether the batch has indexed the saga under values for which messages may be held."""
     values = draft.indexed.get(address)
     saga = values and draft.setup.registry.saga(address.saga_type)
     return bool(values and saga and any(field in saga.sent_by for field, _ in values))
+
+
+def _note_held(subject: Routed, address: Address, held: _Older) -> None:
+    at = NEVER if held.available_at == NEVER else held.at
+    subject.held_for = {**subject.held_for, address: max(at, subject.held_for.get(address, at))}
 
 
 def _judge(subject: Routed, found: list[_Older], verdict: Verdict) -> set[int] | None:
@@ -192,7 +205,7 @@ class _Search:
                     if older[:2] >= (row.ordered_at, row.seq):
                         break
                     if older.kind == "held":
-                        subject.held_for |= {Address(saga_type, key)}
+                        _note_held(subject, Address(saga_type, key), older)
                     else:
                         yield older
 
@@ -224,7 +237,9 @@ class _Search:
                 return
             # The last key has more, which is taken to come straight after what was read.
             last = rows[-1]
-            rest = _Older(last.at, last.seq, "held" if last.kind == "held" else "unread", 0)
+            rest = _Older(last.at, last.seq, "unread", 0)
+            if last.kind == "held":
+                rest = rest._replace(kind="held", available_at=last.available_at)
             self._found[self._key_of(last), None].append(rest)
             done = set(map(self._key_of, rows))
             left = {hashed: key for hashed, key in left.items() if key not in done}

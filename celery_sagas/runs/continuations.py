@@ -9,7 +9,6 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
-from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.handle import ENDED, Sending, Sighting, Wanted
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
@@ -59,7 +58,7 @@ def start(
     row, attempt = then.row(runtime, new.address), runtime.attempt()
 
     def work(draft: Draft, store: Store) -> None:
-        if options.id is None or not store.answers.get([new.id]):
+        if options.id is None or not new.is_known(store):
             if options.id is not None:
                 _make_way(store, row)
             new.send(attempt.sender() if attempt else Sender(runtime, draft.add))
@@ -96,7 +95,7 @@ def join(
             row = then.row(runtime, Address(saga.name, seen.key))
             others = {each.id: each for each in TaskRows(store.sql).with_id(seen.key, id)}
             if begin and not (others or seen.update.ready):
-                raise _taken(id)
+                raise operations.taken(id)
             if row.id in others and then.job is None:
                 return None
             if seen.update.ready:
@@ -139,7 +138,7 @@ def _lock(
 ) -> Sighting:
     """Return how a start stands. It cannot end or fail before this transaction does."""
     if stored and stored.saga_type not in names:
-        raise _taken(id)
+        raise operations.taken(id)
     if stored:
         draft.lock([Address(name, str(stored.saga_key)) for name in names])
         store.answers.locked([id])
@@ -159,7 +158,3 @@ def _defer(draft: Draft, store: Store, run: Run) -> bool:
 
 def _conclusion(seen: Sighting) -> Conclusion:
     return Conclusion.of(seen.update.status, seen.key, seen.outcome, seen.update.error)
-
-
-def _taken(id: str) -> InvalidArgument:
-    return InvalidArgument(f"The task id {id!r} is that of another start. Give each its own.")

@@ -17,7 +17,7 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Post
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.route import known
-from celery_sagas.engine.rows import Address, Cause
+from celery_sagas.engine.rows import START, Address, Cause
 from celery_sagas.engine.sender import Sender, as_message
 from celery_sagas.instances.changes import LockedSaga, SagaChange
 from celery_sagas.operations import callers
@@ -45,6 +45,15 @@ class Start:
         if is_awaited:
             self._ask["is_awaited"] = True
 
+    def is_known(self, store: Store) -> bool:
+        """Return whether an earlier start has its id. It then takes that start's key."""
+        for stored in store.answers.get([self.id]):
+            if stored.type != START or stored.saga_type not in self._names:
+                raise taken(self.id)
+            self.address = self.address._replace(key=str(stored.saga_key))
+            return True
+        return False
+
     def send(self, sender: Sender) -> None:
         sender.send_to(self.address, self._message, self._options, ask=self._ask)
 
@@ -61,8 +70,21 @@ def start(
 ) -> Wanted:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
     new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
-    callers.post(runtime, options.session, new.send)
+    attempt = runtime.attempt()
+
+    def once(draft: Draft, store: Store) -> None:
+        if not new.is_known(store):
+            new.send(attempt.sender() if attempt else Sender(runtime, draft.add))
+
+    if options.id is None:
+        callers.post(runtime, options.session, new.send)
+    else:
+        callers.in_draft(runtime, options.session, once)
     return new.wanted(runtime)
+
+
+def taken(id: str) -> InvalidArgument:
+    return InvalidArgument(f"The task id {id!r} is that of another start. Give each its own.")
 
 
 def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> Wanted:
@@ -108,8 +130,9 @@ def send(runtime: Runtime, wanted: Wanted, message: Message, options: Sending) -
     if (own := _key_in(saga, message, options)) not in (None, key):
         raise InvalidArgument(f"This {name.__name__} is for {saga.name} {own!r}, not for {key!r}.")
     address = Address(saga.name, key)
+    run = {"saga_id": saga_id, "start_id": None if saga_id else wanted.start_id}
     return callers.post(
-        runtime, options.session, lambda s: s.send_to(address, message, options, saga_id=saga_id)
+        runtime, options.session, lambda s: s.send_to(address, message, options, ask=None, **run)
     )
 
 
@@ -117,13 +140,17 @@ def abort(runtime: Runtime, wanted: Wanted, cause: Cause, session: Any) -> None:
     """Abort the run that a start has led to, and never another run of the same key."""
 
     def work(draft: Draft, store: Store) -> None:
-        key = found(wanted, sight(store, [wanted])[wanted]).key
+        seen = found(wanted, sight(store, [wanted])[wanted])
+        key = seen.key
         draft.lock(addresses := [Address(name, key) for name in wanted.names])
         address = stored_at(draft, addresses)
-        [start], saga = store.answers.locked([str(wanted.start_id)]), draft.sagas[address]
-        if start.status in ENDED:
+        start = next(iter(store.answers.locked([str(wanted.start_id)])), None)
+        saga = draft.sagas[address]
+        if start and start.status in ENDED:
             raise ChangeRejected("SagaNotLive", f"{address.saga_type} {key!r} is {start.status}.")
-        if start.saga_id == saga.id:
+        if start is None and seen.saga_id != saga.id:
+            raise ChangeRejected("SagaNotLive", f"That run of {address.saga_type} {key!r} ended.")
+        if start is None or start.saga_id == saga.id:
             change = SagaChange("abort")
             LockedSaga(runtime, (draft, store)).make(change, saga, cause.actor, cause.reason)
         else:

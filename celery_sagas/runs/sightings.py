@@ -65,7 +65,18 @@ class _Reader:
         for each, start in starts.items():
             run = runs.get(str(start.saga_id))
             found[each] = replace(self._of_run(run), id=start.message_id) if run else _of(start)
-        return found
+        return found | self._unrecorded([each for each in wanted if each not in starts])
+
+    def _unrecorded(self, wanted: list[Wanted]) -> dict[Wanted, Sighting]:
+        """Find the runs whose starts have no row: a message or a parent began them."""
+        rows = self._sagas([each for each in wanted if each.key is not None])
+        rows += self._store.sagas.with_ids({str(e.start_id) for e in wanted if e.key is None})
+        runs = {id: row for row in rows for id in (row.id, row.meta.handle_id)}
+        return {
+            each: replace(self._of_run(row), id=str(each.start_id))
+            for each in wanted
+            if (row := runs.get(each.start_id)) and row.saga_type in each.names
+        }
 
     def latest(self, wanted: list[Wanted]) -> dict[Wanted, Sighting | None]:
         keys = {str(each.key) for each in wanted}

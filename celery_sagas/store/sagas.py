@@ -9,7 +9,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.engine.meta import SagaMeta
 from celery_sagas.engine.rows import Address, SagaRow, by_type
 from celery_sagas.store.dialects.base import Part, Rows, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, among, delete_using, using
+from celery_sagas.store.sql import ENDPOINT, among, belongs_here, delete_using, using
 from celery_sagas.store.tables import sagas
 
 _s = sagas.c
@@ -22,6 +22,7 @@ _READ_STARTED = _READ.where(_s.status != "new")
 _READ_LATEST = _READ.with_for_update()
 _READ_FREE = _READ.with_for_update(skip_locked=True)
 _DELETE = delete_using(sagas).where(*_THESE)
+_WITH_IDS = using(_SELECT.where(among(_s.id, "ids"), belongs_here(sagas)), sagas, "sagas_id")
 _BY_ID = using(
     sa.select(_s.endpoint, _s.saga_type, _s.key).where(_s.id == sa.bindparam("saga_id")),
     sagas,
@@ -66,6 +67,11 @@ class SagaRows(Part):
             for statement in (_READ, _READ_FREE)
         )
         return stored - free
+
+    def with_ids(self, ids: Collection[str]) -> list[SagaRow]:
+        # MySQL refuses to compare the column with other text.
+        ids = [id for id in ids if id.isascii()]
+        return rows_as(SagaRow, self._sql.ask(_WITH_IDS, ids=ids)) if ids else []
 
     def locate(self, saga_id: str) -> Address | None:
         for endpoint, saga_type, key in self._sql.ask(_BY_ID, saga_id=saga_id):

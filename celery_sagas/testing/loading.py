@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from datetime import datetime
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.engine import journal
+from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import AddPage, Amend, SaveCall, SetMail, WakeOutbox
+from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 from celery_sagas.instances.exports import Export
 from celery_sagas.lookups import indexing
@@ -33,6 +34,10 @@ def load(runtime: Runtime, export: Export) -> Address:
         if draft.sagas[address].status != "new":
             raise InvalidArgument(f"This harness already has {saga.saga_type} {saga.key!r}.")
         draft.add(Amend(address, vars(saga)))
+        if saga.meta.handle_id and saga.status != "completed":
+            ask: Ask = {"id": saga.meta.handle_id, "token": saga.id, "starts": tuple(address)}
+            store.answers.set_starts([asks.new_start(ask)])
+            asks.follow(draft, ask, address)
         draft.extend(map(AddPage, export.pages))
         draft.extend(SetMail(address, row.position, row) for row in export.mail)
         draft.extend(SaveCall(address, row) for row in export.calls)

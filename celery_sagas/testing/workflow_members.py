@@ -40,7 +40,7 @@ def _result(runtime: Runtime, task: PublishedTask, lease: Run) -> Any:
     assert saga is not None
     name = saga.__workflow__.name
     if text := task.kwargs.get(signatures.CONCLUSION):
-        return Conclusion.load(text).result(name)
+        return Conclusion.load(text).result(name, codec.app)
     links = {option: task.options.get(option) for option in ("link", "link_error")}
     then = signatures.continuation(codec, name, {"task_id": task.id, **links}, job=lease.job_id)
     conclusion = continuations.join(
@@ -55,7 +55,7 @@ def _result(runtime: Runtime, task: PublishedTask, lease: Run) -> Any:
     )
     if conclusion is None:
         raise Deferred
-    return conclusion.result(name)
+    return conclusion.result(name, codec.app)
 
 
 def _call_back(runtime: Runtime, links: Any, *given: Any) -> None:

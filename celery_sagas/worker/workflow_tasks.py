@@ -152,7 +152,7 @@ class _Unfinished(EagerResult):  # type: ignore[misc]
 def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = task.sagas_workflow.name
     if text := kwargs.get(CONCLUSION):
-        return Conclusion.load(text).result(name)
+        return Conclusion.load(text).result(name, task.app)
     runtime = task.sagas_runtime()
     begin = None if CONCLUSION in kwargs else partial(_start, task, runtime, args, kwargs)
     then = signatures.of_request(runtime.tasks, name, task.request)
@@ -170,7 +170,7 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise Reject(summary(error), requeue=True) from None
     if conclusion is None:
         raise tracing.Deferred
-    return conclusion.result(name)
+    return conclusion.result(name, task.app)
 
 
 def _start(task: Any, runtime: Runtime, args: Any, kwargs: Any) -> tuple[Message, Sending]:

@@ -33,7 +33,7 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
             expiry.record(draft, share, [box])
         elif has_started or (can_start and word["may_start"] and _may(saga)):
             share.ordered_at, has_started = first, True
-            share.meta = replace(share.meta, mail=None if is_renamed else summary)
+            share.meta = replace(share.meta, mail=None if is_renamed else summary, for_start=None)
             draft.add(Post(share))
             if not is_renamed:
                 break

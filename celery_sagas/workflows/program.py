@@ -13,7 +13,7 @@ from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import DeleteFailedEntry, Open
-from celery_sagas.engine.route import Control, Outcome, Received, known
+from celery_sagas.engine.route import Control, Looked, Outcome, Received, known
 from celery_sagas.engine.rows import Address, MailRow, Runs
 from celery_sagas.messages import failures
 from celery_sagas.messages.mailbox import list_accepted
@@ -26,7 +26,7 @@ from celery_sagas.sagas.class_saga import (
 )
 from celery_sagas.steps.reading import how_it_ran
 from celery_sagas.steps.record import Cut
-from celery_sagas.workflows import digests, forgotten, leftovers, recorded_values
+from celery_sagas.workflows import digests, early_messages, forgotten, leftovers, recorded_values
 from celery_sagas.workflows.surroundings import Surroundings
 from celery_sagas.workflows.turns import Turns
 
@@ -41,7 +41,13 @@ _FOR_THE_CODE = (
 class Workflows(ClassSagas):
     """It finds, starts and ends an instance as for a class saga. Only the handling differs."""
 
+    def refusal(self, attempt: Attempt, input: Received | Looked) -> str | None:
+        """A message for a pending start waits for as long as that start does."""
+        return None if early_messages.awaited_start(attempt) else super().refusal(attempt, input)
+
     def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
+        if early_messages.keep_from_other_runs(attempt, address):
+            return None
         # If this fails the workflow, the batch's earlier inputs for it must have committed first.
         draft = attempt.draft
         attempt.inherits |= draft.sagas[address] is not draft.loaded.sagas.get(address)
