@@ -207,7 +207,8 @@ def test_an_untaken_early_message_still_starts_the_next_run():
         await flow.sleep(5)
         return ping.n
 
-    with Harness(pinged):
+    with Harness(pinged) as h:
         first = pinged.apply_async([Ping(order=1, n=1)], countdown=5)
         first.send(Ping(order=1, n=2))
+        h.advance(60)
         assert (first.get(), pinged.handle(1).get()) == (1, 2)
