@@ -93,8 +93,9 @@ class FullStore(Store):
         self.calls.delete(writes.old_calls)
         self.calls.save(writes.calls)
         self.tasks.add(writes.tasks)
-        if writes.unique_keys:
+        if writes.unique_tasks:
             self.tasks.put(list(writes.unique_tasks.values()))
+        if writes.unique_keys:
             self.unique_keys.save(writes.unique_keys, writes.now)
         self.tasks.replace_keyed(writes.scheduled)
         self.tasks.cancel(writes.cancelled_jobs)

@@ -16,6 +16,7 @@ IfUnknown = Literal["ignore", "undo", "park"]
 Raises = Iterable[type[Exception]] | type[Exception]
 
 _MOST_ATTEMPTS = 1_000_000
+_SHORTEST_BACK_OFF = timedelta(seconds=1)
 _LONGEST_WAIT = timedelta(days=365)
 _RATE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(?:/|per )\s*(\d+)?\s*([a-z]+))?")
 _UNITS = {
@@ -69,13 +70,14 @@ class BackOff(Exception):
     """Raise this in a limited task, as after a 429, so that no task of its share starts for a time.
 
     With ``everyone``, no task of the whole limit does. The task goes back to waiting, and spends no
-    retry. In a task that has no limit, it is an error like any other.
+    retry. It waits at least a second. In a task that has no limit, it is an error like any other.
     """
 
     def __init__(self, seconds: times.Delay, *, everyone: bool = False) -> None:
         self.delay, self.everyone = times.duration(seconds, "seconds"), everyone
         if not timedelta(0) <= self.delay <= _LONGEST_WAIT:
             raise InvalidArgument(f"BackOff takes from 0 seconds to a year, not {seconds!r:.100}.")
+        self.delay = max(self.delay, _SHORTEST_BACK_OFF)
         super().__init__(self.delay.total_seconds())
 
     def __str__(self) -> str:

@@ -60,6 +60,17 @@ class FollowedTasks(CeleryTasks):
         start = saga.start_from_task(signature.get("args") or (), signature.get("kwargs") or {})
         return None if any(map(options.get, _ONLY_FOR_TASKS)) else start
 
+    def is_workflow(self, name: str, registry: Registry) -> bool:
+        return workflow_named(self._app, registry, name) is not None
+
+    def start_in(self, body: bytes, registry: Registry) -> Message | None:
+        # What cannot be read fails when it is published, with its cause.
+        with suppress(Exception):
+            signature = signatures.load(self._app, body)
+            if saga := workflow_named(self._app, registry, signature["task"]):
+                return saga.start_from_task(signature.args, signature.kwargs)
+        return None
+
     def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
         signature = signatures.load(self._app, body).set(queue=queue)
         signature.kwargs[CONCLUSION] = conclusion

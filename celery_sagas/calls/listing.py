@@ -110,7 +110,10 @@ class CallList(Listing):
         actor: str | None = None,
         reason: str | None = None,
     ) -> None:
-        """Tell the saga that the call failed. Its task will not start any more."""
+        """Tell the saga that the call failed. Its task will not start any more.
+
+        A workflow that the task has started is aborted.
+        """
         text = check_text("The error", error)
         self._change(id, self._cause(actor, reason), lambda each: each.fail(text))
 

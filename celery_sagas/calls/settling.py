@@ -9,6 +9,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.calls.calling import SagaCalls, captured_of
+from celery_sagas.calls.descendants import abort_workflows_in
 from celery_sagas.calls.models import Call
 from celery_sagas.calls.search import outcomes_of
 from celery_sagas.engine import journal, reports
@@ -147,6 +148,11 @@ class Settler:
             raise self._refusal("has failed already. Retry or discard it in the failed list")
         if self._has_failed():
             raise self._refusal("has failed already, and its failure is in the failed list")
+        if (job := self._job) and not job.has_ended:
+            if job.kind == "message" and self._call and (child := self._call.child):
+                name = f"{child['saga_type']} {child['key']!r}"
+                raise self._refusal(f"has a child that holds a place. Abort {name} instead")
+            abort_workflows_in(self._draft, job)
         self._tell(lambda address: reports.failure(address, error))
         self._note("call failed")
 

@@ -97,6 +97,12 @@ class TaskCodec(Protocol):
     ) -> Message | None:
         """Return the start of a workflow, if the signature stands for that and nothing more."""
 
+    def is_workflow(self, name: str, registry: Registry) -> bool:
+        """Whether the task of that name starts a workflow."""
+
+    def start_in(self, body: bytes, registry: Registry) -> Message | None:
+        """Return the start of a workflow, if a prepared signature is that workflow's alone."""
+
     def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
         """Give a continuation what it is to pass on, and send it to that queue."""
 

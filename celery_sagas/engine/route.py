@@ -168,7 +168,7 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
     return routed
 
 
-def intended(registry: Registry, row: StoredMessage) -> list[Received | Looked | Heard | None]:
+def intended(registry: Registry, row: MessageRow) -> list[Received | Looked | Heard | None]:
     """Find whom a message is for, from the fields that can be read, even if it is not valid.
 
     The receivers are in ``route``'s order. None stands for a saga for which it has no usable key.
@@ -187,7 +187,7 @@ def intended(registry: Registry, row: StoredMessage) -> list[Received | Looked |
 
 
 def _for_saga(
-    row: StoredMessage, message: Message, saga: SagaDefinition, handler: Handler
+    row: MessageRow, message: Message, saga: SagaDefinition, handler: Handler
 ) -> Received | Looked:
     by, address = handler.mark.by, row.address
     is_start = handler.mark.role == "starts"

@@ -204,6 +204,7 @@ class TimeoutRow:
 TaskKind = Literal[
     "task",  # a Celery task or canvas
     "member",  # a task of a canvas, other than its last
+    "spare",  # a call that a unique task stands for, as ``engine.unique`` explains
     "cron",  # a rule, each of whose occurrences becomes a task
     "message",  # starts a saga at this endpoint, once its limit allows
     "envelope",  # a message for another endpoint
@@ -211,7 +212,7 @@ TaskKind = Literal[
 ]
 TaskState = Literal[
     "scheduled",  # until its time, or that of its next attempt
-    "deferred",  # a continuation, until its workflow has ended or failed
+    "deferred",  # a continuation, until its workflow has ended or failed; or a spare
     "waiting",  # for a place in its limit
     "publishing",  # until the broker confirms it
     "queued",  # in the broker, or reserved by a worker
@@ -266,7 +267,7 @@ class TaskRow(OutboxRow):
     notice_for: str | None = None
     # For a limited call: the job that holds a place for its saga, or for the nearest ancestor.
     holder_id: str | None = None
-    # A member's job.
+    # A member's or a spare's job.
     job_id: str | None = None
     # Where its task stands in the canvas, as ``engine.canvas`` explains. None if the row has no
     # task of its own left to run, as a group has none.
@@ -330,12 +331,18 @@ class TaskRow(OutboxRow):
     def has_ended(self) -> bool:
         return self.state in ENDED
 
+    @property
+    def owner(self) -> Address | None:
+        return Address(self.saga_type, self.saga_key or "") if self.saga_type else None
+
     def caused_by(self, saga: Address | None) -> "TaskRow":
         """Return a copy that belongs to that saga."""
         return but(self, saga_type=saga.saga_type, saga_key=saga.key) if saga else self
 
     def timing(self, at: datetime, now: datetime) -> dict[str, Any]:
         """Return the columns that make the row go out at that time, or then wait for its limit."""
+        if self.kind == "spare":
+            return {"state": "deferred", "due_at": at, "available_at": None, "check_at": None}
         if self.paused_at:
             return {"state": "scheduled", "due_at": at, "available_at": None, "check_at": None}
         if self.kind == "cron" or self.meta.behind or (self.limit_name and at > now):

@@ -2,16 +2,21 @@
 
 A key has a row of its own, which lists its latest tasks and which its senders lock. So they do not
 lock a task that is running, and the end of a task has nothing to release.
+
+A task with one saga's arguments may also stand for the calls of other senders. The latest call of
+each is kept as a spare, which ends with the task, or takes its place if that saga is erased.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from datetime import datetime
 
+from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import When
 from celery_sagas.api.unique import Unique
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Publish, SetUnique
-from celery_sagas.engine.rows import UNPLACED, TaskRow, but
+from celery_sagas.engine.effects import EndJob, Publish, SetUnique
+from celery_sagas.engine.rows import UNPLACED, TaskRow, but, member_id
 
 
 def enqueue(row: TaskRow, due: When | None, unique: Unique, draft: Draft) -> str:
@@ -21,6 +26,7 @@ def enqueue(row: TaskRow, due: When | None, unique: Unique, draft: Draft) -> str
         return _debounce(draft, row, unique)
     ahead = unfinished(draft, unique.key)
     if wanted := [each for each in ahead if not each.is_cancelled]:
+        _keep_spare(draft, but(row, due_at=_time(draft, row, due)), wanted[-1])
         return wanted[-1].message_id
     return add_behind(draft, row, ahead, _time(draft, row, due))
 
@@ -49,6 +55,44 @@ def add_behind(
     return row.message_id
 
 
+def withdraw(draft: Draft, key: str, unwanted: Container[str], spares: list[TaskRow]) -> None:
+    """End the locked tasks of a key that have those ids, and see to the spares that they had.
+
+    A later task stands for the spares, if there is one. Otherwise the latest spare becomes a task.
+    """
+    tasks = unfinished(draft, key)
+    old = [each for each in tasks if each.id in unwanted]
+    spares = sorted(spares, key=lambda each: (each.since, each.version))
+    if spares and old:
+        last = tasks[-1]
+        if last.id in unwanted or last.is_cancelled:
+            heir = but(spares.pop(), kind="task", job_id=None)
+            if last.id in unwanted and _is_waiting(last):
+                place = old.pop()
+            else:
+                place = but(last, id=(id := new_id()), message_id=id, since=draft.now)
+            last = _in_place_of(draft, place, heir)
+            ahead = [each for each in tasks if each.id not in unwanted]
+            add_behind(draft, last, ahead, max(heir.due_at, draft.now), place.since)
+        draft.extend(Publish(_as_spare(each, last)) for each in spares)
+    draft.extend(EndJob(each.id) for each in old)
+
+
+def _keep_spare(draft: Draft, call: TaskRow, job: TaskRow) -> None:
+    if job.owner not in (None, call.owner):
+        draft.add(Publish(but(_as_spare(call, job), since=draft.now, version=job.version)))
+
+
+def _as_spare(call: TaskRow, job: TaskRow) -> TaskRow:
+    """As in any row, the two ids are the same unless the signature has an id of its own."""
+    id = member_id(job.id, f"spare of {call.owner}")
+    message_id = id if call.message_id == call.id else call.message_id
+    content = call.type, None, call.body, call.headers, replace(call.meta, behind=())
+    spare = TaskRow(message_id, "spare", *content, id=id, job_id=job.id, unique_key=job.unique_key)
+    kept = "saga_type", "saga_key", "limit_name", "share", "due_at", "since", "version"
+    return but(spare, **{name: getattr(call, name) for name in kept})
+
+
 def _debounce(draft: Draft, row: TaskRow, unique: Unique) -> str:
     ahead = unfinished(draft, unique.key, may_be_stale=True)
     waiting = _lock_waiting(draft, ahead, unique)
@@ -58,6 +102,7 @@ def _debounce(draft: Draft, row: TaskRow, unique: Unique) -> str:
     if waiting:
         ahead.pop()
         row = _in_place_of(draft, waiting, row)
+        _keep_spare(draft, waiting, row)
     return add_behind(draft, row, ahead, at, since)
 
 

@@ -276,7 +276,7 @@ class _Fold:
         row = but(row, since=row.since if is_unique else now, **row.timing(at, now))
         row = self._expiring(row, publish.expires)
         self.writes.filled_outbox |= at <= now
-        if row.limit_name is not None:
+        if row.limit_name is not None and row.kind != "spare":
             row.notice_for = row.limit_name
             if row.kind == "task":
                 row.limit_rank = self._draft.setup.tasks.rank_of(row.body)

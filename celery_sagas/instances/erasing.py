@@ -10,13 +10,13 @@ import sqlalchemy as sa
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.events import Event
 from celery_sagas.api.lookups import LOCK_MARK, saga_name_in
-from celery_sagas.api.outcomes import ERASED, Conclusion
 from celery_sagas.engine import asks, lanes, recovery
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import DeleteCall, EndJob, Finish, Index, WakeOutbox
+from celery_sagas.engine.effects import DeleteCall, Finish, Index
 from celery_sagas.engine.route import Received, intended, receiver_name
-from celery_sagas.engine.rows import ENDED, Address, CallRow, MessageRow, StoredMessage, TaskRow
+from celery_sagas.engine.rows import Address, CallRow, MessageRow, StoredMessage
 from celery_sagas.events.statements import EventRows
+from celery_sagas.instances.erasing_tasks import TaskErasure
 from celery_sagas.instances.erasure_notices import ErasureNotices
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages.mailbox import MailRows, as_share
@@ -24,10 +24,10 @@ from celery_sagas.operations import names
 from celery_sagas.operations.bulk_statements import BulkRows
 from celery_sagas.store.columns import json_text
 from celery_sagas.store.dialects.base import Part, columns_of, rows_as
-from celery_sagas.store.sql import ENDPOINT, belongs_here, using
+from celery_sagas.store.sql import ENDPOINT, belongs_here
 from celery_sagas.store.store import Store
-from celery_sagas.store.tables import calls, messages, sagas, tasks, waits
-from celery_sagas.tasks.statements import COLUMNS, TaskRows, as_tasks
+from celery_sagas.store.tables import calls, messages, sagas, waits
+from celery_sagas.tasks.statements import TaskRows
 
 _PAGE = 5000
 
@@ -54,7 +54,7 @@ class _Erasure:
             for job in TaskRows(store.sql).lock_unplaced_starts(Address(name, self._key)):
                 asks.fail(draft, job.meta.ask, "was erased.")
         draft.extend(map(DeleteCall, search.calls(self._names, self._key)))
-        self._end_tasks(search.tasks(self._names, self._key))
+        TaskErasure(draft, store, address, self._names).run()
         # An answer that format 2 stored names no saga, and one for several names only the first.
         inputs = {each.message_id for each in entries if each.message_id}
         store.answers.erase(self._names, self._key, inputs)
@@ -75,14 +75,6 @@ class _Erasure:
             ErasureNotices(store.sql).add(types, self._key, saga_id, draft.now)
         left = [{"effect": "shared messages left", "count": shared}] * bool(shared)
         return left + _children(entries)
-
-    def _end_tasks(self, rows: list[TaskRow]) -> None:
-        """A continuation still runs, to fail its signature, but passes no result on."""
-        self._draft.extend(EndJob(row.id) for row in rows if not row.meta.is_continuation)
-        if kept := [row for row in rows if row.meta.is_continuation]:
-            erased = Conclusion.of("terminated", self._key, ERASED).dump()
-            TaskRows(self._store.sql).conclude(kept, erased, self._draft.now)
-            self._draft.add(WakeOutbox())
 
     def _erase_messages(
         self, rows: list[StoredMessage], inputs: set[str], outputs: set[Any]
@@ -182,7 +174,7 @@ def _children(entries: list[Event]) -> list[dict[str, Any]]:
     return list({(each["endpoint"], each["type"], each["key"]): each for each in links}.values())
 
 
-_s, _m, _t, _c = sagas.c, messages.c, tasks.c, calls.c
+_s, _m, _c = sagas.c, messages.c, calls.c
 
 
 class ErasureSearch(Part):
@@ -198,12 +190,6 @@ class ErasureSearch(Part):
             _m.endpoint == ENDPOINT, sa.or_(_m.key == key, hashed, unknown, named, sent)
         )
         return rows_as(StoredMessage, self._sql.execute(select))
-
-    def tasks(self, names: Collection[str], key: str) -> list[TaskRow]:
-        """Lock the unfinished rows that a saga with this key caused."""
-        theirs = _t.saga_key == key, _t.saga_type.in_(names), belongs_here(tasks)
-        select = sa.select(*COLUMNS).where(*theirs, _t.state.not_in(ENDED)).order_by(_t.id)
-        return as_tasks(self._sql.execute(using(select, tasks, "tasks_saga").with_for_update()))
 
     def calls(self, names: Collection[str], key: str) -> list[CallRow]:
         select = sa.select(*columns_of(calls, CallRow)).where(

@@ -276,7 +276,7 @@ class _Change(NamedTuple):
         return self._save("resumed", rule, rule.due_at)
 
     def cancel(self) -> None:
-        TaskRows(self.store.sql).delete([self.row.id])
+        TaskRows(self.store.sql).discard([self.row])
         self._log("cancelled", None)
 
     def _rule(self) -> TaskRow:

@@ -84,7 +84,7 @@ class _Turn:
         # What the broker has confirmed: tasks by their line, limited children, and all the rest.
         self._queued: defaultdict[Line, list[TaskRow]] = defaultdict(list)
         self._children: list[TaskRow] = []
-        self._unfollowed: list[str] = []
+        self._unfollowed: list[TaskRow] = []
         # Continuations of tasks that another job follows.
         self._handed_back: list[str] = []
 
@@ -104,7 +104,7 @@ class _Turn:
         for line, rows in self._queued.items():
             TaskRows(store.sql).confirm(rows, line)
         TaskRows(store.sql).update_claimed(self._children, state="queued", available_at=None)
-        TaskRows(store.sql).delete(self._unfollowed)
+        TaskRows(store.sql).discard(self._unfollowed)
         TaskRows(store.sql).end(dict.fromkeys(self._handed_back, "done"))
 
     def record_the_rest(self, draft: Draft, store: Store) -> None:
@@ -145,7 +145,7 @@ class _Turn:
         elif row.call_id:
             self._children.append(row)
         else:
-            self._unfollowed.append(row.id)
+            self._unfollowed.append(row)
 
     def _concluded(self, body: bytes, stored: bytes) -> tuple[bytes, Line]:
         conclusion, runtime = Conclusion.load(stored.decode()), self._runtime
@@ -199,7 +199,7 @@ def _give_up(
     if row.kind == "task" or row.call_id:
         draft.add(EndJob(row.id, "failed"))
     else:
-        TaskRows(store.sql).delete([row.id])
+        TaskRows(store.sql).discard([row])
     if address := row.meta.report_to or row.meta.parent:
         # Its saga is waiting for an outcome, and would otherwise never get one.
         address = {"task_id": row.message_id, **address}

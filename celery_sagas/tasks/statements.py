@@ -48,7 +48,9 @@ _THESE, _OF_JOBS = among(_t.id, "ids"), among(_t.job_id, "ids")
 _IS_OPEN = sa.and_(*(_t.state != each for each in ENDED))
 _GET = using(sa.select(*COLUMNS).where(_THESE).order_by(_t.id), tasks)
 _LOCK, _LOCK_FREE = _GET.with_for_update(), _GET.with_for_update(skip_locked=True)
-_MEMBERS = one_plan(using(sa.select(*COLUMNS).where(_OF_JOBS), tasks, "tasks_job"))
+_UNDER_JOBS = using(sa.select(*COLUMNS).where(_OF_JOBS), tasks, "tasks_job")
+_MEMBERS = one_plan(_UNDER_JOBS.where(_t.kind != "spare"))
+_LOCK_SPARES = _UNDER_JOBS.where(_t.kind == "spare").with_for_update()
 _LOCK_MEMBERS = _MEMBERS.with_for_update()
 _ANY_MEMBER = using(sa.select(_t.id).where(_t.job_id == sa.bindparam("job")), tasks, "tasks_job")
 _OPEN_MEMBER = _ANY_MEMBER.where(is_in(PLACED)).limit(1).with_for_update()
@@ -180,6 +182,9 @@ class TaskRows(Part):
     def lock_members(self, job_ids: Collection[str]) -> list[TaskRow]:
         return self._read(_LOCK_MEMBERS, job_ids)
 
+    def lock_spares(self, job_ids: Collection[str]) -> list[TaskRow]:
+        return self._read(_LOCK_SPARES, job_ids)
+
     def has_unfinished_member(self, job_id: str) -> bool:
         return bool(list(self._sql.ask(_OPEN_MEMBER, job=job_id)))
 
@@ -198,6 +203,12 @@ class TaskRows(Part):
         """Delete rows that have no members."""
         if ids:
             self._sql.do(_DELETE, ids=sorted(ids))
+
+    def discard(self, rows: Sequence[TaskRow]) -> None:
+        """Delete jobs that have not been followed, with the spares of those that are unique."""
+        self.delete([row.id for row in rows])
+        if unique := sorted(row.id for row in rows if row.unique_key is not None):
+            self._sql.do(_DELETE_MEMBERS, ids=unique)
 
     def end(self, jobs: Mapping[str, TaskState]) -> None:
         """Leave of each job only the mark by which later copies of its tasks know not to run."""
@@ -253,7 +264,7 @@ class TaskRows(Part):
         """Give continuations what they are to pass on, and make due those that were waiting."""
         self.update([row.id for row in rows], result=conclusion)
         waiting = [row.id for row in rows if row.state == "deferred"]
-        self.update(waiting, state="publishing", due_at=now, available_at=now)
+        self.update(waiting, state="publishing", since=now, due_at=now, available_at=now)
 
     # Schedules
 

@@ -106,6 +106,13 @@ def test_a_back_off_holds_its_share_or_everyone_and_keeps_the_tasks_turn(
     assert dict(runs)["b1"] == others_at
 
 
+@pytest.mark.parametrize("seconds", [0, 0.01])
+def test_a_back_off_lasts_at_least_a_second(limited, seconds):
+    runs = Runs(h := limited(concurrency=1), a1=BackOff(seconds))
+    runs.enqueue("a1"), h.advance(5)
+    assert runs == [("a1", 0), ("a1", 1)]
+
+
 def test_a_back_off_stops_tasks_that_are_already_in_the_broker(limited):
     runs = Runs(h := limited(concurrency=5), a1=BackOff(30))
     runs.enqueue("a1", "a2", "b1")

@@ -2,7 +2,15 @@
 
 import pytest
 
-from celery_sagas import Flow, InstanceFilter, InvalidArgument, Message, Rejected, workflow
+from celery_sagas import (
+    CallFailed,
+    Flow,
+    InstanceFilter,
+    InvalidArgument,
+    Message,
+    Rejected,
+    workflow,
+)
 from tests.calls.parts import task
 
 
@@ -123,6 +131,58 @@ def test_a_waiting_start_can_be_aborted_or_erased(h):
     assert h.limits.get("crm").waiting == 0
     h.limits.resume("crm")
     assert h.tasks == []
+
+
+@workflow(key="name")
+async def parent(flow: Flow, name: str, countdown: int | None = None) -> str:
+    child = sync.s(name).set(countdown=countdown) if countdown else sync.s(name)
+    try:
+        return await flow.call(child, limit="jobs")
+    except CallFailed as error:
+        return str(error)
+
+
+@pytest.fixture
+def family(harness):
+    h = harness(sync, parent, sagas_limits={"crm": {"concurrency": 1}, "jobs": {"concurrency": 1}})
+    h.stub("fetch")
+    return h
+
+
+@pytest.mark.parametrize("countdown", [None, 1])
+def test_erasing_a_waiting_child_fails_its_parents_call(family, countdown):
+    family.limits.pause("jobs")
+    erased, other = parent.delay("a", countdown), parent.delay("b", countdown)
+    family.advance(2), family.instances.erase(sync, "a")
+    assert "was erased" in erased.get(1)
+    assert family.limits.get("jobs").waiting == 1
+    family.limits.resume("jobs")
+    assert other.get(60) == "b"
+    assert [each.args for each in family.tasks if each.name == "fetch"] == [("b",)]
+
+
+def test_erasing_a_workflow_removes_its_waiting_signature(harness):
+    h = harness(sync, sagas_limits={"crm": {"concurrency": 1}, "slow": {"concurrency": 1}})
+    h.stub("fetch"), h.limits.pause("slow")
+    for name in "ab":
+        h.sagas.enqueue(sync.s(name), limit="slow", unique=name)
+    h.instances.erase(sync, "a"), h.limits.resume("slow"), h.advance(60)
+    assert [each.args for each in h.tasks if each.name == "fetch"] == [("b",)]
+
+
+def test_failing_a_signatures_call_aborts_its_workflow(h):
+    id = h.sagas.enqueue(sync.s("a", 1000), unique="a")
+    assert h.instances.get(sync, "a").status == "live"
+    h.sagas.calls.fail(id), h.advance(1)
+    assert (h.instances.get(sync, "a").status, h.calls, h.failed) == ("aborted", [], [])
+
+
+def test_the_call_of_a_child_that_holds_a_place_cannot_be_failed(family):
+    handle = parent.delay("a")
+    [call] = family.calls
+    with pytest.raises(InvalidArgument, match="Abort sync 'a' instead"):
+        family.sagas.calls.fail(call.id)
+    assert handle.get(60) == "a"
 
 
 def test_starts_that_wait_for_a_place_are_listed_as_pending(h):

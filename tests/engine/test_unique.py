@@ -156,6 +156,77 @@ def test_a_workflow_enqueues_a_unique_task(e):
     assert e.failed.list() == [] and [args for _, args in published(e)] == ["two"]
 
 
+def senders(endpoint, keys, **options):
+    """Each saga enqueues a task with its own data, under one key."""
+
+    def opened(saga, message, ctx):
+        ctx.enqueue(index(f"data of {saga.key}"), unique="a", **options)
+
+    e = endpoint(diary(on_open=opened), limits={"crm": {"concurrency": 1}})
+    e.now = datetime(2031, 1, 1, tzinfo=timezone.utc)
+    e.limits.pause("crm")
+    for key in keys:
+        e.run(Open(key=key)), e.advance(1)
+    return e
+
+
+def stored(e):
+    return {key for key in "xyz" for row in e.rows("tasks") if f"of {key}".encode() in row.body}
+
+
+@pytest.mark.parametrize("options", [{"limit": "crm"}, {"debounce": 30}])
+@pytest.mark.parametrize("erased", ["xz", "zy", "yx", "xyz"])
+def test_erasing_senders_keeps_only_the_work_of_the_others(endpoint, options, erased):
+    e, left = senders(endpoint, "xyz", **options), set("xyz") - set(erased)
+    [call] = e.calls.list()
+    for key in erased:
+        e.instances.erase("Diary", key)
+    assert stored(e) == left
+    e.limits.resume("crm"), e.advance(30)
+    assert published(e) == [(call.id, f"data of {key}") for key in left]
+
+
+def test_erasing_the_sender_of_a_published_task_publishes_anothers(endpoint):
+    e = senders(endpoint, "x")
+    first = e.enqueue(index("from outside"), unique="a")
+    e.instances.erase("Diary", "x"), e.run()
+    [call] = e.calls.list(unique="a")
+    assert published(e) == [(first, "data of x"), (call.id, "from outside")]
+    assert call.id != first and stored(e) == set()
+
+
+def test_a_later_task_stands_for_the_calls_of_an_erased_one(endpoint):
+    e = senders(endpoint, "xy", debounce=5)
+    e.advance(5), e.run(Open(key="z"))
+    e.instances.erase("Diary", "y")
+    assert len(e.calls.list()) == 1
+    e.instances.erase("Diary", "z"), e.advance(30)
+    assert [args for _, args in published(e)] == ["data of y", "data of x"]
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_the_calls_that_a_task_stands_for_go_with_it(endpoint, is_cancelled):
+    e = senders(endpoint, "xy", debounce=30)
+    [call] = e.calls.list()
+    assert stored(e) == {"x", "y"}
+    e.schedules.cancel(call.id) if is_cancelled else finish(e, call.id)
+    assert stored(e) == set()
+
+
+def test_the_call_that_passes_a_result_on_is_as_old_as_the_workflows_end(e, monkeypatch):
+    @workflow(key="key")
+    async def slow(flow: Flow, key: str):
+        await flow.sleep(500)
+
+    e.register(slow)
+    slow.apply_async(["k"], link=index())
+    e.run()
+    monkeypatch.setattr(TaskRows, "claim", lambda *_: [])
+    e.advance(500)
+    [call] = e.calls.list()
+    assert (call.task, call.since) == ("sagas.result.slow", e.now)
+
+
 def test_a_key_is_pruned_only_once_its_task_has_ended(e):
     first = e.enqueue(index(), unique="a")
     e.advance(1001), e.dispatcher.prune()

@@ -1,0 +1,111 @@
+"""Erasing the tasks that a saga caused, and the starts of it that still wait for a limit."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from celery_sagas.api import codec
+from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.outcomes import ERASED, Conclusion
+from celery_sagas.engine import reports, unique
+from celery_sagas.engine.draft import Draft
+from celery_sagas.engine.effects import EndJob, WakeOutbox
+from celery_sagas.engine.meta import MessageMeta
+from celery_sagas.engine.route import Received, intended
+from celery_sagas.engine.rows import ENDED, UNPLACED, Address, MessageRow, TaskRow
+from celery_sagas.engine.sender import as_message
+from celery_sagas.sagas.starts import start_types
+from celery_sagas.store.sql import ENDPOINT, belongs_here, using
+from celery_sagas.store.store import Store
+from celery_sagas.store.tables import tasks
+from celery_sagas.tasks.statements import COLUMNS, TaskRows, as_tasks
+
+_t = tasks.c
+
+
+class TaskErasure:
+    """``names`` are all those under which the locked saga may be stored."""
+
+    def __init__(
+        self, draft: Draft, store: Store, address: Address, names: Collection[str]
+    ) -> None:
+        self._draft, self._sql, self._rows = draft, store.sql, TaskRows(store.sql)
+        self._address, self._names, self._registry = address, names, draft.setup.registry
+        self._addresses = {Address(name, address.key) for name in names}
+
+    def run(self) -> None:
+        draft, rows = self._draft, self._lock()
+        self._rows.delete([row.id for row in rows if row.kind == "spare"])
+        jobs = [row for row in rows if row.kind != "spare" and not row.meta.is_continuation]
+        for job in jobs:
+            caller = job.meta.parent or job.meta.report_to
+            if caller and job.owner not in self._addresses:
+                draft.add(reports.failure(reports.without_job(caller), f"{job.type} was erased."))
+        draft.extend(EndJob(job.id) for job in jobs if job.unique_key is None)
+        for key in _unique_keys(jobs):
+            self._withdraw(key, [job for job in jobs if job.unique_key == key])
+        # A continuation still runs, to fail its signature, but passes no result on.
+        if kept := [row for row in rows if row.meta.is_continuation]:
+            erased = Conclusion.of("terminated", self._address.key, ERASED).dump()
+            self._rows.conclude(kept, erased, draft.now)
+            draft.add(WakeOutbox())
+
+    def _withdraw(self, key: str, jobs: list[TaskRow]) -> None:
+        spares = self._rows.lock_spares([job.id for job in jobs])
+        self._rows.delete([each.id for each in spares])
+        wanted = [each for each in spares if not (each.is_cancelled or self._starts_it(each))]
+        unique.withdraw(self._draft, key, {job.id for job in jobs}, wanted)
+
+    def _lock(self) -> list[TaskRow]:
+        """Unique keys are locked before their tasks, as a sender locks them."""
+        theirs = (
+            _t.saga_key == self._address.key,
+            _t.saga_type.in_(self._names),
+            belongs_here(tasks),
+        )
+        select = sa.select(*COLUMNS).where(*theirs, _t.state.not_in(ENDED)).order_by(_t.id)
+        caused, starts = using(select, tasks, "tasks_saga"), self._waiting_starts()
+        for key in _unique_keys(as_tasks(self._sql.execute(caused)) + starts):
+            self._draft.reader.lock_unique(key)
+        found = {row.id: row for row in as_tasks(self._sql.execute(caused.with_for_update()))}
+        for row in self._rows.lock([each.id for each in starts]):
+            # A child that has just got its place is a message by now, and is erased as one.
+            if (row.kind != "message" or row.state in UNPLACED) and self._starts_it(row):
+                found[row.id] = row
+        return list(found.values())
+
+    def _waiting_starts(self) -> list[TaskRow]:
+        """Find its starts that are children or signatures. Only their bodies hold their keys."""
+        if (saga := self._registry.saga(self._address.saga_type)) is None:
+            return []
+        is_waiting = _t.state.in_((*UNPLACED, "deferred"))
+        waiting = _t.endpoint == ENDPOINT, _t.limit_name.is_not(None), is_waiting
+        types = self._sql.execute(sa.select(_t.type).where(*waiting).distinct())
+        is_workflow = self._draft.setup.tasks.is_workflow
+        wanted = {name for (name,) in types if is_workflow(name, self._registry)}
+        select = sa.select(*COLUMNS).where(*waiting, _t.type.in_(wanted | start_types(saga)))
+        return list(filter(self._starts_it, as_tasks(self._sql.execute(select))))
+
+    def _start_in(self, row: TaskRow) -> MessageRow | None:
+        if row.kind == "message":
+            return as_message(row)
+        setup = self._draft.setup
+        if start := setup.tasks.start_in(row.body, self._registry):
+            with suppress(InvalidArgument):  # What cannot be stored starts nothing.
+                name, body = start.__stored_names__[0], codec.dump(start, setup.settings.max_bytes)
+                return MessageRow(row.message_id, "message", name, body, row.headers, MessageMeta())
+        return None
+
+    def _starts_it(self, row: TaskRow) -> bool:
+        message = self._start_in(row)
+        return message is not None and any(
+            isinstance(each, Received)
+            and each.handler.mark.role == "starts"
+            and not self._addresses.isdisjoint(each.addresses)
+            for each in intended(self._registry, message)
+        )
+
+
+def _unique_keys(rows: list[TaskRow]) -> list[str]:
+    return sorted({row.unique_key for row in rows if row.unique_key is not None})
