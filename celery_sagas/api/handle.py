@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 
 from celery_sagas.api import keys, times
-from celery_sagas.api.errors import WorkflowFailed
+from celery_sagas.api.errors import ChangeRejected, WorkflowFailed
 from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.progress import Progress
@@ -199,6 +200,33 @@ class Handle(Generic[_T]):
         """Abort the run, as ``sagas.instances.abort`` does. A pending start runs no code."""
         self._host.abort(self._wanted, reason, actor, session)
 
+    # What callers of a task use on its AsyncResult.
+
+    @property
+    def state(self) -> str:
+        """Celery's word: "PENDING" until the run is ready, and then "SUCCESS" or "FAILURE"."""
+        seen = self._look()
+        return "PENDING" if not seen.update.ready else "SUCCESS" if _has_result(seen) else "FAILURE"
+
+    @property
+    def result(self) -> _T | WorkflowFailed | None:
+        """The result, or the error that ``get`` would raise. It is None until the run is ready."""
+        try:
+            return self._result(seen) if (seen := self._look()).update.ready else None
+        except WorkflowFailed as failure:
+            return failure
+
+    def successful(self) -> bool:
+        return self.state == "SUCCESS"
+
+    def failed(self) -> bool:
+        return self.state == "FAILURE"
+
+    def revoke(self, **options: Any) -> None:
+        """Abort the run, unless it has ended. Celery's options are accepted, and have no effect."""
+        with suppress(ChangeRejected):
+            self.abort("It was revoked.")
+
     @property
     def aio(self) -> AsyncHandle[_T]:
         """The awaitable forms: ``await handle.aio.get()``."""
@@ -213,7 +241,7 @@ class Handle(Generic[_T]):
 
     def _result(self, seen: Sighting) -> _T:
         status, error = seen.update.status, seen.update.error
-        if status != "completed" or seen.outcome.is_erased:
+        if not _has_result(seen):
             raise WorkflowFailed(self._wanted.names[0], seen.key, status, error)
         return cast(_T, seen.outcome.result_as(self._returns))
 
@@ -258,6 +286,10 @@ class AsyncHandle(Generic[_T]):
         await self._host.off_loop(
             "abort", lambda **given: self._handle.abort(reason, actor=actor, **given), session
         )
+
+
+def _has_result(seen: Sighting) -> bool:
+    return seen.update.status == "completed" and not seen.outcome.is_erased
 
 
 def _is_ready(seen: Sighting) -> bool:

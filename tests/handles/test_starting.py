@@ -448,3 +448,14 @@ def test_a_restart_takes_arguments_and_keeps_the_handle(harness):
 
     harness(counting)
     assert counting.delay(3).get() == 6
+
+
+def test_a_handle_answers_what_callers_ask_of_a_tasks_result(harness):
+    h = harness(importing)
+    kept, revoked = importing.delay(1), importing.delay(2)
+    assert (kept.state, kept.result, kept.successful()) == ("PENDING", None, False)
+    revoked.revoke(terminate=True)
+    h.advance(60)
+    kept.revoke()
+    assert (kept.state, kept.result.rows, kept.successful()) == ("SUCCESS", 1, True)
+    assert (revoked.state, revoked.result.status, revoked.failed()) == ("FAILURE", "aborted", True)
