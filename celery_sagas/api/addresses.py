@@ -25,7 +25,7 @@ class ReportTo(ReplyTo, total=False):
     # An outcome for an address that has a job ends that job, and frees its place in the limit.
     job: str
     limit: str
-    # For a child with no place of its own: the job that holds one for its nearest ancestor.
+    # For a call with no place of its own: the job that holds one for its nearest ancestor.
     holder: str
     # The call has an undo, which is given the result.
     keep_result: bool
@@ -35,3 +35,8 @@ class ReportTo(ReplyTo, total=False):
     after: str
     retry: StoredPolicy
     raises: Sequence[Sequence[str]]
+
+
+def holder_for(address: ReportTo) -> str | None:
+    """Return the job that holds a place in a limit for this call, or for its nearest ancestor."""
+    return address.get("job") if "limit" in address else address.get("holder")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.addresses import ReportTo, holder_for
 from celery_sagas.api.calls import CallOptions, stored_policy
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
@@ -315,7 +315,7 @@ class SagaCalls:
         if self._saga.id != call.saga_id:
             return None
         is_here = parent and parent["endpoint"] == self._draft.setup.settings.endpoint
-        return parent.get("job", parent.get("holder")) if parent and is_here else meta.job
+        return holder_for(parent) if parent and is_here else meta.job or meta.holder
 
     def _set_deadline(self, call: CallRow) -> None:
         """An undo has one too, or its loss would leave the abort waiting for ever."""

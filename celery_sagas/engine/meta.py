@@ -113,6 +113,8 @@ class Ask(TypedDict, total=False):
     # If that start is limited: what it waits for, and the job that stands for its place.
     place: "Place"
     job: str
+    # If a task made that start: the job that holds a place for the task, or for an ancestor.
+    holder: str
     # A continuation waits for that start's run.
     is_awaited: bool
 
@@ -301,6 +303,8 @@ class SagaMeta(Meta):
     lookups: Mapping[str, int] = field(default_factory=dict)
     # The job that holds its place, if its start was limited.
     job: str | None = None
+    # The job that holds a place for the task that started it, or for an ancestor of that task.
+    holder: str | None = None
 
     # These spare a query for the saga that has none.
     has_calls: bool = stored_as("calls", False)

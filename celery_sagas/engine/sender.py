@@ -306,6 +306,8 @@ class Sender:
         followed: ReportTo = {**address, "job": job_id}
         if place:
             followed["limit"] = place["limit"]
+        elif holder:
+            followed["holder"] = holder
         if not is_child(captured):
             try:
                 task = self._setup.tasks.prepare(captured, headers, address["task_id"], argument)

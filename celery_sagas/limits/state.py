@@ -123,8 +123,7 @@ class LimitState(Throttle):
     last_due_at: datetime | None = None
     # For each saga's job that has lent its place, the job that has borrowed it.
     loans: dict[str, str] = {}
-    # Whether it has ever had a saga, and a call from under any limit's saga. A loan needs both.
-    has_sagas: bool = False
+    # Whether it has ever had a call from under any limit's saga. Only such a call borrows.
     has_nested_calls: bool = False
     # Whether something has changed since the last search for a loan.
     may_lend: bool = False

@@ -48,7 +48,7 @@ _WAKE_SHARES = (
 _NOW = sa.select(NOW)
 
 _NOTICES = using(
-    sa.select(*_t["id", "share", "state", "kind", "holder_id"])
+    sa.select(*_t["id", "share", "state", "holder_id"])
     .where(_t.notice_for == _LIMIT, _t.endpoint == ENDPOINT)
     .limit(MOST),
     tasks,
@@ -79,7 +79,10 @@ _UNSTARTED = (
 _HAS_STARTED = sa.select(_t.id).where(_t.job_id == sa.bindparam("job"), _t.started_at.is_not(None))
 _HAS_STARTED = using(_HAS_STARTED.limit(1), tasks, "tasks_job")
 
-_IS_SAGA, _IS_PLACED = _one_of(_t.kind, SAGA_KINDS), _one_of(_t.state, PLACED)
+# A task stands for a saga once a workflow that it has started has made a limited call.
+_HAS_CALLS_BELOW = sa.exists().where(_members.holder_id == _t.id)
+_IS_SAGA = _one_of(_t.kind, SAGA_KINDS) | _HAS_CALLS_BELOW
+_IS_PLACED = _one_of(_t.state, PLACED)
 _SAGAS = _in_limit(PLACED, _t.id, _t.share).where(_IS_SAGA).order_by(_t.id)
 _STILL_PLACED = using(sa.select(_t.id, _t.share).where(among(_t.id, "ids"), _IS_PLACED), tasks)
 
@@ -105,7 +108,6 @@ class Notice(NamedTuple):
     id: str
     share: str
     state: str
-    kind: str
     holder_id: str | None
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
+from celery_sagas.api.addresses import holder_for
 from celery_sagas.api.handle import ENDED, Sending, Sighting, Wanted
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
@@ -88,7 +89,7 @@ def join(
         if stored is None and begin:
             message, options = begin()
             new = operations.Start(saga, message, replace(options, id=id), is_awaited=True)
-            new.send(Sender(runtime, effects.append))
+            new.send(Sender(runtime, effects.append), holder_for(run.address) if run else None)
             _make_way(store, row := then.row(runtime, new.address))
         else:
             seen = _lock(draft, store, saga.names, id, stored)

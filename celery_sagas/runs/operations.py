@@ -54,8 +54,10 @@ class Start:
             return True
         return False
 
-    def send(self, sender: Sender) -> None:
-        sender.send_to(self.address, self._message, self._options, ask=self._ask)
+    def send(self, sender: Sender, holder: str | None = None) -> None:
+        """Send it. ``holder`` is a job that keeps a place in a limit while the run lasts."""
+        ask: Ask = {**self._ask, "holder": holder} if holder else self._ask
+        sender.send_to(self.address, self._message, self._options, ask=ask)
 
     def wanted(self, runtime: Runtime) -> Wanted:
         """Return what its handle follows, once it has been sent."""

@@ -36,8 +36,9 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
         started = reports.control(parent, reports.CHILD_STARTED, notice)
         draft.add(reports.addressed(started, parent, here, address))
     origin = SagaMeta(meta.reply_to, parent, context_in(row.headers), mail=meta.mail)
-    job = meta.ask.get("job") if meta.ask else None
-    draft.add(Start(address, saga_id, replace(origin, job=job) if job else origin))
+    if meta.ask:
+        origin = replace(origin, job=meta.ask.get("job"), holder=meta.ask.get("holder"))
+    draft.add(Start(address, saga_id, origin))
     asks.follow(draft, meta.ask, address)
 
 

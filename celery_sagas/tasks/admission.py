@@ -118,7 +118,6 @@ class _Round:
         state, notices = self._state, self._rows.take_notices(self._name, _MOST_NOTICES)
         shares, woken = self._rows.shares(self._name, {each.share for each in notices}), {}
         for notice in notices:
-            state.has_sagas |= notice.kind in SAGA_KINDS
             state.has_nested_calls |= notice.holder_id is not None
             state.may_lend = True
             if notice.share not in shares and notice.state == "waiting":
@@ -190,7 +189,7 @@ class _Round:
         """Let each saga lend its place to a call that it waits for. Returns when to try again."""
         state, ceilings, times = self._state, self._ceilings, []
         counts_places = ceilings.concurrency or ceilings.concurrency_per_share
-        if counts_places and state.may_lend and state.has_sagas and state.has_nested_calls:
+        if counts_places and state.may_lend and state.has_nested_calls:
             waits = Waits(self._rows)
             holders = waits.holders(self._name)
             self._in_loans |= holders

@@ -170,6 +170,34 @@ def test_erasing_a_workflow_removes_its_waiting_signature(harness):
     assert [each.args for each in h.tasks if each.name == "fetch"] == [("b",)]
 
 
+@pytest.mark.parametrize("is_in_chain", [False, True])
+def test_an_enqueued_signature_lends_its_place_to_its_workflows_calls(h, is_in_chain):
+    h.stub("notify")
+    for name in "ab":
+        h.sagas.enqueue(
+            sync.si(name) | task("notify") if is_in_chain else sync.si(name), limit="crm"
+        )
+    h.advance(5)
+    assert [each.args for each in h.tasks if each.name == "fetch"] == [("a",)]
+    h.advance(60)
+    assert [h.instances.get(sync, name).status for name in "ab"] == ["completed"] * 2
+    assert (h.calls, h.failed) == ([], [])
+
+
+@pytest.mark.parametrize("limit", [None, "crm"])
+def test_a_saga_lends_its_place_through_a_canvas_that_it_has_called(harness, limit):
+    @workflow(key="name")
+    async def outer(flow: Flow, name: str) -> None:
+        await flow.call(sync.si(name) | task("notify"), limit=limit)
+
+    h = harness(sync, outer, sagas_limits={"crm": {"concurrency": 1}})
+    h.stub("fetch"), h.stub("notify")
+    handles = [outer.apply_async([name], limit="crm") for name in "ab"]
+    h.advance(60)
+    assert [each.status for each in handles] == ["completed"] * 2
+    assert [each.args for each in h.tasks if each.name == "fetch"] == [("a",), ("b",)]
+
+
 def test_failing_a_signatures_call_aborts_its_workflow(h):
     id = h.sagas.enqueue(sync.s("a", 1000), unique="a")
     assert h.instances.get(sync, "a").status == "live"

@@ -26,6 +26,11 @@ async def tick(flow: Flow, label: str) -> str:
     return label
 
 
+@workflow
+async def weigh(flow: Flow, label: str) -> str:
+    return await flow.call(note.s("weighed", label=label), limit="scales")
+
+
 @signals.worker_init.connect
 def refuse_some_messages(sender, **_):
     """The broker is down for the first tries at a task whose label ends in "refused"."""

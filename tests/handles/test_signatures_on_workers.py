@@ -9,7 +9,7 @@ import pytest
 from celery import chord
 
 from celery_sagas import InvalidArgument, WorkflowFailed
-from tests.handles.shipping import Go, ship, tick
+from tests.handles.shipping import Go, ship, tick, weigh
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import APP, ROOT, deployed
 from tests.tasks.test_canvas_parity import as_current
@@ -24,6 +24,7 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipping")
     settings = {"result_backend": server_url("redis"), "result_expires": 600}
     settings |= {"journal": str(folder), "sagas_call_lease": LEASE}
+    settings |= {"sagas_limits": {"scales": {"concurrency": 1}}}
     with (
         fresh_database("mysql") as url,
         deployed("tests.handles.shipping", url, server_url("rabbitmq"), **settings) as site,
@@ -121,6 +122,12 @@ def test_a_waiting_workflow_is_not_lost_and_its_lost_continuation_is_sent_again(
     site.wait_until(lambda: len(values(site, order)) == 2, "what follows")
     assert values(site, f"{order}:a") == [[f"shipped {each}" for each in orders[:2]]]
     assert values(site, f"{order}:b") == [f"shipped {orders[2]}"]
+
+
+def test_a_signature_that_holds_the_only_place_lends_it_to_its_workflow(site, order):
+    site.sagas.enqueue(weigh.s(order), limit="scales")
+    site.sagas.enqueue(weigh.s(order) | task(site, "note", order), limit="scales")
+    site.wait_until(lambda: values(site, order) == ["weighed"] * 3, "both workflows")
 
 
 def test_a_chain_goes_on_after_the_broker_has_refused_its_next_task(site, order):
