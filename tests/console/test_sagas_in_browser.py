@@ -167,7 +167,8 @@ def test_a_double_click_makes_its_change_once(shop):
 def test_markup_stays_text_and_the_pages_fit_a_phone(shop, page):
     key = "</textarea><i id=injected>\"'&/?#" + "w" * 120
     doings = (Do(id=key, what=what) for what in ("charge", "ship", "remind", key))
-    shop.handle(Placed(id=key, invoice=key), *doings, Applied(loan=key))
+    shop.handle(Placed(id=key, invoice=key))
+    shop.handle(*doings, Applied(loan=key))
     task = shop.sagas.schedule(signature(key), cron="0 3 * * *", zone="UTC", key=key)
     call, _, scoring = sorted(
         shop.sagas.calls.list(key=key), key=lambda each: each.task.lower() == "score"

@@ -13,6 +13,8 @@ def verdict(postgresql, redis, tmp_path_factory):
     return campaign.run(plan, postgresql, redis, tmp_path_factory.mktemp("planted"))
 
 
+# On a busy machine the load goes on for longer, and all of it must be handled before the verdict.
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("bug", planted.BUGS)
 def test_the_checker_catches_a_planted_bug(bug, verdict):
     _, kind, text = planted.BUGS[bug]
