@@ -109,7 +109,7 @@ def has_rows(table: str) -> bool:
 def stored() -> Stored | None:
     """None while messages or reports are unfinished, which spares counting a million rows."""
     # The release that this is compared with has an outbox.
-    is_release = tables.count("pg_tables WHERE tablename = 'celery_sagas_outbox'")
+    is_release = tables.exists("celery_sagas_outbox")
     if has_rows("messages") or has_rows("outbox" if is_release else "tasks WHERE kind = 'raw'"):
         return None
     finished = tables.count("celery_sagas_sagas WHERE status = 'completed'")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.plan import COMPARISON, SUITES
+from benchmarks.plan import BACKLOG, COMPARISON, SUITES
 from benchmarks.runner import Case, TrialFailed, run_case
 from tests.support.servers import server_url
 
@@ -20,6 +20,14 @@ def test_the_comparison_yields_its_figures():
 
     for name in ("send", "drain", "end_to_end", "burst", "hot_key", "late_p99_ms", "alert_p95_ms"):
         assert figures[name] > 0
+
+
+@pytest.mark.parametrize("database", ["mysql", "sqlite"])
+def test_a_backlog_is_measured_on_the_other_databases(database):
+    if database != "sqlite":
+        server_url(database)
+
+    assert run_case(Case("other", "sagas", BACKLOG, database=database), scale=0.01)["backlog"] > 0
 
 
 @pytest.mark.usefixtures("released_tree")
