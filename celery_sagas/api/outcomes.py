@@ -13,6 +13,7 @@ from celery_sagas.api.stored import Stored
 from celery_sagas.api.task_arguments import sendable
 
 _T = TypeVar("_T")
+WAS_ERASED = "It was erased."
 
 
 class Returned(Stored, Generic[_T], name="Returned"):
@@ -68,7 +69,7 @@ class Conclusion:
     @classmethod
     def of(cls, status: str, key: str, outcome: Outcome, cause: str | None = None) -> "Conclusion":
         if outcome.is_erased:
-            return cls(status, key, "It was erased.")
+            return cls(status, key, WAS_ERASED)
         has_result = status == "completed"
         return cls(status, key, cause or outcome.reason, outcome.data, outcome.shapes, has_result)
 

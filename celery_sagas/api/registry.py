@@ -94,6 +94,10 @@ class Registry:
     def saga(self, name: str) -> SagaDefinition | None:
         return self._sagas_by_name.get(name)
 
+    @property
+    def workflows(self) -> list[SagaDefinition]:
+        return [saga for saga in self.sagas if issubclass(saga.cls, WorkflowState)]
+
     def has(self, cls: type[Saga]) -> bool:
         """Return whether this very saga class, or version of a workflow, is registered."""
         found: Any = getattr(self.saga(cls.__stored_names__[0]), "cls", None)

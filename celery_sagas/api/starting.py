@@ -29,15 +29,10 @@ _BROKER_OPTIONS = (
     *("retry", "retry_policy", "shadow", "add_to_parent", "producer", "connection"),
 )
 _OPTIONS: tuple[str, ...] = (
-    "session",
-    "countdown",
-    "eta",
-    "expires",
-    "task_id",
-    "headers",
+    *("session", "countdown", "eta", "expires", "task_id", "headers"),
     *_BROKER_OPTIONS,
+    *("link", "link_error", "ignore_result"),
 )
-_OPTIONS += ("link", "link_error", "ignore_result")
 
 
 class Startable(ABC, Generic[_P, _T]):

@@ -51,9 +51,10 @@ class FollowedTasks(CeleryTasks):
         is_plain = isinstance(signature, dict) and not signature.get("subtask_type")
         if not (is_plain and isinstance(name := signature.get("task"), str)):
             return None
-        saga, options = workflow_named(self._app, registry, name), signature.get("options") or {}
+        options = signature.get("options") or {}
         if "." not in name and not options.get(IS_WORKFLOW):
             return None
+        saga = workflow_named(self._app, registry, name)
         # An undo that takes the result does not have all its arguments yet.
         if saga is None or (is_undo and not signature.get("immutable")):
             return None

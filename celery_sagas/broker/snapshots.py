@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_pascal
 
-from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.errors import InvalidArgument, problems
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker.reports import TYPE_HEADER, Reporter
 from celery_sagas.engine.meta import TaskMeta
@@ -64,8 +64,7 @@ def answer(runtime: Runtime, body: bytes, most_bytes: int = PAGE_BYTES) -> None:
     try:
         request = SnapshotRequest.model_validate_json(body)
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+        cause = problems(error)
         raise InvalidArgument(f"The request for a snapshot is not valid. {cause}.") from None
     if not runtime.settings.report_timeouts:
         return

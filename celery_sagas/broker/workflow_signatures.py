@@ -21,7 +21,7 @@ _SPENT = ("expires", "time_limit", "soft_time_limit", "origin")
 
 
 def workflows_in(registry: Registry) -> list[Workflow[..., Any]]:
-    classes = (each.cls for each in registry.sagas if issubclass(each.cls, WorkflowState))
+    classes = (each.cls for each in registry.workflows)
     return [each for cls in classes for each in getattr(cls, "__workflows__", {}).values()]
 
 

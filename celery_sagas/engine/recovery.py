@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from celery_sagas.api.errors import UnknownType, Unrecoverable
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.outcomes import WAS_ERASED
 from celery_sagas.api.settings import Settings
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.draft import Draft
@@ -26,7 +27,6 @@ _LONGEST_ERROR, _LONGEST_REASON = 32_768, 4096
 MOST_DISCONNECTS, MOST_CONFLICTS = 10, 100
 MOST_DEATHS = 3
 # Why an erased saga is not given a message that was left for its other receivers.
-ERASED = "It was erased."
 
 
 class Trouble(Enum):
@@ -161,7 +161,9 @@ def note_rejection(
     for address in primary(draft, sagas) or [Address("", row.type)]:
         is_full = journal.is_full(draft, address.saga_type)
         cause = Cause(row.type, row.message_id, None, (is_full and whole_reason) or reason)
-        journal.note(draft, address, "rejected", cause, body=None if reason == ERASED else row.body)
+        journal.note(
+            draft, address, "rejected", cause, body=None if reason == WAS_ERASED else row.body
+        )
 
 
 def reason_for(rejection: Exception) -> str:

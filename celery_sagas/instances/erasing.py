@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.events import Event
 from celery_sagas.api.lookups import LOCK_MARK, saga_name_in
+from celery_sagas.api.outcomes import WAS_ERASED
 from celery_sagas.engine import asks, lanes, recovery
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import DeleteCall, Finish, Index
@@ -91,7 +92,7 @@ class _Erasure:
             has_failed_in_it = bool(values) and row.message_id in inputs
             was_for_it = has_failed_in_it or not self._addresses.isdisjoint(row.sagas)
             own = ours | values if was_for_it else ours
-            erased = {name: recovery.ERASED for name, at in named.items() if at in own - theirs}
+            erased = {name: WAS_ERASED for name, at in named.items() if at in own - theirs}
             skipped = {**row.meta.rejections, **erased}
             # What format 2 could not publish is tied to its saga only by the journal.
             if self._is_sender_of(row) or (row.kind == "outgoing" and row.message_id in outputs):

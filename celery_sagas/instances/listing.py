@@ -7,10 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, get_args
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
-
-from celery_sagas.api import codec, keys
-from celery_sagas.api import state as saga_state
 from celery_sagas.api.errors import (
     ChangeRejected,
     InvalidArgument,
@@ -26,11 +22,11 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.api.timeouts import ChangeRequest
 from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Amend, Open, Save
-from celery_sagas.engine.route import known
-from celery_sagas.engine.rows import Address, Cause, SagaRow
+from celery_sagas.engine.effects import Amend, Open
+from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.events.statements import EventRows
 from celery_sagas.instances import erasing, repair
+from celery_sagas.instances.editing import LockedChange, edit_state
 from celery_sagas.instances.exports import Export
 from celery_sagas.instances.models import (
     RUNNABLE,
@@ -40,7 +36,6 @@ from celery_sagas.instances.models import (
     InstanceStatus,
     WantedStatus,
     instance_of,
-    status_of,
 )
 from celery_sagas.instances.search import InstanceSearch, has_key, holding
 from celery_sagas.lookups import indexing
@@ -57,7 +52,6 @@ from celery_sagas.operations.names import (
     type_and_lookup,
 )
 from celery_sagas.operations.paging import Condition, Page
-from celery_sagas.operations.payloads import exactly
 from celery_sagas.sagas import starts
 from celery_sagas.sagas.endings import SagaEnding
 from celery_sagas.steps.models import RewindPreview, Step
@@ -169,7 +163,7 @@ class InstanceList(Listing):
         one that is aborting or has ended is refused.
         """
 
-        def rewind(change: _Change) -> None:
+        def rewind(change: LockedChange) -> None:
             change.needs_version(expected_version)
             steps = repair.Steps(self._runtime, change.store, change.before)
             steps.rewind(change.draft, to, undo, change.cause)
@@ -200,7 +194,7 @@ class InstanceList(Listing):
     ) -> Instance:
         """Keep its messages, timeouts and outcomes waiting. Its running tasks go on."""
 
-        def pause(change: _Change) -> None:
+        def pause(change: LockedChange) -> None:
             if change.needs(*RUNNABLE) != "paused":
                 change.draft.add(Amend(change.address, {"paused_at": change.draft.now}))
                 change.note("paused")
@@ -219,7 +213,7 @@ class InstanceList(Listing):
     ) -> Instance:
         """Handle what was kept, in order. Its timeouts can be put off by the pause's length."""
 
-        def resume(change: _Change) -> None:
+        def resume(change: LockedChange) -> None:
             change.needs(*RUNNABLE)
             draft, address, paused_at = change.draft, change.address, change.before.paused_at
             if paused_at is None:
@@ -248,7 +242,7 @@ class InstanceList(Listing):
         One whose start no worker has reached yet runs no code.
         """
 
-        def abort(change: _Change) -> None:
+        def abort(change: LockedChange) -> None:
             if change.needs(*UNFINISHED) != "aborting":
                 SagaEnding(change.draft, change.address, change.cause).abort(from_outside=True)
                 change.note("aborting")
@@ -266,7 +260,7 @@ class InstanceList(Listing):
     ) -> Instance:
         """End it at once, undoing nothing. Its children go on."""
 
-        def terminate(change: _Change) -> None:
+        def terminate(change: LockedChange) -> None:
             if change.needs(*UNFINISHED) != "aborting" or change.before.meta.clean_up:
                 early_mail.move_to_mailbox(change.draft, change.address)
             SagaEnding(change.draft, change.address, change.cause).terminate()
@@ -287,10 +281,10 @@ class InstanceList(Listing):
     ) -> Instance:
         """Replace its state with an object or its JSON; or, given a dict, set those fields."""
 
-        def edit(change: _Change) -> None:
+        def edit(change: LockedChange) -> None:
             change.needs(*RUNNABLE)
             change.needs_version(expected_version)
-            _edit(change, state)
+            edit_state(change, state)
             change.note("edited")
 
         return self._change(saga, key, actor, reason, session, edit)
@@ -306,7 +300,7 @@ class InstanceList(Listing):
     ) -> Instance:
         """Terminate it, and remove every body, payload, state and argument stored for its key."""
 
-        def erase(change: _Change) -> None:
+        def erase(change: LockedChange) -> None:
             draft, address = change.draft, change.address
             left = erasing.erase(draft, change.store, address)
             if change.before.status in ("live", "aborting"):
@@ -324,7 +318,7 @@ class InstanceList(Listing):
         actor: str | None,
         reason: str | None,
         session: Any,
-        act: Callable[[_Change], None],
+        act: Callable[[LockedChange], None],
         *,
         may_be_absent: bool = False,
         ends: str | None = None,
@@ -359,7 +353,7 @@ class InstanceList(Listing):
                 if not (waiting or unplaced):
                     raise ChangeRejected("VersionMismatch", "Its start has just got its place.")
                 starts.forestall(draft, address, waiting, unplaced, str(ends))
-            act(_Change(draft, store, address, cause))
+            act(LockedChange(draft, store, address, cause))
             return self._view(draft.sagas[address])
 
         return self._transact(session, work)
@@ -465,67 +459,3 @@ def _conditions(where: InstanceFilter) -> Sequence[str]:
 def _absent(refs: Sequence[Address], status: InstanceStatus) -> dict[Address, Instance]:
     named = ((ref, *type_and_lookup(ref.saga_type)) for ref in refs)
     return {ref: Instance(name, ref.key, None, status, lookup=by) for ref, name, by in named}
-
-
-class _Change:
-    """An operator's change to one locked saga."""
-
-    def __init__(self, draft: Draft, store: Store, address: Address, cause: Cause) -> None:
-        self.draft, self.store, self.address, self.cause = draft, store, address, cause
-        self.before, self._since = draft.sagas[address], len(draft.effects)
-        self.name = f"{address.saga_type} {address.key!r}"
-
-    def needs(self, *statuses: str) -> str:
-        if (status := status_of(self.before)) not in statuses:
-            raise ChangeRejected("SagaNotLive", f"{self.name} is {status}.")
-        return status
-
-    def needs_version(self, expected: int | None) -> None:
-        if expected not in (None, version := self.before.version):
-            detail = f"{self.name} is at version {version}, not {expected}."
-            raise ChangeRejected("VersionMismatch", detail)
-
-    def note(self, event: str) -> None:
-        journal.note_step(self.draft, self.address, self.before, self._since, self.cause, event)
-
-
-def _edit(change: _Change, given: Saga | Mapping[str, Any] | bytes) -> None:
-    draft, address, row = change.draft, change.address, change.before
-    definition = known(draft.setup.registry.saga(address.saga_type), address.saga_type)
-    cls, most = definition.cls, draft.setup.settings.max_bytes
-    if cls.__unjournaled__:
-        raise InvalidArgument(f"{change.name} is a workflow, whose record cannot be edited.")
-    # It may be edited just because it no longer loads.
-    old: Saga | None = None
-    with suppress(InvalidArgument):
-        old = definition.load(row.state or b"", row.state_version)
-    if isinstance(given, Saga):
-        if type(given) is not cls:
-            raise InvalidArgument(f"The state of {change.name} cannot be a {type(given).__name__}.")
-        body = definition.dump(given, most)
-    elif isinstance(given, Mapping):
-        current = row.state or b"{}"
-        with suppress(InvalidArgument):
-            current = current if old is None else definition.dump(old, most)
-        stored = codec.parse("The state", current)
-        try:
-            body = codec.plain_json(
-                stored | to_jsonable_python(exactly(dict(given), cls), bytes_mode="base64")
-            )
-        except PydanticSerializationError as error:
-            raise InvalidArgument(
-                f"The state of {change.name} cannot be stored: {error}."
-            ) from None
-    else:
-        body = given.encode() if isinstance(given, str) else given
-    saga = definition.load(body, definition.version)
-    # A field that the class has dropped may stay. A misspelt one must not look like a change.
-    before = () if old is None else saga_state.unknown_fields(old)
-    if unknown := [each for each in saga_state.unknown_fields(saga) if each not in before]:
-        raise InvalidArgument(
-            f'{cls.__name__} has no field "{unknown[0]}".{suggestion(unknown[0], cls.model_fields)}'
-        )
-    if keys.key_of(saga) != address.key:
-        raise InvalidArgument(f"The key of {change.name} cannot be edited.")
-    draft.add(Save(address, definition.dump(saga, most), definition.version))
-    indexing.index(draft, address, saga)

@@ -21,7 +21,6 @@ from celery_sagas.instances import repair, timings
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail, instance_of
 from celery_sagas.instances.search import with_ids
-from celery_sagas.instances.workflows import workflows_of
 from celery_sagas.messages.mailbox import MailRows
 from celery_sagas.operations import names
 from celery_sagas.operations.base import ForOperator
@@ -44,7 +43,7 @@ class SagaOperations(ForOperator, InstanceList):
         return sorted(saga.name for saga in self._runtime.registry.sagas)
 
     def workflow_types(self) -> builtins.list[str]:
-        return sorted(saga.name for saga in workflows_of(self._runtime.registry))
+        return sorted(saga.name for saga in self._runtime.registry.workflows)
 
     def lookups(self) -> builtins.list[str]:
         return sorted({field for saga in self._runtime.registry.sagas for field in saga.lookups})

@@ -15,7 +15,6 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.rows import SagaRow
 from celery_sagas.instances import repair
-from celery_sagas.instances.workflows import workflows_of
 from celery_sagas.operations import paging
 from celery_sagas.operations.paging import Condition
 from celery_sagas.steps import ended
@@ -68,7 +67,7 @@ def summaries(store: Store, registry: Registry) -> list[WorkflowSummary]:
         WorkflowSummary(
             each.name, _counts(store.sql, each.names), _times(store, registry, each.names)
         )
-        for each in sorted(workflows_of(registry), key=lambda each: each.name)
+        for each in sorted(registry.workflows, key=lambda each: each.name)
     ]
 
 

@@ -25,17 +25,13 @@ from celery_sagas.workflows.records import Suspended
 _NAMED, _PAGE = 20, 200
 
 
-def workflows_of(registry: Registry) -> list[SagaDefinition]:
-    return [saga for saga in registry.sagas if issubclass(saga.cls, WorkflowState)]
-
-
 def replay_all(store: Store, registry: Registry) -> Iterator[tuple[Literal["ok", "error"], str]]:
     """The instances that this code cannot replay, and how many still need each piece of old code.
 
     A replay runs no step, and calls and sends nothing.
     """
     failures, counts = 0, list[str]()
-    for saga in workflows_of(registry):
+    for saga in registry.workflows:
         count, versions, old = 0, Counter[int](), Counter[str]()
         for row in _live(store, registry, saga):
             if (problem := _replay(store, registry, saga, row, versions, old)) is None:

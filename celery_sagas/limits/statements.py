@@ -19,6 +19,7 @@ from celery_sagas.store.sql import (
     NOW,
     among,
     delete_using,
+    one_of,
     update_using,
     using,
 )
@@ -26,11 +27,6 @@ from celery_sagas.store.tables import registers, tasks
 
 _r, _t, _members = registers.c, tasks.c, tasks.alias("members").c
 _LIMIT = sa.bindparam("of_limit", type_=_t.limit_name.type)
-
-
-def _one_of(column: Any, words: Collection[str]) -> Any:
-    """An ``IN`` with fixed text. Unlike an ``OR``, it bounds PostgreSQL's scan of an index."""
-    return column.in_([sa.literal_column(f"'{each}'") for each in words])
 
 
 _SHARE = sa.select(_r.value, _r.turn_at)
@@ -60,7 +56,7 @@ _CLEAR_ENDED = _CLEAR.values(limit_name=None, share="")
 
 
 def _in_limit(states: Collection[str], *columns: Any) -> sa.Select[Any]:
-    found = _t.limit_name == _LIMIT, _t.endpoint == ENDPOINT, _one_of(_t.state, states)
+    found = _t.limit_name == _LIMIT, _t.endpoint == ENDPOINT, one_of(_t.state, states)
     return using(sa.select(*columns).select_from(tasks).where(*found), tasks, "tasks_limit")
 
 
@@ -81,8 +77,8 @@ _HAS_STARTED = using(_HAS_STARTED.limit(1), tasks, "tasks_job")
 
 # A task stands for a saga once a workflow that it has started has made a limited call.
 _HAS_CALLS_BELOW = sa.exists().where(_members.holder_id == _t.id)
-_IS_SAGA = _one_of(_t.kind, SAGA_KINDS) | _HAS_CALLS_BELOW
-_IS_PLACED = _one_of(_t.state, PLACED)
+_IS_SAGA = one_of(_t.kind, SAGA_KINDS) | _HAS_CALLS_BELOW
+_IS_PLACED = one_of(_t.state, PLACED)
 _SAGAS = _in_limit(PLACED, _t.id, _t.share).where(_IS_SAGA).order_by(_t.id)
 _STILL_PLACED = using(sa.select(_t.id, _t.share).where(among(_t.id, "ids"), _IS_PLACED), tasks)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from celery_sagas.api.handle import ENDED, Sighting, Status, Update, Wanted
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import WAS_ERASED, Outcome
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.asks import why_refused
 from celery_sagas.engine.rows import Address, AnswerRow, SagaRow
@@ -14,8 +14,6 @@ from celery_sagas.operations.passwords import masked
 from celery_sagas.sagas.starts import StartSearch
 from celery_sagas.store.store import Store
 from celery_sagas.tasks.progress import ProgressRows
-
-_ERASED = "It was erased."
 
 
 def sight(store: Store, wanted: Collection[Wanted]) -> dict[Wanted, Sighting | None]:
@@ -151,5 +149,5 @@ def _of(start: AnswerRow) -> Sighting:
 
 def _ended(id: str, key: str, saga_id: str | None, status: Status, kept: bytes | None) -> Sighting:
     outcome = Outcome.load(kept)
-    error = _ERASED if outcome.is_erased else outcome.reason
+    error = WAS_ERASED if outcome.is_erased else outcome.reason
     return Sighting(id, key, Update(status, outcome.fields, error), saga_id, outcome=outcome)

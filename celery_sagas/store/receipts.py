@@ -16,6 +16,7 @@ from celery_sagas.store.sql import (
     among,
     belongs_here,
     delete_using,
+    one_of,
     update_using,
     using,
 )
@@ -34,15 +35,9 @@ _OPEN = (
     sa.insert(receipts).values(endpoint=ENDPOINT, kind="answer", at=NOW, status="waiting").inline()
 )
 _ASKING = (*_THESE, _a.token == sa.bindparam("asking"))
-
-
-def _status_in(*statuses: str) -> sa.ColumnElement[bool]:
-    return _a.status.in_([sa.literal_column(f"'{each}'") for each in statuses])
-
-
 _IS_START = sa.func.coalesce(_a.type, sa.literal_column("''")) == sa.literal_column(f"'{START}'")
-_HAS_ENDED = _status_in(*ENDED)
-_GIVE = update_using(receipts).where(*_ASKING, _status_in("waiting", "begun", "failed"))
+_HAS_ENDED = one_of(_a.status, ENDED)
+_GIVE = update_using(receipts).where(*_ASKING, one_of(_a.status, ("waiting", "begun", "failed")))
 _DROP = delete_using(receipts).where(*_ASKING, _a.status == "withdrawn")
 _SET_START = update_using(receipts).where(*_ASKING, ~_HAS_ENDED)
 _RELEASE_START = update_using(receipts).where(*_ASKING, _HAS_ENDED, _a.saga_id.is_(None))
@@ -71,7 +66,7 @@ _ERASE = update_using(receipts).where(*_THESE, _a.body.is_not(None), ~_IS_START)
 _OF_SAGA = _OF_KEY.where(among(_a.saga_type, "types"))
 _ERASE_ANSWERS = _OF_SAGA.where(~_IS_START)
 _ERASE_OUTCOMES = _OF_SAGA.where(_IS_START, _HAS_ENDED)
-_ERASE_REFUSALS = _OF_SAGA.where(_IS_START, _status_in("failed", "rejected"))
+_ERASE_REFUSALS = _OF_SAGA.where(_IS_START, one_of(_a.status, ("failed", "rejected")))
 _UNSEE = delete_using(receipts).where(*WITH_IDS, IS_SEEN)
 
 

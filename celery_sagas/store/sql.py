@@ -1,6 +1,7 @@
 """Pieces of SQL that compile differently for each database."""
 
 import re
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -135,6 +136,12 @@ def belongs_here(table: sa.Table) -> sa.ColumnElement[bool]:
     empty, from preferring an index that begins with the endpoint.
     """
     return sa.type_coerce(table.c.endpoint, sa.String) + "" == ENDPOINT
+
+
+def one_of(column: Any, words: Collection[str]) -> sa.ColumnElement[bool]:
+    """An ``IN`` with fixed text. Unlike an ``OR``, it bounds PostgreSQL's scan of an index."""
+    found: sa.ColumnElement[bool] = column.in_([sa.literal_column(f"'{each}'") for each in words])
+    return found
 
 
 def one_plan(statement: _E, *, only_if: bool = True) -> _E:

@@ -259,8 +259,7 @@ class Stubs:
         key = address["job"], task.id
         while self._reruns[key] < _MOST_RUNS:
             result, error = self._run_once(task, self._latest.get(key), is_cancelled=is_cancelled)
-            if (asked := _back_off_in(error, address)) is not None:
-                self._reruns[key] += not asked.delay
+            if _back_off_in(error, address) is not None:
                 return result, error
             if is_cancelled or not (isinstance(error, _Replaced) or _runs_again(error)):
                 del self._reruns[key]

@@ -49,8 +49,7 @@ def list_sagas(limit: int | None, everything: bool, as_json: bool, **filters: An
 
 
 @click.command()
-@click.argument("saga", metavar="{SAGA KEY | ID}")
-@click.argument("key", required=False, metavar="")
+@options.one_saga
 @options.zone
 @options.as_json
 def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None:
@@ -81,8 +80,7 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
 
 
 @click.command()
-@click.argument("saga", metavar="{SAGA KEY | ID}")
-@click.argument("key", required=False, metavar="")
+@options.one_saga
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the latest N entries.")
 @options.zone
 @options.as_json

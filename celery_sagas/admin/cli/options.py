@@ -104,6 +104,10 @@ listing = together(
     click.option("--all", "everything", is_flag=True, help="List all."),
     as_json,
 )
+one_saga = together(
+    click.argument("saga", metavar="{SAGA KEY | ID}"),
+    click.argument("key", required=False, metavar=""),
+)
 signed = together(
     click.option("--reason", help="Why, for the journal."),
     click.option("--actor", help="Who, for the journal. Default: your login and host."),

@@ -13,14 +13,9 @@ from celery_sagas.admin.cli.output import echo, echo_json
 from celery_sagas.admin.cli.settling import change_options, settle
 from celery_sagas.admin.cli.views import Views
 
-_named = options.together(
-    click.argument("saga", metavar="{SAGA KEY | ID}"),
-    click.argument("key", required=False, metavar=""),
-)
-
 
 @click.command()
-@_named
+@options.one_saga
 @options.zone
 @options.as_json
 def steps(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None:
@@ -47,7 +42,7 @@ def rewind(to: str, **given: Any) -> None:
 
 
 @click.command()
-@_named
+@options.one_saga
 def export(saga: str, key: str | None) -> None:
     """Print an instance as JSON, for Harness.load. Nothing in it is masked."""
     operations = current_operations()

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
+from celery_sagas.api.errors import problems
 from celery_sagas.broker.reports import CRON, ENDING, NAME, TYPE_HEADER, ZONE
 from celery_sagas.broker.requests import ACTOR, REASON
 from celery_sagas.broker.snapshots import MOST_ERASURES, MOST_TIMEOUTS, PAGE
@@ -215,8 +216,7 @@ def _read_page(document: dict[str, object]) -> SnapshotPage:
     try:
         page = _Page.model_validate(document)
     except (ValidationError, OverflowError) as error:
-        first = error.errors()[0] if isinstance(error, ValidationError) else None
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error
+        cause = problems(error) if isinstance(error, ValidationError) else error
         raise UnreadableReport(f"This page of a snapshot is not valid. {cause}.") from None
     entries = page.Timeouts or []
     found = [_report(PAGE, "found", _SCHEDULE, document | dict(each)) for each in entries]

@@ -13,7 +13,7 @@ from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
 from celery_sagas.calls.search import CallCensus
 from celery_sagas.engine.recovery import summary
-from celery_sagas.instances.workflows import replay_all, workflows_of
+from celery_sagas.instances.workflows import replay_all
 from celery_sagas.lookups.indexing import not_indexed
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.operations.times import format_duration
@@ -93,7 +93,7 @@ def run_checks(sagas: Sagas) -> list[Finding]:
         findings.extend(Finding("calls", *result) for result in _calls(sagas))
         if any(saga.lookups for saga in sagas._parts.registry.sagas):
             passes("lookups", _lookups(sagas), "Every live saga is indexed.")
-        if workflows_of(sagas._parts.registry):
+        if sagas._parts.registry.workflows:
             findings.extend(Finding("workflows", *result) for result in _workflows(sagas))
     return findings
 
