@@ -190,7 +190,7 @@ class TimeoutRow:
 
     @property
     def current_name(self) -> str | None:
-        """Its name, unless it is a failed occurrence, whose rule has gone on under that name."""
+        """Its name, unless it is a failed or moved occurrence, whose rule has gone on under it."""
         return None if self.occurs_at and not self.cron else self.name
 
     def trigger(self) -> MessageRow:

@@ -110,7 +110,13 @@ class SagaTimeouts:
             if row.type == SLEEP and request.operation_id is not None:
                 saga = self._address.instance(row.saga_id)
                 self._draft.add(reports.control(saga, reports.TIMEOUT_CANCELLED, {"id": row.id}))
+            for moved in self._moved_out_of(row):
+                self._set("cancelled", moved, None, replace(request, operation_id=None))
             return self._set("cancelled", row, None, request), None
+        if self._leaves_its_rule(row, request):
+            change, moved = self._move(row, request, row.headers, cron=None, zone=None)
+            self.repeat(but(moved, cron=row.cron, zone=row.zone))
+            return change, moved
         return self._move(row, request, row.headers)
 
     def fire(self, row: TimeoutRow) -> None:
@@ -123,9 +129,8 @@ class SagaTimeouts:
 
     def repeat(self, row: TimeoutRow) -> None:
         """Request the occurrence after that one, if it repeats."""
-        if row.cron and row.zone and row.occurs_at:
+        if at := self._next_occurrence(row):
             draft = self._draft
-            at = Cron(row.cron, row.zone).after(max(draft.now, row.occurs_at))
             following = but(row, id=new_id(), version=1, trigger_id=new_id(), status="waiting")
             following.occurs_at = at
             following.due_at = draft.setup.settings.due(row.type, at, draft.now)
@@ -146,6 +151,25 @@ class SagaTimeouts:
         if saga.pending_timeouts:
             draft.add(EndTimeouts(self._address, saga.id))
         return saga.pending_timeouts > 0
+
+    def _next_occurrence(self, row: TimeoutRow) -> datetime | None:
+        if not (row.cron and row.zone and row.occurs_at):
+            return None
+        return Cron(row.cron, row.zone).after(max(self._draft.now, row.occurs_at))
+
+    def _leaves_its_rule(self, row: TimeoutRow, request: ChangeRequest) -> bool:
+        """Whether an operator moves an occurrence past the next. A handler puts the series off."""
+        if request.operation_id is None or request.due is None:
+            return False
+        following = self._next_occurrence(row)
+        return following is not None and resolve(request.due, self._draft.now) >= following
+
+    def _moved_out_of(self, rule: TimeoutRow) -> list[TimeoutRow]:
+        """Find the occurrences of a named rule that an operator has moved past later ones."""
+        if not (rule.cron and rule.name):
+            return []
+        others = self._draft.timeouts_of(self._draft.sagas[self._address], [rule.type])
+        return [e for e in others if e.name == rule.name and not e.cron and e.status != "failed"]
 
     def _is_own(self, effect: Effect) -> bool:
         """Whether it logs this saga's step, or a change that the step made to a timeout."""

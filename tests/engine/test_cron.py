@@ -55,6 +55,29 @@ def test_moving_an_occurrence_moves_only_that_one_and_asking_again_changes_nothi
     assert due(e) == [utc(2031, 3, 31, 7)]
 
 
+def test_an_operator_moves_an_occurrence_past_later_ones_and_those_still_fire(e):
+    e.run(Open())
+    moved = e.timeouts.reschedule(e.timeouts.list()[0], at=utc(2031, 4, 9))
+    e.run(Note())
+    assert (moved.cron, due(e)) == (None, [utc(2031, 3, 31, 7), utc(2031, 4, 9)])
+    for _ in range(3):
+        e.advance(days=7)
+    assert (e.state(e.cls, "k").seen.count("ring"), due(e)) == (3, [utc(2031, 4, 14, 7)])
+    assert e.rows("sagas")[0].pending_timeouts == 1
+
+
+def test_cancelling_a_named_rule_cancels_the_occurrence_that_was_moved_out_of_it(endpoint):
+    e = endpoint(
+        diary(on_open=weekly, on_note=lambda saga, message, ctx: ctx.cancel_timeout(name="weekly"))
+    )
+    e.now = utc(2031, 3, 22)
+    e.run(Open())
+    e.timeouts.reschedule(e.timeouts.list()[0], at=utc(2031, 4, 9))
+    assert len(due(e)) == 2
+    e.run(Note())
+    assert due(e) == []
+
+
 def test_asking_again_for_a_rule_with_no_name_does_not_double_it(endpoint):
     def daily(saga, message, ctx):
         for text in "ab":
