@@ -55,17 +55,15 @@ def start(
 ) -> Wanted:
     """Store a start and its continuation in the caller's transaction, unless the id is known."""
     saga = known(runtime.registry.saga(name), name)
-    new = operations.Start(saga, message, replace(options, id=then.task_id), is_awaited=True)
-    row, attempt = then.row(runtime, new.address), runtime.attempt()
+    new = operations.Start(saga, message, options, is_awaited=True, made_id=then.task_id)
+    row = then.row(runtime, new.address)
 
-    def work(draft: Draft, store: Store) -> None:
-        if options.id is None or not new.is_known(store):
-            if options.id is not None:
-                _make_way(store, row)
-            new.send(attempt.sender() if attempt else Sender(runtime, draft.add))
-            draft.add(Defer(row))
+    def defer(draft: Draft, store: Store) -> None:
+        if options.id is not None:
+            _make_way(store, row)
+        draft.add(Defer(row))
 
-    callers.in_draft(runtime, options.session, work)
+    new.send_once(runtime, defer)
     return new.wanted(runtime)
 
 

@@ -1,6 +1,7 @@
 """What a handle does to a run: start it, read it, send to it and abort it."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Post
 from celery_sagas.engine.meta import Ask
 from celery_sagas.engine.route import known
-from celery_sagas.engine.rows import START, Address, Cause
+from celery_sagas.engine.rows import START, Address, AnswerRow, Cause
 from celery_sagas.engine.sender import Sender, as_message
 from celery_sagas.instances.changes import LockedSaga, SagaChange
 from celery_sagas.operations import callers
@@ -30,12 +31,22 @@ from celery_sagas.tasks.statements import TaskRows
 
 
 class Start:
-    """A start that has its id and its key. It ``is_awaited`` if it is to have a continuation."""
+    """A start that has its id and its key. It ``is_awaited`` if it is to have a continuation.
+
+    ``made_id`` is a new id that the caller has had to make already.
+    """
 
     def __init__(
-        self, saga: SagaDefinition, message: Message, options: Sending, *, is_awaited: bool
+        self,
+        saga: SagaDefinition,
+        message: Message,
+        options: Sending,
+        *,
+        is_awaited: bool,
+        made_id: str | None = None,
     ) -> None:
-        self.id = new_id() if options.id is None else check_name("task_id", options.id)
+        self._may_be_known = options.id is not None
+        self.id = (made_id or new_id()) if options.id is None else check_name("task_id", options.id)
         key = self.id if saga.cls.__is_keyless__ else _key_in(saga, message, options)
         self.address = Address(saga.name, str(key))
         self._names, self._message = saga.names, message
@@ -45,9 +56,32 @@ class Start:
         if is_awaited:
             self._ask["is_awaited"] = True
 
-    def is_known(self, store: Store) -> bool:
-        """Return whether an earlier start has its id. It then takes that start's key."""
-        for stored in store.answers.get([self.id]):
+    def send_once(
+        self, runtime: Runtime, also: Callable[[Draft, Store], None] = lambda draft, store: None
+    ) -> None:
+        """Send it in the caller's transaction, and ``also`` do that, unless its id is known."""
+        attempt, session = runtime.attempt(), self._options.session
+
+        def work(draft: Draft, store: Store) -> bool:
+            if self._may_be_known and self._is_among(store.answers.get([self.id])):
+                return False
+            self.send(attempt.sender() if attempt else Sender(runtime, draft.add))
+            also(draft, store)
+            return True
+
+        def confirm(draft: Draft, store: Store) -> None:
+            """Another start may have taken the id meanwhile. Only a lock sees past a snapshot."""
+            self._is_among(
+                (store.answers.get if store.sql.own else store.answers.locked)([self.id])
+            )
+
+        # A handler's start is not written until the handler has returned.
+        if callers.in_draft(runtime, session, work) and self._may_be_known and not attempt:
+            callers.in_draft(runtime, session, confirm)
+
+    def _is_among(self, starts: list[AnswerRow]) -> bool:
+        """Return whether a stored start has its id. It then takes that start's key."""
+        for stored in starts:
             if stored.type != START or stored.saga_type not in self._names:
                 raise taken(self.id)
             self.address = self.address._replace(key=str(stored.saga_key))
@@ -72,16 +106,10 @@ def start(
 ) -> Wanted:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
     new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
-    attempt = runtime.attempt()
-
-    def once(draft: Draft, store: Store) -> None:
-        if not new.is_known(store):
-            new.send(attempt.sender() if attempt else Sender(runtime, draft.add))
-
     if options.id is None:
         callers.post(runtime, options.session, new.send)
     else:
-        callers.in_draft(runtime, options.session, once)
+        new.send_once(runtime)
     return new.wanted(runtime)
 
 

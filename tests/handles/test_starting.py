@@ -26,6 +26,7 @@ from celery_sagas import (
     starts,
     workflow,
 )
+from celery_sagas.store.receipts import Answers
 from celery_sagas.testing import Harness
 
 DAY = 86_400
@@ -204,6 +205,21 @@ def test_a_known_task_id_starts_nothing(harness):
     handles.append(add.apply_async([3], task_id="one"))
     assert [each.get() for each in handles] == [2, 2, 2]
     assert [e.event for e in h.instances.journal(add, "one")].count("started") == 1
+
+
+def test_a_start_that_loses_a_race_for_its_task_id_is_told_so(harness, monkeypatch):
+    def miss_the_other_start():
+        monkeypatch.setattr(Answers, "get", lambda *_: monkeypatch.undo() or [])
+
+    job = keyed()
+    harness(add, job)
+    job.apply_async([1, "a"], task_id="one")
+
+    miss_the_other_start()
+    with pytest.raises(InvalidArgument, match="that of another start"):
+        add.apply_async([1], task_id="one")
+    miss_the_other_start()
+    assert job.apply_async([2, "b"], task_id="one").key == 1
 
 
 def test_a_duplicate_follows_the_run_that_it_joins(harness):
