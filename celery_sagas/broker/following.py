@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from celery import canvas
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.utils.functional import maybe_list
 
 from celery_sagas.api.addresses import ReportTo
@@ -15,7 +17,7 @@ from celery_sagas.api.starting import IS_WORKFLOW
 from celery_sagas.broker import canvases, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
-from celery_sagas.broker.workflow_signatures import CONCLUSION, workflow_named
+from celery_sagas.broker.workflow_signatures import CONCLUSION, continuation_body, workflow_named
 from celery_sagas.engine import canvas as order
 from celery_sagas.engine.canvas import Line, Step
 
@@ -76,6 +78,11 @@ class FollowedTasks(CeleryTasks):
         signature = signatures.load(self._app, body).set(queue=queue)
         signature.kwargs[CONCLUSION] = conclusion
         return self._dumps(signature), self.line(queue, signature.options.get("priority"))
+
+    def erasing(self, continuation: str, task_id: str) -> bytes | None:
+        if isinstance(self._app.backend, DisabledBackend | RPCBackend):
+            return None
+        return continuation_body(self, continuation, {"task_id": task_id, "ignore_result": False})
 
     def steps(self, signature: Any) -> list[Step]:
         found = list(_with_paths(signature))

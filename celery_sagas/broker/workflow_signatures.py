@@ -78,10 +78,13 @@ def continuation(
     codec: Any, name: str, options: Mapping[str, Any], *, place: str = "", job: str | None = None
 ) -> Continuation:
     """Return a continuation with these options, for the workflow that has this stored name."""
-    name, kept = (
-        continuation_name(name),
-        {key: value for key, value in options.items() if value is not None},
-    )
+    task = continuation_name(name)
+    body = continuation_body(codec, task, options)
+    return Continuation(options["task_id"], task, body, place, job)
+
+
+def continuation_body(codec: Any, task: str, options: Mapping[str, Any]) -> bytes:
+    kept = {key: value for key, value in options.items() if value is not None}
     kept |= {capture.MARK: {}, "kwargsrepr": "{...}"}
-    signature = canvas.Signature(name, (), {CONCLUSION: None}, kept, app=codec.app)
-    return Continuation(options["task_id"], name, codec.dumps(signature), place, job)
+    body: bytes = codec.dumps(canvas.Signature(task, (), {CONCLUSION: None}, kept, app=codec.app))
+    return body

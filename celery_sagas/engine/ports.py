@@ -106,6 +106,9 @@ class TaskCodec(Protocol):
     def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
         """Give a continuation what it is to pass on, and send it to that queue."""
 
+    def erasing(self, continuation: str, task_id: str) -> bytes | None:
+        """Return a bare continuation under that id, or None if no result backend keeps results."""
+
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""
 

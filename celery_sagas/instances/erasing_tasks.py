@@ -1,5 +1,6 @@
 """Erasing the tasks that a saga caused, and the starts of it that still wait for a limit."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -7,11 +8,13 @@ import sqlalchemy as sa
 
 from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument
+from celery_sagas.api.ids import new_id
 from celery_sagas.api.outcomes import ERASED, Conclusion
+from celery_sagas.api.workflow import continuation_name
 from celery_sagas.engine import reports, unique
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import EndJob, WakeOutbox
-from celery_sagas.engine.meta import MessageMeta
+from celery_sagas.engine.effects import Defer, EndJob, WakeOutbox
+from celery_sagas.engine.meta import MessageMeta, TaskMeta
 from celery_sagas.engine.route import Received, intended
 from celery_sagas.engine.rows import ENDED, UNPLACED, Address, MessageRow, TaskRow
 from celery_sagas.engine.sender import as_message
@@ -33,6 +36,7 @@ class TaskErasure:
         self._draft, self._sql, self._rows = draft, store.sql, TaskRows(store.sql)
         self._address, self._names, self._registry = address, names, draft.setup.registry
         self._addresses = {Address(name, address.key) for name in names}
+        self._theirs = _t.saga_key == address.key, _t.saga_type.in_(names), belongs_here(tasks)
 
     def run(self) -> None:
         draft, rows = self._draft, self._lock()
@@ -46,10 +50,25 @@ class TaskErasure:
         for key in _unique_keys(jobs):
             self._withdraw(key, [job for job in jobs if job.unique_key == key])
         # A continuation still runs, to fail its signature, but passes no result on.
+        erased = Conclusion.of("terminated", self._address.key, ERASED).dump()
+        self._replace_results(erased)
         if kept := [row for row in rows if row.meta.is_continuation]:
-            erased = Conclusion.of("terminated", self._address.key, ERASED).dump()
             self._rows.conclude(kept, erased, draft.now)
             draft.add(WakeOutbox())
+
+    def _replace_results(self, erased: bytes) -> None:
+        """Follow each continuation that has gone out with one that erases what it has stored."""
+        types = _t.type.in_([continuation_name(name) for name in self._names])
+        sent = sa.select(*COLUMNS).where(*self._theirs, types, _t.state != "deferred")
+        by_id = defaultdict(list)
+        for row in as_tasks(self._sql.execute(using(sent, tasks, "tasks_saga"))):
+            by_id[row.type, row.message_id].append(row)
+        for (task, id), rows in by_id.items():
+            if body := self._draft.setup.tasks.erasing(task, id):
+                behind = tuple(row.id for row in rows if not row.has_ended)
+                meta = TaskMeta(is_continuation=True, behind=behind)
+                last = TaskRow(id, "task", task, None, body, {}, meta, id=new_id(), result=erased)
+                self._draft.add(Defer(last.caused_by(self._address)))
 
     def _withdraw(self, key: str, jobs: list[TaskRow]) -> None:
         spares = self._rows.lock_spares([job.id for job in jobs])
@@ -59,12 +78,7 @@ class TaskErasure:
 
     def _lock(self) -> list[TaskRow]:
         """Unique keys are locked before their tasks, as a sender locks them."""
-        theirs = (
-            _t.saga_key == self._address.key,
-            _t.saga_type.in_(self._names),
-            belongs_here(tasks),
-        )
-        select = sa.select(*COLUMNS).where(*theirs, _t.state.not_in(ENDED)).order_by(_t.id)
+        select = sa.select(*COLUMNS).where(*self._theirs, _t.state.not_in(ENDED)).order_by(_t.id)
         caused, starts = using(select, tasks, "tasks_saga"), self._waiting_starts()
         for key in _unique_keys(as_tasks(self._sql.execute(caused)) + starts):
             self._draft.reader.lock_unique(key)

@@ -6,6 +6,7 @@ follows it. The second is its continuation, which returns the workflow's result 
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -18,7 +19,7 @@ from celery_sagas.api.handle import Sending
 from celery_sagas.api.hosts import host_of
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
-from celery_sagas.api.outcomes import Conclusion
+from celery_sagas.api.outcomes import WAS_ERASED, Conclusion
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import Workflow
 from celery_sagas.broker import callbacks
@@ -152,7 +153,12 @@ class _Unfinished(EagerResult):  # type: ignore[misc]
 def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = task.sagas_workflow.name
     if text := kwargs.get(CONCLUSION):
-        return Conclusion.load(text).result(name, task.app)
+        given = Conclusion.load(text)
+        if given.cause == WAS_ERASED:
+            # Celery does not store a failure over a success. Some backends keep nothing to forget.
+            with suppress(NotImplementedError):
+                task.backend.forget(task.request.id)
+        return given.result(name, task.app)
     runtime = task.sagas_runtime()
     begin = None if CONCLUSION in kwargs else partial(_start, task, runtime, args, kwargs)
     then = signatures.of_request(runtime.tasks, name, task.request)

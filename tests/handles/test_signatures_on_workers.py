@@ -70,6 +70,23 @@ def test_the_result_backend_agrees_with_the_handle_through_a_failure(site, order
     assert site.app.AsyncResult(handle.id).result == handle.get() == f"shipped {order}"
 
 
+def test_erase_takes_the_result_out_of_the_result_backend(site, order):
+    handle = ship.delay(order)
+    handle.send(Go(order=order))
+    assert site.app.AsyncResult(handle.id).get(timeout=60) == f"shipped {order}"
+
+    site.sagas.instances.erase(ship, order)
+
+    backend = site.app.backend
+
+    def stored():
+        return backend.get_task_meta(handle.id, cache=False)
+
+    site.wait_until(lambda: stored()["status"] == "FAILURE", "the result to be replaced")
+    assert "erased" in str(stored()["result"])
+    assert b"shipped" not in backend.get(backend.get_key_for_task(handle.id))
+
+
 def test_a_failure_stops_the_chain_and_calls_back_once(site, order, tmp_path):
     chain = ship.s(order).on_error(task(site, "alarm", order)) | task(site, "note", order)
     result = chain.delay()
