@@ -27,7 +27,7 @@ STAND_INS = {
     "postgresql+psycopg://localhost/billing": "sqlite:///billing.sqlite3",
     "timedelta(seconds=10)": "timedelta(seconds=3)",
     "INSTALLED_APPS = [...,": "INSTALLED_APPS = [*OWN_APPS,",
-    "add_span_processor(...)": "add_span_processor(processor)",
+    "BatchSpanProcessor(ConsoleSpanExporter())": "processor",
 }
 
 DJANGO = {
@@ -55,26 +55,24 @@ DJANGO = {
     "orders/models.py": """
         from django.db import models
         class Order(models.Model):
-            product = models.TextField()
+            product, email = models.TextField(), models.TextField()
             status = models.TextField(default="placed")""",
-    "orders/sagas.py": "<django 2>",
-    "orders/views.py": """
-        from django.db import transaction
-        from django.http import HttpResponse
-        from .models import Order
-        from .sagas import OrderPlaced
-        def place(request, product="teapot"):
-            <django 3>
-            return HttpResponse()""",
+    "orders/sagas.py": "<django 2>\n<django 6>",
+    "orders/views.py": "<django 3>",
     "test_it.py": """
         from datetime import timedelta
         import pytest
+        from django.db import transaction
         from django.test import TestCase
         from orders.models import Order
-        <django 6>
-        <django 7>
-            client.post("/orders/")
-            assert len(harness.timeouts) == 1
+        from orders.sagas import OrderPlaced
+        <django 8>
+        <django 9>
+        def test_the_saga_class(django_saga_harness):
+            harness = django_saga_harness()
+            <django 7>
+            harness.advance(timedelta(minutes=15))
+            assert Order.objects.get().status == "expired"
         def test_the_console(client, admin_user):
             assert client.get("/sagas/timeouts").status_code == 302
             client.force_login(admin_user)
