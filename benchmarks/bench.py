@@ -94,11 +94,14 @@ class Bench:
         while (began := time.time()) < deadline:
             if condition():
                 return began
-            if any(worker.poll() is not None for worker in self.workers):
-                raise WorkNotDone(f"A worker exited while waiting for {what()}.")
+            self.check_workers(what)
             # Checking takes CPU from the contender, so do it only often enough for 1% accuracy.
             time.sleep(max(0.003, (began - started) / 100))
         raise WorkNotDone(f"Gave up waiting for {what()}.")
+
+    def check_workers(self, what: Callable[[], str]) -> None:
+        if any(worker.poll() is not None for worker in self.workers):
+            raise WorkNotDone(f"A worker exited while waiting for {what()}.")
 
     def wait_for_marks(self, kind: str, count: int) -> float:
         return self.wait(

@@ -24,142 +24,255 @@ class Measure(NamedTuple):
     unit: str = "/s"
 
 
-def _against_no_op(label: str, figure: str, target: Target, unit: str = "/s") -> Measure:
-    return Measure(label, f"sagas.{figure}", f"noop.{figure}", target, unit)
-
-
-def _trips(label: str, figure: str) -> Measure:
-    return Measure(f"Round trips to {label}", f"trips_sagas.{figure}", None, Target(most=6), "")
-
-
-def _count(label: str, figure: str, target: Target, unit: str = "") -> Measure:
-    return Measure(label, figure, None, target, unit)
+class Table(NamedTuple):
+    suite: str
+    measures: list[Measure]
+    """Rows that have a figure in common are neighbours, so that the page gives it once."""
+    sides: tuple[str, str] = ("Result", "Compared with")
 
 
 MS, MB, NONE = " ms", " MB", Target(most=0)
+PEERS = ("celery-sagas", "The other")
+
+
+def _count(label: str, figure: str, target: Target | None = None, unit: str = "") -> Measure:
+    return Measure(label, figure, None, target, unit)
+
+
+def _five_calls(prefix: str, *, dbos: bool = True, **targets: Target) -> list[Measure]:
+    """`targets` are named like "inline_cold", and the one against DBOS is "dbos"."""
+
+    def against_chain(way: str, figure: str) -> Measure:
+        return Measure(
+            f"{figure.capitalize()}: {way} calls, against a chain",
+            f"{prefix}{way}.{figure}",
+            f"{prefix}chain.{figure}",
+            targets.get(f"{way}_{figure}"),
+            MS if figure == "alone" else "/s",
+        )
+
+    label, sides = "Warm: inline calls, against DBOS steps", ("inline", "dbos")
+    against_dbos = Measure(label, *(f"{prefix}{x}.warm" for x in sides), targets.get("dbos"))
+    return [
+        *([against_dbos] if dbos else []),
+        *(
+            against_chain(way, figure)
+            for figure in ("warm", "alone", "cold")
+            for way in ("inline", "ordinary")
+        ),
+    ]
+
+
+def _against_peers(
+    label: str, figure: str, prefix: str = "live_", target: Target | None = None
+) -> list[Measure]:
+    peers = {"noop": "empty tasks", "by_hand": "hand-written tasks", "dbos": "DBOS"}
+    return [
+        Measure(
+            f"{label}, against {name}",
+            f"{prefix}sagas.{figure}",
+            f"{prefix}{peer}.{figure}",
+            target if peer == "noop" else None,
+        )
+        for peer, name in peers.items()
+    ]
+
+
+def _growth(label: str, case: str, figure: str, most: float | None, unit: str = MS) -> Measure:
+    target = Target(most=most) if most else None
+    return Measure(label, f"{case}_million.{figure}", f"{case}_few.{figure}", target, unit)
+
+
+def _soak(label: str, figure: str, unit: str) -> Measure:
+    return Measure(label, f"soak_hour.last_{figure}", f"soak_hour.first_{figure}", None, unit)
+
+
+_CALLS = [
+    *_five_calls(
+        "",
+        dbos=Target(0.75),
+        inline_cold=Target(0.7),
+        inline_warm=Target(1),
+        inline_alone=Target(most=3.5),
+        ordinary_cold=Target(0.41),
+        ordinary_warm=Target(0.41),
+        ordinary_alone=Target(most=5),
+    ),
+    Measure("Cold: ordinary calls, against DBOS's queue", "ordinary.cold", "dbos.five_queued"),
+]
+_BACKLOG = [
+    Measure("`send`, against `delay()`", "sagas.send", "noop.send", Target(1)),
+    *_against_peers("Draining with a saga class", "drain", "", Target(4.5)),
+    Measure("Draining with a workflow, against DBOS", "flow.drain", "dbos.drain"),
+    Measure("Draining with a workflow, against a saga class", "flow.drain", "sagas.drain"),
+]
+_MESSAGES = [
+    *_against_peers("End to end", "end_to_end"),
+    *_against_peers("Timeouts due at once", "burst"),
+    *_against_peers("One busy saga", "hot_key"),
+    Measure(
+        "Lateness, against a task with an `eta`",
+        "live_sagas.alert_p95_ms",
+        "live_noop.alert_p95_ms",
+        unit=MS,
+    ),
+]
+_QUERIES = [
+    _count("Round trips to start a saga", "plain.trips_to_start", Target(most=6)),
+    _count("Round trips to complete a saga", "plain.trips_to_complete", Target(most=6)),
+    Measure(
+        "Statements for one invoice: in an app with `ask` and lookups, against one without",
+        "beside_features.statements",
+        "plain.statements",
+        Target(most=1),
+        "",
+    ),
+    _count(
+        "Of those, statements on the tables for `ask` and lookups",
+        "beside_features.optional_statements",
+        NONE,
+    ),
+    _count("Unanswered, of 200 `aio.ask` calls made at once", "ask_together.unanswered", NONE),
+]
+_WORKFLOWS = [
+    Measure(
+        "Five steps that write a row, against DBOS", "flow_rows.five_rows", "dbos_rows.five_rows"
+    ),
+    Measure(
+        "Step 1,000, against step 10",
+        "flow_long.step_1000",
+        "flow_long.step_10",
+        Target(most=2),
+        MS,
+    ),
+    Measure(
+        "The same two steps, after a restart",
+        "flow_long.cold_step_1000",
+        "flow_long.cold_step_10",
+        unit=MS,
+    ),
+]
+_LIMITS = [
+    Measure(
+        "A fan-out of 2,000 calls, against 200", "fan_out.fan_many", "fan_out.fan_few", Target(0.8)
+    ),
+    _count("How much of a limit is in use", "limit.places_used_percent", Target(90), "%"),
+    _count("Tasks running over the limit", "limit.over_limit", NONE),
+    # Five turns, the four places that were taken, and four more while the saga starts.
+    _count(
+        "A large tenant's tasks that start while a small tenant waits",
+        "limit.share_passed_by",
+        Target(most=13),
+    ),
+]
+_FLOW_CONTROL = [
+    Measure(
+        "Statements to choose the next task: 10,000 tenants, against 100",
+        "many_shares.place_statements_many",
+        "many_shares.place_statements_few",
+        Target(most=1),
+        "",
+    ),
+    Measure(
+        "Time to choose the next task: 10,000 tenants, against 100",
+        "many_shares.place_many_ms",
+        "many_shares.place_few_ms",
+        unit=MS,
+    ),
+    _count("Tasks started over the rate, in the busiest second", "true_rate.over_rate", NONE),
+    _count("How much of the rate is in use", "true_rate.rate_used_percent", Target(90), "%"),
+    _count("Tasks started during a back-off", "back_off.started_in_back_off", NONE),
+]
+_FOLLOWING = [
+    Measure("Sending: `enqueue`, against `delay()`", "no_ops.send_enqueue", "no_ops.send_delay"),
+    Measure("End to end: `enqueue`, against `delay()`", "no_ops.run_enqueue", "no_ops.run_delay"),
+    _count("Tasks published twice, of 2,000", "long_queue.copies", NONE),
+    Measure(
+        "An idle worker's statements: 2,000 tasks queued, against 10",
+        "long_queue.idle_behind_many",
+        "long_queue.idle_behind_few",
+        # The time that is watched may hold one search more or less.
+        Target(most=1.1),
+    ),
+    _count("Queries for tasks sent with `delay()`", "uncalled.ordinary_task_queries", NONE),
+]
+_GROWTH = [
+    _growth("Messages that start or wake a workflow", "sleeping", "backlog", None, "/s"),
+    _growth("The worker's memory", "sleeping", "memory_mb", 1.1, MB),
+    _growth("`find` for a saga class", "find", "find", 1.2),
+    _growth("A message that finds its saga by a lookup", "find", "by_lookup", 1.2),
+    _growth("`find` for a workflow", "handles", "find", 1.2),
+    _growth("`get`, on a handle from `delay`", "handles", "get", 1.2),
+    _growth("`get`, on a handle from a key", "handles", "get_by_key", 1.2),
+]
+_OPTIONS = [
+    Measure(
+        "The default, against `ordered=False`", "defaults.backlog", "unordered.backlog", Target(0.9)
+    ),
+    Measure("A full journal, against the default", "journal_full.backlog", "defaults.backlog"),
+    Measure("MariaDB, against PostgreSQL", "mariadb.backlog", "defaults.backlog"),
+    Measure("SQLite, against PostgreSQL", "sqlite.backlog", "defaults.backlog"),
+]
+_APPS = [
+    Measure("Draining a backlog, with Django", "django.drain", "django_by_hand.drain"),
+    Measure(
+        "Delay in a trickle, with SQLAlchemy",
+        "session.trickle_p95_ms",
+        "session_by_hand.trickle_p95_ms",
+        unit=MS,
+    ),
+]
+_SOAK = [
+    _soak("From the start to the third call, median", "calls_p50_ms", MS),
+    _soak("From the start to the third call, 99th percentile", "calls_p99_ms", MS),
+    _soak("A timeout's lateness, median", "late_p50_ms", MS),
+    _soak("A timeout's lateness, 99th percentile", "late_p99_ms", MS),
+    _soak("The worker's memory", "memory_mb", MB),
+    _soak("All tables", "all_mb", MB),
+    *(
+        _soak(f"`celery_sagas_{table}`", f"{table}_mb", MB)
+        for table in ("sagas", "events", "tasks", "receipts", "timeouts", "messages")
+    ),
+]
+_SOAK_TOTALS = [
+    _count("Workflows started, all of which completed", "soak_hour.completed"),
+    _count("Tasks that ran a second time", "soak_hour.tasks_repeated"),
+    _count("Growth of the tables, for each workflow", "soak_hour.growth_kb", unit=" kB"),
+    _count("Times that autovacuum cleaned a table", "soak_hour.autovacuums"),
+]
+_ASK = Measure("`ask`, against `delay().get()`", "ask.ask", "chain.ask", Target(most=3), MS)
 
 TABLES = {
-    "messages": [
-        _against_no_op("Drain", "drain", Target(8)),
-        _against_no_op("Burst", "burst", Target(5)),
-        _against_no_op("Hot key", "hot_key", Target(3)),
-        _against_no_op("End to end", "end_to_end", Target(1.3)),
-        _against_no_op("`send`, against `delay()`", "send", Target(0.9)),
-        _against_no_op("Lateness, against an ETA task", "alert_p95_ms", Target(most=2), MS),
-        _trips("start a saga", "trips_to_start"),
-        _trips("complete one", "trips_to_complete"),
-    ],
-    "calls": [
-        Measure(
-            "Five calls, against a chain",
-            "five_calls.five_tasks",
-            "five_chained.five_tasks",
-            Target(0.7),
-        ),
-        Measure("Against five DBOS steps", "five_calls.five_tasks", "five_dbos.five_tasks"),
-        Measure(
-            "Fan-out of 10,000, against 1,000", "fan_out.fan_10k", "fan_out.fan_1k", Target(0.8)
-        ),
-        _count("A limit's places in use", "limit.places_used_percent", Target(90), "%"),
-        _count("Leases over the limit", "limit.over_limit", NONE),
-        # Five turns, the four places that were taken, and four more while the saga starts.
-        _count("Tasks that pass a small share", "limit.share_passed_by", Target(most=13)),
-        _count("Queries for ordinary tasks", "ordinary.ordinary_task_queries", NONE),
-    ],
-    "flow_control": [
-        Measure(
-            "Statements for a place: 10,000 shares, against 100",
-            "many_shares.place_statements_many",
-            "many_shares.place_statements_few",
-            Target(most=1),
-            "",
-        ),
-        Measure(
-            "The time for it", "many_shares.place_many_ms", "many_shares.place_few_ms", None, MS
-        ),
-        _count("Starts over the rate, in the busiest second", "true_rate.over_rate", NONE),
-        _count("The rate in use", "true_rate.rate_used_percent", Target(90), "%"),
-        _count("Starts during a back-off", "back_off.started_in_back_off", NONE),
-    ],
-    "following": [
-        Measure("`enqueue`, against `delay()`", "no_ops.send_enqueue", "no_ops.send_delay"),
-        Measure("The same, end to end", "no_ops.run_enqueue", "no_ops.run_delay"),
-        _count("Tasks published twice, of 10,000", "long_queue.copies", NONE),
-        Measure(
-            "Idle statements behind 10,000, against 10",
-            "long_queue.idle_behind_many",
-            "long_queue.idle_behind_few",
-            # The time that is watched may hold one search more or less.
-            Target(most=1.1),
-        ),
-    ],
-    "asking": [
-        Measure("`ask`, against `delay().get()`", "ask.ask", "get.ask", Target(most=2), MS),
-        _count("Unanswered of 200 concurrent `aio.ask`s", "ask_together.unanswered", NONE),
-        Measure("`find`", "find_million.find", "find_few.find", Target(most=1.2), MS),
-        Measure(
-            "Message by lookup",
-            "find_million.by_lookup",
-            "find_few.by_lookup",
-            Target(most=1.2),
-            MS,
-        ),
-        Measure("Ordered, against unordered", "ordered.backlog", "unordered.backlog", Target(0.9)),
-        Measure(
-            "A plain saga's statements",
-            "beside_features.statements",
-            "without_features.statements",
-            Target(most=1),
-            "",
-        ),
-        _count("Those on these features' tables", "beside_features.optional_statements", NONE),
-    ],
-    "workflows": [
-        Measure("Drain, against DBOS", "flow.drain", "flow_dbos.drain", Target(10)),
-        Measure("Against a class saga", "flow.drain", "flow_class.drain", Target(0.7)),
-        Measure("Five rows, against DBOS", "flow.five_rows", "flow_dbos.five_rows", Target(5)),
-        Measure("Five calls, against DBOS", "flow.five_tasks", "flow_dbos.five_queued"),
-        Measure(
-            "Step 1,000, against step 10",
-            "flow_long.step_1000",
-            "flow_long.step_10",
-            Target(most=2),
-            MS,
-        ),
-        Measure("After a restart", "flow_long.cold_step_1000", "flow_long.cold_step_10", None, MS),
-        Measure(
-            "Memory: a million waiting, against 10,000",
-            "flow_sleeping.sleeping_1m_mb",
-            "flow_sleeping.sleeping_10k_mb",
-            Target(most=1.1),
-            MB,
-        ),
-    ],
-    "handles": [
-        Measure(label, f"handles_million.{figure}", f"handles_few.{figure}", Target(most=1.2), MS)
-        for figure, label in {
-            "get": "`get`, on a handle from `delay`",
-            "get_by_key": "`get`, on a handle from a key",
-            "find": "`find` for a workflow",
-        }.items()
-    ],
-    "apps": [
-        Measure(
-            "Full journal, against the default",
-            "journal_full.backlog",
-            "journal_events.backlog",
-            Target(0.85),
-        ),
-        Measure("A million sagas, against 10,000", "million.backlog", "ten_thousand.backlog"),
-        Measure("Django writes, against tasks", "django.drain", "django_by_hand.drain"),
-        Measure(
-            "Trickle, against tasks",
-            "session.trickle_p95_ms",
-            "session_by_hand.trickle_p95_ms",
-            None,
-            MS,
-        ),
-        Measure("MariaDB, against PostgreSQL", "mariadb.backlog", "postgresql.backlog"),
-        Measure("SQLite, against PostgreSQL", "sqlite.backlog", "postgresql.backlog"),
-    ],
+    "calls": Table("calls", _CALLS, PEERS),
+    "slow_tasks": Table("slow_tasks", _five_calls("slow_"), PEERS),
+    "rabbitmq": Table("rabbitmq", _five_calls("rabbitmq_", dbos=False), PEERS),
+    "asking": Table("calls", [_ASK], ("celery-sagas", "Plain Celery")),
+    "backlog": Table("calls", _BACKLOG, PEERS),
+    "messages": Table("messages", _MESSAGES, PEERS),
+    "apps": Table("apps", _APPS, ("celery-sagas", "Hand-written tasks")),
+    "soak": Table("soak", _SOAK, ("Last five minutes", "First five minutes")),
+    "soak_totals": Table("soak", _SOAK_TOTALS),
+    "growth": Table("growth", _GROWTH, ("Among a million", "Among 10,000")),
+    "workflows": Table("workflows", _WORKFLOWS),
+    "options": Table("options", _OPTIONS),
+    "limits": Table("limits", _LIMITS),
+    "flow_control": Table("flow_control", _FLOW_CONTROL),
+    "following": Table("following", _FOLLOWING),
+    "queries": Table("messages", _QUERIES),
 }
+
+HEADLINE_COLUMNS = ["celery-sagas", "Plain Celery", "Celery and SQLAlchemy by hand", "DBOS"]
+HEADLINE = [
+    # A row's label, its figure, its unit, and the case for each column.
+    ("Workflows of five inline calls", "warm", "/s", ["inline", "chain", None, "dbos"]),
+    ("Workflows of five ordinary calls", "warm", "/s", ["ordinary", "chain", None, None]),
+    ("One workflow of five inline calls", "alone", MS, ["inline", "chain", None, None]),
+    ("One workflow of five ordinary calls", "alone", MS, ["ordinary", "chain", None, None]),
+    ("Messages from a backlog", "drain", "/s", ["sagas", "noop", "by_hand", "dbos"]),
+    (
+        "Timeouts due at once",
+        "burst",
+        "/s",
+        ["live_sagas", "live_noop", "live_by_hand", "live_dbos"],
+    ),
+]

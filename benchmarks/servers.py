@@ -1,14 +1,33 @@
 """Finds the servers, and gives each trial a database and queues of its own."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
 from kombu import Connection
 
+from chaos.servers import PostgreSQL
+
+_own: dict[str, str] = {}
+
 
 def url_of(server: str) -> str | None:
-    return "sqlite://" if server == "sqlite" else os.environ.get(f"SAGAS_TEST_{server.upper()}")
+    if server == "sqlite":
+        return "sqlite://"
+    return _own.get(server) or os.environ.get(f"SAGAS_TEST_{server.upper()}")
+
+
+@contextmanager
+def own_postgresql() -> Iterator[None]:
+    """Use a new server with stock settings. One for tests often has autovacuum or fsync off."""
+    with PostgreSQL() as server:
+        _own["postgresql"] = server.url()
+        try:
+            yield
+        finally:
+            del _own["postgresql"]
 
 
 def _admin(server: str) -> sa.Connection:

@@ -4,7 +4,9 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from functools import cache
+from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
 VARIABLE = "SAGAS_BENCH_TRIAL"
 
 
@@ -16,15 +18,14 @@ class Trial:
     workloads: list[str]
     database_url: str
     broker_url: str
+    result_backend_url: str
     folder: str
-    tree: str
-    """The folder that holds the `celery_sagas` to measure."""
     scale: float = 1.0
     """Multiplies every count and duration."""
     options: dict = field(default_factory=dict)
 
     def environment(self) -> dict[str, str]:
-        return {**os.environ, "PYTHONPATH": self.tree, VARIABLE: json.dumps(asdict(self))}
+        return {**os.environ, "PYTHONPATH": str(ROOT), VARIABLE: json.dumps(asdict(self))}
 
 
 @cache

@@ -10,8 +10,8 @@ Every contender is a module with these functions:
     order(account, number)     add a 30-day timeout to an account
     stored()                   what its database has committed, or None if it keeps nothing
 
-Those that run the processes of `workloads.steps` also have `begin(process, number)`. One
-that drains best from a queue of its own has `issue_into_backlog(number, due)`.
+Those that run the processes of `workloads.steps` have `begin(process, number)`, and need no
+invoice. One that drains best from a queue of its own has `issue_into_backlog(number, due)`.
 """
 
 from typing import NamedTuple

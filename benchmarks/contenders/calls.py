@@ -1,8 +1,7 @@
-"""Sagas that call tasks: five in a row, or many at once under a limit."""
+"""Sagas that call many tasks at once, under a limit."""
 
 import time
 
-from benchmarks.contenders.counting import STEPS, next_step
 from benchmarks.contenders.sagas import app, issue, pay, prepare, sagas, stored, worker_command
 from benchmarks.marks import mark
 from celery_sagas import Context, Message, Saga, TaskSucceeded, starts
@@ -14,36 +13,11 @@ app.conf.sagas_limits = {"narrow": {"concurrency": PLACES}, "wide": {"concurrenc
 
 
 @app.task
-def count_up(done: int, number: str) -> int:
-    return next_step(done, number)
-
-
-@app.task
 def work(number: str, seconds: float) -> None:
     mark("step", number)
     if seconds:
         time.sleep(seconds)
     mark("done", number)
-
-
-class Begin(Message):
-    number: str
-
-
-@sagas.register
-class FiveCalls(Saga, key="number"):
-    number: str
-
-    @starts
-    def begun(self, message: Begin, ctx: Context) -> None:
-        mark("begun", self.number)
-        ctx.call(count_up.s(0, self.number), on_success=self.counted)
-
-    def counted(self, outcome: TaskSucceeded[int], ctx: Context) -> None:
-        if outcome.result == STEPS:
-            ctx.complete()
-        else:
-            ctx.call(count_up.s(outcome.result, self.number), on_success=self.counted)
 
 
 class Spread(Message):
@@ -70,10 +44,6 @@ class FanOut(Saga, key="first"):
         self.left -= 1
         if not self.left:
             ctx.complete()
-
-
-def begin(process: str, number: str) -> None:
-    sagas.send(Begin(number=number))
 
 
 def fan_out(numbers: list[str], limit: str | None, seconds: float = 0) -> None:

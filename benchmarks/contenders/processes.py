@@ -108,9 +108,7 @@ def has_rows(table: str) -> bool:
 
 def stored() -> Stored | None:
     """None while messages or reports are unfinished, which spares counting a million rows."""
-    # The release that this is compared with has an outbox.
-    is_release = tables.exists("celery_sagas_outbox")
-    if has_rows("messages") or has_rows("outbox" if is_release else "tasks WHERE kind = 'raw'"):
+    if has_rows("messages") or has_rows("tasks WHERE kind = 'raw'"):
         return None
     finished = tables.count("celery_sagas_sagas WHERE status = 'completed'")
     return Stored(tables.count("celery_sagas_timeouts"), finished, tables.written())

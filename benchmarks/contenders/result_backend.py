@@ -1,6 +1,7 @@
 """Plain Celery with a Redis result backend: a chain, and a task whose result is awaited."""
 
 from celery import chain
+from celery.result import AsyncResult
 
 from benchmarks.contenders.celery_app import app, trial, worker_command
 from benchmarks.contenders.counting import STEPS, next_step
@@ -8,7 +9,7 @@ from benchmarks.contenders.noop import issue, pay, prepare, stored
 
 __all__ = ["app", "issue", "pay", "prepare", "stored", "worker_command"]
 
-app.conf.result_backend = trial.broker_url
+app.conf.result_backend = trial.result_backend_url
 app.conf.result_backend_transport_options = {"global_keyprefix": trial.name}
 
 
@@ -22,8 +23,8 @@ def echo(number: str) -> str:
     return number
 
 
-def begin(process: str, number: str) -> None:
-    chain(count_up.s(0, number), *(count_up.s(number) for _ in range(STEPS - 1))).delay()
+def begin(process: str, number: str) -> AsyncResult:
+    return chain(count_up.s(0, number), *(count_up.s(number) for _ in range(STEPS - 1))).delay()
 
 
 def ask(number: str) -> str:

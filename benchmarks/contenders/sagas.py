@@ -11,6 +11,7 @@ from benchmarks.contenders import processes, tables
 from benchmarks.contenders.celery_app import app, trial, worker_command
 from benchmarks.contenders.orm import LedgerEntry
 from benchmarks.contenders.processes import InvoiceIssued, InvoicePaid, OrderPlaced, stored
+from benchmarks.trial import ROOT
 from celery_sagas import Context, Sagas
 
 __all__ = ["app", "stored", "worker_command"]
@@ -25,8 +26,8 @@ if trial.contender != "workflows":
     processes.register(sagas)
 
 # The sender and every worker come this way, so no figure can be credited to the wrong code.
-if not Path(celery_sagas.__file__).parents[1].samefile(trial.tree):
-    raise ImportError(f"This trial is of {trial.tree}, but it imported {celery_sagas.__file__}.")
+if not Path(celery_sagas.__file__).parents[1].samefile(ROOT):
+    raise ImportError(f"This trial is of {ROOT}, but it imported {celery_sagas.__file__}.")
 
 
 def add_row(ctx: Context, number: str) -> None:

@@ -29,10 +29,6 @@ def create() -> None:
         connection.execute(counters.insert(), [{"id": n, "total": 0} for n in range(COUNTERS)])
 
 
-def exists(table: str) -> bool:
-    return sa.inspect(engine).has_table(table)
-
-
 def count(source: str) -> int:
     with engine.connect() as connection:
         return connection.scalar(sa.text(f"SELECT count(*) FROM {source}"))

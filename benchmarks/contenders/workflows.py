@@ -1,4 +1,4 @@
-"""The invoice and the five-step processes as workflows, and one that never ends."""
+"""The invoice and five steps that write rows as workflows, and one that never ends."""
 
 from benchmarks.contenders import tables
 from benchmarks.contenders.counting import STEPS, next_step
@@ -33,23 +33,6 @@ async def five_rows(flow: Flow, message: WriteRows) -> None:
         done = await flow.step(write_row, done, message.number)
 
 
-class CallTasks(Message):
-    number: str
-
-
-@app.task
-def count_up(done: int, number: str) -> int:
-    return next_step(done, number)
-
-
-@sagas.workflow(key="number")
-async def five_tasks(flow: Flow, message: CallTasks) -> None:
-    mark("begun", message.number)
-    done = 0
-    for _ in range(STEPS):
-        done = await flow.call(count_up.s(done, message.number), returns=int)
-
-
 class Open(Message):
     number: str
 
@@ -74,4 +57,4 @@ async def counter(flow: Flow, message: Open) -> None:
 
 
 def begin(process: str, number: str) -> None:
-    sagas.send({"five_rows": WriteRows, "five_tasks": CallTasks}[process](number=number))
+    sagas.send(WriteRows(number=number))

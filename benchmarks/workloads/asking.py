@@ -1,9 +1,7 @@
 """Waiting for an answer, and finding a saga by a lookup. Times are medians, in milliseconds."""
 
 import asyncio
-import statistics
 import time
-from collections.abc import Callable
 from hashlib import blake2b
 
 import sqlalchemy as sa
@@ -11,30 +9,15 @@ import sqlalchemy as sa
 from benchmarks import copies, marks
 from benchmarks.bench import Bench, WorkNotDone
 from benchmarks.contenders import tables
+from benchmarks.workloads.timing import UNTIMED, timed
 from celery_sagas import AskTimeout
 from celery_sagas.api import codec
 from celery_sagas.engine import lanes
 
-_UNTIMED = 20
-
-
-def _timed(bench: Bench, name: str, numbers: list[str], answer: Callable[[str], str]) -> dict:
-    """`answer` must give each number back."""
-    times = []
-    for index, number in enumerate(numbers):
-        if index == _UNTIMED:
-            times, cpu = [], bench.cpu()
-        began = time.perf_counter()
-        given = answer(number)
-        times.append((time.perf_counter() - began) * 1000)
-        if given != number:
-            raise WorkNotDone(f"The answer for {number} was {given}.")
-    return {name: statistics.median(times), **bench.cpu_since(cpu, name, len(times))}
-
 
 def one_at_a_time(bench: Bench) -> dict:
     bench.warm_up()
-    return _timed(bench, "ask", bench.numbers(_UNTIMED + bench.sized(300)), bench.contender.ask)
+    return timed(bench, "ask", bench.numbers(UNTIMED + bench.sized(200)), bench.contender.ask)
 
 
 def together(bench: Bench) -> dict:
@@ -67,7 +50,7 @@ def together(bench: Bench) -> dict:
 
 def fill(bench: Bench) -> dict:
     """Ship one parcel, and copy it. PostgreSQL lacks the index's hash, so those are loaded."""
-    app, wanted = bench.contender, bench.sized(bench.trial.options["waiting"]) + 2 * _UNTIMED
+    app, wanted = bench.contender, bench.sized(bench.trial.options["waiting"]) + 2 * UNTIMED
     if tables.count("celery_sagas_lookups") < wanted:
         bench.warm_up()
         original, *others = bench.numbers(wanted)
@@ -108,7 +91,7 @@ def lookups(bench: Bench) -> dict:
     """Each parcel is picked at random and used once, so that none is favoured by a cache."""
     bench.warm_up()
     app = bench.contender
-    numbers = copies.some_keys("Parcel", 2 * _UNTIMED + bench.sized(600))
+    numbers = copies.some_keys("Parcel", 2 * UNTIMED + bench.sized(400))
 
     def find(number: str) -> str:
         [parcel] = app.sagas.find(app.Parcel, code=app.code_of(number))
@@ -118,8 +101,8 @@ def lookups(bench: Bench) -> dict:
         app.sagas.ask(app.Scanned(code=app.code_of(number)))
         return number
 
-    found = _timed(bench, "find", numbers[::2], find)
-    scanned = _timed(bench, "by_lookup", numbers[1::2], scan)
+    found = timed(bench, "find", numbers[::2], find)
+    scanned = timed(bench, "by_lookup", numbers[1::2], scan)
     if marks.times("done").keys() != set(numbers[1::2]):
         raise WorkNotDone("The messages by lookup did not reach just their own parcels.")
     return found | scanned
@@ -127,7 +110,7 @@ def lookups(bench: Bench) -> dict:
 
 def fill_workflows(bench: Bench) -> dict:
     """Start one workflow that waits and one that ends, and copy each for half of the instances."""
-    app, half = bench.contender, bench.sized(bench.trial.options["waiting"]) // 2 + 2 * _UNTIMED
+    app, half = bench.contender, bench.sized(bench.trial.options["waiting"]) // 2 + 2 * UNTIMED
     if tables.count("celery_sagas_lookups") < half:
         bench.warm_up()
         (waiting, *others), (ended, *_) = bench.numbers(half), bench.numbers(half)
@@ -145,7 +128,7 @@ def fill_workflows(bench: Bench) -> dict:
 
 def handles(bench: Bench) -> dict:
     """Each instance is picked at random and used once."""
-    app, count = bench.contender, _UNTIMED + bench.sized(1000)
+    app, count = bench.contender, UNTIMED + bench.sized(500)
     ended = copies.some_keys("delivery", 2 * count, "completed")
     query = sa.text(
         "SELECT saga_key, message_id FROM celery_sagas_receipts WHERE saga_key = ANY(:k)"
@@ -158,7 +141,7 @@ def handles(bench: Bench) -> dict:
         return handle.key
 
     return (
-        _timed(bench, "get", ended[::2], lambda key: app.delivery.handle(id=ids[key]).get())
-        | _timed(bench, "get_by_key", ended[1::2], lambda key: app.delivery.handle(key).get())
-        | _timed(bench, "find", copies.some_keys("delivery", count), find)
+        timed(bench, "get", ended[::2], lambda key: app.delivery.handle(id=ids[key]).get())
+        | timed(bench, "get_by_key", ended[1::2], lambda key: app.delivery.handle(key).get())
+        | timed(bench, "find", copies.some_keys("delivery", count), find)
     )

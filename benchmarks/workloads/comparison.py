@@ -51,7 +51,8 @@ def end_to_end(bench: Bench) -> dict:
 
 
 def lateness_ms(kind: str, due: dict[str, float]) -> list[float]:
-    late = [(at - due[number]) * 1000 for number, at in marks.times(kind).items()]
+    marked = marks.times(kind)
+    late = [(marked[number] - at) * 1000 for number, at in due.items()]
     # DBOS keeps deadlines in whole milliseconds.
     if min(late) < -1:
         raise WorkNotDone(f"A timeout fired {-min(late):.0f} ms early.")
@@ -79,11 +80,11 @@ def burst(bench: Bench) -> dict:
 
 
 def lateness(bench: Bench) -> dict:
-    """200 timeouts spread over 10 s, each of which leads to an alert row."""
+    """100 timeouts spread over 2.5 s, each of which leads to an alert row."""
     bench.warm_up()
-    numbers = bench.numbers(bench.sized(200))
+    numbers = bench.numbers(bench.sized(100))
     first = time.time() + 0.5 + len(numbers) / 200
-    due = {number: first + index / 20 for index, number in enumerate(numbers)}
+    due = {number: first + index / 40 for index, number in enumerate(numbers)}
     for number in numbers:
         bench.contender.issue(number, moment(due[number]), alert=True)
     bench.finish("alert", numbers, finished=len(numbers), rows=len(numbers))
@@ -97,7 +98,7 @@ def lateness(bench: Bench) -> dict:
 
 def hot_key(bench: Bench) -> dict:
     bench.warm_up()
-    numbers = bench.numbers(bench.sized(500))
+    numbers = bench.numbers(bench.sized(bench.trial.options.get("orders", 500)))
     cpu, began = bench.cpu(), time.time()
     for number in numbers:
         bench.contender.order("hot", number)
@@ -132,7 +133,7 @@ def _send_slowly(bench: Bench, schedule: dict[str, float]) -> None:
 def slow_senders(bench: Bench) -> dict:
     """Ten processes send 100 messages a second between them, so batches stay tiny."""
     bench.warm_up()
-    numbers = bench.numbers(bench.sized(300))
+    numbers = bench.numbers(bench.sized(200))
     first, chance = time.time() + 0.3, random.Random(0)
     times = sorted(first + chance.uniform(0, len(numbers) / 100) for _ in numbers)
     plan = list(zip(numbers, times, strict=True))

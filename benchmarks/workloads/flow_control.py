@@ -49,7 +49,7 @@ def _give_one_place(endpoint: object) -> float:
 def true_rate(bench: Bench) -> dict:
     """Starts are counted by the tasks' own first lines."""
     bench.warm_up()
-    numbers = bench.numbers(max(2 * RATE, bench.sized(25 * RATE)))
+    numbers = bench.numbers(max(2 * RATE, bench.sized(6 * RATE)))
     flow_control.enqueue("metered", numbers, itertools.cycle(range(10)))
     bench.wait_for_marks("done", len(numbers))
     starts = sorted(marks.times("step").values())

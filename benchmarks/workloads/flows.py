@@ -14,13 +14,13 @@ _ROUNDS = 10
 
 
 def late_steps(bench: Bench) -> dict:
-    """Milliseconds to answer a message, in ten workflows near step 10 and ten near step 1,000.
+    """Milliseconds to answer a message, in five workflows near step 10 and five near step 1,000.
 
     The two groups take turns. Then the worker is replaced, so that each must be replayed.
     """
     bench.warm_up()
     sizes = {"step_10": 10, "step_1000": max(10, bench.sized(1000))}
-    groups = {name: bench.numbers(bench.sized(10)) for name in sizes}
+    groups = {name: bench.numbers(bench.sized(5)) for name in sizes}
     counts = {n: sizes[name] - _ROUNDS // 2 for name in sizes for n in groups[name]}
     for number, count in counts.items():
         sagas.send_many([Open(number=number), *[Tick(number=number)] * count])
@@ -51,22 +51,17 @@ def late_steps(bench: Bench) -> dict:
     return {name: statistics.median(each) for name, each in times.items()} | used
 
 
-def sleeping(bench: Bench) -> dict:
-    """One worker's memory with 10,000 workflows waiting, and then with a million.
-
-    Before each reading it starts 5,000 and wakes 2,000 from anywhere, so that it has used them.
-    """
+def among_waiting(bench: Bench) -> dict:
+    """Start 2,000 workflows and wake 2,000 from all over the table, so as many wait as before."""
     bench.warm_up()
-    figures = {}
-    for name, wanted in (("sleeping_10k_mb", 10_000), ("sleeping_1m_mb", 1_000_000)):
-        fresh, woken = bench.numbers(bench.sized(5000)), bench.sized(2000)
-        marks.clear()
-        sagas.send_many(invoices(fresh))
-        bench.finish("issued", fresh, waiting=len(fresh))
-        more = len(bench.numbers(bench.sized(wanted) + woken - bench.expected.waiting))
-        copies.make(fresh[-1], more, "sagas", "timeouts")
-        numbers = copies.some_keys("invoice", woken)
-        sagas.send_many(payments(numbers))
-        bench.finish("paid", numbers, waiting=more - woken, finished=woken)
-        figures[name] = bench.memory_mb()
-    return figures
+    woken = copies.some_keys("invoice", bench.sized(2000))
+    fresh = bench.numbers(len(woken))
+    sagas.send_many(invoices(fresh) + payments(woken))
+    cpu = bench.cpu()
+    bench.wait_for_marks("paid", len(woken))
+    # Counting a million rows takes long enough to distort the rate, so the proof comes after.
+    ended = bench.wait(lambda: not has_rows("messages"), lambda: "the last message")
+    used = bench.cpu_since(cpu, "backlog", 2 * len(woken))
+    bench.finish("paid", woken, finished=len(woken))
+    rate = 2 * len(woken) / (ended - min(marks.times("issued").values()))
+    return {"backlog": rate, "memory_mb": bench.memory_mb(), **used}

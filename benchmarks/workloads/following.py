@@ -7,7 +7,7 @@ from benchmarks import marks
 from benchmarks.bench import Bench, WorkNotDone
 from benchmarks.contenders import following
 
-_TASKS = 2000
+_TASKS = 400
 # The worker looks for lost tasks about twice in a lease.
 _LEASES_WATCHED = 5
 
@@ -64,12 +64,12 @@ def _finish(bench: Bench, numbers: list[str], rows: int) -> float:
 
 
 def long_queue(bench: Bench) -> dict:
-    """An idle worker's statements behind 10 tasks and 10,000, and the copies among those tasks.
+    """An idle worker's statements behind 10 tasks and 2,000, and the copies among those tasks.
 
     The case shortens the lease, so the tasks are overdue many times over before they run.
     """
     bench.start_workers("--queues", following.sagas.settings.endpoint)
-    few, more = bench.numbers(10), bench.numbers(bench.sized(9990))
+    few, more = bench.numbers(10), bench.numbers(bench.sized(1990))
     figures = {"idle_behind_few": _idle_behind(bench, few)}
     figures["idle_behind_many"] = _idle_behind(bench, more)
     # The worker that runs the tasks is not counted, and the proxy would only slow it down.

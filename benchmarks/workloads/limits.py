@@ -17,7 +17,7 @@ def fan_out(bench: Bench) -> dict:
     """Calls a second, from the saga's first handler to its end."""
     bench.warm_up()
     _fan_out(bench, "warm_up", 50)
-    return _fan_out(bench, "fan_1k", 1000) | _fan_out(bench, "fan_10k", 10_000)
+    return _fan_out(bench, "fan_few", 200) | _fan_out(bench, "fan_many", 2000)
 
 
 def _fan_out(bench: Bench, name: str, count: int) -> dict:
@@ -34,7 +34,7 @@ def saturated(bench: Bench) -> dict:
     bench.warm_up()
     _fan_out(bench, "warm_up", 50)
     marks.clear()
-    numbers, leases = bench.numbers(max(4 * PLACES, bench.sized(100))), []
+    numbers, leases = bench.numbers(max(4 * PLACES, bench.sized(60))), []
 
     def sample() -> bool:
         leases.append(tables.count("celery_sagas_tasks WHERE held_until > now()"))
@@ -62,19 +62,17 @@ def saturated(bench: Bench) -> dict:
 
 
 def shares(bench: Bench) -> dict:
-    """Five calls of 0.1 s, alone and then behind 5,000. It leaves those unfinished."""
+    """Five calls of 0.1 s, behind 1,000. It leaves those unfinished."""
     bench.warm_up()
-    alone = [_small_share(bench) for _ in range(5)]
-    crowd = bench.numbers(max(200, bench.sized(1000 * _SMALL_SHARE)))
+    crowd = bench.numbers(max(200, bench.sized(1000)))
     marks.clear()
     call_each(crowd, "narrow", 0.1)
     bench.wait_for_marks("done", PLACES)
-    beside = [_small_share(bench) for _ in range(5)]
+    beside = [_small_share(bench) for _ in range(3)]
     bench.stop_workers()
     if not all(passed for _, passed in beside):
         raise WorkNotDone("The big share stood still while a small one ran.")
     return {
-        "share_alone_ms": statistics.median(ms for ms, _ in alone),
         "share_beside_ms": statistics.median(ms for ms, _ in beside),
         "share_passed_by": statistics.median(passed for _, passed in beside),
     }

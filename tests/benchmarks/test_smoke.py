@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.plan import BACKLOG, COMPARISON, SUITES
+from benchmarks import servers as bench_servers
+from benchmarks.measures import TABLES
+from benchmarks.plan import BACKLOG, DRAIN, LATENESS, RATES, SUITES
 from benchmarks.runner import Case, TrialFailed, run_case
 from tests.support.servers import server_url
 
@@ -15,8 +17,35 @@ def servers():
     server_url("redis")
 
 
+def named(name):
+    [case] = (case for cases in SUITES.values() for case in cases if case.name == name)
+    return case
+
+
+def shown_figures(case):
+    names = (name for t in TABLES.values() for m in t.measures for name in (m.ours, m.other))
+    return {name.split(".")[1] for name in names if name and name.startswith(f"{case}.")}
+
+
+@pytest.mark.parametrize("name", ["ordinary", "chain", "rabbitmq_chain"])
+def test_five_calls_yield_the_figures_that_the_page_shows(name):
+    server_url(named(name).broker)
+
+    figures = run_case(named(name), scale=0.01)
+
+    assert {"cold", "warm", "alone"} <= shown_figures(name) <= figures.keys()
+
+
+def test_the_benchmarks_own_postgresql_has_autovacuum_and_fsync_on():
+    with bench_servers.own_postgresql():
+        assert bench_servers.url_of("postgresql") != server_url("postgresql")
+        settings = bench_servers.postgresql_settings()
+
+    assert settings["autovacuum"] == settings["fsync"] == "on"
+
+
 def test_the_comparison_yields_its_figures():
-    figures = run_case(Case("sagas", "sagas", COMPARISON), scale=0.01)
+    figures = run_case(Case("sagas", "sagas", DRAIN + RATES + LATENESS), scale=0.01)
 
     for name in ("send", "drain", "end_to_end", "burst", "hot_key", "late_p99_ms", "alert_p95_ms"):
         assert figures[name] > 0
@@ -30,14 +59,11 @@ def test_a_backlog_is_measured_on_the_other_databases(database):
     assert run_case(Case("other", "sagas", BACKLOG, database=database), scale=0.01)["backlog"] > 0
 
 
-@pytest.mark.usefixtures("released_tree")
-def test_the_proxy_counts_the_round_trips_that_the_release_is_known_to_make():
-    [case] = (case for case in SUITES["comparison"] if case.name == "trips_released")
+def test_the_proxy_counts_round_trips_apart_from_statements():
+    figures = run_case(named("plain"), scale=0.01)
 
-    figures = run_case(case, scale=0.01)
-
-    assert figures["trips_to_start"] in (13, 14)
-    assert figures["statements"] >= figures["trips_to_start"] + figures["trips_to_complete"]
+    assert 0 < figures["trips_to_start"] <= 6
+    assert figures["statements"] > figures["trips_to_start"] + figures["trips_to_complete"]
 
 
 def test_a_contender_that_skips_its_writes_gets_no_figure(capfd):
@@ -51,15 +77,13 @@ def test_a_contender_that_skips_its_writes_gets_no_figure(capfd):
 
 
 def test_the_proxy_sees_queries_for_a_called_task_and_none_for_an_ordinary_one():
-    [case] = (case for case in SUITES["calls"] if case.name == "ordinary")
-
-    figures = run_case(case, scale=0.01)
+    figures = run_case(named("uncalled"), scale=0.01)
 
     assert figures["ordinary_task_queries"] == 0 < figures["called_task_queries"]
 
 
 def test_a_queue_that_outlasts_many_leases_gains_no_copies():
-    [case] = (case for case in SUITES["following"] if case.name == "long_queue")
+    case = named("long_queue")
     shortest_lease = case.options | {"settings": {"sagas_call_lease": 1}}
 
     figures = run_case(replace(case, options=shortest_lease), scale=0.01)
