@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 
 class Context:
-    """Given to each handler. What is done through it commits with the message, or not at all."""
+    """Lets a handler send messages, request timeouts and run tasks.
+
+    Each handler gets one as ``ctx``. Whatever you do through ``ctx`` takes effect only if the
+    handler's transaction commits.
+    """
 
     __slots__ = ("_attempt",)
 
@@ -37,10 +41,12 @@ class Context:
 
     @property
     def message_id(self) -> str:
+        """The id of the message that is being handled."""
         return self._attempt.message_id
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The headers of the message that is being handled."""
         return self._attempt.headers
 
     @property
@@ -57,12 +63,12 @@ class Context:
 
     @property
     def timeout(self) -> Timeout | None:
-        """The timeout that is firing."""
+        """The timeout that is being handled, or None for any other message."""
         return self._attempt.timeout
 
     @property
     def session(self) -> Session:
-        """A SQLAlchemy session in this message's transaction. It cannot be committed."""
+        """A SQLAlchemy session in the handler's transaction. You cannot commit it yourself."""
         session: Session = self._attempt.session()
         return session
 
@@ -76,7 +82,11 @@ class Context:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> str:
-        """Send to ``to``, else where ``sagas_routes`` says, else here. Returns the message id."""
+        """Send a message, and return its id.
+
+        It goes to the endpoint ``to``. With no ``to``, it goes where ``sagas_routes`` says, or else
+        to this endpoint.
+        """
         sender = self._attempt.sender()
         return sender.send(message, to, times.when(at, delay), headers, None, times.expiry(expires))
 
@@ -89,7 +99,11 @@ class Context:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> str:
-        """Send to this endpoint's receivers and to every endpoint in ``sagas_routes``."""
+        """Publish an event, and return its id.
+
+        It goes to this endpoint's handlers, and to every endpoint that ``sagas_routes`` lists for
+        it.
+        """
         sender = self._attempt.sender()
         return sender.publish(message, times.when(at, delay), headers, None, times.expiry(expires))
 
@@ -101,7 +115,10 @@ class Context:
         delay: Delay | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """Answer whoever sent the message being handled: a saga, an endpoint or ``ask``."""
+        """Answer the sender of the message that is being handled, and return the reply's id.
+
+        The sender may be a saga, an endpoint or a caller of ``sagas.ask``.
+        """
         return self._attempt.reply(message, times.when(at, delay), headers)
 
     def reply_to_originator(
@@ -112,7 +129,7 @@ class Context:
         delay: Delay | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """Answer whoever sent the message that started this saga."""
+        """Answer the sender of the message that started this saga, and return the reply's id."""
         address = self._attempt.saga("reply_to_originator").originator
         return self._attempt.sender().reply(message, address, times.when(at, delay), headers)
 
@@ -126,12 +143,14 @@ class Context:
         cron: str | Crontab | None = None,
         zone: str | tzinfo | None = None,
     ) -> Timeout:
-        """Have ``message`` given to this saga later. A pending ``name`` is rescheduled.
+        """Deliver ``message`` to this saga's ``@on_timeout`` handler at ``at``, or after ``delay``.
 
-        The message is captured now. A time in the past fires promptly. A timeout is removed before
-        its handler runs, so that handler can request the same name again. With ``cron``, a rule
-        that holds in ``zone`` or in UTC, it repeats until it is cancelled. A ``crontab`` holds in
-        the app's time zone by default.
+        The message is stored as it is now. A time in the past fires promptly. If a timeout with
+        this ``name`` is pending, it is rescheduled. A timeout is removed before its handler runs,
+        so that handler can request the same name again.
+
+        With ``cron``, the timeout repeats until it is cancelled. The rule is read in ``zone``. By
+        default, that is UTC for text, and the app's time zone for Celery's ``crontab``.
         """
         timeouts = self._attempt.saga("request_timeout").timeouts
         once = times.when(at, delay)
@@ -141,7 +160,10 @@ class Context:
         return timeouts.request(message, due, name, self._attempt.passed_headers())
 
     def find_timeouts(self, cls: type[Message] | None = None) -> list[Timeout]:
-        """This saga's pending timeouts, soonest first, with this handler's own changes."""
+        """Return this saga's pending timeouts, soonest first, or only those of the class ``cls``.
+
+        The list includes the changes that this handler has made.
+        """
         return self._attempt.saga("find_timeouts").timeouts.find(cls)
 
     def reschedule_timeout(
@@ -153,14 +175,14 @@ class Context:
         delay: Delay | None = None,
         message: Message | None = None,
     ) -> Timeout | None:
-        """Move a timeout, replace its payload, or both. Returns None if it is gone."""
+        """Move a timeout, replace its message, or both. Return None if it is no longer pending."""
         timeouts = self._attempt.saga("reschedule_timeout").timeouts
         return timeouts.reschedule(timeout, name, times.when(at, delay), message)
 
     def cancel_timeout(
         self, timeout: Timeout | str | None = None, *, name: str | None = None
     ) -> bool:
-        """Returns whether the timeout was pending."""
+        """Cancel a timeout of this saga, and return whether it was pending."""
         return self._attempt.saga("cancel_timeout").timeouts.cancel(timeout, name)
 
     def enqueue(
@@ -174,7 +196,10 @@ class Context:
         debounce: Delay | None = None,
         max_wait: Delay | None = None,
     ) -> str:
-        """Publish a Celery task after commit, as ``sagas.enqueue`` does. Returns the task id."""
+        """Publish a Celery task once the handler has committed, and return the task's id.
+
+        The options are those of ``sagas.enqueue``.
+        """
         alike = Unique.checked(unique, debounce, max_wait)
         return self._attempt.sender().enqueue(signature, None, None, limit, share, retry, alike)
 
@@ -191,33 +216,41 @@ class Context:
         share: object = None,
         retry: RetryPolicy | None = None,
     ) -> str:
-        """Run a Celery task, or start a child saga, and bring its outcome to the named methods.
+        """Run a Celery task or a child saga, and pass its outcome to a method of this saga.
 
-        Returns the task id, which the outcome carries too. A method's name is stored, so keep the
-        method while calls that name it are running. A result that does not fit ``on_success`` goes
-        to the failed list, and the task is not run again: fix the annotation or the body, and
-        retry.
+        Returns the task id, which the outcome carries too. ``on_success`` receives a
+        ``TaskSucceeded``, and ``on_failure`` a ``TaskFailed``. The methods' names are stored, so
+        keep those methods while such calls are running.
 
-        If the saga aborts after a success, ``undo`` runs with the result, unless it is immutable.
-        ``if_unknown`` says what becomes of the undo of a call that may have had its effect; by
-        default it is parked. With ``limit``, the call waits for a place in that entry of
-        ``sagas_limits``, and shares take turns. With ``retry``, a task that fails runs again, and
-        only its last attempt has an outcome.
+        - ``undo`` is a signature that runs if the saga aborts after the call has succeeded. It gets
+          the call's result as its first argument, unless it is immutable.
+        - ``if_unknown`` decides about the undo of a call that may have had its effect without
+          reporting it. By default (``"park"``) the undo goes to the failed list, for an operator to
+          retry or discard. ``"undo"`` runs it, and ``"ignore"`` runs it only if a success is
+          reported.
+        - ``limit`` names an entry of ``sagas_limits``, and the call waits until that limit has
+          room. ``share`` names the call's tenant, and tenants take turns.
+        - ``retry`` runs a task that fails again. Only the last attempt has an outcome.
+
+        A result that does not fit the annotation of ``on_success`` goes to the failed list, and the
+        task is not run again. Correct the annotation or the entry's body, and then run ``celery -A
+        proj sagas failed retry ID``.
         """
         options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry)
         return self._attempt.saga("call").call(signature, on_success, on_failure, options)
 
     def cancel_call(self, id: str) -> bool:
-        """Cancel a call. Returns True if it had not started: it never will, and has no outcome.
+        """Cancel a call, and return True if its task had not started.
 
-        A task that is running is not retried, sees ``cancelled()``, and still has its outcome.
+        Such a task never starts, and has no outcome. A task that is already running sees
+        ``cancelled()`` become true, is not retried, and still has its outcome.
         """
         return self._attempt.saga("cancel_call").cancel_call(check_name("A call's id", id))
 
     def complete(self, result: object = None) -> None:
-        """End the saga when this handler returns. A parent that called it is given ``result``."""
+        """End the saga when this handler returns. Its handle, or its parent, gets ``result``."""
         self._attempt.saga("complete").end("complete", result)
 
     def abort(self, then: Message | None = None) -> None:
-        """Undo the saga's calls, newest first; then publish ``then`` and end the saga."""
+        """Run the undos of the saga's calls, newest first, then publish ``then`` and end."""
         self._attempt.saga("abort").end("abort", then)

@@ -32,7 +32,11 @@ _P = ParamSpec("_P")
 
 
 class Abort(Exception):
-    """Raise this to undo the workflow's calls, newest first, then publish ``then`` and end."""
+    """Aborts the workflow that raises it.
+
+    The undos of the workflow's calls run, newest first. Then the message ``then`` is published, if
+    you gave one, and the workflow ends.
+    """
 
     def __init__(self, reason: str = "", *, then: Message | None = None) -> None:
         super().__init__(reason)
@@ -40,7 +44,7 @@ class Abort(Exception):
 
 
 class CallFailed(Exception):
-    """What awaiting ``flow.call`` raises if the task failed or timed out, or the child aborted.
+    """Raised by ``await flow.call(...)`` if the task failed or timed out, or the child aborted.
 
     Its attributes are the fields of ``TaskFailed``. Its text is one line, with no traceback.
     """
@@ -65,13 +69,14 @@ class CallFailed(Exception):
 
 
 class SleepCancelled(Exception):
-    """What awaiting ``flow.sleep`` raises if an operator cancelled its timeout."""
+    """Raised by ``await flow.sleep(...)`` if an operator cancelled the sleep's timeout."""
 
 
 class Cancelled(BaseException):
-    """Raised at the current await when the workflow is aborted from outside, or the part withdrawn.
+    """Raised at a workflow's current await when the workflow is aborted from outside.
 
-    Clean up in ``finally``. As with asyncio's cancellation, ``except Exception`` does not stop it.
+    It is also raised in a branch that ``flow.first`` or ``flow.gather`` cancels. Clean up in
+    ``finally``. As with asyncio's cancellation, ``except Exception`` does not catch it.
     """
 
 
@@ -105,7 +110,10 @@ class Run(Protocol):
 
 
 class Wait(Generic[_T]):
-    """Something to await. Nothing happens until it is awaited."""
+    """Stands for a call, a step, a sleep or a receive. Nothing happens until you await it.
+
+    You can also pass it to ``flow.gather`` or ``flow.first``.
+    """
 
     __slots__ = ("_made_at", "_run", "given", "handling", "is_awaited", "kind", "label", "where")
 
@@ -151,9 +159,11 @@ def discard(awaitable: object) -> None:
 
 
 class Flow:
-    """Given to a workflow. Its code is run again from the start whenever a worker needs to.
+    """Lets a workflow run tasks, sleep and wait for messages. It is the workflow's first argument.
 
-    So that code must get all that varies from here: results, messages, the time and chance.
+    A worker may replay the workflow: it runs the function again from the top, and each await that
+    has finished gives its recorded result. So the code must get everything that varies from
+    ``flow``: results, messages, the time and random numbers.
     """
 
     __slots__ = ("_run",)
@@ -166,34 +176,35 @@ class Flow:
 
     @property
     def key(self) -> Any:
-        """The value of the key field, or a tuple if there are several."""
+        """The workflow's key, as a tuple if it has several fields."""
         return self._run.key
 
     @property
     def now(self) -> datetime:
-        """The database's time, in UTC, when the workflow last woke."""
+        """The database's time, in UTC, when the workflow last went on after waiting."""
         return self._run.now
 
     @property
     def random(self) -> Random:
-        """Chance that comes out the same each time this instance gets here. Not for secrets."""
+        """A random number generator that gives the same numbers in a replay. Not for secrets."""
         return self._run.random
 
     def uuid(self) -> UUID:
-        """A UUID that is the same each time this instance gets here."""
+        """Return a new UUID, which is the same in a replay."""
         return UUID(int=self._run.random.getrandbits(128), version=4)
 
     def changed(self, name: str) -> bool:
-        """False where an instance passed this point before the code had it, and true from then on.
+        """Return whether this instance should take the new branch of code that you have changed.
 
-        In a loop, an old instance takes the new branch in its next round.
+        It is False for an instance that passed this point before the code had it, and True
+        otherwise. In a loop, an old instance takes the new branch in its next round.
         """
         return self._run.changed(check_name("A change's name", name))
 
     def set(self, **fields: Any) -> None:
-        """Publish values that handles can read, and that ``lookups`` index. It is not awaited.
+        """Publish values that a handle can read, and that ``lookups`` can find. Do not await it.
 
-        They are kept in JSON's shapes, and others see them when the workflow next waits or ends.
+        The values are stored as JSON. Others see them when the workflow next waits or ends.
         """
         self._run.publish_fields({k: as_published(k, value) for k, value in fields.items()})
 
@@ -243,11 +254,12 @@ class Flow:
         raises: Raises = (),
         strict: bool = True,
     ) -> Wait[Any]:
-        """Run a task or a child saga, as ``ctx.call`` does, and give its result as ``returns``.
+        """Run a Celery task or a child workflow. Await it for the result, of the type ``returns``.
 
-        An exception of a class in ``raises`` is not retried, and is raised here as itself. Any
-        other failure raises ``CallFailed``. A replay stops if the arguments have changed, unless
-        ``strict`` is false.
+        If the task raises an exception of a class in ``raises``, the task is not retried, and that
+        exception is raised here. Any other failure raises ``CallFailed``. A replay stops if the
+        call's arguments differ from the recorded ones, unless you give ``strict=False``. The other
+        options are those of ``ctx.call``.
         """
         options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry, raises)
         given = {"target": signature, "returns": returns, "options": options, "strict": strict}
@@ -256,7 +268,10 @@ class Flow:
     def sleep(
         self, delay: Delay | None = None, *, at: datetime | None = None, name: str | None = None
     ) -> Wait[None]:
-        """Wait on a timeout, which operators can move or trigger."""
+        """Wait for ``delay``, or until ``at``, without holding a worker.
+
+        The sleep is a timeout in the database, which operators can move or end early.
+        """
         if (due := times.when(at, delay)) is None:
             raise InvalidArgument("flow.sleep needs to know how long: give a delay or at=.")
         return Wait(self._run, "sleep", _timeout_name(name), due=due, name=name)
@@ -270,7 +285,10 @@ class Flow:
     def receive(
         self, cls: type[_M], *, timeout: Delay | datetime | None = None, name: str | None = None
     ) -> Wait[Any]:
-        """The oldest such message that has not been taken, or None at the timeout."""
+        """Wait for a message of the class ``cls``, and give it, or None after ``timeout``.
+
+        If such messages are already waiting, you get the oldest.
+        """
         if not (isinstance(cls, type) and issubclass(cls, Message)):
             raise InvalidArgument(f"flow.receive takes a message class, not {cls!r:.100}.")
         due: times.When | None = None
@@ -287,10 +305,10 @@ class Flow:
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> Wait[_T]:
-        """Run ``function(ctx, ...)`` in the saga's transaction. It commits once.
+        """Run ``function(ctx, ...)`` in the workflow's transaction, so that its writes commit once.
 
-        It is given copies of the workflow's objects. Its result is kept as the type that it is
-        annotated with. If it raises, it is rolled back.
+        The function gets copies of the arguments. Its result is stored as the type in its return
+        annotation. If it raises, its writes are rolled back.
         """
         if not callable(function) or hasattr(function, "apply_async"):
             raise InvalidArgument(
@@ -314,7 +332,10 @@ class Flow:
     @overload
     def gather(self, *awaitables: Awaitable[_T]) -> Wait[tuple[_T, ...]]: ...
     def gather(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
-        """All the results, in order. If one raises, so does this, and the others are withdrawn."""
+        """Wait for all the awaitables. Await it for their results, in the order given.
+
+        If one of them raises, so does ``gather``, and the others are cancelled as for ``first``.
+        """
         return Wait(self._run, "gather", None, parts=_parts("gather", awaitables))
 
     @overload
@@ -330,10 +351,10 @@ class Flow:
     @overload
     def first(self, *awaitables: Awaitable[_T]) -> Wait[_T]: ...
     def first(self, *awaitables: Awaitable[Any]) -> Wait[Any]:
-        """The result that comes first. The others are withdrawn.
+        """Wait for whichever awaitable finishes first. Await it for that result.
 
-        A withdrawn timeout is cancelled, a child saga is aborted, and a task does not start. A call
-        that succeeds all the same is undone, if it has an undo.
+        The others are cancelled: a timeout is removed, a child saga is aborted, and a task that has
+        not started never starts. A call that succeeds all the same is undone, if it has an undo.
         """
         if not awaitables:
             raise InvalidArgument("flow.first was given nothing, so it would wait for ever.")
@@ -351,7 +372,10 @@ class Flow:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> None:
-        """As ``ctx.send``. It happens once, and is not awaited."""
+        """Send a message, as ``ctx.send`` does.
+
+        Do not await it. A replay does not send it again.
+        """
         self._run.emit("send", message, to=to, at=at, delay=delay, headers=headers, expires=expires)
 
     def publish(
@@ -363,7 +387,10 @@ class Flow:
         headers: Mapping[str, str] | None = None,
         expires: datetime | Delay | None = None,
     ) -> None:
-        """As ``ctx.publish``. It happens once, and is not awaited."""
+        """Publish an event, as ``ctx.publish`` does.
+
+        Do not await it. A replay does not repeat it.
+        """
         self._run.emit("publish", message, at=at, delay=delay, headers=headers, expires=expires)
 
     def enqueue(
@@ -377,25 +404,31 @@ class Flow:
         debounce: Delay | None = None,
         max_wait: Delay | None = None,
     ) -> None:
-        """As ``ctx.enqueue``. It happens once, and is not awaited."""
+        """Publish a task, as ``ctx.enqueue`` does. Do not await it. A replay does not repeat it."""
         alike = {"unique": unique, "debounce": debounce, "max_wait": max_wait}
         self._run.emit("enqueue", signature, limit=limit, share=share, retry=retry, **alike)
 
     def reply(self, message: Message, *, to: Message | None = None) -> None:
-        """Answer the sender of ``to``; else of the message that this part last received."""
+        """Answer the sender of the message ``to``.
+
+        By default, that is the message which this branch of the workflow last received.
+        """
         check_message(message)
         self._run.emit("reply", message, to=to)
 
     def reject(self, reason: str | Rejected, *, to: Message | None = None) -> None:
-        """Tell that sender that its message is refused, and carry on. Nothing is rolled back."""
+        """Tell a message's sender that the message is refused. ``to`` is as for ``reply``.
+
+        The workflow carries on, and nothing is rolled back.
+        """
         error = reason if isinstance(reason, Rejected) else Rejected(reason)
         self._run.emit("reject", error, to=to)
 
     def restart(self, /, *args: Any, keep_undos: bool | None = None, **kwargs: Any) -> NoReturn:
-        """Begin again with an empty record, and with that message or those arguments.
+        """Run the workflow again from the top with new arguments, and forget its recorded awaits.
 
-        Its fields, and the messages not yet taken, are kept. If calls have undos outstanding,
-        ``keep_undos`` must say whether a later abort runs them.
+        The values from ``flow.set``, and the messages not yet received, are kept. If earlier calls
+        have undos, ``keep_undos`` must say whether a later abort still runs them.
         """
         raise Restart(args, kwargs, keep_undos)
 
