@@ -67,10 +67,11 @@ class Limit(Ceilings):
 
 
 class BackOff(Exception):
-    """Raise this in a limited task, as after a 429, so that no task of its share starts for a time.
+    """Holds back the tasks of a limit for a time. Raise it in such a task, as after an HTTP 429.
 
-    With ``everyone``, no task of the whole limit does. The task goes back to waiting, and spends no
-    retry. It waits at least a second. In a task that has no limit, it is an error like any other.
+    No task with the same ``share=`` starts for ``seconds``, or at least for one second. With
+    ``everyone=True``, no task of the whole limit does. The task that raised it goes back to
+    waiting, and spends no retry. In a task that has no limit, it is an error like any other.
     """
 
     def __init__(self, seconds: times.Delay, *, everyone: bool = False) -> None:
@@ -89,10 +90,10 @@ class BackOff(Exception):
 
 @dataclass(frozen=True)
 class RetryPolicy:
-    """Runs a task that has failed again, after a wait in the database.
+    """Says how often a task that fails is run again. Pass it as ``retry=``.
 
     ``attempts`` includes the first run. The first wait is ``delay``, and each later one is
-    ``backoff`` times as long, up to ``max_delay``.
+    ``backoff`` times as long, up to ``max_delay``. The task waits in the database, not in a worker.
     """
 
     attempts: int = 3

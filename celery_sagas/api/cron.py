@@ -12,7 +12,8 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.times import UTC, When, utc_now, zone_named
 
-# What becomes of a task's occurrence while its last run is unfinished.
+# Says what happens when a repeating task falls due while its last run is unfinished. "allow" runs
+# it anyway, "skip" drops it, and "queue" runs it after the last run has ended.
 Overlap = Literal["allow", "skip", "queue"]
 
 _SHORTHANDS = {

@@ -9,6 +9,7 @@ from celery_sagas.api.errors import DeclarationError
 from celery_sagas.api.times import Delay
 
 _F = TypeVar("_F", bound=Callable[..., None])
+# Says where a message has a key: in a field, in several fields, or in what a function returns.
 KeyArgument = str | tuple[str, ...] | Callable[[Any], object] | None
 
 
@@ -70,12 +71,18 @@ def starts(
     attempts: int | None = None,
     time_limit: Delay | None = None,
 ) -> Any:
-    """Handle a message that starts the saga, or continues it if it is live.
+    """Mark a saga's method as the handler of a message that starts the saga.
 
-    The key is in the message's field of the same name, unless ``key`` names other fields or is a
-    function of the message, or ``header`` names a header. With a key of several fields, the header
-    fills the part that the message lacks. ``attempts`` and ``time_limit`` replace the settings for
-    this handler.
+    If an instance with the message's key is already live, the method runs on that instance. If the
+    instance has ended, a new one starts, unless you give ``if_completed="ignore"``.
+
+    The key is read from the message's field that has the same name as the saga's key. To read it
+    from elsewhere, give ``key``, as field names or as a function of the message, or give
+    ``header``, as the name of a header. If the key has several fields, the header supplies the one
+    that the message lacks.
+
+    ``attempts`` and ``time_limit`` replace the settings for retries and for the time limit, for
+    this handler alone.
     """
     ignore = _ignores("if_completed", if_completed, "restart")
     return _apply(
@@ -109,10 +116,14 @@ def handles(
     attempts: int | None = None,
     time_limit: Delay | None = None,
 ) -> Any:
-    """Handle a message for a live saga. With ``reply=True`` it takes only replies.
+    """Mark a saga's method as the handler of a message for an instance that has already started.
 
-    The other options are as for ``starts``. With ``by``, the message goes to every saga that holds
-    its value in that lookup, and ``key`` says where the message has that value.
+    A message that comes before its saga has started waits for it, unless you give
+    ``if_missing="ignore"``. With ``reply=True``, the method takes only replies.
+
+    ``by`` names one of the saga's ``lookups``. The message then goes to every instance whose field
+    holds the message's value, and ``key`` says where the message has that value. The other options
+    are those of ``starts``.
     """
     ignore = _ignores("if_missing", if_missing, "wait")
     return _apply(
@@ -132,7 +143,11 @@ def on_timeout(
 def on_timeout(
     method: Any = None, /, *, attempts: int | None = None, time_limit: Delay | None = None
 ) -> Any:
-    """Handle a timeout that this saga requested, of exactly the annotated class or classes."""
+    """Mark a saga's method as the handler of a timeout that the saga requested.
+
+    The timeout's message must be of exactly the annotated class, or of one in the annotated union.
+    ``attempts`` and ``time_limit`` are as for ``starts``.
+    """
     return _apply(Mark("on_timeout", limits=HandlerLimits.checked(attempts, time_limit)), method)
 
 
@@ -141,9 +156,9 @@ def on_not_found(method: _F, /) -> _F: ...
 @overload
 def on_not_found() -> Callable[[_F], _F]: ...
 def on_not_found(method: Any = None, /) -> Any:
-    """Mark a class method that takes the messages which found no live saga.
+    """Mark a saga's class method as the handler of messages that found no live instance.
 
-    With no annotation, it takes all of them.
+    The method's annotation says which messages it takes. With no annotation, it takes them all.
     """
     return _apply(Mark("on_not_found"), method)
 

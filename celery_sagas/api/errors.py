@@ -15,33 +15,34 @@ class SagasError(Exception):
 
 
 class ConfigurationError(SagasError, ValueError):
-    """A setting is unknown, missing or has a bad value."""
+    """Raised if a setting is unknown, is missing or has a bad value."""
 
 
 class DeclarationError(SagasError, TypeError):
-    """A saga, message or handler is declared in a way that cannot work."""
+    """Raised if a saga, a message or a handler is declared in a way that cannot work."""
 
 
 class InvalidArgument(SagasError, ValueError):
-    """A call was refused, and nothing was stored."""
+    """Raised if a method refuses what it was given. Nothing was stored."""
 
 
 class SchemaError(SagasError):
-    """The database lacks this version's tables."""
+    """Raised if the database's tables are missing, or belong to another version of this package."""
 
 
 class NotFound(SagasError, LookupError):
-    """There is no such failed message, call, scheduled task, saga or start."""
+    """Raised if there is no such failed message, call, scheduled task, saga or start."""
 
 
 class Unrecoverable(SagasError):
-    """Raise this from a handler to put its message in the failed list with no retries."""
+    """Sends a message to the failed list with no retries. Raise it in the message's handler."""
 
 
 class Rejected(SagasError):
-    """Raise this from a message's handler to refuse the message. Whoever asked is told why.
+    """Refuses a message. Raise it in the message's handler, and ``ask`` raises it for the sender.
 
-    All that the handler did is rolled back. It is not retried, and is no failure.
+    All that the handler did is rolled back. The message is not retried, and does not go to the
+    failed list.
     """
 
     @property
@@ -50,18 +51,21 @@ class Rejected(SagasError):
 
     @staticmethod
     def restored(cls: type["Rejected"], reason: str) -> "Rejected":
-        """Without ``__init__``, which a subclass may have given other parameters."""
+        """Rebuild the error from its reason, without calling a subclass's own ``__init__``."""
         error = cls.__new__(cls)
         error.args = (reason,)
         return error
 
 
 class AskFailed(SagasError):
-    """The asked message is in the failed list, or was handled with no such reply."""
+    """Raised by ``ask`` if the message failed, or was handled with no such reply."""
 
 
 class AskTimeout(SagasError, TimeoutError):
-    """No answer came in time. If ``withdrawn``, the message is certain never to be handled."""
+    """Raised by ``ask`` if no answer came in time.
+
+    If its ``withdrawn`` attribute is true, the message is certain never to be handled.
+    """
 
     def __init__(self, text: str, withdrawn: bool = False, message_id: str = "") -> None:
         super().__init__(text)
@@ -70,9 +74,9 @@ class AskTimeout(SagasError, TimeoutError):
 
 
 class WorkflowFailed(SagasError):
-    """A handle's run has no result: it has failed, or was aborted, terminated or erased.
+    """Raised by ``Handle.get`` if the run has failed, or was aborted, terminated or erased.
 
-    ``status`` is the handle's, and ``cause`` is the error or the reason, in one line.
+    ``status`` is the run's status, and ``cause`` is the error or the reason, in one line.
     """
 
     def __init__(self, workflow: str, key: str, status: str, cause: str | None = None) -> None:
@@ -85,7 +89,10 @@ class WorkflowFailed(SagasError):
 
 
 class NotIndexed(SagasError):
-    """A lookup was added to a saga type that has live instances, and `reindex` has not run."""
+    """Raised if a lookup is used that was added while its saga had live instances.
+
+    Run ``celery -A proj sagas reindex SAGA`` to add those instances to the lookup.
+    """
 
 
 class UnknownType(SagasError):
@@ -101,11 +108,11 @@ class NewerState(SagasError):
 
 
 class BrokerUnavailable(SagasError):
-    """The broker did not confirm a message, for a reason that is not the message's fault."""
+    """Raised if the broker did not confirm a message, through no fault of the message."""
 
 
 class ChangeRejected(SagasError):
-    """A timeout, a saga or a scheduled task was not changed.
+    """Raised if a change to a timeout, a saga or a scheduled task was refused.
 
     ``reason`` is ``SagaNotFound``, ``TimeoutNotFound``, ``VersionMismatch``, ``SagaNotLive``,
     ``SchedulePaused`` or ``ScheduleNotPaused``.

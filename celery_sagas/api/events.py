@@ -7,10 +7,11 @@ from typing import Any
 
 @dataclass
 class Event:
-    """One thing that happened: an entry of a journal or a history, and a signal's ``change``.
+    """Describes one thing that happened to a saga, a timeout, a scheduled task or a limit.
 
-    ``Change`` and ``JournalEntry`` are other names for this class. Only a full journal has
-    ``body`` and ``changes``.
+    Journals and histories are lists of events, and a signal gets one as ``change``. ``Change`` and
+    ``JournalEntry`` are other names for this class. ``body`` and ``changes`` are filled only if the
+    saga's journal is ``"full"``.
     """
 
     # What happened, such as "started", "handled", "completed", "requested" or "triggered".
@@ -20,7 +21,7 @@ class Event:
     # The saga's key or, for a scheduled task, that task's key or id.
     key: str | None
     saga_id: str | None
-    # Of the message, timeout or task that it is about.
+    # The name of the message, timeout or task that the event is about.
     type: str | None = None
     message_id: str | None = None
     timeout_id: str | None = None

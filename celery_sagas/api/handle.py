@@ -21,6 +21,7 @@ from celery_sagas.api.saga import Saga
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
+# Says where a run of a workflow or saga stands.
 Status = Literal[
     "pending",  # it has not started, and its start or another message waits
     "live",
@@ -52,15 +53,15 @@ class Wanted(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """What ``Handle.watch`` yields."""
+    """Describes a run at one moment. ``Handle.watch`` yields these."""
 
     status: Status
     fields: dict[str, Any] = field(default_factory=dict)
     """What the workflow has published with ``flow.set``."""
     error: str | None = None
-    """Why it failed, or was aborted or terminated."""
+    """Why the run failed, or was aborted or terminated."""
     progress: list[Progress] = field(default_factory=list)
-    """The latest ``update_state`` of each task that is running for one of its calls."""
+    """The latest ``update_state`` of each task that the workflow has called and that is running."""
 
     @property
     def ready(self) -> bool:
@@ -129,11 +130,11 @@ class Host(Protocol):
 
 
 class Handle(Generic[_T]):
-    """One run of a workflow. Each read gives the current value.
+    """Follows one run of a workflow, as Celery's ``AsyncResult`` follows a task.
 
-    A handle from ``delay`` stays with the run that its start began or joined. A handle that was
-    made from a key follows that key's latest run. Until a start has committed, reads raise
-    ``NotFound``.
+    Each read gives the current value. A handle from ``delay`` stays with the run that its start
+    began or joined. A handle that was made from a key follows that key's latest run. Until the
+    start has committed, reads raise ``NotFound``.
     """
 
     def __init__(self, host: Host, saga: type[Saga], wanted: Wanted, returns: Any = Any) -> None:
@@ -141,17 +142,18 @@ class Handle(Generic[_T]):
 
     @property
     def id(self) -> str:
-        """The id of its start, which is also its id as a Celery task."""
+        """The id of the run's start, which is also the run's id as a Celery task."""
         return self._wanted.start_id or self._look().id
 
     @property
     def key(self) -> Any:
-        """The value of the key, or a tuple if it has several fields. With no key, it is the id."""
+        """The workflow's key, as a tuple if it has several fields. With no key, this is the id."""
         text = self._look().key if self._wanted.key is None else self._wanted.key
         return keys.value_of(self._saga, text)
 
     @property
     def status(self) -> Status:
+        """Where the run stands now."""
         return self._look().update.status
 
     @property
@@ -164,15 +166,19 @@ class Handle(Generic[_T]):
         return self._look().update.ready
 
     def get(self, timeout: times.Delay | None = None) -> _T:
-        """Wait for the result. Raises ``WorkflowFailed`` with the cause, or ``TimeoutError``."""
+        """Wait for the run to end, and return its result.
+
+        Raises ``WorkflowFailed`` if the run has no result, and ``TimeoutError`` after ``timeout``.
+        """
         wait = _Wait(self, timeout)
         return self._result(wait.passed(self._host.wait(self._wanted, _is_ready, wait.left)))
 
     def watch(self, timeout: times.Delay | None = None) -> Iterator[Update]:
-        """Yield how the run stands now, and then each change, until it is ready.
+        """Yield an ``Update`` now, and another after each change, until the run ends or fails.
 
-        It watches the status, the fields and the progress of running calls. Changes that come close
-        together may be seen as one. After ``timeout`` it simply stops.
+        A change is a new status, a new value from ``flow.set``, or new progress of a running task.
+        Changes that come close together may be seen as one. After ``timeout``, the iterator stops
+        without an error.
         """
         wait = _Wait(self, timeout)
         while wait.goes_on and (seen := self._host.wait(wait.watched, wait.is_news, wait.left)):
@@ -189,7 +195,10 @@ class Handle(Generic[_T]):
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store a message for this workflow alone, as ``sagas.send`` does. Returns its id."""
+        """Send a message to this workflow alone, and return the message's id.
+
+        The options are those of ``sagas.send``.
+        """
         due, end = times.when(at, delay), times.expiry(expires)
         options = Sending(session, due, end, message_id, headers)
         return self._host.send(self._wanted, message, options)
@@ -197,14 +206,17 @@ class Handle(Generic[_T]):
     def abort(
         self, reason: str | None = None, *, actor: str | None = None, session: Any = None
     ) -> None:
-        """Abort the run, as ``sagas.instances.abort`` does. A pending start runs no code."""
+        """Abort the run, which cancels its tasks and runs its undos.
+
+        It works as ``sagas.instances.abort`` does. A run that is still pending runs no code.
+        """
         self._host.abort(self._wanted, reason, actor, session)
 
     # What callers of a task use on its AsyncResult.
 
     @property
     def state(self) -> str:
-        """Celery's word: "PENDING" until the run is ready, and then "SUCCESS" or "FAILURE"."""
+        """Celery's word for the status: "PENDING" until ready, then "SUCCESS" or "FAILURE"."""
         seen = self._look()
         return "PENDING" if not seen.update.ready else "SUCCESS" if _has_result(seen) else "FAILURE"
 
@@ -217,9 +229,11 @@ class Handle(Generic[_T]):
             return failure
 
     def successful(self) -> bool:
+        """Return whether the run has completed."""
         return self.state == "SUCCESS"
 
     def failed(self) -> bool:
+        """Return whether the run has failed, or was aborted or terminated."""
         return self.state == "FAILURE"
 
     def revoke(self, **options: Any) -> None:
@@ -229,7 +243,7 @@ class Handle(Generic[_T]):
 
     @property
     def aio(self) -> AsyncHandle[_T]:
-        """The awaitable forms: ``await handle.aio.get()``."""
+        """Gives the methods for async code, as in ``await handle.aio.get()``."""
         return AsyncHandle(self)
 
     def __repr__(self) -> str:
@@ -247,35 +261,44 @@ class Handle(Generic[_T]):
 
 
 class AsyncHandle(Generic[_T]):
-    """The awaitable forms of a handle. Waiting holds neither a thread nor a connection."""
+    """Follows a run from async code. You get it as ``handle.aio``.
+
+    Waiting holds neither a thread nor a database connection.
+    """
 
     def __init__(self, handle: Handle[_T]) -> None:
         self._handle, self._host, self._wanted = handle, handle._host, handle._wanted
 
     async def id(self) -> str:
+        """Return the id of the run's start."""
         return await self._host.off_loop("id", lambda: self._handle.id)
 
     async def status(self) -> Status:
+        """Return where the run stands now."""
         return await self._host.off_loop("status", lambda: self._handle.status)
 
     async def fields(self) -> dict[str, Any]:
+        """Return what the workflow has published with ``flow.set``."""
         return await self._host.off_loop("fields", lambda: self._handle.fields)
 
     async def ready(self) -> bool:
+        """Return whether the run has ended or failed."""
         return await self._host.off_loop("ready", self._handle.ready)
 
     async def get(self, timeout: times.Delay | None = None) -> _T:
+        """Wait for the run to end, and return its result, as ``Handle.get`` does."""
         wait = _Wait(self._handle, timeout)
         seen = await self._host.wait_async(self._wanted, _is_ready, wait.left)
         return self._handle._result(wait.passed(seen))
 
     async def watch(self, timeout: times.Delay | None = None) -> AsyncIterator[Update]:
+        """Yield an ``Update`` now, and another after each change, as ``Handle.watch`` does."""
         wait, next_change = _Wait(self._handle, timeout), self._host.wait_async
         while wait.goes_on and (seen := await next_change(wait.watched, wait.is_news, wait.left)):
             yield wait.note(seen)
 
     async def send(self, message: Message, *, session: Any = None, **options: Any) -> str:
-        """It takes the options of ``Handle.send``, and an async session."""
+        """Send a message to this workflow alone, as ``Handle.send`` does, with an async session."""
         return await self._host.off_loop(
             "send", lambda **given: self._handle.send(message, **options, **given), session
         )
@@ -283,6 +306,7 @@ class AsyncHandle(Generic[_T]):
     async def abort(
         self, reason: str | None = None, *, actor: str | None = None, session: Any = None
     ) -> None:
+        """Abort the run, as ``Handle.abort`` does, with an async session."""
         await self._host.off_loop(
             "abort", lambda **given: self._handle.abort(reason, actor=actor, **given), session
         )

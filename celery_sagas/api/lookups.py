@@ -25,9 +25,10 @@ LOCK_MARK = "~"
 
 @dataclass(frozen=True)
 class Lookup:
-    """In ``receives``: the message goes to every instance whose lookup ``field`` holds its value.
+    """Routes a message to workflows by a field other than their key. Use it in ``receives``.
 
-    ``key`` names the message's own field, if that has another name.
+    The message goes to every instance whose lookup ``field`` holds the message's value. Give
+    ``key`` if the message has that value in a field of another name.
     """
 
     field: str

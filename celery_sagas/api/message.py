@@ -9,15 +9,18 @@ _T = TypeVar("_T")
 
 
 class Message(Stored):
-    """A command, an event, a reply or a timeout's payload. Its fields are its content.
+    """Base class for the data that sagas receive: a command, an event, a reply or a timeout.
 
-    It is stored under its class name. The class keywords ``name=`` and ``aliases=`` keep stored
-    messages readable after a rename.
+    Declare its fields as on a Pydantic model. A message is stored under its class name. The class
+    keywords ``name=`` and ``aliases=`` keep stored messages readable after a rename.
     """
 
 
 class TaskSucceeded(Message, Generic[_T]):
-    """What ``on_success`` of ``ctx.call`` receives. ``result`` is validated as ``T``."""
+    """Tells the ``on_success`` method of ``ctx.call`` that the task succeeded.
+
+    Annotate it as ``TaskSucceeded[T]``, and ``result`` is validated as ``T``.
+    """
 
     __is_result__: ClassVar[bool] = True
 
@@ -27,18 +30,19 @@ class TaskSucceeded(Message, Generic[_T]):
 
 
 class TaskFailed(Message):
-    """What ``on_failure`` of ``ctx.call`` receives.
+    """Tells the ``on_failure`` method of ``ctx.call`` that the task failed or timed out.
 
     ``error`` is text for people. It has the exception and its traceback if the task's worker has
-    ``Sagas(app)``, with or without a database, and otherwise points to that worker's log.
+    ``Sagas(app)``, with or without a database. Otherwise it points to that worker's log.
     """
 
     task: str
     task_id: str
     error: str
     timed_out: bool = False
-    # If the task raised: the name of the exception's class, and the exception's text.
+    # The name of the exception's class, if the task raised one.
     error_type: str | None = None
+    # The exception's text, if the task raised one.
     message: str | None = None
 
 

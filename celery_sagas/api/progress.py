@@ -11,13 +11,16 @@ from celery_sagas.api.limits import check_size
 
 @dataclass(frozen=True)
 class Progress:
-    """The latest ``self.update_state(state=..., meta=...)`` of a task that is running."""
+    """Holds the latest ``self.update_state(state=..., meta=...)`` of a task that is running."""
 
     task: str
     task_id: str
     state: str | None
     meta: Any = None
-    """In JSON's shapes. It is None if it was too large, or could not be written as JSON."""
+    """The task's ``meta``, as JSON values.
+
+    It is None if it was too large, or was not fit for JSON.
+    """
 
 
 def dump(progress: Progress, max_bytes: int) -> bytes:

@@ -9,12 +9,17 @@ from celery_sagas.api.stored import Stored
 
 
 class Saga(Stored):
-    """A long business process. Its fields are its state and its methods are its handlers.
+    """Base class for a long business process that reacts to messages and timeouts.
 
-    Class keywords: ``key``, the field or fields that tell instances apart; ``name`` and
-    ``aliases``, for renaming; ``version``, raised when the state changes shape; ``lookups``, other
-    fields to find it by; ``ordered=False``, to let a message pass one that is being retried; and
-    ``journal`` and ``retention``, in place of the settings of those names.
+    Its fields are its state, which is stored in the database. Its decorated methods are its
+    handlers. The class takes these keywords:
+
+    - ``key`` names the field, or the fields, that tell one instance from another.
+    - ``name`` and ``aliases`` keep stored instances readable after a rename.
+    - ``version`` is a number that you raise when the state changes shape. See ``upgrade_state``.
+    - ``lookups`` names other fields by which an instance can be found.
+    - ``ordered=False`` lets a message be handled while an older one is waiting for a retry.
+    - ``journal`` and ``retention`` replace ``sagas_journal`` and ``sagas_retention`` for this saga.
     """
 
     __key_fields__: ClassVar[tuple[str, ...]] = ()
@@ -76,9 +81,10 @@ class Saga(Stored):
 
     @classmethod
     def upgrade_state(cls, state: dict[str, Any], version: int) -> dict[str, Any]:
-        """Turn the JSON state that ``version`` stored into what ``version + 1`` expects.
+        """Convert the JSON state that ``version`` stored into what ``version + 1`` expects.
 
-        It is called once for each step up to the class's own version.
+        Override this class method when you raise the saga's ``version``. It is called once for each
+        version between the stored one and the class's own.
         """
         return state
 

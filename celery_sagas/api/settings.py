@@ -50,49 +50,56 @@ _Endpoints = Annotated[tuple[_Endpoint, ...], BeforeValidator(_several)]
 
 
 class Settings(BaseModel):
-    """Each field is the setting ``sagas_<field>``. Durations are seconds or a ``timedelta``.
+    """Give these settings in your Celery configuration. Each field here is ``sagas_<field>``.
 
-    They are read from the Celery configuration, so under a namespace they are ``CELERY_SAGAS_*``.
-    An unknown ``sagas_*`` key or a bad value stops a worker at start-up.
+    Under the namespace ``CELERY``, as in Django, write ``CELERY_SAGAS_<FIELD>``. Durations are
+    seconds or a ``timedelta``. An unknown ``sagas_*`` key or a bad value stops a worker at
+    start-up.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    # Names the queues `<endpoint>` and `<endpoint>.SagaTimeouts`. By default, the app's name.
+    # This service's name, by default the app's. Its queues are `<endpoint>` and
+    # `<endpoint>.SagaTimeouts`.
     endpoint: _Endpoint
-    # A SQLAlchemy URL, which Django and Flask-SQLAlchemy can do without. Its password is not shown.
+    # The database's SQLAlchemy URL. Django and Flask-SQLAlchemy need none. Its password is never
+    # shown.
     database_url: Any = Field(default=None, repr=False)
     # Which of Django's databases holds the sagas.
     database_alias: _Name = "default"
     # Modules whose sagas and workflows are registered.
     modules: _Names = ()
-    # A message's name, to a list of endpoints.
+    # Maps a message's name to the list of endpoints that it is sent to.
     routes: Annotated[dict[_Name, _Endpoints], BeforeValidator(_by_name)] = {}
-    # Headers that pass from message to message.
+    # The headers that are copied from a message to the messages that its handler sends.
     propagate_headers: _Names = ()
-    # Whether to publish the management protocol's reports.
+    # Whether to report each change to a timeout on the broker, for a monitor to read.
     report_timeouts: bool = False
-    # Where reports go.
+    # The queue that those reports go to.
     report_queue: _Name = "Particular.ServiceControl"
     # Which messages Flower is told of: "failed", "all" or "none".
     task_events: Literal["none", "failed", "all"] = "failed"
     # A broker queue that also gets each failed message.
     error_queue: _Name | None = None
-    # Whether `-Q <endpoint>.SagaTimeouts` leaves the endpoint itself to other workers.
+    # Whether a worker with `-Q <endpoint>.SagaTimeouts` serves only that queue of operators'
+    # requests, and leaves the sagas to other workers.
     satellite_only: bool = False
-    # Retries at once, in each round.
+    # How often a handler that raises is retried at once, in each round of attempts.
     immediate_retries: int = Field(default=2, ge=0, le=1000)
-    # The wait before each further round.
+    # The wait before each further round of attempts. After the last, the message goes to the failed
+    # list.
     retry_delays: Annotated[tuple[_Seconds, ...], BeforeValidator(_several)] = (10, 20, 30)
-    # Exception classes, or their dotted paths, that skip the retries.
+    # Exception classes, or their dotted paths, that send a message to the failed list with no
+    # retries.
     unrecoverable: Annotated[tuple[_ErrorClass, ...], BeforeValidator(_several)] = ()
-    # How long one attempt may take, or None for no limit.
+    # How long one attempt of a handler may take, or None for no limit.
     handler_time_limit: _Positive | None = 600
-    # How long before it is due a timeout gets its wake-up.
+    # How long before a timeout is due a Celery ETA message is published, to wake a worker on time.
     eta_horizon: _Seconds = 5
-    # How often a dispatcher looks for work that no wake-up announced.
+    # How often a worker looks in the database for work that it was not told of.
     poll_interval: _Positive = 0.25
-    # The most messages in a claim, up to 1,000. 1 turns batching off. If unset, 250 in a backlog.
+    # The most messages that a worker takes at once, up to 1,000. 1 turns batching off. If you do
+    # not set it, a backlog is taken 250 at a time.
     batch_size: int = Field(default=100, ge=1, le=1000)
     # How long a message waits for its saga to start.
     early_wait: _Seconds = 3600
@@ -100,18 +107,21 @@ class Settings(BaseModel):
     retention: _Positive = 7 * 86_400
     # How long a handler's transaction may run no SQL.
     idle_timeout: Annotated[_Seconds, Field(ge=1, le=86_400)] = 60
-    # The largest message, payload or state.
+    # The largest size of a message, a timeout's payload or a saga's state.
     max_bytes: int = Field(default=1024 * 1024, ge=1)
-    # With "full", the journal also keeps bodies and changed values.
+    # What each saga's journal keeps. With "full", it also keeps messages' bodies and changed
+    # values.
     journal: Literal["events", "full"] = "events"
-    # A task that was lost with its worker runs again within about twice this.
+    # How long a running task's lease lasts. A task whose worker dies runs again within about twice
+    # this time.
     call_lease: Annotated[_Seconds, Field(ge=0.5, le=86_400)] = 30
-    # The queues, or "*", on which a task that the broker lost is published again. If unset, those
-    # whose consumers are seen to take leases.
+    # The queues, or "*", on which a task that the broker lost is published again. If unset, they
+    # are the queues whose workers are seen to take leases.
     leased_queues: _Names | None = None
-    # A name, to its `concurrency`, `rate` and `concurrency_per_share`.
+    # Maps a limit's name to its `concurrency`, `rate`, `concurrency_per_share` and
+    # `rate_per_share`.
     limits: Annotated[dict[_Name, Limit], BeforeValidator(lambda given: given or {})] = {}
-    # For tests: a message's name, to its longest wait. A time that an operator sets is kept.
+    # For tests: maps a message's name to its longest wait. A time that an operator sets is kept.
     shorten: Annotated[dict[_Name, _Seconds], BeforeValidator(_by_name)] = {}
 
     @property

@@ -38,6 +38,7 @@ _OPTIONS: tuple[str, ...] = (
 class Startable(ABC, Generic[_P, _T]):
     __saga__: type[Any]
     __name__: str
+    # The message classes that start the workflow.
     starts: tuple[type[Message], ...]
 
     @property
@@ -54,7 +55,10 @@ class Startable(ABC, Generic[_P, _T]):
         """Return the names that it has as a task of that app. Its signatures have the first."""
 
     def s(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Return a Celery signature. What follows it runs when the workflow ends."""
+        """Return a Celery signature that starts the workflow, for a chain, a chord or beat.
+
+        Whatever follows the signature runs when the workflow ends.
+        """
         return self.signature(args, kwargs)
 
     def si(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +84,10 @@ class Startable(ABC, Generic[_P, _T]):
         )
 
     def delay(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Handle[_T]:
-        """Start it with these arguments. In Django's ``atomic()``, it starts if that commits."""
+        """Start the workflow with these arguments, and return a handle on the run.
+
+        Inside Django's ``atomic()``, the workflow starts only if that transaction commits.
+        """
         return self.apply_async(args, kwargs)
 
     # Celery gives tasks this name under Django.
@@ -101,13 +108,15 @@ class Startable(ABC, Generic[_P, _T]):
         share: object = None,
         **options: Any,
     ) -> Handle[_T]:
-        """Start it, in the transaction of ``session`` if one is given.
+        """Start the workflow with options, and return a handle on the run.
 
-        With ``limit``, it waits for a place, in order of ``priority``, and holds it until it ends.
+        With ``session``, the workflow starts only if that session's transaction commits. ``limit``
+        names an entry of ``sagas_limits``. The workflow then waits, in order of ``priority``, until
+        the limit has room, and counts against the limit until it ends.
 
-        A ``task_id`` that is known starts nothing, and gives that start's handle. ``link``,
-        ``link_error`` and ``ignore_result`` are as for a task. Celery's options for the broker,
-        such as ``queue``, are accepted and have no effect.
+        If ``task_id`` has been used already, nothing starts, and you get the handle of the earlier
+        start. ``link``, ``link_error`` and ``ignore_result`` work as they do for a task. Celery's
+        options for the broker, such as ``queue``, are accepted and have no effect.
         """
         if unknown := sorted(options.keys() - set(_OPTIONS)):
             hint = suggestion(unknown[0], (*_OPTIONS, "limit", "share"))
@@ -127,23 +136,24 @@ class Startable(ABC, Generic[_P, _T]):
         return Handle(host, self.__saga__, host.start(self, start, sending, options), self.returns)
 
     def handle(self, key: object = None, *, id: str | None = None) -> Handle[_T]:
-        """Return a handle on a key's latest run, or on the run that the start ``id`` led to."""
+        """Return a handle on the latest run of ``key``, or on the run of the start ``id``."""
         host = host_of(self.__saga__)
         return Handle(host, self.__saga__, host.locate(self.__saga__, key, id), self.returns)
 
     @property
     def aio(self) -> AsyncStarts[_P, _T]:
-        """The awaitable forms: ``await import_upload.aio.delay(7)``."""
+        """Gives the methods for async code, as in ``await import_upload.aio.delay(7)``."""
         return AsyncStarts(self)
 
 
 class AsyncStarts(Generic[_P, _T]):
-    """Starts a workflow from async code. Its ``session`` is an async one, as for ``sagas.aio``."""
+    """Starts a workflow from async code. You get it as the workflow's ``aio`` attribute."""
 
     def __init__(self, workflow: Startable[_P, _T]) -> None:
         self._workflow = workflow
 
     async def delay(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Handle[_T]:
+        """Start the workflow with these arguments, and return a handle on the run."""
         return await self.apply_async(args, kwargs)
 
     async def apply_async(
@@ -154,5 +164,6 @@ class AsyncStarts(Generic[_P, _T]):
         session: Any = None,
         **options: Any,
     ) -> Handle[_T]:
+        """Start the workflow as ``Workflow.apply_async`` does, with an async ``session``."""
         start = partial(self._workflow.apply_async, args, kwargs, **options)
         return await host_of(self._workflow.__saga__).off_loop("apply_async", start, session)

@@ -17,7 +17,7 @@ SLEEP = "flow.sleep"
 
 @dataclass(frozen=True)
 class Timeout:
-    """A pending timeout, as it stood when it was read."""
+    """Describes a pending timeout, as it stood when it was read."""
 
     id: str
     version: int
@@ -25,7 +25,7 @@ class Timeout:
     name: str | None
     type: str
     message: Message | None
-    """None if this process lacks the class or the payload does not fit it."""
+    """The timeout's message. It is None if this process lacks its class, or it no longer fits."""
     payload: bytes
     content_type: str
     saga_type: str
@@ -34,7 +34,7 @@ class Timeout:
     overdue: bool
     """It is five minutes or more past its due time."""
     failed: bool
-    """Its handler failed for good, and it is in the failed list."""
+    """Whether its handler has used up its retries, so that the timeout is in the failed list."""
     cron: str | None = None
     """The rule by which it repeats, if it does."""
     zone: str | None = None

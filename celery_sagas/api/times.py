@@ -9,6 +9,7 @@ from celery_sagas.api.errors import InvalidArgument
 
 UTC = timezone.utc
 
+# A length of time, as a `timedelta` or in seconds.
 Delay = timedelta | float
 # An instant, or a wait that starts at the database's present time.
 When = datetime | timedelta
@@ -86,12 +87,15 @@ def zone_named(zone: str | tzinfo) -> tzinfo:
 def local_time(
     start: datetime, *, zone: str | tzinfo, days: int = 0, months: int = 0, at: time | None = None
 ) -> datetime:
-    """The instant when clocks in ``zone`` show ``at``, some months and then days after ``start``.
+    """Return a moment that is some ``months`` and then ``days`` after ``start``, by the calendar.
 
-    A stored datetime keeps its offset but not its zone, so adding days to it drifts by an hour
-    across a clock change. A time that the change repeats means its first occurrence; one that
-    it skips moves forward by the length of the gap. With no ``at``, it is the start's time of day.
-    A day that the month lacks becomes its last, so count each month from the first date.
+    It is the moment when clocks in ``zone`` show the time of day ``at``. With no ``at``, the time
+    of day is that of ``start``. You need this because a stored datetime keeps its offset but not
+    its zone, so adding days to it drifts by an hour across a clock change.
+
+    A time that a clock change repeats means its first occurrence. A time that a clock change skips
+    moves forward by the length of the gap. A day that the month lacks becomes the month's last, so
+    count each month from the first date.
     """
     if type(months) is not int:
         raise InvalidArgument(f"months={months!r} is not a whole number.")

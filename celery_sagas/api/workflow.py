@@ -42,11 +42,11 @@ IfUntaken = Literal["fail", "ignore"]
 
 
 class Sleep(Message, name=SLEEP):
-    """The payload of the timeout behind ``flow.sleep``. Name it in ``explore(timeouts=)``."""
+    """Stands for the timeout that ``flow.sleep`` makes. Name it in ``explore(timeouts=)``."""
 
 
 class ReceiveTimeout(Message, name="flow.receive"):
-    """The payload of the timeout behind ``flow.receive``."""
+    """Stands for the timeout that ``flow.receive(timeout=...)`` makes."""
 
 
 class WorkflowState(Saga):
@@ -153,9 +153,10 @@ class _Options:
 
 
 class Workflow(Startable[_P, _T]):
-    """It is started like a task, and stands wherever a saga class does.
+    """A function that ``@workflow`` has decorated. Start it as you would a Celery task.
 
-    Called, it is its function, for use as a helper.
+    You can pass a workflow to any method that takes a saga class. Calling it directly starts
+    nothing: it runs as a plain coroutine, so one workflow can use another as a helper.
     """
 
     __saga__: type[WorkflowState]
@@ -166,6 +167,7 @@ class Workflow(Startable[_P, _T]):
         self.name = options.name or self.__name__
         self.starts, self.parameters = self._read_parameters()
         given: Any = [receives] if isinstance(receives, type) else receives
+        # The message classes in `receives`, each with the place where it has the key.
         self.keys: dict[type[Message], KeyArgument | Lookup] = (
             dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
         )
@@ -281,15 +283,24 @@ def workflow(
     journal: Literal["events", "full"] | None = None,
     retention: timedelta | float | None = None,
 ) -> Any:
-    """Make ``async def name(flow, ...)`` a workflow. It takes annotated arguments, or a message.
+    """Turn ``async def name(flow, ...)`` into a workflow, which you can start like a Celery task.
 
-    ``key`` names the argument, or the message's field, that tells instances apart. With none, each
-    start is a new instance. ``receives`` lists the messages that it takes later; as a dict, it also
-    names the field in which each holds the key, or a ``Lookup``. ``lookups`` names the fields of
-    ``flow.set`` that are indexed. Several versions may be registered under one ``name``: new
-    instances start on the highest. ``if_running`` says what a second start for a live key does, and
-    ``if_untaken`` what becomes of messages that the code never took. The other options are those of
-    ``starts``, ``handles`` and ``Saga``.
+    After ``flow``, the function takes annotated arguments, or one message.
+
+    - ``key`` names the argument, or the message's field, that tells one instance from another. With
+      no key, each start makes a new instance.
+    - ``receives`` lists the message classes that the code waits for with ``flow.receive``. As a
+      dict, it maps each class to the field that holds the key, or to a ``Lookup``.
+    - ``lookups`` names the fields of ``flow.set`` by which an instance can be found.
+    - ``version`` lets you register several functions under one ``name``. New instances start on the
+      highest version.
+    - ``if_running`` says what becomes of a second start while its key is live. With ``"fail"`` the
+      start goes to the failed list, and with ``"queue"`` it waits for the end of the run.
+      ``"replace"`` aborts the run and starts a new one, and ``"ignore"`` drops the start.
+    - ``if_untaken`` says what becomes of messages that the code has not received when it ends. With
+      ``"fail"`` they go to the failed list, and ``"ignore"`` drops them.
+
+    The other options are those of ``starts``, ``handles`` and ``Saga``.
     """
     names = _tuple(key or ()), _tuple(lookups), name, _tuple(aliases)
     policies = if_running, if_untaken, if_completed, if_missing
