@@ -23,7 +23,7 @@ _CHAIN_SHARE = 10
 
 
 class EndlessLoop(SagasError):
-    """A harness's sagas keep making work for themselves."""
+    """Raised by a harness whose sagas keep making work for themselves."""
 
 
 @dataclass

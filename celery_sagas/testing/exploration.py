@@ -22,7 +22,7 @@ _LONGEST_ORDERING = 200
 
 @dataclass(frozen=True)
 class Exploration:
-    """How much ``explore`` ran without breaking the invariant."""
+    """Says how many orderings ``explore`` ran without breaking a check."""
 
     orderings: int
     # False if there were more orderings than the limit, and a sample was run.
@@ -39,7 +39,7 @@ class Exploration:
 
 
 class InvariantBroken(AssertionError):
-    """An ordering broke the invariant, or made a handler raise."""
+    """Raised by ``explore`` if an ordering broke a check, or made a handler raise."""
 
     def __init__(self, text: str, ordering: Sequence[str] = ()) -> None:
         super().__init__(text)

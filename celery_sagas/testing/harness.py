@@ -35,27 +35,30 @@ _LINES_ON_FAILURE = 60
 
 
 class Harness:
-    """Runs saga classes, workflows, handler functions, or all that a ``Sagas`` object has.
+    """Runs sagas and workflows inside a test, on a virtual clock, with no worker and no broker.
 
-    Inside ``with``, that object's own methods go to the harness, and a command that nothing handles
-    or routes is an error. Given classes, a message that a handler sends needs no receiver. The
-    database is in memory, unless the test gives its SQLAlchemy ``session``, or the URL or engine of
-    a throwaway ``database``. Other keywords are settings, such as ``sagas_retry_delays``. Each
-    message has a transaction of its own, whatever ``sagas_batch_size`` is.
+    Give it saga classes, workflows and handler functions, or a ``Sagas`` object. Inside ``with``,
+    that object's own methods go to the harness, and a command that nothing handles or routes is an
+    error. If you give classes, a message that a handler sends needs no receiver. Other keywords are
+    settings, such as ``sagas_retry_delays``.
 
-    With ``session``, messages are handled when it commits. Handlers share its connection, so commit
-    before you advance, or its rollback undoes their work too. Missing saga tables are created
-    inside the transaction; on MySQL, call ``sagas.migrate()`` beforehand.
+    A workflow's ``delay`` goes to the harness, and waiting on its handle lets time pass. The
+    harness has ``send``, ``publish``, ``ask``, ``find``, ``instances`` and ``limits``, as ``Sagas``
+    does. It also has ``timeouts``, ``calls`` and ``failed``, which can be read as lists too.
+    ``harness.sagas`` has the other methods. ``harness.instances.get`` still shows an instance that
+    ended longer ago than its retention.
 
     A handler's exception is raised into the test after the immediate retries. With
-    ``raise_errors=False``, the delayed retries follow as time advances, and then the failed list.
-    ``EndlessLoop`` is raised after ``max_steps`` messages in one call, or a tenth as many that each
-    cause the next with no time passing.
+    ``raise_errors=False``, the delayed retries follow as time advances, and then the message goes
+    to the failed list. ``EndlessLoop`` is raised after ``max_steps`` messages in one call, or after
+    a tenth as many that each cause the next with no time passing.
 
-    A workflow's ``delay`` goes to the harness, and waiting on its handle lets time pass.
-    ``send``, ``publish``, ``ask``, ``find``, ``instances`` and ``limits`` are as on ``Sagas``, and
-    ``sagas`` has the rest. So are ``timeouts``, ``calls`` and ``failed``, which also read as lists.
-    ``instances.get`` still shows an instance that ended longer ago than its retention.
+    The database is in memory, unless you give the test's SQLAlchemy ``session``, or the URL or
+    engine of a throwaway ``database``. Each message has a transaction of its own, whatever
+    ``sagas_batch_size`` is. With ``session``, messages are handled when that session commits.
+    Handlers share its connection, so commit before you advance the clock, or a rollback undoes
+    their work too. Missing saga tables are created inside the transaction. On MySQL, call
+    ``sagas.migrate()`` beforehand.
     """
 
     def __init__(
@@ -122,6 +125,7 @@ class Harness:
         self.close()
 
     def close(self) -> None:
+        """Close the harness. Leaving its ``with`` block does the same."""
         self._exits.close()
 
     # Time
@@ -137,6 +141,7 @@ class Harness:
         self.advance_to(self.now + times.duration(duration, "duration"))
 
     def advance_to(self, moment: datetime) -> None:
+        """Let time pass until ``moment``, as ``advance`` does."""
         __tracebackhide__ = True
         moment = times.instant(moment, "moment")
         if moment < self.now:
@@ -147,7 +152,10 @@ class Harness:
         self._driver.run_until(moment)
 
     def run(self) -> None:
-        """Handle what is ready. That is needed only if the test's transaction never commits."""
+        """Handle the messages that are ready.
+
+        Call it only if the test's transaction never commits.
+        """
         __tracebackhide__ = True
         self._driver.run_until(self.now)
 
@@ -166,11 +174,14 @@ class Harness:
     # Arranging
 
     def given(self, saga: Saga, *timeouts: GivenTimeout) -> None:
-        """Start from this state. A timeout is ``(message, time or delay)``, then maybe a name."""
+        """Store a saga object as a live instance, so that the test starts from that state.
+
+        Each of ``timeouts`` is ``(message, time or delay)``, or ``(message, time or delay, name)``.
+        """
         start_from(self._runtime, saga, timeouts)
 
     def load(self, export: bytes) -> Instance:
-        """Put in the instance that ``instances.export`` gave, as it stood then, and return it.
+        """Load an instance that ``sagas.instances.export`` saved, as it stood then, and return it.
 
         Its unfinished calls are published again for stubs to answer, and its waiting messages are
         handled. Unless ``now=`` was given or the harness has been used, the clock is set to the
@@ -219,7 +230,7 @@ class Harness:
         self._driver.woken()
 
     def lose(self, task: Any, *, times: int = 1) -> None:
-        """Kill the worker under the next runs of a task, before it can answer.
+        """Simulate the death of the worker during the next ``times`` runs of a task.
 
         The task runs again when its lease has run out, ``sagas_call_lease`` later.
         """
@@ -230,7 +241,7 @@ class Harness:
     # Looking
 
     def messages(self, cls: type[_M] = Message) -> list[_M]:  # type: ignore[assignment]
-        """Every message of that class or a subclass that was sent or published, oldest first."""
+        """Return every sent or published message of that class or a subclass, oldest first."""
         return self._decoded([(sent.type, sent.body) for sent in self._recorder.sent], cls)
 
     @overload
@@ -238,11 +249,15 @@ class Harness:
     @overload
     def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     def state(self, cls: Any, key: object) -> Saga | None:
+        """Return a copy of a saga's state, or None if the saga has not started or has ended."""
         return cast("Saga | None", self.sagas.state(cls, key))
 
     @property
     def tasks(self) -> list[PublishedTask]:
-        """Enqueued and called tasks. To run one, give its arguments to the task's ``apply``."""
+        """The tasks that were enqueued or called.
+
+        To run one, give its arguments to its ``apply``.
+        """
         return list(self._recorder.tasks)
 
     @property
@@ -255,16 +270,16 @@ class Harness:
 
     @property
     def reports(self) -> list[Report]:
-        """The reports of the management protocol that were published."""
+        """The reports about timeouts that were published for a monitor."""
         return list(self._recorder.reports)
 
     @property
     def engine(self) -> sa.Engine:
-        """For creating and reading the tables that handlers reach through ``ctx.session``."""
+        """The SQLAlchemy engine, for making and reading the tables that handlers write to."""
         return self._runtime.database.engine
 
     def timeline(self, last: int | None = None) -> str:
-        """What has happened, a line for each event."""
+        """Return what has happened as text, with a line for each event."""
         return self._recorder.timeline.text(last)
 
     def _decoded(self, stored: list[tuple[str, bytes]], base: type[_M]) -> list[_M]:

@@ -24,7 +24,7 @@ from celery_sagas.worker.listener import SignalListener
 
 @dataclass(frozen=True)
 class PublishedTask:
-    """A Celery task that was enqueued, scheduled or called. Only a stub runs it."""
+    """Describes a task that was enqueued, scheduled or called in a harness. Only a stub runs it."""
 
     # A chain or chord is shown as its last task.
     name: str
@@ -38,7 +38,7 @@ class PublishedTask:
 
 @dataclass(frozen=True)
 class Report:
-    """A report for a monitor, such as ``SagaTimeoutRequested``, with its JSON fields."""
+    """Holds a report for a monitor, such as ``SagaTimeoutRequested``, with its JSON fields."""
 
     type: str
     body: dict[str, Any]

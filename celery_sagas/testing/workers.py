@@ -119,17 +119,20 @@ class LocalWorker:
             self.wait_ready()
 
     def wait_ready(self, timeout: float = 120) -> None:
+        """Wait until the worker is ready for tasks."""
         self._wait_for(" ready.\n", timeout, earlier="")
 
     def wait_for_log(self, text: str, timeout: float = 60) -> None:
+        """Wait until the worker has printed ``text``."""
         self._wait_for(text, timeout, earlier=self._earlier_logs)
 
     def wait_for_exit(self, timeout: float = 60) -> int:
+        """Wait until the worker has ended, and return its exit code."""
         wait_until(lambda: not self.running, f"{self.name} to end", timeout=timeout, workers=[self])
         return self._started().wait()
 
     def logs(self) -> str:
-        """Everything the worker has printed, over all its runs."""
+        """Return everything that the worker has printed, over all its runs."""
         return self._earlier_logs + self._current_log()
 
     def kill(self, signal: str | int = "SIGKILL") -> None:
@@ -148,11 +151,12 @@ class LocalWorker:
         return self.wait_for_exit(timeout)
 
     def restart(self, *, wait: bool = True) -> None:
+        """Stop the worker, and start it again."""
         self.stop()
         self.start(wait=wait)
 
     def close(self) -> None:
-        """Leave no process or file behind. ``logs()`` still answers."""
+        """Stop the worker's processes, and delete its files. ``logs()`` still works."""
         if self._log is None:
             return
         if self._process is not None:
