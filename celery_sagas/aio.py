@@ -37,18 +37,19 @@ _T = TypeVar("_T")
 
 
 class AsyncSagas:
-    """The awaitable forms of a ``Sagas`` object's methods. None of them blocks the event loop.
+    """Gives the methods of ``Sagas`` to async code. None of them blocks the event loop.
 
-    Given an ``AsyncSession``, ``async_scoped_session`` or ``AsyncConnection``, the statements run
-    on it. Workers are woken and signals are sent once it really commits; the signals' receivers run
-    in a thread, and the commit waits for them. A savepoint that is rolled back takes its messages
-    with it. Messages are then validated and encoded on the loop, so split a very long
-    ``send_many``. A synchronous session, or one on another database, is refused.
+    As ``session``, pass an ``AsyncSession``, ``async_scoped_session`` or ``AsyncConnection``. A
+    synchronous session, or one on another database, is refused. Workers are told, and signals are
+    sent, once the session really commits. The signals' receivers run in a thread, and the commit
+    waits for them. Messages that were sent inside a savepoint are rolled back with it. With a
+    session, messages are validated and encoded on the event loop, so split a very long
+    ``send_many``.
 
-    With no session, or one in autocommit mode, a call commits at once on a connection of the sagas'
-    own, in one of ten threads. It may still commit after its task is cancelled, so give a
-    ``message_id`` if you will try again. On SQLite it waits for any transaction that has written,
-    including your own: pass that session.
+    With no session, or one in autocommit mode, a change commits at once, on a connection of the
+    sagas' own, in one of ten threads. It may still commit after your asyncio task is cancelled, so
+    give a ``message_id`` if you will try again. On SQLite it waits for any transaction that has
+    written, including your own, so pass that transaction's session.
     """
 
     def __init__(self, sagas: Any) -> None:
@@ -66,7 +67,7 @@ class AsyncSagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store a message for ``to``, else for its route, else for here. Returns its id."""
+        """Send a message and return its id, as ``sagas.send`` does."""
         return await self._twin("send", locals())
 
     async def send_many(
@@ -81,7 +82,7 @@ class AsyncSagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> list[str]:
-        """Store all of the messages in one transaction, or none of them."""
+        """Send several messages in one transaction, as ``sagas.send_many`` does."""
         return await self._twin("send_many", locals())
 
     async def publish(
@@ -95,7 +96,7 @@ class AsyncSagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store an event for this endpoint's receivers and every endpoint in its route."""
+        """Publish an event and return its id, as ``sagas.publish`` does."""
         return await self._twin("publish", locals())
 
     async def enqueue(
@@ -110,7 +111,7 @@ class AsyncSagas:
         debounce: times.Delay | None = None,
         max_wait: times.Delay | None = None,
     ) -> str:
-        """Publish a Celery task if the transaction commits. Returns the task id."""
+        """Publish a Celery task if the transaction commits, as ``sagas.enqueue`` does."""
         return await self._twin("enqueue", locals())
 
     async def schedule(
@@ -127,11 +128,11 @@ class AsyncSagas:
         limit: str | None = None,
         share: object = None,
     ) -> str:
-        """Keep a task in the database until it is due. A pending ``key`` is replaced."""
+        """Keep a Celery task in the database until it is due, as ``sagas.schedule`` does."""
         return await self._twin("schedule", locals())
 
     async def unschedule(self, key: str, *, session: AnySession | None = None) -> bool:
-        """Returns False if no task with that key was still waiting."""
+        """Cancel the scheduled task that has this key, and return whether one was still waiting."""
         return await self._twin("unschedule", locals())
 
     @overload
@@ -139,7 +140,7 @@ class AsyncSagas:
     @overload
     async def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     async def state(self, cls: Any, key: object) -> Saga | None:
-        """A copy of a saga's state, or None if it has not started or has completed."""
+        """Return a copy of a saga's state, or None if the saga has not started or has ended."""
         return await self._twin("state", locals())
 
     @overload
@@ -159,7 +160,7 @@ class AsyncSagas:
     async def find(
         self, cls: Any, /, *, limit: int | None = None, after: object = None, **where: object
     ) -> list[Any]:
-        """The live sagas that hold all these values in their lookups, ordered by key."""
+        """Return the live sagas whose lookups hold all these values, as ``sagas.find`` does."""
         find = partial(self._sagas.find, cls, limit=limit, after=after, **where)
         return cast("list[Any]", await off_loop(self._sagas._parts, "find", find))
 

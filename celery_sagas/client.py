@@ -21,12 +21,14 @@ from celery_sagas.engine.rows import OutboxRow
 
 
 class Client:
-    """Publishes straight to the broker, and waits for its confirmation.
+    """Sends messages to sagas from a program that has the broker but not the sagas' database.
+
+    It publishes straight to the broker, and waits for the broker to confirm. If the broker does
+    not, it raises ``BrokerUnavailable`` within seconds.
 
     ``broker`` is a URL, or a Celery app whose broker, ``sagas_routes`` and ``sagas_max_bytes`` are
-    used. One client may be shared by threads, made before a fork, and used in a ``with`` block. It
-    has no transaction to join, cannot delay a message, and cannot be replied to. If the broker does
-    not confirm, it raises ``BrokerUnavailable`` within seconds.
+    used. One client may be shared by threads, made before a fork, and used in a ``with`` block. A
+    client cannot join a transaction, delay a message or receive a reply.
     """
 
     def __init__(
@@ -61,10 +63,10 @@ class Client:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Send to ``to``, else to the message's one route. Returns the message id.
+        """Send a message to the endpoint ``to``, or else to its one route, and return its id.
 
-        After ``BrokerUnavailable`` the message may have arrived or not. Sending it again with
-        the same ``message_id`` has it handled once.
+        After ``BrokerUnavailable``, the message may or may not have arrived. Send it again with the
+        same ``message_id``, and it is handled once.
         """
         check_message(message)
         endpoints = self._routes(message) if to is None else (check_endpoint(to),)
@@ -83,7 +85,7 @@ class Client:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Send to every endpoint in the message's route, if any. Returns the message id."""
+        """Send an event to every endpoint in its route, if it has any, and return its id."""
         check_message(message)
         return self._post(
             message, self._routes(message), message_id, headers, times.expiry(expires)

@@ -69,11 +69,14 @@ def sagas_of(app: Any) -> Sagas | None:
 
 
 class Sagas:
-    """Gives a Celery app sagas. Settings are read, and the database is reached, on first use.
+    """Adds sagas and workflows to a Celery app. Make one for each app: ``sagas = Sagas(app)``.
 
-    ``session`` is a SQLAlchemy ``Session``, ``scoped_session`` or ``Connection`` on the sagas'
-    database, and is never committed or closed. With none, or one in autocommit mode, a change
-    commits at once. Inside a handler, every change joins the handler's transaction.
+    The settings are read, and the database is reached, on first use.
+
+    Many methods take ``session``: a SQLAlchemy ``Session``, ``scoped_session`` or ``Connection`` on
+    the sagas' database. The change then joins that session's transaction, and the session is never
+    committed or closed for you. With no session, or one in autocommit mode, the change commits at
+    once. Inside a handler, every change joins the handler's transaction.
     """
 
     # Whether it may become one endpoint with another Sagas object on the same app.
@@ -199,7 +202,10 @@ class Sagas:
         attempts: int | None = None,
         time_limit: times.Delay | None = None,
     ) -> Any:
-        """Register a handler that has no saga. Its annotation says which messages it takes."""
+        """Register a function that handles messages and belongs to no saga. Use it as a decorator.
+
+        The function's annotation says which messages it takes.
+        """
         limits = HandlerLimits.checked(attempts, time_limit)
 
         def register(function: _H) -> _H:
@@ -209,10 +215,11 @@ class Sagas:
         return register if function is None else register(function)
 
     def middleware(self, function: _W) -> _W:
-        """Register ``function(message, ctx, call_next)`` to run around each message.
+        """Register ``function(message, ctx, call_next)`` to run around each message's handlers.
 
-        That includes timeouts and outcomes. The first registered is outermost. Not calling
-        ``call_next`` skips the handlers. A handler's exception fails the attempt even if caught.
+        It also runs around timeouts and tasks' outcomes. The first one registered is outermost. If
+        it does not call ``call_next``, the handlers are skipped. A handler's exception fails the
+        attempt even if the middleware catches it.
         """
         self._own_parts.declared.add_middleware(function)
         return function
@@ -231,11 +238,15 @@ class Sagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store a message for ``to``, else for its route, else for here. Returns its id.
+        """Send a message to the sagas and handlers that take it, and return the message's id.
 
-        A ``message_id`` that was seen within ``sagas_retention`` does nothing. So it is safe to try
-        again if the connection breaks, when the driver's error is raised and the message may or may
-        not be stored. After ``expires``, a time or a delay, it is recorded and not handled.
+        The message is stored in the database. It goes to the endpoint ``to``. With no ``to``, it
+        goes where ``sagas_routes`` says, or else to this endpoint. After ``expires``, which is a
+        time or a delay, the message is recorded and not handled.
+
+        Sending a ``message_id`` that was seen within ``sagas_retention`` does nothing. If the
+        connection breaks, the driver's error is raised, and the message may or may not be stored.
+        It is then safe to send it again with the same ``message_id``.
         """
         due = times.when(at, delay)
         return callers.post(
@@ -258,7 +269,7 @@ class Sagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> list[str]:
-        """Store all of the messages in one transaction, or none of them."""
+        """Send several messages in one transaction, as ``send`` does, and return their ids."""
         if isinstance(messages, Message):
             raise InvalidArgument("send_many takes a list of messages. For one, use send.")
         due, batch = times.when(at, delay), list(messages)
@@ -282,7 +293,11 @@ class Sagas:
         headers: Mapping[str, str] | None = None,
         expires: datetime | times.Delay | None = None,
     ) -> str:
-        """Store an event for this endpoint's receivers and every endpoint in its route."""
+        """Publish an event, and return its id.
+
+        It goes to this endpoint's handlers, and to every endpoint that ``sagas_routes`` lists for
+        it.
+        """
         due = times.when(at, delay)
         return callers.post(
             self._parts.runtime,
@@ -319,10 +334,11 @@ class Sagas:
         message_id: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Message | None:
-        """Send a message, and return its handler's first reply of that class.
+        """Send a message, wait for its handler, and return the first reply of the class ``reply``.
 
-        With no class, it returns once the message has been handled. Raises ``Rejected``,
-        ``AskFailed`` or ``AskTimeout``. The same ``message_id`` gets the same answer again.
+        With no ``reply``, it returns None once the message has been handled. Raises ``Rejected``,
+        ``AskFailed`` or ``AskTimeout``. Asking again with the same ``message_id`` gives the same
+        answer.
         """
         question = Question(self._parts.runtime, message, reply, timeout, message_id, headers)
         return cast("Message | None", question.wait())
@@ -339,11 +355,16 @@ class Sagas:
         debounce: times.Delay | None = None,
         max_wait: times.Delay | None = None,
     ) -> str:
-        """Publish a task if the transaction commits, when ``limit`` allows. Returns its id.
+        """Publish a Celery task if the transaction commits, and return the task's id.
 
-        While a task with the key ``unique`` is unfinished, no other is stored, and its id is
-        returned. With ``debounce``, each call replaces the task that waits and puts it off for that
-        long, but not past ``max_wait`` from the first. A call during a run causes one more run.
+        - ``limit`` names an entry of ``sagas_limits``, and the task waits until that limit has
+          room. ``share`` names the task's tenant.
+        - ``retry`` is a ``RetryPolicy``, which runs the task again if it fails.
+        - ``unique`` is a key. While a task with that key is unfinished, no other is stored, and you
+          get the id of the unfinished one.
+        - ``debounce`` makes each call replace the task that waits under that key, and put it off
+          for that long, but not past ``max_wait`` from the first call. A call that comes while the
+          task is running causes one more run.
         """
         alike = Unique.checked(unique, debounce, max_wait)
         return callers.post(
@@ -366,11 +387,14 @@ class Sagas:
         limit: str | None = None,
         share: object = None,
     ) -> str:
-        """Keep a task in the database until it is due. A pending ``key`` is replaced.
+        """Keep a Celery task in the database until it is due, and return the task's id.
 
-        With ``cron``, a rule that holds in ``zone`` or in UTC, it repeats until it is unscheduled.
-        Celery's ``crontab`` means what it does in beat, and by default holds in the app's time
-        zone. ``overlap`` says what becomes of an occurrence while the last run is unfinished.
+        If a task with the same ``key`` is waiting, this one replaces it.
+
+        With ``cron``, the task repeats until you call ``unschedule``. The rule is read in ``zone``.
+        By default, that is UTC for text, and the app's time zone for Celery's ``crontab``, which
+        means what it does in beat. ``overlap`` says what happens if a run falls due while the last
+        one is unfinished: see ``Overlap``.
         """
         due = times.when(at, delay)
         runtime = self._parts.runtime
@@ -383,7 +407,7 @@ class Sagas:
         )
 
     def unschedule(self, key: str, *, session: Any = None) -> bool:
-        """Returns False if no task with that key was still waiting.
+        """Cancel the scheduled task that has this key, and return whether one was still waiting.
 
         A key is free again once a worker has begun to publish its task.
         """
@@ -392,7 +416,7 @@ class Sagas:
 
     @property
     def aio(self) -> AsyncSagas:
-        """These methods for async code: ``await sagas.aio.send(...)``."""
+        """Gives the methods for async code, as in ``await sagas.aio.send(...)``."""
         return AsyncSagas(self)
 
     # Looking and operating
@@ -402,7 +426,7 @@ class Sagas:
     @overload
     def state(self, cls: Workflow[..., Any], key: object) -> WorkflowState | None: ...
     def state(self, cls: Any, key: object) -> Saga | None:
-        """A copy of a saga's state, or None if it has not started or has completed."""
+        """Return a copy of a saga's state, or None if the saga has not started or has ended."""
         return callers.state(self._parts.runtime, saga_class(cls), key)
 
     @overload
@@ -422,9 +446,9 @@ class Sagas:
     def find(
         self, cls: Any, /, *, limit: int | None = None, after: object = None, **where: object
     ) -> list[Any]:
-        """The live sagas that hold all these values in their lookups, in the order of their keys.
+        """Return the live sagas whose lookups hold all these values, in the order of their keys.
 
-        For a workflow, it returns handles. For the next page, pass the last one as ``after``.
+        For a workflow, it returns handles. For the next page, pass the last item as ``after``.
         """
         after = after.key if isinstance(after, Handle) else after
         found = indexing.find(self._parts.runtime, saga_class(cls), where, limit, after)
@@ -440,40 +464,53 @@ class Sagas:
     @overload
     def handle(self, cls: type[Saga], key: object) -> Handle[Any]: ...
     def handle(self, cls: Any, key: object) -> Handle[Any]:
-        """Return a handle on a key's latest run. A class saga's result is that of ``complete``."""
+        """Return a handle on the latest run of a key, for a workflow or a saga class.
+
+        The result of a saga class is the value that it gave to ``ctx.complete``.
+        """
         saga, returns = saga_class(cls), cls.returns if isinstance(cls, Workflow) else Any
         return Handle(self._host, saga, self._host.locate(saga, key, None), returns)
 
     def reindex(
         self, cls: type[Saga] | Workflow[..., Any], *, progress: Callable[[int], None] | None = None
     ) -> int:
-        """Put a type's live instances in its lookups, and return how many. It can be resumed."""
+        """Add a saga's live instances to its lookups, and return how many there were.
+
+        Run it after you add a lookup. If it is interrupted, run it again, and it goes on from
+        there.
+        """
         runtime = self._parts.runtime
         saga = names.definition_of(runtime.registry, saga_class(cls))
         return indexing.reindex(runtime, saga, progress or (lambda _: None), fields.refresh)
 
     @property
     def instances(self) -> InstanceList:
+        """Lists and repairs the instances of sagas and workflows."""
         return InstanceList(self._parts.runtime)
 
     @property
     def schedules(self) -> ScheduleList:
+        """Lists and changes scheduled tasks."""
         return ScheduleList(self._parts.runtime)
 
     @property
     def timeouts(self) -> TimeoutList:
+        """Lists and changes pending timeouts."""
         return TimeoutList(self._parts.runtime)
 
     @property
     def failed(self) -> FailedList:
+        """Lists, retries and discards the messages that have failed."""
         return FailedList(self._parts.runtime)
 
     @property
     def calls(self) -> CallList:
+        """Lists and repairs the tasks that were called, enqueued or scheduled."""
         return CallList(self._parts.runtime)
 
     @property
     def limits(self) -> LimitList:
+        """Shows, changes and pauses the limits on rate and concurrency."""
         return LimitList(self._parts.runtime)
 
     def migrate(self) -> None:
@@ -486,8 +523,10 @@ class Sagas:
 
     @property
     def app(self) -> Any:
+        """The Celery app."""
         return self._parts.app
 
     @property
     def settings(self) -> Settings:
+        """The ``sagas_*`` settings, as attributes without that prefix."""
         return self._parts.settings

@@ -1,8 +1,9 @@
-"""Celery signals for what happens to sagas. The sender is the ``Sagas`` object.
+"""These Celery signals tell your code what happens to sagas. The sender is the ``Sagas`` object.
 
-Receivers take ``**kwargs``, and are held weakly unless connected with ``weak=False``. A signal
-is sent in the process that made the change. A crash just after the commit loses it, and an error in
-its receiver is then only logged, so send a message for an effect that must happen.
+A receiver takes ``**kwargs``, and is held weakly unless you connect it with ``weak=False``. A
+signal is sent in the process that made the change. For the signals that are sent after the commit,
+an error in a receiver is only logged, and a crash can lose the signal. So send a message for
+anything that must happen.
 """
 
 from celery.utils.dispatch import Signal
@@ -15,17 +16,19 @@ __all__ = [
     "timeout_changing",
 ]
 
-# With `change`, inside the transaction and after the handler; also when a saga that had timeouts
-# ends. An error in a receiver fails the attempt.
+# Sent with `change` when a timeout changes, or a saga that had timeouts ends. It is sent inside the
+# transaction, after the handler, so an error in a receiver fails the attempt.
 timeout_changing = Signal(name="timeout_changing", providing_args={"change", "outbox"})
 
-# With `change`, after commit, for each change or rejection.
+# Sent with `change`, after the commit, for each change to a timeout that is made or refused.
 timeout_changed = Signal(name="timeout_changed", providing_args={"change"})
-# With `change`, after commit.
+# Sent with `change`, after the commit, when a saga starts.
 saga_started = Signal(name="saga_started", providing_args={"change"})
-# With `change`, after commit. Its `event` is "completed", "aborted" or "terminated".
+# Sent with `change`, after the commit, when a saga ends. `change.event` is "completed", "aborted"
+# or "terminated".
 saga_completed = Signal(name="saga_completed", providing_args={"change"})
-# With `failed`, once it is in the failed list; and `exception`, `saga` and `key`, or None for each.
+# Sent with `failed` once a message is in the failed list. It also has `exception`, `saga` and
+# `key`, each of which may be None.
 message_failed = Signal(
     name="message_failed", providing_args={"failed", "exception", "saga", "key"}
 )

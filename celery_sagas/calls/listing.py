@@ -41,7 +41,10 @@ DEFAULT_ERROR = "An operator failed the call."
 
 
 class CallList(Listing):
-    """``sagas.calls``. A change that cannot be made raises ``InvalidArgument``, with the cause."""
+    """Lists and repairs called, enqueued and scheduled tasks. You get it as ``sagas.calls``.
+
+    A change that cannot be made raises ``InvalidArgument``, which gives the cause.
+    """
 
     def list(
         self,
@@ -55,7 +58,11 @@ class CallList(Listing):
         limit: int | None = None,
         after: Call | str | None = None,
     ) -> builtins.list[Call]:
-        """Oldest first. With no ``status``, only those that something waits for."""
+        """Return the calls that match, oldest first.
+
+        With no ``status``, it leaves out calls that succeeded, or that their sagas have gone on
+        from.
+        """
         check_limit(limit)
         check_choice("status", status, get_args(CallStatus))
         where = CallFilter(
@@ -70,7 +77,7 @@ class CallList(Listing):
         return paging.page_of(found, limit, lambda call: call, lambda call: (call.id,))
 
     def get(self, id: Call | str) -> Call | None:
-        """Find a call by its own id, or by that of its task."""
+        """Return the call that has this id, or whose task has it, or else None."""
         exact = _id(id)
         # Ids that we generate may be typed in any letter case. A caller's own id is exact.
         for text in dict.fromkeys((exact, exact.lower())):
@@ -85,7 +92,11 @@ class CallList(Listing):
         return None
 
     def retry(self, id: Call | str, *, actor: str | None = None, reason: str | None = None) -> None:
-        """Publish a queued call again, run a failed one anew, or end the wait between attempts."""
+        """Run a call's task again.
+
+        A queued call is published again, and a failed one is run anew. A call that is waiting
+        between two attempts stops waiting.
+        """
         self._change(id, self._cause(actor, reason), Settler.retry)
 
     def resolve(
@@ -96,9 +107,10 @@ class CallList(Listing):
         actor: str | None = None,
         reason: str | None = None,
     ) -> None:
-        """Tell the saga that the call succeeded. Its task will not start any more.
+        """Tell the saga that the call succeeded with ``result``. Its task will not start any more.
 
-        It is refused if the call has an outcome already, or if the saga could not take the result.
+        It is refused if the call has an outcome already, or if the result does not fit the type
+        that the saga expects.
         """
         self._change(id, self._cause(actor, reason), lambda each: each.resolve(result))
 

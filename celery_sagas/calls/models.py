@@ -10,9 +10,10 @@ from celery_sagas.api import times
 from celery_sagas.api.progress import Progress
 from celery_sagas.operations.filters import TEXT, OfSagas
 
+# Says where a call stands.
 CallStatus = Literal[
     "scheduled",  # until its time, or that of its next attempt
-    "waiting",  # for a place in its limit
+    "waiting",  # until its limit has room
     "queued",  # published, and not known to have started
     "lost",  # gone from a queue on which it is not published again
     "running",
@@ -27,7 +28,7 @@ UNDER_WAY = ("scheduled", "waiting", "queued", "lost", "running", "undoing")
 
 
 class CallFilter(OfSagas):
-    """Says which calls are meant."""
+    """Selects calls for ``sagas.calls.page``."""
 
     saga_id: str | None = None
     """Only those of the saga with this id."""
@@ -43,7 +44,7 @@ class CallFilter(OfSagas):
 
 @dataclass(frozen=True)
 class Call:
-    """A task or child saga that was called, or a task that was enqueued or scheduled."""
+    """Describes a task or child saga that was called, or a task that was enqueued or scheduled."""
 
     id: str
     """What ``ctx.call`` or ``enqueue`` returned, unless the signature had a task id of its own."""
@@ -59,8 +60,9 @@ class Call:
     limit: str | None = None
     share: str | None = None
     worker: str | None = None
-    """The worker that runs it now, and how many have died while running it."""
+    """The worker that is running the task now."""
     deaths: int = 0
+    """How many workers have died while running the task."""
     child: dict[str, str] | None = None
     """"endpoint", "saga_type", "key" and "saga_id", once a child saga has started."""
     failures: int = 0
@@ -68,17 +70,17 @@ class Call:
     queue: str | None = None
     """The queue that it is routed to."""
     due_at: datetime | None = None
-    """If it is scheduled: until when."""
+    """When the task will be published, if its status is "scheduled"."""
     deadline: datetime | None = None
-    """When it is taken to have failed, if it has not reported."""
+    """When the call times out, if its task has not reported by then."""
     failure_id: str | None = None
-    """Its entry in the failed list."""
+    """The id of its entry in the failed list, if it has one."""
     unique: str | None = None
     """Its ``unique`` key, or the key of its rule if that has an ``overlap``."""
     is_behind: bool = False
     """It waits for an earlier task with that key to end."""
     outcome: Literal["succeeded", "failed"] | None = None
-    """Set if it has ended, or was settled by hand, and its saga has yet to handle that."""
+    """How the call ended, or how an operator said it did, if its saga has yet to handle that."""
     error: str | None = None
     """The first line of why it failed, or of why its saga could not take its result. Once its
     saga has gone on, only a full journal keeps more than the exception's name."""

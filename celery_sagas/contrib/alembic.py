@@ -8,12 +8,15 @@ __all__ = ["include_name", "include_object"]
 
 
 def include_name(name: str | None, type_: str, parent_names: Any = None) -> bool:
-    """For ``context.configure(include_name=...)``."""
+    """Hide the saga tables from autogenerate.
+
+    Pass it as ``context.configure(include_name=...)``.
+    """
     return not (type_ == "table" and (name or "").startswith(PREFIX))
 
 
 def include_object(
     item: Any, name: str | None, type_: str, reflected: bool = True, compare_to: Any = None
 ) -> bool:
-    """For ``context.configure(include_object=...)``."""
+    """Hide the saga tables. Pass it as ``context.configure(include_object=...)``."""
     return include_name(name, type_)

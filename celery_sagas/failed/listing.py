@@ -42,16 +42,19 @@ from celery_sagas.timeouts.changes import SagaTimeouts
 
 
 class FailedList(Listing):
-    """An id is the message's own. If two sagas' shares of one message failed, it means both.
+    """Lists, retries and discards the messages that have failed. You get it as ``sagas.failed``.
 
-    Pass the entry itself to mean one. A failed timeout also stays in ``sagas.timeouts``, and its
-    entry here goes when it is moved or cancelled, or its saga ends.
+    As ``id``, pass the message's id. If one message failed for two sagas, it has two entries, and
+    its id means both. To mean one of them, pass the ``FailedMessage`` itself.
+
+    A timeout whose handler failed also stays in ``sagas.timeouts``. Its entry here goes away when
+    the timeout is moved or cancelled, or when its saga ends.
     """
 
     def list(
         self, *, limit: int | None = None, after: FailedMessage | None = None
     ) -> builtins.list[FailedMessage]:
-        """Failed messages, in the order in which they were stored."""
+        """Return the failed messages, in the order in which they were stored."""
         names.check_limit(limit)
         with self._runtime.connect() as store:
             return [self._shown(row) for row in store.failed.page(after.seq if after else 0, limit)]
@@ -77,6 +80,7 @@ class FailedList(Listing):
             return FailedSearch(self._names, where).count(store.sql, up_to)
 
     def get(self, id: FailedMessage | str) -> FailedMessage | None:
+        """Return the failed message that has this id, or None."""
         with self._runtime.connect() as store:
             return next(iter(self._in_full(store, find(store, id))), None)
 
@@ -89,12 +93,13 @@ class FailedList(Listing):
         force: bool = False,
         reason: str | None = None,
     ) -> None:
-        """Handle the message again with all its retries, after replacing its body if asked.
+        """Handle a failed message again, with all its automatic retries.
 
-        ``body`` is a message, a dict of its fields, or JSON.
-        A failed workflow goes on from the await that raised. That needs ``force`` if clean-up has
-        run since, or if the task may have succeeded. A warning is logged if the saga has handled
-        later messages, whose work the retry may overwrite.
+        ``body`` replaces the message first. It is a message, a dict of its fields, or JSON.
+
+        A failed workflow goes on from the await that raised. That needs ``force=True`` if the
+        workflow's clean-up has run since, or if the task may have succeeded. A warning is logged if
+        the saga has handled later messages, because the retry may overwrite their work.
         """
         edited = None if body is None else _as_body(body, self._runtime.settings.max_bytes)
         with self._runtime.connect() as store:
@@ -108,7 +113,10 @@ class FailedList(Listing):
     def discard(
         self, id: FailedMessage | str, *, actor: str | None = None, reason: str | None = None
     ) -> None:
-        """Delete the message for good. A timeout is cancelled; a task or undo is skipped."""
+        """Delete a failed message for good.
+
+        A timeout is cancelled, and a task or undo is skipped.
+        """
         self._decide(id, "discard", None, self._cause(actor, reason), False)
 
     def _decide(

@@ -20,7 +20,7 @@ _M = TypeVar("_M", bound="UnfinishedMessage")
 
 
 class FailedFilter(OfSagas):
-    """Says which failed messages are meant."""
+    """Selects failed messages for ``sagas.failed.page`` and ``count``."""
 
     type: str | None = None
     """Only those of this message type."""
@@ -43,11 +43,13 @@ class UnfinishedMessage:
     id: str
     """The message's own id."""
     seq: int = field(default=0, metadata={"serialization_alias": "entry"})
-    """Tells apart several sagas' shares of one message, and orders the entries."""
+    """Orders the entries, and tells them apart if one message failed for several sagas."""
     type: str
     kind: Kind
     status: Literal["ready", "delayed", "held", "failed", "kept", "untaken"]
-    """It is kept by a paused or failed saga, and untaken if a workflow has yet to receive it."""
+    """Where the message stands. "held" waits for its saga to start, "kept" waits for a paused or
+    failed saga, and "untaken" waits for a workflow to receive it.
+    """
     stored_at: datetime
     failed_at: datetime | None = None
     attempts: int = 0
@@ -62,15 +64,15 @@ class UnfinishedMessage:
     sagas: list[dict[str, str]] = field(default_factory=list)
     """The "saga_type" and "key" of each saga that it is known to be for."""
     until: datetime | None = None
-    """When a delayed one is next tried, or a held one stops waiting."""
+    """When a delayed message is next tried, or a held one stops waiting."""
     awaits: list[str] = field(default_factory=list)
-    """If it came before its saga, the types of message that start that."""
+    """If the message came before its saga, the types of message that start that saga."""
     call_id: str | None = None
     timeout_id: str | None = None
     dropped_by: str | None = field(default=None, compare=False)
-    """The saga that has ended, and would drop it. It is not worked out for lists."""
+    """The saga that has ended, and so would drop the message on a retry. Lists leave this out."""
     needs_force: str | None = field(default=None, compare=False)
-    """Why a retry is refused unless it is forced. It is not worked out for lists."""
+    """Why a retry is refused without ``force=True``. Lists leave this out."""
     handled_since: int = field(default=0, compare=False)
     """How many later messages its saga has handled since it failed, of the latest 100 entries in
     its journal. It is not worked out for lists."""
@@ -105,7 +107,7 @@ class UnfinishedMessage:
 
 @dataclass(frozen=True, kw_only=True)
 class FailedMessage(UnfinishedMessage):
-    """A message that is kept, unchanged, until it is retried or discarded."""
+    """Describes an entry of the failed list, which is kept until it is retried or discarded."""
 
     failed_at: datetime
     error: str

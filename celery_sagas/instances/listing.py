@@ -64,7 +64,10 @@ _PRECEDENCE = ("live", "aborting", "completed")
 
 
 class InstanceList(Listing):
-    """``saga`` is a saga class, a workflow, or the name that either is stored under."""
+    """Lists and repairs the instances of sagas and workflows. You get it as ``sagas.instances``.
+
+    As ``saga``, pass a saga class, a workflow, or the name that either is stored under.
+    """
 
     _lists_state = True
 
@@ -76,7 +79,7 @@ class InstanceList(Listing):
         limit: int | None = None,
         after: Instance | None = None,
     ) -> builtins.list[Instance]:
-        """In the order of their keys. For the next page, pass the last one as ``after``."""
+        """Return the instances that match, in the order of their keys."""
         check_limit(limit)
         check_choice("status", status, get_args(WantedStatus))
         where = InstanceFilter(saga=saga, status=status)
@@ -86,18 +89,21 @@ class InstanceList(Listing):
     def page(
         self, where: InstanceFilter, *, limit: int = 50, after: str | None = None
     ) -> Page[Instance]:
-        """Return a page of the sagas that match, by key, with those that have not started."""
+        """Return a page of the instances that match, by key, including those yet to start."""
         start = paging.position(after, paging.TWO_NAMES)
         found = self._instances(where, start, paging.with_one_more(limit))
         return paging.page_of(found, limit, lambda saga: saga, lambda saga: saga.address[::-1])
 
     def count(self, where: InstanceFilter, *, up_to: int | None = None) -> int:
-        """Count the sagas that match and have started. It stops at ``up_to``."""
+        """Count the instances that match and have started. Counting stops at ``up_to``."""
         with self._runtime.connect() as store:
             return self._search(store, where).count(store.sql, up_to)
 
     def get(self, saga: object, key: object) -> Instance | None:
-        """None if it has not started, or ended longer ago than its retention."""
+        """Return the instance that has this key.
+
+        It is None if the instance has not started, or ended longer ago than its retention.
+        """
         with self._runtime.connect() as store:
             row = self._find(store, saga, key)
         return self._view(row) if row else None
@@ -111,7 +117,10 @@ class InstanceList(Listing):
         after: Event | int | None = None,
         before: Event | int | None = None,
     ) -> builtins.list[Event]:
-        """The key's entries, oldest first. With ``before``, the last ``limit`` before that one."""
+        """Return what has happened to the instances with this key, oldest first.
+
+        With ``before``, it returns the last ``limit`` entries before that one.
+        """
         check_limit(limit)
         registry, mark = self._runtime.registry, before if after is None else after
         place = mark.seq if isinstance(mark, Event) else min(mark or 0, _LAST)
@@ -130,9 +139,10 @@ class InstanceList(Listing):
         return found[-most:] if backwards else found[:most]
 
     def steps(self, workflow: object, key: object) -> builtins.list[Step]:
-        """Return each await of a workflow's present run, oldest first.
+        """Return a ``Step`` for each await of a workflow's present run, oldest first.
 
-        After its end the last 1,000 remain for the retention, with values if its journal is full.
+        After the workflow has ended, the last 1,000 are kept for its retention. They then have
+        their arguments and results only if the workflow's journal is ``"full"``.
         """
         with self._runtime.connect() as store:
             return repair.Steps(self._runtime, store, self._existing(store, workflow, key)).all
@@ -155,12 +165,12 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Forget a step and all after it, and run the workflow again from there.
+        """Forget a step and all the steps after it, and run the workflow again from there.
 
         ``to`` is the step's number, or a name, which means the first step of that name. Messages
-        that the forgotten steps took are offered again. If any has an undo, ``undo`` must say
-        whether to run those undos or to drop them. A failed or paused workflow becomes live, and
-        one that is aborting or has ended is refused.
+        that the forgotten steps received can be received again. If any forgotten step has an undo,
+        ``undo`` must say whether to run those undos or to drop them. A failed or paused workflow
+        becomes live. A workflow that is aborting or has ended is refused.
         """
 
         def rewind(change: LockedChange) -> None:
@@ -171,9 +181,10 @@ class InstanceList(Listing):
         return self._change(workflow, key, actor, reason, session, rewind)
 
     def export(self, saga: object, key: object) -> bytes:
-        """Return the instance with its timeouts, calls and waiting messages, for ``Harness.load``.
+        """Return a copy of an instance, with its timeouts, calls and waiting messages.
 
-        Nothing in it is masked, and ``erase`` cannot reach a copy.
+        Pass the copy to ``Harness.load`` to reproduce a problem in a test. Nothing in the copy is
+        masked, and ``erase`` cannot reach it.
         """
 
         def read(draft: Draft, store: Store) -> bytes:
@@ -192,7 +203,10 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Keep its messages, timeouts and outcomes waiting. Its running tasks go on."""
+        """Pause an instance, so that its messages, timeouts and tasks' outcomes wait.
+
+        Tasks that are already running go on.
+        """
 
         def pause(change: LockedChange) -> None:
             if change.needs(*RUNNABLE) != "paused":
@@ -211,7 +225,10 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Handle what was kept, in order. Its timeouts can be put off by the pause's length."""
+        """Resume a paused instance, which then handles what has waited, in order.
+
+        With ``shift_timeouts=True``, its timeouts are put off by the length of the pause.
+        """
 
         def resume(change: LockedChange) -> None:
             change.needs(*RUNNABLE)
@@ -237,9 +254,10 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Cancel its calls, let a workflow clean up, undo the calls newest first, and end it.
+        """Abort an instance: cancel its calls, run its undos newest first, and end it.
 
-        One whose start no worker has reached yet runs no code.
+        A workflow's ``finally`` blocks run before the undos. If no worker has reached the
+        instance's start yet, none of its code runs.
         """
 
         def abort(change: LockedChange) -> None:
@@ -258,7 +276,7 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """End it at once, undoing nothing. Its children go on."""
+        """End an instance at once, and run no undo. The child sagas that it called go on."""
 
         def terminate(change: LockedChange) -> None:
             if change.needs(*UNFINISHED) != "aborting" or change.before.meta.clean_up:
@@ -279,7 +297,10 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Replace its state with an object or its JSON; or, given a dict, set those fields."""
+        """Change a saga's state by hand.
+
+        A saga object, or its JSON, replaces the whole state. A dict sets only the fields in it.
+        """
 
         def edit(change: LockedChange) -> None:
             change.needs(*RUNNABLE)
@@ -298,7 +319,7 @@ class InstanceList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> Instance:
-        """Terminate it, and remove every body, payload, state and argument stored for its key."""
+        """Terminate an instance, and delete its stored bodies, payloads, state and arguments."""
 
         def erase(change: LockedChange) -> None:
             draft, address = change.draft, change.address

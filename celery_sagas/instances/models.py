@@ -16,15 +16,18 @@ from celery_sagas.operations.filters import TEXT, OfSagas
 from celery_sagas.operations.paging import Page
 from celery_sagas.steps.models import Step
 
-# "unstarted" is for a key that has no saga, and whose messages have stopped waiting for one.
+# Says where an instance stands. "unstarted" is for a key that has no saga, and whose messages have
+# stopped waiting for one.
 InstanceStatus = Literal[Status, "unstarted"]
+# Selects instances by one status, or by a group. "unfinished" is live, failed, paused or aborting.
+# "ended" is completed, aborted or terminated.
 WantedStatus = Literal[Status, "unfinished", "ended"]
 RUNNABLE = ("live", "failed", "paused")
 UNFINISHED = (*RUNNABLE, "aborting")
 
 
 class InstanceFilter(OfSagas):
-    """Says which sagas are meant."""
+    """Selects instances for ``sagas.instances.page`` and ``count``."""
 
     status: WantedStatus | None = None
     """Unfinished is live, failed, paused or aborting. Ended is completed, aborted or terminated."""
@@ -34,7 +37,7 @@ class InstanceFilter(OfSagas):
 
 @dataclass(frozen=True)
 class Instance:
-    """A saga or workflow with one key, as it stood when it was read."""
+    """Describes the saga or workflow that has one key, as it stood when it was read."""
 
     saga_type: str = field(metadata={"serialization_alias": "type"})
     key: str

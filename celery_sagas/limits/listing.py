@@ -33,17 +33,24 @@ _Change = Callable[[LimitState, LimitRows, Signed], None]
 
 
 class LimitList(Listing):
-    """``sagas.limits``. A change is stored, reaches every worker, and outlasts a deploy."""
+    """Shows, changes and pauses the limits in ``sagas_limits``. You get it as ``sagas.limits``.
+
+    A change is stored in the database, reaches every worker, and outlasts a deploy.
+    """
 
     def list(self, *, shares: int | None = SHARES_SHOWN) -> builtins.list[LimitStatus]:
-        """Return every limit by name, each with that many of its shares, or with all for None."""
+        """Return every limit, in the order of their names.
+
+        ``shares`` is the most tenants to show for each limit. None shows them all.
+        """
         return [self._read(name, shares) for name in sorted(self._runtime.settings.limits)]
 
     def get(self, name: str, *, shares: int | None = SHARES_SHOWN) -> LimitStatus | None:
+        """Return the limit that has this name, or None. ``shares`` is as for ``list``."""
         return self._read(name, shares) if self._is_known(name) else None
 
     def history(self, name: str) -> builtins.list[Event]:
-        """Return the changes to a limit within the retention, oldest first."""
+        """Return the changes that were made to a limit within ``sagas_retention``, oldest first."""
         query = EventQuery(saga_types=[""], keys=[check_name("A limit", name)], events=_EVENTS)
         with self._runtime.connect() as store:
             return EventSearch(store.sql).page(query, None, None)[::-1]
@@ -60,7 +67,10 @@ class LimitList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> None:
-        """Put values in place of those in ``sagas_limits``, until ``reset``. None lifts one."""
+        """Override a limit's values in ``sagas_limits``, until you call ``reset``.
+
+        A value that you leave out stays as it is. None removes that restriction.
+        """
         named = {
             "concurrency": concurrency,
             "concurrency_per_share": concurrency_per_share,
@@ -78,7 +88,7 @@ class LimitList(Listing):
     def reset(
         self, name: str, *, actor: str | None = None, reason: str | None = None, session: Any = None
     ) -> None:
-        """Go back to the values in ``sagas_limits``. A pause stays."""
+        """Go back to the values in ``sagas_limits``. A paused limit stays paused."""
 
         def change(state: LimitState, rows: LimitRows, signed: Signed) -> None:
             state.overrides, state.changed = {}, None
@@ -95,7 +105,7 @@ class LimitList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> None:
-        """Let no task of the limit, or of that share, start. Those that are running go on."""
+        """Stop the tasks of a limit, or of one ``share``, from starting. Running tasks go on."""
         self._set_paused(name, share, self._cause(actor, reason), session, is_paused=True)
 
     def resume(
@@ -107,7 +117,10 @@ class LimitList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> None:
-        """End the pause and the back-off of the limit, or of that share. Each is resumed apart."""
+        """Let a limit's tasks, or one share's, start again after a pause or a ``BackOff``.
+
+        Resuming a limit does not resume a share that was paused separately.
+        """
         self._set_paused(name, share, self._cause(actor, reason), session, is_paused=False)
 
     def _set_paused(

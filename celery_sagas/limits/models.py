@@ -8,6 +8,7 @@ from typing import Any, Literal
 from celery_sagas.api.calls import Ceilings
 from celery_sagas.limits.state import Signed
 
+# Says what holds back the waiting tasks of a limit.
 Why = Literal["paused", "backed off", "concurrency", "rate"]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -16,27 +17,27 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 @dataclass(frozen=True)
 class _Load:
     running: int
-    """Tasks that run, and sagas that hold a place."""
+    """How many tasks are running, and how many sagas count against the limit."""
     queued: int
-    """Tasks that have a place, and are not known to have started."""
+    """How many tasks the limit has let through that are not known to have started."""
     waiting: int
     oldest_waiting: datetime | None
     why: Why | None
-    """What the waiting ones wait for. None if nothing waits, or if only a worker is needed."""
+    """What holds back the waiting tasks. None if nothing waits, or if only a worker is needed."""
     paused: Signed | None
     backed_off_until: datetime | None
 
 
 @dataclass(frozen=True)
 class ShareStatus(_Load):
-    """One share of a limit. The tasks that name none have the share ""."""
+    """Describes one tenant's part of a limit. Tasks with no ``share=`` have the share ""."""
 
     share: str
 
 
 @dataclass(frozen=True)
 class LimitStatus(_Load):
-    """A limit as it now stands. Its rates are starts a second."""
+    """Describes a limit as it now stands. Its rates are in starts a second."""
 
     name: str
     concurrency: int | None

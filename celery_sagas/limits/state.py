@@ -49,7 +49,7 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class Signed:
-    """Who made a change, when and why."""
+    """Records who made a change to a limit, when and why."""
 
     at: datetime
     actor: str | None = None

@@ -13,6 +13,7 @@ _F = TypeVar("_F", bound="Filter")
 
 # Marks a field that takes a value from Python, and text from people. The search checks either.
 TEXT = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})
+# A moment in a filter. In Python, give an aware datetime.
 Time = Annotated[datetime | str | None, SkipValidation, TEXT]
 
 

@@ -61,7 +61,7 @@ TWO_NAMES = TypeAdapter(tuple[str, str])
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
-    """One page of a list."""
+    """Holds one page of a list. Each ``page`` method returns one."""
 
     items: list[T]
     next: str | None = None

@@ -38,15 +38,17 @@ _CHANGES = ["rescheduled", "ran once more", "skipped", "paused", "resumed", "can
 
 
 class ScheduleList(Listing):
-    """``sagas.schedules``. A task is named by its key, or by the id that it will have.
+    """Lists and changes scheduled tasks. You get it as ``sagas.schedules``.
 
-    Given an ``expected_version``, a change raises ``ChangeRejected`` if the task has another.
+    As ``id``, pass the task's key, or the task id that it will have. A rule is a task that repeats
+    by ``cron=``. If you give ``expected_version``, and the task has another version, the change
+    raises ``ChangeRejected``.
     """
 
     def list(
         self, *, limit: int | None = None, after: ScheduledTask | None = None
     ) -> builtins.list[ScheduledTask]:
-        """Soonest first. For the next page, pass the last one as ``after``."""
+        """Return the scheduled tasks, soonest first."""
         names.check_limit(limit)
         with self._runtime.connect() as store:
             return _shown(store, _search(store, (after.due_at, after.id) if after else None, limit))
@@ -64,14 +66,16 @@ class ScheduleList(Listing):
         return paging.page_of(found, limit, lambda task: task, lambda task: (task.due_at, task.id))
 
     def get(self, id: ScheduledTask | str) -> ScheduledTask | None:
+        """Return the scheduled task that has this key or id, or None."""
         with self._runtime.connect() as store:
             row = _find(store, name := _name(id))
             return _view(row, store.now(), _run_named(row, name)) if row else None
 
     def history(self, id: ScheduledTask | str) -> builtins.list[Event]:
-        """Return what was done to a task, oldest first.
+        """Return what was done to a scheduled task, oldest first.
 
-        One with a key also has its requests, and is named by that key once it no longer waits.
+        The history of a task with a key also shows when the task was scheduled. Once such a task no
+        longer waits, pass its key rather than its id.
         """
         task = id if isinstance(id, ScheduledTask) else self.get(id)
         name = task.key if task and task.key is not None else _name(id)
@@ -114,7 +118,10 @@ class ScheduleList(Listing):
         reason: str | None = None,
         session: Any = None,
     ) -> ScheduledTask:
-        """Reschedule a task to the present. If it repeats, this uses up its next run."""
+        """Run a task now, by rescheduling it to the present.
+
+        For a rule, this uses up its next run.
+        """
         cause = self._cause(actor, reason)
         return self._change(id, expected_version, cause, session, _Change.trigger)
 

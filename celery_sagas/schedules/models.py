@@ -8,7 +8,7 @@ from celery_sagas.operations.filters import Filter
 
 
 class ScheduleFilter(Filter):
-    """Says which scheduled tasks are meant."""
+    """Selects scheduled tasks for ``sagas.schedules.page``."""
 
     key: str | None = None
     """Only the one with this key, or with this task id."""
@@ -16,7 +16,7 @@ class ScheduleFilter(Filter):
 
 @dataclass(frozen=True)
 class ScheduledTask:
-    """A task that waits in the database. If it repeats, this is its next occurrence."""
+    """Describes a task that waits in the database until it is due, or a rule's next run."""
 
     id: str
     """The id that the task will be published under."""
@@ -33,7 +33,9 @@ class ScheduledTask:
     """Workers are five minutes or more late with it."""
     paused_at: datetime | None = None
     then_at: datetime | None = None
-    """For a rule: its next run other than this one or, while it is paused, its first if resumed."""
+    """For a rule, the time of the run after this one. For a paused rule, the time of its first run
+    if it is resumed now.
+    """
     later_runs: dict[str, datetime] = field(default_factory=dict, hash=False)
     """A rule's runs that were moved past its next one, by their task ids."""
     overlap: Overlap = "allow"

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+# Says where one await of a workflow stands.
 StepStatus = Literal[
     "queued",  # a call whose task has not started
-    "running",  # a call
+    "running",  # a call whose task has started
     "waiting",  # a sleep or a receive
     "succeeded",
     "failed",
@@ -18,15 +19,15 @@ UNFINISHED = ("queued", "running", "waiting")
 
 @dataclass
 class Step:
-    """One await of a workflow: a call, a step, a sleep or a receive."""
+    """Describes one await of a workflow: a call, a step, a sleep or a receive."""
 
     number: int
     """From 1, in the order in which the awaits began. ``rewind`` takes it as ``to``."""
     kind: Literal["call", "step", "sleep", "receive"]
     name: str
-    """That of the task, the function, the sleep or the message."""
+    """The name of the task, the function, the sleep or the message."""
     where: str | None
-    """The file and line. An earlier release did not record them."""
+    """The file and line of the await. It is None for a step that version 0.2 recorded."""
     status: StepStatus
     called_at: datetime
     started_at: datetime | None = None
@@ -36,7 +37,7 @@ class Step:
     error: str | None = None
     """One line. After the end it is only the error's class, unless the journal is full."""
     result: Any = None
-    """In JSON's shapes. For a receive, it is the message's fields."""
+    """The result, as JSON values. For a receive, it is the message's fields."""
     arguments: dict[str, Any] | None = None
     """A call's "args" and "kwargs": while it runs or can be undone, or with a full journal."""
     undo: str | None = None
@@ -59,11 +60,14 @@ class Step:
 
 @dataclass(frozen=True)
 class RewindPreview:
-    """What a rewind would do."""
+    """Describes what ``sagas.instances.rewind`` would do."""
 
     forgotten: list[Step]
     """The step that runs again, and all after it. Messages that they took are offered again."""
     undoable: list[Step]
-    """Those of them that have undos. If there are any, ``undo`` must be given."""
+    """The forgotten steps that have undos. If there are any, ``rewind`` needs ``undo=``."""
     version: int
-    """The instance's. Give it as ``expected_version``, to rewind just what was previewed."""
+    """The instance's version.
+
+    Give it as ``expected_version``, to rewind just what was previewed.
+    """

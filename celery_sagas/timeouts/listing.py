@@ -41,10 +41,11 @@ _ENDINGS = {"triggered": "fired", "cancelled": "was cancelled", "ended": "ended 
 
 
 class TimeoutList(Listing):
-    """``sagas.timeouts``. A change runs no handler. A refused one raises ``ChangeRejected``.
+    """Lists, moves and cancels the pending timeouts of all sagas. You get it as ``sagas.timeouts``.
 
-    Each reschedule adds 1 to the version, so pass ``expected_version`` to change only what you saw.
-    ``actor``, ``reason`` and ``operation_id`` go in the history.
+    A change runs no handler by itself. A change that is refused raises ``ChangeRejected``. Each
+    reschedule adds 1 to the timeout's version, so pass ``expected_version`` to change the timeout
+    only if nobody else has. ``actor``, ``reason`` and ``operation_id`` go in the timeout's history.
     """
 
     def list(
@@ -60,7 +61,7 @@ class TimeoutList(Listing):
         limit: int | None = None,
         after: Timeout | str | None = None,
     ) -> builtins.list[Timeout]:
-        """Pending timeouts, soonest first. For the next page, pass the last one as ``after``."""
+        """Return the pending timeouts that match, soonest first."""
         names.check_limit(limit)
         start = bound(due_after, "due_after")
         where = TimeoutFilter(
@@ -95,12 +96,16 @@ class TimeoutList(Listing):
             return TimeoutSearch(self._names, where, store.now()).count(store.sql, up_to)
 
     def get(self, id: Timeout | str) -> Timeout | None:
+        """Return the pending timeout that has this id, or None."""
         with self._runtime.connect() as store:
             rows = store.read_timeouts([timeout_id(id)])
             return self._views(store, rows, store.now())[0] if rows else None
 
     def history(self, id: Timeout | str) -> builtins.list[Event]:
-        """What happened to a timeout, oldest first. All of it is kept while it is pending."""
+        """Return what happened to a timeout, oldest first.
+
+        All of it is kept while it is pending.
+        """
         with self._runtime.connect() as store:
             return EventRows(store.sql).of_timeout(timeout_id(id))
 
@@ -118,7 +123,7 @@ class TimeoutList(Listing):
         reason: str | None = None,
         operation_id: str | None = None,
     ) -> Timeout:
-        """Move a timeout, replace its payload, or both.
+        """Move a timeout, replace its message, or both.
 
         ``delay`` counts from now, and ``by`` from the due time. ``message`` may be JSON text, which
         is checked against the timeout's class.
@@ -148,7 +153,7 @@ class TimeoutList(Listing):
         reason: str | None = None,
         operation_id: str | None = None,
     ) -> Timeout:
-        """Reschedule a timeout to the present."""
+        """Make a timeout fire now, by rescheduling it to the present."""
         return self.reschedule(
             id,
             delay=0,
@@ -170,7 +175,11 @@ class TimeoutList(Listing):
         reason: str | None = None,
         operation_id: str | None = None,
     ) -> None:
-        """A workflow's sleep then raises ``SleepCancelled``. To end one early, trigger it."""
+        """Cancel a timeout, so that it never fires.
+
+        If it is a workflow's sleep, the sleep raises ``SleepCancelled``. To end a sleep early
+        without an error, use ``trigger``.
+        """
         request = ChangeRequest("Cancel", timeout_id(id))
         self._change(self._signed(request, expected_version, actor, reason, operation_id), session)
 

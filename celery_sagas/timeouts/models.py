@@ -23,7 +23,7 @@ class TimeoutHistoryFilter(OfSagas):
 
 
 class TimeoutFilter(TimeoutHistoryFilter):
-    """Says which timeouts are meant."""
+    """Selects timeouts for ``sagas.timeouts.page`` and ``count``."""
 
     name: str | None = None
     """Only those requested under this name."""

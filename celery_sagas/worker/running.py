@@ -43,11 +43,11 @@ cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", defau
 
 
 def cancelled() -> bool:
-    """Return whether the task that is running has been cancelled, and should stop.
+    """Return whether the Celery task that calls this has been cancelled, and should stop.
 
-    It is true within a second of an abort or a withdrawal, and makes at most a few queries a
-    second. A task that then returns has succeeded, and is undone. Outside a task that was called,
-    enqueued or scheduled, it is false.
+    It becomes true within a second after the saga aborts or cancels the call, and makes at most a
+    few queries a second. A task that returns all the same has succeeded, and its undo runs. It is
+    always false outside a task that was called, enqueued or scheduled through this package.
     """
     if (current := cancellation.get()) is None:
         return False

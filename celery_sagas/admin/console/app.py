@@ -34,9 +34,11 @@ def create_console(
     allowed_hosts: Collection[str] = (),
     auth: bool = True,
 ) -> Flask:
-    """Return the console as a WSGI app, which refuses visitors unless mounted or given a password.
+    """Return the web console as a WSGI app.
 
-    `auth=False` lets in whoever connects from this machine, for a proxy that signs people in.
+    The app refuses every visitor unless it has a ``password``, or is mounted with ``django_urls``
+    or ``mount_in_flask``. ``auth=False`` lets in whoever connects from this machine, for a proxy
+    that signs people in.
     """
     return build_console(sagas, Access(password, allowed_hosts, read_only, auth))
 

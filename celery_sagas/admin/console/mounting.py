@@ -38,10 +38,10 @@ def mount_in_flask(
 
 
 def django_urls(console: Flask, *, operator: Callable[[Any], str | None] | None = None) -> Any:
-    """For `path("sagas/", django_urls(console))`.
+    """Mount a console in a Django site, as in ``path("sagas/", django_urls(console))``.
 
-    `operator(request)` returns the name that history records, or None to refuse. Without it,
-    active superusers are let in. Anyone who is not logged in is sent to the login page.
+    ``operator(request)`` returns the name that the history records, or None to refuse the visitor.
+    Without it, active superusers are let in. Anyone who is not logged in is sent to the login page.
     """
     from django.conf import settings
     from django.db import transaction

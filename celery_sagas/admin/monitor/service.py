@@ -33,7 +33,10 @@ _STUCK_SECONDS = 30
 
 
 class Monitor:
-    """`app` gives only the broker and its options. Use `with`, or `start()` and `stop()`."""
+    """Collects the timeouts of many endpoints in one database, from their reports on the broker.
+
+    ``app`` gives only the broker and its options. Use ``with``, or ``start()`` and ``stop()``.
+    """
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Monitor:
         self._run("record its state", partial(self._beat, consumer))
 
     def stop(self) -> None:
+        """Stop the monitor's threads in this process."""
         if self._threads:
             while self._threads:
                 self._wanted.set()
