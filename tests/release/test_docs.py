@@ -1,5 +1,6 @@
 """The manual's `python` blocks run, a page at a time, and pass `mypy --strict`."""
 
+import builtins
 import inspect
 import os
 import re
@@ -21,6 +22,11 @@ PAGES = {
     page.stem.replace("-", "_").lower(): "\n\n".join(blocks)
     for page in MANUAL
     if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
+}
+# The types in the reference that belong to Python, SQLAlchemy or Flask.
+OTHERS_TYPES = {
+    *("AbstractContextManager", "Any", "AsyncIterator", "Callable", "Iterator", "Literal"),
+    *("Mapping", "NoReturn", "Random", "UUID", "Engine", "Session", "Flask"),
 }
 TYPED = Path(__file__).with_name("typed_usage.py").read_text(encoding="utf-8")
 WRONG = """
@@ -72,6 +78,32 @@ def test_a_pages_links_lead_to_files(page):
 
 def test_the_reference_is_up_to_date():
     assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "Run `make reference`."
+
+
+def undefined_types(page):
+    """Return the capitalised names in signatures, fields and aliases that have no heading."""
+    lines = re.findall(r"(?m)^(?:\*\*)?`((?:async )?\w+\(.*)`(?:\*\*)?$", page)
+    lines += re.findall(r"(?m)^- `\w+: (.*?)`", page)
+    lines += re.findall(r"(?ms)^```text\n(.*?)^```", page)
+    code = re.sub(r"'.*?'|\".*?\"|#.*", "", "\n".join(lines))
+    used = set(re.findall(r"\b_*[A-Z]\w+|\b_[A-Z]\b", code))
+    return used - set(re.findall(r"(?m)^###? (\w+)$", page)) - OTHERS_TYPES - set(dir(builtins))
+
+
+def test_the_reference_defines_every_type_that_it_uses():
+    assert undefined_types(make_reference.page()) == set(), "Add them to make_reference.SECTIONS."
+
+
+@pytest.mark.parametrize("name", ["InstanceStatus", "Wait", "Delay", "LimitStatus"])
+def test_a_type_that_loses_its_entry_in_the_reference_is_noticed(name):
+    page = re.sub(rf"(?ms)^### {name}\n.*?(?=^##)", "", make_reference.PAGE.read_text("utf-8"))
+    assert undefined_types(page) == {name}
+
+
+def test_the_reference_says_what_each_name_and_method_does():
+    # After a heading or a signature comes another signature, or else a sentence.
+    bare = r"(?m)^(### .*|\*\*`.*|`\w+\(.*\).*`)\n(?!\n(?:[A-Z]|`\w+\(.*`$))"
+    assert re.findall(bare, make_reference.page()) == []
 
 
 def test_the_reference_explains_each_setting():
