@@ -52,7 +52,7 @@ def test_a_checkout_gives_its_receipt() -> None:
 | Live | An instance is live if it has started, and has not ended, failed or been paused. |
 | Handler | A handler is a function or method that takes one message, in one transaction. |
 | Timeout | A timeout is a message that a saga has asked to be given at a later time. |
-| Call, outcome | A call is a Celery task that a saga runs. Its outcome is its result or its error. |
+| Call, outcome | A call is a Celery task that a saga runs. Its outcome is a result or an error. |
 | Child | A child is a saga that another saga, its parent, has called in place of a task. |
 | Undo | An undo is a task that reverses a call if the saga aborts. |
 | Lease | A lease is a worker's record that it is running a task. It runs out if the worker dies. |

@@ -66,7 +66,7 @@ class Monitor:
         return Fleet(self.store, actor, self._wanted.set, health, submission)
 
     def problems(self) -> list[str]:
-        """What this process cannot do at the moment, and why."""
+        """Return what this process cannot do at the moment, and why."""
         return list(self._problems().values())
 
     def start(self) -> None:
