@@ -93,7 +93,7 @@ def test_only_a_calls_first_outcome_is_accepted(bank, client, is_paused):
         assert client.post(f"/api/calls/{id}/{action}", json={}).status_code == 422
         assert "succeeded already" in submit(client, f"/calls/{id}", action=action).text
         assert "succeeded already" in bank.run("calls", action, id, code=2).stderr
-    assert "Settle it" not in said(client, f"/calls/{id}")
+    assert "Change this call" not in said(client, f"/calls/{id}")
     assert "succeeded its saga has yet to handle" in said(client, "/calls")
     bank.sagas.instances.resume("buying", "1"), bank.work()
     assert fields_of(bank, "1") == {"paid": "5"}
@@ -127,7 +127,7 @@ def test_a_call_that_plainly_failed_says_so_and_cannot_be_resolved_into_a_refund
     assert (call.id, call.error) == (id, "Declined")
     assert bank.sagas.calls.list(status="given_up") == []
     page = said(client, f"/calls/{id}")
-    assert "Error Declined" in page and "Settle it" not in page
+    assert "Error Declined" in page and "Change this call" not in page
     with pytest.raises(InvalidArgument, match="has failed, and its saga has gone on"):
         bank.sagas.calls.resolve(id, result=5)
     bank.work()
@@ -179,7 +179,7 @@ def test_a_tasks_own_wrong_result_is_mended_in_one_place(bank, client):
     id = return_nonsense(bank, "1")
 
     page = said(client, f"/calls/{id}")
-    assert "The task succeeded" in page and "Settle it" not in page
+    assert "The task succeeded" in page and "Change this call" not in page
     refusal = bank.run("failed", "discard", id, code=2).stderr
     assert "corrected body" in refusal and "resolve" not in refusal
     body = bank.sagas.failed.get(id).body.replace(b'"lots"', b"5")

@@ -28,7 +28,7 @@ _PAST = {"retry": "Retried", "resolve": "Resolved", "fail": "Failed"}
 
 @click.group()
 def calls() -> None:
-    """Find unfinished calls and tasks, and settle them by hand."""
+    """Find unfinished calls and tasks, and retry, resolve or fail them."""
 
 
 @calls.command("list")
@@ -84,7 +84,7 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
 @calls.command()
 @_change
 def retry(**given: Any) -> None:
-    """Publish a queued call again or run a failed one anew, or all that match."""
+    """Send the task of a queued, lost or failed call again, or those of all that match."""
     _settle(CallChange("retry"), **given)
 
 

@@ -30,7 +30,7 @@ _entry = click.option(
     "--entry",
     type=click.IntRange(0, 2**63 - 1),
     metavar="N",
-    help="Which one, if several sagas' shares of the message failed.",
+    help="Which entry of the failed list, if the message failed in several sagas.",
 )
 _change = options.together(
     click.argument("id", required=False), _entry, options.signed, _filters, options.bulk
@@ -155,14 +155,13 @@ def _change_some(
     filtered = any(value is not None for name, value in where if name != "in_traceback")
     options.id_or_filter(id, filtered=filtered, everything=everything, dry_run=dry_run)
     if id is not None:
-        shares = operations.failed.entries(id, entry)
-        if len(shares) > 1:
-            options.warn(
-                f"All {len(shares)} entries with this id are meant. --entry picks one.", yes=yes
-            )
-        for share in shares if action == "retry" else ():
-            if share.order_warning and not share.dropped_by:
-                options.warn(share.order_warning, yes=yes)
+        entries = operations.failed.entries(id, entry)
+        if len(entries) > 1:
+            warning = f"All {len(entries)} entries with this id will be changed. --entry picks one."
+            options.warn(warning, yes=yes)
+        for each in entries if action == "retry" else ():
+            if each.order_warning and not each.dropped_by:
+                options.warn(each.order_warning, yes=yes)
         decide = partial(
             operations.failed.decide, action, id, entry, body=body, force=force, reason=reason
         )

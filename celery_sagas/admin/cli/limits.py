@@ -90,13 +90,15 @@ def history(name: str, zone: tzinfo | None, as_json: bool) -> None:
 
 @limits.command("set")
 @_name
-@click.option("--rate", metavar="RATE", help="Starts in all, such as 10/s.")
-@click.option("--rate-per-share", metavar="RATE", help="Starts in each share.")
-@click.option("--concurrency", metavar="N", help="Places in all.")
-@click.option("--concurrency-per-share", metavar="N", help="Places in each share.")
+@click.option("--rate", metavar="RATE", help="How often tasks may start, such as 10/s.")
+@click.option("--rate-per-share", metavar="RATE", help="How often one share's tasks may start.")
+@click.option("--concurrency", metavar="N", help="How many tasks may run at once.")
+@click.option(
+    "--concurrency-per-share", metavar="N", help="How many of one share's tasks may run at once."
+)
 @options.signed
 def set_limit(name: str, reason: str | None, actor: str | None, **typed: str | None) -> None:
-    """Put values in place of those in sagas_limits. The value "none" lifts one."""
+    """Override a limit's values in sagas_limits. The value "none" means no limit."""
     given = {key: text for key, text in typed.items() if text is not None}
     current_operations(actor).limits.set_typed(name, given, reason)
     _echo_ceilings(name)

@@ -67,7 +67,7 @@ def status(
                     if each.count or status in ("queued", "running")
                 ),
                 ("Sagas paused", f"{figures.paused_sagas:,}", None),
-                ("Kept for them", f"{figures.kept:,}", None),
+                ("Waiting for them", f"{figures.kept:,}", None),
                 ("Workers", f"{figures.workers:,}", None),
             ],
         )

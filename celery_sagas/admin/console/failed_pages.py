@@ -60,7 +60,7 @@ def change_failure(id: str) -> Response:
 def _decide(id: str, form: _Form) -> None:
     entries = operations().failed
     if form.entry is None and len(entries.entries(id)) > 1:
-        raise InvalidArgument("Several sagas' shares of this message failed. Choose one.")
+        raise InvalidArgument("This message failed in several sagas. Choose one of its entries.")
     body = edited("body", lambda: entries.entries(id, form.entry)[0].body)
     entries.decide(
         form.action,
@@ -78,5 +78,5 @@ def _failure_page(id: str, status: int, **notes: Any) -> Response:
     found = operations().failed.entries(id, read_form(Entry, request.args).entry)
     context = {"error": None, "rejection": None, **notes}
     if len(found) > 1:
-        return page("failure_shares.html", status, messages=found, **context)
+        return page("failure_entries.html", status, messages=found, **context)
     return page("failure.html", status, message=found[0], **context)

@@ -39,7 +39,10 @@ def metrics() -> Response:
         "timeout_lateness_seconds": (late, "How late the most overdue pending timeout is."),
         "overdue_schedules": (status.overdue_schedules, "Schedules five minutes late or more."),
         "paused_schedules": (status.paused_schedules, "Rules that an operator has paused."),
-        "unsent_messages": (status.unsent, "Outbox rows that the broker should have by now."),
+        "unsent_messages": (
+            status.unsent,
+            "Tasks and messages that the broker should have by now.",
+        ),
         "oldest_unsent_seconds": (status.age(status.oldest_unsent), "The oldest one's wait."),
         "calls": (calls, "Calls and limited tasks that something waits for."),
         "oldest_call_seconds": (ages, "How long ago the oldest of those was made."),

@@ -107,7 +107,7 @@ def _year_first(cell: str, conventions: Conventions) -> str:
     first, second, year = match.groups()
     if conventions.date_order is None and (int(first) != int(second) or len(year) == 2):
         raise InvalidArgument(
-            f'"{cell}" is ambiguous: nothing settles whether the day or the month comes first. '
+            f'"{cell}" is ambiguous: nothing shows whether the day or the month comes first. '
             "Pass --date-order dmy or --date-order mdy."
         )
     day, month = (first, second) if conventions.date_order == "dmy" else (second, first)

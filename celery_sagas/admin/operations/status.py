@@ -109,7 +109,7 @@ def read_status(
         (totals.due_schedules.oldest, "The oldest scheduled task has been due since", workers),
         (
             totals.unsent.oldest,
-            "The oldest unsent row has waited since",
+            "The oldest unsent task or message has waited since",
             "Check the broker, and that a worker runs.",
         ),
     )
