@@ -10,46 +10,52 @@ validation:
   anchors: warn
 nav:
   - Home: index.md
-  - Tutorial:
-      - An overdue invoice: tutorial.md
+  - Tutorial: tutorial.md
+  - Workflows:
+      - Write a workflow: workflows.md
+      - Start, watch and get the result: handles.md
+      - Call tasks: calls.md
+      - Undo: undo.md
+      - How a workflow ends: workflow-endings.md
+      - Use one in a chain, a chord or beat: workflow-signatures.md
+      - Test: testing.md
+      - Change a workflow: changing-workflows.md
+      - Repair a workflow: repairing-workflows.md
       - Recipes: recipes.md
-  - Tasks:
-      - Set up:
-          - Django: django.md
-          - Flask: flask.md
-          - FastAPI and async code: fastapi.md
-          - Plain Celery: plain-celery.md
-          - Moving in: moving.md
-      - Build:
-          - Workflows: workflows.md
-          - Start, watch and get the result: handles.md
-          - Chains, chords and beat: workflow-signatures.md
-          - How a workflow ends: workflow-endings.md
-          - Changing a workflow: changing-workflows.md
-          - Repairing a workflow: repairing-workflows.md
-          - Saga classes: sagas.md
-          - Timeouts: timeouts.md
+  - Move from Celery:
+      - Chains: moving-chains.md
+      - Chords and groups: moving-chords.md
+      - Pollers that use self.retry: moving-pollers.md
+      - AsyncResult: moving-results.md
+      - Countdowns, beat and NServiceBus: moving.md
+  - Set up:
+      - Django: django.md
+      - Flask: flask.md
+      - FastAPI and async code: fastapi.md
+      - Plain Celery: plain-celery.md
+  - Guides:
+      - Celery tasks:
           - Enqueue tasks: tasks.md
           - Schedule and repeat: schedules.md
           - Unique and debounced tasks: unique.md
-          - Calls: calls.md
-          - Undo: undo.md
-          - Tenants and other context: context.md
           - Rate limits: rate-limits.md
+          - Tenants and other context: context.md
+      - Saga classes and messages:
+          - Saga classes: sagas.md
+          - Timeouts: timeouts.md
           - Ask, find and order: asking.md
           - Several services: services.md
           - Failures: failures.md
-          - Testing: testing.md
-      - Operate:
-          - Deploying: deploying.md
-          - Upgrading: upgrading.md
-          - Quorum queues and SQS: brokers.md
-          - Journal and repairs: operating.md
-          - Runbook: runbook.md
-          - Console: console.md
-          - Monitor: monitor.md
-          - Sentry, Flower and metrics: monitoring.md
-          - Tracing and logs: tracing.md
+  - Operate:
+      - Deploying: deploying.md
+      - Upgrading: upgrading.md
+      - Quorum queues and SQS: brokers.md
+      - Journal and repairs: operating.md
+      - Runbook: runbook.md
+      - Console: console.md
+      - Monitor: monitor.md
+      - Sentry, Flower and metrics: monitoring.md
+      - Tracing and logs: tracing.md
   - Explanation:
       - Guarantees: guarantees.md
       - The fault campaign: chaos.md

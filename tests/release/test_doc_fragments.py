@@ -136,7 +136,6 @@ CALLS = {
     "shop.py": "<sagas>",
     "test_it.py": """
         from datetime import timedelta
-        from types import SimpleNamespace
         import pytest, sqlalchemy as sa
         from celery import Celery
         from celery_sagas import Message, Sagas
@@ -145,18 +144,6 @@ CALLS = {
         from shop import OrderPlaced, PaymentReceived
         class SendSurvey(Message): order_id: int
         class PriceChanged(Message): sku: str
-
-        def test_moving():
-            sagas, send_reminder = billing.sagas, billing.alert_accounts
-            invoice = SimpleNamespace(id=1)
-            with Harness(sagas) as harness:
-                open_invoices = [SimpleNamespace(number="A-1", due=harness.now + timedelta(90))]
-                <moving 1>
-                invoice = billing.invoice
-                <moving 2>
-                <moving 2>
-                harness.advance(timedelta(days=31))
-                assert (len(harness.timeouts), harness.tasks) == (1, [])
 
         def test_sending():
             app, engine = Celery("shop", broker="memory://"), sa.create_engine("sqlite:///s.db")
