@@ -1,3 +1,5 @@
+import configparser
+import re
 import shutil
 import subprocess
 import sys
@@ -34,3 +36,10 @@ def test_the_sdist_and_the_wheel_made_from_it_carry_every_source_file(tmp_path):
     installed = {name.replace("alembic", "celery_sagas/_migrations", 1) for name in migrations}
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert (package | installed) - set(wheel.namelist()) == set()
+
+
+def test_the_changelog_begins_with_this_version():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg", encoding="utf-8")
+    releases = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
+    assert releases[0] == setup["metadata"]["version"]
