@@ -75,8 +75,8 @@ class Assembly:
         register_tasks(app, self)
         tasks = tasks_of(app)
         tasks.declared, tasks.runtime = lambda: self.declared, lambda: self.runtime
-        self._worker_setup = WorkerSetup(app, self)
         self._task_events = TaskEvents(app)
+        self._worker_setup = WorkerSetup(app, self, self._task_events)
 
     def add_workflow_tasks(self, app: Any) -> None:
         tasks_of(app).add_all(self.registry)

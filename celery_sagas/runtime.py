@@ -157,5 +157,6 @@ class Runtime(Setup):
         for callback in writes.after_commit:
             callback()
         self.listener.committed(written.effects)
-        if wake and (writes.made_ready or writes.filled_outbox or writes.has_freed):
-            self.publisher.wake(writes.filled_outbox)
+        has_tasks = writes.filled_outbox or writes.has_inline_calls
+        if wake and (writes.made_ready or has_tasks or writes.has_freed):
+            self.publisher.wake(has_tasks)

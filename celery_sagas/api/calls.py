@@ -160,6 +160,7 @@ class CallOptions(NamedTuple):
     share: object = None
     retry: RetryPolicy | None = None
     raises: tuple[type[Exception], ...] = ()
+    is_inline: bool = False
 
     @classmethod
     def checked(
@@ -169,7 +170,8 @@ class CallOptions(NamedTuple):
         if_unknown: IfUnknown | None,
         limit: str | None,
         share: object,
-        retry: RetryPolicy | None = None,
+        retry: RetryPolicy | None,
+        inline: bool,
         raises: Raises = (),
     ) -> "CallOptions":
         wait = None if timeout is None else times.duration(timeout, "timeout")
@@ -190,4 +192,6 @@ class CallOptions(NamedTuple):
             raise InvalidArgument(
                 f"raises= takes exception classes, as in [CardDeclined], not {raises!r:.100}."
             )
-        return cls(undo, wait, if_unknown, limit, share, retry, classes)
+        if not isinstance(inline, bool):
+            raise InvalidArgument(f"inline= takes True or False, not {inline!r:.100}.")
+        return cls(undo, wait, if_unknown, limit, share, retry, classes, inline)

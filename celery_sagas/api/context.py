@@ -215,6 +215,7 @@ class Context:
         limit: str | None = None,
         share: object = None,
         retry: RetryPolicy | None = None,
+        inline: bool = False,
     ) -> str:
         """Run a Celery task or a child saga, and pass its outcome to a method of this saga.
 
@@ -236,7 +237,7 @@ class Context:
         task is not run again. Correct the annotation or the entry's body, and then run ``celery -A
         proj sagas failed retry ID``.
         """
-        options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry)
+        options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry, inline)
         return self._attempt.saga("call").call(signature, on_success, on_failure, options)
 
     def cancel_call(self, id: str) -> bool:

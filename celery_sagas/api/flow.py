@@ -224,6 +224,7 @@ class Flow:
         retry: RetryPolicy | None = None,
         raises: Raises = (),
         strict: bool = True,
+        inline: bool = False,
     ) -> Wait[_T]: ...
     @overload
     def call(
@@ -239,6 +240,7 @@ class Flow:
         retry: RetryPolicy | None = None,
         raises: Raises = (),
         strict: bool = True,
+        inline: bool = False,
     ) -> Wait[Any]: ...
     def call(
         self,
@@ -253,6 +255,7 @@ class Flow:
         retry: RetryPolicy | None = None,
         raises: Raises = (),
         strict: bool = True,
+        inline: bool = False,
     ) -> Wait[Any]:
         """Run a Celery task or a child workflow. Await it for the result, of the type ``returns``.
 
@@ -261,7 +264,9 @@ class Flow:
         call's arguments differ from the recorded ones, unless you give ``strict=False``. The other
         options are those of ``ctx.call``.
         """
-        options = CallOptions.checked(undo, timeout, if_unknown, limit, share, retry, raises)
+        options = CallOptions.checked(
+            undo, timeout, if_unknown, limit, share, retry, inline, raises
+        )
         given = {"target": signature, "returns": returns, "options": options, "strict": strict}
         return Wait(self._run, "call", _called(signature), **given)
 

@@ -18,9 +18,21 @@ from celery_sagas.engine.recovery import log_fields, logger, summary
 from celery_sagas.engine.rows import Address, StoredMessage
 
 # In a task's request: the worker's name while its task events are on.
-_SENDING_AS = "celery_sagas_events"
+SENDING_AS = "celery_sagas_events"
 _OUR_TASKS = "celery_sagas."
 _TRANSIENT = 1
+
+
+def sending_as(consumer: Any) -> str | None:
+    """Return a worker's name if its task events are on."""
+    sender = consumer.event_dispatcher
+    is_on = sender and sender.enabled and (not sender.groups or "task" in sender.groups)
+    return str(sender.hostname) if is_on else None
+
+
+def event(hostname: str, kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    source = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
+    return dict(Event(kind, source | fields))
 
 
 class TaskEvents:
@@ -38,12 +50,14 @@ class TaskEvents:
         signals.task_prerun.connect(self._hear)
 
     def report(self, settings: Settings, effects: Sequence[Effect]) -> None:
-        """Follow a commit. Like Celery's own events, these are lost if the broker is away."""
+        """Follow a commit."""
         hostname = settings.task_events != "none" and self._hostname()
         if not hostname:
             return
-        source = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
-        events = [Event(kind, source | fields) for kind, fields in _events(settings, effects)]
+        self.send([event(hostname, kind, fields) for kind, fields in _events(settings, effects)])
+
+    def send(self, events: list[dict[str, Any]]) -> None:
+        """Like Celery's own events, these are lost if the broker is away."""
         try:
             if events:
                 self._publish(events)
@@ -54,17 +68,15 @@ class TaskEvents:
         """Flower turns task events on by a remote command, which only the main process hears."""
         if (consumer := self._consumers.get(os.getpid())) is None:
             return self._told
-        sender = consumer.event_dispatcher
-        is_on = sender and sender.enabled and (not sender.groups or "task" in sender.groups)
-        return str(sender.hostname) if is_on else None
+        return sending_as(consumer)
 
     def _tell_pool(self, sender: Any, request: Any, **_: Any) -> None:
         if sender.app is self._app and request.name.startswith(_OUR_TASKS):
-            request.request_dict[_SENDING_AS] = self._hostname()
+            request.request_dict[SENDING_AS] = self._hostname()
 
     def _hear(self, task: Any, **_: Any) -> None:
         if task.app is self._app and task.name.startswith(_OUR_TASKS):
-            self._told = task.request.get(_SENDING_AS)
+            self._told = task.request.get(SENDING_AS)
 
     def _publish(self, events: list[dict[str, Any]]) -> None:
         link, conf = self._link, self._app.conf

@@ -32,18 +32,22 @@ class FollowedTasks(CeleryTasks):
         signature = signatures.load(self._app, body)
         found = list(_with_paths(signature))
         ids = [task.options["task_id"] for task, _ in found]
-        routes = [self._route(task) for task, _ in found]
+        routes = [self.route(task) for task, _ in found]
         runs_once = len(set(ids)) == len(ids) and not any(map(_is_broadcast, routes))
         if not (runs_once or "call" in address or "limit" in address):
             return body, []
         paths = [path for _, path in found]
         earlier = order.before(paths, paths)
         for task, path in found:
-            report_errors(task, address)
-            _unlink(task, "link", SUCCEEDED_TASK)
-            if path not in earlier:
-                task.link(self._success_callback(task, address))
+            self.link(task, address, is_last=path not in earlier)
         return self._dumps(signature), self._steps(found, routes)
+
+    def link(self, task: Any, address: ReportTo, *, is_last: bool = True) -> None:
+        """Give one task the callbacks by which it reports to the address."""
+        report_errors(task, address)
+        _unlink(task, "link", SUCCEEDED_TASK)
+        if is_last:
+            task.link(self._success_callback(task, address))
 
     @property
     def app(self) -> Any:
@@ -86,7 +90,7 @@ class FollowedTasks(CeleryTasks):
 
     def steps(self, signature: Any) -> list[Step]:
         found = list(_with_paths(signature))
-        return self._steps(found, [self._route(task) for task, _ in found])
+        return self._steps(found, [self.route(task) for task, _ in found])
 
     def dumps(self, signature: Any) -> bytes:
         return self._dumps(signature)
@@ -96,6 +100,9 @@ class FollowedTasks(CeleryTasks):
         level = priority if isinstance(priority, int) and 0 <= priority <= 255 else 0
         return Line(queue if len(queue) <= _LONGEST_QUEUE else "", level)
 
+    def line_of(self, route: dict[str, Any]) -> Line:
+        return self.line(self._queue_name(route), route.get("priority"))
+
     def rank(self, priority: object) -> int:
         level = self.line("", priority).priority
         return level if self._delivers_lowest_first else -level
@@ -104,7 +111,7 @@ class FollowedTasks(CeleryTasks):
         # What cannot be read or routed fails when it is published, with its cause.
         with suppress(Exception):
             first, _ = next(_with_paths(signatures.load(self._app, body)))
-            return self.rank(self._route(first).get("priority"))
+            return self.rank(self.route(first).get("priority"))
         return 0
 
     @cached_property
@@ -113,12 +120,7 @@ class FollowedTasks(CeleryTasks):
 
     def _steps(self, found: list[tuple[Any, str]], routes: list[dict[str, Any]]) -> list[Step]:
         return [
-            Step(
-                task.options["task_id"],
-                task.task,
-                path,
-                self.line(self._queue_name(route), route.get("priority")),
-            )
+            Step(task.options["task_id"], task.task, path, self.line_of(route))
             for (task, path), route in zip(found, routes, strict=True)
         ]
 
@@ -132,7 +134,8 @@ class FollowedTasks(CeleryTasks):
             named[SENT_AS] = serializer
         return _callback(task, SUCCEEDED_TASK, named, serializer)
 
-    def _route(self, step: Any) -> dict[str, Any]:
+    def route(self, step: Any) -> dict[str, Any]:
+        """Return the options that one task would be published with."""
         task = self._app.tasks.get(step.task)
         own = {
             name: getattr(task, name, None)

@@ -1,7 +1,7 @@
 """Storing what arrives from the broker. Once one of these returns, it is safe to acknowledge."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -34,12 +34,43 @@ def accept_success(
     runtime: Runtime, address: ReportTo, result: Any, exact_result: str, shapes: Any = None
 ) -> None:
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""
-    # A repeat needs no deduplication record: it finds that its call has moved on.
-    _end(runtime, address, partial(reports.success, address, result, exact_result, shapes))
+    row = reports.success(address, result, exact_result, shapes).row if "call" in address else None
+    accept_outcomes(runtime, [(address, row)])
 
 
 def accept_lost_result(runtime: Runtime, address: ReportTo, problem: str) -> None:
-    _end(runtime, address, partial(reports.lost_result, address, problem))
+    row = reports.lost_result(address, problem).row if "call" in address else None
+    accept_outcomes(runtime, [(address, row)])
+
+
+def accept_outcomes(
+    runtime: Runtime, ended: Sequence[tuple[ReportTo, MessageRow | None]], token: str | None = None
+) -> list[StoredMessage]:
+    """End the jobs of tasks that have returned, and store the outcomes of those that were called.
+
+    With a ``token``, the outcomes are claimed and returned, and the caller must handle them.
+    A repeat needs no deduplication record: it finds that its call has moved on.
+    """
+    rows = [row for _, row in ended if row]
+    jobs = [address["job"] for address, _ in ended if "job" in address]
+    crash.reach("received", rows)
+    with runtime.at_once() as store:
+        TaskRows(store.sql).end(dict.fromkeys(jobs, "done"))
+        claimed = store.messages.add_claimed_now(rows, token) if token else []
+        for row in () if token else rows:
+            store.messages.add_now(row, in_lane(row))
+    crash.reach("stored", rows)
+    stream, (address, _) = _stream_of(runtime), ended[-1]
+    if token is None and (rows or "limit" in address):
+        stream.announce(runtime, address)
+    stream.last = utc_now()
+    crash.reach("before_acknowledge", rows)
+    return claimed
+
+
+def has_backlog(runtime: Runtime, address: ReportTo) -> bool:
+    """Return whether the task that has just returned is one of a stream in this process."""
+    return _stream_of(runtime).is_busy(address)
 
 
 def accept_request(runtime: Runtime, handle: Handle, row: MessageRow) -> None:
@@ -75,37 +106,29 @@ def accept_unreadable(runtime: Runtime, row: MessageRow, fingerprint: str) -> No
     runtime.commit(park)
 
 
-def _end(runtime: Runtime, address: ReportTo, outcome: Callable[[], Post]) -> None:
-    """It needs no draft: the outcome is ready at once, and its job ends with it."""
-    row = outcome().row if "call" in address else None
-    job = address.get("job")
-    crash.reach("received", [row] if row else [])
-    with runtime.at_once() as store:
-        TaskRows(store.sql).end({job: "done"} if job else {})
-        if row:
-            store.messages.add_now(row, in_lane(row))
-    crash.reach("stored", [row] if row else [])
-    if row or "limit" in address:
-        runtime.shared.setdefault(_Stream, _Stream()).announce(runtime, address)
-    crash.reach("before_acknowledge", [row] if row else [])
-
-
 class _Stream:
     """The outcomes that this process stores. A wake-up for each would cost more than its task."""
 
     def __init__(self) -> None:
-        self._last = EARLIEST
+        self.last = EARLIEST
         self._wakes_at = 0.0
 
-    def announce(self, runtime: Runtime, address: ReportTo) -> None:
-        last, self._last = self._last, utc_now()
+    def is_busy(self, address: ReportTo) -> bool:
         # A task that was called before the last one ended has queued, and others will follow it.
-        is_busy = self._last - last < _GATHERING and time_of(address.get("job") or new_id()) < last
-        if not is_busy or runtime.clock is not None:
+        has_queued = time_of(address.get("job") or new_id()) < self.last
+        return has_queued and utc_now() - self.last < _GATHERING
+
+    def announce(self, runtime: Runtime, address: ReportTo) -> None:
+        if not self.is_busy(address) or runtime.clock is not None:
             runtime.publisher.wake("limit" in address)
         elif time.monotonic() > self._wakes_at:
             self._wakes_at = time.monotonic() + _GATHERING.total_seconds()
             runtime.publisher.wake_at(self._wakes_at)
+
+
+def _stream_of(runtime: Runtime) -> _Stream:
+    stream: _Stream = runtime.shared.setdefault(_Stream, _Stream())
+    return stream
 
 
 def _store(runtime: Runtime, post: Post) -> None:

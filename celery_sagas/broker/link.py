@@ -48,7 +48,7 @@ def _needs_a_queue(options: dict[str, Any]) -> bool:
     return options.get("exchange") == "" or bool(is_task and options.get("declare"))
 
 
-def _unsampled_trace() -> str:
+def unsampled_trace() -> str:
     """A W3C trace context whose last field says that it is not being recorded."""
     return f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00"
 
@@ -193,7 +193,7 @@ class Link:
             task_id, name, args, {}, eta=eta, ignore_result=True, argsrepr="(...)"
         )
         # A tracer that follows Celery's tasks would otherwise begin a trace for each.
-        headers["traceparent"] = traceparent or _unsampled_trace()
+        headers["traceparent"] = traceparent or unsampled_trace()
         # Level with the app's tasks: at any other priority, a backlog of one starves the other.
         if (priority := self._app.conf.task_default_priority) is not None:
             options["priority"] = priority

@@ -113,6 +113,11 @@ def intercept_task(task: Any, hooks: TaskHooks, *, replaces_hooks: bool = True) 
     task.__class__ = metaclass(cls.__name__, (cls,), members)
 
 
+def bare_tracer(task: Any) -> Any:
+    """Return the tracer inside the hooks, or None if this process cannot trace the task."""
+    return vars(task).get("__trace__") if "_sagas_hooks" in vars(task) else None
+
+
 def has_autoretry(task: Any) -> bool:
     """Return whether the task's ``run`` is the wrapper that Celery makes for ``autoretry_for``."""
     return hasattr(task, "_orig_run")

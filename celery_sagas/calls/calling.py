@@ -48,6 +48,7 @@ class SagaCalls:
             retry=None if options.retry is None else stored_policy(options.retry),
             raises=tuple([each.__module__, each.__qualname__] for each in options.raises),
             if_unknown=options.if_unknown,
+            is_inline=options.is_inline,
             on_success=on_success,
             on_failure=on_failure,
             wait=wait,
@@ -59,6 +60,11 @@ class SagaCalls:
             raise InvalidArgument(
                 "retry= and raises= are for a task, and this call starts a child saga. Give them "
                 "to the calls that the child makes."
+            )
+        if is_child(captured) and options.is_inline:
+            raise InvalidArgument(
+                "inline= is for a task, and this call starts a child saga, which needs no trip "
+                "through the broker. Give it to the calls that the child makes."
             )
         if options.if_unknown == "undo" and undo and self.takes_result(undo):
             raise InvalidArgument(
@@ -302,6 +308,7 @@ class SagaCalls:
         task_id, call.job_id = sender.post_called(
             *(captured, call.headers, address, call.meta.place, argument),
             is_in_doubt=follows_unknown,
+            is_inline=call.meta.is_inline and call.status == "running" and not earlier,
             holder=self._holder(call),
         )
         call.task_id = None if task_id == call.id else task_id

@@ -89,7 +89,7 @@ class Settler:
             raise self._refusal("was given up by its saga")
         if job and job.state == "waiting":
             raise self._refusal("still waits for a place in its limit")
-        if job and job.state in UNPLACED and job.first_published_at is None:
+        if job and job.state in UNPLACED and not (job.was_published or job.started_at):
             raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
             raise self._refusal("is running. If its worker dies, it runs again by itself")

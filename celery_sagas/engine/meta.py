@@ -360,6 +360,7 @@ class CallMeta(Meta):
     retry: StoredPolicy | None = None
     raises: Sequence[Sequence[str]] = ()
     if_unknown: Literal["ignore", "park", "undo"] = "ignore"
+    is_inline: bool = False
     # The methods that take its outcome; and, for a workflow, the run and await that wait for it.
     on_success: str | None = None
     on_failure: str | None = None

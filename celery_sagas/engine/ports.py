@@ -230,5 +230,7 @@ class Setup:
     listener: Listener
     # Whether a program should check, at whatever cost, that users' code can be run again.
     rehearses: bool = field(default=False, kw_only=True)
+    # Whether there are workers to run inline calls. In a harness, they are published like others.
+    runs_inline: bool = field(default=False, kw_only=True)
     # What handlers are timed by. A harness stops it, so that its batches are the same each run.
     stopwatch: Callable[[], float] = field(default=time.monotonic, kw_only=True)

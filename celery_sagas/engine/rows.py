@@ -214,6 +214,7 @@ TaskState = Literal[
     "scheduled",  # until its time, or that of its next attempt
     "deferred",  # a continuation, until its workflow has ended or failed; or a spare
     "waiting",  # for a place in its limit
+    "ready",  # an inline call's, until a saga's worker takes it
     "publishing",  # until the broker confirms it
     "queued",  # in the broker, or reserved by a worker
     "lost",  # gone from a queue on which it is not safe to publish it again
@@ -226,7 +227,7 @@ TaskState = Literal[
 SAGA_KINDS = ("message", "envelope")
 # In these states a row has no place in its limit, and no copy of it may start.
 UNPLACED = ("scheduled", "waiting")
-STARTABLE = ("publishing", "queued", "lost")
+STARTABLE = ("ready", "publishing", "queued", "lost")
 PLACED = (*STARTABLE, "running")
 # Such a row is kept only to stop a spare copy.
 ENDED = ("done", "failed", "cancelled")
@@ -279,7 +280,7 @@ class TaskRow(OutboxRow):
     available_at: datetime | None = None
     refusals: int = 0
     # When a scheduled row that no publisher claims is next looked at. For a queued one, the end of
-    # the pause between two searches for it. For one that is lost or has ended, since when.
+    # the pause between two searches for it. For one that is ready, lost or ended, since when.
     check_at: datetime | None = None
     # Where its own task goes, if the job has several.
     own_queue: str | None = None
@@ -332,6 +333,11 @@ class TaskRow(OutboxRow):
         return self.state in ENDED
 
     @property
+    def was_published(self) -> bool:
+        """False for a job that has started only if it is running inline."""
+        return bool(self.first_published_at or self.published_at)
+
+    @property
     def owner(self) -> Address | None:
         return Address(self.saga_type, self.saga_key or "") if self.saga_type else None
 
@@ -349,6 +355,8 @@ class TaskRow(OutboxRow):
             return {"state": "scheduled", "due_at": at, "available_at": None, "check_at": at}
         if self.limit_name:
             return {"state": "waiting", "due_at": at, "available_at": None, "check_at": None}
+        if self.state == "ready":
+            return {"state": "ready", "due_at": at, "available_at": None, "check_at": at}
         state = "scheduled" if at > now or self.key is not None else "publishing"
         return {"state": state, "due_at": at, "available_at": at, "check_at": None}
 

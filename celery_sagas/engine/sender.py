@@ -21,6 +21,7 @@ from celery_sagas.engine import asks, lanes, reports
 from celery_sagas.engine import unique as unique_tasks
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Effect, Post, Publish, Sent, SetStart
+from celery_sagas.engine.inline import note_not_inline
 from celery_sagas.engine.meta import Ask, MessageMeta, Place, TaskMeta
 from celery_sagas.engine.ports import NothingPublished, Setup
 from celery_sagas.engine.rows import Address, MessageRow, TaskRow, but
@@ -295,6 +296,7 @@ class Sender:
         argument: bytes | None = None,
         *,
         is_in_doubt: bool = False,
+        is_inline: bool = False,
         holder: str | None = None,
     ) -> tuple[str, str | None]:
         """Send what must report to the address. Returns its id, and that of its job.
@@ -317,6 +319,10 @@ class Sender:
             meta = TaskMeta(report_to={**followed, "task_id": task.id}, has_unknown_run=is_in_doubt)
             row = TaskRow(task.id, "task", task.name, None, task.body, headers, meta)
             row.is_in_doubt, due = is_in_doubt, task.due
+            if is_inline and (place or due):
+                note_not_inline(task.name, "it has a limit=" if place else "it has an ETA")
+            elif is_inline and self._setup.runs_inline:
+                row.state = "ready"
         elif place:
             row = self._child(captured, headers, followed)
         else:

@@ -93,6 +93,7 @@ class Writes:
     # that may have a place to give counts as a filled outbox.
     made_ready: bool = False
     filled_outbox: bool = False
+    has_inline_calls: bool = False
     wake_ups: set[datetime] = field(default_factory=set)
     # What keeps objects in this process.
     after_commit: list[Callable[[], None]] = field(default_factory=list)
@@ -275,7 +276,8 @@ class _Fold:
         at = row.due_at if row.kind == "cron" or is_unique else self._time(row.type, publish.due)
         row = but(row, since=row.since if is_unique else now, **row.timing(at, now))
         row = self._expiring(row, publish.expires)
-        self.writes.filled_outbox |= at <= now
+        self.writes.has_inline_calls |= row.state == "ready"
+        self.writes.filled_outbox |= at <= now and row.state != "ready"
         if row.limit_name is not None and row.kind != "spare":
             row.notice_for = row.limit_name
             if row.kind == "task":

@@ -44,6 +44,7 @@ _ADD_NOW = (
     .values(held=sa.false(), has_wake_up=sa.true())
     .inline()
 )
+_ADD_CLAIMED_NOW = _ADD_NOW.values(token=sa.bindparam("claim"), leased_until=LATER, claims=1)
 _NOW_FIELDS = ("message_id", "kind", "type", "body", "headers", "meta", "key_hash", "routed")
 
 UNLEASED = sa.or_(_m.leased_until.is_(None), _m.leased_until <= NOW)
@@ -79,6 +80,11 @@ _TAKE_BACK_DEATH = _UPDATE.where(_m.deaths > 0).values(deaths=_m.deaths - 1)
 _DELETE = delete_using(messages).where(_THESE)
 
 _FOR_KEYS = (belongs_here(messages), among(_m.key, "keys"))
+_JUST_CLAIMED = one_plan(
+    using(sa.select(*_COLUMNS), messages, "messages_key").where(
+        *_FOR_KEYS, _m.token == sa.bindparam("claim")
+    )
+)
 _HELD = _m.held == sa.true()
 _MAKE_READY = update_using(messages).values(held=False, available_at=_m.ordered_at)
 _RELEASE = Sweep(
@@ -104,14 +110,26 @@ IS_DEADLINE = sa.and_(
 )
 
 
+def _given(row: MessageRow) -> dict[str, Any]:
+    names = _NOW_FIELDS if row.key is None else (*_NOW_FIELDS, "saga_type", "key", "saga_id")
+    return {name: getattr(row, name) for name in names}
+
+
 class Messages(Part):
     def add(self, rows: Sequence[MessageRow]) -> None:
         self._sql.insert(messages, rows)
 
     def add_now(self, row: MessageRow, lane: int) -> None:
         """Store one message as ready, without first asking the time."""
-        names = _NOW_FIELDS if row.key is None else (*_NOW_FIELDS, "saga_type", "key", "saga_id")
-        self._sql.do(_ADD_NOW, lane=lane, **{name: getattr(row, name) for name in names})
+        self._sql.do(_ADD_NOW, lane=lane, **_given(row))
+
+    def add_claimed_now(self, rows: Sequence[MessageRow], token: str) -> list[StoredMessage]:
+        """Store rows that each name their saga, and that the caller will handle at once."""
+        for row in rows:
+            lease = self._sql.after(LEASE)
+            self._sql.do(_ADD_CLAIMED_NOW, lane=in_lane(row), claim=token, **lease, **_given(row))
+        stored = self._sql.ask(_JUST_CLAIMED, keys=[row.key for row in rows], claim=token)
+        return rows_as(StoredMessage, stored)
 
     def add_claimed(self, row: MessageRow, token: str, now: datetime) -> StoredMessage:
         """Store a row that the caller will handle at once."""

@@ -184,6 +184,16 @@ class Job:
             self.publish_again()
             self.set(root, **root.timing(at, self.now), **NOT_HELD)
 
+    def give_back(self, *, to_broker: bool) -> None:
+        """End the lease on an inline call that has not been started."""
+        self.set(self.root, state="ready", started_at=None, **NOT_HELD)
+        if self.root.is_cancelled:
+            self.settle()
+        elif to_broker:
+            self.publish_again()
+        else:
+            self._draft.add(WakeOutbox())
+
     def retry_now(self) -> None:
         """End the wait for the next attempt of its ``RetryPolicy``."""
         self.set(*self.rows, not_before=None)
@@ -222,9 +232,12 @@ class Job:
         died = [row for row in lost if row.state == "running"]
         self.set(*lost, **NOT_HELD)
         for row in died:
-            self.set(row, state="queued", deaths=row.deaths + 1)
-        if died:
+            self.set(row, state="queued", deaths=row.deaths + root.was_published)
+        if died and root.was_published:
             self.set(root, is_in_doubt=True)
+        elif died:
+            # Any task of its inline group may have been the killer. Its next run is alone.
+            self._note_unknown_run(root)
         if not (root.is_cancelled or self.is_awaited):
             self.cancel_unawaited()
         elif root.is_cancelled:

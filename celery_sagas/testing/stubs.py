@@ -31,8 +31,9 @@ from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing import workflow_members
 from celery_sagas.testing.recorder import PublishedTask, Recorder
 from celery_sagas.worker import awaiting, progress
+from celery_sagas.worker.delivery import Deferred
 from celery_sagas.worker.running import Cancellation, cancellation
-from celery_sagas.worker.tracing import Deferred, awaiting_eagerly
+from celery_sagas.worker.tracing import awaiting_eagerly
 
 # A stub's own retries take no time, so nothing else would stop one that never gives up.
 _MOST_RUNS = 1000

@@ -18,7 +18,7 @@ from celery_sagas.runs import continuations
 from celery_sagas.runtime import Runtime
 from celery_sagas.tasks.runs import Run
 from celery_sagas.testing.recorder import PublishedTask
-from celery_sagas.worker.tracing import Deferred
+from celery_sagas.worker.delivery import Deferred
 
 
 def run(runtime: Runtime, task: PublishedTask, lease: Run) -> tuple[Any, Exception | None]:

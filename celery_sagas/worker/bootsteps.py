@@ -12,6 +12,7 @@ from celery.utils.text import str_to_list
 from celery_sagas.api.errors import SagasError
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker import clocks, patches, strays
+from celery_sagas.broker.events import TaskEvents
 from celery_sagas.broker.link import queue_named
 from celery_sagas.broker.satellite import Satellite
 from celery_sagas.broker.threads import Supervised, fork_gate
@@ -19,6 +20,7 @@ from celery_sagas.worker import startup
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.dropped import DroppedTasks
 from celery_sagas.worker.leases import Leases
+from celery_sagas.worker.pool import PoolProcess
 from celery_sagas.worker.renewer import LeaseRenewer
 from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
 from celery_sagas.worker.tracing import follow_tasks
@@ -28,8 +30,9 @@ from celery_sagas.worker.watchdog import stop_watching
 class WorkerSetup:
     """Held by the endpoint, since Celery's signals keep only weak references."""
 
-    def __init__(self, app: Any, host: Host) -> None:
+    def __init__(self, app: Any, host: Host, events: TaskEvents) -> None:
         self._app = app
+        self._events = events
         self._host = host
         self._options: dict[str, Any] | None = None
         self._serving = False
@@ -118,7 +121,11 @@ class WorkerSetup:
             self._leases = Leases(self._host.runtime)
         with suppress(SagasError, ImportError):
             self._host.add_workflow_tasks(app)
-        follow_tasks(app, self._leases)
+        pool = None
+        if self._leases:
+            self._leases.runtime.runs_inline = not app.conf.task_always_eager
+            pool = PoolProcess(app, self._host, self._leases, self._events)
+        follow_tasks(app, pool)
 
     def _choose_queues(self, settings: Settings) -> bool:
         """Take the satellite's queue from Celery, which would drop its raw messages."""
@@ -167,6 +174,7 @@ class WorkerSetup:
 
     def _after_pool(self, sender: Any, **_: Any) -> None:
         if self._leases and sender.app is self._app:
+            self._leases.runtime.runs_inline = False
             self.stop()
             stop_watching()
             self._host.close()

@@ -51,6 +51,8 @@ class Dispatcher:
         if survey.message and survey.message <= survey.now:
             # wake(outbox=True) also makes the worker drop its floor, and so find this old row.
             runtime.publisher.wake(self._floor.needed and survey.message < survey.now - MARGIN)
+        if survey.inline_call:
+            runtime.publisher.wake(outbox=True)
         if survey.waiting_timeout and survey.waiting_timeout <= soon:
             more |= self._apart("stage timeouts", self.stage)
         if survey.delayed_message and survey.delayed_message <= soon:

@@ -8,8 +8,8 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.broker import callbacks
 from celery_sagas.engine.reports import Failure
+from celery_sagas.worker.delivery import is_reported_here
 from celery_sagas.worker.renewer import LeaseRenewer
-from celery_sagas.worker.tracing import is_reported_here
 
 _KILLED = (WorkerLostError, TimeLimitExceeded)
 

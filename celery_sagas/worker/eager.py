@@ -99,7 +99,7 @@ class EagerAwarePublisher:
         while True:
             admission.admit(runtime)
             with runtime.connect() as store:
-                now, message, _, *dispatched = Upkeep(store.sql).survey()
+                now, message, _, *dispatched, _ = Upkeep(store.sql).survey()
             due = [at if at and at <= now else None for at in (message, *dispatched)]
             # What stays due after a turn is locked by another process.
             if not any(due) or due == stuck:

@@ -34,6 +34,7 @@ class Holding:
         self._first_progress: float | None = None
         # What its commits have left to do, and whether any of that has an old time.
         self.made_ready = self.filled_outbox = self.handed_back = self.freed = False
+        self.has_inline_calls = False
         # By their numbers, the rows that have been routed.
         self.routed: dict[int, Routed] = {}
 
@@ -47,6 +48,7 @@ class Holding:
         self.freed |= written.writes.has_freed
         self.made_ready |= self.freed or written.writes.made_ready
         self.filled_outbox |= written.writes.filled_outbox
+        self.has_inline_calls |= written.writes.has_inline_calls
         self._runtime.announce(written, wake=False)
 
     def claim_too(self, seqs: list[int], lease: timedelta) -> list[StoredMessage]:

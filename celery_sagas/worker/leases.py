@@ -4,15 +4,19 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
+from celery_sagas.broker import inbox
 from celery_sagas.engine.recovery import logger, summary
+from celery_sagas.engine.rows import MessageRow, StoredMessage
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.tasks import publishing, runs
+from celery_sagas.tasks.inline import InlineJob, InlineRows
 from celery_sagas.tasks.runs import Permit, Run
 from celery_sagas.worker.progress import ProgressWriter
 
@@ -24,6 +28,15 @@ _LONGEST_EARLY = 1.0
 _REST = 60.0
 # However many threads or greenlets a pool has, they share this many connections.
 _CONNECTIONS = 3
+
+
+class Success(NamedTuple):
+    """The last task of a job has returned, and its lease is still held."""
+
+    run: Run
+    outcome: MessageRow | None
+    # Sends the result through the broker, for when the database cannot be reached.
+    call_back: Callable[[], None]
 
 
 class Leases:
@@ -72,6 +85,11 @@ class Leases:
                 return permit
             time.sleep(permit.wait.total_seconds())
 
+    def take_inline(self, token: str, worker: str, most: int) -> tuple[list[InlineJob], bool]:
+        """Lease some inline calls. Also returns whether others are left."""
+        with self._connection(), self.runtime.at_once() as store:
+            return InlineRows(store.sql).take(token, worker, most, self._length)
+
     def is_cancelled(self, run: Run) -> bool:
         with self._connection():
             return runs.is_cancelled(self.runtime, run.job_id)
@@ -96,6 +114,20 @@ class Leases:
             with suppress(Exception), self._connection():
                 publishing.relay(runtime, run.address["limit"])
         return True
+
+    def store_successes(
+        self, successes: Sequence[Success], token: str | None = None
+    ) -> list[StoredMessage]:
+        """They must be for one endpoint. With a ``token``, return their outcomes, claimed."""
+        ended, claimed = [(e.run.address, e.outcome) for e in successes], list[StoredMessage]()
+
+        def write(runtime: Runtime) -> None:
+            claimed.extend(inbox.accept_outcomes(runtime, ended, token))
+
+        if successes and not self.store(successes[0].run, write):
+            for each in successes:
+                each.call_back()
+        return claimed
 
     @contextmanager
     def _connection(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from celery_sagas.engine.rows import StoredMessage
 from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
+from celery_sagas.tasks.inline import InlineRows
 from celery_sagas.tasks.publishing import relay
 from celery_sagas.worker.claim import Claim, Shared
 from celery_sagas.worker.pace import BusySagas, Floor, Pace
@@ -51,6 +52,17 @@ def _collecting_seldom() -> Iterator[None]:
             gc.set_threshold(young, *older)
 
 
+@contextmanager
+def until_outage() -> Iterator[None]:
+    """End the block quietly if the database is away. The dispatcher wakes us again."""
+    try:
+        yield
+    except Exception as error:
+        if fault_of(error) is None:
+            raise
+        logger.warning("Messages wait for the database: %s", summary(error))
+
+
 class Loop:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -60,23 +72,22 @@ class Loop:
         # Each lane's pace, for when it is claimed out of turn. The longest unserved comes first.
         self._lanes: OrderedDict[int, Pace] = OrderedDict()
         self._rests: dict[int, int] = {}
-        self._behind = self._spent = False
+        self._behind = self._spent = self._looks_for_inline_calls = False
+        # Whether any are thought to be waiting. Whoever runs them clears this.
+        self.has_inline_calls = False
 
     def work(self, outbox: bool = False) -> None:
-        """One wake-up's turn. An outage ends it quietly: the dispatcher wakes us again."""
+        """One wake-up's turn. It ends early if there are inline calls to run."""
         deadline = self.runtime.stopwatch() + _TURN_SECONDS
-        try:
+        with until_outage():
             if outbox:
+                self._looks_for_inline_calls = self.runtime.runs_inline
                 self._floor.drop()
                 self._relay()
             while self.step():
-                if self._spent or self.runtime.stopwatch() > deadline:
+                if self._spent or self.has_inline_calls or self.runtime.stopwatch() > deadline:
                     self.runtime.publisher.wake()
                     return
-        except Exception as error:
-            if fault_of(error) is None:
-                raise
-            logger.warning("Messages wait for the database: %s", summary(error))
 
     def step(self) -> bool:
         """Handle the oldest rows, then other lanes' share. Returns whether more is likely."""
@@ -86,7 +97,10 @@ class Loop:
         with runtime.connect_for_queue() as store:
             answer = floor.look(store.sql)
             lanes = Upkeep(store.sql).waiting_lanes(_PATIENCE) if self._behind else ()
+            looks, self._looks_for_inline_calls = self._looks_for_inline_calls, False
+            inline_calls = InlineRows(store.sql).any_ready() if looks else ()
             rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
+        self.has_inline_calls |= any(inline_calls)
         oldest = min((row.available_at for row in rows if row.available_at), default=None)
         floor.found(oldest, answer)
         self._behind = full = len(rows) == size
@@ -100,10 +114,15 @@ class Loop:
             self._serve_waiting_lanes({lane: first for lane, first in lanes if lane not in served})
         return full or more
 
-    def handle_claimed(self, token: str, *rows: StoredMessage) -> None:
-        """Handle at once rows that the caller has claimed, and nothing else."""
-        if self.handle(Claim(self._shared, self.pace, token), list(rows)):
-            self.runtime.publisher.wake()
+    def handle_claimed(self, token: str, *rows: StoredMessage, runs_inline: bool = False) -> None:
+        """Handle at once rows that the caller has claimed, and nothing else.
+
+        Unless the caller ``runs_inline`` calls next, a wake-up is sent for any that the rows make.
+        """
+        claim = Claim(self._shared, self.pace, token)
+        more = self.handle(claim, list(rows))
+        if (for_calls := claim.held.has_inline_calls and not runs_inline) or more:
+            self.runtime.publisher.wake(for_calls)
 
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
         """Returns whether that left more to do."""
@@ -111,6 +130,7 @@ class Loop:
         with _collecting_seldom():
             claim.run(rows)
         held, self._spent = claim.held, self._spent or claim.spent
+        self.has_inline_calls |= held.has_inline_calls
         if held.freed or held.handed_back:
             self._floor.drop()
         if held.handed_back:

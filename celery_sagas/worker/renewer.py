@@ -11,40 +11,35 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from celery import signals
+from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import BrokerUnavailable
-from celery_sagas.api.ids import new_id
 from celery_sagas.broker import callbacks
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.threads import Supervised, fork_gate
+from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.engine.reports import Failure
 from celery_sagas.engine.rows import WorkerRow
 from celery_sagas.runtime import Runtime
-from celery_sagas.tasks import losses, runs
+from celery_sagas.tasks import inline, losses, runs
 from celery_sagas.tasks.isolation import reporting
 from celery_sagas.tasks.leases import LeaseRows
 from celery_sagas.tasks.runs import Run
 from celery_sagas.worker import green
 from celery_sagas.worker.leases import for_endpoint
-
-# The field of a request by which the main process tells the pool whose lease to take.
-TICKET = "celery_sagas_ticket"
+from celery_sagas.worker.tickets import TICKET, Ticket, run_of, ticket_for
 
 _LONGEST_TICK, _LONGEST_BEAT = 0.25, 5.0
 # A worker that has missed this many beats is taken for dead.
 _MISSES = 4
 
 
-def run_of(ticket: dict[str, Any], address: ReportTo, task_id: str, retries: int = 0) -> Run:
-    return Run(address, task_id, ticket["token"], ticket["worker"], retries)
-
-
 class _Receipt(NamedTuple):
     run: Run
-    ticket: dict[str, Any]
+    ticket: Ticket
     at: float
     consumer: Any
     restarts: int
@@ -80,6 +75,10 @@ class LeaseRenewer:
         self._tick = min(self._beat / 2, _LONGEST_TICK)
         # Each followed task that this worker has received.
         self._requests: dict[weakref.ref[Any], _Receipt] = {}
+        # By their ids: the wake-ups, each with the token of its inline calls; and the tokens of
+        # those whose processes have died.
+        self._wake_ups: dict[str, tuple[weakref.ref[Any], str]] = {}
+        self._dead: deque[str] = deque()
         self._marked: set[str] = set()
         self._stops: deque[_Stop] = deque()
         self._renewed = self._recovered = self._searched = -math.inf
@@ -88,6 +87,7 @@ class LeaseRenewer:
         self._link = Link(app)
         self._search = losses.QueueSearch(runtime, self._depth)
         signals.task_received.connect(self._received)
+        signals.task_failure.connect(self._failed)
 
     def threads(self) -> list[Any]:
         """Return what renews the leases, and what does all that may wait for the broker."""
@@ -149,25 +149,36 @@ class LeaseRenewer:
 
     def _received(self, sender: Any, request: Any, **_: Any) -> None:
         address = callbacks.address_in(request.errbacks)
-        if address and "job" in address and sender.app is self._app:
-            ticket = {"token": new_id(), "worker": self._name, "has_database": self._has_database}
-            request.request_dict[TICKET] = ticket
+        is_wake_up = request.type == WAKE_TASK
+        if sender.app is not self._app or not (is_wake_up or (address and "job" in address)):
+            return
+        request.request_dict[TICKET] = ticket = ticket_for(sender, request, self._name)
+        ticket["has_database"], ticket["serves"] = self._has_database, self._serves
+        if is_wake_up:
+            self._wake_ups[request.id] = weakref.ref(request), ticket["token"]
+        elif address:
             run = run_of(ticket, address, request.id)
             receipt = _Receipt(run, ticket, time.monotonic(), sender, sender.restart_count)
             self._requests[weakref.ref(request)] = receipt
 
+    def _failed(self, task_id: str, exception: BaseException, **_: Any) -> None:
+        if isinstance(exception, WorkerLostError) and (wake_up := self._wake_ups.get(task_id)):
+            self._dead.append(wake_up[1])
+
     def _renew(self, runtime: Runtime) -> None:
         now, (running, held) = time.monotonic(), self._in_hand()
         is_beat = now >= self._renewed + self._beat
+        wake_ups = self._running_wake_ups()
         if is_beat:
             self.check_in(runtime)
         else:
-            running, held = {}, held - self._marked
-        if running or held:
+            running, held, wake_ups = {}, held - self._marked, []
+        if running or held or wake_ups:
             with runtime.at_once() as store:
                 length = timedelta(seconds=self._lease)
                 LeaseRows(store.sql).renew(running, length)
                 LeaseRows(store.sql).hold(self._name, sorted(held), length)
+                inline.InlineRows(store.sql).renew(wake_ups, length)
         self._marked = held if is_beat else self._marked | held
         if is_beat:
             self._steady_since = (
@@ -197,6 +208,16 @@ class LeaseRenewer:
             ):
                 held.add(run.row_id)
         return running, held
+
+    def _running_wake_ups(self) -> list[str]:
+        """Return their tokens."""
+        tokens = []
+        for task_id, (reference, token) in list(self._wake_ups.items()):
+            if (request := reference()) is None:
+                self._wake_ups.pop(task_id, None)
+            elif request in state.active_requests:
+                tokens.append(token)
+        return tokens
 
     # Recovering
 
@@ -236,6 +257,10 @@ class LeaseRenewer:
         return None
 
     def _record_stops(self) -> None:
+        while self._dead:
+            with reporting(self._runtime, "A dead process's inline calls cannot be recovered."):
+                inline.recover(self._runtime, self._dead[0])
+            self._dead.popleft()
         while self._stops:
             run, failure, is_death = self._stops[0]
             is_known = False

@@ -1,4 +1,4 @@
-"""Storing what a called task returned."""
+"""Turning what a called task returned into its call's outcome."""
 
 from typing import Any
 
@@ -6,26 +6,28 @@ from celery_sagas.api import results
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import plain_json
 from celery_sagas.api.limits import largest_kept
-from celery_sagas.broker import exact, inbox
+from celery_sagas.broker import exact
+from celery_sagas.engine import reports
+from celery_sagas.engine.rows import MessageRow
 from celery_sagas.runtime import Runtime
 
 
-def accept_result(
-    app: Any,
+def outcome_of(
     runtime: Runtime,
+    app: Any,
     address: ReportTo,
     result: Any,
     serializer: str,
     *,
     is_delivered: bool,
-) -> None:
-    """A result that cannot be stored is a failure, as it is for a result backend.
+) -> MessageRow | None:
+    """Return None if no saga called the task.
 
-    One that has not come through the broker is first given the form in which it would have.
+    A result that cannot be stored is a failure, as it is for a result backend. One that has not
+    come through the broker is first given the form in which it would have.
     """
     if "call" not in address:
-        inbox.accept_success(runtime, address, None, "null")
-        return
+        return None
     most = largest_kept(runtime.settings.max_bytes)
     try:
         result = result if is_delivered else exact.delivered(result, serializer)
@@ -34,6 +36,5 @@ def accept_result(
         if (size := max(len(for_undo), len(plain_json(data)))) > most:
             raise ValueError(f"it is {size} bytes, and the limit is {most}")
     except exact.ERRORS as error:
-        inbox.accept_lost_result(runtime, address, f"{error}.")
-    else:
-        inbox.accept_success(runtime, address, data, for_undo.decode(), shapes)
+        return reports.lost_result(address, f"{error}.").row
+    return reports.success(address, data, for_undo.decode(), shapes).row

@@ -4,6 +4,7 @@ import logging
 import reprlib
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol, cast
 
 from celery import Task, current_task
@@ -14,8 +15,11 @@ from pydantic import TypeAdapter, ValidationError
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument, problems
+from celery_sagas.api.ids import new_id
 from celery_sagas.api.settings import Settings
-from celery_sagas.broker import callbacks, envelope, inbox, unreadable
+from celery_sagas.broker import callbacks, envelope, inbox, patches, unreadable
+from celery_sagas.broker.events import SENDING_AS
+from celery_sagas.broker.link import unsampled_trace
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.recovery import logger, summary
@@ -25,7 +29,11 @@ from celery_sagas.tasks import runs
 from celery_sagas.worker.dropped import pass_on
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.renewer import LeaseRenewer
-from celery_sagas.worker.results import accept_result
+from celery_sagas.worker.results import outcome_of
+from celery_sagas.worker.tickets import Ticket
+
+# What a wake-up that was not sent, but called, is to do in place of its usual turn.
+_instead: ContextVar[Callable[[], None] | None] = ContextVar("wake_up_work", default=None)
 
 _PAUSE_BEFORE_REQUEUE = 1.0
 _MOST_TRIES = 300
@@ -110,7 +118,10 @@ def _keep_wake_options(task: Any, app: Any) -> None:
 def register_tasks(app: Any, host: Host) -> None:
     def wake(outbox: bool = False) -> None:
         with host.runtime.database.across_tasks():
-            host.loop.work(outbox)
+            if (work := _instead.get()) is None:
+                host.loop.work(outbox)
+            else:
+                work()
 
     def receive(*arguments: Any, **named: Any) -> None:
         data = arguments[0] if len(arguments) == 1 and not named else [arguments, named]
@@ -130,7 +141,8 @@ def register_tasks(app: Any, host: Host) -> None:
             own_id = checked["task_id"] if task_id is None else str(task_id)
             runs.accept_success(runtime, checked, own_id, is_eager=not arrived)
             if own_id == checked["task_id"]:
-                accept_result(app, runtime, checked, result, serializer, is_delivered=arrived)
+                row = outcome_of(runtime, app, checked, result, serializer, is_delivered=arrived)
+                inbox.accept_outcomes(runtime, [(checked, row)])
 
         _store(host, "TaskSucceeded", {"result": result, "address": address}, accept)
 
@@ -167,6 +179,23 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=envelope.RECEIVE_TASK, **storing)(receive)
     app.task(name=SUCCEEDED_TASK, **storing)(succeeded)
     app.task(name=FAILED_TASK, **storing)(failed)
+
+
+def as_wake_up(app: Any, ticket: Ticket, work: Callable[[], None]) -> None:
+    """Do the work as a wake-up, so that handlers have what the app sets up around its tasks."""
+    task_id, token = new_id(), _instead.set(work)
+    request = {
+        "id": task_id,
+        "task": WAKE_TASK,
+        "hostname": ticket["worker"],
+        "delivery_info": {},
+        "traceparent": unsampled_trace(),
+        SENDING_AS: ticket["events_as"],
+    }
+    try:
+        patches.bare_tracer(app.tasks[WAKE_TASK])(task_id, (False,), {}, request)
+    finally:
+        _instead.reset(token)
 
 
 def refuse_result(runtime: Runtime, address: object, problem: str) -> None:

@@ -54,6 +54,7 @@ _SURVEY = sa.select(
     _first(timeouts.c.due_at, timeouts.c.status == "waiting", timeouts.c.due_at >= FLOOR),
     _first(tasks.c.available_at, tasks.c.available_at >= FLOOR),
     _first(tasks.c.check_at, tasks.c.state == "scheduled", tasks.c.check_at.is_not(None)),
+    _first(tasks.c.check_at, tasks.c.state == "ready", tasks.c.check_at.is_not(None)),
 )
 _ANNOUNCE = Sweep(
     update_using(messages).values(has_wake_up=True),
@@ -108,10 +109,12 @@ class Survey(NamedTuple):
     outbox: datetime | None
     # A cron rule's occurrence, or the time at which a task begins to wait for its limit.
     scheduled: datetime | None
+    inline_call: datetime | None
 
     @property
     def oldest(self) -> datetime:
-        return min(filter(None, (self.now, self.message, self.waiting_timeout, self.outbox)))
+        times = self.message, self.waiting_timeout, self.outbox, self.inline_call
+        return min(filter(None, (self.now, *times)))
 
 
 class Upkeep(Part):

@@ -32,7 +32,7 @@ from celery_sagas.runs import continuations, operations
 from celery_sagas.runs.waiting import wait_for
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
-from celery_sagas.worker import eager, tracing
+from celery_sagas.worker import delivery, eager
 
 _ATTRIBUTE = "_celery_sagas_workflow_tasks"
 _PAUSE_BEFORE_REQUEUE = 1.0
@@ -167,7 +167,7 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
     else:
         try:
             with runtime.database.across_tasks():
-                conclusion = continuations.join(runtime, name, then, begin, tracing.lease_of(task))
+                conclusion = continuations.join(runtime, name, then, begin, delivery.lease_of(task))
         except Exception as error:
             if not fault_of(error):
                 raise
@@ -175,7 +175,7 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
             time.sleep(_PAUSE_BEFORE_REQUEUE)
             raise Reject(summary(error), requeue=True) from None
     if conclusion is None:
-        raise tracing.Deferred
+        raise delivery.Deferred
     return conclusion.result(name, task.app)
 
 
