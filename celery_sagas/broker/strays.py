@@ -132,7 +132,7 @@ class _Strays:
         return isinstance(task, str) and task not in _OUR_TASKS and task in self._consumer.app.tasks
 
     def _is_limited(self, headers: Fields, delivery: Fields) -> bool:
-        """The app's own tasks, and methods that cannot stop at a limit, are left to Kombu."""
+        """The app's own tasks, and methods that it has registered itself, are left to Kombu."""
         return (
             self._is_ours(delivery)
             and not self._is_the_apps(headers)

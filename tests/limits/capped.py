@@ -45,7 +45,7 @@ def cases():
         "gzip bomb": lambda: receive(gzip, "application/x-gzip"),
         "bzip2 bomb": lambda: receive(bzip2, "application/x-bz2"),
         "lzma bomb": lambda: receive(xz, "application/x-lzma"),
-        "other compression": lambda: receive(gzip, "application/zstd"),
+        "other compression": lambda: receive(gzip, "application/x-other"),
         "large message": lambda: codec.capture(Data(anything="x" * 30 * MIB), MIB),
         "deep message": lambda: codec.capture(Data(anything=nested(5000)), MIB),
         "deep body": lambda: codec.load(Data, b'{"anything":' + b"[" * MIB),

@@ -18,7 +18,7 @@ REFUSALS = {
     "gzip bomb": "expands to more than 1048576 bytes",
     "bzip2 bomb": "expands to more than 1048576 bytes",
     "lzma bomb": "expands to more than 1048576 bytes",
-    "other compression": "is not gzip, bzip2 or lzma",
+    "other compression": "is not gzip, bzip2, lzma, brotli or zstd",
     "large message": "sagas_max_bytes",
     "deep message": "the limit is 200 levels",
     "deep body": "the limit is 200 levels",

@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import kombu.compression
 import pytest
 from kombu import Connection, Producer
 
@@ -157,6 +158,21 @@ def test_garbage_on_the_queue_is_kept_whole(firm, key, kind):
     entry = firm.warehouse.wait_until(lambda: firm.warehouse.sagas.failed.get(key), timeout=30)
     assert (entry.body, entry.headers["mark"]) == (body, "kept")
     assert words in entry.error
+
+
+@pytest.mark.parametrize("method", ["brotli", "zstd"])
+def test_an_optional_compression_is_read_only_up_to_the_limit(firm, key, method):
+    try:
+        bomb, name = kombu.compression.compress(b" " * 20_000_000, method)
+    except KeyError:
+        pytest.skip(f"Kombu has no library for {method}.")
+    envelope = {"version": 1, "id": key, "type": "Note", "body": {"text": key}}
+    put(firm, task_body(envelope), RECEIVE | {"id": key}, compression=method)
+    put(firm, bomb, RECEIVE | {"id": f"{key}-bomb", "compression": name})
+
+    entry = firm.warehouse.wait_until(lambda: firm.warehouse.sagas.failed.get(f"{key}-bomb"))
+    assert (entry.body, "expands" in entry.error) == (bomb, True)
+    assert firm.notes(key)[0]["id"] == key
 
 
 def test_a_task_with_no_id_is_kept_and_the_worker_lives(firm, key):
