@@ -13,9 +13,11 @@ from celery_sagas.engine.rows import STARTABLE, TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 from celery_sagas.tasks.isolation import process_each
-from celery_sagas.tasks.jobs import Job
+from celery_sagas.tasks.jobs import Job, park
 from celery_sagas.tasks.leases import LeaseRows
+from celery_sagas.tasks.publishing import concluded
 from celery_sagas.tasks.queues import Queues
+from celery_sagas.tasks.statements import TaskRows
 
 _BATCH = 200
 _MOST_BATCHES = 25
@@ -34,6 +36,29 @@ def _recover_expired_job(draft: Draft, store: Store, root: TaskRow) -> None:
     rows = {row.id: row for row in (root, *job.rows)}.values()
     if expired := [row for row in rows if row.held_until and row.held_until <= draft.now]:
         job.recover(expired)
+
+
+def list_long_lost(runtime: Runtime) -> bool:
+    """Give up the tasks that have been lost for the retention. Returns whether more remain."""
+    with runtime.connect_for_queue() as store:
+        before = store.now() - timedelta(seconds=runtime.settings.retention)
+        ids = TaskRows(store.sql).lost_since(before, _BATCH)
+    return process_each(runtime, ids, _list_lost_job) == _BATCH
+
+
+def _list_lost_job(draft: Draft, store: Store, root: TaskRow) -> None:
+    if root.state != "lost":
+        return
+    if root.meta.is_continuation and root.result:
+        root.body, _ = concluded(draft.setup, root.body, root.result)
+    problem = (
+        f"{root.type} is gone from its queue, and may have run: no worker has reported on it. "
+        "Retry it to run it again, or discard it."
+    )
+    if root.path != "":
+        problem += " A retry also repeats those tasks of its chain, group or chord that finished."
+    park(draft, root, problem, root.copies + 1)
+    Job(draft, store, root).end("failed")
 
 
 class QueueSearch:

@@ -13,6 +13,7 @@ from celery_sagas.engine import crash, recovery, reports, unique
 from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Publish
+from celery_sagas.engine.ports import Setup
 from celery_sagas.engine.rows import Address, StoredMessage, TaskRow, but
 from celery_sagas.operations.passwords import masked
 from celery_sagas.runtime import Runtime
@@ -73,6 +74,13 @@ def send_again(draft: Draft, parked: StoredMessage) -> None:
         unique.add_behind(draft, but(row, unique_key=key), unique.unfinished(draft, key), draft.now)
 
 
+def concluded(setup: Setup, body: bytes, stored: bytes) -> tuple[bytes, Line]:
+    """Return a continuation as it is published, with its workflow's stored conclusion in it."""
+    conclusion = Conclusion.load(stored.decode())
+    shown = replace(conclusion, cause=conclusion.cause and masked(conclusion.cause))
+    return setup.tasks.conclude(body, shown.dump().decode(), setup.settings.endpoint)
+
+
 class _Turn:
     def __init__(self, runtime: Runtime, rows: list[TaskRow]) -> None:
         self._runtime = runtime
@@ -125,7 +133,7 @@ class _Turn:
             self.too_early.append(row)
             return
         if row.meta.is_continuation and row.result:
-            row.body, line = self._concluded(row.body, row.result)
+            row.body, line = concluded(runtime, row.body, row.result)
             if row.meta.resumes:
                 runtime.commit(partial(_resume, row, line))
         body, steps = row.body, list[Step]()
@@ -146,11 +154,6 @@ class _Turn:
             self._children.append(row)
         else:
             self._unfollowed.append(row)
-
-    def _concluded(self, body: bytes, stored: bytes) -> tuple[bytes, Line]:
-        conclusion, runtime = Conclusion.load(stored.decode()), self._runtime
-        shown = replace(conclusion, cause=conclusion.cause and masked(conclusion.cause))
-        return runtime.tasks.conclude(body, shown.dump().decode(), runtime.settings.endpoint)
 
     def _would_overlap(self, row: TaskRow) -> bool:
         if not (row.meta.report_to and (earlier := row.meta.report_to.get("after"))):

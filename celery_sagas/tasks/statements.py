@@ -113,13 +113,9 @@ def _checked(state: str, *columns: Any) -> sa.Select[Any]:
 
 
 _DUE = _checked("scheduled", _t.id)
-_STALE = [
-    each.with_for_update(skip_locked=True)
-    for each in (
-        *(_checked(state, _t.id) for state in ENDED),
-        _checked("lost", _t.id).where(_t.call_id.is_(None), _t.limit_name.is_(None)),
-    )
-]
+_STALE = [_checked(state, _t.id).with_for_update(skip_locked=True) for state in ENDED]
+# A call or a limit waits for any other lost task, which makes ``sagas status`` fail.
+_LONG_LOST = _checked("lost", _t.id).where(_t.call_id.is_(None), _t.limit_name.is_(None))
 # A called task, and one that waits for its next attempt, is listed as a call only.
 IS_SCHEDULED = (
     HERE,
@@ -227,12 +223,16 @@ class TaskRows(Part):
         self.end({id: "cancelled" for id in ids if id not in running})
 
     def prune(self, before: datetime, most: int) -> bool:
-        """Delete what ended before then, and enqueued tasks that have been lost since."""
+        """Delete what ended before then."""
         found = [self._sql.ask(each, moment=before, most=most) for each in _STALE]
         if ids := [id for rows in found for (id,) in rows]:
             self.delete(ids)
             self._sql.do(_DELETE_MEMBERS, ids=ids)
         return len(ids) >= most
+
+    def lost_since(self, before: datetime, most: int) -> list[str]:
+        """Find the enqueued tasks without a limit that were lost before then."""
+        return [id for (id,) in self._sql.ask(_LONG_LOST, moment=before, most=most)]
 
     # Publishing
 

@@ -15,7 +15,7 @@ from celery_sagas.instances.erasure_notices import ErasureNotices
 from celery_sagas.runtime import Runtime
 from celery_sagas.schedules import scheduling
 from celery_sagas.store.store import Store
-from celery_sagas.tasks import admission
+from celery_sagas.tasks import admission, losses
 from celery_sagas.tasks.isolation import reporting
 from celery_sagas.tasks.publishing import publish_due
 from celery_sagas.tasks.statements import TaskRows
@@ -109,7 +109,7 @@ class Dispatcher:
             more |= UniqueKeys(store.sql).prune(now, before, _BATCH)
             return more | EventPruner(store.sql).prune(now, before, _BATCH)
 
-        more = self._runtime.transact_in_worker(prune)
+        more = self._runtime.transact_in_worker(prune) | losses.list_long_lost(self._runtime)
         self._next_prune = 0.0 if more else time.monotonic() + min(_PRUNE_SECONDS, retention / 2)
         return more
 

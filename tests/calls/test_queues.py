@@ -109,6 +109,32 @@ def test_without_a_consumer_that_takes_leases_a_lost_call_makes_status_fail(harn
     assert (broker.copies_after(0), problems(h)) == (1, [])
 
 
+@pytest.mark.parametrize("options", [{}, {"unique": "key"}])
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_an_enqueued_task_that_stays_lost_goes_to_the_failed_list(harness, options, is_chain):
+    broker = Broker(h := harness(calling(), sagas_retention=3600))
+    # Otherwise an enqueued task that has no stub would count as done.
+    h._recorder.has_stub = lambda name: True
+    last, ran = task("a", 7, queue="idle", immutable=True), []
+    id = h.sagas.enqueue(task("first", queue="idle") | last if is_chain else last, **options)
+    broker.copies_after(2 * LEASE), h.advance(3599)
+    assert (h.calls[0].status, h.failed) == ("lost", [])
+    h.advance(2)
+    [entry] = h.failed
+    assert (entry.id, "may have run" in entry.error, h.calls) == (id, True, [])
+    h.stub("first"), h.stub("a", returns=ran.append)
+    h.failed.retry(entry), h.advance(2 * 3600)
+    assert (ran, h.failed) == ([7], [])
+
+
+def test_a_lost_task_that_a_saga_or_a_limit_waits_for_stays_lost(harness):
+    limits = {"crm": {"concurrency": 1}}
+    h = harness(calling(task("a", queue="idle")), sagas_retention=3600, sagas_limits=limits)
+    h.send(Begin()), h.sagas.enqueue(task("b", queue="idle"), limit="crm")
+    Broker(h).copies_after(2 * LEASE), h.advance(2 * 3600)
+    assert ([each.status for each in h.calls], h.failed) == (["lost"] * 2, [])
+
+
 @pytest.mark.parametrize(("listed", "copies"), [(None, 0), (["q"], 1)])
 def test_a_report_from_a_run_without_a_lease_stops_copies_on_its_queue(harness, listed, copies):
     h = harness(calling(task("a", queue="q"), task("b", queue="q")), sagas_leased_queues=listed)
