@@ -6,8 +6,10 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.calls.statements import CallRows
 from celery_sagas.engine.draft import Moment, Snapshots
+from celery_sagas.engine.ports import Setup
 from celery_sagas.engine.route import Fired, Looked, Outcome, Routed
 from celery_sagas.engine.rows import (
     Address,
@@ -25,6 +27,7 @@ from celery_sagas.engine.writes import Writes
 from celery_sagas.events.statements import EventRows
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages.mailbox import MailRows
+from celery_sagas.sagas.waiting_starts import LimitedStarts
 from celery_sagas.store.dialects.base import rows_as
 from celery_sagas.store.sql import NOW, SESSION_ID
 from celery_sagas.store.store import LazyPart, Store
@@ -234,6 +237,15 @@ class FullStore(Store):
 
     def read_start(self, id: str) -> AnswerRow | None:
         return next(iter(self.answers.get([id])), None)
+
+    def starts_without_runs(self, key: str) -> list[AnswerRow]:
+        return self.answers.without_runs([key])
+
+    def has_unplaced_start(self, saga: Address) -> bool:
+        return self.tasks.has_unplaced_start(saga)
+
+    def limited_starts(self, setup: Setup, saga: SagaDefinition, most: int) -> list[TaskRow]:
+        return LimitedStarts(self.sql).unstarted(setup, saga, most)
 
     def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
         rows = job, *self.tasks.members([] if job.path == "" else [job.id])

@@ -8,6 +8,7 @@ from datetime import datetime, tzinfo
 from typing import Any, NamedTuple, Protocol
 
 from celery_sagas.api.addresses import ReportTo
+from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.events import Event
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
@@ -197,6 +198,15 @@ class Reader(Protocol):
 
     def read_start(self, id: str) -> AnswerRow | None:
         """Read the row that a start's handle follows."""
+
+    def starts_without_runs(self, key: str) -> list[AnswerRow]:
+        """Read such rows of the starts for that key, of any saga, that have led to no run."""
+
+    def has_unplaced_start(self, saga: Address) -> bool:
+        """Whether a start that a handle follows waits for a place in its limit."""
+
+    def limited_starts(self, setup: "Setup", saga: SagaDefinition, most: int) -> list[TaskRow]:
+        """Read limited children and signatures that may be for that saga, and have not started."""
 
     def lock_awaited_starts(self, job: TaskRow) -> list[AnswerRow]:
         """Lock the starts of the workflows that a locked job's tasks are waiting for."""

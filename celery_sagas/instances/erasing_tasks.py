@@ -2,24 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 
 import sqlalchemy as sa
 
-from celery_sagas.api import codec
-from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.outcomes import ERASED, Conclusion
 from celery_sagas.api.workflow import continuation_name
 from celery_sagas.engine import reports, unique
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Defer, EndJob, WakeOutbox
-from celery_sagas.engine.meta import MessageMeta, TaskMeta
-from celery_sagas.engine.route import Received, intended
-from celery_sagas.engine.rows import ENDED, UNPLACED, Address, MessageRow, TaskRow
-from celery_sagas.engine.sender import as_message
-from celery_sagas.sagas.starts import start_types
-from celery_sagas.store.sql import ENDPOINT, belongs_here, using
+from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.rows import ENDED, UNPLACED, Address, TaskRow
+from celery_sagas.sagas.waiting_starts import LimitedStarts, started_by
+from celery_sagas.store.sql import belongs_here, using
 from celery_sagas.store.store import Store
 from celery_sagas.store.tables import tasks
 from celery_sagas.tasks.statements import COLUMNS, TaskRows, as_tasks
@@ -93,32 +88,12 @@ class TaskErasure:
         """Find its starts that are children or signatures. Only their bodies hold their keys."""
         if (saga := self._registry.saga(self._address.saga_type)) is None:
             return []
-        is_waiting = _t.state.in_((*UNPLACED, "deferred"))
-        waiting = _t.endpoint == ENDPOINT, _t.limit_name.is_not(None), is_waiting
-        types = self._sql.execute(sa.select(_t.type).where(*waiting).distinct())
-        is_workflow = self._draft.setup.tasks.is_workflow
-        wanted = {name for (name,) in types if is_workflow(name, self._registry)}
-        select = sa.select(*COLUMNS).where(*waiting, _t.type.in_(wanted | start_types(saga)))
-        return list(filter(self._starts_it, as_tasks(self._sql.execute(select))))
-
-    def _start_in(self, row: TaskRow) -> MessageRow | None:
-        if row.kind == "message":
-            return as_message(row)
-        setup = self._draft.setup
-        if start := setup.tasks.start_in(row.body, self._registry):
-            with suppress(InvalidArgument):  # What cannot be stored starts nothing.
-                name, body = start.__stored_names__[0], codec.dump(start, setup.settings.max_bytes)
-                return MessageRow(row.message_id, "message", name, body, row.headers, MessageMeta())
-        return None
+        states = *UNPLACED, "deferred"
+        rows = LimitedStarts(self._sql).in_states(self._draft.setup, saga, states)
+        return list(filter(self._starts_it, rows))
 
     def _starts_it(self, row: TaskRow) -> bool:
-        message = self._start_in(row)
-        return message is not None and any(
-            isinstance(each, Received)
-            and each.handler.mark.role == "starts"
-            and not self._addresses.isdisjoint(each.addresses)
-            for each in intended(self._registry, message)
-        )
+        return not self._addresses.isdisjoint(started_by(self._draft.setup, row))
 
 
 def _unique_keys(rows: list[TaskRow]) -> list[str]:

@@ -34,6 +34,7 @@ from celery_sagas.sagas import states
 from celery_sagas.sagas.endings import SagaEnding
 from celery_sagas.sagas.running import RunningSaga
 from celery_sagas.sagas.starts import is_unwanted, start, stored_at
+from celery_sagas.sagas.waiting_starts import has_waiting_start
 from celery_sagas.timeouts import requests
 from celery_sagas.timeouts.changes import SagaTimeouts, view
 
@@ -56,6 +57,7 @@ class ClassSagas:
         else:
             address = stored_at(draft, input.addresses)
             found, wanted = draft.sagas[address].status != "new", repr(address.key)
+            found = found or _awaits_start(attempt, input, draft.sagas[address])
         if found:
             return None
         return (
@@ -129,7 +131,7 @@ class ClassSagas:
                     abort_from_outside(attempt, address, _PARENT_IS_GONE)
                 else:
                     self._run(attempt, address, input.handler, input.message, input.blank)
-        elif saga.status == "new" and not mark.ignore and not row.held:
+        elif _is_early(attempt, input, saga):
             _hold(attempt, input, input.addresses[0])
         else:
             _not_found(attempt, input, address)
@@ -259,10 +261,30 @@ def _starts_child(attempt: Attempt, address: Address) -> bool:
     return any(address in each.addresses and each.handler.mark.role == "starts" for each in inputs)
 
 
+def _is_early(attempt: Attempt, input: Received, saga: SagaRow) -> bool:
+    """Whether a message that has no live saga is to wait for one."""
+    if saga.status != "new" or input.handler.mark.ignore:
+        return _awaits_start(attempt, input, saga)
+    if attempt.row.held and input.receiver.not_found_handler_for(type(input.message)):
+        return _awaits_start(attempt, input, saga)
+    # ``refusal`` has listed any other that has waited in vain.
+    return True
+
+
+def _awaits_start(attempt: Attempt, input: Received, saga: SagaRow) -> bool:
+    draft, row = attempt.draft, attempt.row
+    if input.handler.mark.ignore or row.saga_id or saga.status not in ("new", "completed"):
+        return False
+    if row.held and not row.meta.set_aside_for:
+        return has_waiting_start(draft, input)
+    # The key has had a run. But for its limit, the next would have begun, and taken the message.
+    return bool(draft.setup.settings.limits) and draft.reader.has_unplaced_start(input.addresses[0])
+
+
 def _hold(attempt: Attempt, input: Received | Looked, address: Address) -> None:
     draft, share = attempt.draft, _share(attempt, address)
-    # A start message waits out an abort however long that takes, so it must not spin.
-    least = 1 if input.handler.mark.role == "starts" else 0
+    # A start waits out an abort, and another message its start, however long. Neither may spin.
+    least = 1 if input.handler.mark.role == "starts" or attempt.row.held else 0
     share.available_at = draft.now + timedelta(seconds=max(draft.setup.settings.early_wait, least))
     draft.add(Post(share))
 
