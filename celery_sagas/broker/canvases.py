@@ -158,6 +158,13 @@ def add_headers(signature: Any, headers: dict[str, Any]) -> None:
             part.options["headers"] = headers | (part.options.get("headers") or {})
 
 
+def own_headers(signature: Any) -> dict[str, Any]:
+    """Return the headers that its parts are given, but for those on which two of them differ."""
+    given = [part.options.get("headers") or {} for part in walk(signature)]
+    merged = {name: value for each in given for name, value in each.items()}
+    return {k: v for k, v in merged.items() if all(each.get(k, v) == v for each in given)}
+
+
 def set_parent(signature: Any, request: Any, *, with_priority: bool) -> None:
     """Record what Celery notes of the running task when that task publishes another."""
     inherited = {"parent_id": request.id, "root_id": request.root_id or request.id}

@@ -39,8 +39,12 @@ def here(app: Any, but: Container[str] = ()) -> dict[str, str]:
     """Return the caller's context as message headers, ``but`` for those task headers."""
     if (headers := probe(app)) is None:
         return {}
-    written = {PREFIX + name: _text(name, headers[name]) for name in headers if name not in but}
-    return written or {PREFIX: ""}
+    return write({name: headers[name] for name in headers if name not in but}) or {PREFIX: ""}
+
+
+def write(headers: Mapping[str, Any]) -> dict[str, str]:
+    """Return the message headers that stand for these task headers."""
+    return {PREFIX + name: _text(name, value) for name, value in headers.items()}
 
 
 def read(headers: Mapping[str, str]) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """Celery signatures to and from the JSON that is stored."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import tzinfo
 from typing import Any
@@ -124,6 +124,12 @@ class CeleryTasks:
 
     def context(self, but: Container[str]) -> dict[str, str]:
         return context.here(self._app, but)
+
+    def own_headers(self, captured: bytes) -> dict[str, Any]:
+        return _without_celerys(canvases.own_headers(load(self._app, captured)))
+
+    def as_context(self, headers: Mapping[str, Any]) -> dict[str, str]:
+        return context.write(headers)
 
     def zone(self) -> tzinfo:
         zone: tzinfo = self._app.timezone

@@ -107,7 +107,8 @@ class SagaCalls:
 
     def resend(self, call: CallRow) -> None:
         """Send the message that starts a child again. Its endpoint drops a second copy."""
-        self._sender(call).post_called(captured_of(call), call.headers, self.address_of(call), {})
+        headers = self._headers(call)
+        self._sender(call).post_called(captured_of(call), headers, self.address_of(call), {})
 
     def save(self, call: CallRow, **changes: Any) -> None:
         self._draft.add(SaveCall(self._address, but(call, **changes)))
@@ -277,6 +278,11 @@ class SagaCalls:
         origin = self._address.instance(call.saga_id)
         return Sender(self._draft.setup, self._draft.add, {}, origin)
 
+    def _headers(self, call: CallRow) -> dict[str, str]:
+        if call.status.startswith("undo"):
+            return self._sender(call).undo_headers(call.signature, call.headers)
+        return call.headers
+
     def _count(self, task: str) -> None:
         """``calls.undos`` asks whether a task was called again after a call was abandoned."""
         meta = self._saga.meta
@@ -306,7 +312,7 @@ class SagaCalls:
         if earlier:
             address["after"] = earlier.id
         task_id, call.job_id = sender.post_called(
-            *(captured, call.headers, address, call.meta.place, argument),
+            *(captured, self._headers(call), address, call.meta.place, argument),
             is_in_doubt=follows_unknown,
             is_inline=call.meta.is_inline and call.status == "running" and not earlier,
             holder=self._holder(call),

@@ -1,7 +1,7 @@
 """What the engine is given, so that workers, frameworks and tests can all run the same one."""
 
 import time
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
@@ -71,6 +71,12 @@ class TaskCodec(Protocol):
 
     def context(self, but: Container[str]) -> dict[str, str]:
         """The caller's context as a message's headers, ``but`` for those task headers."""
+
+    def own_headers(self, captured: bytes) -> dict[str, Any]:
+        """The task headers that the program has set on the signature."""
+
+    def as_context(self, headers: Mapping[str, Any]) -> dict[str, str]:
+        """These task headers as a message's headers."""
 
     def zone(self) -> tzinfo:
         """The time zone in which beat would read a ``crontab``."""

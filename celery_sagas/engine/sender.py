@@ -282,6 +282,17 @@ class Sender:
         text = body.decode("utf-8", "surrogatepass")
         return codec.plain_json({"child": names[0], "endpoint": endpoint, "body": text})
 
+    def undo_headers(self, called: bytes, headers: dict[str, str]) -> dict[str, str]:
+        """Return a call's headers for its undo, with those of the call's own signature on top."""
+        tasks = self._setup.tasks
+        if is_child(called) or not (own := tasks.own_headers(called)):
+            return headers
+        if not context_in(headers):
+            # Any context keeps out what the worker's hooks say, which this saga's tasks rely on.
+            headers = tasks.context(headers) | headers
+        propagated = {k: str(v) for k, v in own.items() if k in self._settings.propagate_headers}
+        return headers | propagated | tasks.as_context(own)
+
     def name_of(self, captured: bytes) -> str:
         if is_child(captured):
             return str(codec.parse("The call", captured)["child"])

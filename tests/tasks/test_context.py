@@ -6,6 +6,7 @@ import pytest
 from celery import signals
 
 from celery_sagas import (
+    Abort,
     CallFailed,
     Client,
     Context,
@@ -184,6 +185,82 @@ def test_another_tenant_can_be_named(app, on_message, on_signature):
         harness.advance(DAY)
 
     assert tenants(harness) == [("a", "zenith")]
+
+
+ZENITH = {"tenant": "zenith"}
+
+
+@pytest.mark.parametrize(
+    ("call", "undo", "expected"),
+    [
+        (lambda s: s("a", headers=ZENITH), "task", "zenith"),
+        (lambda s: s("a", headers=ZENITH), "chain", "zenith"),
+        (lambda s: s("a", headers=ZENITH), "workflow", "zenith"),
+        (lambda s: s("a", headers={"tenant": "42"}), "message", "42"),
+        (lambda s: s("a", headers={"other": "header"}), "message", "acme"),
+        (lambda s: s("a") | s("b", headers=ZENITH), "task", "zenith"),
+        (lambda s: (s("a") | s("b")).set(headers=ZENITH), "task", "zenith"),
+        (lambda s: s("a", headers={"tenant": "other"}) | s("b", headers=ZENITH), "task", "acme"),
+    ],
+)
+def test_an_undo_inherits_the_headers_of_its_calls_signature(app, call, undo, expected):
+    @workflow(key="id")
+    async def undoes(flow: Flow, begin: BeginChild) -> None:
+        await flow.call(app.signature("c"))
+
+    undos = {
+        "task": lambda: app.signature("c"),
+        "chain": lambda: app.signature("b") | app.signature("c"),
+        "message": lambda: BeginChild(id="1"),
+        "workflow": lambda: undoes.si(BeginChild(id="1")),
+    }
+
+    assert undone(app, lambda: call(app.signature), undos[undo], undoes)["tenant"] == expected
+
+
+def undone(app, call, undo, *parts):
+    """The headers of the task `c`, once a workflow of acme's has made the call and aborted."""
+
+    @workflow(key="id")
+    async def aborts(flow: Flow, begin: Begin) -> None:
+        await flow.call(call(), undo=undo())
+        raise Abort
+
+    seen = []
+
+    @app.task(bind=True, shared=False)
+    def stub(self, *args):
+        seen.append(self.request.headers)
+
+    with running(app, aborts, *parts) as harness:
+        harness.stub("a"), harness.stub("b"), harness.stub("c", returns=stub)
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"), headers={"locale": "en"})
+    [headers] = seen
+    return headers
+
+
+def test_an_undos_own_header_wins_and_its_calls_wins_over_a_propagated_one(app):
+    app.conf.sagas_propagate_headers = ["locale"]
+    call = app.signature("a", headers=ZENITH | {"locale": "fr"})
+    undo = app.signature("c", headers={"tenant": "own"})
+
+    headers = undone(app, lambda: call, lambda: undo)
+
+    assert (headers["tenant"], headers["locale"]) == ("own", "fr")
+
+
+def test_a_base_class_that_raises_after_it_has_sent_the_probe_still_gives_the_context():
+    def audited(publish, args, kwargs, options):
+        return publish(args, kwargs, **stamped(options)), kwargs["user"]
+
+    app = make_app(base=base_that(audited))
+    with later(app, lambda: app.signature("a", kwargs={"user": 7})) as harness:
+        with as_tenant("acme"):
+            harness.send(Begin(id="1"))
+        harness.advance(DAY)
+
+    assert tenants(harness) == [("a", "acme")]
 
 
 def test_a_base_class_that_refuses_the_probe_does_not_stop_a_message(caplog):
