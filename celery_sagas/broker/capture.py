@@ -56,7 +56,8 @@ def capture(app: Any, signature: Any, find: Finder, of_saga: Mapping[str, Any] |
         # Copies, which a hook may change in place.
         options = head.options | {"headers": dict(given)}
         options |= {name: list(maybe_list(options[name])) for name in _LINKS if options.get(name)}
-        sent = hooks.run(own_app, task, head.signature.task, head.args, head.kwargs, options)
+        sent: list[hooks.Message] = []
+        hooks.run(own_app, task, head.signature.task, head.args, head.kwargs, options, sent)
         if not sent:
             dropped.append(head.signature)
             continue

@@ -12,10 +12,15 @@ from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.engine.task_context import PREFIX, context_in
 
 PROBE_TASK = "celery_sagas.context"
+_NO_CONTEXT = (
+    "The app's base class gave no context for a message, so the tasks that follow from it get the "
+    "headers that it gives in the worker. If it adds a tenant, let it accept the task %s. %s"
+)
 
 
 def probe(app: Any) -> dict[str, Any] | None:
     """Return the headers that a task of the app's base class would get here, if it has hooks."""
+    sent: list[hooks.Message] = []
     try:
         if PROBE_TASK not in app.tasks:
             app.task(name=PROBE_TASK, shared=False, lazy=False, ignore_result=True)(_never_run)
@@ -23,11 +28,12 @@ def probe(app: Any) -> dict[str, Any] | None:
             return None
         # No two are alike, in case the class drops duplicates. One that it puts off goes nowhere.
         options = {"task_id": new_id(), "producer": hooks.Nowhere()}
-        sent = hooks.run(app, task, PROBE_TASK, (options["task_id"],), {}, options)
+        hooks.run(app, task, PROBE_TASK, (options["task_id"],), {}, options, sent)
     except Exception as error:
         # The class may expect something of real tasks, and the message need not lead to any.
-        logger.warning("The app's base class gave no context for a message. %s", summary(error))
-        return None
+        # If it raised only after it had sent the task, the headers are known all the same.
+        if not any(each.name == PROBE_TASK for each in sent):
+            logger.warning(_NO_CONTEXT, PROBE_TASK, summary(error))
     return next((each.custom_headers for each in sent if each.name == PROBE_TASK), None)
 
 

@@ -69,10 +69,15 @@ def defaults_of(task: Any) -> dict[str, Any]:
 
 
 def run(
-    app: Any, task: Any, name: str, args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]
-) -> list[Message]:
-    """Send a task as far as the broker's door, and return the messages that arrived there."""
-    messages: list[Message] = []
+    app: Any,
+    task: Any,
+    name: str,
+    args: Any,
+    kwargs: Mapping[str, Any],
+    options: Mapping[str, Any],
+    messages: list[Message],
+) -> None:
+    """Send a task as far as the broker's door, and add to ``messages`` what arrives there."""
 
     def by_name(_: object, args: Any, kwargs: Any, **options: Any) -> Any:
         return app.send_task(name, args, kwargs, task_type=task, **options)

@@ -30,6 +30,7 @@ from tests.tasks.stamping import (
     base_that,
     make_app,
     received,
+    stamped,
     tenant,
 )
 from tests.tasks.work import Journal
