@@ -22,6 +22,7 @@ from celery_sagas.engine.ports import NothingPublished
 MARK = "sagas_captured"
 
 _LINKS = ("link", "link_error")
+_ROUTE = {"queue", "exchange", "routing_key"}
 # A canvas gives its other options to the tasks that begin it, in place of their own.
 _NOT_INHERITED = {"task_id", "group_id", "chord", "stamped_headers", *_LINKS}
 
@@ -157,6 +158,18 @@ def _shared(headers: list[dict[str, Any]]) -> dict[str, Any]:
     """The headers on which all agree, which are about the sender rather than about one task."""
     first, *others = headers or [{}]
     return {k: v for k, v in first.items() if all(each.get(k) == v for each in others)}
+
+
+def overrule(task: Any, options: Mapping[str, Any]) -> None:
+    """Give a stored task options that come before its own, and before those of its canvas."""
+    options = dict(options)
+    headers = options.pop("headers", None) or {}
+    if options.keys() & _ROUTE:
+        task.options = _only(task.options, task.options.keys() - _ROUTE)
+    task.options |= options | {"headers": (task.options.get("headers") or {}) | headers}
+    if (mark := task.options.get(MARK)) is not None:
+        for part, names in ("options", options), ("headers", headers):
+            mark[part] = sorted({*mark.get(part, ()), *names})
 
 
 def sent_with(signature: Any) -> list[Any]:

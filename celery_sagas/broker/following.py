@@ -1,7 +1,8 @@
 """Making a signature's tasks report to their job, and finding the queues that they go to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,8 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.starting import IS_WORKFLOW
-from celery_sagas.broker import canvases, signatures
+from celery_sagas.api.times import utc_now
+from celery_sagas.broker import canvases, hooks, signatures
 from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
 from celery_sagas.broker.workflow_signatures import CONCLUSION, continuation_body, workflow_named
@@ -24,6 +26,8 @@ from celery_sagas.engine.canvas import Line, Step
 _LONGEST_QUEUE = 255
 # A workflow's signature with one of these options is called as a task, which heeds them.
 _ONLY_FOR_TASKS = ("link", "link_error", "countdown", "eta", "expires", "task_id", "headers")
+# The task's row holds these parts of a retry.
+_STORED_APART = ("args", "kwargs", "countdown", "eta", "retries")
 
 
 class FollowedTasks(CeleryTasks):
@@ -160,6 +164,14 @@ class FollowedTasks(CeleryTasks):
             if (getattr(each.exchange, "name", ""), each.routing_key) == wanted
         )
         return str(next(bound, ""))
+
+
+def retry_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those options of a ``self.retry`` that a later copy of it must have too."""
+    options = hooks.storable({k: v for k, v in given.items() if k not in _STORED_APART})
+    if isinstance(expires := options.get("expires"), int | float) and expires:
+        options["expires"] = utc_now() + timedelta(seconds=expires)
+    return options
 
 
 def report_errors(task: Any, address: ReportTo) -> None:

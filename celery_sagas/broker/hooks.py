@@ -98,7 +98,6 @@ def run(
             apply_async(args, dict(kwargs), **options)
 
     copy_context().run(send)
-    return messages
 
 
 class Nowhere:
@@ -141,8 +140,7 @@ class _Recording:
         options = self._options | changes(self._properties, properties)
         options["headers"] = changes(self._headers, headers)
         custom = {name: headers[name] for name in headers.keys() - self._headers.keys()}
-        kept = {name: _storable(value) for name, value in options.items() if name not in _LOCAL}
-        yield Message(self._name, tuple(args), dict(kwargs), kept, custom)
+        yield Message(self._name, tuple(args), dict(kwargs), storable(options), custom)
 
 
 def _record(
@@ -173,7 +171,12 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     return {name: new for name, new in after.items() if name not in before or before[name] != new}
 
 
-def _storable(option: Any) -> Any:
+def storable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options without the objects of this process."""
+    return {name: _by_name(value) for name, value in options.items() if name not in _LOCAL}
+
+
+def _by_name(option: Any) -> Any:
     return option.name if isinstance(option, kombu.Queue | kombu.Exchange) else option
 
 

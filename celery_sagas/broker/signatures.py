@@ -159,6 +159,16 @@ class CeleryTasks:
         task_id = str(canvases.last(signature).options["task_id"])
         return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
 
+    def with_options(self, body: bytes, task_id: str, options: Mapping[str, Any]) -> bytes | None:
+        signature = load(self._app, body)
+        found = [e for e in canvases.tasks(signature) if e.options.get("task_id") == task_id]
+        for task in found:
+            capture.overrule(task, options)
+        try:
+            return self._dumps(signature) if found else body
+        except InvalidArgument:
+            return None
+
     def template(self, body: bytes) -> bytes:
         capture.forget_ids(signature := load(self._app, body))
         return self._dumps(signature)

@@ -116,6 +116,9 @@ class TaskCodec(Protocol):
     def erasing(self, continuation: str, task_id: str) -> bytes | None:
         """Return a bare continuation under that id, or None if no result backend keeps results."""
 
+    def with_options(self, body: bytes, task_id: str, options: Mapping[str, Any]) -> bytes | None:
+        """Give one task of a prepared signature these options. None if they cannot be stored."""
+
     def template(self, body: bytes) -> bytes:
         """Return a prepared signature without its ids. Preparing that again runs no hook."""
 

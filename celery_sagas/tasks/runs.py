@@ -1,10 +1,10 @@
 """One run of one task: taking its lease, and storing how the run ended."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import BackOff
@@ -77,6 +77,8 @@ class NextRun(NamedTuple):
     line: Line | None = None
     # False if the broker has no such message, as after requeueing one that was acknowledged.
     is_published: bool = True
+    # What ``self.retry`` was given, such as a time limit.
+    options: Mapping[str, Any] | None = None
 
 
 def take(runtime: Runtime, run: Run, length: timedelta, *, may_wait: bool = False) -> Permit:
@@ -140,8 +142,10 @@ def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
     lease = timedelta(seconds=runtime.settings.call_lease)
 
     def change(job: Job, row: TaskRow) -> None:
-        if following.arguments and row.retries <= following.retries:
+        is_newest = row.retries <= following.retries
+        if following.arguments and is_newest:
             job.set(row, arguments=following.arguments)
+        has_options = is_newest and _keep_options(runtime, job, row, following.options)
         if row.token != run.token:
             return
         gives_up_place = _can_wait_in_database(job, following, runtime.settings.poll_interval)
@@ -156,11 +160,32 @@ def requeue(runtime: Runtime, run: Run, following: NextRun) -> None:
         )
         if not (following.is_published or job.root.is_cancelled):
             job.publish_again()
-        elif gives_up_place and not job.root.has_ended:
+        elif gives_up_place and has_options and not job.root.has_ended:
             job.wait_for_place(row, job.now + following.wait)
             job.set(row, not_before=job.now + following.wait)
 
     _change(runtime, run, change)
+
+
+def _keep_options(
+    runtime: Runtime, job: Job, row: TaskRow, options: Mapping[str, Any] | None
+) -> bool:
+    """Write a retry's options wherever its task is stored. Returns False if they cannot be."""
+    if not options:
+        return True
+    if row.generation:
+        # What it has replaced had the same id.
+        places = [(row, "replacement")]
+    else:
+        places = [(job.root, "body"), *((e, "replacement") for e in (job.root, *job.rows))]
+    for owner, column in places:
+        if stored := getattr(owner, column):
+            changed = runtime.tasks.with_options(stored, row.message_id, options)
+            if changed is None:
+                return False
+            if changed != stored:
+                job.set(owner, **{column: changed})
+    return True
 
 
 def _can_wait_in_database(job: Job, following: NextRun, poll_interval: float) -> bool:
@@ -168,7 +193,8 @@ def _can_wait_in_database(job: Job, following: NextRun, poll_interval: float) ->
     root = job.root
     is_far_off = root.limit_name and following.wait.total_seconds() > poll_interval
     is_alone = root.path == "" and root.generation == 0
-    is_same = following.arguments and following.line in (None, job.line_of(root))
+    stays = following.line is None or following.line.queue == job.line_of(root).queue
+    is_same = following.arguments and stays
     return bool(is_far_off and is_alone and is_same and following.retries > root.retries)
 
 

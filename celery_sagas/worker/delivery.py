@@ -39,7 +39,7 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker import callbacks, canvases, capture, exact, inbox, patches, signatures
 from celery_sagas.broker.diverting import divert
-from celery_sagas.broker.following import FollowedTasks, report_errors
+from celery_sagas.broker.following import FollowedTasks, report_errors, retry_options
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.broker.workflow_signatures import is_workflow
 from celery_sagas.engine import crash
@@ -129,6 +129,7 @@ class Delivery:
         self.variables: Variables | None = None
         # The last message that the task has published under its own id.
         self.published: dict[str, Any] | None = None
+        self._retry_options: dict[str, Any] = {}
         self._app, self._address, self._request = task.app, address, request
         self._codec = FollowedTasks(task.app)
         self._permit = Permit("unleased")
@@ -182,6 +183,7 @@ class Delivery:
         try:
             with (
                 divert(self._app.amqp, "send_task_message", self._publish),
+                divert(self.task, "signature_from_request", self._note_retry),
                 progress or nullcontext(),
             ):
                 traced = tracer(self.task_id, args, kwargs, request)
@@ -283,6 +285,11 @@ class Delivery:
                 self.published = fields | {"queue": None}
             return None
 
+    def _note_retry(self, make_signature: Any, /, *args: Any, **options: Any) -> Any:
+        if "retries" in options and delivery_of(self.task):
+            self._retry_options = retry_options(options)
+        return make_signature(*args, **options)
+
     def _run_later(self, problem: str) -> Any:
         """Have a workflow's result passed on again, which repeats none of its work."""
         assert self._lease is not None
@@ -383,8 +390,10 @@ class Delivery:
             dumps = partial(exact.dumps, self._app, serializer=serializer)
             arguments = self._kept(dumps, [fields["args"], fields["kwargs"]])
             priority = (self._request.get("delivery_info") or {}).get("priority")
+            priority = self._retry_options.get("priority", priority)
             line = fields["queue"] and self._codec.line(fields["queue"], priority)
-            return NextRun(max(fields.get("retries") or 0, retries), wait, arguments, line or None)
+            retries = max(fields.get("retries") or 0, retries)
+            return NextRun(retries, wait, arguments, line or None, options=self._retry_options)
         if state == states.REJECTED and value.requeue:
             # Celery cannot give back a message that it has acknowledged.
             return NextRun(retries, is_published=bool(self.task.acks_late and not self._inline_for))

@@ -69,6 +69,16 @@ def register(sagas, app):
             raise celery_sagas.BackOff(seconds)
         return self.request.retries
 
+    @app.task(name="adjusts", bind=True, shared=False)
+    def adjusts(self, *given, countdown):
+        request = self.request
+        if request.retries == 0:
+            raise self.retry(countdown=countdown, time_limit=77, headers={"page": "2"}, priority=3)
+        if request.retries == 1:
+            raise self.retry(countdown=countdown, soft_time_limit=66, expires=600)
+        priority = request.delivery_info["priority"]
+        return [*request.timelimit, request.get("page"), bool(request.expires), priority]
+
     @app.task(name="timed", shared=False)
     def timed(seconds):
         began = time.time()

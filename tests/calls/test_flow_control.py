@@ -1,5 +1,7 @@
 """Rates for shares, back-offs, priorities, and limits that are changed while they run."""
 
+from datetime import timedelta
+
 import pytest
 import sqlalchemy as sa
 from celery import Celery
@@ -7,6 +9,7 @@ from celery import Celery
 from celery_sagas import BackOff, InvalidArgument, RetryPolicy, Sagas
 from celery_sagas.limits.statements import LimitRows
 from celery_sagas.tasks import admission
+from celery_sagas.tasks import runs as task_runs
 from tests.calls.parts import Begin, Do, calling, status, task
 
 
@@ -90,6 +93,22 @@ def test_every_kind_of_rerun_passes_the_rate(limited):
     runs = Runs(h, a1=ValueError())
     h.lose("fetch"), runs.enqueue("a1", retry=RetryPolicy(delay=0)), h.advance(600)
     assert runs == [("a1", 60), ("a1", 120)]
+
+
+@pytest.mark.parametrize(("storable", "status"), [(True, "scheduled"), (False, "queued")])
+def test_a_distant_retry_waits_in_the_database_only_with_its_options(limited, storable, status):
+    h = limited(concurrency=1)
+    h.sagas.enqueue(task("fetch", headers={"tenant": "acme"}, time_limit=5), limit="crm")
+    first, address = h._recorder.calls.pop()
+    h._recorder.unfinished.clear()
+    run, wait = task_runs.Run(address, first.id, "token", "w"), timedelta(seconds=10)
+    options = {"time_limit": 50, "headers": {"page": "2" if storable else object()}}
+    task_runs.take(h._runtime, run, wait)
+    task_runs.requeue(h._runtime, run, task_runs.NextRun(1, wait, b"[[], {}]", options=options))
+    assert h.calls[0].status == status
+    h.advance(10)
+    again = [(each.options["time_limit"], each.headers) for each, _ in h._recorder.calls]
+    assert again == [(50, {"tenant": "acme", "page": "2"})] * storable
 
 
 @pytest.mark.parametrize(("everyone", "others_at"), [(False, 0), (True, 30)])

@@ -43,6 +43,7 @@ def site_on(stack_name, folder, **settings):
 def site(request, tmp_path_factory):
     settings = {"result_backend": server_url("redis")}
     settings["sagas_limits"] = {"two": {"concurrency": 2}, "one": {"concurrency": 1, "rate": 2}}
+    settings["sagas_limits"]["slow"] = {"rate": "30/m"}
     with site_on(request.param, tmp_path_factory.mktemp("runs"), **settings) as site:
         site.worker(pool="prefork", concurrency=4)
         yield site
@@ -127,6 +128,14 @@ def test_a_retry_that_is_far_off_gives_up_its_place(job):
     tasks = job.work("retrying", retries=1, seconds=2), job.work("other")
     assert job.start(*tasks, limit="one").told() == [["other"], ["retrying"]]
     assert job.runs("retrying", "other") == [2, 1]
+
+
+@pytest.mark.parametrize(("countdown", "is_chain"), [(1, False), (0, False), (0, True)])
+def test_a_retry_that_waits_for_its_limit_keeps_its_options(job, countdown, is_chain):
+    """A distant retry gives up its place, and the rate sends an immediate one back to wait."""
+    task = job.site.app.signature("adjusts", kwargs={"countdown": countdown})
+    target = chain(job.work("first"), task) if is_chain else task
+    assert job.start(target, limit="slow").told() == [[77, 66, "2", True, 3]]
 
 
 def test_a_killed_workers_tasks_run_again_also_those_that_it_had_only_fetched(tmp_path):
