@@ -39,7 +39,7 @@ def _count(label: str, figure: str, target: Target | None = None, unit: str = ""
     return Measure(label, figure, None, target, unit)
 
 
-def _five_calls(prefix: str, *, dbos: bool = True, **targets: Target) -> list[Measure]:
+def _five_calls(prefix: str, *, with_dbos: bool = True, **targets: Target) -> list[Measure]:
     """`targets` are named like "inline_cold", and the one against DBOS is "dbos"."""
 
     def against_chain(way: str, figure: str) -> Measure:
@@ -54,7 +54,7 @@ def _five_calls(prefix: str, *, dbos: bool = True, **targets: Target) -> list[Me
     label, sides = "Warm: inline calls, against DBOS steps", ("inline", "dbos")
     against_dbos = Measure(label, *(f"{prefix}{x}.warm" for x in sides), targets.get("dbos"))
     return [
-        *([against_dbos] if dbos else []),
+        *([against_dbos] if with_dbos else []),
         *(
             against_chain(way, figure)
             for figure in ("warm", "alone", "cold")
@@ -231,7 +231,7 @@ _SOAK = [
     _soak("All tables", "all_mb", MB),
     *(
         _soak(f"`celery_sagas_{table}`", f"{table}_mb", MB)
-        for table in ("sagas", "events", "tasks", "receipts", "timeouts", "messages")
+        for table in ("sagas", "events", "calls", "tasks", "receipts", "timeouts", "messages")
     ),
 ]
 _SOAK_TOTALS = [
@@ -245,7 +245,7 @@ _ASK = Measure("`ask`, against `delay().get()`", "ask.ask", "chain.ask", Target(
 TABLES = {
     "calls": Table("calls", _CALLS, PEERS),
     "slow_tasks": Table("slow_tasks", _five_calls("slow_"), PEERS),
-    "rabbitmq": Table("rabbitmq", _five_calls("rabbitmq_", dbos=False), PEERS),
+    "rabbitmq": Table("rabbitmq", _five_calls("rabbitmq_", with_dbos=False), PEERS),
     "asking": Table("calls", [_ASK], ("celery-sagas", "Plain Celery")),
     "backlog": Table("calls", _BACKLOG, PEERS),
     "messages": Table("messages", _MESSAGES, PEERS),

@@ -1,5 +1,7 @@
 """Plain Celery with a Redis result backend: a chain, and a task whose result is awaited."""
 
+import importlib
+
 from celery import chain
 from celery.result import AsyncResult
 
@@ -11,6 +13,8 @@ __all__ = ["app", "issue", "pay", "prepare", "stored", "worker_command"]
 
 app.conf.result_backend = trial.result_backend_url
 app.conf.result_backend_transport_options = {"global_keyprefix": trial.name}
+# Each worker process would otherwise import the backend in its first task, on the clock.
+importlib.import_module("celery.backends.redis")
 
 
 @app.task

@@ -45,6 +45,12 @@ def test_a_row_has_the_medians_the_spread_of_the_paired_ratios_and_the_verdict(e
     assert "Met: 0. **Missed: 3.** Not measured:" in page.summary(saved)
 
 
+def test_each_comparison_of_five_calls_with_a_chain_or_dbos_steps_has_a_target():
+    unaimed = [each.other for each in TABLES["calls"].measures if not each.target]
+
+    assert unaimed == ["dbos.five_queued"]
+
+
 def test_a_table_gives_a_figure_once(earlier):
     drawn = page.table(earlier, TABLES["calls"])
 

@@ -27,13 +27,28 @@ def shown_figures(case):
     return {name.split(".")[1] for name in names if name and name.startswith(f"{case}.")}
 
 
-@pytest.mark.parametrize("name", ["ordinary", "chain", "rabbitmq_chain"])
+@pytest.mark.parametrize("name", ["chain", "rabbitmq_chain"])
 def test_five_calls_yield_the_figures_that_the_page_shows(name):
     server_url(named(name).broker)
 
     figures = run_case(named(name), scale=0.01)
 
     assert {"cold", "warm", "alone"} <= shown_figures(name) <= figures.keys()
+
+
+def test_ordinary_calls_go_through_the_broker_and_inline_calls_do_not():
+    ordinary, inline = (run_case(named(name), scale=0.01) for name in ("ordinary", "inline"))
+
+    assert shown_figures("inline") <= inline.keys() & ordinary.keys()
+    assert inline["warm_by_broker_percent"] < 100 <= ordinary["warm_by_broker_percent"]
+
+
+def test_a_short_soak_completes_its_workflows_and_yields_the_figures_that_the_page_shows():
+    figures = run_case(named("soak_hour"), scale=0.0001)
+
+    assert shown_figures("soak_hour") <= figures.keys()
+    assert figures["completed"] == 24
+    assert figures["last_all_mb"] > figures["first_all_mb"]
 
 
 def test_the_benchmarks_own_postgresql_has_autovacuum_and_fsync_on():
