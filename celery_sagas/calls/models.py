@@ -17,10 +17,10 @@ CallStatus = Literal[
     "queued",  # published, and not known to have started
     "lost",  # gone from a queue on which it is not published again
     "running",
-    "failed",  # its outcome is in the failed list
+    "failed",  # its failure is in the failed list
     "failure_handled",  # it failed without having had its effect, and its saga has gone on
     "given_up",  # its saga went on without an outcome, but would still undo a late success
-    "succeeded",  # and kept for its undo
+    "succeeded",  # and kept for its undo, or because its result is in the failed list
     "undoing",
     "undo_failed",
 ]
@@ -35,7 +35,7 @@ class CallFilter(OfSagas):
     task: str | None = None
     """Only those of the task with this name."""
     status: CallStatus | None = None
-    """Left out, all but those that succeeded, or that their sagas have gone on from."""
+    """Left out, all but those that their sagas have gone on from."""
     older_than: Annotated[times.Delay | str | None, SkipValidation, TEXT] = None
     """Only those made at least this long ago, such as 2h."""
     unique: str | None = None

@@ -46,6 +46,7 @@ _HAS_FAILED = _META.contains('"error": ') & ~_META.contains('"unknown": true')
 _OF_CALL = sa.case(
     ((_c.status == "given_up") & _HAS_FAILED, "failure_handled"),
     *((_c.status == stored, shown) for stored, shown in _STORED.items()),
+    (_IS_UNTOLD.where(messages.c.type == "TaskSucceeded"), "succeeded"),
     (_IS_UNTOLD, "failed"),
     (_c.child.is_not(None), "running"),
     else_=_OF_JOB,
@@ -93,7 +94,7 @@ class CallSearch:
         elif status := where.status:
             stored = [name for name, shown in _STORED.items() if shown == status]
             stored += ["given_up"] if status == "failure_handled" else []
-            stored += ["running"] if status == "failed" or not stored else []
+            stored += ["running"] if status in ("failed", "succeeded") or not stored else []
             called += [_c.status.in_(stored), _OF_CALL.in_([status])]
             plain.append(_OF_JOB.in_([status]))
         else:

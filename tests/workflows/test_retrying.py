@@ -227,3 +227,17 @@ def test_a_call_of_the_clean_up_is_made_again_only_after_its_undo(harness):
     h.stub("open", returns=lambda _: done.append("opened"), after=10), h.send(Placed())
     h.stub("bad"), h.failed.retry(h.failed[0], force=True), h.advance(60)
     assert (done, status(h, "wf"), h.failed) == (["closed", "opened", "closed"], "completed", [])
+
+
+def test_a_call_is_shown_as_succeeded_though_its_result_failed_the_workflow(run):
+    async def code(flow, placed):
+        int(await flow.call(task("a")))
+
+    h = run(code)
+    h.advance(600)
+    calls, [entry] = h.sagas.calls, h.failed
+    [call] = calls.list()
+    assert (call.status, call.failure_id) == ("succeeded", entry.id)
+    assert (calls.list(status="failed"), calls.list(status="succeeded")) == ([], [call])
+    with pytest.raises(InvalidArgument, match="has succeeded"):
+        calls.retry(call)

@@ -256,8 +256,10 @@ def key_of(of: Instance | UnfinishedMessage) -> str | None:
 
 
 def call_status(call: Call) -> str:
-    is_untold = call.outcome and not call.failure_id
-    return f"{call.outcome}, which its saga has yet to handle" if is_untold else call.status
+    if not call.outcome:
+        return call.status
+    how = "could not" if call.failure_id else "has yet to"
+    return f"{call.outcome}, which its saga {how} handle"
 
 
 def flag(timeout: Timeout) -> str | None:
