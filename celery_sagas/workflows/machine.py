@@ -361,7 +361,7 @@ class Machine:
 
     def _note(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
-            self.origins.note(Origin(error, self._cut_here(), self.acts, taken=self._just_taken()))
+            self.origins.note_raised(error, self._cut_here(), self.acts, self._just_taken())
 
     def _just_taken(self) -> Taken | None:
         """Return the message that the running part took last, if it took it in this turn."""

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from celery_sagas import InvalidArgument
+from celery_sagas import CallFailed, InvalidArgument
 from celery_sagas.workflows import records
 from tests.calls.parts import names, status, task
 from tests.workflows.test_flow import Approved, Placed, Said, flow_of, said
@@ -227,6 +227,91 @@ def test_a_call_of_the_clean_up_is_made_again_only_after_its_undo(harness):
     h.stub("open", returns=lambda _: done.append("opened"), after=10), h.send(Placed())
     h.stub("bad"), h.failed.retry(h.failed[0], force=True), h.advance(60)
     assert (done, status(h, "wf"), h.failed) == (["closed", "opened", "closed"], "completed", [])
+
+
+class Unpaid(Exception):
+    pass
+
+
+def wrapped(failure):
+    try:
+        raise KeyError from failure
+    except KeyError as error:
+        raise Unpaid from error
+
+
+@pytest.mark.parametrize("cleans_up", ["never", "before", "after"])
+@pytest.mark.parametrize("how", ["cause", "context", "hidden context", "twice"])
+def test_a_retry_runs_the_task_whose_failure_the_code_wrapped(run, how, cleans_up):
+    async def code(flow, placed):
+        try:
+            flow.publish(Said(what=await flow.call(task("bad"))))
+        except CallFailed as failure:
+            if cleans_up == "before":
+                await flow.call(task("unlock"))
+            if how == "cause":
+                raise Unpaid from failure
+            if how == "hidden context":
+                raise Unpaid from None
+            if how == "twice":
+                wrapped(failure)
+            raise Unpaid  # noqa: B904
+        finally:
+            if cleans_up == "after":
+                await flow.call(task("unlock"))
+
+    h = run(code)
+    [entry] = h.failed
+    assert "Unpaid" in entry.error.partition("\n")[0]
+    h.stub("bad", returns="B"), records.cache.clear()
+    if cleans_up != "never":
+        with pytest.raises(InvalidArgument, match="clean-up has run"):
+            h.failed.retry(entry)
+    h.failed.retry(entry, force=cleans_up != "never")
+    assert (said(h), status(h, "wf"), h.failed) == (["B"], "completed", [])
+
+
+def test_a_wrapped_time_out_needs_force_and_keeps_the_tasks_id(run):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("silent"), timeout=5)
+        except CallFailed as failure:
+            raise Unpaid from failure
+
+    h = run(code)
+    h.advance(600)
+    with pytest.raises(InvalidArgument, match="the task may have succeeded"):
+        h.failed.retry(h.failed[0])
+    h.failed.retry(h.failed[0], force=True), h.stub("silent")
+    assert (len(h.tasks), len({e.id for e in h.tasks}), status(h, "wf")) == (2, 1, "completed")
+
+
+def test_a_retry_runs_the_step_whose_error_was_wrapped_after_clean_up(run):
+    async def code(flow, placed):
+        try:
+            await flow.step(lambda ctx: 1 // divisor[0])
+        except ZeroDivisionError as error:
+            await flow.call(task("unlock"))
+            raise Unpaid from error
+
+    divisor = [0]
+    h = run(code)
+    h.advance(600), divisor.insert(0, 1), h.failed.retry(h.failed[0], force=True)
+    assert (names(h), status(h, "wf")) == (["unlock"], "completed")
+
+
+def test_a_bug_after_a_fallback_is_retried_without_repeating_either_task(run):
+    async def code(flow, placed):
+        try:
+            await flow.call(task("bad"))
+        except CallFailed:
+            await flow.call(task("a"))
+            flow.publish(Said(what=1 // divisor[0]))
+
+    divisor = [0]
+    h = run(code)
+    h.advance(600), divisor.insert(0, 1), h.failed.retry(h.failed[0])
+    assert (names(h), said(h)) == (["bad", "a"], [1])
 
 
 def test_a_call_is_shown_as_succeeded_though_its_result_failed_the_workflow(run):
