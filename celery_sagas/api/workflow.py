@@ -58,6 +58,7 @@ class WorkflowState(Saga):
     __unjournaled__ = (
         *("flow_version", "flow_messages", "flow_rewinds", "flow_run", "flow_turns", "flow_size"),
         *("flow_tail", "flow_waits", "flow_forgotten", "flow_delayed", "flow_fields", "flow_kept"),
+        "flow_renewals",
     )
 
     flow_version: int = 1
@@ -76,6 +77,8 @@ class WorkflowState(Saga):
     flow_forgotten: list[tuple[int, int]] = []
     # By number, the calls that wait for those, each with the task id that it is to keep.
     flow_delayed: dict[int, str | None] = {}
+    # The points from which ``flow.random`` gives new values, as ``workflows.chance`` explains.
+    flow_renewals: list[tuple[int, int, int, int, int]] = []
     # What ``flow.set`` has published; and what it had by the last restart.
     flow_fields: dict[str, Any] = {}
     flow_kept: dict[str, Any] = {}

@@ -14,7 +14,8 @@ Pages = Callable[[str, int], list[PageRow]]
 AWAITS = ("call", "sleep", "receive", "step")
 # "changed": flow.changed said yes. "abandoned": a call's success was to be undone. "taken": a
 # message left the mailbox. "retried": the turn was cut here, and the rest ran at a later time.
-NOTES = ("changed", "abandoned", "taken", "retried")
+# "unwanted": a call was left with no outcome, and is undone if it succeeds.
+NOTES = ("changed", "abandoned", "taken", "retried", "unwanted")
 
 
 class Cut(NamedTuple):

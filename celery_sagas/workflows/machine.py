@@ -24,6 +24,7 @@ from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
 from celery_sagas.steps.record import Cut, Turn
 from celery_sagas.workflows import copies, digests, entries, recorded_values, sandbox
+from celery_sagas.workflows.chance import Chance, Point
 from celery_sagas.workflows.changes import Changes, place_in
 from celery_sagas.workflows.entries import Entries
 from celery_sagas.workflows.escapes import Origin, Origins, chain
@@ -62,7 +63,7 @@ class World(Protocol):
 
 class Machine:
     def __init__(
-        self, workflow: Workflow[..., Any], key: Any, seed: str, read: recorded_values.Read
+        self, workflow: Workflow[..., Any], key: Any, chance: Chance, read: recorded_values.Read
     ) -> None:
         self.workflow, self.key, self.is_active = workflow, key, False
         self.now: datetime
@@ -74,16 +75,16 @@ class Machine:
         self.ending: tuple[Any, BaseException | None] | None = None
         # Set by a harness: everything that the code has shown of itself.
         self.trace: list[Any] | None = None
-        self._seed, self._is_aborted = seed, False
-        self._random: Random | None = None
+        self._chance, self._is_aborted = chance, False
         self._strands, self._unwindings = Strands(self), 0
         self._strand: Strand | None = None
         self._entries = Entries([])
         # By number, what is recorded of the awaits that this turn has begun live.
         self._facts: dict[str, dict[str, Any]] = {}
         self._world: World | None = None
-        # For a turn that was cut: its world, and how much it had sent after its last entry.
-        self._after_cut: tuple[World, int] | None = None
+        # For a turn that was cut: its world, how much it had sent after its last entry, and
+        # whether the values that it drew since that entry are new.
+        self._after_cut: tuple[World, int, bool] | None = None
         self._is_late = self._is_tried_out = self._is_in_step = False
         # Each place at which the code has waited while handling a kind of error, and gone on.
         self._survived: set[object] = set()
@@ -99,9 +100,9 @@ class Machine:
         turn = {"at": world.now.isoformat(), "in": given, "did": []}
         return self._as_recorded(turn) if self._turn(turn, world) else None
 
-    def resume(self, turn: Turn, sent: int, world: World) -> Turn:
+    def resume(self, turn: Turn, sent: int, world: World, *, redraws: bool) -> Turn:
         """Replay a turn that was cut, and go on live from there. Returns the whole turn."""
-        self._after_cut = world, sent
+        self._after_cut = world, sent, redraws
         self.replay(turn, may_end=True)
         self._after_cut = None
         return self._as_recorded(turn)
@@ -160,9 +161,7 @@ class Machine:
 
     @property
     def random(self) -> Random:
-        if self._random is None:
-            self._random = Random(f"{self._seed} {self.awaits}")
-        return self._random
+        return self._chance.generator(self.awaits)
 
     def emit(self, method: str, *arguments: Any, **options: Any) -> None:
         if not self.is_active or self._strand is None:
@@ -170,8 +169,9 @@ class Machine:
         if self.trace is not None:
             self.trace.append([f"flow.{method}", sandbox.plain([arguments, options])])
         self._note(sys.exc_info()[1])
-        world = self._live(at_entry=False)
+        world = self._live(at_entry=False) or self._resending()
         self.acts, self._entries.sent = self.acts + 1, self._entries.sent + 1
+        self._renew_chance()
         to = self.letters.answered(method, arguments, options.get("to"), self._strand.taken)
         if world is not None:
             try:
@@ -214,6 +214,7 @@ class Machine:
         if pending.wait.kind == "call" and _is_in_failed_join(pending.strand):
             self._interrupted.add(pending.id)
         if not self._is_tried_out:
+            self._note_unwanted(pending)
             self._entry(pending.wait, "withdrawn", partial(_withdraw, pending))
 
     def hand_over(self, gain: Gain) -> None:
@@ -232,6 +233,15 @@ class Machine:
         if self._world is not None:
             self._world.drop(gain)
 
+    def _note_unwanted(self, pending: Pending) -> None:
+        wait = pending.wait
+        if (
+            wait.kind == "call"
+            and wait.given["options"].undo is not None
+            and self._live(at_entry=True)
+        ):
+            self._entries.write("unwanted", wait.label, pending.number)
+
     # Turns
 
     def _turn(self, turn: Turn, world: World | None) -> bool:
@@ -240,6 +250,7 @@ class Machine:
         self._entries, self.origins.fresh, self._facts = Entries(turn["did"]), [], {}
         self.is_active, self._is_late, self.letters.last = True, False, None
         self._taken_before = self.letters.count
+        self._renew_chance()
         try:
             if not self._deliver(*turn["in"]):
                 return False
@@ -281,6 +292,8 @@ class Machine:
                 self._start(found)
             elif found.wait.kind == "call":
                 found.is_unknown = "unknown" in rest[3:]
+                if found.is_unknown and self._world is not None:
+                    self._note_unwanted(found)
                 self._resume(found, *recorded_values.outcome(found.wait, *rest[1:3]))
             else:
                 return False
@@ -398,7 +411,8 @@ class Machine:
         if wait.kind in ("gather", "first"):
             self._strands.fork(strand, wait.given.pop("parts"), is_first=wait.kind == "first")
             return
-        self.awaits, self.acts, self._random = self.awaits + 1, self.acts + 1, None
+        self.awaits, self.acts = self.awaits + 1, self.acts + 1
+        self._chance.drop_generator()
         if self.awaits > MOST_AWAITS:
             raise recorded_values.too_long(self.workflow.__name__, f"{MOST_AWAITS:,} awaits")
         if self.trace is not None:
@@ -439,7 +453,8 @@ class Machine:
 
         value, error = recorded_values.step_result(wait, self._entry(wait, "step", run))
         # A step that uses the flow must leave no mark that a replay would lack.
-        self.acts, self._random = acts, None
+        self.acts = acts
+        self._chance.drop_generator()
         if error is not None:
             self.origins.note(Origin(error, cut, acts, None, originals[0], self._just_taken()))
         return value, error
@@ -495,7 +510,20 @@ class Machine:
                 self.now = datetime.fromisoformat(note[2]) if note[0] == "retried" else self.now
             data = entry[2]
         self._entries.count, self._entries.sent = self._entries.count + 1, 0
+        self._renew_chance()
         return data
+
+    def _renew_chance(self) -> None:
+        if self._chance.ahead:
+            passed = self._entries
+            self._chance.reach(Point(self.awaits, self.turns, passed.count, passed.sent))
+
+    def _resending(self) -> World | None:
+        """What was sent before the cut is sent again if it may tell of a value that is now new."""
+        if self._after_cut is None:
+            return None
+        world, _, redraws = self._after_cut
+        return world if redraws and self._chance.has_drawn_since_last_renewal() else None
 
     def _forget_early_at_cut(self) -> None:
         """A rewind has put format 2's untaken messages in the mailbox."""
@@ -505,7 +533,7 @@ class Machine:
     def _live(self, *, at_entry: bool) -> World | None:
         """The world, unless this is a replay. A turn that was cut turns live where it was cut."""
         if self._after_cut and self._entries.upcoming() is None:
-            world, sent = self._after_cut
+            world, sent, _ = self._after_cut
             if at_entry or self._entries.sent >= sent:
                 self._world, self._after_cut, self._is_late = world, None, True
                 self.letters.last, self._taken_before = None, self.letters.count

@@ -24,6 +24,7 @@ from celery_sagas.store.dialects.base import Part, columns_of, rows_as
 from celery_sagas.store.sql import among, delete_using, using
 from celery_sagas.store.tables import pages
 from celery_sagas.workflows import recorded_values, sandbox
+from celery_sagas.workflows.chance import Chance
 from celery_sagas.workflows.machine import MOST_AWAITS, Machine
 
 MOST_CACHED = 1000
@@ -37,7 +38,8 @@ class Suspended:
     def __init__(self, registry: Registry, saga_id: str, state: WorkflowState) -> None:
         values = tuple(getattr(state, field) for field in state.__key_fields__)
         key, seed = values[0] if len(values) == 1 else values, f"{saga_id} {state.flow_run}"
-        self.machine = Machine(_code_of(state), key, seed, partial(read_message, registry))
+        chance = Chance(seed, state.flow_renewals)
+        self.machine = Machine(_code_of(state), key, chance, partial(read_message, registry))
         self.run = state.flow_run, state.flow_rewinds
         # The line of its last turn.
         self.last: str | None = None

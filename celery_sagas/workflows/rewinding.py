@@ -9,12 +9,14 @@ from typing import Any
 from celery_sagas.api.errors import Unrecoverable
 from celery_sagas.api.ids import new_id
 from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.engine import reports
 from celery_sagas.engine.meta import MessageMeta
 from celery_sagas.engine.rows import CallRow, MailRow, but
 from celery_sagas.messages.mailbox import stored_rows
 from celery_sagas.steps.reading import Reading
 from celery_sagas.steps.record import AWAITS, Cut, Turn, turn_in
-from celery_sagas.workflows import entries, recorded_values
+from celery_sagas.workflows import chance, entries, recorded_values
+from celery_sagas.workflows.chance import Point
 from celery_sagas.workflows.machine import Machine
 from celery_sagas.workflows.recorded_values import Letter, position_of
 from celery_sagas.workflows.strands import Pending
@@ -37,7 +39,8 @@ class Split:
         begun = (turn for turn in self.before if turn["in"][0] != "again")
         self.last_await = sum(entry[0] in AWAITS for turn in begun for entry in turn["did"])
         self.undone = self.noted("abandoned")
-        self.kept = [turn for turn in earlier if not self._is_void(turn)]
+        self.void = [place for place, turn in enumerate(earlier) if self._is_void(turn)]
+        self.kept = [turn for place, turn in enumerate(earlier) if place not in self.void]
         if self.partial and self._is_void(self.partial):
             self.partial = None
 
@@ -81,7 +84,12 @@ class Rewind:
         self._offer_messages_again()
         self._offer_early_messages_again()
         self._forget_timeouts()
+        # Whether a forgotten call has been undone, or will be if it succeeds.
+        self._undoes = any(n > split.last_await for n in split.undone | split.noted("unwanted"))
         self._forget_calls(world.saga.calls, undo=undo)
+        # Whether the values that were drawn just before the cut are new as well.
+        self.redraws = self._undoes and world.attempt.row.type == reports.REWIND
+        self._renew_chance(cut)
         world.forgotten.note()
         self._results = dict(self._later_results())
         world.owed = set(self._results)
@@ -122,6 +130,21 @@ class Rewind:
                 self._world.ran[number] = turn.get("ran", {})
                 yield number, given
 
+    def _renew_chance(self, cut: Cut) -> None:
+        """After an undo, later values are new. An await that is retried keeps its own."""
+        split, state = self._split, self._world.state
+        within = (cut.entries or 0, cut.sent) if split.partial else ()
+        point = Point(split.last_await, len(split.kept), *within)
+        renewals = chance.after_cut(state.flow_renewals, point, split.void)
+        if self._undoes:
+            step = self._reading.steps[split.last_await : split.last_await + 1]
+            if self.redraws:
+                point = point._replace(sent=0)
+            elif split.partial and step and (step[0].kind, step[0].status) == ("step", "failed"):
+                point = Point(point.awaits + 1, point.turn, point.entries + 1)
+            renewals = [*(e for e in renewals if e[:4] < point), (*point, state.flow_rewinds)]
+        state.flow_renewals = renewals
+
     def _forget_timeouts(self) -> None:
         timeouts = self._world.saga.timeouts
         pending = {each.id for each in timeouts.find(None)}
@@ -139,7 +162,9 @@ class Rewind:
             if number <= self._split.last_await:
                 if call.status == "running":
                     self._under_way[number] = self._reading.ids[number][-1]
-            elif call.status == "running":
+                continue
+            self._undoes |= undo and call.undo is not None
+            if call.status == "running":
                 running.append(call if undo else but(call, undo=None))
             elif undo:
                 world.abandon(call.id)

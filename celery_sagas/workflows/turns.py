@@ -186,8 +186,8 @@ class Turns:
 
     def _take_turn(self, machine: Machine, given: list[Any]) -> Turn | None:
         try:
-            if given == ["resume"] and self._rewind and self._rewind.partial:
-                return machine.resume(self._rewind.partial, self._rewind.sent, self._world)
+            if given == ["resume"] and (back := self._rewind) and back.partial:
+                return machine.resume(back.partial, back.sent, self._world, redraws=back.redraws)
             return machine.play(given, self._world)
         finally:
             self._blame(machine.letters.last)
@@ -317,7 +317,7 @@ class Turns:
         for call in outstanding:
             calls.delete(call)
         self._record.replace([])
-        state.flow_delayed, state.flow_kept = {}, state.flow_fields
+        state.flow_delayed, state.flow_renewals, state.flow_kept = {}, [], state.flow_fields
         state.flow_run, state.flow_version = state.flow_run + 1, version
         names, body = self._attempt.sender().encode(message)
         self._inputs.append(["start", [names[0], recorded_values.text(body), {}]])

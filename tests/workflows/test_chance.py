@@ -1,0 +1,139 @@
+"""A key from `flow.uuid()` is new after its work has been undone, and otherwise stays the same."""
+
+import json
+from base64 import b64decode, b64encode
+
+import pytest
+
+from celery_sagas.testing import Harness
+from celery_sagas.workflows import records
+from tests.calls.parts import status, task
+from tests.workflows.test_flow import Placed, Said, flow_of, said
+
+
+@pytest.fixture
+def run(harness):
+    def run(code):
+        h = harness(flow_of(code), raise_errors=False)
+        h.stub("reserve"), h.stub("charge"), h.stub("refund"), h.stub("bad", raises=ValueError)
+        h.send(Placed())
+        return h
+
+    return run
+
+
+def charge(flow, key):
+    return flow.call(task("charge", str(key)), undo=task("refund"))
+
+
+def keys(h, name="charge"):
+    return [each.args[0] for each in h.tasks if each.name == name]
+
+
+def rewind(h, to, undo):
+    h.instances.rewind("wf", "k", to=to, undo=undo)
+
+
+def finish(h):
+    """The rest of the run needs a replay."""
+    records.cache.clear(), h.advance(60)
+    assert (status(h, "wf"), h.failed) == ("completed", [])
+
+
+@pytest.mark.parametrize("undo", [False, True])
+@pytest.mark.parametrize("to", [2, 3])
+@pytest.mark.parametrize("source", ["uuid", "random", "a kept generator"])
+def test_a_key_is_new_only_if_the_rewind_undoes(run, source, to, undo):
+    async def code(flow, placed):
+        generator, before = flow.random, str(flow.uuid())
+        await flow.call(task("reserve", before))
+        await flow.step(lambda ctx: None)
+        flow.publish(Said(what="charging"))
+        draws = {"uuid": flow.uuid, "random": flow.random.random}
+        await charge(flow, key := draws.get(source, generator.random)())
+        await flow.sleep(60)
+        flow.publish(Said(what=[before, str(key)]))
+
+    h = run(code)
+    rewind(h, to, undo), finish(h)
+    first, second = keys(h)
+    assert (first != second) == undo
+    assert said(h) == [*["charging"] * (4 - to), [*keys(h, "reserve"), second]]
+
+
+def test_no_later_rewind_brings_back_a_key_that_was_undone(run):
+    async def code(flow, placed):
+        await flow.call(task("reserve", str(flow.uuid())))
+        await charge(flow, flow.uuid())
+        await flow.sleep(60)
+
+    h = run(code)
+    rewind(h, 2, True), rewind(h, 2, False), rewind(h, 1, False), rewind(h, 2, True), finish(h)
+    assert [keys(h).index(each) for each in keys(h)] == [0, 1, 1, 1, 4]
+    assert len(set(keys(h, "reserve"))) == 1
+
+
+@pytest.mark.parametrize("is_format_2", [False, True])
+def test_a_message_that_may_have_told_of_the_old_key_is_sent_again(harness, is_format_2):
+    async def code(flow, placed):
+        flow.publish(Said(what="before"))
+        flow.publish(Said(what=(key := str(flow.uuid()))))
+        await charge(flow, key)
+        await flow.sleep(60)
+
+    with Harness(flow_of(code)) as h:
+        h.stub("charge"), h.send(Placed())
+        [old], export = keys(h), json.loads(h.instances.export("wf", "k"))
+    if is_format_2:  # It did not count what was sent before an await.
+        state = json.loads(b64decode(export["sagas"][0]["state"]))
+        state["flow_tail"] = state["flow_tail"].replace('"of":', '"no":')
+        export["sagas"][0]["state"] = b64encode(json.dumps(state).encode()).decode()
+    h = harness(flow_of(code))
+    h.stub("charge"), h.stub("refund"), h.load(json.dumps(export).encode())
+    rewind(h, 1, True), finish(h)
+    [new] = keys(h)
+    assert (said(h), new != old) == ([new], True)
+
+
+@pytest.mark.parametrize("how", ["lost a race", "timed out"])
+def test_a_key_is_new_if_the_workflow_itself_had_its_call_undone(harness, how):
+    async def code(flow, placed):
+        await flow.call(task("reserve"))
+        if how == "lost a race":
+            await flow.first(charge(flow, flow.uuid()), flow.sleep(1))
+        else:
+            with pytest.raises(Exception, match="no outcome"):
+                await flow.call(task("charge", str(flow.uuid())), undo=task("refund"), timeout=1)
+        await flow.sleep(50)
+
+    h = harness(flow_of(code))
+    h.stub("reserve"), h.stub("charge", after=2), h.stub("refund"), h.send(Placed()), h.advance(3)
+    assert len(keys(h, "refund")) == 1
+    rewind(h, 1, None), finish(h)
+    assert len(set(keys(h))) == 2
+
+
+@pytest.mark.parametrize("kind", ["call", "step"])
+def test_a_retry_keeps_the_key_of_what_failed_and_renews_that_of_undone_clean_up(run, kind):
+    def pay(ctx, key):
+        used.append(key)
+        if broken:
+            raise TimeoutError
+
+    async def code(flow, placed):
+        await flow.call(task("reserve"))
+        key = str(flow.uuid())
+        try:
+            await (
+                flow.step(pay, key) if kind == "step" else flow.call(task("pay", key), timeout=5)
+            )
+        finally:
+            await charge(flow, flow.uuid())
+        await flow.sleep(60)
+
+    used, broken = [], [True]
+    h = run(code)
+    h.advance(600), broken.clear(), h.failed.retry(h.failed[0], force=True), h.stub("pay")
+    finish(h)
+    used += keys(h, "pay")
+    assert (len(used) > 1, len(set(used)), len(set(keys(h)))) == (True, 1, 2)
