@@ -42,6 +42,7 @@ class SagaCalls:
         on_success: str | None = None,
         on_failure: str | None = None,
         wait: tuple[int, int] | None = None,
+        is_clean_up: bool = False,
     ) -> str:
         meta = CallMeta(
             timeout=None if options.timeout is None else options.timeout.total_seconds(),
@@ -52,6 +53,7 @@ class SagaCalls:
             on_success=on_success,
             on_failure=on_failure,
             wait=wait,
+            is_clean_up=is_clean_up,
             **sender.place(options.limit, options.share),
         )
         captured = sender.capture_called(target)

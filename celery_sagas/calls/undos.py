@@ -67,7 +67,8 @@ class SagaUndos(SagaCalls):
     # Aborting
 
     def begin_abort(self) -> None:
-        running = self.having("running")
+        spares = self._saga.meta.clean_up == "due"
+        running = [e for e in self.having("running") if not (spares and is_awaited_clean_up(e))]
         # A workflow's code is told no more of these outcomes, so those that it failed on can pass.
         awaited, failed = {call.id for call in running if call.meta.wait}, set()
         for row in self._draft.reader.lock_failed(self._address) if running else ():
@@ -146,6 +147,10 @@ class SagaUndos(SagaCalls):
         before = call.meta.calls_before
         now = self._saga.meta.calls_made.get(call.task, before)
         return call.meta.is_ambiguous or (before is not None and now != before)
+
+
+def is_awaited_clean_up(call: CallRow) -> bool:
+    return call.status == "running" and call.meta.is_clean_up and not call.meta.is_disowned
 
 
 def matters_once_given_up(call: CallRow) -> bool:

@@ -365,6 +365,8 @@ class CallMeta(Meta):
     on_success: str | None = None
     on_failure: str | None = None
     wait: Sequence[int] | None = None
+    # A workflow made it in its clean-up, so an abort from outside lets it finish.
+    is_clean_up: bool = False
 
     # It was given up, and may have had its effect.
     is_unknown: bool = stored_as("unknown", False)

@@ -8,7 +8,7 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Outcome
 from celery_sagas.api.workflow import record_in
-from celery_sagas.calls.undos import SagaUndos
+from celery_sagas.calls.undos import SagaUndos, is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import (
@@ -92,6 +92,7 @@ class SagaEnding:
         """Go on to the undos without the workflow's code, which has raised that error."""
         draft, (name, key) = self._draft, self._address
         SagaTimeouts(draft, self._address).end(len(draft.effects))
+        self._release_outcomes_of_clean_up()
         self._set_meta(clean_up=None)
         early_mail.move_to_mailbox(draft, self._address)
         self._note_no_clean_up(journal.error_line(draft, name, error))
@@ -108,7 +109,8 @@ class SagaEnding:
     def continue_abort(self) -> None:
         """Start the clean-up or the next undo, or end the saga, unless a task has yet to report."""
         if stage := self._saga.meta.clean_up:
-            if stage == "due" and not self._calls.having("running", most=1):
+            if stage == "due" and all(map(is_awaited_clean_up, self._calls.having("running"))):
+                self._release_outcomes_of_clean_up()
                 self._set_meta(clean_up="running")
                 ours = self._address.instance(self._saga.id)
                 self._draft.add(reports.control(ours, reports.CLEAN_UP, {}))
@@ -142,6 +144,11 @@ class SagaEnding:
         self._calls.cancel_given_up()
         self._fail_parent("was terminated", self._cause.reason)
         self._finish("terminated", Outcome(reason=self._cause.reason)).is_stored = is_stored
+
+    def _release_outcomes_of_clean_up(self) -> None:
+        """They were set aside if they came while other tasks were still stopping."""
+        if any(map(is_awaited_clean_up, self._calls.having("running"))):
+            self._draft.add(Open(self._address))
 
     def _wind_up(self) -> bool:
         had_any = SagaTimeouts(self._draft, self._address).end(self._since)

@@ -86,7 +86,7 @@ class Reading:
                 del self.early[place : place + 1]
             case ["moved"]:
                 self.early = []
-            case ["aborted"]:
+            case ["aborted", *_]:
                 self._is_aborted = True
             case ["outcome", number, succeeded, body, *_] if number in self.unfinished:
                 self._end_call(self.unfinished[number], succeeded, body, turn.get("ran", {}))

@@ -1,8 +1,9 @@
 """Driving a workflow's coroutine by hand, one turn at a time, live or from its record.
 
 A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of ``["start", letter]``,
-``["message", letter]``, ``["due", timeout id]``, ``["cancelled", timeout id]``, ``["aborted"]``,
-``["again", number]``, ``["outcome", number, succeeded, body]``, which "unknown" may follow, and
+``["message", letter]``, ``["due", timeout id]``, ``["cancelled", timeout id]``,
+``["aborted"]``, which the numbers of the awaits that it spares may follow, ``["again", number]``,
+``["outcome", number, succeeded, body]``, which "unknown" may follow, and
 ``["late", body, call id]``, the success of a call that an error had withdrawn.
 ``recorded_values`` explains letters, and ``letters`` the inputs that only format 2 has.
 
@@ -16,16 +17,18 @@ from contextvars import Context
 from datetime import datetime
 from functools import partial
 from random import Random
+from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Unrecoverable
-from celery_sagas.api.flow import Cancelled, Flow, Restart, SleepCancelled, Wait
+from celery_sagas.api.flow import Abort, Cancelled, Flow, Restart, SleepCancelled, Wait, discard
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import Workflow
 from celery_sagas.steps.record import Cut, Turn
 from celery_sagas.workflows import copies, digests, entries, recorded_values, sandbox
 from celery_sagas.workflows.chance import Chance, Point
 from celery_sagas.workflows.changes import Changes, place_in
+from celery_sagas.workflows.clean_up import is_clean_up
 from celery_sagas.workflows.entries import Entries
 from celery_sagas.workflows.escapes import Origin, Origins, chain
 from celery_sagas.workflows.letters import Letters
@@ -75,7 +78,9 @@ class Machine:
         self.ending: tuple[Any, BaseException | None] | None = None
         # Set by a harness: everything that the code has shown of itself.
         self.trace: list[Any] | None = None
-        self._chance, self._is_aborted = chance, False
+        self._chance, self.is_aborted = chance, False
+        # If an abort has let clean-up finish: how many turns came before it.
+        self._before_abort = 0
         self._strands, self._unwindings = Strands(self), 0
         self._strand: Strand | None = None
         self._entries = Entries([])
@@ -166,6 +171,10 @@ class Machine:
     def emit(self, method: str, *arguments: Any, **options: Any) -> None:
         if not self.is_active or self._strand is None:
             return
+        strand = self._strand
+        if strand.is_doomed and not (self._is_in_step or is_clean_up(_running_frames(strand))):
+            strand.is_doomed, self.interruptions = False, self.interruptions + 1
+            raise Cancelled
         if self.trace is not None:
             self.trace.append([f"flow.{method}", sandbox.plain([arguments, options])])
         self._note(sys.exc_info()[1])
@@ -277,8 +286,8 @@ class Machine:
         elif kind == "message":
             return self._deliver_message(rest[0])
         elif kind == "aborted":
-            self._is_aborted = True
-            self._strands.cancel()
+            self.is_aborted, self._before_abort = True, self.turns if rest else 0
+            self._strands.cancel(rest)
         elif kind in ("rejected", "moved"):
             self.letters.forget_early(*rest)
         elif kind == "late":
@@ -337,6 +346,7 @@ class Machine:
         given = (value, error) if sandbox.has_begun(strand.coroutine) else None
         self._strand, wait = strand, None
         strand.part = strand.handling = None
+        strand.is_doomed &= not isinstance(error, Cancelled)
         self.interruptions += error is not None
         try:
             with sandbox.entered(self.workflow.__name__, self._fail, is_replay=self._world is None):
@@ -362,6 +372,14 @@ class Machine:
         if self._fatal is not None:
             return
         self._note(error)
+        is_failure = isinstance(error, Exception) and not isinstance(error, Abort)
+        if (
+            error is not None
+            and is_failure
+            and self.origins.of(error).cut.turn < self._before_abort
+        ):
+            # It led to the clean-up that an abort has spared, and is no failure of that clean-up.
+            error = Cancelled()
         self.interruptions += strand.join is not None
         self._strands.finish(strand, result, error)
         if strand.join is None:
@@ -408,6 +426,10 @@ class Machine:
     # Awaits
 
     def _begin(self, strand: Strand, wait: Wait[Any]) -> None:
+        if strand.is_doomed and not is_clean_up(strand.frames()):
+            discard(wait)
+            self._strands.ready.appendleft((strand, None, Cancelled()))
+            return
         if wait.kind in ("gather", "first"):
             self._strands.fork(strand, wait.given.pop("parts"), is_first=wait.kind == "first")
             return
@@ -421,7 +443,7 @@ class Machine:
             self._wait(strand, wait)
         elif wait.kind == "step":
             self._strands.ready.appendleft((strand, *self._step(strand, wait)))
-        elif wait.kind == "receive" and self._is_aborted:
+        elif wait.kind == "receive" and self.is_aborted:
             self._entry(wait, "receive", lambda _: None)
             self._strands.ready.appendleft((strand, None, Cancelled()))
         elif wait.kind == "receive" and (early := self._early(wait)):
@@ -543,6 +565,16 @@ class Machine:
 def _withdraw(pending: Pending, world: World) -> int:
     world.withdraw(pending)
     return pending.number
+
+
+def _running_frames(strand: Strand) -> Iterator[FrameType]:
+    """A coroutine that is running does not show what it awaits, so the stack is read."""
+    yield from strand.join.owner.frames() if strand.join else ()
+    top = getattr(strand.coroutine, "cr_frame", None)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = None if frame is top else frame.f_back
 
 
 def _is_in_failed_join(strand: Strand) -> bool:

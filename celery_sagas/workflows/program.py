@@ -10,6 +10,7 @@ from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
+from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import DeleteFailedEntry, Open
@@ -51,6 +52,12 @@ class Workflows(ClassSagas):
         # If this fails the workflow, the batch's earlier inputs for it must have committed first.
         draft = attempt.draft
         attempt.inherits |= draft.sagas[address] is not draft.loaded.sagas.get(address)
+        if draft.sagas[address].meta.clean_up == "due" and isinstance(input, Outcome):
+            call = draft.call(str(attempt.row.saga_id), input.call_id)
+            if call and call.saga_id == draft.sagas[address].id and is_awaited_clean_up(call):
+                # The code is given nothing until the other tasks have stopped.
+                set_aside(attempt, address, accepted_by=call.saga_id)
+                return None
         return super()._step_at(attempt, address, input)
 
     def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
@@ -164,6 +171,8 @@ class _Input:
 
     def give(self, message: Message) -> None:
         world, row, state = self._world, self._row, self._state
+        if world.draft.sagas[world.address].meta.clean_up and state.flow_turns:
+            self._tell_of_abort()
         if world.saga.is_new:
             self._start(message)
         elif not state.flow_turns:
@@ -200,15 +209,23 @@ class _Input:
                 self._turns.rewind(Cut(*body["cut"]), body["await"])
         elif self._row.type == reports.REWIND:
             self._rewind()
-        elif self._row.type == reports.CLEAN_UP:
-            self._turns.run(["aborted"])
-        elif self._row.type == reports.CONTINUE:
-            self._world.reused_ids = self._world.forgotten.release(
-                self._turns.machine().pending.by_number
-            )
-            self._turns.run(*(["again", number] for number in self._world.reused_ids))
+        elif self._row.type in (reports.CLEAN_UP, reports.CONTINUE):
+            self._release_calls()
         else:
             self._turns.run(["cancelled", body["id"]])
+
+    def _tell_of_abort(self) -> None:
+        """Do so before any other input. The abort has ended the timeouts of spared sleeps too."""
+        if not (machine := self._turns.machine()).is_aborted:
+            spared = self._world.spared(machine.pending)
+            sleeps = (["again", each.number] for each in spared if each.wait.kind == "sleep")
+            self._turns.run(["aborted", *(each.number for each in spared)], *sleeps)
+
+    def _release_calls(self) -> None:
+        world = self._world
+        if not world.saga.ending():
+            world.reused_ids = world.forgotten.release(self._turns.machine().pending.by_number)
+            self._turns.run(*(["again", number] for number in world.reused_ids))
 
     def _rewind(self) -> None:
         draft, address = self._world.draft, self._world.address

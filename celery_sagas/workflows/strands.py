@@ -1,7 +1,7 @@
 """Taking turns between a workflow's coroutine and the parts of its ``gather`` and ``first``."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from celery_sagas.api.flow import Cancelled, Restart, Wait, discard
 from celery_sagas.api.message import Message
 from celery_sagas.workflows import sandbox
+from celery_sagas.workflows.clean_up import is_clean_up
 from celery_sagas.workflows.recorded_values import Taken
 
 _T = TypeVar("_T")
@@ -73,6 +74,8 @@ class Strand:
     changes: dict[str, bool] = field(default_factory=dict)
     # The exception whose ``except`` or ``finally`` block it is waiting in.
     handling: BaseException | None = None
+    # An abort has let some clean-up finish, and this one is still to be given ``Cancelled``.
+    is_doomed: bool = False
 
     def frames(self) -> list[FrameType]:
         """Those of its owners and its own, outermost first, while they are suspended."""
@@ -176,12 +179,14 @@ class Strands:
             is_clean = error is None or isinstance(error, Cancelled)
             self._settle(join, *(join.outcome if is_clean else (None, error)))
 
-    def cancel(self) -> None:
-        """Raise ``Cancelled`` at every await, the innermost first."""
+    def cancel(self, spared: Collection[int]) -> None:
+        """Raise ``Cancelled`` at every await but those with these numbers, the innermost first."""
         for strand in list(self._unfinished):
+            strand.is_doomed = bool(spared)
             if isinstance(strand.on, _Join):
-                strand.on.outcome = None, Cancelled()
-            else:
+                if not (spared and is_clean_up(strand.frames())):
+                    strand.on.outcome = None, Cancelled()
+            elif not (strand.on and strand.on.number in spared):
                 self._interrupt(strand)
 
     def errors(self) -> Iterator[BaseException]:

@@ -13,6 +13,7 @@ from celery_sagas.api.errors import InvalidArgument, Rejected, Unrecoverable
 from celery_sagas.api.flow import Wait
 from celery_sagas.api.message import Message
 from celery_sagas.api.workflow import ReceiveTimeout, Sleep, WorkflowState
+from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import expiry, journal, recovery, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import Post
@@ -23,10 +24,11 @@ from celery_sagas.sagas.running import RunningSaga
 from celery_sagas.store.faults import causes, fault_of
 from celery_sagas.workflows import raised, recorded_values
 from celery_sagas.workflows.askers import Askers
+from celery_sagas.workflows.clean_up import is_clean_up
 from celery_sagas.workflows.forgotten import ForgottenCalls
 from celery_sagas.workflows.recorded_values import Letter, Taken
 from celery_sagas.workflows.records import Record, read_message
-from celery_sagas.workflows.strands import Gain, Pending
+from celery_sagas.workflows.strands import Gain, Pending, Pendings
 
 logger = logging.getLogger("celery_sagas")
 
@@ -165,6 +167,7 @@ class Surroundings:
                 wait.given["options"],
                 task_id,
                 wait=(self.state.flow_run, pending.number),
+                is_clean_up=is_clean_up(pending.strand.frames()),
                 on_success="flow_succeeded",
                 on_failure="flow_failed",
             )
@@ -183,6 +186,19 @@ class Surroundings:
             self.saga.calls.disown(call)
         elif pending.number in self.owed and (call := self._call_of(pending, "succeeded")):
             self.abandon(call.id)
+
+    def spared(self, pending: Pendings) -> list[Pending]:
+        """Return the calls and sleeps of the clean-up that was under way when the abort came."""
+        calls = [e.meta for e in self.saga.calls.having("running") if is_awaited_clean_up(e)]
+        if self.attempt.row.kind == "outcome" and not self.attempt.call_meta.is_disowned:
+            calls.append(self.attempt.call_meta)
+        going_on = {e.wait[1] for e in calls if e.wait and e.wait[0] == self.state.flow_run}
+
+        def is_spared(each: Pending) -> bool:
+            is_idle = each.wait.kind == "sleep" or each.number in self.state.flow_delayed
+            return is_clean_up(each.strand.frames()) if is_idle else each.number in going_on
+
+        return list(filter(is_spared, pending))
 
     def call(self, id: str) -> CallRow | None:
         return self.draft.find_call(self.saga.id, id)
