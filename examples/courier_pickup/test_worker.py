@@ -1,4 +1,8 @@
+import pytest
+
 from examples.courier_pickup.saga import CourierPickup, ParcelPickedUp, PickupRequested
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_missed_pickup_is_escalated_and_the_customer_told(deploy, sqlite_url, any_broker_url):

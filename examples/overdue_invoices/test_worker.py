@@ -1,6 +1,10 @@
 from datetime import datetime, timedelta, timezone
 
+import pytest
+
 from examples.overdue_invoices.saga import InvoiceIssued, InvoicePaid, OverdueInvoice
+
+pytestmark = pytest.mark.slow
 
 
 def test_only_the_unpaid_invoice_raises_an_alert(deploy, sqlite_url, any_broker_url):

@@ -1,7 +1,11 @@
 import re
 from decimal import Decimal
 
+import pytest
+
 from examples.premium_customers.saga import OrderPlaced, PremiumCustomer
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_discount_starts_past_300_and_orders_expire(deploy, sqlite_url, any_broker_url):

@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from examples.trip_booking.saga import BookTrip, CancelTrip, TripBooking
+
+pytestmark = pytest.mark.slow
 
 APP = "examples.trip_booking.app"
 

@@ -60,6 +60,7 @@ def test_an_abort_does_not_wait_for_a_task_that_may_run_unseen_but_lists_its_und
     assert (h.tasks[-1].args, h.failed, status(h, cls)) == (("receipt",), [], "aborted")
 
 
+@pytest.mark.every_database
 def test_an_abort_ends_at_once_if_a_task_that_may_run_unseen_has_no_undo(harness):
     h = harness(cls := calling(task("charge", queue="q")))
     h.send(Begin()), unleased(h, "an empty queue"), h.send(Do(what="abort"))
@@ -128,6 +129,7 @@ def test_an_undo_that_timed_out_does_not_overlap_its_retry(harness):
     assert names(h) == ["charge", "refund", "refund"]
 
 
+@pytest.mark.every_database
 def test_a_chord_runs_again_only_when_the_members_beside_its_failure_have_stopped(harness):
     joined = chord([task("bad"), task("slow")], task("sum"))
     h = harness(calling(joined, on_failure=None))

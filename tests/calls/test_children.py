@@ -83,6 +83,7 @@ def test_a_child_that_starts_after_its_parent_has_aborted_is_aborted(harness):
     assert (status(h, cls), status(h, Parcel, "p")) == ("aborted", "aborted")
 
 
+@pytest.mark.every_database
 def test_a_limit_counts_live_children(harness):
     limits = {"vans": {"concurrency": 1}}
     h, _ = family(harness, Ship(parcel="a"), Ship(parcel="b"), limit="vans", sagas_limits=limits)

@@ -41,6 +41,7 @@ def family(harness, depth, **options):
     return h, parent, child, told
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("state", ["queued", "timed out", "between attempts", "lost", "running"])
 def test_a_descendants_task_is_cancelled_in_the_parents_transaction(harness, depth, state):

@@ -15,6 +15,8 @@ from tests.calls.ways import Try, trying
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
 
+pytestmark = pytest.mark.slow
+
 PROCESSES = ("prefork", "spawn")
 POOLS = (*PROCESSES, "threads", "gevent", "solo")
 KILLABLE = (*PROCESSES, "gevent")

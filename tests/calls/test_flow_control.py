@@ -77,6 +77,7 @@ def test_a_task_that_never_starts_does_not_stop_a_rate(harness):
     assert [name for name, _ in runs] == ["a1", "a2"]
 
 
+@pytest.mark.every_database
 def test_every_kind_of_rerun_passes_the_rate(limited):
     app, times = Celery(set_as_current=False), []
 
@@ -170,6 +171,7 @@ def test_a_bad_back_off_is_refused(seconds):
         BackOff(seconds)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(
     ("broker", "order"),
     [("amqp://", ["9", "5a", "5b", "0"]), ("redis://", ["0", "5a", "5b", "9"])],
@@ -205,6 +207,7 @@ def test_a_pause_reaches_tasks_in_the_broker_and_resume_ends_a_back_off(limited)
     assert runs == [("a1", 10), ("a1", 20)]
 
 
+@pytest.mark.every_database
 def test_a_change_applies_at_once_is_signed_and_can_be_reset(limited):
     runs = Runs(h := limited(rate_per_share="1/h", concurrency=9))
     runs.enqueue("a1", "a2", "a3", "a4"), h.advance(10)
@@ -243,6 +246,7 @@ def test_a_bad_change_is_refused(limited, name, values, text):
     assert h.limits.history("crm") == []
 
 
+@pytest.mark.every_database
 def test_full_shares_cost_nothing_when_idle_or_when_another_is_served(limited, monkeypatch):
     h, statements, costs = limited(concurrency_per_share=1), [], []
     dialect = h._runtime.database.dialect

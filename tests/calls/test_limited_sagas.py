@@ -213,6 +213,7 @@ def test_the_call_of_a_child_that_holds_a_place_cannot_be_failed(family):
     assert handle.get(60) == "a"
 
 
+@pytest.mark.every_database
 def test_starts_that_wait_for_a_place_are_listed_as_pending(h):
     start("b"), start("b"), start("a"), start("d", countdown=100)
     sync.apply_async(["c"], countdown=100)
@@ -268,6 +269,7 @@ def test_a_limited_starts_link_runs_when_its_run_ends(h):
     assert (h.tasks[-1].name, h.tasks[-1].args) == ("notify", ("b",))
 
 
+@pytest.mark.every_database
 def test_a_workflows_signature_under_a_rate_runs_once_and_frees_its_place(harness):
     h = harness(sync, sagas_limits={"crm": {"concurrency": 1}, "slow": {"rate": "1/m"}})
     h.stub("fetch"), h.stub("notify")

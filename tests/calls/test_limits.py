@@ -17,6 +17,7 @@ def starts(h, began):
     return [(each.at - began).total_seconds() for each in h.tasks]
 
 
+@pytest.mark.every_database
 def test_concurrency_holds_across_sagas_and_plain_tasks(harness):
     h = limited(harness, calling(task("fetch"), task("fetch"), limit="crm"), concurrency=2)
     h.stub("fetch", after=10)
@@ -44,6 +45,7 @@ def test_a_rate_does_not_fill_a_queue_that_nobody_reads(harness):
     assert len(h.tasks) == 2
 
 
+@pytest.mark.every_database
 def test_shares_take_turns_and_have_their_own_ceiling(harness):
     def begin(saga, ctx):
         for _ in range({"big": 6}.get(saga.key, 2)):
@@ -85,6 +87,7 @@ def test_aborting_withdraws_the_calls_that_wait(harness):
     assert (names(h), status(h, saga), h.failed) == (["fetch"] * 3 + ["drop"] * 3, "aborted", [])
 
 
+@pytest.mark.every_database
 def test_a_cancelled_call_gives_up_its_place_or_its_turn(harness):
     def begin(saga, ctx):
         for name in "abcd":

@@ -9,6 +9,7 @@ from tests.calls.parts import Begin, Do, caller, calling, names, status, task
 REFUND = task("refund", "order", immutable=True)
 
 
+@pytest.mark.every_database
 def test_a_lost_task_runs_again_under_its_id_when_its_lease_runs_out(harness):
     h = harness(cls := calling(task("charge")))
     h.stub("charge", returns="paid")
@@ -140,6 +141,7 @@ def test_options_that_cannot_work_are_refused(harness, options, advice):
         h.send(Begin())
 
 
+@pytest.mark.every_database
 def test_calls_are_listed_by_saga_key_status_and_age(harness):
     h = harness(cls := calling(task("a"), task("b"), undo=REFUND))
     h.send(Begin(key="old")), h.advance(100), h.send(Begin(key="new"))

@@ -9,6 +9,7 @@ from tests.support.driven import Driven
 from tests.support.servers import unique_name
 
 
+@pytest.mark.every_database
 def test_erasing_a_child_that_failed_to_start_fails_the_call(harness):
     h, cls = family(harness, Ship(how="fail"), raise_errors=False)
     h.advance(100), h.instances.erase(Parcel, "p")

@@ -63,6 +63,7 @@ def test_the_start_of_a_later_task_of_its_priority_shows_that_it_is_gone(harness
     assert broker.copies_after(2 * LEASE) == copies
 
 
+@pytest.mark.every_database
 def test_a_task_that_a_worker_has_reserved_is_not_published_again(harness):
     broker = Broker(h := harness(calling(task("a", queue="q"))), "q")
     h.send(Begin())
@@ -72,6 +73,7 @@ def test_a_task_that_a_worker_has_reserved_is_not_published_again(harness):
     assert broker.copies_after(3600) == 0
 
 
+@pytest.mark.every_database
 def test_a_canvas_is_looked_for_in_the_queue_of_its_next_task(harness):
     broker = Broker(
         h := harness(calling(chain(task("a", queue="q"), task("b", queue="r")))), "q", "r"
@@ -84,6 +86,7 @@ def test_a_canvas_is_looked_for_in_the_queue_of_its_next_task(harness):
     assert broker.copies_after(0) == 1
 
 
+@pytest.mark.every_database
 def test_the_search_costs_the_same_however_long_the_queue_is(harness, monkeypatch):
     def statements(count):
         broker = Broker(h := harness(calling(*[task("a", queue="q")] * count)), "q")
@@ -146,6 +149,7 @@ def test_a_report_from_a_run_without_a_lease_stops_copies_on_its_queue(harness, 
     assert broker.copies_after(2 * LEASE) == copies
 
 
+@pytest.mark.every_database
 def test_a_lost_call_that_nothing_waits_for_is_cancelled(harness):
     broker = Broker(h := harness(calling(task("a", queue="q"), timeout=5)), "q")
     h.send(Begin())
@@ -173,6 +177,7 @@ def test_a_rule_that_cannot_be_processed_is_set_aside_and_reported(harness):
     assert (names(h), problems(h)) == (["good", "odd"], [])
 
 
+@pytest.mark.every_database
 def test_a_damaged_row_goes_to_the_failed_list_and_holds_up_no_other(harness):
     h = harness(calling())
     for name in ("odd", "good"):
@@ -184,6 +189,7 @@ def test_a_damaged_row_goes_to_the_failed_list_and_holds_up_no_other(harness):
     assert [(each.type, "not valid JSON" in each.error) for each in h.failed] == [("odd", True)]
 
 
+@pytest.mark.every_database
 def test_a_damaged_row_does_not_stop_the_recovery_of_others(harness):
     h = harness(calling(task("odd"), task("good")))
     h.lose("odd"), h.lose("good")
@@ -193,6 +199,7 @@ def test_a_damaged_row_does_not_stop_the_recovery_of_others(harness):
     assert "published good again" in h.timeline() and "odd" in problems(h)[0]
 
 
+@pytest.mark.every_database
 def test_erasing_finds_a_sagas_tasks_without_its_journal(harness):
     def begin(saga, ctx):
         ctx.enqueue(task("later", "secret", countdown=60))

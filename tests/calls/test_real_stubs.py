@@ -116,6 +116,7 @@ def test_a_replacement_may_be_a_canvas(harness, app):
     assert told(harness, charge) == [6]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("how", ["retries", "requeues", "is replaced"])
 def test_a_cancelled_task_does_not_go_on(harness, app, how):
     seen = []

@@ -66,6 +66,7 @@ def test_a_policy_waits_longer_each_time_and_only_the_last_attempt_has_an_outcom
     assert (seconds, len(h.state(cls, "k").told), h.calls) == ([0, 2, 8, 18], 1, [])
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("limit", [None, "one"])
 @pytest.mark.parametrize("target", [task("charge"), chain(task("charge"), task("mail"))])
 def test_an_operator_ends_the_wait_for_the_next_attempt(harness, target, limit):

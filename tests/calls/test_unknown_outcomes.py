@@ -47,6 +47,7 @@ def test_an_operators_retry_that_fails_does_not_erase_an_unknown_run(harness, fi
     assert names(h).count("refund") == (first is TimeLimitExceeded)
 
 
+@pytest.mark.every_database
 def test_a_member_that_succeeded_after_it_was_lost_leaves_no_doubt(harness):
     h = harness(calling(chain(task("reserve"), task("charge")), undo=REFUND))
     h.stub("reserve"), h.lose("reserve"), h.stub("charge", raises=OSError)

@@ -13,6 +13,8 @@ from tests.calls.app import Run, Runner, runs
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import ROOT, deployed
 
+pytestmark = pytest.mark.slow
+
 LEASE = 2
 EMBEDDED = """
 from celery.contrib.testing.worker import start_worker

@@ -2,6 +2,8 @@ import pytest
 
 from tests.operations.desk import open_desk
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="package")
 def shared_database(tmp_path_factory):

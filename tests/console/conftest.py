@@ -4,6 +4,8 @@ from celery_sagas.console import create_console
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=1)]
+
 
 @pytest.fixture(scope="package")
 def site():

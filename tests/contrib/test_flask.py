@@ -111,6 +111,7 @@ def test_each_message_has_a_fresh_context_of_the_newest_app(factory, new_databas
     assert site.seen == [("newer", {}, True)] * 3
 
 
+@pytest.mark.every_database
 def test_row_and_message_commit_or_vanish_together(factory, database_url):
     site = factory(database_url)
     for text, end in (("lost", "remove"), ("undone", "rollback"), ("kept", "commit")):
@@ -121,6 +122,7 @@ def test_row_and_message_commit_or_vanish_together(factory, database_url):
     assert site.stored() == ["message kept", "row kept"]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("with_url", [False, True])
 def test_a_handler_can_neither_commit_nor_leave_writes_behind(factory, database_url, with_url):
     site = factory(database_url, **{"sagas_database_url": database_url} if with_url else {})

@@ -3,10 +3,12 @@
 import pytest
 
 from tests.support.driven import Driven
-from tests.support.servers import DATABASES, unique_name
+from tests.support.servers import DATABASES_BY_MARKER, unique_name
+
+pytestmark = pytest.mark.starts_early(wave=1)
 
 
-@pytest.fixture(scope="package", params=DATABASES)
+@pytest.fixture(scope="package", params=DATABASES_BY_MARKER)
 def url(request, shared_database):
     return shared_database("engine", request.param)
 

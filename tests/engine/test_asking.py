@@ -50,6 +50,7 @@ def ask(e, text, **options):
     return served(e, lambda: e.ask(Note(text=text), Counted, **options))
 
 
+@pytest.mark.every_database
 def test_the_first_reply_is_the_answer_and_is_not_also_sent(e):
     assert ask(e, "ann") == Counted(seen=2)
     assert e.others == [Counted(seen=-1)]
@@ -76,6 +77,7 @@ def test_a_rejection_is_raised_to_the_asker_and_leaves_only_an_entry_in_the_jour
     ]
 
 
+@pytest.mark.every_database
 def test_a_rejection_in_a_batch_rests_only_on_what_was_committed(endpoint, ledger):
     def vote(saga, message, ctx):
         ctx.session.execute(sa.text(f"INSERT INTO {ledger} VALUES (:id)"), {"id": ctx.message_id})
@@ -99,6 +101,7 @@ def test_a_timeouts_handler_cannot_reject(endpoint):
     assert "Rejected: no" in e.failed.list()[0].error
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(
     ("text", "why"), [("broken", "failed list.*it broke"), ("silent", "without a reply")]
 )
@@ -113,6 +116,7 @@ def test_a_question_for_a_saga_that_has_ended_fails(e):
         served(e, lambda: e.ask(Note()))
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("key", ["k", "unstarted"])
 def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key):
     def hurried():
@@ -150,6 +154,7 @@ def test_a_handler_cannot_ask(endpoint):
         endpoint(routes={"Note": "elsewhere"}).ask(Note(), Counted)
 
 
+@pytest.mark.every_database
 def test_many_async_askers_each_get_their_own_answer(e):
     async def ask_all():
         return await asyncio.gather(*(e.aio.ask(Note(text=str(n)), Counted) for n in range(40)))

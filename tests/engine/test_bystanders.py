@@ -14,6 +14,8 @@ from celery_sagas.worker.loop import Loop
 from tests.engine.parts import Note, Open, diary
 from tests.support import wait_until
 
+pytestmark = pytest.mark.every_database
+
 
 class Killed(BaseException):
     pass

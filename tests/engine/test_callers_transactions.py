@@ -8,6 +8,8 @@ from celery_sagas import signals
 from celery_sagas.timeouts.statements import TimeoutRows
 from tests.engine.parts import Open, diary
 
+pytestmark = pytest.mark.every_database
+
 
 class Scene:
     def __init__(self, endpoint):

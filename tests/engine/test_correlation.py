@@ -7,6 +7,8 @@ import pytest
 from celery_sagas import Message, Saga, handles, on_not_found, starts
 from tests.engine.parts import Close, Note, Open, collector, diary, fails
 
+pytestmark = pytest.mark.every_database
+
 
 def test_a_start_message_continues_a_live_saga(endpoint):
     news = []

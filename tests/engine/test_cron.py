@@ -35,6 +35,7 @@ def due(e):
     return [each.due_at for each in e.timeouts.list()]
 
 
+@pytest.mark.every_database
 def test_a_timeout_repeats_across_a_clock_change_until_it_is_cancelled(e):
     e.run(Open())
     assert due(e) == [utc(2031, 3, 24, 8)]
@@ -88,6 +89,7 @@ def test_asking_again_for_a_rule_with_no_name_does_not_double_it(endpoint):
     assert sorted(each.message.text for each in e.timeouts.list()) == ["a", "b"]
 
 
+@pytest.mark.every_database
 def test_discarding_a_failed_occurrence_keeps_the_rule(endpoint):
     e = endpoint(diary(on_open=weekly, on_ring=fails(1, Unrecoverable)))
     e.now = utc(2031, 3, 22)
@@ -96,6 +98,7 @@ def test_discarding_a_failed_occurrence_keeps_the_rule(endpoint):
     assert due(e) == [utc(2031, 3, 31, 7)]
 
 
+@pytest.mark.every_database
 def test_a_rule_goes_on_past_a_failed_occurrence_and_retrying_that_does_not_double_it(endpoint):
     e = endpoint(cls := diary(on_open=weekly, on_note=weekly, on_ring=fails(1, Unrecoverable)))
     e.now = utc(2031, 3, 22)
@@ -125,6 +128,7 @@ def test_a_task_repeats_under_one_id_for_each_occurrence(e, endpoint):
     assert e.unschedule("nightly") is True and e.schedules.list() == []
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("when", [{"cron": "@daily"}, {"delay": 86_400}])
 def test_a_scheduled_task_is_listed_moved_triggered_and_cancelled(e, when):
     ids = [e.schedule(signature(key), key=key, **when) for key in "ab"]
@@ -268,6 +272,7 @@ def test_an_extra_run_and_a_skip_leave_the_other_runs(e):
     assert days_of_runs(e, 2) == [(23, 12)]
 
 
+@pytest.mark.every_database
 def test_a_pause_outlasts_a_deploy_and_the_retention_and_its_runs_are_not_made_up(e):
     nightly(e), e.schedules.pause("nightly", actor="ann"), nightly(e, "new")
     e.advance(days=8), e.dispatcher.prune()
@@ -279,6 +284,7 @@ def test_a_pause_outlasts_a_deploy_and_the_retention_and_its_runs_are_not_made_u
     assert published(e) == [] and days_of_runs(e, 1) == [(30, 12)]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("when", [{"cron": "@daily"}, {"delay": 86_400}])
 def test_of_two_moves_at_once_neither_is_lost_unseen(e, when, monkeypatch):
     e.schedule(signature("a"), key="a", **when)

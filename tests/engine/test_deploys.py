@@ -1,5 +1,7 @@
 """Old and new code on the same rows."""
 
+import pytest
+
 from celery_sagas import Message, Saga, handles, on_timeout, starts
 from tests.engine.parts import Note, Open, diary
 
@@ -27,6 +29,7 @@ def renamed(aliases):
     return Journal
 
 
+@pytest.mark.every_database
 def test_aliases_keep_renamed_sagas_messages_and_timeouts_working(endpoint):
     old = endpoint(diary())
     old.run(Open(after=30 * 86_400))
@@ -39,6 +42,7 @@ def test_aliases_keep_renamed_sagas_messages_and_timeouts_working(endpoint):
     assert len(new.rows("sagas")) == 1
 
 
+@pytest.mark.every_database
 def test_without_an_alias_the_timeout_is_kept_and_its_error_gives_the_fix(endpoint):
     old = endpoint(diary())
     old.run(Open(after=60))

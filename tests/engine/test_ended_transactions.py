@@ -86,7 +86,7 @@ SEALS = [(url, "its own seal") for url in ("sqlite", "postgresql", "psycopg2", "
 SEALS += [("mysql", "no XA")]
 on_mysql = pytest.mark.parametrize(("url", "seal"), SEALS[-2:], indirect=True)
 without_xa = pytest.mark.parametrize(("url", "seal"), SEALS[-1:], indirect=True)
-pytestmark = pytest.mark.usefixtures("seal")
+pytestmark = [pytest.mark.usefixtures("seal"), pytest.mark.every_database]
 
 
 @pytest.mark.parametrize(("url", "seal"), SEALS, indirect=True)

@@ -185,6 +185,7 @@ KEPT_BY_DEFAULT = {
 }
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("stage", ["live", "paused", "aborting", "ended", "begun again"])
 def test_nothing_of_a_saga_class_is_left(harness, stage):
     mode = "events" if stage == "live" else "full"
@@ -243,6 +244,7 @@ async def onboarding(flow: Flow, join: Join) -> None:
     await flow.receive(Do)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("stage", ["live", "aborting"])
 def test_nothing_of_a_workflow_or_its_child_is_left(harness, stage):
     h = harness(onboarding, shipping)
@@ -330,6 +332,7 @@ def test_a_lookups_value_is_not_kept_for_a_message_that_was_ignored(harness):
     assert ann.places() == set()
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("is_of_format_2", [False, True])
 def test_a_task_that_the_broker_refused_is_erased_from_the_failed_list(endpoint, is_of_format_2):
     e = endpoint(cls := diary(on_note=lambda *given: given[2].enqueue(task("t"))), retry_delays=[])
@@ -399,6 +402,7 @@ def test_a_message_that_names_no_saga_still_goes_to_the_failed_list(endpoint, bo
     assert [(each.key, each.body) for each in e.failed.list()] == [(None, body)]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("in_one_batch", [False, True])
 def test_a_message_by_lookup_is_erased_after_its_saga_has_ended(endpoint, in_one_batch):
     e = endpoint(cls := approval(), early_wait=5)
@@ -423,6 +427,7 @@ def test_a_message_for_a_value_that_another_saga_has_taken_over_is_left_to_it(en
     assert e.state(cls, 2).seen == ["paid"]
 
 
+@pytest.mark.every_database
 def test_a_shared_message_goes_with_the_last_of_its_sagas(endpoint):
     e = endpoint(first := diary(name="First"), second := diary(name="Second"))
     e.send(Open(), delay=5), e.instances.erase(first, "k")

@@ -10,6 +10,8 @@ from celery_sagas.engine import writes
 from celery_sagas.events import statements
 from tests.engine.parts import Close, Note, Open, Ring, diary
 
+pytestmark = pytest.mark.every_database
+
 WHO = {"actor": "ann", "reason": "ticket 7"}
 
 

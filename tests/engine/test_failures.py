@@ -10,6 +10,8 @@ from celery_sagas.store.faults import fault_of
 from tests.engine.parts import Close, Note, Open, Rang, collector, diary, fails
 from tests.support import wait_until
 
+pytestmark = pytest.mark.every_database
+
 on_servers = pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
 
 
@@ -238,6 +240,7 @@ def test_a_locked_saga_spends_no_retries_and_stalls_no_other(endpoint):
     assert (e.state(cls, "k").seen, e.failed.list()) == (["open", "note", "note"], [])
 
 
+@pytest.mark.slow
 def test_racing_workers_dispatchers_and_writers_end_with_exact_totals(endpoint):
     """On empty tables, where MySQL likes to scan and so to lock everything."""
     cls = diary()

@@ -9,6 +9,8 @@ import pytest
 from celery_sagas import Message, Saga, starts
 from tests.engine.parts import Note, Open, collector, diary
 
+pytestmark = pytest.mark.slow
+
 BATCH, BACKLOG = 10, 500
 
 
@@ -55,6 +57,7 @@ def test_a_timeout_waits_two_batches_behind_a_backlog(endpoint, same_saga_type):
     assert steps_until(e, lambda: "ring" in e.state(cls, "k").seen) <= 2
 
 
+@pytest.mark.every_database
 def test_a_timeout_pulls_its_sagas_older_message_out_of_the_backlog(endpoint):
     cls = diary()
     e = endpoint(cls, batch_size=BATCH, early_wait=0)

@@ -14,6 +14,8 @@ from celery_sagas.engine import recovery
 from tests.engine.parts import Note, Open, Rang, collector, diary, fails
 from tests.support.driven import Driven
 
+pytestmark = pytest.mark.every_database
+
 FOREIGN = [
     sqlite3.OperationalError("database is locked"),
     psycopg.errors.DeadlockDetected(),

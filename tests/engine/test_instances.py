@@ -79,6 +79,7 @@ def test_a_failed_message_is_linked_to_its_saga_and_so_is_what_was_done_about_it
     assert len(got) == 1
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("action", ["retry", "discard"])
 def test_an_actor_too_long_to_record_is_refused_and_the_message_stays_failed(endpoint, action):
     e = endpoint(diary(on_note=fails(1, Unrecoverable)))
@@ -107,6 +108,7 @@ def test_only_an_ended_sagas_journal_is_pruned_and_after_its_own_retention(endpo
     assert {row.key for row in e.rows("events") + e.rows("sagas")} == {"live"}
 
 
+@pytest.mark.every_database
 def test_a_live_sagas_journal_keeps_its_latest_entries(endpoint, monkeypatch):
     monkeypatch.setattr(writes, "_TRIM_EVERY", 10)
     monkeypatch.setattr(stored_events, "_OLDEST_KEPT", stored_events._OLDEST_KEPT.offset(14))
@@ -116,6 +118,7 @@ def test_a_live_sagas_journal_keeps_its_latest_entries(endpoint, monkeypatch):
     assert events(e, cls) == [("handled", "Note")] * 15
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("shift", [False, True])
 def test_a_paused_saga_keeps_its_messages_and_timeouts_in_order(endpoint, shift):
     got, collect = collector(Note)
@@ -140,6 +143,7 @@ def calling(saga, message, ctx):
     ctx.call(signature("charge", [message.key]), undo=signature("refund"))
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(("act", "tasks"), [("abort", 2), ("terminate", 1)])
 def test_ending_a_paused_saga_with_its_undos_or_without(endpoint, act, tasks):
     def answer():
@@ -175,6 +179,7 @@ def test_an_edit_is_validated_and_applies_to_the_version_that_was_seen(endpoint)
         e.instances.edit("Dairy", "k", state={})
 
 
+@pytest.mark.every_database
 def test_a_change_goes_with_the_callers_transaction(endpoint):
     e = endpoint(cls := diary())
     e.run(Open())
@@ -184,6 +189,7 @@ def test_a_change_goes_with_the_callers_transaction(endpoint):
     assert (e.instances.get(cls, "k").status, len(events(e, cls))) == ("live", 1)
 
 
+@pytest.mark.every_database
 def test_erasing_leaves_the_marker_in_no_table(endpoint):
     def note(saga, message, ctx):
         text = message.text

@@ -65,6 +65,7 @@ def ids(found):
     return [each.id for each in found]
 
 
+@pytest.mark.every_database
 def test_find_follows_each_change_of_live_sagas(endpoint):
     e = endpoint(cls := approval())
     e.batch(*(Set(id=n, invoice="i", waiting_for=["ann", f"user {n}"]) for n in range(1, 6)))
@@ -79,6 +80,7 @@ def test_find_follows_each_change_of_live_sagas(endpoint):
     assert len([row for row in e.rows("lookups") if row.value]) == 7
 
 
+@pytest.mark.every_database
 def test_values_compare_as_keys_do(endpoint):
     class Typed(Saga, key="id", lookups=("owners", "token", "votes", "pair")):
         id: int
@@ -119,6 +121,7 @@ def test_a_message_goes_to_every_match_also_within_a_batch(endpoint, ordered):
     assert {row.saga_type for row in e.rows("sagas")} == {"Approval"}
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("together", [False, True])
 def test_an_early_message_is_held_and_goes_before_a_timeout_that_is_due_at_once(endpoint, together):
     e = endpoint(cls := approval())

@@ -10,6 +10,7 @@ from celery_sagas import ChangeRejected, InvalidArgument, Unrecoverable, signals
 from tests.engine.parts import Close, Note, Open, Rang, Ring, diary, fails
 
 
+@pytest.mark.every_database
 def test_timeouts_are_listed_soonest_first_filtered_and_paged(endpoint):
     first, second = diary(name="First"), diary(name="Second")
     e = endpoint(first, second)
@@ -71,6 +72,7 @@ def receiving(signal, sender, receiver):
         signal.disconnect(receiver, sender=sender)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("commit", [True, False])
 def test_a_change_in_a_callers_session_counts_and_is_signalled_only_on_commit(endpoint, commit):
     e, changes = endpoint(diary()), []
@@ -94,6 +96,7 @@ def test_an_error_in_a_timeout_changing_receiver_fails_the_attempt(endpoint):
     assert (veto.calls, e.timeouts.list(), len(e.failed.list())) == (3, [], 1)
 
 
+@pytest.mark.every_database
 def test_signals_after_commit_tell_of_what_committed_once(endpoint):
     e, told = endpoint(diary(fails(1), fails(error=Unrecoverable))), []
 

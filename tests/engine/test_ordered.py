@@ -16,6 +16,7 @@ def notes(*texts, key="k"):
     return [Note(key=key, text=text) for text in texts]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(
     ("broken_for", "seen"), [(30, ["a", "bad", "c", "d"]), (99, ["a", "c", "d"])]
 )
@@ -77,6 +78,7 @@ def test_a_message_passes_one_that_is_being_retried_only_with_ordered_false(endp
     assert e.state(Unordered, "k").seen == ["open", "new", "old"]
 
 
+@pytest.mark.every_database
 def test_messages_behind_a_long_retry_sleep_until_it_and_then_follow_at_once(endpoint):
     e = endpoint(cls := diary(on_note=fails(2)), immediate_retries=0, retry_delays=[3600, 3600])
     e.run(Open(), *notes("a")), e.run(*notes("b", "c"))

@@ -16,6 +16,7 @@ def claim_elsewhere(e, count, seconds=60):
         return store.messages.claim("other", timedelta(seconds=seconds), count, EARLIEST)
 
 
+@pytest.mark.every_database
 def test_a_payment_stored_in_time_is_handled_first_after_an_outage(endpoint):
     cls = diary()
     e = endpoint(cls)
@@ -63,6 +64,7 @@ def test_a_message_stored_after_the_due_time_holds_nothing_back(endpoint):
     assert e.state(cls, "k").seen == ["open", "ring"]
 
 
+@pytest.mark.every_database
 def test_a_held_message_goes_before_a_timeout_that_is_due_at_once(endpoint):
     cls = diary()
     e = endpoint(cls)

@@ -11,6 +11,8 @@ from celery_sagas.store.engines import create_engine
 from tests.engine.parts import Close, Note, Open, Rang, Ring, collector, diary, fails
 from tests.support.driven import Driven
 
+pytestmark = pytest.mark.every_database
+
 OUT = Rang(key="", text="out")
 
 
@@ -108,6 +110,7 @@ def undone(pooled):
     return outcome(pooled, lambda e, ctx: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EFFECTS)
 def test_an_effect_is_kept_or_undone_with_its_savepoint_and_can_be_made_again(pooled, undone, name):
     def within(savepoint, keep):

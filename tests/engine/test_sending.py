@@ -22,6 +22,7 @@ def test_a_delayed_message_needs_no_saga_and_waits_in_the_database(endpoint):
     assert got[1:] == [Note(text="later")]
 
 
+@pytest.mark.every_database
 def test_a_callers_id_is_handled_once_within_the_retention_and_ours_are_not_remembered(endpoint):
     got, collect = collector(Note)
     e = endpoint(collect, retention=100)
@@ -35,6 +36,7 @@ def test_a_callers_id_is_handled_once_within_the_retention_and_ours_are_not_reme
     assert len(got) == 3
 
 
+@pytest.mark.every_database
 def test_two_endpoints_on_one_database_share_no_ids_and_no_timeouts(endpoint):
     cls = diary()
     first, second = endpoint(cls), endpoint(cls)
@@ -46,6 +48,7 @@ def test_two_endpoints_on_one_database_share_no_ids_and_no_timeouts(endpoint):
     assert (first.state(cls, "k").seen, second.state(cls, "k").seen) == (["open", "ring"], ["open"])
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("commit", [True, False])
 def test_a_message_shares_the_fate_of_the_callers_session(endpoint, ledger, commit):
     got, collect = collector(Note)
@@ -67,6 +70,7 @@ def test_a_message_shares_the_fate_of_the_callers_session(endpoint, ledger, comm
     )
 
 
+@pytest.mark.every_database
 def test_a_session_on_another_database_is_refused(endpoint, url, new_database):
     e = endpoint()
     other = sa.create_engine(new_database(sa.make_url(url).get_backend_name()))
@@ -75,6 +79,7 @@ def test_a_session_on_another_database_is_refused(endpoint, url, new_database):
     other.dispose()
 
 
+@pytest.mark.every_database
 def test_inside_a_handler_sagas_send_joins_its_transaction(endpoint):
     got, collect = collector(Rang)
     fail_once = fails(1)
@@ -88,6 +93,7 @@ def test_inside_a_handler_sagas_send_joins_its_transaction(endpoint):
     assert (fail_once.calls, len(got)) == (2, 1)
 
 
+@pytest.mark.every_database
 def test_send_many_stores_all_or_nothing(endpoint):
     got, collect = collector(Note)
     e = endpoint(collect, max_bytes=100)
@@ -114,6 +120,7 @@ def spoiled():
     return message
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(
     ("message", "options", "words"),
     [
@@ -139,6 +146,7 @@ def test_a_bad_argument_raises_at_the_call_and_stores_nothing(endpoint, message,
     assert e.rows("messages") == e.rows("tasks") == e.rows("receipts") == []
 
 
+@pytest.mark.every_database
 def test_pruning_takes_what_has_expired_and_leaves_what_is_unfinished(endpoint):
     e = endpoint(diary(on_note=fails()), retention=100, retry_delays=[])
     e.run(Open(key="done"), Close(key="done"), Open(after=1e6), Note())

@@ -8,6 +8,7 @@ from tests.engine.parts import Note, Open, collector, diary, fails
 from tests.engine.test_lookups import Set, Webhook, approval
 
 
+@pytest.mark.every_database
 def test_a_rejection_does_not_take_an_event_from_its_other_receivers(endpoint):
     got, collect = collector(Note)
     picky, easy = diary(on_note=fails(error=Rejected), name="Picky"), diary()

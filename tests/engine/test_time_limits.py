@@ -21,6 +21,8 @@ from tests.support import wait_until
 from tests.support.driven import Driven
 from tests.support.servers import administrator, ordinary_account
 
+pytestmark = [pytest.mark.slow, pytest.mark.every_database]
+
 on_servers = pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
 
 ENDLESS_SQL = {

@@ -6,6 +6,7 @@ from celery_sagas import Saga, handles, on_not_found, on_timeout, starts
 from tests.engine.parts import Close, Note, Open, Ring, diary, fails
 
 
+@pytest.mark.every_database
 def test_a_timeout_fires_at_its_time_and_not_a_microsecond_before(endpoint):
     fired = []
     e = endpoint(diary(on_ring=lambda saga, message, ctx: fired.append((ctx.now, ctx.timeout))))
@@ -19,6 +20,7 @@ def test_a_timeout_fires_at_its_time_and_not_a_microsecond_before(endpoint):
     assert e.timeouts.list() == e.rows("messages") == []
 
 
+@pytest.mark.every_database
 def test_timeouts_that_are_due_together_or_in_the_past_all_fire_in_order(endpoint):
     def request(saga, message, ctx):
         for text, delay in [("a", 60), ("b", 60), ("later", -5), ("earlier", -9)]:

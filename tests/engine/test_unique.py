@@ -15,6 +15,8 @@ from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.testing import Harness
 from tests.engine.parts import Note, Open, diary
 
+pytestmark = pytest.mark.every_database
+
 
 def index(*args):
     return signature("index", args)

@@ -8,6 +8,8 @@ import pytest
 from chaos import servers
 from tests.faults.lab import Lab
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=1)]
+
 
 @pytest.fixture(scope="package")
 def start_server():

@@ -58,6 +58,7 @@ def test_fields_are_read_while_it_runs_and_after_its_end(harness):
     assert handle.fields == first | {"stage": "paid", "charge": str(UUID(int=1))}
 
 
+@pytest.mark.every_database
 def test_find_gives_handles_in_pages(harness):
     h = harness(order)
     for number, tenant in enumerate(["acme", "acme", "other", "acme"], 1):
@@ -148,6 +149,7 @@ def test_reindexing_gives_live_instances_the_fields_that_new_code_sets(harness):
     assert [each.fields for each in h.find(new, tenant="acme")] == [{"tenant": "acme"}]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("when", ["pending", "live", "ended", "before another run"])
 def test_erasing_removes_arguments_fields_and_results(harness, when):
     h, tenant = harness(order), unique_name()

@@ -84,6 +84,7 @@ def test_a_message_for_an_aborted_start_does_not_reach_the_next_run(harness):
     assert "began no run" in h.failed.get(sent).error
 
 
+@pytest.mark.every_database
 def test_a_message_waits_as_long_as_its_start_does(harness):
     job = approval()
     h = harness(job)
@@ -136,6 +137,7 @@ def test_a_known_task_id_gives_the_first_starts_key_or_is_refused(harness, optio
         opened.apply_async([Opened(order=1)], task_id="hook", **options)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("as_child", [False, True])
 def test_a_run_that_delay_did_not_start_is_found_by_its_id(harness, as_child):
     @workflow

@@ -87,6 +87,7 @@ def looped():
     return value
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(
     ("meta", "shown"),
     [
@@ -110,6 +111,7 @@ def test_no_meta_fails_the_task(harness, caplog, meta, shown):
     assert ("is shown without its meta" in caplog.text) == (shown is None)
 
 
+@pytest.mark.every_database
 def test_erase_removes_it_and_a_later_update_does_not_bring_it_back(harness):
     h, watch, _ = begun(harness, "secret", "secret too")
     runtime = h.sagas._parts.runtime

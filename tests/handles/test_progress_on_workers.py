@@ -11,6 +11,8 @@ from tests.operations.desk import Desk
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["postgresql-prefork", "mysql-gevent", "sqlite-threads"])
 def site(request, tmp_path_factory):

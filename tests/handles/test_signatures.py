@@ -200,6 +200,7 @@ def test_an_erased_result_is_not_passed_on(harness, monkeypatch):
     assert published(h) == [("alarm", handle.id)]
 
 
+@pytest.mark.every_database
 def test_bad_or_oversized_links_are_refused_and_start_nothing(harness):
     h = harness(ship, sagas_max_bytes=2000)
     with pytest.raises(InvalidArgument, match="link= takes a signature"):
@@ -209,6 +210,7 @@ def test_bad_or_oversized_links_are_refused_and_start_nothing(harness):
     assert h.instances.list() == []
 
 
+@pytest.mark.every_database
 def test_a_called_chord_takes_workflows_in_its_header_and_body(harness):
     @workflow
     async def total(flow: Flow, numbers: list[int]) -> int:
@@ -222,6 +224,7 @@ def test_a_called_chord_takes_workflows_in_its_header_and_body(harness):
     assert (h.now - began).total_seconds() == 120
 
 
+@pytest.mark.every_database
 def test_an_enqueued_or_scheduled_workflow_starts_and_holds_its_place_in_a_limit(harness):
     h = harness(ship, sagas_limits={"vans": {"concurrency": 1}})
     first = h.sagas.enqueue(ship.s(1), limit="vans")
@@ -305,6 +308,7 @@ def test_a_child_whose_key_is_running_fails_its_call(harness, if_running):
     assert "ship" in calling.delay(busy.s(7, "other")).get(timeout=60)
 
 
+@pytest.mark.every_database
 def test_a_cron_rule_starts_a_run_each_time(harness):
     h = harness(double)
     h.sagas.schedule(double.s(1), cron="0 * * * *", key="hourly")

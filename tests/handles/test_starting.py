@@ -187,6 +187,7 @@ def test_a_workflow_that_is_not_registered_says_so():
         made.delay(1)
 
 
+@pytest.mark.every_database
 def test_a_start_with_a_countdown_is_pending(harness):
     h = harness(importing)
     handle = importing.apply_async([7], countdown=600)
@@ -207,6 +208,7 @@ def test_a_known_task_id_starts_nothing(harness):
     assert [e.event for e in h.instances.journal(add, "one")].count("started") == 1
 
 
+@pytest.mark.every_database
 def test_a_start_that_loses_a_race_for_its_task_id_is_told_so(harness, monkeypatch):
     def miss_the_other_start():
         monkeypatch.setattr(Answers, "get", lambda *_: monkeypatch.undo() or [])
@@ -419,6 +421,7 @@ def test_a_class_sagas_result_is_kept(harness):
     assert h.sagas.handle(Once, 1).get() == {"rows": 3}
 
 
+@pytest.mark.every_database
 def test_a_step_starts_a_workflow_in_its_own_transaction(harness):
     def start(ctx, n: int) -> str:
         handle = add.delay(n)

@@ -65,6 +65,7 @@ async def from_async_code(site):
     assert (await other.aio.status(), await other.aio.ready()) == ("aborted", True)
 
 
+@pytest.mark.every_database
 def test_handles_follow_their_runs(deploy, database_url, any_broker_url):
     site = deploy("tests.handles.orders", database_url, any_broker_url)
     site.worker()

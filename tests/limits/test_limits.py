@@ -51,6 +51,7 @@ def sized(size):
     return Data(anything="x" * (size - len(Data(anything="").model_dump_json())))
 
 
+@pytest.mark.every_database
 def test_each_limit_is_reached_and_not_passed(deploy, database_url, any_broker_url):
     sagas = deploy("tests.limits.app", database_url, any_broker_url).sagas
     limits = [

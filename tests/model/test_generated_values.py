@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
@@ -7,6 +8,8 @@ from pydantic import ValidationError
 from celery_sagas import InvalidArgument
 from celery_sagas.api import codec
 from tests.model.generated import canonical, messages, plain_messages
+
+pytestmark = pytest.mark.slow
 
 seeded = settings(
     derandomize=True,

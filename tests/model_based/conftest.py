@@ -3,6 +3,8 @@ import pytest
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def migrated():

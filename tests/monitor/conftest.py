@@ -6,10 +6,12 @@ from celery import Celery
 from celery_sagas.monitor import Monitor, create_monitor_console
 from tests.monitor.reporting import NOW, wipe
 from tests.monitor.rig import Rig
-from tests.support.servers import DATABASES, fresh_database
+from tests.support.servers import DATABASES_BY_MARKER, fresh_database
+
+pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=3), pytest.mark.every_database]
 
 
-@pytest.fixture(scope="module", params=DATABASES)
+@pytest.fixture(scope="module", params=DATABASES_BY_MARKER)
 def migrated(request, tmp_path_factory):
     with fresh_database(request.param, tmp_path_factory.mktemp("monitor")) as url:
         monitor = Monitor(Celery(broker="memory://", set_as_current=False), url)

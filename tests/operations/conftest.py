@@ -2,10 +2,12 @@ import pytest
 
 from tests.operations import orders
 from tests.operations.desk import open_desk
-from tests.support.servers import DATABASES, fresh_database
+from tests.support.servers import DATABASES_BY_MARKER, fresh_database
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="package", params=DATABASES)
+@pytest.fixture(scope="package", params=DATABASES_BY_MARKER)
 def shared_database(request, tmp_path_factory):
     with fresh_database(request.param, tmp_path_factory.mktemp("operations")) as url:
         yield url

@@ -16,6 +16,8 @@ from celery_sagas.worker.upkeep import Upkeep
 from tests.operations.billing import Charge, InvoicePaid
 from tests.operations.desk import ALL, DAY, DUE
 
+pytestmark = pytest.mark.every_database
+
 LATER = BulkChange("reschedule", by=Shift(3 * DAY))
 AGAIN = replace(LATER, again=True)
 REMINDERS = TimeoutFilter(type="Remind")

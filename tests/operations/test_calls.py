@@ -1,5 +1,7 @@
 from datetime import timedelta
 
+import pytest
+
 from celery_sagas.console import create_console
 from celery_sagas.engine.rows import WorkerRow
 from tests.operations.desk import open_desk
@@ -11,6 +13,7 @@ def charging(shop, what="charge"):
     return shop.json("calls", "list", "--key", "7")[-1]
 
 
+@pytest.mark.every_database
 def test_a_call_is_listed_counted_and_resolved(shop):
     call, client = charging(shop), create_console(shop.sagas, auth=False).test_client()
     assert (call["task"], call["status"], bool(call["deadline"])) == ("charge", "queued", True)
@@ -50,6 +53,7 @@ def test_an_enqueued_or_scheduled_task_is_listed_and_can_be_cancelled(shop):
     assert (shop.sagas.calls.list(), shop.sagas.schedules.list()) == ([], [])
 
 
+@pytest.mark.every_database
 def test_an_abort_says_what_it_waits_for_at_each_step(shop):
     id, client = charging(shop)["id"], create_console(shop.sagas, auth=False).test_client()
 
@@ -88,6 +92,7 @@ def test_a_parent_and_its_child_name_each_other_also_after_they_end(shop):
     assert "celery_sagas." not in page
 
 
+@pytest.mark.every_database
 def test_status_says_when_no_worker_runs(shop):
     client, now = create_console(shop.sagas, auth=False).test_client(), shop.ops.now()
 

@@ -63,6 +63,7 @@ def test_a_timeout_that_is_already_on_its_way_can_still_be_stopped(desk, change)
     assert desk.sagas.state(Invoice, "A-1").notes == ([] if change == "cancel twice" else [""])
 
 
+@pytest.mark.every_database
 def test_the_operator_is_told_when_the_handler_came_first(desk):
     timeout = desk.issue()
     desk.set_clock(DUE)

@@ -26,6 +26,7 @@ def detail_of(desk, *named):
     return desk.ops.sagas.detail(desk.ops.sagas.find(*named))
 
 
+@pytest.mark.every_database
 def test_pages_cover_each_list_once_even_when_times_tie(desk):
     desk.handle(*(InvoiceIssued(number=f"A-{n}", due=DUE + n % 2 * DAY) for n in range(6)))
     desk.handle(InvoicePaid(number="A-35"), *(Charge(card=str(n)) for n in range(5)))
@@ -42,6 +43,7 @@ def test_pages_cover_each_list_once_even_when_times_tie(desk):
     assert [t.due_at for t in ops.timeouts.page(ALL).items] == [DUE] * 3 + [DUE + DAY] * 3
 
 
+@pytest.mark.every_database
 def test_each_timeout_filter_narrows_list_and_count_alike(desk):
     first = desk.issue("A-1", reminders=2)
     broken = desk.issue("A-2")
@@ -70,6 +72,7 @@ def test_each_timeout_filter_narrows_list_and_count_alike(desk):
         assert desk.ops.timeouts.count(where, up_to=2) == min(len(keys), 2)
 
 
+@pytest.mark.every_database
 def test_the_chart_counts_what_falls_due_between_its_edges(desk):
     desk.issue(reminders=3)
     edges = [DUE - DAY, DUE, DUE + 3 * DAY, DUE + 9 * DAY]
@@ -104,6 +107,7 @@ def test_a_key_with_only_held_messages_is_found_as_waiting(desk):
     ]
 
 
+@pytest.mark.every_database
 def test_failures_are_searched_by_text_not_by_pattern(desk):
     desk.handle(Charge(card="100%"), Charge(card="1000"))
     (found,) = desk.ops.failed.page(FailedFilter(type="Charge", error="declined: 100%")).items
@@ -118,6 +122,7 @@ def test_failures_are_searched_by_text_not_by_pattern(desk):
     assert desk.ops.failed.count(FailedFilter(failed_after=desk.ops.now() + DAY)) == 0
 
 
+@pytest.mark.every_database
 def test_status_counts_each_kind_of_work_and_names_the_oldest_overdue(desk):
     desk.issue(reminders=1)
     desk.handle(Charge(card="bad"))
@@ -133,6 +138,7 @@ def test_status_counts_each_kind_of_work_and_names_the_oldest_overdue(desk):
     assert "since 2131-03-04 10:00:00Z (7m)" in timeout
 
 
+@pytest.mark.every_database
 def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
     with pytest.raises(NotFound, match='Did you mean "Invoice"'):
         desk.ops.sagas.find("Invioce", "A-1")
@@ -144,6 +150,7 @@ def test_what_does_not_exist_and_a_made_up_page_are_refused(desk):
             desk.ops.timeouts.page(ALL, after=after)
 
 
+@pytest.mark.every_database
 def test_a_timeout_that_changes_while_it_is_read_agrees_with_its_history(desk, monkeypatch):
     desk.handle(InvoiceIssued(number="A-1", due=DUE))
     timeouts = desk.sagas.timeouts

@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 from datetime import timedelta
 
+import pytest
 from celery import signature
 
 from celery_sagas import Flow, workflow
@@ -8,6 +9,8 @@ from celery_sagas.console import create_console
 from tests.operations import orders
 from tests.operations.desk import DUE, open_desk
 from tests.operations.orders import Applied, Approved, Placed, Settled
+
+pytestmark = pytest.mark.every_database
 
 
 def findings(desk, check, code=0):

@@ -38,6 +38,7 @@ def client(shop):
     return create_console(shop.sagas, auth=False).test_client()
 
 
+@pytest.mark.every_database
 def test_each_list_has_the_same_items_fields_and_filters_everywhere(shop, client):
     document = client.get("/api/openapi.json").json
     for noun, model, words, path in NOUNS:
@@ -58,6 +59,7 @@ def test_each_list_has_the_same_items_fields_and_filters_everywhere(shop, client
         assert {each.name for each in command.params} > set(model.model_fields)
 
 
+@pytest.mark.every_database
 def test_a_program_names_things_exactly_and_a_person_need_not(shop, client):
     for listing, typed in (
         (shop.sagas.timeouts, shop.ops.timeouts),
@@ -72,6 +74,7 @@ def test_a_program_names_things_exactly_and_a_person_need_not(shop, client):
             assert (listing.count(loose), typed.count(loose)) == (0, 1)
 
 
+@pytest.mark.every_database
 def test_a_saga_is_found_by_its_own_status_and_by_its_group(shop):
     shop.handle(*(Placed(id=key) for key in ("live", "paused", "aborted", "terminated")))
     for action, key in (("pause", "paused"), ("abort", "aborted"), ("terminate", "terminated")):

@@ -13,6 +13,8 @@ from celery_sagas.testing import Harness
 from tests.operations.orders import Applied, Approved
 from tests.operations.test_lookups_and_workflows import desk_with
 
+pytestmark = pytest.mark.every_database
+
 
 @workflow(key="loan", receives=[Approved])
 async def rating(flow: Flow, applied: Applied):

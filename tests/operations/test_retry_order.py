@@ -81,6 +81,7 @@ def test_the_console_warns(shop, failed):
     assert "1 of them may overwrite" in client.get("/failed/bulk?action=retry").text
 
 
+@pytest.mark.every_database
 def test_an_invalid_message_shows_on_its_sagas_page(shop):
     shop.handle(Placed(id="7"))
     id = shop.sagas.send(Do(id="7", what="x"))

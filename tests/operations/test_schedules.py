@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import pytest
 from celery import chain, signature
 
 from celery_sagas.console import create_console
@@ -18,6 +19,7 @@ def test_a_schedules_history_says_who_moved_it(shop):
     assert [each["actor"] for each in items] == [None, moved["actor"]]
 
 
+@pytest.mark.every_database
 def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly")
     client = create_console(shop.sagas, auth=False).test_client()
@@ -42,6 +44,7 @@ def test_the_command_line_and_the_api_make_each_change_and_sign_it(shop):
     assert "ran once more" in client.get("/schedules/yearly").text
 
 
+@pytest.mark.every_database
 def test_settling_a_scheduled_task_as_a_call_is_in_its_history(shop):
     shop.sagas.schedule(signature("report"), delay=timedelta(days=1), key="once")
     [call] = shop.sagas.calls.list()
@@ -60,12 +63,14 @@ def test_the_prompts_say_what_becomes_of_a_run_that_is_in_line(shop):
     assert "in line goes on" in shop.run("schedules", "pause", "yearly").stderr
 
 
+@pytest.mark.every_database
 def test_a_debounced_task_is_triggered_by_its_id(shop):
     id = shop.sagas.enqueue(signature("report"), unique="once", debounce=3600)
     assert "named by its id" in shop.run("schedules", "trigger", "once", code=1).stderr
     shop.run("schedules", "trigger", id)
 
 
+@pytest.mark.every_database
 def test_a_late_rule_fails_the_status_and_a_paused_one_does_not(shop):
     shop.sagas.schedule(signature("report"), cron="@yearly", key="yearly")
     shop.sagas.schedules.reschedule("yearly", delay=-timedelta(hours=3))

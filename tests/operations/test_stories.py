@@ -1,6 +1,8 @@
 import json
 from datetime import timedelta
 
+import pytest
+
 from celery_sagas.console import create_console
 from tests.operations.orders import Do, Gossip, Order, Placed
 
@@ -9,6 +11,7 @@ def events(shop, key="7"):
     return [entry["event"] for entry in shop.json("journal", "Order", key)]
 
 
+@pytest.mark.every_database
 def test_the_story_has_bodies_changes_failures_and_links(shop):
     shop.handle(Placed(id="7"), Do(id="7", what="remind"))
     shop.handle(Do(id="7", what="fail"))
@@ -29,6 +32,7 @@ def test_the_story_has_bodies_changes_failures_and_links(shop):
     assert "earlier entries" in shop.run("journal", "Order", "7", "--limit", "2").stderr
 
 
+@pytest.mark.every_database
 def test_a_story_is_paged_whole(shop):
     shop.handle(Placed(id="7"))
     shop.handle(Do(id="7", what="remind"))
@@ -45,6 +49,7 @@ def test_a_story_is_paged_whole(shop):
         assert seen[::-1] == [*before, "paused", "resumed"]
 
 
+@pytest.mark.every_database
 def test_a_failed_message_is_found_by_its_saga_even_if_that_never_started(shop):
     odd = 'a%"\\\0'
     shop.handle(*(Placed(id=key, invoice="bad") for key in ("a", "A", odd)))
@@ -93,6 +98,7 @@ def test_an_edit_takes_values_as_typed_and_refuses_what_does_not_fit(shop):
     assert shop.sagas.state(Order, "7") == Order(id="7", invoice="1042", total=5, notes=["a"])
 
 
+@pytest.mark.every_database
 def test_many_are_changed_as_previewed(shop):
     shop.handle(*(Placed(id=key, invoice="I-1") for key in "abc"), Placed(id="d"))
     client = create_console(shop.sagas, auth=False).test_client()
@@ -113,6 +119,7 @@ def test_many_are_changed_as_previewed(shop):
     assert [each["key"] for each in shop.json("list", "--status", "live")] == ["b", "e"]
 
 
+@pytest.mark.every_database
 def test_a_saga_that_comes_to_match_after_the_preview_is_left_alone(shop):
     shop.handle(Placed(id="a"), Placed(id="b"), Do(id="b", what="charge"))
     shop.start_task("b")
@@ -126,6 +133,7 @@ def test_a_saga_that_comes_to_match_after_the_preview_is_left_alone(shop):
             assert answer.json["changed"] == changed
 
 
+@pytest.mark.every_database
 def test_erasing_leaves_nothing_of_a_saga_in_stored_bulk_changes(shop):
     shop.handle(Placed(id="ann@x", invoice="secret"), Placed(id="bo@x"))
     for selection in (("--key", " ann@x"), ("--where", "invoice=secret"), ("--key", "bo@x")):
@@ -139,6 +147,7 @@ def test_erasing_leaves_nothing_of_a_saga_in_stored_bulk_changes(shop):
     assert "secret" not in shop.run("journal", "Order", "ann@x").stdout
 
 
+@pytest.mark.every_database
 def test_events_that_nobody_received_are_listed(shop):
     for text in ("old", "new"):
         shop.sagas.publish(Gossip(text=text))

@@ -24,6 +24,8 @@ from tests.operations.desk import DUE, open_desk
 from tests.operations.orders import Do, Placed, Settled
 from tests.operations.payments import Account, Bought, Credited, Napped, Opened, Ordered
 
+pytestmark = pytest.mark.every_database
+
 # For the tests whose SQL others cover.
 on_sqlite = pytest.mark.parametrize("shared_database", ["sqlite"], indirect=True)
 LONG = "12345678901234567.89"

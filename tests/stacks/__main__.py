@@ -40,6 +40,7 @@ def passes(stack, pytest_arguments):
             "pytest",
             "-q",
             "--as-stack",
+            "--every-database",
             *stack.tests,
             *pytest_arguments,
         ]

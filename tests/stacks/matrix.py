@@ -25,7 +25,7 @@ def under(folder, *names):
     return [f"{folder}/{name}" for name in names]
 
 
-# Most of the tests that run once for each database, and those of them in which a driver matters.
+# Most of the tests that can run on any database, and those of them in which a driver matters.
 FEATURES = under("tests", "calls", "workflows")
 SERVER = under("tests", "store", "databases", "engine", "operations", "monitor", "workers")
 SERVER += FEATURES

@@ -3,6 +3,8 @@ import pytest
 from tests.support.driven import Driven
 from tests.support.servers import DATABASES
 
+pytestmark = [pytest.mark.starts_early(wave=3), pytest.mark.every_database]
+
 
 @pytest.fixture(scope="package", params=[*DATABASES, "psycopg2"])
 def url(request, shared_database):

@@ -18,6 +18,8 @@ from tests.store.rows import SECOND, message
 from tests.support.driven import Driven, migrated_database
 from tests.support.servers import DATABASES
 
+pytestmark = pytest.mark.slow
+
 
 class Fan(Message):
     k: int

@@ -12,7 +12,7 @@ from tests.support.brokers import fresh_endpoint
 from tests.support.driven import migrated_database
 from tests.support.servers import (
     BROKERS,
-    DATABASES,
+    DATABASES_BY_MARKER,
     fresh_database,
     missing_servers,
     server_url,
@@ -43,7 +43,7 @@ def shared_database(tmp_path_factory):
         )
 
 
-@pytest.fixture(params=DATABASES)
+@pytest.fixture(params=DATABASES_BY_MARKER)
 def database_url(request, new_database):
     return new_database(request.param)
 

@@ -10,6 +10,11 @@ import pytest
 import sqlalchemy as sa
 
 DATABASES = ("sqlite", "postgresql", "mysql")
+#: A fixture's `params`: SQLite, and the other databases if the test is marked `every_database`.
+DATABASES_BY_MARKER = (
+    "sqlite",
+    *(pytest.param(kind, marks=pytest.mark.further_database) for kind in DATABASES[1:]),
+)
 BROKERS = ("redis", "rabbitmq")
 SERVERS = ("postgresql", "mysql", *BROKERS)
 

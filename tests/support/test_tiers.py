@@ -1,39 +1,71 @@
 import pytest
 
 from tests.support.servers import SERVERS, variable
-from tests.support.site import ROOT
-from tests.support.tiers import SLOW
 
 TESTS = """
-from tests.support.servers import server_url
+import pytest
+from tests.support.servers import DATABASES_BY_MARKER, server_url
 
-def test_plain():
+@pytest.fixture(params=DATABASES_BY_MARKER)
+def url(request):
+    return request.param
+
+def test_behaviour(url):
+    assert url
+
+@pytest.mark.every_database
+def test_sql(url):
+    assert url
+
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
+def test_chosen(url):
+    assert url
+
+@pytest.mark.slow
+def test_slow():
     assert True
 
 def test_with_a_server():
     assert server_url("redis")
 """
+ONE_TEST = "def test_it():\n    assert True"
+BEHAVIOUR = ["behaviour[sqlite]"]
+REPEATS = ["behaviour[postgresql]", "behaviour[mysql]"]
+SQL = ["sql[sqlite]", "sql[postgresql]", "sql[mysql]", "chosen[mysql]"]
 
 
-@pytest.mark.parametrize("pattern", SLOW)
-def test_each_pattern_names_files_that_exist(pattern):
-    assert list(ROOT.glob(f"{pattern.partition('::')[0]}*"))
-
-
-@pytest.mark.parametrize(
-    ("options", "outcomes"),
-    [
-        (["--fast"], {"passed": 1, "skipped": 1}),
-        ([], {"passed": 6}),
-    ],
-)
-def test_a_fast_run_leaves_out_slow_tests_and_uses_no_server(
-    pytester, monkeypatch, options, outcomes
-):
+@pytest.fixture
+def passed(pytester, monkeypatch):
+    """`passed(*options)` runs pytest as CI would, and gives the tests that passed, in order."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name in ("CI", *map(variable, SERVERS)):
         monkeypatch.setenv(name, "true")
-    folders = ("engine", "workers", "faults")
-    pytester.makepyfile(**{f"tests/{folder}/test_in_{folder}": TESTS for folder in folders})
 
-    pytester.runpytest_inprocess("-p", "tests.support.tiers", *options).assert_outcomes(**outcomes)
+    def passed(*options):
+        good, _, bad = pytester.inline_run("-p", "tests.support.tiers", *options).listoutcomes()
+        assert bad == []
+        return [report.nodeid.replace("::test_", " ") for report in good]
+
+    return passed
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], [*BEHAVIOUR, *SQL, "slow", "with_a_server"]),
+        (["--every-database"], [*BEHAVIOUR, *REPEATS, *SQL, "slow", "with_a_server"]),
+        (["--fast"], [*BEHAVIOUR, *SQL]),
+    ],
+)
+def test_markers_choose_the_tests_and_their_databases(pytester, passed, options, expected):
+    pytester.makepyfile(test_all=TESTS)
+
+    assert passed(*options) == [f"test_all.py {name}" for name in expected]
+
+
+def test_a_conftests_marks_reach_the_tests_in_its_folder_and_below(pytester, passed):
+    marks = "import pytest\npytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=1)]"
+    pytester.makepyfile(**{"a/test_a": ONE_TEST, "b/conftest": marks, "b/c/test_c": ONE_TEST})
+
+    assert passed() == ["b/c/test_c.py it", "a/test_a.py it"]
+    assert passed("--fast") == passed("-m", "not slow") == ["a/test_a.py it"]

@@ -1,75 +1,30 @@
-"""Which tests `make test-fast` runs, and the order in which `make test` runs them all."""
+"""What the markers mean: which tests run, on which databases, and in what order.
+
+A `pytestmark` in a conftest.py marks every test in that folder and below it.
+"""
 
 import gc
+import math
 import os
-from fnmatch import fnmatchcase
 
 import pytest
 
 from tests.support.servers import SERVERS, variable
 
-#: What `make test-fast` leaves out, by the start of a test's id.
-SLOW = (
-    # These start servers, build packages, or start several Python processes each.
-    "tests/faults/",
-    "tests/benchmarks/test_smoke.py",
-    "tests/calls/test_endings.py",
-    "tests/calls/test_workers.py",
-    "tests/release/",
-    "examples/*/test_worker.py",
-    # These try hundreds of generated cases, or fill large tables.
-    "tests/engine/test_savepoints.py::test_an_effect_is_kept",
-    "tests/model/test_generated_values.py",
-    "tests/model_based/",
-    "tests/store/test_growth.py",
-    "tests/testing/test_explore.py",
-    "tests/workflows/generated/",
-    # These take seconds each.
-    "tests/engine/test_failures.py::test_racing",
-    "tests/engine/test_fairness.py",
-    "tests/engine/test_time_limits.py",
-    "tests/handles/test_progress_on_workers.py",
-    "tests/tasks/test_serializers.py",
-    # What stands around the engine.
-    "tests/broker/",
-    "tests/cli/",
-    "tests/console/",
-    "tests/contrib/",
-    "tests/limits/",
-    "tests/monitor/",
-    "tests/operations/",
-    "tests/workers/",
-)
-#: The folders that take longest start first, so that the processes finish together.
-LONGEST = (
-    "faults",
-    "engine",
-    "release",
-    "console",
-    "contrib",
-    "calls",
-    "workflows",
-    "generated",
-    "testing",
-    "monitor",
-    "workers",
-    "store",
-)
 
-
-def is_left_out(config, test_id):
-    return config.option.fast and any(fnmatchcase(test_id, f"{start}*") for start in SLOW)
-
-
-def pytest_ignore_collect(collection_path, config):
-    """Each process would otherwise spend seconds importing files that it will not run."""
-    if config.option.fast and fnmatchcase(collection_path.name, "test_*.py"):
-        return is_left_out(config, collection_path.relative_to(config.rootpath).as_posix()) or None
-    return None
+def folder_marks(config, path):
+    """The marks that conftest.py files give to a test file, the nearest folder's first."""
+    for folder in path.parents:
+        conftest = config.pluginmanager.get_plugin(str(folder / "conftest.py"))
+        marks = getattr(conftest, "pytestmark", [])
+        yield from marks if isinstance(marks, list) else [marks]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fast", action="store_true", help="leave out the slower tests")
+    parser.addoption("--fast", action="store_true", help="no slow tests, and no servers")
+    parser.addoption(
+        "--every-database", action="store_true", help="as if every test had that marker"
+    )
 
 
 def pytest_configure(config):
@@ -81,15 +36,39 @@ def pytest_configure(config):
             os.environ.pop(name, None)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Each process would otherwise spend seconds importing files that it will not run."""
+    if config.option.fast and collection_path.match("test_*.py"):
+        return any(mark.name == "slow" for mark in folder_marks(config, collection_path)) or None
+    return None
+
+
+def pytest_itemcollected(item):
+    for mark in folder_marks(item.config, item.path):
+        item.add_marker(mark)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[i for i in items if is_left_out(config, i.nodeid)])
-    items[:] = [item for item in items if not is_left_out(config, item.nodeid)]
-    items.sort(key=lambda item: [*LONGEST, item.path.parent.name].index(item.path.parent.name))
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+    items.sort(key=wave)
     for item in items:
         # A folder's tests share servers and databases, which one process need start only once.
         shared = item.path if config.option.fast else item.path.parent
         item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
+
+
+def is_wanted(item):
+    marks, option = {mark.name for mark in item.iter_markers()}, item.config.option
+    if option.fast and "slow" in marks:
+        return False
+    return option.every_database or "every_database" in marks or "further_database" not in marks
+
+
+def wave(item):
+    mark = item.get_closest_marker("starts_early")
+    return mark.kwargs["wave"] if mark else math.inf
 
 
 def pytest_collection_finish():

@@ -198,6 +198,7 @@ def test_a_task_that_enqueues_is_the_parent(start):
     assert message.properties["priority"] == 3
 
 
+@pytest.mark.every_database
 def test_scheduling_a_pending_key_moves_it(start, database_url):
     site = start(database_url=database_url)
     for days, key in [(1, "a"), (5, "a"), (2, "A"), (3, "gone")]:
@@ -207,6 +208,7 @@ def test_scheduling_a_pending_key_moves_it(start, database_url):
     assert waits(site) == [48, 120]
 
 
+@pytest.mark.every_database
 def test_tasks_follow_the_callers_transaction(start, database_url):
     site = start(database_url=database_url)
     site.sagas.schedule(site.add.s(1, 2), delay=DAY, key="kept")

@@ -18,6 +18,8 @@ from celery_sagas.broker import signatures
 from celery_sagas.testing import Harness
 from tests.tasks.pickling import Parcel, Weigh
 
+pytestmark = pytest.mark.slow
+
 SHAPED = {1: (2, {3}), "raw": b"\xff", "__type__": "x"}
 NINE = datetime(2031, 3, 8, 9, tzinfo=ZoneInfo("America/New_York"))
 keys = st.recursive(st.integers() | st.text() | st.binary(), lambda inner: st.tuples(inner, inner))

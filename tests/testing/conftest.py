@@ -4,6 +4,8 @@ from celery import Celery
 from celery_sagas import Sagas
 from tests.testing.shop import Purchase, Trial, noticed
 
+pytestmark = pytest.mark.starts_early(wave=3)
+
 
 @pytest.fixture
 def app():

@@ -16,6 +16,8 @@ from celery_sagas import (
 from celery_sagas.testing import EndlessLoop, InvariantBroken, explore
 from tests.testing.shop import Checkout, Purchase
 
+pytestmark = pytest.mark.slow
+
 
 class OfOrder(Message):
     order: str = "O-1"

@@ -8,6 +8,8 @@ from celery_sagas import Context, InvalidArgument, SchemaError
 from celery_sagas.testing import Harness
 from tests.testing.shop import DAY, Expired, Subscribed, Trial
 
+pytestmark = pytest.mark.every_database
+
 
 class Base(DeclarativeBase):
     pass

@@ -4,6 +4,8 @@ import pytest
 
 from tests.workers.sites import billing_site
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=3)]
+
 
 @pytest.fixture
 def billing(tmp_path):

@@ -48,6 +48,7 @@ celery(["-A", "tests.support.app:app", "sagas", "migrate"])
 """
 
 
+@pytest.mark.every_database
 def test_two_migrate_commands_at_once_both_succeed(deploy, database_url, any_broker_url):
     site = deploy(BILLING, database_url, any_broker_url, migrate=False)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

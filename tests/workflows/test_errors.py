@@ -100,6 +100,7 @@ def test_a_group_keeps_its_class_its_members_and_their_causes():
     assert again.exceptions[1].exceptions[0].__cause__ is again.exceptions[0]
 
 
+@pytest.mark.every_database
 @needs_groups
 def test_a_workflow_catches_a_steps_group_warm_and_cold(harness):
     def check(ctx):

@@ -63,6 +63,7 @@ def shop(harness):
     return h
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("early", [False, True])
 def test_a_checkout_runs_through_and_an_operator_can_cut_its_sleep_short(shop, early):
     for message in [Approved(), Placed()][:: 1 if early else -1]:
@@ -113,6 +114,7 @@ def test_an_uncaught_failure_is_parked_and_its_call_can_be_run_anew(harness):
     assert (said(h), h.failed) == ([1], [])
 
 
+@pytest.mark.every_database
 def test_a_step_commits_once_and_one_that_raises_is_rolled_back(harness):
     class Taken(Exception):
         pass
@@ -235,6 +237,7 @@ def test_a_reply_to_a_plain_send_reaches_its_handler(harness):
     assert said(h) == ["me"]
 
 
+@pytest.mark.every_database
 def test_a_question_for_a_missing_workflow_can_fail_at_once(harness):
     async def code(flow, placed):
         await flow.receive(Approved)
@@ -275,6 +278,7 @@ def test_one_deadline_over_many_messages_stays_where_it_was_moved(harness):
     assert h.instances.get("wf", "k").status == "completed"
 
 
+@pytest.mark.every_database
 def test_restart_empties_the_record_and_keeps_the_messages_not_yet_taken(harness):
     async def code(flow, placed):
         for _ in range(30):

@@ -138,6 +138,7 @@ def test_a_second_forced_retry_undoes_a_call_that_the_first_had_put_off(harness)
     assert [each for each in names(h) if each != "bad"] == ["close", "open"] * 2 + ["close"]
 
 
+@pytest.mark.every_database
 def test_every_input_is_put_aside_while_it_is_paused_with_several_timeouts_due(harness):
     async def code(flow, placed):
         await flow.gather(flow.sleep(1), flow.sleep(2), flow.sleep(3))

@@ -71,6 +71,7 @@ def waiting(harness, code, *messages, **options):
     return h
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("race", RACES)
 def test_a_race_between_waiting_messages_goes_by_their_arrival(harness, race):
     async def code(flow):

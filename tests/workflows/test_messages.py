@@ -139,6 +139,7 @@ def test_each_of_many_askers_gets_the_answer_of_its_own_part(harness):
         assert h.ask(Approved(by=str(n)), Said, message_id=str(n)).what == str(n)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("shape", ["finally", "gather"])
 def test_rejected_refuses_only_the_message_though_clean_up_surrounds_it(harness, shape, early):

@@ -187,6 +187,7 @@ def deploy(harness):
     return deploy
 
 
+@pytest.mark.every_database
 def test_an_edit_that_leaves_the_order_of_awaits_alone_just_works(deploy):
     h = deploy(reworded)
     h.send(Approved())

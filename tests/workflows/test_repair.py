@@ -73,6 +73,7 @@ def test_a_step_has_its_wait_run_time_attempts_arguments_and_result(harness):
     assert sleep.where.startswith("tests/workflows/test_repair.py:")
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("rehearses", [False, True])
 @pytest.mark.parametrize("journal", ["events", "full"])
 @pytest.mark.parametrize("ending", ["complete", "abort", "terminate"])
@@ -100,6 +101,7 @@ def test_steps_remain_after_the_end_with_values_only_in_a_full_journal(
     assert steps(h, "name") == []
 
 
+@pytest.mark.every_database
 def test_steps_go_with_the_retention(run):
     h = run()
     h.instances.terminate("wf", "k"), h.advance(timedelta(days=400))
@@ -259,6 +261,7 @@ def test_a_rewind_that_meets_an_error_fails_the_workflow_and_can_be_retried(run)
     assert (steps(h, "result"), len(h.timeouts)) == ([(-1,), (None,)], 1)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("has_moved", [False, True])
 @pytest.mark.parametrize("to", [1, 2, 3])
 def test_a_record_of_format_2_gives_steps_and_is_rewound(harness, to, has_moved):
@@ -303,6 +306,7 @@ def test_a_record_of_format_2_gives_steps_and_is_rewound(harness, to, has_moved)
     assert (said(h), status(h, "wf"), h.failed) == ([["a", "b", "c", "d"]], "completed", [])
 
 
+@pytest.mark.every_database
 def test_an_exported_failure_happens_again_in_another_harness_and_can_be_mended(run):
     h = run(pages=0)
     h.advance(600), h.send(Approved(by="bob"))
@@ -321,6 +325,7 @@ def test_an_exported_failure_happens_again_in_another_harness_and_can_be_mended(
         assert said(copy) == [[1, "bob"]]
 
 
+@pytest.mark.every_database
 def test_a_loaded_instance_has_its_calls_deadlines_timeouts_and_mail(run):
     async def code(flow, placed):
         await flow.call(task("fetch"))
@@ -338,6 +343,7 @@ def test_a_loaded_instance_has_its_calls_deadlines_timeouts_and_mail(run):
         assert said(copy) == [[8, "x" * 3000]]
 
 
+@pytest.mark.every_database
 def test_a_class_saga_is_loaded_with_its_calls_deadline(harness):
     saga = calling(task("slow"), timeout=60)
     h = harness(saga)

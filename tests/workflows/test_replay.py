@@ -256,6 +256,7 @@ def test_a_steps_error_has_its_fields_and_cause_in_every_run(harness):
     assert seen == [[("not enough", Decimal(3)), details, ("wallet",), True]] * len(seen)
 
 
+@pytest.mark.every_database
 def test_changed_is_asked_afresh_in_each_round_and_a_pair_of_uses_agrees(deploy):
     def version(is_edited):
         async def code(flow, placed):

@@ -21,6 +21,7 @@ def run(harness):
     return run
 
 
+@pytest.mark.every_database
 def test_a_calls_failure_is_listed_at_once_and_a_retry_runs_that_call_alone(run):
     async def code(flow, placed):
         calls = [flow.call(task(each)) for each in ("a", "slow", "bad")]
@@ -36,6 +37,7 @@ def test_a_calls_failure_is_listed_at_once_and_a_retry_runs_that_call_alone(run)
     assert len({each.id for each in h.tasks}) == 5
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("cleans_up", [False, True])
 def test_a_task_that_may_have_succeeded_needs_force_and_keeps_its_id(run, cleans_up):
     async def code(flow, placed):
@@ -65,6 +67,7 @@ def test_a_late_success_puts_right_the_failure_that_its_time_out_caused(run):
     assert (said(h), h.failed) == (["S"], [])
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("cold", [False, True])
 @pytest.mark.parametrize("source", ["call", "step", "code"])
 def test_a_retry_after_clean_up_needs_force_and_repeats_nothing_before_the_error(run, source, cold):
@@ -103,6 +106,7 @@ def test_a_retry_after_clean_up_needs_force_and_repeats_nothing_before_the_error
     assert (names(h).count("a"), names(h).count("unlock"), status(h, "wf")) == (1, 2, "completed")
 
 
+@pytest.mark.every_database
 def test_a_passing_error_inside_finally_is_retried_before_any_clean_up_commits(run):
     def save(ctx):
         if blips and blips.pop():

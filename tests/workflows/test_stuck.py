@@ -58,6 +58,7 @@ def test_nor_can_the_news_that_its_sleep_was_cancelled(harness):
         h.failed.discard(h.failed[0])
 
 
+@pytest.mark.every_database
 def test_a_child_that_aborted_can_be_run_anew(harness):
     async def child(flow, approved: Approved):
         await flow.sleep(5)

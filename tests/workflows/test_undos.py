@@ -34,6 +34,7 @@ def undone(h):
     return [(each.name, *each.args) for each in h.tasks if each.name.startswith("undo")]
 
 
+@pytest.mark.every_database
 def test_the_loser_of_a_race_is_undone_after_the_workflow_has_completed(run):
     async def code(flow, placed):
         await flow.first(*(flow.call(task(each), undo=task(f"undo {each}")) for each in "ab"))
@@ -115,6 +116,7 @@ def test_a_class_sagas_late_success_is_undone_too(harness):
     assert (undone(h), status(h, cls), h.failed) == ([("undo b", "B")], "completed", [])
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("aborts", [False, True])
 @pytest.mark.parametrize(("undo", "listed"), [(immutable, 0), (task, 1)])
 def test_a_result_that_is_too_large_fails_the_call_and_is_a_success_to_undo(
@@ -173,6 +175,7 @@ def test_an_abort_stops_the_calls_then_lets_the_code_clean_up_and_then_undoes(ru
     assert "queued returned" not in h.timeline()
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("how", ["has failed", "fails in its clean-up"])
 def test_the_undos_run_without_code_that_fails(run, how):
     async def code(flow, placed):

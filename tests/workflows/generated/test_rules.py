@@ -50,6 +50,7 @@ def test_the_rules_hold(seed):
     check(seed)
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("seed", SEEDS[-4:])
 def test_each_database_does_the_same(url, seed):
     check(seed, lambda each: violations(each, database=url, sagas_endpoint=unique_name()))
