@@ -133,7 +133,7 @@ def test_sagas_work_in_spawned_processes_with_no_prefetch(deploy, sqlite_url, re
 
 
 def outcome_of(site, key):
-    site.wait_until(lambda: getattr(site.sagas.state(Asker, key), "outcome", None), timeout=30)
+    site.wait_until(lambda: getattr(site.sagas.state(Asker, key), "outcome", None))
     return site.sagas.state(Asker, key)
 
 
@@ -205,4 +205,4 @@ def test_a_process_that_runs_one_task_is_used_only_for_work(
 
     site.sagas.send(Count(left=1))
 
-    assert site.wait_until(lambda: Journal(tmp_path).entries("count:0"), timeout=30)
+    assert site.wait_until(lambda: Journal(tmp_path).entries("count:0"))

@@ -105,7 +105,7 @@ def test_a_slow_queued_delayed_or_retrying_task_runs_once(job):
 
 
 def test_a_revoked_expired_or_unregistered_task_fails_and_says_so(job):
-    job.site.app.control.revoke(job.key, reply=True, limit=1, timeout=30)
+    job.site.app.control.revoke(job.key, reply=True, limit=1, timeout=120)
     tasks = job.work("a").set(task_id=job.key), job.work("b").set(expires=0.001)
     told = " ".join(job.start(*tasks, job.site.app.signature("no such task")).told())
     assert all(

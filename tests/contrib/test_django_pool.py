@@ -39,10 +39,10 @@ def test_tasks_may_have_the_whole_pool_while_our_threads_go_on(url, depot, pool,
         holder.exec_driver_sql("SELECT pg_advisory_xact_lock(1)")
         for _ in range(2):
             site.app.send_task("depot.hold_a_connection", [1])
-        saga_wait(lambda: len(site.sql(WAITING + "'advisory'")) == 2, timeout=30)
+        saga_wait(lambda: len(site.sql(WAITING + "'advisory'")) == 2)
         # It is the dispatcher that publishes a task which was put off.
         site.sagas.schedule(site.app.signature("depot.note_session"), delay=0.1, key="later")
-        saga_wait(lambda: not site.sagas.schedules.list(), timeout=30)
+        saga_wait(lambda: not site.sagas.schedules.list())
     saga_wait(lambda: len(site.sql("SELECT text FROM depot_entry")) == 2)
     assert worker.stop() == 0
     assert "Traceback" not in worker.logs()

@@ -16,7 +16,7 @@ def test_each_task_runs_in_the_schema_of_its_sender(
     postgresql_url, redis_url, new_endpoint, saga_worker, saga_wait, tmp_path
 ):
     settings = isolated_settings(redis_url, new_endpoint(redis_url))
-    settings |= {"result_backend": redis_url, "result_expires": 60}
+    settings |= {"result_backend": redis_url, "result_expires": 600}
     env = {
         "DJANGO_SETTINGS_MODULE": f"{PROJECT}.settings",
         "TENANTS_DATABASE": postgresql_url,

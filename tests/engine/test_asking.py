@@ -7,8 +7,10 @@ import pytest
 import sqlalchemy as sa
 
 from celery_sagas import AskFailed, AskTimeout, InvalidArgument, Message, Rejected, Unrecoverable
+from celery_sagas.asking import Question
 from tests.engine.parts import Close, Note, Open, collector, diary
 from tests.support import wait_until
+from tests.support.racing import before_the_next
 
 
 class Counted(Message):
@@ -118,14 +120,13 @@ def test_a_question_for_a_saga_that_has_ended_fails(e):
 
 @pytest.mark.every_database
 @pytest.mark.parametrize("key", ["k", "unstarted"])
-def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key):
-    def hurried():
-        # A worker that is still putting the message aside would keep it from being withdrawn.
-        seconds = 0.05 if key == "k" else 2
-        return e.ask(Note(key=key, text="ann"), Counted, timeout=seconds, message_id="m")
+def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key, monkeypatch):
+    if key == "unstarted":
+        # A worker puts the message aside, to wait for its saga.
+        before_the_next(monkeypatch, Question, "give_up", e.run)
 
     with pytest.raises(AskTimeout) as raised:
-        hurried() if key == "k" else served(e, hurried)
+        e.ask(Note(key=key, text="ann"), Counted, timeout=0.05, message_id="m")
     assert raised.value.withdrawn
     e.run(Open(key=key))
     assert "ann" not in e.state(e.cls, key).seen and e.rows("receipts") == []
@@ -134,14 +135,16 @@ def test_a_question_that_timed_out_is_withdrawn_and_can_be_asked_again(e, key):
 
 
 @pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
-def test_a_question_in_a_handlers_hands_is_not_withdrawn(endpoint):
+def test_a_question_in_a_handlers_hands_is_not_withdrawn(endpoint, monkeypatch):
     def slow(saga, message, ctx):
+        entered.append(message)
         wait_until(lambda: asked[0].done())
 
-    e = endpoint(cls := diary(on_note=slow))
+    entered, e = [], endpoint(cls := diary(on_note=slow))
     e.run(Open())
+    before_the_next(monkeypatch, Question, "give_up", lambda: wait_until(lambda: entered))
     with ThreadPoolExecutor(1) as pool:
-        asked = [pool.submit(e.ask, Note(), Counted, timeout=2)]
+        asked = [pool.submit(e.ask, Note(), Counted, timeout=0.05)]
         wait_until(lambda: e.run() or asked[0].done())
     assert asked[0].exception().withdrawn is False and e.state(cls, "k").seen == ["open", "note"]
 
@@ -157,7 +160,8 @@ def test_a_handler_cannot_ask(endpoint):
 @pytest.mark.every_database
 def test_many_async_askers_each_get_their_own_answer(e):
     async def ask_all():
-        return await asyncio.gather(*(e.aio.ask(Note(text=str(n)), Counted) for n in range(40)))
+        asks = (e.aio.ask(Note(text=str(n)), Counted, timeout=120) for n in range(40))
+        return await asyncio.gather(*asks)
 
     answers = served(e, lambda: asyncio.run(ask_all()))
     seen = e.state(e.cls, "k").seen

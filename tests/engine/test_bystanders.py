@@ -106,7 +106,7 @@ def test_a_statement_whose_worker_has_gone_does_not_keep_its_saga_locked(endpoin
     def vanish_once(saga, message, ctx):
         if not vanished:
             vanished.append(raw := ctx.session.connection().connection.driver_connection.pgconn)
-            raw.send_query(b"SELECT pg_sleep(60)")
+            raw.send_query(b"SELECT pg_sleep(600)")
             with socket.socket(fileno=os.dup(raw.socket)) as link:
                 link.shutdown(socket.SHUT_RDWR)
             ctx.session.execute(sa.text("SELECT 1"))
@@ -120,4 +120,4 @@ def test_a_statement_whose_worker_has_gone_does_not_keep_its_saga_locked(endpoin
     vanished, e = [], endpoint(cls := diary(on_note=vanish_once))
     e.run(Open())
     e.send(Note())
-    wait_until(is_handled, timeout=15)
+    wait_until(is_handled)

@@ -56,12 +56,15 @@ def hiding_it(ctx):
 def hanging(make, ledger, hang, time_limit=None, **settings):
     e = make(**{"immediate_retries": 0, "retry_delays": [], **settings})
     e.runtime.clock = None
+    # Only the hang is timed, so that no other handler can be late.
+    e.stopwatch.set_running(False)
 
     @e.handler(time_limit=time_limit)
     def write(message: Note, ctx):
         ctx.session.execute(sa.text(f"INSERT INTO {ledger} VALUES (:text)"), {"text": message.text})
         if message.text == "bad":
-            hang(ctx)
+            with e.stopwatch.running():
+                hang(ctx)
 
     return e
 

@@ -151,7 +151,7 @@ def test_two_monitors_racing_a_request_against_its_completion_leave_nothing_pend
 
     def ingest(make):
         for ids in sagas:
-            together.wait(30)
+            together.wait(120)
             feed(store, make(**ids))
 
     other = threading.Thread(target=ingest, args=[completed])

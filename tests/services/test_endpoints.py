@@ -155,7 +155,7 @@ def test_garbage_on_the_queue_is_kept_whole(firm, key, kind):
     body, headers, words = GARBAGE[kind]
     put(firm, body, {"id": key, "mark": "kept", **headers})
 
-    entry = firm.warehouse.wait_until(lambda: firm.warehouse.sagas.failed.get(key), timeout=30)
+    entry = firm.warehouse.wait_until(lambda: firm.warehouse.sagas.failed.get(key))
     assert (entry.body, entry.headers["mark"]) == (body, "kept")
     assert words in entry.error
 

@@ -11,6 +11,7 @@ from celery_sagas import Sagas
 from celery_sagas.api.times import utc_now
 from celery_sagas.store.tables import metadata
 from celery_sagas.worker.dispatcher import Dispatcher
+from tests.support.clocks import Stopwatch
 from tests.support.servers import DATABASES, fresh_database, unique_name
 
 
@@ -47,6 +48,7 @@ class Driven:
         self.now = utc_now()
         self.runtime = self.sagas._parts.runtime
         self.runtime.clock = lambda: self.now
+        self.stopwatch = self.runtime.stopwatch = Stopwatch()
         self.publisher = self.runtime.publisher = RecordingPublisher()
         self.dispatcher = Dispatcher(self.runtime)
         self.engine = self.runtime.database.engine
@@ -77,10 +79,11 @@ class Driven:
         self.run()
 
     def batch(self, *messages):
-        """Handle the messages in one claim."""
+        """Handle the messages in one claim, of which none is handed back for lack of time."""
         self.sagas._parts.loop.pace.seconds_each = 0.0
         self.send(*messages)
-        self.sagas._parts.loop.step()
+        with self.stopwatch.running(False):
+            self.sagas._parts.loop.step()
 
     def rows(self, name):
         table = metadata.tables[f"celery_sagas_{name}"]

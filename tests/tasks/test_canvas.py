@@ -20,7 +20,7 @@ def site(tmp_path_factory):
             server_url("rabbitmq"),
             journal=str(folder),
             result_backend=server_url("redis"),
-            result_expires=60,
+            result_expires=600,
             # Nobody listens to these events, which must not count against their task.
             task_send_sent_event=True,
         ) as site,

@@ -84,7 +84,7 @@ def ids_in(message):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_repeated_publish_has_the_same_ids(start, redis_url, monkeypatch, shape):
-    site = start(redis_url, result_backend=redis_url, result_expires=10)
+    site = start(redis_url, result_backend=redis_url, result_expires=600)
     site.sagas.enqueue(SHAPES[shape](site.add))
 
     def die(point, rows):
@@ -104,7 +104,7 @@ def test_a_repeated_publish_has_the_same_ids(start, redis_url, monkeypatch, shap
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_task_that_the_broker_does_not_confirm_stays_in_the_outbox(start, rabbitmq_url, shape):
-    site = start(rabbitmq_url, result_backend=server_url("redis"), result_expires=10)
+    site = start(rabbitmq_url, result_backend=server_url("redis"), result_expires=600)
     full = {"x-max-length": 0, "x-overflow": "reject-publish"}
     site.app.amqp.queues[f"{site.endpoint}.tasks"].queue_arguments = full
     site.sagas.enqueue(SHAPES[shape](site.add))

@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 
 from examples.premium_customers.saga import OrderPlaced, PremiumCustomer
+from tests.support.clocks import stopped_clock
 from tests.support.servers import BROKERS
 from tests.workers.billing import Issued, Paid, noted
 from tests.workers.sites import billing_site, from_now
@@ -26,10 +28,10 @@ def test_exactly_the_unpaid_invoices_go_overdue_and_none_early(site):
     for number in paid_early:
         site.sagas.send(Paid(number=number))
     for number in numbers:
-        due[number] = from_now(seconds=4)
-        site.sagas.send(Issued(number=number, due=due[number]))
-        if number in paid_later:
-            site.sagas.send(Paid(number=number))
+        payment = [Paid(number=number)] if number in paid_later else []
+        with stopped_clock(site.sagas) as now:
+            due[number] = now + timedelta(seconds=4)
+            site.sagas.send_many([Issued(number=number, due=due[number]), *payment])
 
     site.wait_until(lambda: len(noted(site, "overdue")) + len(noted(site, "paid")) >= 200)
     overdue = noted(site, "overdue")

@@ -84,10 +84,12 @@ def test_a_message_that_kills_whoever_decodes_it_is_still_listed(serving):
 def test_a_step_that_cannot_be_interrupted_fails_the_workflow(serving, monkeypatch):
     def work(name):
         if name == "ann":
-            gate.wait()
+            with e.stopwatch.running():
+                gate.wait()
 
     monkeypatch.setattr(watchdog, "_LEAST_PATIENCE", 0)
-    gate, e = threading.Event(), serving(work, handler_time_limit=2)
+    gate, e = threading.Event(), serving(work, handler_time_limit=0.5)
+    e.stopwatch.set_running(False)
     e.run(Placed())
     with ThreadPoolExecutor(1) as pool:
         try:

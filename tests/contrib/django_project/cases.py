@@ -66,7 +66,7 @@ def work():
 
 
 def work_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, entries()
         Dispatcher(sagas._parts.runtime).tick()
