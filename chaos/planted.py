@@ -4,6 +4,7 @@ Each is confined to one part of the application, so that all can share a run.
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import NamedTuple
 
 from celery_sagas.api.ids import new_id
@@ -13,16 +14,20 @@ from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Publish
 from celery_sagas.engine.rows import SagaRow, TaskRow
 from celery_sagas.limits.state import Throttle
+from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.messages import order
 from celery_sagas.store.messages import Messages
 from celery_sagas.store.sagas import SagaRows
 from celery_sagas.tasks import admission, jobs
 from celery_sagas.tasks.statements import TaskRows
 from celery_sagas.tasks.unique_keys import UniqueKeys
+from celery_sagas.testing.waiting import wait_until
 from celery_sagas.workflows import copies, recorded_values
 from celery_sagas.workflows.machine import Machine
-from chaos import faults
+from chaos import app as bank
+from chaos import faults, shop
 from chaos.campaign import Plan
+from chaos.checker import check
 from chaos.load import Mix
 
 
@@ -60,12 +65,15 @@ def publish_before_commit() -> None:
 
 @causes("overlapping", "saga account-")
 def no_saga_lock() -> None:
-    lock = SagaRows.lock
+    """Each read loses its race: it gives the account as this process read it the time before."""
+    lock, last_read = SagaRows.lock, {}
 
     def read_accounts(self, refs):
         accounts = {ref for ref in refs if ref.saga_type == "Account"}
         found = {(row.saga_type, row.key): row for row in self.read(accounts)}
-        unlocked = [found.get(ref) or SagaRow(*ref, new_id()) for ref in accounts]
+        stale = found | {ref: last_read[ref] for ref in found if ref in last_read}
+        last_read.update(deepcopy(found))
+        unlocked = [stale.get(ref) or SagaRow(*ref, new_id()) for ref in accounts]
         return [*unlocked, *lock(self, set(refs) - accounts)]
 
     SagaRows.lock = read_accounts
@@ -127,8 +135,21 @@ def cancels_do_not_reach_tasks() -> None:
 
 @causes("over limit", "live leases")
 def no_limit() -> None:
+    """The first limited task stays until others have joined it, which might else take long."""
     admission._Round._is_full = lambda self: False
     admission._Round._room_in = lambda self, share: 99
+    did = shop._did
+
+    def may_leave():
+        counted = bank.RIG.ledger.read("counted")
+        return check(counted).findings["over limit"] or bank.RIG.traps.is_set("stop-load")
+
+    def linger(saga, what, *more):
+        did(saga, what, *more)
+        if what == "reserve" and bank.RIG.traps.is_first("lingering"):
+            wait_until(may_leave, timeout=600, interval=0.5)
+
+    shop._did = linger
 
 
 @causes("while held", "during a back-off")
@@ -163,13 +184,15 @@ def no_order() -> None:
 
 @causes("stranded", "scan-")
 def held_scans_stay_held() -> None:
-    release = Messages.release
+    """Half of the shipments are never found, so their scans are held whenever they come."""
+    replace = LookupRows.replace
 
-    def release_some(self, addresses):
-        stuck = {each for each in addresses if each.key.startswith("track-")}
-        return release(self, set(addresses) - {each for each in stuck if int(each.key[-1]) < 5})
+    def is_indexed(address):
+        return address.saga_type != "Shipment" or int(address.key[-1]) < 5
 
-    Messages.release = release_some
+    LookupRows.replace = lambda self, wanted: replace(
+        self, {address: values for address, values in wanted.items() if is_indexed(address)}
+    )
 
 
 @causes("overtaking", "overtook message scan-")
@@ -201,9 +224,13 @@ def plant(*names: str) -> None:
 
 
 def plan(names: list[str], seed: int = 1) -> Plan:
-    """A short run, with only the faults that the bugs need."""
+    """A short run, with only the faults that the bugs need.
+
+    The sender waits for messages to be handled, but not for tasks. At a higher rate they pile up on
+    a busy machine, each finding comes later, and the whole pile must run before the verdict.
+    """
     return Plan(
-        Mix(seed, 90, group_size=10, rate=60, longest_term=0.5, hot_share=0.5, longest_backlog=30),
+        Mix(seed, 90, group_size=10, rate=10, longest_term=0.5, hot_share=0.5, longest_backlog=30),
         faults=2,
         kinds=(faults.kill_child_in_task, faults.kill_child_in_enqueued_task),
         patience=2,
