@@ -11,7 +11,6 @@ import sqlalchemy as sa
 
 from benchmarks.console_pages import fill
 from celery_sagas.operations.times import format_time
-from chaos.servers import Redis
 from tests.operations.billing import Charge, Invoice
 from tests.operations.desk import BILLING, DUE, Desk
 from tests.support.site import ROOT
@@ -27,28 +26,25 @@ def test_other_celery_commands_do_not_pay_for_this_one():
     assert not {"sqlalchemy", "pydantic", "flask"} & set(modules)
 
 
-def test_a_timeout_cancelled_while_all_is_down_never_fires(deploy, postgresql_url):
-    with Redis() as broker:
-        site = deploy(BILLING, postgresql_url, broker.url(), sagas_endpoint="billing")
-        desk = Desk(site)
-        desk.set_clock(datetime.now(timezone.utc) - timedelta(seconds=60))
-        soon = desk.ops.now() + timedelta(seconds=1)
-        cancelled, _ = (
-            desk.issue("cancelled", soon),
-            desk.issue("kept", soon + timedelta(seconds=1)),
-        )
-        site.sagas._parts.runtime.clock = None
-        broker.kill()
+def test_a_timeout_cancelled_while_all_is_down_never_fires(deploy, postgresql_url, private_redis):
+    site = deploy(BILLING, postgresql_url, private_redis.url(), sagas_endpoint="billing")
+    desk = Desk(site)
+    desk.set_clock(datetime.now(timezone.utc) - timedelta(seconds=60))
+    soon = desk.ops.now() + timedelta(seconds=1)
+    cancelled, _ = (
+        desk.issue("cancelled", soon),
+        desk.issue("kept", soon + timedelta(seconds=1)),
+    )
+    site.sagas._parts.runtime.clock = None
+    private_redis.kill()
 
-        before = desk.ops.now()
-        result = site.cli(
-            "timeouts", "cancel", cancelled.id, "--actor", "ana", "--reason", "waived"
-        )
-        assert result.returncode == 0, result.stderr
-        broker.start()
-        worker = site.worker()
-        site.wait_until(lambda: site.sagas.state(Invoice, "kept").notes, "the later one fired")
-        worker.kill()
+    before = desk.ops.now()
+    result = site.cli("timeouts", "cancel", cancelled.id, "--actor", "ana", "--reason", "waived")
+    assert result.returncode == 0, result.stderr
+    private_redis.start()
+    worker = site.worker()
+    site.wait_until(lambda: site.sagas.state(Invoice, "kept").notes, "the later one fired")
+    worker.kill()
 
     assert site.sagas.state(Invoice, "cancelled").notes == []
     last = site.sagas.timeouts.history(cancelled.id)[-1]

@@ -120,9 +120,9 @@ def test_a_call_that_is_rolled_back_leaves_no_trace(e, options):
     assert published(e) == [(kept, "kept"), (new, "new")]
 
 
+@pytest.mark.parametrize("url", ["mysql"], indirect=True)
 def test_a_callers_old_snapshot_neither_doubles_nor_drops_a_task(e):
-    if e.engine.dialect.name not in ("mysql", "mariadb"):
-        pytest.skip("Only MySQL's callers read from a snapshot by default.")
+    """Only MySQL's callers read from a snapshot by default."""
     ended = e.enqueue(index(), unique="ends")
     with Session(e.engine.execution_options(isolation_level="REPEATABLE READ")) as session:
         session.connection().exec_driver_sql("SELECT count(*) FROM celery_sagas_tasks")

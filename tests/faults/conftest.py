@@ -1,12 +1,12 @@
 """These tests break their servers, so they start their own."""
 
-import os
 from contextlib import ExitStack
 
 import pytest
 
 from chaos import servers
 from tests.faults.lab import Lab
+from tests.support.servers import started
 
 pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=1)]
 
@@ -14,15 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.starts_early(wave=1)]
 @pytest.fixture(scope="package")
 def start_server():
     """Starts a server that lasts until these tests end."""
-
-    def start(server):
-        try:
-            return stack.enter_context(server)
-        except FileNotFoundError as error:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
-
     with ExitStack() as stack:
-        yield start
+        yield lambda server: started(server, stack)
 
 
 @pytest.fixture(scope="package")

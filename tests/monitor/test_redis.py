@@ -4,36 +4,24 @@ import json
 import time
 from contextlib import ExitStack
 
-import pytest
 from kombu import Connection
 
 from celery_sagas.admin.monitor.redis_list import RedisList
-from chaos import servers
 from tests.monitor.reporting import requested
 from tests.monitor.rig import Rig
 from tests.support import wait_until
-from tests.support.servers import unavailable
-
-
-@pytest.fixture
-def private_redis():
-    with ExitStack() as stack:
-        try:
-            yield stack.enter_context(servers.Redis()).url()
-        except FileNotFoundError as error:
-            unavailable(str(error))
 
 
 def test_a_task_that_a_worker_holds_for_its_eta_is_left_alone(private_redis, sqlite_url):
     with ExitStack() as stack:
         options = {"visibility_timeout": 86400}
-        worker = stack.enter_context(Connection(private_redis, transport_options=options))
+        worker = stack.enter_context(Connection(private_redis.url(), transport_options=options))
         tasks, client = worker.SimpleQueue("tasks"), worker.default_channel.client
         tasks.put({"eta": "tomorrow"})
         held = tasks.get_nowait()
         client.zadd("unacked_index", {held.delivery_tag: time.time() - 2 * 3600})
         # As `celery -b URL sagas monitor` is: with none of the application's options.
-        rig = Rig(stack, private_redis, "fleet", sqlite_url, broker_transport_options={})
+        rig = Rig(stack, private_redis.url(), "fleet", sqlite_url, broker_transport_options={})
         rig.start()
 
         rig.publish(*requested())

@@ -13,13 +13,6 @@ from celery_sagas import workflow
 from celery_sagas.testing import Harness
 from tests.release import in_flight
 
-FORMAT_2 = "14bc452"
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return released.unpack(tmp_path_factory.mktemp("format-2"), "tests", commit=FORMAT_2)
-
 
 def run(tree, url, *phases):
     command = [sys.executable, "-m", "tests.release.in_flight", url, *phases]
@@ -28,12 +21,14 @@ def run(tree, url, *phases):
 
 
 @pytest.fixture(scope="module")
-def expected(release, tmp_path_factory):
-    return run(release, f"sqlite:///{tmp_path_factory.mktemp('whole')}/db", "begin", "finish")
+def expected(format_2_tree, tmp_path_factory):
+    return run(format_2_tree, f"sqlite:///{tmp_path_factory.mktemp('whole')}/db", "begin", "finish")
 
 
-def test_they_end_with_the_same_results_uuids_and_random_numbers(release, expected, database_url):
-    before = run(release, database_url, "begin")
+def test_they_end_with_the_same_results_uuids_and_random_numbers(
+    format_2_tree, expected, database_url
+):
+    before = run(format_2_tree, database_url, "begin")
     after = run(released.ROOT, database_url, "finish")
     assert (len(before), len(after)) == (4, 7)
     assert before + after == expected
@@ -47,13 +42,13 @@ def test_they_end_with_the_same_results_uuids_and_random_numbers(release, expect
 
 @pytest.mark.parametrize("how", ["terminate", "abort", "abort with other code", "erase"])
 def test_the_messages_that_its_record_holds_untaken_are_listed_at_the_end(
-    release, database_url, how
+    format_2_tree, database_url, how
 ):
     @workflow(key="key", receives=[in_flight.Vote], name="picky")
     async def other(flow, opened: in_flight.Opened):
         await flow.sleep(1)
 
-    run(release, database_url, "leave_untaken")
+    run(format_2_tree, database_url, "leave_untaken")
     code = other if "other" in how else in_flight.picky
     later = datetime(2031, 1, 1, 0, 5, tzinfo=timezone.utc)
     with Harness(code, database=database_url, now=later, raise_errors=False) as h:

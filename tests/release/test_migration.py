@@ -13,7 +13,6 @@ from datetime import datetime, timezone
 import pytest
 import sqlalchemy as sa
 
-from benchmarks import released
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
 from celery_sagas.store.format_3 import events, steps
@@ -23,7 +22,6 @@ from tests.contrib.processes import python
 from tests.release import logged, restoring, stored_features
 from tests.support.servers import fresh_database
 
-FORMAT_2 = "14bc452"
 FORMATS = {"0001": restoring.restore_format_1, "0003": restoring.restore_format_2}
 # The process dies just after the last of each series of statements. On MySQL, the next run begins
 # with whatever that one had committed.
@@ -175,17 +173,12 @@ def test_the_history_of_format_1_becomes_the_beginning_of_each_journal(sqlite_ur
     )
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return released.unpack(tmp_path_factory.mktemp("format-2"), "tests", commit=FORMAT_2)
-
-
 @pytest.mark.usefixtures("small_pages")
-def test_the_release_is_shut_out_and_what_it_logged_reads_the_same(release, database_url):
+def test_the_release_is_shut_out_and_what_it_logged_reads_the_same(format_2_tree, database_url):
     command = [sys.executable, "-m", "tests.release.logged", database_url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        command, cwd=release, env=os.environ | {"PYTHONPATH": str(release)}, **pipes
+        command, cwd=format_2_tree, env=os.environ | {"PYTHONPATH": str(format_2_tree)}, **pipes
     ) as old:
         before = json.loads(old.stdout.readline())
         migrate(database_url)

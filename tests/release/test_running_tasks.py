@@ -9,13 +9,11 @@ import pytest
 import sqlalchemy as sa
 from celery import chain
 
-from benchmarks import released
 from celery_sagas.testing.waiting import wait_until
 from tests.calls.app import Runner, runs
 from tests.support.servers import DATABASES, fresh_database, server_url
 from tests.support.site import ROOT, deployed
 
-FORMAT_2 = "14bc452"
 LEASE = 3
 BEGIN = """
 import json, sys
@@ -35,8 +33,9 @@ sagas.close()
 
 
 @pytest.mark.parametrize("database", DATABASES)
-def test_queued_running_and_retrying_calls_finish_after_the_upgrade(database, tmp_path):
-    tree = released.unpack(tmp_path / "release", "tests", commit=FORMAT_2)
+def test_queued_running_and_retrying_calls_finish_after_the_upgrade(
+    database, format_2_tree, tmp_path
+):
     settings = {"folder": str(tmp_path), "sagas_call_lease": LEASE}
     settings["sagas_limits"] = {"one": {"concurrency": 1}}
     with (
@@ -62,10 +61,10 @@ def test_queued_running_and_retrying_calls_finish_after_the_upgrade(database, tm
             "finished": (work("finished"), {}),
         }
         given = {"calls": calls, "later": work("later"), "nightly": work("nightly")}
-        old = {"PYTHONPATH": str(tree)}
+        old = {"PYTHONPATH": str(format_2_tree)}
         begin = [sys.executable, "-c", BEGIN, json.dumps(given)]
-        subprocess.run(begin, cwd=tree, env=os.environ | site.env() | old, check=True)
-        worker = site.worker(pool="threads", concurrency=4, cwd=tree, env=old)
+        subprocess.run(begin, cwd=format_2_tree, env=os.environ | site.env() | old, check=True)
+        worker = site.worker(pool="threads", concurrency=4, cwd=format_2_tree, env=old)
         states = (
             "SELECT status, retries FROM celery_sagas_leases WHERE status <> 'free' OR retries > 0"
         )

@@ -39,7 +39,6 @@ def passes(stack, pytest_arguments):
             "-m",
             "pytest",
             "-q",
-            "--as-stack",
             "--every-database",
             *stack.tests,
             *pytest_arguments,

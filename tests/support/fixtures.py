@@ -1,6 +1,5 @@
 """Fixtures for tests/ and examples/, loaded by the top conftest.py."""
 
-import os
 import ssl
 from contextlib import ExitStack
 from functools import cache
@@ -8,6 +7,7 @@ from functools import cache
 import pytest
 
 from benchmarks import released
+from chaos.servers import Redis
 from tests.support.brokers import fresh_endpoint
 from tests.support.driven import migrated_database
 from tests.support.servers import (
@@ -16,8 +16,8 @@ from tests.support.servers import (
     fresh_database,
     missing_servers,
     server_url,
+    started,
     unavailable,
-    variable,
 )
 from tests.support.site import deployed, open_sites
 
@@ -103,11 +103,28 @@ def deploy(new_database, new_endpoint):
         yield lambda *args, **settings: stack.enter_context(deployed(*args, **settings))
 
 
+@pytest.fixture
+def private_redis():
+    """A server that the test may stop."""
+    with ExitStack() as stack:
+        yield started(Redis(), stack)
+
+
 @pytest.fixture(scope="session")
 def released_tree(tmp_path_factory):
     """A folder with the released `celery_sagas` and this tree's tests."""
+    return _tree_of(released.COMMIT, tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def format_2_tree(tmp_path_factory):
+    """The same, for the last code that wrote format 2."""
+    return _tree_of("14bc452", tmp_path_factory.mktemp("format-2"))
+
+
+def _tree_of(commit, folder):
     try:
-        return released.unpack(tmp_path_factory.mktemp("released"), "tests")
+        return released.unpack(folder, "tests", commit=commit)
     except released.MissingHistory as error:
         unavailable(str(error))
 
@@ -129,15 +146,3 @@ def pytest_configure():
     # PyMySQL loads the system's certificates for each connection, which takes longer than most
     # tests do. No test talks to a server that one of them would vouch for.
     ssl.SSLContext.set_default_verify_paths = lambda _: None
-
-
-def pytest_addoption(parser):
-    parser.addoption("--as-stack", action="store_true", help="only some servers are wanted")
-
-
-def pytest_terminal_summary(terminalreporter, config):
-    if not config.option.fast and not config.option.as_stack and (missing := missing_servers()):
-        verb = "failed" if os.environ.get("CI") == "true" else "were left out"
-        terminalreporter.section("missing servers", yellow=True)
-        for server in missing:
-            terminalreporter.line(f"Tests that need {server} {verb}: set {variable(server)}.")

@@ -41,6 +41,14 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def started(server, stack):
+    """Run one of `chaos.servers` until the stack closes. Its program may not be installed."""
+    try:
+        return stack.enter_context(server)
+    except FileNotFoundError as error:
+        unavailable(str(error))
+
+
 def unique_name():
     return f"sagas_test_{uuid.uuid4().hex[:12]}"
 

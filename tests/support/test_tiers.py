@@ -69,3 +69,16 @@ def test_a_conftests_marks_reach_the_tests_in_its_folder_and_below(pytester, pas
 
     assert passed() == ["b/c/test_c.py it", "a/test_a.py it"]
     assert passed("--fast") == passed("-m", "not slow") == ["a/test_a.py it"]
+
+
+@pytest.mark.usefixtures("passed")
+def test_a_missing_server_is_named_and_fails_only_in_ci(pytester, monkeypatch):
+    pytester.makepyfile(test_all=TESTS)
+    monkeypatch.delenv(variable("redis"))
+    assert pytester.runpytest_inprocess("-p", "tests.support.tiers").parseoutcomes()["failed"] == 1
+
+    monkeypatch.delenv("CI")
+    result = pytester.runpytest_inprocess("-p", "tests.support.tiers")
+
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*left out*", "    1  needs redis: set SAGAS_TEST_REDIS*"])

@@ -6,6 +6,7 @@ A `pytestmark` in a conftest.py marks every test in that folder and below it.
 import gc
 import math
 import os
+from collections import Counter
 
 import pytest
 
@@ -79,3 +80,8 @@ def pytest_collection_finish():
 def pytest_terminal_summary(terminalreporter, config):
     if config.option.fast:
         terminalreporter.line("Some slow tests were left out: `make test` runs them.")
+    elif skipped := terminalreporter.stats.get("skipped"):
+        terminalreporter.section("tests that were left out", yellow=True)
+        reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:5}  {reason}")
