@@ -5,6 +5,8 @@ import pytest
 from celery_sagas import Flow, Message, Saga, handles, on_not_found, starts, workflow
 from celery_sagas.sagas import waiting_starts
 
+pytestmark = pytest.mark.every_database
+
 HOUR = 3600
 
 

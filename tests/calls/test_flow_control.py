@@ -96,6 +96,7 @@ def test_every_kind_of_rerun_passes_the_rate(limited):
     assert runs == [("a1", 60), ("a1", 120)]
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize(("storable", "status"), [(True, "scheduled"), (False, "queued")])
 def test_a_distant_retry_waits_in_the_database_only_with_its_options(limited, storable, status):
     h = limited(concurrency=1)

@@ -112,6 +112,7 @@ def test_without_a_consumer_that_takes_leases_a_lost_call_makes_status_fail(harn
     assert (broker.copies_after(0), problems(h)) == (1, [])
 
 
+@pytest.mark.every_database
 @pytest.mark.parametrize("options", [{}, {"unique": "key"}])
 @pytest.mark.parametrize("is_chain", [False, True])
 def test_an_enqueued_task_that_stays_lost_goes_to_the_failed_list(harness, options, is_chain):
@@ -130,6 +131,7 @@ def test_an_enqueued_task_that_stays_lost_goes_to_the_failed_list(harness, optio
     assert (ran, h.failed) == ([7], [])
 
 
+@pytest.mark.every_database
 def test_a_lost_task_that_a_saga_or_a_limit_waits_for_stays_lost(harness):
     limits = {"crm": {"concurrency": 1}}
     h = harness(calling(task("a", queue="idle")), sagas_retention=3600, sagas_limits=limits)
