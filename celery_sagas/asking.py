@@ -99,7 +99,7 @@ class Question:
 
     def awaited(self) -> AbstractContextManager["futures.Future[AnswerRow]"]:
         poller = poller_for(self._runtime, _answers, _LONGEST_PAUSE)
-        return poller.watching(self.id, lambda row: row.status not in _OPEN)
+        return poller.watching(self.id, lambda row: row.status not in _OPEN, rung_as=self.id)
 
     def give_up(self) -> AnswerRow:
         """Withdraw the message if that is still possible. The answer may have come meanwhile."""

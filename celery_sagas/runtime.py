@@ -81,7 +81,7 @@ class Runtime(Setup):
     def transaction(self) -> Iterator[Store]:
         with self.database.begin() as connection:
             yield (store := self.store(connection))
-            store.sql.flush()
+            store.sql.flush(and_commit=self.database.owned)
 
     @contextmanager
     def connect(self) -> Iterator[Store]:
@@ -156,6 +156,8 @@ class Runtime(Setup):
             self.publisher.wake_at(deadline)
         for callback in writes.after_commit:
             callback()
+        if answered := writes.answered:
+            self.publisher.ring(answered)
         self.listener.committed(written.effects)
         has_tasks = writes.filled_outbox or writes.has_inline_calls
         if wake and (writes.made_ready or has_tasks or writes.has_freed):

@@ -2,10 +2,12 @@
 
 import os
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from celery_sagas.broker import envelope, patches, signatures
+from celery_sagas.broker.bell import BellListener, Hear
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.waker import Waker
 from celery_sagas.engine.rows import OutboxRow
@@ -18,6 +20,7 @@ class BrokerPublisher:
         self._app = app
         self._waker = Waker(app, queue)
         self._link = Link(app, confirmed=True)
+        self._bell = BellListener(app, queue)
         self._locks: dict[int, threading.RLock] = {}
 
     def wake(self, outbox: bool = False) -> None:
@@ -25,6 +28,12 @@ class BrokerPublisher:
 
     def wake_at(self, deadline: float) -> None:
         self._waker.wake_at(deadline)
+
+    def ring(self, hashes: Collection[int]) -> None:
+        self._waker.ring(hashes)
+
+    def listen(self, hear: Hear) -> bool:
+        return self._bell.listen(hear)
 
     def connect(self) -> None:
         with self._lock():
@@ -71,6 +80,7 @@ class BrokerPublisher:
 
     def close(self) -> None:
         self._waker.close()
+        self._bell.close()
         with self._lock():
             self._link.close()
 

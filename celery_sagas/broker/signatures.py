@@ -98,6 +98,8 @@ class CeleryTasks:
         self._app = app
         # The apps that made the latest signatures, by task. A stored signature names no app.
         self._makers: dict[str, Any] = {}
+        # The latest plain signature that was captured, as it was read back, until it is prepared.
+        self._just_captured: dict[bytes, Any] = {}
 
     def capture(self, signature: Signature, *, called: bool = False) -> bytes:
         if not (isinstance(signature, dict) and "task" in signature):
@@ -120,6 +122,7 @@ class CeleryTasks:
             self._check_route(step)
         self._check_serializers(copy, frozenset())
         self._note_makers(signature)
+        self._just_captured = {} if copy.subtask_type else {captured: copy}
         return captured
 
     def context(self, but: Container[str]) -> dict[str, str]:
@@ -136,7 +139,7 @@ class CeleryTasks:
         return zone
 
     def name(self, captured: bytes) -> str:
-        return _name(load(self._app, captured))
+        return _name(self._just_captured.get(captured) or load(self._app, captured))
 
     def is_immutable(self, captured: bytes) -> bool:
         signature = load(self._app, captured)
@@ -149,7 +152,7 @@ class CeleryTasks:
         task_id: str,
         argument: bytes | None = None,
     ) -> PreparedTask:
-        signature = load(self._app, captured)
+        signature = self._just_captured.pop(captured, None) or load(self._app, captured)
         if argument is not None:
             canvases.give(signature, [exact.loads(self._app, argument)])
         self._note_parent(signature)

@@ -1,17 +1,19 @@
-"""Publishing wake-ups from a thread, so that no caller waits for the broker or fails with it."""
+"""Publishing wake-ups and rings from a thread, so that no caller waits for the broker."""
 
 import heapq
 import os
 import threading
 import time
+from collections.abc import Collection
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.serialization import registry
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.times import utc_now
+from celery_sagas.broker import bell
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.threads import PATIENCE, fork_gate
 from celery_sagas.engine.recovery import logger
@@ -27,6 +29,13 @@ _ENOUGH_QUEUED = 2
 _LONGEST_SILENCE = 1.0
 _IDLE_EXIT = 300.0
 _TRANSIENT = 1
+
+
+class _Work(NamedTuple):
+    is_wanted: bool
+    outbox: bool
+    deadlines: list[float]
+    rings: set[int]
 
 
 class Waker:
@@ -54,6 +63,11 @@ class Waker:
             self._requested.append(deadline)
             self._alert()
 
+    def ring(self, hashes: Collection[int]) -> None:
+        with self._lock():
+            self._rings.update(hashes)
+            self._alert()
+
     def close(self) -> None:
         with self._lock():
             thread, self._closing = self._thread, True
@@ -67,6 +81,7 @@ class Waker:
         self._thread: threading.Thread | None = None
         self._wanted = self._outbox = self._closing = self._is_stream = False
         self._requested: list[float] = []
+        self._rings: set[int] = set()
         # Deadlines that we wait for ourselves, where ETA messages would starve other tasks.
         self._timers: list[float] = []
         self._last_sent = 0.0
@@ -84,7 +99,7 @@ class Waker:
                 thread.start()
             except RuntimeError:
                 # The interpreter is exiting or out of threads. The dispatcher will find the work.
-                self._wanted, self._requested = False, []
+                self._wanted, self._requested, self._rings = False, [], set()
                 return
             self._thread = thread
         self._changed.notify()
@@ -101,23 +116,26 @@ class Waker:
             time.sleep(gap)
             gap = min(2 * gap, _LONGEST_GAP) if self._is_stream else _LEAST_GAP
 
-    def _next(self) -> tuple[bool, bool, list[float]] | None:
+    def _next(self) -> _Work | None:
         """Wait for something to publish. None ends the thread."""
         with self._changed:
             wait = self._timers[0] - time.monotonic() if self._timers else _IDLE_EXIT
-            self._changed.wait_for(lambda: self._wanted or self._requested or self._closing, wait)
+            self._changed.wait_for(lambda: self._has_work() or self._closing, wait)
             while self._timers and self._timers[0] <= time.monotonic():
                 heapq.heappop(self._timers)
                 self._wanted = True
-            if self._wanted or self._requested or (self._timers and not self._closing):
-                work = self._wanted, self._outbox, self._requested
-                self._wanted, self._outbox, self._requested = False, False, []
+            if self._has_work() or (self._timers and not self._closing):
+                work = _Work(self._wanted, self._outbox, self._requested, self._rings)
+                self._wanted, self._outbox, self._requested, self._rings = False, False, [], set()
                 return work
             link, self._link, self._thread = self._link, Link(self._app), None
         link.close()
         return None
 
-    def _publish(self, wanted: bool, outbox: bool, deadlines: list[float]) -> None:
+    def _has_work(self) -> bool:
+        return bool(self._wanted or self._requested or self._rings)
+
+    def _publish(self, wanted: bool, outbox: bool, deadlines: list[float], rings: set[int]) -> None:
         if deadlines and self._holds_etas():
             for deadline in deadlines:
                 eta = utc_now() + timedelta(seconds=deadline - time.monotonic())
@@ -129,6 +147,8 @@ class Waker:
         if wanted and (silent or self._link.depth(self._queue) < _ENOUGH_QUEUED):
             self._send(outbox)
             self._last_sent = time.monotonic()
+        if rings:
+            bell.ring(self._link, self._queue, rings)
 
     def _holds_etas(self) -> bool:
         conf = self._app.conf

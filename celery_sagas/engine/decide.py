@@ -243,6 +243,7 @@ class Attempt:
 
     def use_session(self, session: Any) -> None:
         """Make a framework's session, on this transaction's connection, the context's own."""
+        self.guard.protect()
         self._session = session
 
     def require_first_in_batch(self) -> None:

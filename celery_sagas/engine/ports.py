@@ -40,6 +40,12 @@ class Publisher(Protocol):
     def wake_at(self, deadline: float) -> None:
         """Wake a worker when ``time.monotonic()`` reaches the deadline. Never blocks."""
 
+    def ring(self, hashes: Collection[int]) -> None:
+        """Have those who wait for the answers with these hashes look for them. Never blocks."""
+
+    def listen(self, hear: Callable[[Collection[int]], None]) -> bool:
+        """Have the function given each ring for a while. Returns whether they arrive already."""
+
     def connect(self) -> None:
         """Raise ``BrokerUnavailable`` if publishing cannot work now."""
 
@@ -229,6 +235,9 @@ class Reader(Protocol):
 
 class Guard(Protocol):
     """The transaction, as far as a handler can reach it."""
+
+    def protect(self) -> None:
+        """A handler is about to be given the connection."""
 
     def session(self) -> Any: ...
 

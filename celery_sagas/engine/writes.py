@@ -101,6 +101,14 @@ class Writes:
     freed: Sequence[Iterable[object]] = ()
 
     @property
+    def answered(self) -> set[int]:
+        """The hashes of the asks' ids and the runs' keys whose waiters have something to read."""
+        ids = [row.message_id for row in self.answers if row.status not in ("begun", "withdrawn")]
+        keys = [str(row.saga_key) for row in self.ended_starts]
+        keys += [row.key for row in self.sagas if row.failed_at and row.meta.handle_id]
+        return set(map(lanes.hash_of, (*ids, *keys)))
+
+    @property
     def has_freed(self) -> bool:
         return any(map(list, self.freed))
 

@@ -22,6 +22,8 @@ class Wait:
     def __init__(self, runtime: Runtime, wanted: Wanted, test: Test, seconds: float | None) -> None:
         self._runtime, self._wanted, self._test, self._seconds = runtime, wanted, test, seconds
         self.seen: Sighting | None = None
+        # The run's key, if its end will be pushed.
+        self._rung_as: str | None = None
 
     def begin(self) -> bool:
         """Look at the run, and return whether it is still to be waited for."""
@@ -58,6 +60,7 @@ class Wait:
             self._wanted,
             lambda seen: seen is None or self._test(seen),
             is_urgent=not self._wanted.is_watched,
+            rung_as=self._rung_as,
         )
 
     def end(self, seen: Sighting | None) -> None:
@@ -67,6 +70,7 @@ class Wait:
         with self._runtime.database.leaving_no_connection():
             seen = operations.look(self._runtime, self._wanted)
         self.seen = seen if self._test(seen) else None
+        self._rung_as = seen.key if self._wanted.start_id else None
         return self.seen is not None
 
 

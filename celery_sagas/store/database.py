@@ -17,7 +17,7 @@ from celery_sagas.store import liveness
 from celery_sagas.store.dialects import dialect_named
 from celery_sagas.store.dialects.base import Clock, Sql, schema_of
 from celery_sagas.store.engines import engine_for, shown
-from celery_sagas.store.faults import is_read_only
+from celery_sagas.store.faults import fault_of, is_read_only
 from celery_sagas.store.sessions import callers, savepoints
 
 _T = TypeVar("_T")
@@ -50,6 +50,8 @@ class Database:
         )
         # By process, since threads do not survive a fork.
         self._threads: dict[int, ThreadPoolExecutor] = {}
+        # By process: an open connection, since the pool's bookkeeping costs as much as a `send`.
+        self.kept: dict[int, sa.Connection] = {}
         _databases.add(self)
 
     @contextmanager
@@ -57,6 +59,8 @@ class Database:
         """A new transaction, committed when the block ends."""
         try:
             with self._open(self._transactional) as connection, connection.begin():
+                if self.owned:
+                    self.dialect.undo_skip_begin(connection)
                 self.dialect.begin(connection)
                 yield connection
         except Exception as error:
@@ -67,6 +71,9 @@ class Database:
     def connect(self) -> Iterator[sa.Connection]:
         """A connection for reading, or for one writing statement, at the least cost."""
         try:
+            if self.owned and self.dialect.joins_statements(self.engine.dialect.driver):
+                yield from self._lend_kept()
+                return
             with self._open(self._single) as connection, connection.begin():
                 if self.owned:
                     self.dialect.skip_begin(connection)
@@ -96,6 +103,10 @@ class Database:
     def outside_pool(self) -> AbstractContextManager[None]:
         """Connect directly inside the block, where a pool would hide why connecting fails."""
         return nullcontext()
+
+    def hides_connection(self) -> bool:
+        """Whether a handler can reach its transaction only through a session that it asks for."""
+        return self.suits_threads
 
     def is_nested(self) -> bool:
         """Whether ``begin`` would give a savepoint in a transaction that is already open."""
@@ -178,19 +189,40 @@ class Database:
         # Its threads end once they are idle and nothing refers to it.
         self._threads.pop(os.getpid(), None)
         if self.owned:
-            self.engine.dispose()
+            self._replace_connections()
 
     def _follow_failover(self, error: Exception) -> None:
         """Replace the connections if one was read-only, since new ones may lead to a primary."""
         if is_read_only(error):
             self._replace_connections()
+        elif fault_of(error) == "outage":
+            self.drop_kept()
 
     def _replace_connections(self) -> None:
+        self.drop_kept()
         self.engine.dispose()
 
+    def drop_kept(self) -> None:
+        if connection := self.kept.pop(os.getpid(), None):
+            connection.invalidate()
+            connection.close()
+
+    def _lend_kept(self) -> Iterator[sa.Connection]:
+        connection, pool = self._open(""), self.engine.pool
+        try:
+            self.dialect.skip_begin(connection)
+            yield connection
+            connection.commit()
+        except BaseException:
+            connection.close()
+            raise
+        is_current = pool is self.engine.pool and not connection.invalidated
+        if not is_current or self.kept.setdefault(os.getpid(), connection) is not connection:
+            connection.close()
+
     def _open(self, level: str) -> sa.Connection:
-        engine = self.engine
-        connection = liveness.connect(engine) if self.dialect.is_server else engine.connect()
+        engine, kept = self.engine, self.kept.pop(os.getpid(), None)
+        connection = liveness.connect(engine, kept) if self.dialect.is_server else engine.connect()
         try:
             return connection.execution_options(isolation_level=level) if level else connection
         except BaseException:

@@ -1,7 +1,7 @@
 """The checks on a transaction that handlers share, and on their savepoints."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from celery_sagas.api.errors import SagasError, Unrecoverable
@@ -36,7 +36,9 @@ def check_sql_is_allowed() -> None:
 
 
 class Guard:
-    def __init__(self, database: Database, sql: Sql) -> None:
+    """It seals the transaction when a handler takes a session, if that is soon enough."""
+
+    def __init__(self, database: Database, sql: Sql, *, nested: bool) -> None:
         self._database = database
         self._sql = sql
         self._connection = sql.connection
@@ -49,14 +51,50 @@ class Guard:
         # What a commit would raise for a deferred constraint, and whether writes have followed
         # that finding. A test's transaction may have come with writes of its own.
         self._violation: Exception | None = None
-        self._has_written = sql.is_nested
+        self._is_nested = self._has_written = nested
+        self._seal, self._is_sealed = ExitStack(), False
+        # What is yet to be done when a handler first takes a session.
+        self._follow: Callable[[], object] | None = None
 
     def begin(self, floor: int) -> None:
         """The next message is about to be handled."""
         self._floor, self._unfinished = floor, 0
 
     @contextmanager
+    def sealing(self) -> Iterator[None]:
+        """Around all of the transaction's statements."""
+        with self._seal:
+            if not (self._sql.seals_midway and self._database.hides_connection()):
+                self._seal_now()
+            yield
+
+    @contextmanager
     def following(self, draft: Draft) -> Iterator[None]:
+        """Around its handlers."""
+        with ExitStack() as stack:
+            self._follow = lambda: stack.enter_context(self._watching(draft))
+            if not self._database.hides_connection():
+                self.protect()
+            try:
+                yield
+            finally:
+                self._follow = None
+
+    def protect(self) -> None:
+        """A handler is about to be given the connection."""
+        if follow := self._follow:
+            self._follow = None
+            if not self._is_sealed:
+                self._seal_now()
+            self._sql.flush()
+            follow()
+
+    def _seal_now(self) -> None:
+        self._is_sealed = True
+        self._seal.enter_context(self._sql.sealed(nested=self._is_nested))
+
+    @contextmanager
+    def _watching(self, draft: Draft) -> Iterator[None]:
         """Undo the effects of each savepoint that is rolled back."""
 
         def cut(length: int) -> None:
@@ -84,6 +122,7 @@ class Guard:
             yield
 
     def session(self) -> HandlerSession:
+        self.protect()
         return HandlerSession(self._sql.connection)
 
     @contextmanager

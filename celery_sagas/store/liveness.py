@@ -18,10 +18,10 @@ _TRUSTED_SECONDS = 5.0
 _LAST_USE = "celery_sagas.last_use"
 
 
-def connect(engine: sa.Engine) -> sa.Connection:
-    """A connection from the pool, whether or not that was set to test them."""
+def connect(engine: sa.Engine, kept: sa.Connection | None = None) -> sa.Connection:
+    """The kept connection or one from the pool, whether or not that was set to test them."""
     try:
-        return _tested(engine.connect())
+        return _tested(kept or engine.connect())
     except sa.exc.DBAPIError as error:
         if not error.connection_invalidated:
             raise

@@ -127,6 +127,12 @@ class Recorder(SignalListener):
     def wake_at(self, deadline: float) -> None:
         """The deadline is on the real clock. The driver asks the database what is due next."""
 
+    def ring(self, hashes: object) -> None:
+        """In a harness, whoever waits does the work."""
+
+    def listen(self, hear: object) -> bool:
+        return False
+
     def connect(self) -> None:
         """There is no broker to reach."""
 

@@ -59,7 +59,7 @@ class Batch:
             with (
                 runtime.transaction() as store,
                 store.sql.bounded(_SAGA_LOCK_WAIT, runtime.settings.idle_timeout),
-                store.sql.sealed(nested=nested),
+                (guard := Guard(runtime.database, store.sql, nested=nested)).sealing(),
             ):
                 wait = _BATCH_LOCK_WAIT if len(rows) > 1 else _SINGLE_LOCK_WAIT
                 loaded = store.load(self._token, [row.seq for row in rows], self._rows, wait)
@@ -67,7 +67,7 @@ class Batch:
                 self._loaded = True
                 self.overhead = min(2 * (runtime.stopwatch() - began), _MOST_OVERHEAD)
                 draft = Draft(runtime, store, loaded)
-                self._decide(draft, store)
+                self._decide(draft, store, guard)
                 written = write(draft, store)
                 if crash.hook:
                     store.sql.flush()
@@ -80,14 +80,13 @@ class Batch:
         crash.reach("committed", rows)
         return written
 
-    def _decide(self, draft: Draft, store: Store) -> None:
+    def _decide(self, draft: Draft, store: Store, guard: Guard) -> None:
         mine = [each for each in self._rows if each.row.seq in draft.loaded.mine]
         # If another worker took one of our rows, a timeout or ordered row could overtake it.
         ours = [each for each in mine if len(mine) == len(self._rows) or not each.waits_for_older]
         longest = max(_LONG_BATCH, 2 * self.overhead)
         done: set[int] = set()
         stopped: set[Address] = set()
-        guard = Guard(self._runtime.database, store.sql)
         with guard.following(draft):
             for each in ours:
                 if self.seconds > longest:

@@ -1,6 +1,6 @@
 """``task_always_eager``: the process that commits a message also handles it, with no broker."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,6 +10,7 @@ from celery.result import allow_join_result
 
 from celery_sagas.api.registry import Registry
 from celery_sagas.broker import signatures
+from celery_sagas.broker.bell import Hear
 from celery_sagas.engine.ports import Publisher
 from celery_sagas.engine.recovery import logger
 from celery_sagas.engine.rows import OutboxRow, StoredMessage
@@ -74,6 +75,13 @@ class EagerAwarePublisher:
         # An eager task would run at once, whatever its ETA.
         if not self._app.conf.task_always_eager:
             self._broker.wake_at(deadline)
+
+    def ring(self, hashes: Collection[int]) -> None:
+        if not self._app.conf.task_always_eager:
+            self._broker.ring(hashes)
+
+    def listen(self, hear: Hear) -> bool:
+        return not self._app.conf.task_always_eager and self._broker.listen(hear)
 
     def connect(self) -> None:
         if not self._app.conf.task_always_eager:

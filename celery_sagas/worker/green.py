@@ -70,6 +70,7 @@ def with_own_pool(database: Database) -> Database:
     """Return the database for a real thread, which cannot use the greenlets' sockets or locks."""
     twin, engine = copy.copy(database), database.engine
     options = dict(engine.get_execution_options())
+    twin.kept = {}
     twin.engine = sa.Engine(
         engine.pool.recreate(), engine.dialect, engine.url, execution_options=options
     )

@@ -149,3 +149,6 @@ class _Asleep:
 
     def wake_at(self, deadline: float) -> None:
         """The same."""
+
+    def ring(self, hashes: object) -> None:
+        """The same."""

@@ -19,12 +19,19 @@ class RecordingPublisher:
     def __init__(self):
         self.published = []
         self.wakes = 0
+        self.rings = []
 
     def wake(self, outbox=False):
         self.wakes += 1
 
     def wake_at(self, deadline):
         pass
+
+    def ring(self, hashes):
+        self.rings.append(hashes)
+
+    def listen(self, hear):
+        return False
 
     def connect(self):
         pass

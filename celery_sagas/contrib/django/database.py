@@ -99,6 +99,9 @@ class DjangoDatabase(Database):
             self.release()
             db.connections[self.alias] = pooled
 
+    def hides_connection(self) -> bool:
+        return False
+
     def is_nested(self) -> bool:
         return bool(self.django.in_atomic_block)
 

@@ -73,6 +73,8 @@ class Sql(ABC):
     waits_before_filtering: ClassVar[bool] = False
     # Whether a sweep takes two statements, whose locks must last from one to the other.
     sweeps_in_steps: ClassVar[bool] = False
+    # Whether a transaction can be sealed at any time, and not only as it begins.
+    seals_midway: ClassVar[bool] = False
     # A server has row locks, so that a second connection can write while a handler is running.
     is_server: ClassVar[bool] = True
     # The isolation levels for a transaction, and for a single statement.
@@ -130,8 +132,8 @@ class Sql(ABC):
         """Whether statements that are kept back go as one, and so commit together."""
         return False
 
-    def flush(self) -> None:
-        """Send what ``ask`` and ``do`` have kept back."""
+    def flush(self, *, and_commit: bool = False) -> None:
+        """Send what ``ask`` and ``do`` have kept back. The commit may go in the same round trip."""
 
     def now(self) -> datetime:
         now: datetime = self.clock() if self.clock else next(iter(self.ask(_NOW)))[0]
@@ -294,7 +296,11 @@ class Sql(ABC):
 
     @staticmethod
     def skip_begin(connection: sa.Connection) -> None:
-        """Spare a single statement, on an engine of our own, its transaction's round trips."""
+        """Spare single statements, on an engine of our own, their transactions' round trips."""
+
+    @staticmethod
+    def undo_skip_begin(connection: sa.Connection) -> None:
+        """For a connection that has not been back to its pool since."""
 
     @staticmethod
     def migrating(connection: sa.Connection) -> AbstractContextManager[None]:

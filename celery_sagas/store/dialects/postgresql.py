@@ -87,6 +87,7 @@ class PostgreSql(Sql):
     drivers = "psycopg", "psycopg2", "pg8000"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
+    seals_midway = True
     lanes_query = one_plan(_LANES)
     protection = "The server refuses a handler's commit, and SQL that would roll back is not sent."
 
@@ -122,9 +123,9 @@ class PostgreSql(Sql):
     def joins_statements(driver: str) -> bool:
         return driver in ("psycopg", "psycopg2")
 
-    def flush(self) -> None:
+    def flush(self, *, and_commit: bool = False) -> None:
         if self._script is not None:
-            self._script.send()
+            self._script.send(and_commit=and_commit)
 
     def insert(
         self,
@@ -190,7 +191,6 @@ class PostgreSql(Sql):
         with replacing(self.own_driver, {"commit": self._refuse}):
             yield
         self._say(f"CLOSE {self._seal}")
-        self.flush()
 
     def state(self) -> Literal["open", "failed", "ended"]:
         status, marked = _known_to(self.own_driver)
@@ -275,7 +275,12 @@ class PostgreSql(Sql):
     def skip_begin(connection: sa.Connection) -> None:
         # SQLAlchemy's option for this would add a quarter to a send's CPU time.
         driver: Any = connection.connection.dbapi_connection
-        driver.autocommit = True
+        if not driver.autocommit:
+            driver.autocommit = True
+
+    @staticmethod
+    def undo_skip_begin(connection: sa.Connection) -> None:
+        _check_out(connection.connection.dbapi_connection)
 
     @staticmethod
     @contextmanager
@@ -330,7 +335,7 @@ def _known_to(driver: Any) -> tuple[int, bool]:
     return status, driver.parameter_statuses.get(_MARK) == "on"
 
 
-def _check_out(driver: Any, record: Any, proxy: Any) -> None:
+def _check_out(driver: Any, *_: object) -> None:
     # This undoes skip_begin. Done here, no interruption can leave a transaction without BEGIN.
     if driver.autocommit:
         driver.autocommit = False
