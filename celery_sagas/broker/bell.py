@@ -45,6 +45,13 @@ class BellListener:
         self._app, self._endpoint = app, endpoint
         self._reset()
 
+    def _reset(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._hearers: frozenset[Hear] = frozenset()
+        self._stays_until = self._returns_at = 0.0
+        self._is_listening = False
+
     def listen(self, hear: Hear) -> bool:
         """Have the function given each ring for a while. Returns whether they arrive already."""
         if self._pid != os.getpid():
@@ -62,13 +69,6 @@ class BellListener:
         self._stays_until = 0.0
         if self._pid == os.getpid() and (thread := self._thread):
             thread.join(PATIENCE)
-
-    def _reset(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._hearers: frozenset[Hear] = frozenset()
-        self._stays_until = self._returns_at = 0.0
-        self._is_listening = False
 
     def _run(self) -> None:
         link = Link(self._app, reading=True)

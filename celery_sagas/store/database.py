@@ -185,6 +185,11 @@ class Database:
     def release(self) -> None:
         """Close what the calling thread holds, as it is about to end."""
 
+    def return_kept(self) -> None:
+        """Give the kept connection back to the pool."""
+        if connection := self.kept.pop(os.getpid(), None):
+            connection.close()
+
     def close(self) -> None:
         # Its threads end once they are idle and nothing refers to it.
         self._threads.pop(os.getpid(), None)
@@ -196,16 +201,11 @@ class Database:
         if is_read_only(error):
             self._replace_connections()
         elif fault_of(error) == "outage":
-            self.drop_kept()
+            self.return_kept()
 
     def _replace_connections(self) -> None:
-        self.drop_kept()
+        self.return_kept()
         self.engine.dispose()
-
-    def drop_kept(self) -> None:
-        if connection := self.kept.pop(os.getpid(), None):
-            connection.invalidate()
-            connection.close()
 
     def _lend_kept(self) -> Iterator[sa.Connection]:
         connection, pool = self._open(""), self.engine.pool

@@ -305,5 +305,5 @@ class _RealRenewer:
                 last_problem = problem
             green.sleep(min(pause or _LONGEST_TICK, 1))
         self._renewer.sign_off(self._runtime)
-        self._runtime.database.drop_kept()
+        self._runtime.database.return_kept()
         self._runtime.database.engine.dispose()

@@ -184,7 +184,7 @@ def register_tasks(app: Any, host: Host) -> None:
 def as_wake_up(app: Any, ticket: Ticket, work: Callable[[], None]) -> None:
     """Do the work as a wake-up, so that handlers have what the app sets up around its tasks."""
     task_id, token = new_id(), _instead.set(work)
-    request = {
+    request: dict[str, Any] = {
         "id": task_id,
         "task": WAKE_TASK,
         "hostname": ticket["worker"],

@@ -34,6 +34,7 @@ RELIED_ON = {
     "state_of": ["celery.app.trace:build_tracer"],
     "ignored": ["celery.app.trace:build_tracer", "celery.worker.request:Request.on_failure"],
     "as_current_task": ["celery._state:get_current_task", "celery.app.task:Task._get_request"],
+    "bare_tracer": ["celery.app.trace:trace_task"],
     "rebuild_tracers": ["celery.concurrency.prefork:process_initializer"],
     "poll_sqlalchemy_every": [
         "kombu.transport.virtual.base:Transport.__init__",

@@ -27,8 +27,10 @@ def cost_of(runtime, work, query=ROWS):
     if engine.name == "sqlite":
         return _steps(engine, work)
     count = _reads if engine.name == "mysql" else lambda engine: _statistic(engine, query)
+    runtime.database.return_kept()
     before = count(engine)
     work()
+    runtime.database.return_kept()
     return count(engine) - before
 
 
@@ -57,5 +59,6 @@ def _steps(engine, work):
 
 
 def _only_connection(engine):
-    assert engine.pool.checkedin() <= 1, "A second connection's work would not be counted."
+    connections = engine.pool.checkedin() + engine.pool.checkedout()
+    assert connections <= 1, "A second connection's work would not be counted."
     return engine.connect()

@@ -58,8 +58,13 @@ class Driven:
         self.stopwatch = self.runtime.stopwatch = Stopwatch()
         self.publisher = self.runtime.publisher = RecordingPublisher()
         self.dispatcher = Dispatcher(self.runtime)
-        self.engine = self.runtime.database.engine
         self.endpoint = self.sagas.settings.endpoint
+
+    @property
+    def engine(self):
+        """With the connection that the endpoint last used in its pool."""
+        self.runtime.database.return_kept()
+        return self.runtime.database.engine
 
     def __getattr__(self, name):
         return getattr(self.sagas, name)
