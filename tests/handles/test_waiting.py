@@ -33,10 +33,11 @@ def from_many_threads(site):
     handles = [order.delay(number) for number in range(20)]
     with pytest.raises(TimeoutError):
         handles[0].get(0.01)
-    pool = site.sagas._parts.runtime.database.engine.pool
+    database = site.sagas._parts.runtime.database
     with ThreadPoolExecutor(len(handles)) as threads:
         results = [threads.submit(each.get, PATIENCE) for each in handles]
-        site.wait_until(lambda: all(e.running() for e in results) and not pool.checkedout())
+        site.wait_until(lambda: all(e.running() for e in results))
+        site.wait_until(lambda: database.engine.pool.checkedout() == len(database.kept))
         handles[0].abort("enough")
         for each in handles[1:]:
             each.send(Go())

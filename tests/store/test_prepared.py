@@ -133,9 +133,9 @@ def test_a_failed_script_leaves_nothing_prepared_and_does_not_spoil_the_next(url
 
 @pytest.mark.parametrize(("seconds", "discards"), [(600, False), (0, True)])
 def test_old_plans_are_made_again(url, endpoint, monkeypatch, seconds, discards):
-    def note(script, driver, lines, texts=None):
+    def note(script, driver, commits, lines, texts=None):
         sent.extend(texts or ())
-        execute(script, driver, lines, texts)
+        execute(script, driver, commits, lines, texts)
 
     sent, execute = [], Script._execute
     monkeypatch.setattr(Script, "_execute", note)

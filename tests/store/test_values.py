@@ -111,9 +111,9 @@ def test_each_statement_of_a_script_gets_its_own_values_back(scripted, values):
 def test_statements_share_a_round_trip_until_an_answer_is_read(runtime, monkeypatch):
     sizes, run = [], Script._run
 
-    def counting(script, driver, waiting):
+    def counting(script, driver, waiting, commits):
         sizes.append(len(waiting))
-        run(script, driver, waiting)
+        run(script, driver, waiting, commits)
 
     monkeypatch.setattr(Script, "_run", counting)
     with runtime.transaction() as store:
