@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from celery_sagas.contrib import _autogenerate
+
 if TYPE_CHECKING:
     from celery_sagas.api.calls import BackOff, RetryPolicy
     from celery_sagas.api.context import Context
@@ -151,6 +153,8 @@ _MODULES = {
     "steps.models": ("RewindPreview", "Step"),
     "worker.running": ("cancelled",),
 }
+
+_autogenerate.protect_tables()
 
 if not TYPE_CHECKING:
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from celery_sagas import Timeout
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, typed_filter
 from celery_sagas.admin.cli.files import inline_or_file
@@ -24,7 +23,7 @@ from celery_sagas.admin.cli.output import (
 )
 from celery_sagas.admin.cli.views import Views, flag, rule
 from celery_sagas.admin.operations import Operations
-from celery_sagas.api.timeouts import SLEEP
+from celery_sagas.api.timeouts import SLEEP, Timeout
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.plain import plain
 from celery_sagas.operations.times import Shift

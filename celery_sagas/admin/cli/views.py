@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone, tzinfo
 from itertools import zip_longest
 
-from celery_sagas import Timeout
 from celery_sagas.admin.cli.context import current_sagas
 from celery_sagas.admin.cli.output import echo, echo_table, printable, shortened
+from celery_sagas.api.timeouts import Timeout
 from celery_sagas.calls.models import Call
 from celery_sagas.events.models import EventView, due_time
 from celery_sagas.failed.causes import FailureKind

@@ -23,7 +23,7 @@ from celery_sagas.store import schema
 from celery_sagas.timeouts.models import TimeoutFilter
 
 if TYPE_CHECKING:
-    from celery_sagas import Sagas
+    from celery_sagas.endpoint import Sagas
 
 
 def create_console(
