@@ -55,7 +55,7 @@ def answers(client, **options):
         client.open(re.sub("<.*>", ID, rule.rule), method=method, json={}, **options)
         for rule in client.application.url_map.iter_rules()
         for method in rule.methods
-        if rule.rule not in ("/metrics", "/sign-in") and rule.endpoint != "static"
+        if rule.rule != "/sign-in" and rule.endpoint != "static"
     ]
     assert len(found) > 50
     return found
@@ -181,11 +181,22 @@ def test_each_console_on_a_host_has_a_cookie_which_a_restart_replaces(pages):
     assert name("localhost:9001", "8765") == tunnels[0]
 
 
-def test_metrics_are_open_to_this_machine_alone(pages):
-    for client in (pages.created(), pages.started()[0]):
-        assert "# TYPE celery_sagas_" in client.get("/metrics").text
-        assert client.get("/metrics", environ_base=ELSEWHERE).status_code == 403
-        assert client.get("/metrics", headers={"Host": "other.example"}).status_code == 400
+def test_metrics_are_refused_to_a_proxy_that_looks_like_this_machine(pages):
+    """By default nginx adds no header, and puts the address that it connects to in Host."""
+    client, secret = pages.started()
+
+    assert pages.created().get("/metrics").status_code == 403
+    assert (refused := client.get("/metrics")).status_code == 401
+    assert refused.www_authenticate.type == "basic"
+    assert "# TYPE celery_sagas_" in client.get("/metrics", auth=("prometheus", secret)).text
+
+
+def test_with_no_auth_metrics_are_open_to_this_machine_alone(pages):
+    client = pages.created(auth=False)
+
+    assert "# TYPE celery_sagas_" in client.get("/metrics").text
+    assert client.get("/metrics", environ_base=ELSEWHERE).status_code == 403
+    assert client.get("/metrics", headers={"Host": "other.example"}).status_code == 400
 
 
 def test_what_is_open_tells_a_stranger_nothing_when_it_fails():
@@ -197,7 +208,7 @@ def test_what_is_open_tells_a_stranger_nothing_when_it_fails():
             sign_in(client, secret)
             explained = client.get("/metrics").text
 
-    assert [answer.status_code for answer in failed] == [503, 404]
+    assert [answer.status_code for answer in failed] == [401, 404]
     for detail in (address.partition(":")[2], site.endpoint):
         assert detail in explained
         assert not any(detail in answer.text for answer in failed)
@@ -228,5 +239,5 @@ def test_a_command_prints_a_secret_unless_told_not_to(idle_site, tmp_path, name,
         assert requests.get(api, headers=FORWARDED).status_code == status
         login = None if options else ("ann", served.secret)
         assert requests.get(api, auth=login).status_code == 200
-        assert requests.get(f"{served.url}/metrics").status_code == 200
+        assert requests.get(f"{served.url}/metrics").status_code == status
         assert ("#" in served.link) == (not options)

@@ -108,11 +108,11 @@ def _name_given_with(password: str) -> str | None:
 
 
 def _is_open() -> bool:
-    """Say whether this machine may have the address without signing in, if no password is set."""
-    rule = request.url_rule
-    return rule is not None and (
-        rule.endpoint in ("static", sign_in.ENDPOINT) or rule.rule == "/metrics"
-    )
+    """Say whether this machine may have the address without signing in, if no password is set.
+
+    Nothing here may show what is stored: a proxy makes anyone seem to be on this machine.
+    """
+    return request.endpoint in ("static", sign_in.ENDPOINT)
 
 
 def _refusal(access: Access) -> HTTPException:
@@ -126,7 +126,7 @@ def _refusal(access: Access) -> HTTPException:
             "These pages have no way to sign you in. Give them a password, mount them behind "
             "your site's login, or pass auth=False if a proxy signs people in."
         )
-    if wants_json():
+    if wants_json() or request.path == "/metrics":
         return Unauthorized(
             "Send your own name and, as the password, the secret that the command printed when "
             "it last started.",
