@@ -12,11 +12,12 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import MAX_DEPTH, largest_kept
-from celery_sagas.broker import compression, intake, patches, queues, unreadable
+from celery_sagas.broker import compression, intake, patches, queues, returns, unreadable
 from celery_sagas.broker.envelope import RECEIVE_TASK
 from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
+from celery_sagas.broker.workflow_signatures import is_workflow
 from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.runtime import Runtime
 
@@ -80,6 +81,9 @@ class _Strays:
         intake.guard(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
 
     def received(self, message: Any, proceed: Proceed) -> None:
+        is_at_risk = returns.is_near_limit(message) and self._waits_for_database(message)
+        if is_at_risk and returns.replace(self._consumer, message):
+            return
         if not self._is_ours(message.delivery_info):
             proceed()
             return
@@ -131,6 +135,13 @@ class _Strays:
         task = headers.get("task")
         return isinstance(task, str) and task not in _OUR_TASKS and task in self._consumer.app.tasks
 
+    def _waits_for_database(self, message: Any) -> bool:
+        """Whether we return it while the database is down. The app's tasks keep their limit."""
+        name = _task_name(message)
+        if isinstance(name, str) and name not in _OUR_TASKS and name in self._consumer.app.tasks:
+            return is_workflow(self._consumer.app.tasks[name])
+        return self._is_ours(message.delivery_info)
+
     def _is_limited(self, headers: Fields, delivery: Fields) -> bool:
         """The app's own tasks, and methods that it has registered itself, are left to Kombu."""
         return (
@@ -165,7 +176,7 @@ class _Strays:
 class _Unparked:
     """One connection's messages that wait for the database, unacknowledged.
 
-    Returning them at once would soon lose them: RabbitMQ 4 drops a message after 20 returns.
+    Returning them at once would have the broker deliver them again without a pause.
     """
 
     def __init__(self, consumer: Any) -> None:

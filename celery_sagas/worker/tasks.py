@@ -219,7 +219,7 @@ def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], No
 
 
 def _tries() -> int:
-    """RabbitMQ 4's quorum queues drop a message after 20 returns, so each is held for longer."""
+    """A quorum queue counts returns, so each is held for longer. See ``broker/returns.py``."""
     returns = current_task.request.get("x-delivery-count") if current_task else 0
     return (
         min(1 << min(returns, 20), _MOST_TRIES) if isinstance(returns, int) and returns > 0 else 1

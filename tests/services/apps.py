@@ -2,7 +2,7 @@
 
 from kombu import Exchange, Queue
 
-from celery_sagas import Message, Saga, handles, on_timeout, starts
+from celery_sagas import Flow, Message, Saga, handles, on_timeout, starts, workflow
 from tests.tasks.work import Journal
 
 
@@ -102,6 +102,11 @@ class Clock(Saga, key="name"):
         self.fired_on.append(ROLE[0])
 
 
+@workflow(key="name")
+async def greet(flow: Flow, name: str) -> None:
+    await flow.sleep(3600)
+
+
 ROLE = []
 
 
@@ -111,6 +116,8 @@ def register(sagas, app):
         name = app.conf.sagas_endpoint
         app.conf.task_queues = [Queue(name, Exchange(name), name, queue_arguments=arguments)]
     sagas.register(Clock, *((Order, Audit) if app.conf.role == "shop" else (Stock,)))
+    if app.conf.get("greets"):
+        sagas.register(greet)
 
     @sagas.handler
     def note(message: Note, ctx):
