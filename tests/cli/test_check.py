@@ -3,10 +3,12 @@ import time
 from datetime import datetime, timezone
 
 import pytest
+import sqlalchemy as sa
 import time_machine
 
+from celery_sagas.store.tables import workers
 from tests.operations.billing import InvoiceIssued
-from tests.operations.desk import BILLING, DUE, Desk, open_desk
+from tests.operations.desk import BILLING, DAY, DUE, Desk, open_desk
 from tests.operations.renamed import release
 
 
@@ -84,3 +86,38 @@ def test_stored_fields_that_the_code_does_not_declare_are_a_warning(desk, shared
         after.run("check", "--strict", code=1)
     assert level == "warning"
     assert 'Invoice has fields that Bill does not declare: "notes".' in message
+
+
+@pytest.mark.parametrize("work", ["messages", "sagas", "tasks"])
+def test_work_under_an_endpoint_that_no_worker_serves_is_named(database_url, work):
+    with open_desk(database_url) as old, open_desk(database_url) as new:
+        assert findings(new, "endpoints") == []
+        if work == "messages":
+            old.sagas.send(InvoiceIssued(number="A-1", due=DUE))
+        elif work == "sagas":
+            old.issue()
+        else:
+            old.sagas.schedule(old.site.app.signature("mail"), at=DUE)
+
+        [(level, message)] = findings(new, "endpoints")
+        assert level == "warning"
+        assert f'"{old.site.endpoint}" has unfinished {work}' in message
+        assert message in new.json("status")["notes"]
+        assert findings(old, "endpoints") == []
+
+        runtime = old.sagas._parts.runtime
+        with runtime.transaction() as store:
+            alive = {"name": "w1", "serves": True, "seen_at": store.now(), "alive_until": DUE}
+            store.sql.execute(sa.insert(workers).values(endpoint=old.site.endpoint, **alive))
+        assert findings(new, "endpoints") == []
+        new.set_clock(DUE + DAY)
+        assert message in new.json("status")["notes"]
+
+
+def test_an_endpoint_whose_work_is_finished_is_not_named(sqlite_url):
+    with open_desk(sqlite_url) as old, open_desk(sqlite_url) as new:
+        old.issue()
+        old.run("terminate", "Invoice", "A-1", "--yes")
+        old.work()
+
+        assert findings(new, "endpoints") == []

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from celery_sagas.admin.operations.stranded import stranded, undeclared
+from celery_sagas.admin.operations.unserved import unserved_endpoints
 from celery_sagas.api.errors import BrokerUnavailable, SchemaError
 from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
@@ -90,6 +91,7 @@ def run_checks(sagas: Sagas) -> list[Finding]:
         passes("clocks", _clocks(skews), f"None differs from the database's. {compared}")
         findings.append(Finding("transactions", "ok", _protection(sagas)))
         passes("stored types", _stored(sagas), "This code knows them all.")
+        findings.extend(Finding("endpoints", *result) for result in _endpoints(sagas))
         findings.extend(Finding("calls", *result) for result in _calls(sagas))
         if any(saga.lookups for saga in sagas._parts.registry.sagas):
             passes("lookups", _lookups(sagas), "Every live saga is indexed.")
@@ -175,6 +177,12 @@ def _stored(sagas: Sagas) -> _Results:
         doubts = list(undeclared(store, sagas._parts.registry))
     yield from (("error", problem) for problem in problems)
     yield from (("warning", doubt) for doubt in doubts)
+
+
+def _endpoints(sagas: Sagas) -> _Results:
+    with sagas._parts.runtime.connect() as store:
+        found = list(unserved_endpoints(store.sql, sagas.settings.endpoint, store.now()))
+    yield from (("warning", each) for each in found)
 
 
 def _calls(sagas: Sagas) -> _Results:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta, tzinfo
 
 from celery_sagas.admin.operations.census import Census
+from celery_sagas.admin.operations.unserved import unserved_endpoints
 from celery_sagas.calls.models import UNDER_WAY
 from celery_sagas.calls.search import CallCensus
 from celery_sagas.engine.rows import WorkerRow
@@ -101,6 +102,7 @@ def read_status(
         set_aside = search.set_aside(_MOST_NAMED)
         limits = {name: LimitRows(store.sql).read(name) for name in runtime.settings.limits}
         serving = [each for each in store.workers.seen() if each.serves]
+        unserved = list(unserved_endpoints(store.sql, runtime.settings.endpoint, now))
         oldest_open = [OldTransaction(*row) for row in store.sql.oldest_transaction()]
     workers = f"Check that a worker serves the queue {runtime.settings.endpoint}."
     waits = (
@@ -171,7 +173,7 @@ def read_status(
         oldest_unsent=totals.unsent.oldest,
         problems=problems,
         slow_handlers=slow,
-        notes=notes + _paused_limits(limits, now) + _notes(slow, oldest_open, now),
+        notes=notes + unserved + _paused_limits(limits, now) + _notes(slow, oldest_open, now),
         calls=calls,
         workers=alive,
         paused_sagas=totals.paused_sagas.total,
