@@ -79,7 +79,8 @@ def test_system_checks_name_each_bad_setting(sqlite_url):
                 sagas.init_app(sagas.app)
                 print([f"{each.id} {each.msg}" for each in run_checks()])
     """
-    output = python("-c", textwrap.dedent(script), env=environment(sqlite_url))
+    env = environment(sqlite_url) | {"DEPOT_OPTIONS": '{"transaction_mode": "IMMEDIATE"}'}
+    output = python("-c", textwrap.dedent(script), env=env)
     clean, misspelt, bad, alias, url, unread = output.splitlines()
     assert clean == "[]"
     assert "E001" in misspelt and "sagas_retention" in misspelt
@@ -87,6 +88,30 @@ def test_system_checks_name_each_bad_setting(sqlite_url):
     assert "E001" in alias and '"other"' in alias
     assert "W001" in url
     assert "E002 SAGAS_RETENTION" in unread
+
+
+def test_a_system_check_warns_of_each_sqlite_mode_in_which_a_view_cannot_wait(sqlite_url):
+    script = """
+        import django, sqlite3
+        django.setup()
+        from django.core.checks import run_checks
+        from django.db import connection, transaction
+
+        for mode in (None, "DEFERRED", "immediate", "EXCLUSIVE"):
+            connection.close()
+            connection.settings_dict["OPTIONS"]["transaction_mode"] = mode
+            worker = sqlite3.connect(connection.settings_dict["NAME"], timeout=0)
+            with transaction.atomic():
+                try:
+                    worker.execute("BEGIN IMMEDIATE")
+                    is_overtaken = True
+                except sqlite3.OperationalError:
+                    is_overtaken = False
+                worker.close()
+            print(is_overtaken, *(each.id for each in run_checks()))
+    """
+    output = python("-c", textwrap.dedent(script), env=environment(sqlite_url))
+    assert output.splitlines() == ["True celery_sagas.W002"] * 2 + ["False"] * 2
 
 
 @pytest.mark.parametrize("own_sagas_first", [True, False])

@@ -54,4 +54,19 @@ def _database(database: object) -> list[Any]:
                 id="celery_sagas.E003",
             )
         ]
-    return []
+    return _sqlite(database)
+
+
+def _sqlite(database: DjangoDatabase) -> list[Any]:
+    """SQLite cannot wait to turn a read lock into a write lock, and a worker writes often."""
+    mode = database.django.settings_dict["OPTIONS"].get("transaction_mode")
+    if database.django.vendor != "sqlite" or str(mode).upper() in ("IMMEDIATE", "EXCLUSIVE"):
+        return []
+    return [
+        checks.Warning(
+            f'The database "{database.alias}" is SQLite, on which an atomic() block that reads and '
+            'then writes fails with "database is locked" while a worker is writing.',
+            hint='Put "OPTIONS": {"transaction_mode": "IMMEDIATE"} in its DATABASES entry.',
+            id="celery_sagas.W002",
+        )
+    ]
