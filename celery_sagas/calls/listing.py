@@ -1,4 +1,4 @@
-"""``sagas.calls``: seeing the tasks that are followed, and settling them by hand."""
+"""``sagas.calls``: seeing the tasks that are followed, and retrying, resolving or failing them."""
 
 from __future__ import annotations
 

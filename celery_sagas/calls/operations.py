@@ -34,7 +34,7 @@ _IS_FINAL = (
     "A task that has not started never runs, even a scheduled one. This cannot be taken back."
 )
 MEANINGS: dict[str, str] = {
-    "retry": "Each is sent again. One that is running, or waits for its place, is left alone.",
+    "retry": "Each is sent again. One that is running, or waits for its limit, is left alone.",
     "resolve": "Each saga is told that its call succeeded. " + _IS_FINAL,
     "fail": "Each saga is told that its call failed. " + _IS_FINAL,
 }

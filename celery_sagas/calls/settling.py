@@ -88,7 +88,7 @@ class Settler:
         if call and call.status == "given_up":
             raise self._refusal("was given up by its saga")
         if job and job.state == "waiting":
-            raise self._refusal("still waits for a place in its limit")
+            raise self._refusal("still waits until its limit has room")
         if job and job.state in UNPLACED and not (job.was_published or job.started_at):
             raise self._refusal("still waits for its time")
         if job and self._store.is_running(job.id):
@@ -151,7 +151,9 @@ class Settler:
         if (job := self._job) and not job.has_ended:
             if job.kind == "message" and self._call and (child := self._call.child):
                 name = f"{child['saga_type']} {child['key']!r}"
-                raise self._refusal(f"has a child that holds a place. Abort {name} instead")
+                raise self._refusal(
+                    f"has a running child that counts against a limit. Abort {name} instead"
+                )
             abort_workflows_in(self._draft, job)
         self._tell(lambda address: reports.failure(address, error))
         self._note("call failed")
@@ -184,7 +186,7 @@ class Settler:
         call, job = self._call, self._job
         if call is None:
             if job is None or job.has_ended or job.is_cancelled:
-                raise self._refusal("has ended, or was settled already")
+                raise self._refusal("has ended, or an operator has already resolved or failed it")
             return
         if call.status == "succeeded":
             raise self._refusal("has succeeded")

@@ -90,7 +90,9 @@ def _traced(message: Message, ctx: Context, call_next: Callable[[], None]) -> No
     if not _is_on():
         call_next()
         return
-    attempt, name = cast(Attempt, ctx._attempt), message.__stored_names__[0]
+    attempt = cast(Attempt, ctx._attempt)
+    # A workflow is given each task's result as a TaskSucceeded[Any].
+    name = message.__stored_names__[0].removesuffix("[Any]")
     earlier = len(attempt.draft.effects)
     with _continuing(ctx.headers):
         request = trace.get_current_span().get_span_context()

@@ -59,7 +59,7 @@ _T = TypeVar("_T")
 
 MEANINGS: dict[str, str] = {
     "pause": "Messages, timeouts and outcomes wait, in order. Running tasks go on.",
-    "resume": "Whatever was kept is handled, in order.",
+    "resume": "The messages, timeouts and outcomes that have waited are handled, in order.",
     "abort": "Calls that succeeded are undone, newest first. This cannot be taken back.",
     "terminate": "Nothing is undone, and children go on. This cannot be taken back.",
     "edit": "No handler runs, and no timeout moves.",

@@ -372,7 +372,7 @@ class InstanceList(Listing):
             if is_pending and draft.sagas[address].status in ("completed", "new"):
                 unplaced = TaskRows(store.sql).lock_unplaced_starts(address)
                 if not (waiting or unplaced):
-                    raise ChangeRejected("VersionMismatch", "Its start has just got its place.")
+                    raise ChangeRejected("VersionMismatch", "Its limit has just let it start.")
                 starts.forestall(draft, address, waiting, unplaced, str(ends))
             act(LockedChange(draft, store, address, cause))
             return self._view(draft.sagas[address])

@@ -46,7 +46,7 @@ def test_the_commands_change_a_limit_and_sign_the_change(desk):
 def test_the_pages_show_and_change_a_limit(desk):
     client, path = create_console(desk.sagas, auth=False).test_client(), "/limits/crm/eu"
     listed = client.get("/limits").text
-    assert "&lt;acme&gt;" in listed and "Waits for a free place" in listed
+    assert "&lt;acme&gt;" in listed and "Waits for another task to end" in listed
     assert submit(client, path, action="set", concurrency="4", rate="").status_code == 303
     assert submit(client, path, action="pause", share="", reason="why not").status_code == 303
     limit = desk.sagas.limits.get("crm/eu")

@@ -219,3 +219,31 @@ def test_our_own_tasks_begin_no_trace(deploy, sqlite_url, redis_url):
     assert [each["task"].partition(".")[2] for each in sent] == ["wake", "receive", "receive"]
     printed = python("-c", textwrap.dedent(FOLLOW), json.dumps(sent))
     assert printed.split() == ["False", "False", trace_id]
+
+
+def test_the_span_of_a_tasks_result_has_no_type_parameter():
+    script = """
+        from celery import Celery
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+        from celery_sagas import Flow, Sagas, workflow
+        from celery_sagas.testing import Harness
+
+        provider = TracerProvider()
+        exporter = ConsoleSpanExporter(formatter=lambda span: span.name + "\\n")
+        provider.add_span_processor(SimpleSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
+        app = Celery("billing", broker="memory://")
+        sagas = Sagas(app)
+
+        @sagas.register
+        @workflow
+        async def invoice(flow: Flow, number: str) -> None:
+            await flow.call(app.signature("remind"))
+
+        with Harness(sagas) as harness:
+            harness.stub("remind", returns=1)
+            invoice.delay("A-1")
+    """
+    assert "handle TaskSucceeded" in python("-c", textwrap.dedent(script)).splitlines()

@@ -117,7 +117,7 @@ def test_a_running_task_of_no_saga_is_settled_once(bank):
         TaskRows(store.sql).update([id], state="running", held_until=DUE)
     bank.sagas.calls.fail(id)
 
-    with pytest.raises(InvalidArgument, match="settled already"):
+    with pytest.raises(InvalidArgument, match="already resolved or failed"):
         bank.sagas.calls.resolve(id)
 
 
