@@ -112,10 +112,10 @@ class BrokerUnavailable(SagasError):
 
 
 class ChangeRejected(SagasError):
-    """Raised if a change to a timeout, a saga or a scheduled task was refused.
+    """Raised if a change to a timeout, a saga, a failed message or a scheduled task was refused.
 
     ``reason`` is ``SagaNotFound``, ``TimeoutNotFound``, ``VersionMismatch``, ``SagaNotLive``,
-    ``SchedulePaused`` or ``ScheduleNotPaused``.
+    ``SagaEnded``, ``SchedulePaused`` or ``ScheduleNotPaused``.
     """
 
     def __init__(self, reason: str, detail: str) -> None:

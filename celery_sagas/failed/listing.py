@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic_core import PydanticSerializationError, to_json
 
 from celery_sagas.api import codec
-from celery_sagas.api.errors import InvalidArgument, NotFound
+from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
@@ -96,6 +96,9 @@ class FailedList(Listing):
         """Handle a failed message again, with all its automatic retries.
 
         ``body`` replaces the message first. It is a message, a dict of its fields, or JSON.
+
+        If the message's saga has ended and would drop it, ``ChangeRejected`` is raised, unless you
+        give ``force=True``.
 
         A failed workflow goes on from the await that raised. That needs ``force=True`` if the
         workflow's clean-up has run since, or if the task may have succeeded. A warning is logged if
@@ -205,6 +208,8 @@ def decide(
     refusals = {row.seq: _refusal(draft, row, action, body, force, in_bulk) for row in rows}
     for refusal in () if in_bulk else filter(None, refusals.values()):
         raise InvalidArgument(refusal)
+    if action == "retry" and not force:
+        refusals |= _refuse_dropped(draft, store, rows, body, in_bulk)
     rows = [row for row in rows if not refusals[row.seq]]
     for row in rows:
         for address in row.sagas:
@@ -227,6 +232,22 @@ def decide(
         for address in _failures(draft, row):
             failures.forget(draft, address, [row.message_id])
     return refusals
+
+
+def _refuse_dropped(
+    draft: Draft, store: Store, rows: Sequence[StoredMessage], body: bytes | None, in_bulk: bool
+) -> dict[int, str]:
+    """Refuse the entries whose sagas have ended and would drop them. In bulk, return why."""
+    retried = [but(row, body=body or row.body) for row in rows]
+    sagas = fates.dropped_by(store, draft.setup.registry, retried)
+    if not in_bulk and (saga := next(filter(None, sagas), None)):
+        raise ChangeRejected(
+            "SagaEnded",
+            f"{saga} has ended, and would drop this message unhandled. Discard the message or, to "
+            "retry it all the same, use force.",
+        )
+    why = "Its saga has ended, and would drop it unhandled."
+    return {row.seq: why for row, saga in zip(rows, sagas, strict=True) if saga}
 
 
 def _failures(draft: Draft, row: StoredMessage) -> dict[Address, WorkflowFailure]:

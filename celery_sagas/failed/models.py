@@ -70,9 +70,10 @@ class UnfinishedMessage:
     call_id: str | None = None
     timeout_id: str | None = None
     dropped_by: str | None = field(default=None, compare=False)
-    """The saga that has ended, and so would drop the message on a retry. Lists leave this out."""
+    """The saga that has ended and would drop the message, so that a retry needs ``force=True``.
+    Lists leave this out."""
     needs_force: str | None = field(default=None, compare=False)
-    """Why a retry is refused without ``force=True``. Lists leave this out."""
+    """Why a failed workflow's retry needs ``force=True``. Lists leave this out."""
     handled_since: int = field(default=0, compare=False)
     """How many later messages its saga has handled since it failed, of the latest 100 entries in
     its journal. It is not worked out for lists."""
@@ -120,7 +121,7 @@ class FailedPreview(Preview[FailedMessage]):
     kinds: list[FailureKind] = field(default_factory=list)
     """Of all the matches, the most common first."""
     dropped: int = 0
-    """How many of the `checked` latest are for a saga that has ended, and would drop them."""
+    """How many of the `checked` latest a retry would skip, because their sagas have ended."""
     overtaken: int = 0
     """How many of them are for a saga that has handled later messages since they failed."""
     checked: int = 0

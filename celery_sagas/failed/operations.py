@@ -31,7 +31,7 @@ _MOST_ROUTED = 1000
 
 
 class FailedOperations(ForOperator, FailedList):
-    """An id is a message's own, which several sagas' shares may have. An `entry` picks one."""
+    """A message that failed for several sagas has an entry for each. An `entry` picks one."""
 
     def kinds(self, where: FailedFilter, *, among: int | None = None) -> list[causes.FailureKind]:
         """The kinds of failure `among` that many of the oldest matches, or among all."""
@@ -49,7 +49,6 @@ class FailedOperations(ForOperator, FailedList):
         *,
         body: str | None = None,
         failed_at: datetime | None = None,
-        allow_ended: bool = True,
         force: bool = False,
         reason: str | None = None,
     ) -> None:
@@ -60,10 +59,6 @@ class FailedOperations(ForOperator, FailedList):
             if failed_at is not None and any(row.failed_at != failed_at for row in found):
                 raise ChangeRejected("VersionMismatch", _OVERTAKEN)
             edited = None if body is None else self._checked(found[0], body)
-            if action == "retry" and not allow_ended:
-                retried = [rows.but(row, body=edited or row.body) for row in found]
-                for saga in filter(None, fates.dropped_by(store, self._runtime.registry, retried)):
-                    raise ChangeRejected("SagaEnded", f"{saga} has ended, and would drop this.")
             if not decide(
                 draft, store, found, action, edited, self._cause(None, reason), force=force
             ):

@@ -1,5 +1,6 @@
 import pytest
 
+from celery_sagas import ChangeRejected
 from celery_sagas.admin.cli import options
 from celery_sagas.operations import bulk
 from celery_sagas.operations.times import Shift
@@ -32,15 +33,38 @@ def test_a_person_is_asked_about_a_time_in_the_past_and_a_script_is_told(desk, p
     assert desk.sagas.timeouts.get(timeout.id).version == 2
 
 
-def test_a_retry_that_an_ended_saga_would_drop_is_pointed_out(desk, person):
+def test_a_retry_that_an_ended_saga_would_drop_needs_force(desk):
     desk.handle(Weighed(parcel="P-1", grams=-1), Delivered(parcel="P-1"))
     [entry] = desk.sagas.failed.list()
-    assert "1 of them would be dropped" in desk.run("failed", "retry", "--all", "--dry-run").stdout
-    person(True)
-    assert "P-1 has ended" in desk.run("failed", "retry", entry.id, input="n\n", code=1).stderr
+
+    assert "P-1 has ended" in desk.run("failed", "retry", entry.id, "--yes", code=1).stderr
+    with pytest.raises(ChangeRejected, match="SagaEnded: Parcel P-1 has ended"):
+        desk.sagas.failed.retry(entry)
     assert desk.sagas.failed.list() == [entry]
-    desk.run("failed", "retry", entry.id, "--yes")
+
+    desk.run("failed", "retry", entry.id, "--force")
     assert desk.sagas.failed.list() == []
+
+
+def test_it_is_the_corrected_body_that_says_whether_a_retry_is_dropped(desk):
+    desk.handle(Packed(parcel="P-2", due=DUE), Weighed(parcel="P-2", grams=-1))
+    desk.handle(Delivered(parcel="P-1"))
+    [entry] = desk.sagas.failed.list()
+
+    with pytest.raises(ChangeRejected, match="P-1 has ended"):
+        desk.sagas.failed.retry(entry, body=Weighed(parcel="P-1", grams=5))
+
+
+def test_a_bulk_retry_skips_what_an_ended_saga_would_drop(desk):
+    desk.handle(Weighed(parcel="P-1", grams=-1), Delivered(parcel="P-1"))
+    [entry] = desk.sagas.failed.list()
+    desk.handle(Packed(parcel="P-2", due=DUE), Weighed(parcel="P-2", grams=-1))
+
+    output = desk.run("failed", "retry", "--all", "--yes").output
+
+    assert desk.sagas.failed.list() == [entry]
+    assert "1 of them will be skipped" in output
+    assert "Its saga has ended" in output
 
 
 def test_expired_early_messages_are_found_by_key_and_settled_one_share_at_a_time(desk):

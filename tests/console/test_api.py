@@ -110,7 +110,7 @@ def test_a_failed_message_is_changed_only_as_it_was_seen_whatever_its_id(site, c
 
     refused = [
         client.post("/api/failed/-/retry", json=body, **odd).json["reason"]
-        for body in ({"allow_ended": False}, {"expected_failed_at": seen["stored_at"]})
+        for body in ({}, {"expected_failed_at": seen["stored_at"]})
     ]
 
     assert (seen["dropped_by"], refused) == (f"Invoice {number}", ["SagaEnded", "VersionMismatch"])

@@ -243,7 +243,7 @@ def test_a_retry_that_its_ended_saga_would_drop_needs_a_second_yes(desk, page):
     press(page, "Retry")
     said(page, "alert").to_contain_text("Parcel P-1 has ended")
     page.goto("/failed/bulk")
-    said(page).to_contain_text("1 of them would be dropped")
+    said(page).to_contain_text("1 of them will be skipped")
     link(page, "Weighed")
     said(page).to_contain_text("Parcel P-1 has ended")
     press(page, "Retry anyway")

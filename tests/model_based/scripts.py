@@ -133,7 +133,11 @@ class Player:
             letter = failed[index % len(failed)]
             letter.status, letter.retried = "waiting" if retry else "done", False
             for system in self.systems:
-                (system.sagas.failed.retry if retry else system.sagas.failed.discard)(letter.id)
+                if retry:
+                    # The model's saga may have ended, and then drops the message.
+                    system.sagas.failed.retry(letter.id, force=True)
+                else:
+                    system.sagas.failed.discard(letter.id)
             self._wake(retry)
 
     def outage(self, minutes):

@@ -10,6 +10,7 @@ import click
 
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, typed_filter
+from celery_sagas.admin.cli.errors import REFUSED, Failure
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
 from celery_sagas.admin.cli.output import (
@@ -21,7 +22,7 @@ from celery_sagas.admin.cli.output import (
     remark,
 )
 from celery_sagas.admin.cli.views import Views
-from celery_sagas.api.errors import ChangeRejected, NotFound
+from celery_sagas.api.errors import ChangeRejected
 from celery_sagas.failed.models import FailedFilter
 from celery_sagas.failed.operations import Action
 
@@ -115,7 +116,8 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
 @click.option(
     "--force",
     is_flag=True,
-    help="Retry a workflow though its clean-up has run, or its task may have succeeded.",
+    help="Retry although the saga has ended and will drop the message, a workflow's clean-up has "
+    "run, or its task may have succeeded.",
 )
 @_change
 def retry(id: str | None, body: str | None, force: bool, **given: Any) -> None:
@@ -162,16 +164,10 @@ def _change_some(
         for each in entries if action == "retry" else ():
             if each.order_warning and not each.dropped_by:
                 options.warn(each.order_warning, yes=yes)
-        decide = partial(
-            operations.failed.decide, action, id, entry, body=body, force=force, reason=reason
-        )
         try:
-            decide(allow_ended=False)
+            operations.failed.decide(action, id, entry, body=body, force=force, reason=reason)
         except ChangeRejected as rejection:
-            if rejection.reason != "SagaEnded":
-                raise NotFound(rejection.detail) from None
-            options.warn(rejection.detail, yes=yes)
-            decide()
+            raise Failure(rejection.detail, REFUSED) from None
         return True
     if entry is not None:
         raise click.UsageError("--entry is about one message. Give its ID.")
@@ -189,7 +185,7 @@ def _change_some(
             "later messages since."
         )
     if preview.dropped:
-        warnings.append(f"{preview.dropped:,} of {among} would be dropped: their sagas have ended.")
+        warnings.append(f"{preview.dropped:,} of {among} will be skipped: their sagas have ended.")
     run_bulk(
         operations.bulk,
         operations.failed.order(where, action, now),

@@ -389,7 +389,6 @@ def retry(id: str, body: Retry) -> None:
         body.entry,
         body=json_text(body.body),
         failed_at=body.expected_failed_at,
-        allow_ended=body.allow_ended,
         force=body.force,
         reason=body.reason,
     )

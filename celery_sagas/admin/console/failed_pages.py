@@ -22,8 +22,7 @@ _MOST_GROUPED = 5000
 
 class _Form(Decision):
     action: Literal["retry", "discard"]
-    # The page said that the saga has ended.
-    warned: bool = False
+    # The page said why the retry needs it.
     force: bool = False
 
 
@@ -68,7 +67,6 @@ def _decide(id: str, form: _Form) -> None:
         form.entry,
         body=body if form.action == "retry" else None,
         failed_at=form.expected_failed_at,
-        allow_ended=form.warned,
         force=form.force,
         reason=form.reason,
     )

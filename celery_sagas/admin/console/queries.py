@@ -153,8 +153,9 @@ class Decision(Entry, Reasoned):
 
 class Retry(Decision):
     body: str | dict[str, Any] | None = Field(None, description="To replace the message's own.")
-    allow_ended: bool = Field(True, description="False gives 409 if an ended saga would drop it.")
-    force: bool = Field(False, description="Retry a workflow although its entry has `needs_force`.")
+    force: bool = Field(
+        False, description="Retry although the entry has `dropped_by` or `needs_force`."
+    )
 
 
 class FailedChange(FailedFilter, Many):

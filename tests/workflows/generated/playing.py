@@ -255,7 +255,7 @@ class Play:
 
     def _retry(self, entry, force):
         before = len(self.h.messages(Note))
-        with suppress(InvalidArgument, NotFound):
+        with suppress(ChangeRejected, InvalidArgument, NotFound):
             self.h.failed.retry(entry, force=force)
             self.retries.append((key_of(entry), before))
 
