@@ -27,7 +27,7 @@ def test_every_query_names_a_metric_and_labels_that_are_served(deploy, new_datab
     site = deploy("tests.contrib.watched_app", new_database("sqlite"), "memory://")
     monitor = Monitor(Celery(broker="memory://", set_as_current=False), new_database("sqlite"))
     monitor.store.migrate()
-    pages = create_console(site.sagas), create_monitor_console(monitor)
+    pages = create_console(site.sagas, auth=False), create_monitor_console(monitor, auth=False)
     text = "".join(each.test_client().get("/metrics").text for each in pages)
     monitor.stop()
     served = {"up": "job", **dict(re.findall(r"(?m)^(\w+)(?:\{(\w+)=)?", text))}

@@ -80,11 +80,12 @@ def test_each_alert_is_raised_by_its_trouble_alone_and_each_panel_has_data(new_d
     sick.now += timedelta(hours=1)
     stopped = Monitor(Celery(broker="memory://", set_as_current=False), new_database("sqlite"))
     stopped.store.migrate()
-    pages = [create_console(each.sagas) for each in (well, sick, unmigrated)]
+    pages = [create_console(each.sagas, auth=False) for each in (well, sick, unmigrated)]
 
     with ExitStack() as stack:
         targets = [
-            stack.enter_context(serving(p)) for p in (*pages, create_monitor_console(stopped))
+            stack.enter_context(serving(p))
+            for p in (*pages, create_monitor_console(stopped, auth=False))
         ]
         prometheus = stack.enter_context(Prometheus(targets))
         wait_until(lambda: len(prometheus.query("up")) == 4, "each target to be scraped")
