@@ -15,7 +15,7 @@ from celery_sagas.engine.decide import Attempt, current_attempt, on_direct_effec
 from celery_sagas.engine.draft import Draft, Moment
 from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.ports import Publisher, Setup
-from celery_sagas.engine.rows import SagaRow
+from celery_sagas.engine.rows import Lessee, SagaRow
 from celery_sagas.engine.writes import Writes, writes_of
 from celery_sagas.store import schema
 from celery_sagas.store.database import Database
@@ -39,8 +39,8 @@ class Written:
     moment: Moment
 
 
-def write(draft: Draft, store: Store) -> Written:
-    writes = writes_of(draft)
+def write(draft: Draft, store: Store, lessee: Lessee | None = None) -> Written:
+    writes = writes_of(draft, lessee)
     store.write(writes)
     return Written(draft.effects, writes, draft.moment)
 

@@ -27,6 +27,8 @@ _LEAST_GAP, _LONGEST_GAP = 0.005, 0.02
 _ENOUGH_QUEUED = 2
 # ...unless they are other tasks that share the queue, so one goes out this often regardless.
 _LONGEST_SILENCE = 1.0
+# Looking at the queue costs as much as a wake-up, so after it was empty, this many go unchecked.
+_UNCHECKED = 3
 _IDLE_EXIT = 300.0
 _TRANSIENT = 1
 
@@ -84,7 +86,7 @@ class Waker:
         self._rings: set[int] = set()
         # Deadlines that we wait for ourselves, where ETA messages would starve other tasks.
         self._timers: list[float] = []
-        self._last_sent = 0.0
+        self._last_sent, self._unchecked = 0.0, 0
         self._pid = os.getpid()
 
     def _lock(self) -> threading.Condition:
@@ -143,12 +145,21 @@ class Waker:
         else:
             for deadline in deadlines:
                 heapq.heappush(self._timers, deadline)
-        silent = time.monotonic() - self._last_sent > _LONGEST_SILENCE
-        if wanted and (silent or self._link.depth(self._queue) < _ENOUGH_QUEUED):
+        if wanted and self._is_needed():
             self._send(outbox)
             self._last_sent = time.monotonic()
         if rings:
             bell.ring(self._link, self._queue, rings)
+
+    def _is_needed(self) -> bool:
+        if time.monotonic() - self._last_sent > _LONGEST_SILENCE:
+            return True
+        if self._unchecked:
+            self._unchecked -= 1
+            return True
+        depth = self._link.depth(self._queue)
+        self._unchecked = 0 if depth else _UNCHECKED
+        return depth < _ENOUGH_QUEUED
 
     def _holds_etas(self) -> bool:
         conf = self._app.conf

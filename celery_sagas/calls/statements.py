@@ -15,7 +15,12 @@ _GET = using(_SELECT.where(among(_c.id, "ids")), calls)
 _OF_JOB = _j.started_at, _j.retries + _j.failures + _j.deaths, _j.state
 # With a join, a plan that was made while ``tasks`` was small could read all of it.
 _JOB = using(sa.select(_j.id).where(_j.id == _c.job_id), tasks)
-_WITH_RUNS = _GET.add_columns(*(_JOB.with_only_columns(e).scalar_subquery() for e in _OF_JOB))
+_others = calls.alias("others")
+_OTHER = sa.select(_others.c.id).where(_others.c.saga_id == _c.saga_id, _others.c.id != _c.id)
+_WITH_RUNS = _GET.add_columns(
+    *(_JOB.with_only_columns(e).scalar_subquery() for e in _OF_JOB),
+    using(_OTHER, _others, "calls_saga").limit(1).scalar_subquery(),
+)
 _BY_TASK = using(_SELECT.where(_c.task_id == sa.bindparam("task_of")), calls, "calls_task")
 _OF_SAGA = using(
     _SELECT.where(_c.saga_id == sa.bindparam("saga"), _c.status == sa.bindparam("having")),
@@ -60,6 +65,6 @@ class CallRows(Part):
 
 
 def _with_runs(rows: Rows) -> Iterator[tuple[CallRow, Runs]]:
-    for *columns, started_at, repeats, state in rows:
+    for *columns, started_at, repeats, state, other in rows:
         [call] = rows_as(CallRow, [columns])
-        yield call, Runs(started_at, repeats or 0, state in (*UNPLACED, *STARTABLE))
+        yield call, Runs(started_at, repeats or 0, state in (*UNPLACED, *STARTABLE), other is None)

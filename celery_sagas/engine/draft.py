@@ -101,6 +101,12 @@ class Draft:
     def now(self) -> datetime:
         return self.moment.now
 
+    @cached_property
+    def _only_calls(self) -> dict[str, list[CallRow]]:
+        """By their sagas' ids, the loaded calls that are all that those sagas have stored."""
+        calls, runs = self.loaded.calls, self.loaded.runs
+        return {calls[id].saga_id: [calls[id]] for id in runs if runs[id].is_only_call}
+
     def add(self, effect: fx.Effect) -> None:
         if apply := _APPLIERS.get(type(effect)):
             apply(self, effect)
@@ -202,7 +208,9 @@ class Draft:
     def calls_of(self, saga_id: str, *statuses: str, most: int | None = None) -> list[CallRow]:
         """The last to have succeeded come first."""
         changed = self.calls[saga_id]
-        stored = self.reader.calls_of(saga_id, statuses, most and most + len(changed))
+        stored = self._only_calls.get(saga_id) or self.reader.calls_of(
+            saga_id, statuses, most and most + len(changed)
+        )
         rows = ({row.id: row for row in stored} | changed).values()
         found = [row for row in rows if row and row.status in statuses]
         return sorted(found, key=lambda row: -row.position)[:most]

@@ -123,6 +123,20 @@ class StoredMessage(MessageRow):
     error: str | None
     failed_at: datetime | None
 
+    @classmethod
+    def unstored(cls, outcome: MessageRow, number: int) -> "StoredMessage":
+        """Stand in for an outcome's row, which is stored only if it cannot be handled at once.
+
+        It is given its time when its batch has read the clock.
+        """
+        counts = "attempts", "rounds", "deaths", "disconnects", "deferrals", "conflicts"
+        values: dict[str, Any] = vars(outcome) | dict.fromkeys(counts, 0)
+        return cls(**values, seq=-number, claims=1, error=None, failed_at=None)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.seq > 0
+
     @property
     def sagas(self) -> list[Address]:
         """The sagas that a failed row was for."""
@@ -361,6 +375,14 @@ class TaskRow(OutboxRow):
         return {"state": state, "due_at": at, "available_at": at, "check_at": None}
 
 
+class Lessee(NamedTuple):
+    """A wake-up that will run, straight after a commit, the inline calls that the commit makes."""
+
+    token: str
+    worker: str
+    most: int
+
+
 def member_id(job_id: str, task_id: str) -> str:
     digest = blake2b(task_id.encode("utf-8", "surrogatepass"), digest_size=12)
     return f"{job_id}.{digest.hexdigest()}"
@@ -403,6 +425,8 @@ class Runs(NamedTuple):
     started_at: datetime | None = None
     repeats: int = 0
     is_queued: bool = False
+    # Its saga has no other call, which spares a query as the saga ends.
+    is_only_call: bool = False
 
 
 @dataclass

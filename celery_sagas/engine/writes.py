@@ -15,6 +15,7 @@ from celery_sagas.engine.rows import (
     Address,
     AnswerRow,
     CallRow,
+    Lessee,
     MailRow,
     MessageRow,
     PageRow,
@@ -30,7 +31,8 @@ from celery_sagas.engine.rows import (
 LEASE = timedelta(seconds=1)
 _TRIM_EVERY = 500
 # What these do is in the draft's rows, or is not stored at all.
-_NOT_WRITTEN = {fx.Save, fx.Sent, fx.AskToEnd, fx.SetMail, fx.SetUnique}
+_NOT_WRITTEN = {fx.Save, fx.Amend, fx.SaveCall, fx.DeleteCall, fx.SetMail, fx.SetUnique}
+_NOT_WRITTEN |= {fx.Sent, fx.AskToEnd}
 
 _Row = TypeVar("_Row", MessageRow, TaskRow)
 
@@ -77,6 +79,8 @@ class Writes:
     unique_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
     cancelled_jobs: set[str] = field(default_factory=set)
     ended_jobs: dict[str, TaskState] = field(default_factory=dict)
+    # Those whose outcomes were handled without being stored.
+    ended_inline: list[str] = field(default_factory=list)
     messages: list[MessageRow] = field(default_factory=list)
     # Those of the messages that are dropped if their ids have been seen.
     once: dict[str, MessageRow] = field(default_factory=dict)
@@ -94,6 +98,8 @@ class Writes:
     made_ready: bool = False
     filled_outbox: bool = False
     has_inline_calls: bool = False
+    # The inline calls that are stored under the lessee's lease.
+    leased: list[TaskRow] = field(default_factory=list)
     wake_ups: set[datetime] = field(default_factory=set)
     # What keeps objects in this process.
     after_commit: list[Callable[[], None]] = field(default_factory=list)
@@ -113,11 +119,12 @@ class Writes:
         return any(map(list, self.freed))
 
 
-def writes_of(draft: Draft) -> Writes:
+def writes_of(draft: Draft, lessee: Lessee | None = None) -> Writes:
     """It changes no effect, since a transaction that is run again must read the clock again."""
     fold = _Fold(draft)
     fold.take(draft.effects)
     fold.finish()
+    fold.lease(lessee)
     return fold.writes
 
 
@@ -144,8 +151,10 @@ class _Fold:
             if kind is fx.Log:
                 if effect.is_stored:
                     writes.events.append(effect)
-            elif kind is fx.Finish:
+            elif kind is fx.Finish and effect.row.seq > 0:
                 writes.finished.append(effect.row)
+            elif kind is fx.Publish:
+                self._publish(effect)
             elif kind in _NOT_WRITTEN or (kind is fx.Complete and effect.ending == "completed"):
                 continue
             elif kind is fx.SetTimeout:
@@ -172,8 +181,8 @@ class _Fold:
                 writes.after_commit.append(effect.after_commit)
             case fx.Post():
                 self._post(effect)
-            case fx.Publish():
-                self._publish(effect)
+            case fx.Finish(row):
+                writes.ended_inline.append(str(row.meta.outcome and row.meta.outcome.job))
             case fx.EndJob(job_id, state):
                 writes.ended_jobs[job_id] = state
                 writes.filled_outbox |= bool(self._settings.limits)
@@ -227,6 +236,8 @@ class _Fold:
             case fx.RenewClaim(row, values):
                 values = {"leased_until": self._draft.now + LEASE} | values
                 writes.updated[False, tuple(values.items())].append(row.seq)
+            case fx.HandBack(row) if not row.is_stored and row.address:
+                self._post(fx.Post(row.share_for(row.address)))
             case fx.HandBack():
                 self._hand_back(effect)
 
@@ -263,6 +274,18 @@ class _Fold:
                     self._post(fx.Post(row.trigger()))
                 writes.new_timeouts.append(row)
 
+    def lease(self, lessee: Lessee | None) -> None:
+        writes, now = self.writes, self._draft.now
+        ready = [row for row in writes.tasks if row.state == "ready"]
+        if lessee:
+            over = writes.cancelled_jobs | writes.ended_jobs.keys()
+            writes.leased = [row for row in ready if row.id not in over][: lessee.most]
+            until = now + timedelta(seconds=self._settings.call_lease)
+            for row in writes.leased:
+                row.state, row.started_at, row.held_until = "running", now, until
+                row.token, row.worker = lessee.token, lessee.worker
+        writes.has_inline_calls = len(ready) > len(writes.leased)
+
     def _post(self, post: fx.Post) -> None:
         row = post.row
         if post.once and row.message_id in self.writes.once:
@@ -284,7 +307,6 @@ class _Fold:
         at = row.due_at if row.kind == "cron" or is_unique else self._time(row.type, publish.due)
         row = but(row, since=row.since if is_unique else now, **row.timing(at, now))
         row = self._expiring(row, publish.expires)
-        self.writes.has_inline_calls |= row.state == "ready"
         self.writes.filled_outbox |= at <= now and row.state != "ready"
         if row.limit_name is not None and row.kind != "spare":
             row.notice_for = row.limit_name

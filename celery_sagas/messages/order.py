@@ -74,6 +74,15 @@ def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdic
     return verdict
 
 
+def may_overtake(runtime: Runtime, batch: Sequence[Routed], store: Store) -> Iterator[bool]:
+    """For rows that are not stored, and so are the newest: yield true if any may have to wait.
+
+    The statement is sent with the store's next round trip.
+    """
+    subjects = [each for each in batch if each.waits_for_older]
+    return _Search(runtime, subjects, []).glance(store) if subjects else iter(())
+
+
 def is_still_first(draft: Draft, routed: Routed) -> bool:
     """With its sagas locked: whether no held row can have become ready for them since the check."""
     for address in routed.addresses:
@@ -156,17 +165,24 @@ class _Search:
         runtime, undecoded = self._runtime, []
         with runtime.connect_for_queue() as store:
             self._read_values(store)
-            answer = store.order.older(asked := self._question(), _MOST_READ)
-            due = (row.lane for row in answer if row.source == "lane")
-            if unknown := [lane for lane in due if lanes.needs_decoding(lane, self._ours)]:
+            before = max(each.row.ordered_at for each in self._subjects)
+            answer = list(store.order.older(asked := self._question(before), _MOST_READ))
+            if unknown := [row.lane for row in answer if self._is_undecoded(row)]:
                 undecoded = store.order.undecoded(unknown, asked.before, self._own, _MOST_DECODED)
                 # Again, so that a row that was routed meanwhile shows in one answer or the other.
-                answer = store.order.older(asked, _MOST_READ)
+                answer = list(store.order.older(asked, _MOST_READ))
             self._read(store, asked, answer)
         routes = [(row, self._decode(row, free)) for row, free in undecoded]
         if len(routes) == _MOST_DECODED:
             self.unfinished = True
             self.recorded = runtime.transact_in_worker(partial(_record, routes))
+
+    def glance(self, store: Store) -> Iterator[bool]:
+        """Yield true for each sign that the sagas have work that is due by now."""
+        if any(saga.sent_by for saga in self._sagas):
+            return iter([True])
+        answer = store.order.older(self._question(None), 1)
+        return (row.source != "lane" or self._is_undecoded(row) for row in answer)
 
     @property
     def found_nothing(self) -> bool:
@@ -209,11 +225,13 @@ class _Search:
                     else:
                         yield older
 
-    def _question(self) -> Question:
+    def _is_undecoded(self, row: Found) -> bool:
+        return row.source == "lane" and lanes.needs_decoding(row.lane, self._ours)
+
+    def _question(self, before: datetime | None) -> Question:
         keys = {key for subject in self._subjects for _, key in self.addresses_of(subject)}
         self._by_hash = {lanes.hash_of(key): key for key in keys}
         timed = [each.row for each in self._subjects if each.is_timed]
-        before = max(each.row.ordered_at for each in self._subjects)
         where = self._ours.values(), lanes.unhinted_ranges(self._ours)
         return Question(keys, self._by_hash.keys(), before, self._own, timed, *where)
 

@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 
 from celery_sagas.api.saga import Saga
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import Effect, Post, Sent
-from celery_sagas.engine.rows import Address
+from celery_sagas.engine.effects import Effect, Post, Sent, SetStart
+from celery_sagas.engine.rows import Address, AnswerRow, MessageRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.engine.writes import in_lane
 from celery_sagas.operations import names
@@ -32,7 +32,9 @@ def post(runtime: Runtime, session: object, compose: Callable[[Sender], _T]) -> 
     result = compose(Sender(runtime, effects.append, in_draft=drafted))
     match effects:
         case [Post(row, due=None, expires=None, once=False), Sent()] if row.key is None:
-            _post_one(runtime, session, effects, lambda s: s.messages.add_now(row, in_lane(row)))
+            _post_now(runtime, session, effects, row, [])
+        case [SetStart(start), Post(row, due=None, expires=None, once=False), Sent()]:
+            _post_now(runtime, session, effects, row, [start])
         case [_, *_]:
             in_draft(runtime, session, lambda draft, _: draft.extend(effects))
     return result
@@ -64,11 +66,20 @@ def state(runtime: Runtime, cls: type[Saga], key: object) -> Saga | None:
     return next(stored, None)
 
 
-def _post_one(
-    runtime: Runtime, session: object, effects: list[Effect], insert: Callable[[Store], None]
+def _post_now(
+    runtime: Runtime,
+    session: object,
+    effects: list[Effect],
+    row: MessageRow,
+    starts: list[AnswerRow],
 ) -> None:
-    """One statement needs no draft, and no transaction around it."""
+    """Store one ready message, which needs no draft. Alone, it needs no transaction either."""
     database = runtime.database
+
+    def insert(store: Store) -> None:
+        if starts:
+            store.answers.set_starts(starts)
+        store.messages.add_now(row, in_lane(row))
 
     def announce() -> None:
         runtime.listener.committed(effects)
@@ -79,7 +90,7 @@ def _post_one(
             insert(runtime.store(connection, own=False))
         database.after_commit(session, announce)
     else:
-        with runtime.connect() as store:
+        with runtime.at_once() if starts else runtime.connect() as store:
             store.sql.reuse_plans()
             insert(store)
         announce()

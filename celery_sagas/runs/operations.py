@@ -136,6 +136,7 @@ def look(runtime: Runtime, wanted: Wanted) -> Sighting:
     if is_uncommitted(runtime, wanted):
         return found(wanted, None)
     with runtime.connect() as store:
+        store.sql.reuse_plans()
         return found(wanted, sight(store, [wanted])[wanted])
 
 

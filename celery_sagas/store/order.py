@@ -1,6 +1,6 @@
 """Finding the unfinished work that a row must not overtake."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from celery_sagas.engine import lanes
 from celery_sagas.engine.rows import Address, StoredMessage
 from celery_sagas.store.columns import Name, UtcTime
-from celery_sagas.store.dialects.base import ALL_LANES, Part, Sql, columns_of, rows_as
+from celery_sagas.store.dialects.base import ALL_LANES, Part, Rows, Sql, columns_of, rows_as
 from celery_sagas.store.messages import STEPPED_BACK, UNLEASED
 from celery_sagas.store.sql import (
     ENDPOINT,
@@ -28,7 +28,7 @@ from celery_sagas.store.sql import (
 from celery_sagas.store.tables import messages, timeouts, waits
 
 _m, _w, _t = messages.c, waits.c, timeouts.c
-_BEFORE = sa.bindparam("before", type_=UtcTime())
+_BEFORE = sa.func.coalesce(sa.bindparam("before", type_=UtcTime()), NOW, type_=UtcTime())
 _OLDER = (_m.ordered_at <= _BEFORE, _m.failed_at.is_(None), sa.not_(among(_m.seq, "own")))
 READY, RESTING = 1, 2
 _FREE = sa.case(
@@ -162,7 +162,8 @@ class Question:
 
     keys: Collection[str]
     hashes: Collection[int]
-    before: datetime
+    # None stands for the database's time.
+    before: datetime | None
     # The claimed rows' numbers, and those of them that fire a timeout or a deadline.
     own: Collection[int]
     timed: Collection[StoredMessage] = ()
@@ -172,8 +173,13 @@ class Question:
     ranges: Collection[tuple[int, int]] = (ALL_LANES,)
 
 
+def _found(rows: Rows) -> Iterator[Found]:
+    """A generator, so that the statement can share a round trip with later ones."""
+    yield from map(Found._make, rows)
+
+
 class Order(Part):
-    def older(self, asked: Question, most: int) -> list[Found]:
+    def older(self, asked: Question, most: int) -> Iterator[Found]:
         """Answer the question with one statement. Each of ``SOURCES`` gives up to ``most`` rows."""
         statement = _check(type(self._sql), bool(asked.timed))
         ids, firing = [e.saga_id for e in asked.timed], [e.message_id for e in asked.timed]
@@ -183,16 +189,14 @@ class Order(Part):
 
     def page(self, source: str, asked: Question, most: int) -> list[Found]:
         """Return one source's first rows, by key and then oldest first."""
-        return self._ask(_BY_SOURCE[source], asked, most=most)
+        return list(self._ask(_BY_SOURCE[source], asked, most=most))
 
-    def _ask(self, statement: sa.Executable, asked: Question, **more: Any) -> list[Found]:
+    def _ask(self, statement: sa.Executable, asked: Question, **more: Any) -> Iterator[Found]:
         lists = {name: list(getattr(asked, name)) for name in ("keys", "hashes", "own")}
-        return list(
-            map(Found._make, self._sql.ask(statement, before=asked.before, **lists, **more))
-        )
+        return _found(self._sql.ask(statement, before=asked.before, **lists, **more))
 
     def undecoded(
-        self, in_lanes: list[int], before: datetime, own: list[int], most: int
+        self, in_lanes: list[int], before: datetime | None, own: list[int], most: int
     ) -> list[tuple[StoredMessage, bool]]:
         """Rows whose sagas are known only by decoding them, and whether they can be claimed."""
         found = list(self._sql.ask(_UNDECODED, lanes=in_lanes, before=before, own=own, most=most))

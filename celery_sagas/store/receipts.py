@@ -17,6 +17,7 @@ from celery_sagas.store.sql import (
     belongs_here,
     delete_using,
     one_of,
+    one_plan,
     update_using,
     using,
 )
@@ -44,7 +45,7 @@ _RELEASE_START = update_using(receipts).where(*_ASKING, _HAS_ENDED, _a.saga_id.i
 _OF_KEY = update_using(receipts, "receipts_saga").where(
     _a.saga_key == sa.bindparam("of_key"), belongs_here(receipts)
 )
-_END_STARTS = _OF_KEY.where(_a.saga_id == sa.bindparam("of_run"))
+_END_STARTS = one_plan(_OF_KEY.where(_a.saga_id == sa.bindparam("of_run")))
 _OF_RUN = using(
     sa.select(_a.message_id).where(
         _a.saga_key == sa.bindparam("of_key"),

@@ -157,7 +157,7 @@ def _force(index: str) -> str:
     return f"FORCE INDEX ({index if index == 'PRIMARY' else PREFIX + index})"
 
 
-def using(select: _S, table: sa.Table, index: str = "PRIMARY") -> _S:
+def using(select: _S, table: sa.FromClause, index: str = "PRIMARY") -> _S:
     """Hold MySQL to an index. It scans a small table, and then locks or waits for every row."""
     for name in MYSQL:
         select = select.with_hint(table, _force(index), name)

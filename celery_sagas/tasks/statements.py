@@ -71,6 +71,7 @@ _END = _UPDATE.values(
     **NOT_HELD,
 )
 _DELETE = delete_using(tasks).where(_THESE)
+_DELETE_UNPUBLISHED = _DELETE.where(_t.state == "running", _t.first_published_at.is_(None))
 _DELETE_MEMBERS = one_plan(delete_using(tasks, "tasks_job").where(_OF_JOBS))
 
 _CLAIM = Sweep(
@@ -213,6 +214,12 @@ class TaskRows(Part):
             self._sql.do(_END, ids=ids, state=state)
         if jobs:
             self._sql.do(_DELETE_MEMBERS, ids=sorted(jobs))
+
+    def end_inline(self, ids: Collection[str]) -> None:
+        """End jobs that succeeded inline. Unless its lease ran out, one has no copy to stop."""
+        if ids:
+            self._sql.do(_DELETE_UNPUBLISHED, ids=sorted(ids))
+            self._sql.do(_END, ids=sorted(ids), state="done")
 
     def cancel(self, ids: Collection[str]) -> None:
         """Let no more of the jobs' tasks start. Each keeps its place until none is running."""

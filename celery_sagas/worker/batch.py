@@ -7,10 +7,10 @@ from celery_sagas.api.errors import NewerState, Rejected, SagasError, Unrecovera
 from celery_sagas.engine import crash, recovery
 from celery_sagas.engine.decide import Attempt, RunAlone, decide
 from celery_sagas.engine.draft import Draft
-from celery_sagas.engine.effects import HandBack
+from celery_sagas.engine.effects import Effect, HandBack, Park
 from celery_sagas.engine.recovery import Trouble
 from celery_sagas.engine.route import Routed
-from celery_sagas.engine.rows import Address
+from celery_sagas.engine.rows import Address, Lessee
 from celery_sagas.messages import order
 from celery_sagas.runtime import Runtime, Written, write
 from celery_sagas.store.faults import fault_of
@@ -36,8 +36,22 @@ class Failure(Exception):
         self.trouble, self.error, self.culprit = trouble, error, culprit
 
 
+def _parks_unstored(effect: Effect) -> bool:
+    return type(effect) is Park and not effect.row.is_stored
+
+
 class Batch:
-    def __init__(self, runtime: Runtime, token: str, watch: Watch, rows: Sequence[Routed]) -> None:
+    """Its rows are all stored or all unstored. The latter have had no check of their order."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        token: str,
+        watch: Watch,
+        rows: Sequence[Routed],
+        lessee: Lessee | None = None,
+    ) -> None:
+        self._lessee = lessee
         self._runtime = runtime
         self._token = token
         self._watch = watch
@@ -62,13 +76,21 @@ class Batch:
                 (guard := Guard(runtime.database, store.sql, nested=nested)).sealing(),
             ):
                 wait = _BATCH_LOCK_WAIT if len(rows) > 1 else _SINGLE_LOCK_WAIT
+                unstored = [each for each in self._rows if not each.row.is_stored]
+                overtakes = order.may_overtake(runtime, unstored, store)
                 loaded = store.load(self._token, [row.seq for row in rows], self._rows, wait)
+                if any(overtakes):
+                    raise RunAlone
                 # Loading takes about half of a transaction's round trips.
                 self._loaded = True
                 self.overhead = min(2 * (runtime.stopwatch() - began), _MOST_OVERHEAD)
                 draft = Draft(runtime, store, loaded)
+                for each in unstored:
+                    each.row.ordered_at = draft.now
                 self._decide(draft, store, guard)
-                written = write(draft, store)
+                if unstored and any(_parks_unstored(effect) for effect in draft.effects):
+                    raise RunAlone
+                written = write(draft, store, self._lessee)
                 if crash.hook:
                     store.sql.flush()
                     crash.reach("before_commit", rows)

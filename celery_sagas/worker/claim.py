@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ from celery_sagas.api.errors import SagasError
 from celery_sagas.engine import recovery
 from celery_sagas.engine.recovery import RECOVERY, Trouble
 from celery_sagas.engine.route import Routed, route
-from celery_sagas.engine.rows import Address, StoredMessage
+from celery_sagas.engine.rows import Address, Lessee, MessageRow, StoredMessage
 from celery_sagas.lookups import indexing
 from celery_sagas.messages import order
 from celery_sagas.runtime import Runtime
@@ -76,15 +77,42 @@ class Claim:
         """Raises only if the database is unavailable; the rows' leases then run out."""
         self._most_pulled = max(self._most_pulled, len(rows))
         with self._watch.watched():
-            groups = deque(_groups(self.held.without_running(rows)))
-            while groups:
-                if self.spent or self.held.since_progress() > _HOLD_SECONDS:
-                    self.held.hand_back([row for group in groups for row in group])
-                    return
-                group = groups.popleft()
-                suspect = any(row.claims > 1 for row in group)
-                rest = self._run_suspects(group) if suspect else self._run(group)
-                groups.extendleft(reversed([each for each in rest if each]))
+            self._run_groups(_groups(self.held.without_running(rows)))
+
+    def run_unstored(
+        self, outcomes: list[MessageRow], store: Callable[[], Group], lessee: Lessee | None
+    ) -> None:
+        """Handle the outcomes of inline calls in the transaction that ends their jobs.
+
+        If that fails, ``store`` gives them rows under this claim, and they go on like any others.
+        """
+        runtime = self._runtime
+        unstored = (StoredMessage.unstored(row, n) for n, row in enumerate(outcomes, 1))
+        rows = [route(runtime.registry, row) for row in unstored]
+        if self._shared.busy.among(rows):
+            return self.run(store())
+        batch = Batch(runtime, self.held.token, self._watch, rows, lessee)
+        with self._watch.watched():
+            if (failure := self._try(batch)) is None:
+                return None
+            stored = {row.call_id: row for row in store()}
+            if not (failure.culprit and stored):
+                return self._run_groups(_groups(list(stored.values())))
+            for each in rows:
+                each.row = stored[each.row.call_id]
+                self.held.routed[each.row.seq] = each
+            return self._run_groups(self._recover(rows, failure, batch.last_seconds))
+
+    def _run_groups(self, first: list[Group]) -> None:
+        groups = deque(filter(None, first))
+        while groups:
+            if self.spent or self.held.since_progress() > _HOLD_SECONDS:
+                self.held.hand_back([row for group in groups for row in group])
+                return
+            group = groups.popleft()
+            suspect = any(row.claims > 1 for row in group)
+            rest = self._run_suspects(group) if suspect else self._run(group)
+            groups.extendleft(reversed([each for each in rest if each]))
 
     def _run(self, group: Group) -> list[Group]:
         """Try the rows in one transaction. Returns the groups that remain to be run."""
@@ -133,18 +161,22 @@ class Claim:
         if not rows:
             return []
         batch = Batch(self._runtime, self.held.token, self._watch, rows)
+        failure = self._try(batch)
+        return self._recover(rows, failure, batch.last_seconds) if failure else []
+
+    def _try(self, batch: Batch) -> Failure | None:
         try:
             written = batch.run()
         except Failure as failure:
             # The next try gets a wake-up of its own, and so the whole of the app's soft limit.
             self.spent |= failure.culprit is not None and batch.last_seconds > _HOLD_SECONDS
-            return self._recover(rows, failure, batch.last_seconds)
+            return failure
         finally:
             self._pace.learn(batch.handled, batch.seconds)
             self._pace.learn_overhead(batch.overhead)
         self.held.handed_back |= batch.handed_back
         self.held.committed(written)
-        return []
+        return None
 
     def _recover(self, batch: list[Routed], failure: Failure, seconds: float) -> list[Group]:
         rows, error, culprit = (

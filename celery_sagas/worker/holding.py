@@ -11,7 +11,7 @@ from celery_sagas.engine import asks, recovery
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import HandBack, Park, RenewClaim
 from celery_sagas.engine.route import Routed
-from celery_sagas.engine.rows import StoredMessage, but
+from celery_sagas.engine.rows import StoredMessage, TaskRow, but
 from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime, Written
 from celery_sagas.store.faults import fault_of
@@ -35,6 +35,7 @@ class Holding:
         # What its commits have left to do, and whether any of that has an old time.
         self.made_ready = self.filled_outbox = self.handed_back = self.freed = False
         self.has_inline_calls = False
+        self.leased: list[TaskRow] = []
         # By their numbers, the rows that have been routed.
         self.routed: dict[int, Routed] = {}
 
@@ -48,6 +49,7 @@ class Holding:
         self.freed |= written.writes.has_freed
         self.made_ready |= self.freed or written.writes.made_ready
         self.filled_outbox |= written.writes.filled_outbox
+        self.leased += written.writes.leased
         self.has_inline_calls |= written.writes.has_inline_calls
         self._runtime.announce(written, wake=False)
 

@@ -3,14 +3,15 @@
 import gc
 import logging
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import partial
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.engine import crash
 from celery_sagas.engine.recovery import summary
-from celery_sagas.engine.rows import StoredMessage
+from celery_sagas.engine.rows import Lessee, MessageRow, StoredMessage, TaskRow
 from celery_sagas.engine.writes import LEASE
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
@@ -114,21 +115,38 @@ class Loop:
             self._serve_waiting_lanes({lane: first for lane, first in lanes if lane not in served})
         return full or more
 
-    def handle_claimed(self, token: str, *rows: StoredMessage, runs_inline: bool = False) -> None:
-        """Handle at once rows that the caller has claimed, and nothing else.
-
-        Unless the caller ``runs_inline`` calls next, a wake-up is sent for any that the rows make.
-        """
+    def handle_claimed(self, token: str, *rows: StoredMessage) -> None:
+        """Handle at once rows that the caller has claimed, and nothing else."""
         claim = Claim(self._shared, self.pace, token)
-        more = self.handle(claim, list(rows))
-        if (for_calls := claim.held.has_inline_calls and not runs_inline) or more:
-            self.runtime.publisher.wake(for_calls)
+        if self.handle(claim, list(rows)) or claim.held.has_inline_calls:
+            self.runtime.publisher.wake(claim.held.has_inline_calls)
+
+    def handle_unstored(
+        self,
+        outcomes: list[MessageRow],
+        store: Callable[[str], list[StoredMessage]],
+        lessee: Lessee | None,
+    ) -> list[TaskRow]:
+        """Handle the outcomes of inline calls. Returns the next calls that the lessee now holds.
+
+        If they must have rows after all, ``store`` is given the token to claim those under.
+        """
+        claim = Claim(self._shared, self.pace, token := new_id())
+        with until_outage():
+            with _collecting_seldom():
+                claim.run_unstored(outcomes, partial(store, token), lessee)
+            if self._follow_up(claim):
+                self.runtime.publisher.wake()
+        return claim.held.leased
 
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
         """Returns whether that left more to do."""
         crash.reach("claimed", rows)
         with _collecting_seldom():
             claim.run(rows)
+        return self._follow_up(claim)
+
+    def _follow_up(self, claim: Claim) -> bool:
         held, self._spent = claim.held, self._spent or claim.spent
         self.has_inline_calls |= held.has_inline_calls
         if held.freed or held.handed_back:

@@ -12,7 +12,8 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.broker import inbox
 from celery_sagas.broker.events import TaskEvents
 from celery_sagas.broker.following import FollowedTasks
-from celery_sagas.engine.rows import StoredMessage
+from celery_sagas.engine.rows import Lessee, StoredMessage, TaskRow
+from celery_sagas.tasks.inline import InlineJob
 from celery_sagas.worker.groups import Group
 from celery_sagas.worker.leases import Leases, Success
 from celery_sagas.worker.loop import until_outage
@@ -42,30 +43,30 @@ class PoolProcess:
         runtime, address = self.leases.runtime, success.run.address
         is_ours = ticket["serves"] and address["endpoint"] == runtime.settings.endpoint
         is_safe = not (ticket["has_time_limit"] or ticket["has_error_callbacks"])
-        if success.outcome and is_ours and is_safe and not inbox.has_backlog(runtime, address):
-            self._store_and_handle([success], ticket, runs_inline=False)
-        else:
-            self.leases.store_successes([success])
+        is_own = success.outcome and is_ours and is_safe and not inbox.has_backlog(runtime, address)
+        token = new_id()
+        # It is stored first, so that a handler's crash cannot make the task run again.
+        if rows := self.leases.store_successes([success], token if is_own else None):
+            as_wake_up(self._app, ticket, partial(self._handle_claimed, token, rows))
 
     def run_inline_calls(self, ticket: Ticket) -> None:
         """Run the calls that have waited longest, and then those that follow, for a short while."""
         loop, runtime = self._host.loop, self.leases.runtime
         deadline, has_asked_for_help = runtime.stopwatch() + _TURN_SECONDS, False
+        jobs: list[InlineJob] = []
         with until_outage():
-            while loop.has_inline_calls and runtime.stopwatch() <= deadline:
-                loop.has_inline_calls = False
-                holder = ticket["token"], ticket["worker"]
-                jobs, more = self.leases.take_inline(*holder, self._group_size())
-                if not jobs:
-                    return
-                loop.has_inline_calls |= more
-                if more and not has_asked_for_help:
+            while jobs or (loop.has_inline_calls and runtime.stopwatch() <= deadline):
+                if loop.has_inline_calls and (room := self._group_size() - len(jobs)) > 0:
+                    jobs += self._take(ticket, room)
+                if loop.has_inline_calls and not has_asked_for_help:
                     has_asked_for_help = True
                     runtime.publisher.wake(outbox=True)
                 group = Group(self._codec, self.leases, self._events, ticket)
                 successes = group.run(jobs)
                 self._pace.learn(group.started, group.seconds)
-                self._store_and_handle(successes, ticket, runs_inline=True)
+                lessee = Lessee(ticket["token"], ticket["worker"], self._group_size())
+                goes_on = runtime.stopwatch() <= deadline
+                jobs = self._handle_successes(successes, ticket, lessee if goes_on else None)
             if loop.has_inline_calls:
                 runtime.publisher.wake(outbox=True)
 
@@ -73,12 +74,39 @@ class PoolProcess:
         each = self._pace.seconds_each
         return _LARGEST_GROUP if each is not None and each < _QUICK_SECONDS else 1
 
-    def _store_and_handle(
-        self, successes: Sequence[Success], ticket: Ticket, *, runs_inline: bool
-    ) -> None:
-        if rows := self.leases.store_successes(successes, token := new_id()):
-            as_wake_up(self._app, ticket, partial(self._handle, token, rows, runs_inline))
+    def _take(self, ticket: Ticket, most: int) -> list[InlineJob]:
+        loop = self._host.loop
+        # Cleared first, since another thread may make more meanwhile.
+        loop.has_inline_calls = False
+        jobs, are_more = self.leases.take_inline(ticket["token"], ticket["worker"], most)
+        loop.has_inline_calls |= are_more and bool(jobs)
+        return jobs
 
-    def _handle(self, token: str, rows: list[StoredMessage], runs_inline: bool) -> None:
+    def _handle_successes(
+        self, successes: Sequence[Success], ticket: Ticket, lessee: Lessee | None
+    ) -> list[InlineJob]:
+        """Returns the calls that those lead to, and that the lessee now holds."""
+        leased: list[TaskRow] = []
+        is_safe = False
+
+        def store(token: str | None) -> list[StoredMessage]:
+            nonlocal is_safe
+            is_safe = True
+            return self.leases.store_successes(successes, token)
+
+        def handle() -> None:
+            nonlocal is_safe
+            outcomes = [each.outcome for each in successes if each.outcome]
+            leased.extend(self._host.loop.handle_unstored(outcomes, store, lessee))
+            is_safe = True
+
+        if successes:
+            as_wake_up(self._app, ticket, handle)
+            # The app's base class may have raised, or not have called the wake-up.
+            if not is_safe:
+                store(None)
+        return [InlineJob(row.id, row.type, row.body, row.meta) for row in leased]
+
+    def _handle_claimed(self, token: str, rows: list[StoredMessage]) -> None:
         with until_outage():
-            self._host.loop.handle_claimed(token, *rows, runs_inline=runs_inline)
+            self._host.loop.handle_claimed(token, *rows)

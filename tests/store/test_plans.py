@@ -94,8 +94,8 @@ QUEUE_STEPS = {
     "undecoded in a quiet lane": lambda store: store.order.undecoded(
         [QUIET_LANE], NOW, SEQS, BATCH
     ),
-    "order": lambda store: store.order.older(ASKED, BATCH),
-    "order of timeouts": lambda store: store.order.older(replace(ASKED, timed=FIRING), BATCH),
+    "order": lambda store: list(store.order.older(ASKED, BATCH)),
+    "order of timeouts": lambda store: list(store.order.older(replace(ASKED, timed=FIRING), BATCH)),
     "hinted": lambda store: store.order.page("hinted", ASKED, BATCH),
     "outbox": lambda store: store.tasks.claim(BATCH, NO_LEASE),
     "waiting": lambda store: store.order.page("waiting", ASKED, BATCH),

@@ -45,8 +45,8 @@ _RESTORE = _selecting(
 _WHO = "SELECT pg_backend_pid() WHERE current_setting('plan_cache_mode', true) IS NOT NULL"
 # The tables may have grown since.
 _PLAN_SECONDS = 10.0
-# A longer script is for a backlog. It can afford fresh plans, and its tables are changing fast.
-_MOST_TEXT = 30_000
+# A longer search is for a backlog. It can afford a fresh plan, and its table is changing fast.
+_MOST_TEXT = 10_000
 _UNKNOWN_STATEMENT = "26000"
 # Where the server refuses a statement whose columns have changed type since it was prepared.
 _REVALIDATION = "RevalidateCachedQuery"
@@ -100,14 +100,14 @@ class Plans:
     def _run_prepared(self, lines: list[Line], send: Send) -> None:
         names = self._names
         new: dict[Template, str] = {}
-        if sum(len(line.text) for line in lines) > _MOST_TEXT:
-            send(lines)
-            return
         texts, preparing = [], []
         if time.monotonic() > self._planned_at + _PLAN_SECONDS:
             self._planned_at, lines = time.monotonic(), [Line("DISCARD PLANS"), *lines]
         for line in lines:
-            if (template := line.template) and (name := names.get(template)):
+            template = line.template
+            if template and template.searches and len(line.text) > _MOST_TEXT:
+                template = None
+            if template and (name := names.get(template)):
                 texts.append(f"EXECUTE {name}{template.arguments(line)}")
                 continue
             texts.append(line.text)
