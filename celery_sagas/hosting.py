@@ -9,7 +9,7 @@ from celery import current_app
 
 from celery_sagas.aio import off_loop
 from celery_sagas.api import hosts
-from celery_sagas.api.handle import Sending, Sighting, Test, Wanted
+from celery_sagas.api.handle import SendOptions, Sighting, Test, Wanted
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
@@ -64,7 +64,7 @@ class EndpointHost:
         return app
 
     def start(
-        self, workflow: Any, message: Message, options: Sending, as_task: Mapping[str, Any]
+        self, workflow: Any, message: Message, options: SendOptions, as_task: Mapping[str, Any]
     ) -> Wanted:
         runtime = self.runtime
         app = cast(FollowedTasks, runtime.tasks).app
@@ -98,7 +98,7 @@ class EndpointHost:
     async def off_loop(self, name: str, work: Callable[..., _T], session: Any = None) -> _T:
         return await off_loop(self._parts(), name, work, session)
 
-    def send(self, wanted: Wanted, message: Message, options: Sending) -> str:
+    def send(self, wanted: Wanted, message: Message, options: SendOptions) -> str:
         return operations.send(self.runtime, wanted, message, options)
 
     def abort(self, wanted: Wanted, reason: str | None, actor: str | None, session: Any) -> None:

@@ -83,7 +83,7 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Sending:
+class SendOptions:
     """The options with which a start or a message is stored."""
 
     session: Any = None
@@ -104,7 +104,7 @@ class Host(Protocol):
     """The endpoint behind a handle."""
 
     def start(
-        self, workflow: Any, message: Message, options: Sending, as_task: Mapping[str, Any]
+        self, workflow: Any, message: Message, options: SendOptions, as_task: Mapping[str, Any]
     ) -> Wanted:
         """``as_task`` holds Celery's options ``link``, ``link_error`` and ``ignore_result``."""
 
@@ -122,7 +122,7 @@ class Host(Protocol):
     async def off_loop(self, name: str, work: Callable[..., _R], session: Any = None) -> _R:
         """Do blocking work for a coroutine. If there is a session, it is passed on by name."""
 
-    def send(self, wanted: Wanted, message: Message, options: Sending) -> str: ...
+    def send(self, wanted: Wanted, message: Message, options: SendOptions) -> str: ...
 
     def abort(
         self, wanted: Wanted, reason: str | None, actor: str | None, session: Any
@@ -200,7 +200,7 @@ class Handle(Generic[_T]):
         The options are those of ``sagas.send``.
         """
         due, end = times.when(at, delay), times.expiry(expires)
-        options = Sending(session, due, end, message_id, headers)
+        options = SendOptions(session, due, end, message_id, headers)
         return self._host.send(self._wanted, message, options)
 
     def abort(

@@ -18,7 +18,7 @@ Headers = Mapping[str, str] | None
 Ending = Literal["complete", "abort"]
 
 
-class Sending(Protocol):
+class ScopeSender(Protocol):
     def headers(self, given: Headers) -> dict[str, str]: ...
 
     def send(
@@ -58,7 +58,7 @@ class Sending(Protocol):
     def app_zone(self) -> tzinfo: ...
 
 
-class Timing(Protocol):
+class ScopeTimeouts(Protocol):
     def request(
         self, message: Message, due: When | Cron, name: str | None, headers: dict[str, str]
     ) -> Timeout: ...
@@ -82,7 +82,7 @@ class SagaScope(Protocol):
     originator: ReplyTo | None
 
     @property
-    def timeouts(self) -> Timing: ...
+    def timeouts(self) -> ScopeTimeouts: ...
 
     def call(
         self, target: Signature | Message, on_success: Any, on_failure: Any, options: CallOptions
@@ -104,7 +104,7 @@ class Scope(Protocol):
 
     def saga(self, method: str) -> SagaScope: ...
 
-    def sender(self) -> Sending: ...
+    def sender(self) -> ScopeSender: ...
 
     def passed_headers(self) -> dict[str, str]: ...
 

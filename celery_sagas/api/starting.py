@@ -12,7 +12,7 @@ from celery import canvas, current_app
 
 from celery_sagas.api import times
 from celery_sagas.api.errors import InvalidArgument, suggestion
-from celery_sagas.api.handle import Handle, Sending
+from celery_sagas.api.handle import Handle, SendOptions
 from celery_sagas.api.hosts import app_of, host_of
 from celery_sagas.api.message import Message
 from celery_sagas.api.task_arguments import sendable
@@ -132,8 +132,9 @@ class Startable(ABC, Generic[_P, _T]):
         due = due if countdown is None else times.duration(countdown, "countdown")
         place = limit, share, options.get("priority")
         start, host = self.start_from(args or (), kwargs or {}), host_of(self.__saga__)
-        sending = Sending(session, due, times.expiry(expires), task_id, headers, *place)
-        return Handle(host, self.__saga__, host.start(self, start, sending, options), self.returns)
+        stored_with = SendOptions(session, due, times.expiry(expires), task_id, headers, *place)
+        run = host.start(self, start, stored_with, options)
+        return Handle(host, self.__saga__, run, self.returns)
 
     def handle(self, key: object = None, *, id: str | None = None) -> Handle[_T]:
         """Return a handle on the latest run of ``key``, or on the run of the start ``id``."""

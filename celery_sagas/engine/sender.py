@@ -10,7 +10,7 @@ from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.calls import RetryPolicy, stored_policy
 from celery_sagas.api.errors import InvalidArgument, suggestion
 from celery_sagas.api.failures import Kind
-from celery_sagas.api.handle import Sending
+from celery_sagas.api.handle import SendOptions
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.message import Message, check_message
@@ -117,7 +117,7 @@ class Sender:
         self,
         saga: Address,
         message: Message,
-        options: Sending,
+        options: SendOptions,
         *,
         saga_id: str | None = None,
         start_id: str | None = None,

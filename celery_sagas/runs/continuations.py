@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from celery_sagas.api.addresses import holder_for
-from celery_sagas.api.handle import ENDED, Sending, Sighting, Wanted
+from celery_sagas.api.handle import ENDED, SendOptions, Sighting, Wanted
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Conclusion
@@ -51,7 +51,7 @@ class Continuation(NamedTuple):
 
 
 def start(
-    runtime: Runtime, name: str, message: Message, options: Sending, then: Continuation
+    runtime: Runtime, name: str, message: Message, options: SendOptions, then: Continuation
 ) -> Wanted:
     """Store a start and its continuation in the caller's transaction, unless the id is known."""
     saga = known(runtime.registry.saga(name), name)
@@ -71,7 +71,7 @@ def join(
     runtime: Runtime,
     name: str,
     then: Continuation,
-    begin: Callable[[], tuple[Message, Sending]] | None,
+    begin: Callable[[], tuple[Message, SendOptions]] | None,
     run: Run | None = None,
 ) -> Conclusion | None:
     """Take one delivery of a workflow's task. Returns None if the task is to go no further now.

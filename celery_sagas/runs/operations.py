@@ -7,7 +7,7 @@ from typing import Any
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, Unrecoverable
-from celery_sagas.api.handle import ENDED, Sending, Sighting, Wanted
+from celery_sagas.api.handle import ENDED, SendOptions, Sighting, Wanted
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
@@ -40,7 +40,7 @@ class Start:
         self,
         saga: SagaDefinition,
         message: Message,
-        options: Sending,
+        options: SendOptions,
         *,
         is_awaited: bool,
         made_id: str | None = None,
@@ -102,7 +102,7 @@ class Start:
 
 
 def start(
-    runtime: Runtime, name: str, message: Message, options: Sending, *, is_awaited: bool = False
+    runtime: Runtime, name: str, message: Message, options: SendOptions, *, is_awaited: bool = False
 ) -> Wanted:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
     new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
@@ -149,7 +149,7 @@ def found(wanted: Wanted, seen: Sighting | None) -> Sighting:
     return seen
 
 
-def send(runtime: Runtime, wanted: Wanted, message: Message, options: Sending) -> str:
+def send(runtime: Runtime, wanted: Wanted, message: Message, options: SendOptions) -> str:
     check_message(message)
     saga, name = known(runtime.registry.saga(wanted.names[0]), wanted.names[0]), type(message)
     if saga.handler_for(name) is None:
@@ -216,7 +216,7 @@ def _run_of(runtime: Runtime, wanted: Wanted) -> tuple[str, str | None]:
     return seen.key, seen.saga_id
 
 
-def _key_in(saga: SagaDefinition, message: Message, options: Sending) -> str | None:
+def _key_in(saga: SagaDefinition, message: Message, options: SendOptions) -> str | None:
     """Return None for a message that does not hold the key."""
     handler = saga.handler_for(type(message))
     if handler is None or handler.find_key is None or handler.mark.by:

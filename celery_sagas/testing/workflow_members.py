@@ -8,7 +8,7 @@ from celery.app.task import Context
 from celery.utils.functional import arity_greater, maybe_list
 
 from celery_sagas.api.errors import InvalidArgument, WorkflowFailed
-from celery_sagas.api.handle import Sending
+from celery_sagas.api.handle import SendOptions
 from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.broker import workflow_signatures as signatures
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
@@ -49,7 +49,7 @@ def _result(runtime: Runtime, task: PublishedTask, lease: Run) -> Any:
         then,
         lambda: (
             saga.start_from_task(task.args, task.kwargs),
-            Sending(headers=signatures.passed_headers(runtime.settings, task.headers)),
+            SendOptions(headers=signatures.passed_headers(runtime.settings, task.headers)),
         ),
         lease,
     )

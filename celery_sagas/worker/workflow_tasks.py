@@ -15,7 +15,7 @@ from celery.exceptions import Reject
 from celery.result import EagerResult
 
 from celery_sagas.api.errors import ConfigurationError, SagasError, WorkflowFailed
-from celery_sagas.api.handle import Sending
+from celery_sagas.api.handle import SendOptions
 from celery_sagas.api.hosts import host_of
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
@@ -179,15 +179,19 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
     return conclusion.result(name, task.app)
 
 
-def _start(task: Any, runtime: Runtime, args: Any, kwargs: Any) -> tuple[Message, Sending]:
+def _start(task: Any, runtime: Runtime, args: Any, kwargs: Any) -> tuple[Message, SendOptions]:
     name = task.sagas_workflow.name
     saga: Any = known(runtime.registry.saga(name), name).cls
     headers = signatures.passed_headers(runtime.settings, task.request.headers)
-    return saga.start_from_task(args, kwargs), Sending(id=task.request.id, headers=headers)
+    return saga.start_from_task(args, kwargs), SendOptions(id=task.request.id, headers=headers)
 
 
 def _run_here(
-    task: Any, runtime: Runtime, then: continuations.Continuation, start: Message, options: Sending
+    task: Any,
+    runtime: Runtime,
+    then: continuations.Continuation,
+    start: Message,
+    options: SendOptions,
 ) -> Conclusion | None:
     """``apply`` waits for the workflow. Under ``task_always_eager``, nothing else would run it."""
     name = task.sagas_workflow.name

@@ -15,7 +15,7 @@ from celery_sagas.admin.cli.many import follow
 from celery_sagas.admin.cli.output import counted, echo, remark
 from celery_sagas.admin.operations.cells import Conventions
 from celery_sagas.admin.operations.loading import Load, MessageReader
-from celery_sagas.admin.operations.sending import Sending
+from celery_sagas.admin.operations.sending import OperatorSender
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.message import Message
 from celery_sagas.operations.names import Names
@@ -62,7 +62,7 @@ def send(
     now = current_operations().now()
     sagas = current_sagas()
     cls = Names(sagas._parts.registry).message_class(type_name)
-    sending = Sending(sagas, to=to, headers=_pairs(headers, "--header"))
+    sending = OperatorSender(sagas, to=to, headers=_pairs(headers, "--header"))
     sending.check_destination(cls)
     reader = MessageReader(cls, Conventions(zone, date_order, decimal), sending.check)
     if path is not None:
@@ -102,7 +102,7 @@ def _load(
         raise InvalidArgument(f"Nothing was sent from {path}.\n{error}") from None
 
 
-def _send_file(sending: Sending, load: Load[Message], dry_run: bool) -> None:
+def _send_file(sending: OperatorSender, load: Load[Message], dry_run: bool) -> None:
     for note in load.notes:
         remark(note)
     rows = counted(len(load.messages), "message")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _BATCH = 1000
 
 
-class Sending:
+class OperatorSender:
     def __init__(self, sagas: Sagas, *, to: str | None, headers: Mapping[str, str]) -> None:
         self._sagas = sagas
         self._to = to
