@@ -15,7 +15,7 @@ from celery_sagas.api.context import Context
 from celery_sagas.api.cron import Cron, Crontab, Overlap
 from celery_sagas.api.decorators import HandlerLimits
 from celery_sagas.api.errors import ConfigurationError, InvalidArgument
-from celery_sagas.api.handle import Handle, Wanted
+from celery_sagas.api.handle import Handle, RunRef
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message
 from celery_sagas.api.registry import Middleware
@@ -456,7 +456,7 @@ class Sagas:
             return [state for _, state in found]
         saga = saga_class(cls)
         names = definition_of(self._parts.runtime.registry, saga).names
-        runs = (Wanted(names, row.key, row.meta.handle_id or row.id) for row, _ in found)
+        runs = (RunRef(names, row.key, row.meta.handle_id or row.id) for row, _ in found)
         return [Handle(self._host, saga, each, cls.returns) for each in runs]
 
     @overload

@@ -9,7 +9,7 @@ from celery import current_app
 
 from celery_sagas.aio import off_loop
 from celery_sagas.api import hosts
-from celery_sagas.api.handle import SendOptions, Sighting, Test, Wanted
+from celery_sagas.api.handle import RunRef, SendOptions, Sighting, Test
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
@@ -65,7 +65,7 @@ class EndpointHost:
 
     def start(
         self, workflow: Any, message: Message, options: SendOptions, as_task: Mapping[str, Any]
-    ) -> Wanted:
+    ) -> RunRef:
         runtime = self.runtime
         app = cast(FollowedTasks, runtime.tasks).app
         has_links = as_task.get("link") or as_task.get("link_error")
@@ -77,17 +77,17 @@ class EndpointHost:
         then = of_call(runtime.tasks, workflow.name, id, as_task)
         return continuations.start(runtime, workflow.name, message, options, then)
 
-    def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted:
+    def locate(self, saga: type[Saga], key: object, id: str | None) -> RunRef:
         return operations.locate(self.runtime, saga, key, id)
 
-    def look(self, wanted: Wanted) -> Sighting:
+    def look(self, wanted: RunRef) -> Sighting:
         return operations.look(self.runtime, wanted)
 
-    def wait(self, wanted: Wanted, test: Test, seconds: float | None) -> Sighting | None:
+    def wait(self, wanted: RunRef, test: Test, seconds: float | None) -> Sighting | None:
         return wait_for(self.runtime, wanted, test, seconds)
 
     async def wait_async(
-        self, wanted: Wanted, test: Test, seconds: float | None
+        self, wanted: RunRef, test: Test, seconds: float | None
     ) -> Sighting | None:
         wait = await self.off_loop("get", lambda: Wait(self.runtime, wanted, test, seconds))
         if await self.off_loop("get", wait.begin):
@@ -98,10 +98,10 @@ class EndpointHost:
     async def off_loop(self, name: str, work: Callable[..., _T], session: Any = None) -> _T:
         return await off_loop(self._parts(), name, work, session)
 
-    def send(self, wanted: Wanted, message: Message, options: SendOptions) -> str:
+    def send(self, wanted: RunRef, message: Message, options: SendOptions) -> str:
         return operations.send(self.runtime, wanted, message, options)
 
-    def abort(self, wanted: Wanted, reason: str | None, actor: str | None, session: Any) -> None:
+    def abort(self, wanted: RunRef, reason: str | None, actor: str | None, session: Any) -> None:
         if wanted.start_id:
             operations.abort(self.runtime, wanted, operator(actor, reason), session)
         else:

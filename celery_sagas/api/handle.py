@@ -35,7 +35,7 @@ Status = Literal[
 ENDED = ("completed", "aborted", "terminated")
 
 
-class Wanted(NamedTuple):
+class RunRef(NamedTuple):
     """Which run a handle is for: the one that a start leads to, or else a key's latest."""
 
     # The names that the saga may be stored under.
@@ -105,27 +105,27 @@ class Host(Protocol):
 
     def start(
         self, workflow: Any, message: Message, options: SendOptions, as_task: Mapping[str, Any]
-    ) -> Wanted:
+    ) -> RunRef:
         """``as_task`` holds Celery's options ``link``, ``link_error`` and ``ignore_result``."""
 
-    def locate(self, saga: type[Saga], key: object, id: str | None) -> Wanted: ...
+    def locate(self, saga: type[Saga], key: object, id: str | None) -> RunRef: ...
 
-    def look(self, wanted: Wanted) -> Sighting: ...
+    def look(self, wanted: RunRef) -> Sighting: ...
 
-    def wait(self, wanted: Wanted, test: Test, seconds: float | None) -> Sighting | None:
+    def wait(self, wanted: RunRef, test: Test, seconds: float | None) -> Sighting | None:
         """Return the first sighting that passes the test, or None if the time runs out."""
 
     async def wait_async(
-        self, wanted: Wanted, test: Test, seconds: float | None
+        self, wanted: RunRef, test: Test, seconds: float | None
     ) -> Sighting | None: ...
 
     async def off_loop(self, name: str, work: Callable[..., _R], session: Any = None) -> _R:
         """Do blocking work for a coroutine. If there is a session, it is passed on by name."""
 
-    def send(self, wanted: Wanted, message: Message, options: SendOptions) -> str: ...
+    def send(self, wanted: RunRef, message: Message, options: SendOptions) -> str: ...
 
     def abort(
-        self, wanted: Wanted, reason: str | None, actor: str | None, session: Any
+        self, wanted: RunRef, reason: str | None, actor: str | None, session: Any
     ) -> None: ...
 
 
@@ -137,7 +137,7 @@ class Handle(Generic[_T]):
     start has committed, reads raise ``NotFound``.
     """
 
-    def __init__(self, host: Host, saga: type[Saga], wanted: Wanted, returns: Any = Any) -> None:
+    def __init__(self, host: Host, saga: type[Saga], wanted: RunRef, returns: Any = Any) -> None:
         self._host, self._saga, self._wanted, self._returns = host, saga, wanted, returns
 
     @property
@@ -336,7 +336,7 @@ class _Wait:
         return max(self._timeout.total_seconds() - spent, 0)
 
     @property
-    def watched(self) -> Wanted:
+    def watched(self) -> RunRef:
         return self._handle._wanted._replace(is_watched=True, was_seen=self._last is not None)
 
     @property

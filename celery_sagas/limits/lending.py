@@ -12,7 +12,7 @@ from celery_sagas.api.calls import Ceilings
 from celery_sagas.limits.statements import LimitRows
 
 
-class Wanted(NamedTuple):
+class WaitingJobs(NamedTuple):
     """Waiting jobs of one share, which were called from under one holder."""
 
     holder: str
@@ -44,13 +44,15 @@ class Waits:
             for holder, child in children:
                 self._children[holder].append(child)
 
-    def wanted_by(self, holder: str, limit: str) -> Iterator[Wanted]:
+    def wanted_by(self, holder: str, limit: str) -> Iterator[WaitingJobs]:
         """Yield what the holder waits for in that limit, the nearest first."""
         seen, nearest = {holder}, [holder]
         while nearest:
             self.read(nearest)
             for each in nearest:
-                yield from (Wanted(each, s) for name, s in self._awaited[each] if name == limit)
+                yield from (
+                    WaitingJobs(each, s) for name, s in self._awaited[each] if name == limit
+                )
             behind = {child for each in nearest for child in self._children[each]}
             for name, share in {place for each in nearest for place in self._awaited[each]}:
                 behind.update(self._in_the_way(name, share))

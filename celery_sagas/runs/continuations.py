@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from celery_sagas.api.addresses import holder_for
-from celery_sagas.api.handle import ENDED, SendOptions, Sighting, Wanted
+from celery_sagas.api.handle import ENDED, RunRef, SendOptions, Sighting
 from celery_sagas.api.limits import check_name, check_size
 from celery_sagas.api.message import Message
 from celery_sagas.api.outcomes import Conclusion
@@ -52,7 +52,7 @@ class Continuation(NamedTuple):
 
 def start(
     runtime: Runtime, name: str, message: Message, options: SendOptions, then: Continuation
-) -> Wanted:
+) -> RunRef:
     """Store a start and its continuation in the caller's transaction, unless the id is known."""
     saga = known(runtime.registry.saga(name), name)
     new = operations.Start(saga, message, options, is_awaited=True, made_id=then.task_id)
@@ -141,7 +141,7 @@ def _lock(
     if stored:
         draft.lock([Address(name, str(stored.saga_key)) for name in names])
         store.answers.locked([id])
-    wanted = Wanted(names, None, id)
+    wanted = RunRef(names, None, id)
     return operations.found(wanted, sight(store, [wanted])[wanted])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound, Unrecoverable
-from celery_sagas.api.handle import ENDED, SendOptions, Sighting, Wanted
+from celery_sagas.api.handle import ENDED, RunRef, SendOptions, Sighting
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
@@ -93,17 +93,17 @@ class Start:
         ask: Ask = {**self._ask, "holder": holder} if holder else self._ask
         sender.send_to(self.address, self._message, self._options, ask=ask)
 
-    def wanted(self, runtime: Runtime) -> Wanted:
+    def wanted(self, runtime: Runtime) -> RunRef:
         """Return what its handle follows, once it has been sent."""
         committed, database = None, runtime.database
         if not (self._options.session or runtime.attempt()) and database.has_caller(None):
             database.after_commit(None, (committed := threading.Event()).set)
-        return Wanted(self._names, self.address.key, self.id, committed=committed)
+        return RunRef(self._names, self.address.key, self.id, committed=committed)
 
 
 def start(
     runtime: Runtime, name: str, message: Message, options: SendOptions, *, is_awaited: bool = False
-) -> Wanted:
+) -> RunRef:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
     new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
     if options.id is None:
@@ -117,22 +117,22 @@ def taken(id: str) -> InvalidArgument:
     return InvalidArgument(f"The task id {id!r} is that of another start. Give each its own.")
 
 
-def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> Wanted:
+def locate(runtime: Runtime, cls: type[Saga], key: object, id: str | None) -> RunRef:
     if (key is None) == (id is None):
         raise InvalidArgument(f"Give either the key of a {cls.__name__}, or the id= of its start.")
     saga = runtime.registry.saga(cls.__stored_names__[0]) or SagaDefinition(cls)
     if id is not None:
-        return Wanted(saga.names, None, check_name("id", id))
-    return Wanted(saga.names, key_text(saga.cls, key), None, start_types(saga))
+        return RunRef(saga.names, None, check_name("id", id))
+    return RunRef(saga.names, key_text(saga.cls, key), None, start_types(saga))
 
 
-def is_uncommitted(runtime: Runtime, wanted: Wanted) -> bool:
+def is_uncommitted(runtime: Runtime, wanted: RunRef) -> bool:
     """Return whether the start is in a framework's transaction that the caller has open."""
     is_pending = wanted.committed is not None and not wanted.committed.is_set()
     return is_pending and runtime.database.has_caller(None)
 
 
-def look(runtime: Runtime, wanted: Wanted) -> Sighting:
+def look(runtime: Runtime, wanted: RunRef) -> Sighting:
     if is_uncommitted(runtime, wanted):
         return found(wanted, None)
     with runtime.connect() as store:
@@ -140,7 +140,7 @@ def look(runtime: Runtime, wanted: Wanted) -> Sighting:
         return found(wanted, sight(store, [wanted])[wanted])
 
 
-def found(wanted: Wanted, seen: Sighting | None) -> Sighting:
+def found(wanted: RunRef, seen: Sighting | None) -> Sighting:
     if seen is None:
         raise NotFound(
             f"There is no {wanted.names[0]} {wanted.start_id or wanted.key!r:.100}. Its start has "
@@ -149,7 +149,7 @@ def found(wanted: Wanted, seen: Sighting | None) -> Sighting:
     return seen
 
 
-def send(runtime: Runtime, wanted: Wanted, message: Message, options: SendOptions) -> str:
+def send(runtime: Runtime, wanted: RunRef, message: Message, options: SendOptions) -> str:
     check_message(message)
     saga, name = known(runtime.registry.saga(wanted.names[0]), wanted.names[0]), type(message)
     if saga.handler_for(name) is None:
@@ -167,7 +167,7 @@ def send(runtime: Runtime, wanted: Wanted, message: Message, options: SendOption
     )
 
 
-def abort(runtime: Runtime, wanted: Wanted, cause: Cause, session: Any) -> None:
+def abort(runtime: Runtime, wanted: RunRef, cause: Cause, session: Any) -> None:
     """Abort the run that a start has led to, and never another run of the same key."""
 
     def work(draft: Draft, store: Store) -> None:
@@ -201,7 +201,7 @@ def _drop_unplaced(draft: Draft, store: Store, address: Address, token: str) -> 
             draft.extend([EndJob(job.id), Post(as_message(job))])
 
 
-def _run_of(runtime: Runtime, wanted: Wanted) -> tuple[str, str | None]:
+def _run_of(runtime: Runtime, wanted: RunRef) -> tuple[str, str | None]:
     """Return a start's key, and the id of its run if that has begun."""
     with runtime.connect() as store:
         seen = sight(store, [wanted])[wanted]

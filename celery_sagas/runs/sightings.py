@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import cast
 
-from celery_sagas.api.handle import ENDED, Sighting, Status, Update, Wanted
+from celery_sagas.api.handle import ENDED, RunRef, Sighting, Status, Update
 from celery_sagas.api.outcomes import WAS_ERASED, Outcome
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.asks import why_refused
@@ -16,7 +16,7 @@ from celery_sagas.store.store import Store
 from celery_sagas.tasks.progress import ProgressRows
 
 
-def sight(store: Store, wanted: Collection[Wanted]) -> dict[Wanted, Sighting | None]:
+def sight(store: Store, wanted: Collection[RunRef]) -> dict[RunRef, Sighting | None]:
     """Return None for a handle whose start is not stored, or has outlived its retention."""
     by_id = [each for each in wanted if each.start_id]
     by_key = [each for each in wanted if not each.start_id]
@@ -26,7 +26,7 @@ def sight(store: Store, wanted: Collection[Wanted]) -> dict[Wanted, Sighting | N
     return {each: reader.with_error(seen) if seen else None for each, seen in found.items()}
 
 
-def _with_progress(store: Store, found: dict[Wanted, Sighting | None]) -> dict[Wanted, Sighting]:
+def _with_progress(store: Store, found: dict[RunRef, Sighting | None]) -> dict[RunRef, Sighting]:
     watched = {
         each: seen
         for each, seen in found.items()
@@ -49,7 +49,7 @@ class _Reader:
         self._entries: dict[str | None, str] = {}
         self._errors: dict[str, str] | None = None
 
-    def started(self, wanted: list[Wanted]) -> dict[Wanted, Sighting | None]:
+    def started(self, wanted: list[RunRef]) -> dict[RunRef, Sighting | None]:
         starts = self._starts(wanted)
         running = {each: row for each, row in starts.items() if row.status not in ENDED}
         rows = self._sagas([each._replace(key=row.saga_key) for each, row in running.items()])
@@ -59,13 +59,13 @@ class _Reader:
             e for e, row in running.items() if row.status == "begun" and row.saga_id not in runs
         ]
         starts |= self._starts(gone)
-        found: dict[Wanted, Sighting | None] = dict.fromkeys(wanted)
+        found: dict[RunRef, Sighting | None] = dict.fromkeys(wanted)
         for each, start in starts.items():
             run = runs.get(str(start.saga_id))
             found[each] = replace(self._of_run(run), id=start.message_id) if run else _of(start)
         return found | self._unrecorded([each for each in wanted if each not in starts])
 
-    def _unrecorded(self, wanted: list[Wanted]) -> dict[Wanted, Sighting]:
+    def _unrecorded(self, wanted: list[RunRef]) -> dict[RunRef, Sighting]:
         """Find the runs whose starts have no row: a message or a parent began them."""
         rows = self._sagas([each for each in wanted if each.key is not None])
         rows += self._store.sagas.with_ids({str(e.start_id) for e in wanted if e.key is None})
@@ -76,13 +76,13 @@ class _Reader:
             if (row := runs.get(each.start_id)) and row.saga_type in each.names
         }
 
-    def latest(self, wanted: list[Wanted]) -> dict[Wanted, Sighting | None]:
+    def latest(self, wanted: list[RunRef]) -> dict[RunRef, Sighting | None]:
         keys = {str(each.key) for each in wanted}
         starts = self._store.answers.without_runs(keys)
         types = {name for each in wanted for name in each.start_types}
         sent = StartSearch(self._store.sql).hinted(types, keys)
         rows = self._sagas(wanted)
-        found: dict[Wanted, Sighting | None] = {}
+        found: dict[RunRef, Sighting | None] = {}
         for each in wanted:
             ours = [e for e in starts if e.saga_key == each.key and e.saga_type in each.names]
             runs = [e for e in rows if e.key == each.key and e.saga_type in each.names]
@@ -126,13 +126,13 @@ class _Reader:
         update = Update(status, state.flow_fields if state else {}, row.meta.abort_reason)
         return Sighting(id, row.key, update, row.id)
 
-    def _starts(self, wanted: list[Wanted]) -> dict[Wanted, AnswerRow]:
+    def _starts(self, wanted: list[RunRef]) -> dict[RunRef, AnswerRow]:
         ids = {str(each.start_id) for each in wanted}
         rows = {row.message_id: row for row in self._store.answers.get(ids)} if ids else {}
         pairs = ((each, rows.get(str(each.start_id))) for each in wanted)
         return {each: row for each, row in pairs if row and row.saga_type in each.names}
 
-    def _sagas(self, wanted: list[Wanted]) -> list[SagaRow]:
+    def _sagas(self, wanted: list[RunRef]) -> list[SagaRow]:
         addresses = {Address(name, str(each.key)) for each in wanted for name in each.names}
         return [row for row in self._store.sagas.read(addresses) if row.status != "new"]
 
