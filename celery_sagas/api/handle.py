@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 from celery_sagas.api import keys, times
 from celery_sagas.api.errors import ChangeRejected, WorkflowFailed
 from celery_sagas.api.message import Message
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import RunOutcome
 from celery_sagas.api.progress import Progress
 from celery_sagas.api.saga import Saga
 
@@ -79,7 +79,7 @@ class Sighting:
     # Set once a run has begun; and, for a start that has none, whether it waits behind another.
     saga_id: str | None = None
     is_queued: bool = False
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: RunOutcome = field(default_factory=RunOutcome)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Returned(Stored, Generic[_T], name="Returned"):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     # The result, as ``api.results`` splits it.
     data: Any = None
     shapes: Any = None
@@ -34,7 +34,7 @@ class Outcome:
     is_erased: bool = False
 
     @classmethod
-    def load(cls, stored: bytes | None) -> "Outcome":
+    def load(cls, stored: bytes | None) -> "RunOutcome":
         return cls(**codec.parse("The outcome", stored)) if stored else cls()
 
     def dump(self) -> bytes | None:
@@ -52,7 +52,7 @@ class Outcome:
         return results.restore(self.data, self.shapes)
 
 
-ERASED = Outcome(is_erased=True)
+ERASED = RunOutcome(is_erased=True)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ class Conclusion:
     has_result: bool = False
 
     @classmethod
-    def of(cls, status: str, key: str, outcome: Outcome, cause: str | None = None) -> "Conclusion":
+    def of(
+        cls, status: str, key: str, outcome: RunOutcome, cause: str | None = None
+    ) -> "Conclusion":
         if outcome.is_erased:
             return cls(status, key, WAS_ERASED)
         has_result = status == "completed"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from celery_sagas.api.addresses import ReplyTo
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import RunOutcome
 from celery_sagas.engine import asks, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import CancelJob, Post, Publish
@@ -54,7 +54,7 @@ def abort_workflows_in(draft: Draft, job: TaskRow) -> None:
     for start in draft.reader.lock_awaited_starts(job) if job.is_in_doubt else ():
         address = Address(str(start.saga_type), str(start.saga_key))
         if start.status in ("waiting", "queued") and start.saga_id is None:
-            asks.withdraw_start(draft, start, Outcome(reason="Its call was cancelled."))
+            asks.withdraw_start(draft, start, RunOutcome(reason="Its call was cancelled."))
         elif start.status == "begun" and any(
             saga.meta.handle_id == start.message_id for saga in draft.reader.read_sagas([address])
         ):

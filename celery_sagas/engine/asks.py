@@ -7,7 +7,7 @@ from typing import Any
 from celery_sagas.api import codec
 from celery_sagas.api.handle import ENDED
 from celery_sagas.api.message import Message
-from celery_sagas.api.outcomes import Conclusion, Outcome
+from celery_sagas.api.outcomes import Conclusion, RunOutcome
 from celery_sagas.api.times import NEVER
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Answer, Continue, EndJob, EndStarts, SetStart
@@ -125,7 +125,7 @@ def queue(draft: Draft, ask: Ask | None) -> bool:
     return True
 
 
-def withdraw_start(draft: Draft, start: AnswerRow, outcome: Outcome) -> None:
+def withdraw_start(draft: Draft, start: AnswerRow, outcome: RunOutcome) -> None:
     """Abort a start that has no run. Its row is kept until its message has been dropped."""
     draft.add(SetStart(but(start, status="aborted", at=NEVER, body=outcome.dump(), saga_id=None)))
     draft.add(Continue(Conclusion.of("aborted", str(start.saga_key), outcome), start.message_id))
@@ -139,7 +139,7 @@ def end_starts(draft: Draft, address: Address) -> None:
         at = _ages_from(draft, address)
         draft.add(EndStarts(AnswerRow("", "", ending, at, START, saga.outcome, *address, saga.id)))
         if saga.meta.is_awaited:
-            conclusion = Conclusion.of(ending, address.key, Outcome.load(saga.outcome))
+            conclusion = Conclusion.of(ending, address.key, RunOutcome.load(saga.outcome))
             draft.add(Continue(conclusion, saga_id=saga.id))
 
 

@@ -164,7 +164,7 @@ class SagaRow:
     ending: str | None = None
     # Set while a workflow waits for its entry in the failed list to be retried.
     failed_at: datetime | None = None
-    # Once it has ended: an ``api.outcomes.Outcome``.
+    # Once it has ended: an ``api.outcomes.RunOutcome``.
     outcome: bytes | None = None
 
     @property

@@ -11,7 +11,7 @@ from celery_sagas.api.handle import ENDED, RunRef, SendOptions, Sighting
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import check_name
 from celery_sagas.api.message import Message, check_message
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import RunOutcome
 from celery_sagas.api.saga import Saga
 from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
@@ -185,7 +185,7 @@ def abort(runtime: Runtime, wanted: RunRef, cause: Cause, session: Any) -> None:
             change = SagaChange("abort")
             LockedSaga(runtime, (draft, store)).make(change, saga, cause.actor, cause.reason)
         else:
-            asks.withdraw_start(draft, start, Outcome(reason=cause.reason))
+            asks.withdraw_start(draft, start, RunOutcome(reason=cause.reason))
             _drop_unplaced(draft, store, address, start.token)
             journal.note(draft, address, "withdrawn", cause._replace(message_id=start.message_id))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from celery_sagas.api.handle import ENDED, RunRef, Sighting, Status, Update
-from celery_sagas.api.outcomes import WAS_ERASED, Outcome
+from celery_sagas.api.outcomes import WAS_ERASED, RunOutcome
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.asks import why_refused
 from celery_sagas.engine.rows import Address, AnswerRow, SagaRow
@@ -148,6 +148,6 @@ def _of(start: AnswerRow) -> Sighting:
 
 
 def _ended(id: str, key: str, saga_id: str | None, status: Status, kept: bytes | None) -> Sighting:
-    outcome = Outcome.load(kept)
+    outcome = RunOutcome.load(kept)
     error = WAS_ERASED if outcome.is_erased else outcome.reason
     return Sighting(id, key, Update(status, outcome.fields, error), saga_id, outcome=outcome)

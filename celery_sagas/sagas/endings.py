@@ -6,7 +6,7 @@ from typing import Any
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.message import Message
-from celery_sagas.api.outcomes import Outcome
+from celery_sagas.api.outcomes import RunOutcome
 from celery_sagas.api.workflow import record_in
 from celery_sagas.calls.undos import SagaUndos, is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
@@ -58,7 +58,7 @@ class SagaEnding:
         if parent := self._saga.meta.parent:
             given = result or {"data": None, "shapes": None}
             self._tell_parent(parent, reports.given_result(parent, **given))
-        self._finish("completed", Outcome(**result or {}))
+        self._finish("completed", RunOutcome(**result or {}))
 
     def abort(
         self,
@@ -127,7 +127,7 @@ class SagaEnding:
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
         self._fail_parent("was aborted", saga.meta.abort_reason)
-        self._finish("aborted", Outcome(reason=saga.meta.journaled_reason))
+        self._finish("aborted", RunOutcome(reason=saga.meta.journaled_reason))
 
     def terminate(self, *, is_stored: bool = True) -> None:
         """End it now. Nothing is undone, and none of its tasks starts any more.
@@ -143,7 +143,7 @@ class SagaEnding:
             self._calls.delete(call)
         self._calls.cancel_given_up()
         self._fail_parent("was terminated", self._cause.reason)
-        self._finish("terminated", Outcome(reason=self._cause.reason)).is_stored = is_stored
+        self._finish("terminated", RunOutcome(reason=self._cause.reason)).is_stored = is_stored
 
     def _release_outcomes_of_clean_up(self) -> None:
         """They were set aside if they came while other tasks were still stopping."""
@@ -173,7 +173,7 @@ class SagaEnding:
         draft = self._draft
         draft.add(reports.addressed(outcome, parent, draft.setup.settings.endpoint, self._address))
 
-    def _finish(self, ending: str, outcome: Outcome) -> Log:
+    def _finish(self, ending: str, outcome: RunOutcome) -> Log:
         saga = self._draft.sagas[self._address]
         for ask in saga.meta.asks:
             asks.conclude(self._draft, ask, f"was received, but the workflow {ending}")
