@@ -10,7 +10,7 @@ from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.calls.statements import CallRows
 from celery_sagas.engine.draft import Moment, Snapshots
 from celery_sagas.engine.ports import Setup
-from celery_sagas.engine.route import Fired, Looked, Outcome, Routed
+from celery_sagas.engine.route import Fired, Outcome, ReceivedByLookup, Routed
 from celery_sagas.engine.rows import (
     Address,
     AnswerRow,
@@ -72,7 +72,7 @@ class FullStore(Store):
             dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
             {row.id: row for row, _ in calls},
             {row.message_id: row for row in rows_as(AnswerRow, answers)},
-            self.holders([each for each in inputs if isinstance(each, Looked)]),
+            self.holders([each for each in inputs if isinstance(each, ReceivedByLookup)]),
             dict(values),
             {row.id: runs for row, runs in calls},
         )
@@ -170,7 +170,7 @@ class FullStore(Store):
     def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]:
         return self.sagas.read(addresses)
 
-    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
+    def holders(self, wanted: Sequence[ReceivedByLookup]) -> dict[Address, set[Address]]:
         entries = {
             (name, each.field, each.address.key): each.address
             for each in wanted

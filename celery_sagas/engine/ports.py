@@ -17,7 +17,7 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
 from celery_sagas.engine.canvas import Line, Step
 from celery_sagas.engine.effects import Effect
-from celery_sagas.engine.route import Looked
+from celery_sagas.engine.route import ReceivedByLookup
 from celery_sagas.engine.rows import (
     Address,
     AnswerRow,
@@ -164,7 +164,7 @@ class Reader(Protocol):
 
     def read_sagas(self, addresses: Collection[Address]) -> list[SagaRow]: ...
 
-    def holders(self, wanted: Sequence[Looked]) -> dict[Address, set[Address]]:
+    def holders(self, wanted: Sequence[ReceivedByLookup]) -> dict[Address, set[Address]]:
         """For each input's address, the sagas that the index has under its value."""
 
     def pages(self, saga_id: str, first: int) -> list[PageRow]:

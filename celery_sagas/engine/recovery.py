@@ -15,7 +15,7 @@ from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Finish, HandBack, Park, Publish, RenewClaim
 from celery_sagas.engine.meta import TaskMeta
-from celery_sagas.engine.route import Looked, Received, Routed, intended
+from celery_sagas.engine.route import Received, ReceivedByLookup, Routed, intended
 from celery_sagas.engine.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 
 logger = logging.getLogger("celery_sagas")
@@ -104,7 +104,7 @@ def give_up_unrouted(draft: Draft, row: StoredMessage, text: str, error: Excepti
 
 def _sagas_named(draft: Draft, row: StoredMessage) -> list[Address]:
     inputs = intended(draft.setup.registry, row)
-    holders = draft.reader.holders([each for each in inputs if isinstance(each, Looked)])
+    holders = draft.reader.holders([each for each in inputs if isinstance(each, ReceivedByLookup)])
     keyed = [each.addresses[0] for each in inputs if isinstance(each, Received)]
     return [*keyed, *sorted(address for found in holders.values() for address in found)]
 

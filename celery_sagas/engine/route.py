@@ -34,7 +34,7 @@ class Received:
 
 
 @dataclass(slots=True)
-class Looked:
+class ReceivedByLookup:
     """A message for every saga that holds a value in a lookup."""
 
     # The value, as the key of a lock and of the messages that wait for it.
@@ -47,7 +47,7 @@ class Looked:
 
 
 @dataclass(slots=True)
-class Heard:
+class ReceivedByHandler:
     """A message for a plain handler."""
 
     message: Message
@@ -102,7 +102,7 @@ class Control:
     body: dict[str, Any]
 
 
-Input = Received | Looked | Heard | Fired | Outcome | Requested | Control
+Input = Received | ReceivedByLookup | ReceivedByHandler | Fired | Outcome | Requested | Control
 
 
 @dataclass(slots=True)
@@ -159,16 +159,20 @@ def route(registry: Registry, row: StoredMessage) -> Routed:
     for saga, handler in sagas:
         found = _for_saga(row, routed.message, saga, handler)
         routed.inputs.append(found)
-        routed.addresses += [found.address] if isinstance(found, Looked) else found.addresses
+        routed.addresses += (
+            [found.address] if isinstance(found, ReceivedByLookup) else found.addresses
+        )
         routed.limits.append(handler.mark.limits)
         routed.is_ordered |= saga.ordered or row.meta.set_aside_for is not None
     for function in plain:
-        routed.inputs.append(Heard(routed.message, function))
+        routed.inputs.append(ReceivedByHandler(routed.message, function))
         routed.limits.append(registry.limits[function])
     return routed
 
 
-def intended(registry: Registry, row: MessageRow) -> list[Received | Looked | Heard | None]:
+def intended(
+    registry: Registry, row: MessageRow
+) -> list[Received | ReceivedByLookup | ReceivedByHandler | None]:
     """Find whom a message is for, from the fields that can be read, even if it is not valid.
 
     The receivers are in ``route``'s order. None stands for a saga for which it has no usable key.
@@ -177,18 +181,18 @@ def intended(registry: Registry, row: MessageRow) -> list[Received | Looked | He
     if cls is None:
         return []
     message, receivers = codec.load_partly(cls, row.body), registry.receivers(cls)
-    found: list[Received | Looked | Heard | None] = []
+    found: list[Received | ReceivedByLookup | ReceivedByHandler | None] = []
     for saga, handler in receivers.sagas:
         try:
             found.append(_for_saga(row, message, saga, handler))
         except Unrecoverable:
             found.append(None)
-    return [*found, *(Heard(message, function) for function in receivers.plain)]
+    return [*found, *(ReceivedByHandler(message, function) for function in receivers.plain)]
 
 
 def _for_saga(
     row: MessageRow, message: Message, saga: SagaDefinition, handler: Handler
-) -> Received | Looked:
+) -> Received | ReceivedByLookup:
     by, address = handler.mark.by, row.address
     is_start = handler.mark.role == "starts"
     if address and row.saga_id:
@@ -203,7 +207,7 @@ def _for_saga(
     if by is None:
         return correlate(saga, handler, message, row.headers)
     lock = Address(lookups.lock_name(saga.name, by), saga.value_in(handler, message, row.headers))
-    return Looked(lock, by, message, saga, handler)
+    return ReceivedByLookup(lock, by, message, saga, handler)
 
 
 def correlate(

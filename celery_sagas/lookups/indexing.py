@@ -12,7 +12,7 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.engine import lanes
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Index
-from celery_sagas.engine.route import Looked, Routed
+from celery_sagas.engine.route import ReceivedByLookup, Routed
 from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.operations.names import (
@@ -42,7 +42,7 @@ def index(draft: Draft, address: Address, saga: Saga | None, *, force: bool = Fa
 
 def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:
     """Add to rows that go by lookup the sagas that now match, so that these are locked in order."""
-    looking = [(r, each) for r in batch for each in r.inputs if isinstance(each, Looked)]
+    looking = [(r, each) for r in batch for each in r.inputs if isinstance(each, ReceivedByLookup)]
     if not looking:
         return
     with runtime.connect() as store:
@@ -52,7 +52,7 @@ def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:
             each.is_indexed = is_indexed(runtime, store, each.receiver, each.field)
 
 
-def matches(draft: Draft, looked: Looked) -> list[Address]:
+def matches(draft: Draft, looked: ReceivedByLookup) -> list[Address]:
     """The live sagas that hold the value, locked. Nobody can add it while we have its own lock."""
     if not looked.is_indexed:
         raise NewerState(not_indexed(looked.receiver, looked.field))

@@ -20,9 +20,9 @@ from celery_sagas.engine.effects import Post
 from celery_sagas.engine.route import (
     Control,
     Fired,
-    Looked,
     Outcome,
     Received,
+    ReceivedByLookup,
     Requested,
     decode,
     known,
@@ -46,12 +46,12 @@ SagaInput = Received | Fired | Outcome | Control
 
 
 class ClassSagas:
-    def refusal(self, attempt: Attempt, input: Received | Looked) -> str | None:
+    def refusal(self, attempt: Attempt, input: Received | ReceivedByLookup) -> str | None:
         """A held message is refused if it has waited in vain."""
         saga, draft = input.receiver, attempt.draft
         if input.handler.mark.role == "starts" or saga.not_found_handler_for(type(input.message)):
             return None
-        if isinstance(input, Looked):
+        if isinstance(input, ReceivedByLookup):
             found = bool(indexing.matches(draft, input))
             wanted = f"with {input.field} {input.address.key!r}"
         else:
@@ -66,10 +66,10 @@ class ClassSagas:
             'Retry it once the saga has started, or use @handles(if_missing="ignore").'
         )
 
-    def step(self, attempt: Attempt, input: SagaInput | Looked | Requested) -> str | None:
+    def step(self, attempt: Attempt, input: SagaInput | ReceivedByLookup | Requested) -> str | None:
         if isinstance(input, Requested):
             requests.apply(attempt.draft, attempt.row, input)
-        elif isinstance(input, Looked):
+        elif isinstance(input, ReceivedByLookup):
             self._look_up(attempt, input)
         else:
             addresses = input.addresses if isinstance(input, Received) else [input.address]
@@ -137,7 +137,7 @@ class ClassSagas:
             _not_found(attempt, input, address)
         return address
 
-    def _look_up(self, attempt: Attempt, input: Looked) -> None:
+    def _look_up(self, attempt: Attempt, input: ReceivedByLookup) -> None:
         found = indexing.matches(attempt.draft, input)
         for address in found:
             received = Received([address], input.message, input.receiver, input.handler, None)
@@ -281,7 +281,7 @@ def _awaits_start(attempt: Attempt, input: Received, saga: SagaRow) -> bool:
     return bool(draft.setup.settings.limits) and draft.reader.has_unplaced_start(input.addresses[0])
 
 
-def _hold(attempt: Attempt, input: Received | Looked, address: Address) -> None:
+def _hold(attempt: Attempt, input: Received | ReceivedByLookup, address: Address) -> None:
     draft, share = attempt.draft, _share(attempt, address)
     # A start waits out an abort, and another message its start, however long. Neither may spin.
     least = 1 if input.handler.mark.role == "starts" or attempt.row.held else 0
@@ -303,7 +303,7 @@ def _list(attempt: Attempt, address: Address, why: str) -> None:
     list_accepted(attempt.draft, attempt.row.share_for(address), why)
 
 
-def _not_found(attempt: Attempt, input: Received | Looked, address: Address) -> None:
+def _not_found(attempt: Attempt, input: Received | ReceivedByLookup, address: Address) -> None:
     handler = input.receiver.not_found_handler_for(type(input.message))
     if handler is None:
         _drop(attempt, address)

@@ -14,7 +14,7 @@ from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import DeleteFailedEntry, Open
-from celery_sagas.engine.route import Control, Looked, Outcome, Received, known
+from celery_sagas.engine.route import Control, Outcome, Received, ReceivedByLookup, known
 from celery_sagas.engine.rows import Address, MailRow, Runs
 from celery_sagas.messages import failures
 from celery_sagas.messages.mailbox import list_accepted
@@ -42,7 +42,7 @@ _FOR_THE_CODE = (
 class Workflows(ClassSagas):
     """It finds, starts and ends an instance as for a class saga. Only the handling differs."""
 
-    def refusal(self, attempt: Attempt, input: Received | Looked) -> str | None:
+    def refusal(self, attempt: Attempt, input: Received | ReceivedByLookup) -> str | None:
         """A message for a pending start waits for as long as that start does."""
         return None if early_messages.awaited_start(attempt) else super().refusal(attempt, input)
 
