@@ -9,7 +9,7 @@ from celery import current_app
 
 from celery_sagas.aio import off_loop
 from celery_sagas.api import hosts
-from celery_sagas.api.handle import RunRef, SendOptions, Sighting, Test
+from celery_sagas.api.handle import RunRef, SendOptions, Sighting, SightingTest
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.saga import Saga
@@ -20,7 +20,7 @@ from celery_sagas.engine.decide import current_attempt
 from celery_sagas.instances.listing import InstanceList
 from celery_sagas.operations.names import operator
 from celery_sagas.runs import continuations, operations
-from celery_sagas.runs.waiting import Wait, wait_for
+from celery_sagas.runs.waiting import RunWait, wait_for
 from celery_sagas.runtime import Runtime
 from celery_sagas.worker.workflow_tasks import tasks_of
 
@@ -83,13 +83,13 @@ class EndpointHost:
     def look(self, wanted: RunRef) -> Sighting:
         return operations.look(self.runtime, wanted)
 
-    def wait(self, wanted: RunRef, test: Test, seconds: float | None) -> Sighting | None:
+    def wait(self, wanted: RunRef, test: SightingTest, seconds: float | None) -> Sighting | None:
         return wait_for(self.runtime, wanted, test, seconds)
 
     async def wait_async(
-        self, wanted: RunRef, test: Test, seconds: float | None
+        self, wanted: RunRef, test: SightingTest, seconds: float | None
     ) -> Sighting | None:
-        wait = await self.off_loop("get", lambda: Wait(self.runtime, wanted, test, seconds))
+        wait = await self.off_loop("get", lambda: RunWait(self.runtime, wanted, test, seconds))
         if await self.off_loop("get", wait.begin):
             with wait.awaited() as future, suppress(asyncio.TimeoutError):
                 wait.end(await asyncio.wait_for(asyncio.wrap_future(future), seconds))

@@ -84,7 +84,7 @@ class Restart(BaseException):
     """How ``flow.restart`` leaves the code. ``except Exception`` does not stop it."""
 
 
-class Run(Protocol):
+class FlowEngine(Protocol):
     """The engine's side of one instance."""
 
     key: Any
@@ -117,7 +117,7 @@ class Wait(Generic[_T]):
 
     __slots__ = ("_made_at", "_run", "given", "handling", "is_awaited", "kind", "label", "where")
 
-    def __init__(self, run: Run, kind: str, label: str | None, **given: Any) -> None:
+    def __init__(self, run: FlowEngine, kind: str, label: str | None, **given: Any) -> None:
         caller = sys._getframe(2)
         self._run, self.kind, self.label, self.given = run, kind, label, given
         file = _file(caller.f_code.co_filename, caller.f_globals.get("__name__"))
@@ -168,7 +168,7 @@ class Flow:
 
     __slots__ = ("_run",)
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: FlowEngine) -> None:
         self._run = run
 
     def __deepcopy__(self, memo: object) -> Flow:

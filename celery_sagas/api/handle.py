@@ -97,7 +97,7 @@ class SendOptions:
     priority: object = None
 
 
-Test = Callable[[Sighting], bool]
+SightingTest = Callable[[Sighting], bool]
 
 
 class Host(Protocol):
@@ -112,11 +112,11 @@ class Host(Protocol):
 
     def look(self, wanted: RunRef) -> Sighting: ...
 
-    def wait(self, wanted: RunRef, test: Test, seconds: float | None) -> Sighting | None:
+    def wait(self, wanted: RunRef, test: SightingTest, seconds: float | None) -> Sighting | None:
         """Return the first sighting that passes the test, or None if the time runs out."""
 
     async def wait_async(
-        self, wanted: RunRef, test: Test, seconds: float | None
+        self, wanted: RunRef, test: SightingTest, seconds: float | None
     ) -> Sighting | None: ...
 
     async def off_loop(self, name: str, work: Callable[..., _R], session: Any = None) -> _R:

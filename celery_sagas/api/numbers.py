@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from celery_sagas.api.errors import InvalidArgument
 
-# JSON that this does not match holds no ``Written``, unless in an exponent beyond any float's.
+# JSON that this does not match holds no ``ExactNumber``, unless in an exponent beyond any float's.
 MAY_BE_WRITTEN = re.compile(rb"\d[\d.]{15}|\.\d+0\s*[,}\]]")
 
 
-class Written(float):
+class ExactNumber(float):
     """A number with more digits than a float holds, or with zeros at its end."""
 
     text: str
@@ -39,14 +39,14 @@ def read(text: str) -> float:
         raise ValueError(f"{text:.40} is out of range") from None
     if is_same and not re.search(r"\.\d+0$", text):
         return number
-    written = Written(text)
+    written = ExactNumber(text)
     written.text = text
     return written
 
 
 def dumps(value: Any) -> str:
     """Return JSON in which each number is as it was written."""
-    if isinstance(value, Written):
+    if isinstance(value, ExactNumber):
         return value.text
     if isinstance(value, dict):
         return "{" + ",".join(f"{dumps(name)}:{dumps(each)}" for name, each in value.items()) + "}"
@@ -56,14 +56,14 @@ def dumps(value: Any) -> str:
 
 
 def fitted(value: Any, *annotations: Any, may_round: bool = False) -> Any:
-    """Return the data with each ``Written`` in a form that its field reads exactly.
+    """Return the data with each ``ExactNumber`` in a form that its field reads exactly.
 
     One that has no type, and would be rounded, is refused unless it ``may_round``.
     """
-    if not isinstance(value, Written | dict | list):
+    if not isinstance(value, ExactNumber | dict | list):
         return value
     kinds = [kind for each in annotations for kind in _alternatives(each)]
-    if isinstance(value, Written):
+    if isinstance(value, ExactNumber):
         return _fitted_number(value, kinds, may_round)
     places = value.items() if isinstance(value, dict) else enumerate(value)
     inside = {
@@ -72,7 +72,7 @@ def fitted(value: Any, *annotations: Any, may_round: bool = False) -> Any:
     return inside if isinstance(value, dict) else list(inside.values())
 
 
-def _fitted_number(number: Written, kinds: list[Any], may_round: bool) -> Any:
+def _fitted_number(number: ExactNumber, kinds: list[Any], may_round: bool) -> Any:
     exact = Decimal(number.text)
     if Decimal in kinds and (float not in kinds or number.is_rounded):
         return number.text

@@ -34,14 +34,14 @@ _HARMLESS_OPTIONS = {
 }
 
 
-class Place:
+class SchemaPlace:
     """A field or an item, with every schema that a value there may have been read by."""
 
     def __init__(self, schemas: Iterable[Schema], definitions: dict[str, Schema]) -> None:
         self._definitions = definitions
         self._roots = list(schemas)
         self._schemas = list(self._reach(self._roots, _SAME_VALUE, stop=("model", "dataclass")))
-        self._children: dict[tuple[str, object], Place] = {}
+        self._children: dict[tuple[str, object], SchemaPlace] = {}
         self.untyped = any(_is_untyped(schema) for schema in self._schemas)
 
     @cached_property
@@ -62,26 +62,26 @@ class Place:
         """Whether JSON holds every valid value exactly, given the settings of a ``Message``."""
         return all(map(_is_exact, self._below()))
 
-    def inside(self, cls: type) -> Place:
+    def inside(self, cls: type) -> SchemaPlace:
         """The fields of a model or dataclass of that class, or the value of a root model."""
         if ("inside", cls) not in self._children:
             found = [each["schema"] for each in self._schemas if _describes(each, cls)]
-            self._children["inside", cls] = Place(found, self._definitions)
+            self._children["inside", cls] = SchemaPlace(found, self._definitions)
         return self._children["inside", cls]
 
-    def keys(self) -> Place:
+    def keys(self) -> SchemaPlace:
         if ("keys", None) not in self._children:
             maps = (each for each in self._schemas if each["type"] in _MAPPINGS or self.untyped)
             found = [each.get("keys_schema", _ANY) for each in maps]
-            self._children["keys", None] = Place(found, self._definitions)
+            self._children["keys", None] = SchemaPlace(found, self._definitions)
         return self._children["keys", None]
 
-    def at(self, step: object) -> Place:
+    def at(self, step: object) -> SchemaPlace:
         """The place of the item with that index, key or field name."""
         step = step if step in self._named else None
         if ("at", step) not in self._children:
             found = (inner for each in self._schemas for inner in _at(each, step))
-            self._children["at", step] = Place(found, self._definitions)
+            self._children["at", step] = SchemaPlace(found, self._definitions)
         return self._children["at", step]
 
     @cached_property
@@ -122,14 +122,14 @@ class Place:
                 waiting.extend(inner for key in keys for inner in _schemas_in(schema.get(key)))
 
 
-def place_of(cls: type[BaseModel]) -> Place:
+def place_of(cls: type[BaseModel]) -> SchemaPlace:
     """Kept on the class, which a cache here would keep alive."""
     if "__stored_place__" not in vars(cls):
         cls.model_rebuild()
         schema: Any = cls.__pydantic_core_schema__
         definitions = {each["ref"]: each for each in schema.get("definitions", ())}
-        cls.__stored_place__ = Place([schema], definitions)  # type: ignore[attr-defined]
-    place: Place = vars(cls)["__stored_place__"]
+        cls.__stored_place__ = SchemaPlace([schema], definitions)  # type: ignore[attr-defined]
+    place: SchemaPlace = vars(cls)["__stored_place__"]
     return place
 
 
@@ -197,4 +197,4 @@ def _is_exact(schema: Schema) -> bool:
     return kind not in _COLLECTIONS or "items_schema" in schema
 
 
-UNTYPED = Place([_ANY], {})
+UNTYPED = SchemaPlace([_ANY], {})

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, RootModel, TypeAdapter
 from pydantic_core import to_json
 
-from celery_sagas.api.places import UNTYPED, Place, place_of
+from celery_sagas.api.places import UNTYPED, SchemaPlace, place_of
 
 _SEQUENCES = (list, tuple, deque)
-_UNDECLARED = Place([], {})
+_UNDECLARED = SchemaPlace([], {})
 _ABSENT: Any = object()
 
 
@@ -67,7 +67,7 @@ def equal_fields(given: Any, back: Any) -> bool:
         return False
 
 
-def _compare(given: Any, back: Any, place: Place) -> Difference | None:
+def _compare(given: Any, back: Any, place: SchemaPlace) -> Difference | None:
     # A record's own == may look at only some of its fields, or at private attributes.
     if not place.holds_records and _equal(given, back):
         return None
@@ -86,7 +86,7 @@ def _compare(given: Any, back: Any, place: Place) -> Difference | None:
     return None if _same_scalar(given, back) else _changed(given, back)
 
 
-def _items(given: Any, back: Any, place: Place) -> Difference | None:
+def _items(given: Any, back: Any, place: SchemaPlace) -> Difference | None:
     if len(given) != len(back):
         return _resized(given, back)
     for index, (ours, theirs) in enumerate(zip(given, back, strict=True)):
@@ -95,7 +95,9 @@ def _items(given: Any, back: Any, place: Place) -> Difference | None:
     return None
 
 
-def _mappings(given: Mapping[Any, Any], back: Mapping[Any, Any], place: Place) -> Difference | None:
+def _mappings(
+    given: Mapping[Any, Any], back: Mapping[Any, Any], place: SchemaPlace
+) -> Difference | None:
     if place.has_fields and (lost := [key for key in given if key not in back]):
         return Difference("would be lost", (lost[0],))
     if len(given) != len(back):
@@ -110,7 +112,7 @@ def _mappings(given: Mapping[Any, Any], back: Mapping[Any, Any], place: Place) -
     return None
 
 
-def _key_differs(given: Any, back: Any, place: Place) -> bool:
+def _key_differs(given: Any, back: Any, place: SchemaPlace) -> bool:
     if not (place.untyped and isinstance(back, str)):
         return _compare(given, back, place) is not None
     if isinstance(given, Enum):
@@ -123,7 +125,7 @@ def _key_differs(given: Any, back: Any, place: Place) -> bool:
     return not isinstance(given, int | float | None) and _reshaped(given, back) is not None
 
 
-def _records(given: Any, back: Any, place: Place) -> Difference | None:
+def _records(given: Any, back: Any, place: SchemaPlace) -> Difference | None:
     cls = type(back)
     if type(given) is not cls and _origin(type(given)) is not _origin(cls):
         return _reshaped(given, back) if place.untyped else _changed(given, back)
@@ -144,7 +146,7 @@ def _records(given: Any, back: Any, place: Place) -> Difference | None:
 
 
 def _once_validated(
-    value: Any, back: Any, name: str, place: Place, found: Difference
+    value: Any, back: Any, name: str, place: SchemaPlace, found: Difference
 ) -> Difference | None:
     """Assignment does not validate: ``self.day = "2031-03-08"`` rightly comes back as a date."""
     read = fields_of(back)[name]

@@ -12,7 +12,7 @@ from pydantic import BaseModel, RootModel
 from celery_sagas.api import codec, sameness
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import check_size
-from celery_sagas.api.places import Place, place_of
+from celery_sagas.api.places import SchemaPlace, place_of
 
 _M = TypeVar("_M", bound=BaseModel)
 # In the saga's __dict__, where pydantic copies it with the fields but never writes it.
@@ -31,7 +31,7 @@ class _Unknown(NamedTuple):
 class _Holder(NamedTuple):
     value: object
     data: dict[str, Any]
-    place: Place
+    place: SchemaPlace
     path: str
 
 
@@ -124,7 +124,7 @@ def _holders_in(saga: BaseModel, body: bytes) -> Iterator[_Holder]:
     return _holders(saga, codec.parse("The state", body), place_of(type(saga)), "")
 
 
-def _holders(value: Any, data: Any, place: Place, path: str) -> Iterator[_Holder]:
+def _holders(value: Any, data: Any, place: SchemaPlace, path: str) -> Iterator[_Holder]:
     """Each model, dataclass and TypedDict in a value, with its part of the JSON data."""
     if not place.holds_fields:
         return

@@ -21,7 +21,7 @@ from celery_sagas.broker.exact import CANVASES
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK, CeleryTasks
 from celery_sagas.broker.workflow_signatures import CONCLUSION, continuation_body, workflow_named
 from celery_sagas.engine import canvas as order
-from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.canvas import CanvasTask, Line
 
 _LONGEST_QUEUE = 255
 # A workflow's signature with one of these options is called as a task, which heeds them.
@@ -31,7 +31,7 @@ _STORED_APART = ("args", "kwargs", "countdown", "eta", "retries")
 
 
 class FollowedTasks(CeleryTasks):
-    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
+    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[CanvasTask]]:
         """Add plain Celery callbacks, so that a worker needs neither our code nor our database."""
         signature = signatures.load(self._app, body)
         found = list(_with_paths(signature))
@@ -92,7 +92,7 @@ class FollowedTasks(CeleryTasks):
             return None
         return continuation_body(self, continuation, {"task_id": task_id, "ignore_result": False})
 
-    def steps(self, signature: Any) -> list[Step]:
+    def steps(self, signature: Any) -> list[CanvasTask]:
         found = list(_with_paths(signature))
         return self._steps(found, [self.route(task) for task, _ in found])
 
@@ -122,9 +122,11 @@ class FollowedTasks(CeleryTasks):
     def _delivers_lowest_first(self) -> bool:
         return bool(self._app.connection_for_write().get_transport_cls().driver_type == "redis")
 
-    def _steps(self, found: list[tuple[Any, str]], routes: list[dict[str, Any]]) -> list[Step]:
+    def _steps(
+        self, found: list[tuple[Any, str]], routes: list[dict[str, Any]]
+    ) -> list[CanvasTask]:
         return [
-            Step(task.options["task_id"], task.task, path, self.line_of(route))
+            CanvasTask(task.options["task_id"], task.task, path, self.line_of(route))
             for (task, path), route in zip(found, routes, strict=True)
         ]
 

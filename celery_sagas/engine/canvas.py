@@ -18,7 +18,7 @@ class Line(NamedTuple):
     priority: int
 
 
-class Step(NamedTuple):
+class CanvasTask(NamedTuple):
     """One task of a signature."""
 
     id: str

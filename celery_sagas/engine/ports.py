@@ -15,7 +15,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.scopes import Signature
 from celery_sagas.api.settings import Settings
 from celery_sagas.api.times import When
-from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.canvas import CanvasTask, Line
 from celery_sagas.engine.effects import Effect
 from celery_sagas.engine.route import ReceivedByLookup
 from celery_sagas.engine.rows import (
@@ -134,7 +134,7 @@ class TaskCodec(Protocol):
     def rank_of(self, body: bytes) -> int:
         """Return the rank of a prepared signature's first task."""
 
-    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[Step]]:
+    def follow(self, body: bytes, address: ReportTo) -> tuple[bytes, list[CanvasTask]]:
         """Make a prepared signature's tasks report to the address, and list them.
 
         None is listed if the signature cannot be followed, as a broadcast cannot.

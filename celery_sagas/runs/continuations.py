@@ -55,7 +55,7 @@ def start(
 ) -> RunRef:
     """Store a start and its continuation in the caller's transaction, unless the id is known."""
     saga = known(runtime.registry.saga(name), name)
-    new = operations.Start(saga, message, options, is_awaited=True, made_id=then.task_id)
+    new = operations.NewStart(saga, message, options, is_awaited=True, made_id=then.task_id)
     row = then.row(runtime, new.address)
 
     def defer(draft: Draft, store: Store) -> None:
@@ -86,7 +86,7 @@ def join(
         stored, effects = next(iter(store.answers.get([id])), None), list[Effect]()
         if stored is None and begin:
             message, options = begin()
-            new = operations.Start(saga, message, replace(options, id=id), is_awaited=True)
+            new = operations.NewStart(saga, message, replace(options, id=id), is_awaited=True)
             new.send(Sender(runtime, effects.append), holder_for(run.address) if run else None)
             _make_way(store, row := then.row(runtime, new.address))
         else:

@@ -30,7 +30,7 @@ from celery_sagas.store.store import Store
 from celery_sagas.tasks.statements import TaskRows
 
 
-class Start:
+class NewStart:
     """A start that has its id and its key. It ``is_awaited`` if it is to have a continuation.
 
     ``made_id`` is a new id that the caller has had to make already.
@@ -105,7 +105,9 @@ def start(
     runtime: Runtime, name: str, message: Message, options: SendOptions, *, is_awaited: bool = False
 ) -> RunRef:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
-    new = Start(known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited)
+    new = NewStart(
+        known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited
+    )
     if options.id is None:
         callers.post(runtime, options.session, new.send)
     else:

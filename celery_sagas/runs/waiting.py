@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.handle import RunRef, Sighting, Test
+from celery_sagas.api.handle import RunRef, Sighting, SightingTest
 from celery_sagas.operations.polling import poller_for
 from celery_sagas.runs import operations
 from celery_sagas.runs.sightings import sight
@@ -16,10 +16,12 @@ _LONGEST_PAUSE = 0.2
 _A_YEAR = 366 * 86_400
 
 
-class Wait:
+class RunWait:
     """One wait for a sighting that passes a test. Only ``begin`` blocks."""
 
-    def __init__(self, runtime: Runtime, wanted: RunRef, test: Test, seconds: float | None) -> None:
+    def __init__(
+        self, runtime: Runtime, wanted: RunRef, test: SightingTest, seconds: float | None
+    ) -> None:
         self._runtime, self._wanted, self._test, self._seconds = runtime, wanted, test, seconds
         self.seen: Sighting | None = None
         # The run's key, if its end will be pushed.
@@ -75,10 +77,10 @@ class Wait:
 
 
 def wait_for(
-    runtime: Runtime, wanted: RunRef, test: Test, seconds: float | None
+    runtime: Runtime, wanted: RunRef, test: SightingTest, seconds: float | None
 ) -> Sighting | None:
     """Block until a sighting passes the test, and return it. None if the time runs out."""
-    wait = Wait(runtime, wanted, test, seconds)
+    wait = RunWait(runtime, wanted, test, seconds)
     if wait.begin():
         with wait.awaited() as future, suppress(futures.TimeoutError):
             wait.end(future.result(seconds))

@@ -9,7 +9,7 @@ from typing import Any
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
 from celery_sagas.engine import canvas, reports
-from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.canvas import CanvasTask, Line
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, WakeOutbox
 from celery_sagas.engine.meta import MessageMeta, OutgoingMeta, TaskMeta
@@ -107,7 +107,7 @@ class Job:
 
     # Going on
 
-    def spread(self, row: TaskRow, steps: Sequence[Step]) -> None:
+    def spread(self, row: TaskRow, steps: Sequence[CanvasTask]) -> None:
         """Put the tasks of a canvas in the row's place. The row stays as the one with its id."""
         outer, now, members = row.path or "", self.now, []
         own: dict[str, Any] = {"path": None}

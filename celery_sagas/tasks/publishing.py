@@ -10,7 +10,7 @@ from functools import partial
 from celery_sagas.api.errors import BrokerUnavailable, SagasError
 from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.engine import crash, recovery, reports, unique
-from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.canvas import CanvasTask, Line
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Publish
 from celery_sagas.engine.ports import Setup
@@ -136,7 +136,7 @@ class _Turn:
             row.body, line = concluded(runtime, row.body, row.result)
             if row.meta.resumes:
                 runtime.commit(partial(_resume, row, line))
-        body, steps = row.body, list[Step]()
+        body, steps = row.body, list[CanvasTask]()
         if row.kind == "task" and row.meta.resumes is None:
             body, steps = runtime.tasks.follow(body, address_of(row, runtime.settings.endpoint))
         is_new_canvas = row.path == "" and any(step.id != row.message_id for step in steps)
@@ -186,7 +186,7 @@ def _resume(continuation: TaskRow, line: Line, draft: Draft, store: Store) -> No
         job.resume(row, line)
 
 
-def _add_members(job_id: str, steps: list[Step], draft: Draft, store: Store) -> bool:
+def _add_members(job_id: str, steps: list[CanvasTask], draft: Draft, store: Store) -> bool:
     """Give each task of a canvas a row. Returns False if the job has ended meanwhile."""
     job = Job.lock(draft, store, job_id)
     if job is None or job.root.has_ended:

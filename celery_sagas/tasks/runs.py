@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import BackOff
 from celery_sagas.engine import crash, reports
-from celery_sagas.engine.canvas import Line, Step
+from celery_sagas.engine.canvas import CanvasTask, Line
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.reports import Failure
 from celery_sagas.engine.rows import STARTABLE, TaskRow, member_id
@@ -212,7 +212,9 @@ def back_off(runtime: Runtime, run: Run, asked: BackOff) -> None:
     runtime.commit(work)
 
 
-def replace_task(runtime: Runtime, run: Run, steps: Sequence[Step], stored: bytes | None) -> None:
+def replace_task(
+    runtime: Runtime, run: Run, steps: Sequence[CanvasTask], stored: bytes | None
+) -> None:
     """Give up the lease to a replacement that is about to be published.
 
     If the replacement could not be ``stored``, losing it makes the task itself run again.

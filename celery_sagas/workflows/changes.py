@@ -7,10 +7,10 @@ from types import FrameType
 from celery_sagas.workflows.strands import Strand
 
 # The whole stack of calling lines.
-Place = tuple[tuple[str, int], ...]
+CallStack = tuple[tuple[str, int], ...]
 
 
-def place_in(strand: Strand) -> Place:
+def place_in(strand: Strand) -> CallStack:
     """Where the strand is now, whether it is running or suspended."""
     frames = strand.frames()
     if getattr(strand.coroutine, "cr_running", False):
@@ -26,7 +26,7 @@ def place_in(strand: Strand) -> Place:
 class Changes:
     def __init__(self) -> None:
         # For each change: the place that first asked, and that place's latest answer.
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, CallStack] = {}
         self.answers: dict[str, bool] = {}
         # Those that have been answered with False, now or in an earlier round.
         self.declined: set[str] = set()
