@@ -90,7 +90,7 @@ SECTIONS = {
     "LimitStatus ShareStatus limits.state.Signed",
     "Statuses and other types": "api.handle.Status instances.models.InstanceStatus "
     "instances.models.WantedStatus calls.models.CallStatus steps.models.StepStatus "
-    "api.failures.Kind api.cron.Overlap limits.models.Why api.times.Delay operations.filters.Time "
+    "api.kinds.Kind api.cron.Overlap limits.models.Why api.times.Delay operations.filters.Time "
     "api.decorators.KeyArgument",
 }
 # The sections whose names are imported from another module: its path, the title and the names.

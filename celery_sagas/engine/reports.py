@@ -6,8 +6,8 @@ from typing import Any
 from celery_sagas.api import codec, results
 from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.errors import InvalidArgument
-from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.kinds import Kind
 from celery_sagas.api.limits import check_size
 from celery_sagas.api.message import Message, TaskFailed
 from celery_sagas.engine.effects import Post, Publish

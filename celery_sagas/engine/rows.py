@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from celery_sagas.api.addresses import ReplyTo
-from celery_sagas.api.failures import Kind
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.kinds import Kind
 from celery_sagas.api.times import EARLIEST
 from celery_sagas.engine.meta import CallMeta, MessageMeta, SagaMeta, TaskMeta
 

@@ -9,9 +9,9 @@ from celery_sagas.api import codec, keys
 from celery_sagas.api.addresses import ReplyTo, ReportTo
 from celery_sagas.api.calls import RetryPolicy, stored_policy
 from celery_sagas.api.errors import InvalidArgument, suggestion
-from celery_sagas.api.failures import Kind
 from celery_sagas.api.handle import SendOptions
 from celery_sagas.api.ids import new_id
+from celery_sagas.api.kinds import Kind
 from celery_sagas.api.limits import check_endpoint, check_headers, check_name, check_size
 from celery_sagas.api.message import Message, check_message
 from celery_sagas.api.scopes import Headers, Signature

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, TypeVar
 
 from celery_sagas.api import times
-from celery_sagas.api.failures import Kind
+from celery_sagas.api.kinds import Kind
 from celery_sagas.api.registry import Registry
 from celery_sagas.engine.reports import in_words
 from celery_sagas.engine.rows import StoredMessage

@@ -40,7 +40,7 @@ from celery_sagas.instances.models import (
 from celery_sagas.instances.search import InstanceSearch, has_key, holding
 from celery_sagas.lookups import indexing
 from celery_sagas.lookups.statements import LookupRows
-from celery_sagas.messages import early_mail
+from celery_sagas.messages import format_2_mail
 from celery_sagas.operations import callers, paging
 from celery_sagas.operations.base import Listing
 from celery_sagas.operations.names import (
@@ -280,7 +280,7 @@ class InstanceList(Listing):
 
         def terminate(change: LockedChange) -> None:
             if change.needs(*UNFINISHED) != "aborting" or change.before.meta.clean_up:
-                early_mail.move_to_mailbox(change.draft, change.address)
+                format_2_mail.move_to_mailbox(change.draft, change.address)
             SagaEnding(change.draft, change.address, change.cause).terminate()
             change.note("terminated")
 

@@ -26,7 +26,7 @@ from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import Address, Cause, SagaRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.lookups import indexing
-from celery_sagas.messages import early_mail, failures, mailbox
+from celery_sagas.messages import failures, format_2_mail, mailbox
 from celery_sagas.steps import ended
 from celery_sagas.timeouts.changes import SagaTimeouts
 
@@ -81,7 +81,7 @@ class SagaEnding:
             stage = None if before.failed_at else "due"
             self._set_meta(is_aborted_from_outside=True, clean_up=stage)
             if before.failed_at:
-                early_mail.move_to_mailbox(self._draft, self._address)
+                format_2_mail.move_to_mailbox(self._draft, self._address)
                 self._note_no_clean_up("The workflow had failed.")
         self._calls.begin_abort()
         self.continue_abort()
@@ -94,7 +94,7 @@ class SagaEnding:
         SagaTimeouts(draft, self._address).end(len(draft.effects))
         self._release_outcomes_of_clean_up()
         self._set_meta(clean_up=None)
-        early_mail.move_to_mailbox(draft, self._address)
+        format_2_mail.move_to_mailbox(draft, self._address)
         self._note_no_clean_up(journal.error_line(draft, name, error))
         if is_listed:
             saga = self._address.instance(self._saga.id)

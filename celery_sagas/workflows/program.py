@@ -27,7 +27,7 @@ from celery_sagas.sagas.class_saga import (
 )
 from celery_sagas.steps.reading import how_it_ran
 from celery_sagas.steps.record import Cut
-from celery_sagas.workflows import digests, early_messages, forgotten, leftovers, recorded_values
+from celery_sagas.workflows import digests, forgotten, leftovers, pending_starts, recorded_values
 from celery_sagas.workflows.surroundings import Surroundings
 from celery_sagas.workflows.turns import Turns
 
@@ -44,10 +44,10 @@ class Workflows(ClassSagas):
 
     def refusal(self, attempt: Attempt, input: Received | ReceivedByLookup) -> str | None:
         """A message for a pending start waits for as long as that start does."""
-        return None if early_messages.awaited_start(attempt) else super().refusal(attempt, input)
+        return None if pending_starts.awaited_start(attempt) else super().refusal(attempt, input)
 
     def _step_at(self, attempt: Attempt, address: Address, input: SagaInput) -> str | None:
-        if early_messages.keep_from_other_runs(attempt, address):
+        if pending_starts.keep_from_other_runs(attempt, address):
             return None
         # If this fails the workflow, the batch's earlier inputs for it must have committed first.
         draft = attempt.draft
