@@ -17,7 +17,7 @@ from celery_sagas.api.workflow import Workflow
 from celery_sagas.calls.calling import captured_of
 from celery_sagas.calls.models import UNDER_WAY, Call, CallFilter, CallStatus
 from celery_sagas.calls.search import CallSearch, outcomes_of, plain_id
-from celery_sagas.calls.settling import Settler, Settling
+from celery_sagas.calls.settling import LockedCalls, Settler
 from celery_sagas.calls.statements import CallRows
 from celery_sagas.engine import reports
 from celery_sagas.engine.draft import Draft
@@ -134,7 +134,8 @@ class CallList(Listing):
             raise missing(id)
 
         def work(draft: Draft, store: Store) -> None:
-            if (settler := Settling(self._runtime, draft, store, [seen], cause).of(seen)) is None:
+            locked = LockedCalls(self._runtime, draft, store, [seen], cause)
+            if (settler := locked.settler_for(seen)) is None:
                 raise missing(id)
             act(settler)
 

@@ -12,7 +12,7 @@ from celery_sagas.api.limits import check_size
 from celery_sagas.calls.listing import DEFAULT_ERROR, CallList, missing, read
 from celery_sagas.calls.models import Call, CallFilter
 from celery_sagas.calls.search import CallSearch
-from celery_sagas.calls.settling import Settler, Settling
+from celery_sagas.calls.settling import LockedCalls, Settler
 from celery_sagas.engine.rows import Cause
 from celery_sagas.operations.base import ForOperator, Writing
 from celery_sagas.operations.bulk import (
@@ -106,10 +106,10 @@ def change_calls(
     change = CallChange(row.action, **row.details)  # type: ignore[arg-type]
     search = CallSearch(Names(runtime.registry), CallFilter(), draft.now, list(marks))
     by, left = Cause(actor=row.actor, reason=row.reason), dict.fromkeys(marks, CHANGED)
-    settling = Settling(runtime, draft, store, read(runtime, store, search, None, None), by)
+    locked = LockedCalls(runtime, draft, store, read(runtime, store, search, None, None), by)
     # They are read again, now that their sagas are locked.
     for call in read(runtime, store, search, None, None):
-        if _revision(call) != marks[call.id] or not (settler := settling.of(call)):
+        if _revision(call) != marks[call.id] or not (settler := locked.settler_for(call)):
             continue
         if change.action == "resolve" and call.undo_if_resolved:
             left[call.id] = f"Resolving it would run {call.undo_if_resolved}, so do that by itself."

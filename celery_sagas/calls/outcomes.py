@@ -21,8 +21,8 @@ Tell = Callable[[str, CallRow, bytes], None]
 def settle(attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> str | None:
     """Apply the outcome to its call. Returns why it belongs in the failed list, if it does."""
     attempt.headers = MappingProxyType(call.headers)
-    settling = _Settling(attempt, outcome, call, tell)
-    return settling.of_undo() if call.status.startswith("undo") else settling.of_task()
+    arrival = _ArrivedOutcome(attempt, outcome, call, tell)
+    return arrival.apply_to_undo() if call.status.startswith("undo") else arrival.apply_to_task()
 
 
 def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, Any]) -> None:
@@ -39,7 +39,9 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
         calls.abort_child(call)
 
 
-class _Settling:
+class _ArrivedOutcome:
+    """A success, failure or deadline that has reached its call, whose saga is locked."""
+
     def __init__(self, attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> None:
         saga = attempt.draft.sagas[outcome.address]
         self._attempt, self._draft = attempt, attempt.draft
@@ -54,7 +56,7 @@ class _Settling:
         # A task that was only slow no longer needs an operator for its silence.
         self._calls.drop_deadline(call, failed=outcome.succeeded and call.status != "running")
 
-    def of_undo(self) -> str | None:
+    def apply_to_undo(self) -> str | None:
         call, outcome = self._call, self._outcome
         if outcome.succeeded or outcome.decision == "discard" or outcome.has_lost_result:
             self._calls.delete(call)
@@ -68,7 +70,7 @@ class _Settling:
             self._calls.undo(call)
         return None
 
-    def of_task(self) -> str | None:
+    def apply_to_task(self) -> str | None:
         outcome, decision = self._outcome, self._outcome.decision
         is_failure = not (outcome.succeeded or outcome.has_lost_result)
         if is_failure and (self._call.status == "running" or self._call.meta.is_unknown):

@@ -25,7 +25,7 @@ from celery_sagas.tasks.jobs import Job
 from celery_sagas.tasks.statements import TaskRows
 
 
-class Settling:
+class LockedCalls:
     """Locks the sagas of some calls, so that each can be changed in one transaction."""
 
     def __init__(
@@ -39,8 +39,8 @@ class Settling:
         self.outcomes = outcomes_of(store.sql, list(self._calls.values()), draft.now)
         self._awaited: dict[Address, Mapping[int, Any]] = {}
 
-    def of(self, seen: Call) -> "Settler | None":
-        """None if the call is gone."""
+    def settler_for(self, seen: Call) -> "Settler | None":
+        """Return what changes one of the calls, or None if that call is gone."""
         call = self._calls.get(seen.id)
         return Settler(self, seen, call) if call or seen.saga_id is None else None
 
@@ -67,10 +67,10 @@ class Settling:
 class Settler:
     """An operator's change to one call, whose saga is locked. A plain task has no ``call``."""
 
-    def __init__(self, settling: Settling, seen: Call, call: CallRow | None) -> None:
-        draft, store, self._settling = settling.draft, settling.store, settling
+    def __init__(self, locked: LockedCalls, seen: Call, call: CallRow | None) -> None:
+        draft, store, self._locked = locked.draft, locked.store, locked
         self._draft, self._store, self._seen, self._call = draft, store, seen, call
-        self._cause = settling.cause._replace(type=seen.task, message_id=seen.id)
+        self._cause = locked.cause._replace(type=seen.task, message_id=seen.id)
         self._address = Address(str(seen.saga_type), str(seen.key))
         self._calls = SagaCalls(draft, self._address)
         job_id = call.job_id if call else seen.id
@@ -129,7 +129,7 @@ class Settler:
     def resolve(self, result: object) -> None:
         self._refuse_if_settled()
         call = self._call
-        cls = self._settling.success_class(call, self._address) if call else TaskSucceeded
+        cls = self._locked.success_class(call, self._address) if call else TaskSucceeded
         result = exactly(result, cls.model_fields["result"].annotation)
         given = reports.result_of(result, self._draft.setup.settings.max_bytes)
         if call is not None:
@@ -190,7 +190,7 @@ class Settler:
             return
         if call.status == "succeeded":
             raise self._refusal("has succeeded")
-        if (first := self._settling.outcomes.get(call.id)) and not first.failed_at:
+        if (first := self._locked.outcomes.get(call.id)) and not first.failed_at:
             how = "succeeded" if first.type == "TaskSucceeded" else "failed"
             raise self._refusal(f"has {how} already, and its saga has yet to handle that")
         if any(row.type == "TaskSucceeded" for row in self._failed):

@@ -114,7 +114,9 @@ class SagaChange:
             raise InvalidArgument("Only a resume can shift timeouts.")
 
 
-class Settling(SagaOperations):
+class SagaChanges(SagaOperations):
+    """Makes an operator's ``SagaChange`` to one saga, or previews and orders it for many."""
+
     def change(
         self,
         saga: Instance,

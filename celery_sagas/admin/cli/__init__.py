@@ -27,7 +27,7 @@ _COMMANDS = {
     "show": ("instances", "show"),
     "journal": ("instances", "journal"),
     **{
-        name: ("settling", name)
+        name: ("saga_changes", name)
         for name in ("pause", "resume", "abort", "terminate", "edit", "erase")
     },
     **{name: ("repair", name) for name in ("steps", "rewind", "export")},

@@ -10,7 +10,7 @@ import click
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, named_saga
 from celery_sagas.admin.cli.output import echo, echo_json
-from celery_sagas.admin.cli.settling import change_options, settle
+from celery_sagas.admin.cli.saga_changes import change_options, change_sagas
 from celery_sagas.admin.cli.views import Views
 
 
@@ -38,7 +38,7 @@ def steps(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> Non
 @change_options
 def rewind(to: str, **given: Any) -> None:
     """Run a workflow again from one of its steps, or all that match."""
-    settle("rewind", to=int(to) if to.isdecimal() and len(to) < 10 else to, **given)
+    change_sagas("rewind", to=int(to) if to.isdecimal() and len(to) < 10 else to, **given)
 
 
 @click.command()

@@ -158,31 +158,33 @@ def saga_journal(query: SagaKey, paging: Paging) -> object:
 @api.route("POST", "/sagas/<id>/pause", Instance, errors=_CHANGE)
 def pause(id: str, body: Change) -> object:
     """Make a saga's messages, timeouts and outcomes wait."""
-    return _settle(id, SagaChange("pause"), body)
+    return _change_saga(id, SagaChange("pause"), body)
 
 
 @api.route("POST", "/sagas/<id>/resume", Instance, errors=_CHANGE)
 def resume(id: str, body: Resume) -> object:
     """Let a paused saga go on."""
-    return _settle(id, SagaChange("resume", body.shift_timeouts), body)
+    return _change_saga(id, SagaChange("resume", body.shift_timeouts), body)
 
 
 @api.route("POST", "/sagas/<id>/abort", Instance, errors=_CHANGE)
 def abort(id: str, body: Change) -> object:
     """Undo a saga's calls, and end it."""
-    return _settle(id, SagaChange("abort"), body)
+    return _change_saga(id, SagaChange("abort"), body)
 
 
 @api.route("POST", "/sagas/<id>/terminate", Instance, errors=_CHANGE)
 def terminate(id: str, body: Change) -> object:
     """End a saga at once, undoing nothing."""
-    return _settle(id, SagaChange("terminate"), body)
+    return _change_saga(id, SagaChange("terminate"), body)
 
 
 @api.route("POST", "/sagas/<id>/edit", Instance, errors=_CHANGE)
 def edit(id: str, body: Edit) -> object:
     """Set some fields of a saga's state, or replace it."""
-    return _settle(id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body)
+    return _change_saga(
+        id, SagaChange("edit", fields=body.fields, state=json_text(body.state)), body
+    )
 
 
 @api.route("GET", "/sagas/<id>/steps", Page[Step], errors=(404,))
@@ -200,7 +202,7 @@ def preview_rewind(id: str, query: ToStep) -> object:
 @api.route("POST", "/sagas/<id>/rewind", Instance, errors=_CHANGE)
 def rewind(id: str, body: Rewind) -> object:
     """Forget a workflow's step and all after it, and run it again from there."""
-    return _settle(id, SagaChange("rewind", to=body.to, undo=body.undo), body)
+    return _change_saga(id, SagaChange("rewind", to=body.to, undo=body.undo), body)
 
 
 @api.route("POST", "/sagas/<id>/export", dict[str, Any], errors=(404,))
@@ -218,7 +220,7 @@ def list_workflows() -> object:
 @api.route("POST", "/sagas/<id>/erase", Instance, errors=_CHANGE)
 def erase(id: str, body: Change) -> object:
     """End a saga, and remove all that is stored for its key."""
-    return _settle(id, SagaChange("erase"), body)
+    return _change_saga(id, SagaChange("erase"), body)
 
 
 @api.route("POST", "/sagas/erase", Instance, errors=_CHANGE)
@@ -228,7 +230,7 @@ def erase_key(body: Erase) -> object:
     return operations().sagas.change(saga, SagaChange("erase"), reason=body.reason)
 
 
-def _settle(id: str, change: SagaChange, body: Change) -> object:
+def _change_saga(id: str, change: SagaChange, body: Change) -> object:
     sagas = operations().sagas
     return sagas.change(
         sagas.find(id), change, expected_version=body.expected_version, reason=body.reason

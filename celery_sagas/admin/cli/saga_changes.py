@@ -40,7 +40,7 @@ change_options = options.together(
 @change_options
 def pause(**given: Any) -> None:
     """Make a saga's messages and timeouts wait, or those of all that match."""
-    settle("pause", **given)
+    change_sagas("pause", **given)
 
 
 @click.command()
@@ -48,21 +48,21 @@ def pause(**given: Any) -> None:
 @change_options
 def resume(**given: Any) -> None:
     """Let a paused saga go on, or all that match."""
-    settle("resume", **given)
+    change_sagas("resume", **given)
 
 
 @click.command()
 @change_options
 def abort(**given: Any) -> None:
     """Undo a saga's calls and end it, or all that match."""
-    settle("abort", **given)
+    change_sagas("abort", **given)
 
 
 @click.command()
 @change_options
 def terminate(**given: Any) -> None:
     """End a saga at once, undoing nothing, or all that match."""
-    settle("terminate", **given)
+    change_sagas("terminate", **given)
 
 
 @click.command()
@@ -77,17 +77,17 @@ def terminate(**given: Any) -> None:
 @change_options
 def edit(state: str | None, **given: Any) -> None:
     """Change a saga's state, or set fields in all that match."""
-    settle("edit", state=inline_or_file(state), **given)
+    change_sagas("edit", state=inline_or_file(state), **given)
 
 
 @click.command()
 @change_options
 def erase(**given: Any) -> None:
     """End a saga and remove all that is stored for it, or all that match."""
-    settle("erase", **given)
+    change_sagas("erase", **given)
 
 
-def settle(
+def change_sagas(
     action: Action,
     *,
     names: tuple[str, ...],
