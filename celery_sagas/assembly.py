@@ -19,7 +19,7 @@ from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.publisher import BrokerPublisher
 from celery_sagas.broker.reports import Reporter
 from celery_sagas.full_store import FullStore
-from celery_sagas.instances.workflows import awaited_results
+from celery_sagas.instances.replaying import awaited_results
 from celery_sagas.integrations import Integrations
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database

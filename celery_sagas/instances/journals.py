@@ -13,7 +13,7 @@ from celery_sagas.operations.paging import Page
 from celery_sagas.store.store import Store
 
 
-class Stories(ForOperator):
+class Journals(ForOperator):
     def of(self, saga: Address, *, limit: int = 50, after: str | None = None) -> Page[EventView]:
         """Return a page of the journal of every instance that has had the saga's key."""
         start, most = paging.position(after, paging.TIME_AND_SERIAL), paging.with_one_more(limit)

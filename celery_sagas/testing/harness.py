@@ -19,7 +19,7 @@ from celery_sagas.endpoint import Sagas
 from celery_sagas.full_store import FullStore
 from celery_sagas.instances.exports import Export
 from celery_sagas.instances.models import Instance
-from celery_sagas.instances.workflows import awaited_results
+from celery_sagas.instances.replaying import awaited_results
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.database import Database
 from celery_sagas.testing import loading, parts, views

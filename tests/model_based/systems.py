@@ -8,7 +8,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.settings import read_settings
 from celery_sagas.engine.effects import Sent
 from celery_sagas.full_store import FullStore
-from celery_sagas.instances.workflows import awaited_results
+from celery_sagas.instances.replaying import awaited_results
 from celery_sagas.runtime import Runtime
 from celery_sagas.testing import Harness
 from celery_sagas.worker.dispatcher import Dispatcher

@@ -12,7 +12,7 @@ from celery_sagas.store.faults import fault_of
 REFUSED, BAD_INPUT, UNREACHABLE = 1, 2, 3
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(printable_lines(message))
         self.exit_code = exit_code  # type: ignore[misc, unused-ignore]
@@ -23,13 +23,13 @@ def explained() -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:
-        raise Failure(str(error), BAD_INPUT) from None
+        raise CommandError(str(error), BAD_INPUT) from None
     except SagasError as error:
-        raise Failure(str(error), REFUSED) from None
+        raise CommandError(str(error), REFUSED) from None
     except Exception as error:
         if (message := database_trouble(error)) is None:
             raise
-        raise Failure(message, UNREACHABLE) from None
+        raise CommandError(message, UNREACHABLE) from None
 
 
 def database_trouble(error: Exception) -> str | None:

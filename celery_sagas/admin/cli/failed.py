@@ -10,7 +10,7 @@ import click
 
 from celery_sagas.admin.cli import options
 from celery_sagas.admin.cli.context import current_operations, typed_filter
-from celery_sagas.admin.cli.errors import REFUSED, Failure
+from celery_sagas.admin.cli.errors import REFUSED, CommandError
 from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
 from celery_sagas.admin.cli.output import (
@@ -167,7 +167,7 @@ def _change_some(
         try:
             operations.failed.decide(action, id, entry, body=body, force=force, reason=reason)
         except ChangeRejected as rejection:
-            raise Failure(rejection.detail, REFUSED) from None
+            raise CommandError(rejection.detail, REFUSED) from None
         return True
     if entry is not None:
         raise click.UsageError("--entry is about one message. Give its ID.")

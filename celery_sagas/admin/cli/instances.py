@@ -75,7 +75,7 @@ def show(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> None
         )
     else:
         _echo_saga(
-            detail, operations.stories.of(detail.saga.address), Views(operations.now(), zone)
+            detail, operations.journals.of(detail.saga.address), Views(operations.now(), zone)
         )
 
 
@@ -90,7 +90,7 @@ def journal(
     """Tell a saga's whole story, oldest first."""
     operations = current_operations()
     found = named_saga(operations, saga, key)
-    latest = items_of(partial(operations.stories.of, found.address), min(limit or 500, 500))
+    latest = items_of(partial(operations.journals.of, found.address), min(limit or 500, 500))
     entries = list(islice(latest, limit))[::-1]
     if as_json:
         echo_json(entries)
@@ -110,7 +110,7 @@ def unreceived(
 ) -> None:
     """List published events that no saga or handler took, newest first."""
     operations = current_operations()
-    pages = partial(operations.stories.unreceived, type)
+    pages = partial(operations.journals.unreceived, type)
     table = Views(operations.now(), zone).unreceived
     echo_list(pages, table, "unreceived event", limit=limit, everything=everything, as_json=as_json)
 

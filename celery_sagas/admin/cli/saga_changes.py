@@ -150,7 +150,7 @@ def change_sagas(
         outcome["rewind"] = f"rewound, and {after.status}"
         echo(f"{saga.saga_type} {saga.key} is {outcome.get(action) or after.status}.")
         if action == "erase":
-            for left in operations.stories.of(after.address, limit=1).items[0].effects:
+            for left in operations.journals.of(after.address, limit=1).items[0].effects:
                 remark(
                     f"Messages left because another receiver still needs them: {left['count']}."
                     if "count" in left

@@ -152,7 +152,7 @@ def get_saga(id: str) -> object:
 def saga_journal(query: SagaKey, paging: Paging) -> object:
     """A saga's story, newest first."""
     saga = operations().sagas.find(query.saga, query.key)
-    return operations().stories.of(saga.address, **paging.model_dump())
+    return operations().journals.of(saga.address, **paging.model_dump())
 
 
 @api.route("POST", "/sagas/<id>/pause", Instance, errors=_CHANGE)
@@ -252,7 +252,7 @@ def change_sagas(body: ApplyToSagas) -> object:
 @api.route("GET", "/unreceived", Page[EventView])
 def list_unreceived(query: OfType, paging: Paging) -> object:
     """Published events that no saga or handler took, newest first."""
-    return operations().stories.unreceived(query.type, **paging.model_dump())
+    return operations().journals.unreceived(query.type, **paging.model_dump())
 
 
 @api.route("GET", "/calls", Page[Call])

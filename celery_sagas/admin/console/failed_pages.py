@@ -5,7 +5,7 @@ from typing import Any, Literal
 from flask import Blueprint, redirect, request
 from werkzeug import Response
 
-from celery_sagas.admin.console.queries import Decision, Entry, FailedSearch, operations
+from celery_sagas.admin.console.queries import Decision, Entry, FailedPageFilter, operations
 from celery_sagas.admin.console.web.addresses import back_to
 from celery_sagas.admin.console.web.inputs import Paging, edited, read_form, read_query, selection
 from celery_sagas.admin.console.web.shell import page
@@ -29,7 +29,7 @@ class _Form(Decision):
 @failed.get("", endpoint="index")
 def list_failed() -> Response:
     try:
-        where = selection(FailedFilter, read_query(FailedSearch))
+        where = selection(FailedFilter, read_query(FailedPageFilter))
         found = operations().failed.page(where, **read_form(Paging, request.args).model_dump())
     except InvalidArgument as error:
         return page("failed.html", 422, found=Page([]), error=str(error))

@@ -85,5 +85,5 @@ def workflows() -> Response:
 @overview.get("/unreceived")
 def unreceived() -> Response:
     query, paging = read_query(OfType), read_form(Paging, request.args)
-    found = operations().stories.unreceived(query.type, **paging.model_dump())
+    found = operations().journals.unreceived(query.type, **paging.model_dump())
     return page("unreceived.html", found=found)

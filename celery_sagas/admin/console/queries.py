@@ -133,7 +133,7 @@ class Shares(Input):
     shares: int = Field(SHARES_SHOWN, ge=0, description="How many of a limit's shares to give.")
 
 
-class FailedSearch(FailedFilter):
+class FailedPageFilter(FailedFilter):
     """A page looks only in what its list shows, unless asked to look further."""
 
     in_traceback: bool = False
@@ -213,7 +213,7 @@ CALLS = BulkKind("calls", "calls", CallFilter, CallsForm, CALL_MEANINGS)
 FAILED = BulkKind(
     "failed",
     "failed messages",
-    FailedSearch,
+    FailedPageFilter,
     FailedForm,
     {
         "retry": "Each goes back in line. Any that fails again returns to the list.",

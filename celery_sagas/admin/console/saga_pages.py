@@ -103,7 +103,7 @@ def _change(saga: Instance) -> Response:
 
 def _saga_page(saga: Instance, status: int, **notes: Any) -> Response:
     detail = operations().sagas.detail(saga, timeline=False)
-    story = operations().stories.of(saga.address, **read_form(Paging, request.args).model_dump())
+    story = operations().journals.of(saga.address, **read_form(Paging, request.args).model_dump())
     can_edit = saga.status in ("live", "paused") and detail.state is not None
     is_editing = can_edit and ("edit" in request.args or request.form.get("action") == "edit")
     rewind = None

@@ -14,7 +14,7 @@ from celery_sagas.api.times import utc_now
 from celery_sagas.broker.clocks import worker_clocks
 from celery_sagas.calls.search import CallCensus
 from celery_sagas.engine.recovery import summary
-from celery_sagas.instances.workflows import replay_all
+from celery_sagas.instances.replaying import replay_all
 from celery_sagas.lookups.indexing import not_indexed
 from celery_sagas.lookups.statements import LookupRows
 from celery_sagas.operations.times import format_duration

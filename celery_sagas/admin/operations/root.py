@@ -15,7 +15,7 @@ from celery_sagas.api.timeouts import OVERDUE_AFTER
 from celery_sagas.calls.operations import CallOperations, change_calls
 from celery_sagas.failed.operations import FailedOperations, decide_failed
 from celery_sagas.instances.changes import SagaChanges, change_sagas
-from celery_sagas.instances.journals import Stories
+from celery_sagas.instances.journals import Journals
 from celery_sagas.limits.listing import LimitOperations
 from celery_sagas.operations import callers
 from celery_sagas.operations.base import AlreadyMade, Writing, receipt_of
@@ -56,7 +56,7 @@ class Operations:
         self.endpoint = runtime.settings.endpoint
         self.timeouts = TimeoutOperations(runtime, actor, submission)
         self.sagas = SagaChanges(runtime, actor, submission)
-        self.stories = Stories(runtime, actor)
+        self.journals = Journals(runtime, actor)
         self.calls = CallOperations(runtime, actor, submission)
         self.schedules = ScheduleOperations(runtime, actor, submission)
         self.limits = LimitOperations(runtime, actor, submission)

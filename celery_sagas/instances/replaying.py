@@ -1,4 +1,4 @@
-"""Finding the workflows whose records no longer match the code."""
+"""Replaying stored workflows outside a worker, to check a deploy or to see what they await."""
 
 from collections import Counter
 from collections.abc import Iterator
