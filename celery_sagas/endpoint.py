@@ -38,7 +38,7 @@ from celery_sagas.assembly import Assembly
 from celery_sagas.calls.listing import CallList
 from celery_sagas.failed.listing import FailedList
 from celery_sagas.hosting import EndpointHost
-from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.control import InstanceControl
 from celery_sagas.limits.listing import LimitList
 from celery_sagas.lookups import indexing
 from celery_sagas.operations import callers, names
@@ -484,9 +484,9 @@ class Sagas:
         return indexing.reindex(runtime, saga, progress or (lambda _: None), fields.refresh)
 
     @property
-    def instances(self) -> InstanceList:
+    def instances(self) -> InstanceControl:
         """Lists and repairs the instances of sagas and workflows."""
-        return InstanceList(self._parts.runtime)
+        return InstanceControl(self._parts.runtime)
 
     @property
     def schedules(self) -> ScheduleList:

@@ -17,7 +17,7 @@ from celery_sagas.assembly import Assembly
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.broker.workflow_signatures import of_call, stores_results
 from celery_sagas.engine.decide import current_attempt
-from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.control import InstanceControl
 from celery_sagas.operations.names import operator
 from celery_sagas.runs import continuations, operations
 from celery_sagas.runs.waiting import RunWait, wait_for
@@ -105,7 +105,7 @@ class EndpointHost:
         if wanted.start_id:
             operations.abort(self.runtime, wanted, operator(actor, reason), session)
         else:
-            instances, name = InstanceList(self.runtime), wanted.names[0]
+            instances, name = InstanceControl(self.runtime), wanted.names[0]
             instances.abort(name, wanted.key, reason=reason, actor=actor, session=session)
 
     @property

@@ -75,7 +75,7 @@ PARTS = {
     "calls": "calls.listing.CallList",
     "limits": "limits.listing.LimitList",
     "schedules": "schedules.listing.ScheduleList",
-    "instances": "instances.listing.InstanceList",
+    "instances": "instances.control.InstanceControl",
     "failed": "failed.listing.FailedList",
 }
 SECTIONS = {
@@ -174,8 +174,9 @@ def public(parent):
 def members(cls, inherited=False):
     if cls.name == "Wait":  # Users only await it.
         return []
-    # A workflow inherits the methods that it shares with a Celery task.
-    owners = (*cls.mro()[::-1], cls) if inherited or cls.name == "Workflow" else (cls,)
+    # A workflow inherits the methods that it shares with a task, and sagas.instances its readers.
+    inherited = inherited or cls.name in ("Workflow", "InstanceControl")
+    owners = (*cls.mro()[::-1], cls) if inherited else (cls,)
     found = {each.name: each for owner in owners for each in public(owner)}
     return [each for name, each in found.items() if f"{cls.name}.{name}" not in INTERNAL]
 

@@ -18,7 +18,7 @@ from celery_sagas.api.handle import ENDED
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.rows import SagaRow
 from celery_sagas.instances import repair
-from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.control import InstanceControl
 from celery_sagas.instances.models import (
     RUNNABLE,
     UNFINISHED,
@@ -157,7 +157,10 @@ class SagaChanges(SagaOperations):
         """Abort or terminate one whose start waits for a worker. None if there is no such start."""
         if action in _STOP_A_START:
             with suppress(NotFound):
-                stop, names = getattr(InstanceList(self._runtime), action), self._names.sagas(saga)
+                stop, names = (
+                    getattr(InstanceControl(self._runtime), action),
+                    self._names.sagas(saga),
+                )
                 stopped = stop((names or [saga])[0], key, actor=self._actor, reason=reason)
                 return self.find(stopped.id)
         return None
@@ -289,7 +292,7 @@ def change_sagas(
     return [LeftAlone(*each) for each in left.items()]
 
 
-class LockedSaga(InstanceList):
+class LockedSaga(InstanceControl):
     """Changes a locked saga, in a transaction that is open."""
 
     def __init__(self, runtime: Runtime, writing: Writing) -> None:

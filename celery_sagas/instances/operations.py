@@ -18,7 +18,7 @@ from celery_sagas.events.statements import LAST, EventRows
 from celery_sagas.failed.models import UnfinishedMessage, unfinished_message, without_passwords
 from celery_sagas.failed.search import of_saga
 from celery_sagas.instances import repair, timings
-from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.control import InstanceControl
 from celery_sagas.instances.models import Instance, InstanceFilter, SagaDetail, instance_of
 from celery_sagas.instances.search import with_ids
 from celery_sagas.messages.mailbox import MailRows
@@ -35,7 +35,7 @@ from celery_sagas.timeouts.operations import TimeoutOperations
 _SHOWN = 200
 
 
-class SagaOperations(ForOperator, InstanceList):
+class SagaOperations(ForOperator, InstanceControl):
     # Only `detail` shows a saga's state, and it hides the passwords there.
     _lists_state = False
 

@@ -13,7 +13,7 @@ from celery_sagas.calls.models import Call
 from celery_sagas.engine.rows import Address, StoredMessage, TimeoutRow
 from celery_sagas.failed.listing import FailedList
 from celery_sagas.failed.models import FailedMessage
-from celery_sagas.instances.listing import InstanceList
+from celery_sagas.instances.control import InstanceControl
 from celery_sagas.instances.models import Instance
 from celery_sagas.operations.names import (
     Names,
@@ -72,7 +72,7 @@ class Failures(FailedList, _AsList[FailedMessage]):
     pass
 
 
-class Instances(InstanceList):
+class Instances(InstanceControl):
     """Remembers how each instance ended, so that a test can look after the retention has passed."""
 
     def __init__(self, runtime: Runtime) -> None:
