@@ -15,7 +15,8 @@ from celery_sagas.engine import rows
 from celery_sagas.engine.draft import Draft
 from celery_sagas.failed import causes, fates
 from celery_sagas.failed.causes import Failure
-from celery_sagas.failed.listing import FailedList, decide, find
+from celery_sagas.failed.decisions import decide
+from celery_sagas.failed.listing import FailedList, find
 from celery_sagas.failed.models import FailedFilter, FailedMessage, FailedPreview, without_passwords
 from celery_sagas.failed.search import entries
 from celery_sagas.operations.base import ForOperator, Writing

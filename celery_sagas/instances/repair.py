@@ -14,7 +14,7 @@ from celery_sagas.engine.meta import PendingRewind
 from celery_sagas.engine.ports import Setup
 from celery_sagas.engine.rows import Address, CallRow, Cause, PageRow, Runs, SagaRow
 from celery_sagas.engine.sender import Sender
-from celery_sagas.failed.listing import decide
+from celery_sagas.failed.decisions import decide
 from celery_sagas.failed.search import of_saga
 from celery_sagas.instances.models import RUNNABLE, status_of
 from celery_sagas.messages import failures

@@ -64,7 +64,7 @@ def test_a_retry_from_the_page_does_not_store_the_mask(shipping, client, monkeyp
     [entry], bodies = shipping.sagas.failed.list(), []
     shown = client.get(f"/api/failed/{entry.id}").json["body"]
     monkeypatch.setattr(
-        "celery_sagas.failed.listing._retry", lambda _, row, body, actor: bodies.append(body)
+        "celery_sagas.failed.decisions._retry", lambda _, row, body, actor: bodies.append(body)
     )
 
     assert submit(client, f"/failed/{entry.id}", action="retry", body=shown).status_code == 303
