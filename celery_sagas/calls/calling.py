@@ -267,7 +267,7 @@ class SagaCalls:
 
     def drop_deadline(self, call: CallRow, *, failed: bool = False) -> None:
         if call.meta.timeout is not None:
-            self._draft.add(DropDeadline(_deadline_id(call), failed))
+            self._draft.add(DropDeadline(deadline_id(call), failed))
 
     def abort_child(self, call: CallRow) -> bool:
         """Returns whether it has a child, which is then bound to report."""
@@ -339,7 +339,7 @@ class SagaCalls:
         error = f"The task gave no outcome within {seconds:g} s."
         row = reports.deadline(self.address_of(call), error)
         # By the hash, its outcome finds it among all the saga's other deadlines.
-        row.message_id, row.key_hash = _deadline_id(call), lanes.hash_of(_deadline_id(call))
+        row.message_id, row.key_hash = deadline_id(call), lanes.hash_of(deadline_id(call))
         self._draft.add(Post(row, timedelta(seconds=seconds)))
 
 
@@ -348,5 +348,6 @@ def captured_of(call: CallRow) -> bytes:
     return call.undo if call.undo and call.status.startswith("undo") else call.signature
 
 
-def _deadline_id(call: CallRow) -> str:
+def deadline_id(call: CallRow) -> str:
+    """Return the id of the message that times out the call's present attempt."""
     return f"{call.id}.{call.attempt}"

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_sagas.api.times import duration
+from celery_sagas.calls.calling import deadline_id
 from celery_sagas.calls.models import CallFilter
 from celery_sagas.engine.rows import PLACED, UNPLACED, CallRow, StoredMessage, TaskRow
 from celery_sagas.limits.search import HAS_RUNNING_MEMBER
@@ -140,8 +141,8 @@ def outcomes_of(sql: Sql, called: Sequence[CallRow], now: datetime) -> dict[str,
     m, found = messages.c, dict[str, StoredMessage]()
     for start in range(0, len(called), _AT_ONCE):
         some = called[start : start + _AT_ONCE]
-        # An outcome has its task's id, and a deadline one made of the call's and its attempt.
-        named = [id for e in some for id in (e.task_id or e.id, f"{e.id}.{e.attempt}")]
+        # An outcome's message has its task's id.
+        named = [id for e in some for id in (e.task_id or e.id, deadline_id(e))]
         select = sa.select(*columns_of(messages, StoredMessage)).where(
             belongs_here(messages),
             m.key.in_({each.key for each in some}),

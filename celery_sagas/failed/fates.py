@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from celery_sagas.api.registry import Registry
 from celery_sagas.engine.route import Received, route
 from celery_sagas.engine.rows import Address, SagaRow, StoredMessage
-from celery_sagas.events.statements import EventRows
+from celery_sagas.events.statements import LAST, EventRows
 from celery_sagas.messages import failures
 from celery_sagas.store.store import Store
 
-_LAST, _MOST_READ = 2**63 - 1, 100
+_MOST_READ = 100
 
 
 def dropped_by(store: Store, registry: Registry, rows: Sequence[StoredMessage]) -> list[str | None]:
@@ -38,7 +38,7 @@ def handled_since(store: Store, registry: Registry, row: StoredMessage) -> int:
     count = 0
     for saga_type, key in row.sagas:
         names, has_failed = registry.saga_names(saga_type), False
-        for entry in EventRows(store.sql).journal(names, key, _LAST, _MOST_READ, backwards=True):
+        for entry in EventRows(store.sql).journal(names, key, LAST, _MOST_READ, backwards=True):
             if entry.message_id == row.message_id:
                 has_failed |= entry.event in ("failed", "parked")
             elif entry.event == "handled":

@@ -117,7 +117,11 @@ def forget_undeclared(runtime: Runtime, store: Store) -> None:
     """A lookup that was dropped is no longer kept up, so it needs reindexing if it returns."""
     for name in store.registers.names("lookup"):
         saga = runtime.registry.saga(lookups.saga_name_in(name))
-        if saga and name.startswith("~") and name.rpartition(".")[2] not in saga.lookups:
+        if (
+            saga
+            and name.startswith(lookups.LOCK_MARK)
+            and name.rpartition(".")[2] not in saga.lookups
+        ):
             store.registers.save("lookup", name, {})
 
 

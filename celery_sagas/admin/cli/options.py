@@ -59,6 +59,12 @@ def _option_for(model: type[Filter], name: str) -> Callable[[F], F]:
     return option(f"--{word}", metavar=metavar, multiple=get_origin(kind) is tuple)
 
 
+def expected_version(help: str) -> Callable[[F], F]:
+    return click.option(
+        "--expected-version", type=click.IntRange(0, 2**31 - 1), metavar="N", help=help
+    )
+
+
 def typed_time(text: str | None, zone: tzinfo | None, now: datetime) -> datetime | None:
     if text is None:
         return None

@@ -24,11 +24,8 @@ from celery_sagas.operations.bulk import describe
 _PAST = {"abort": "Aborting", "edit": "Edited", "rewind": "Rewound"}
 change_options = options.together(
     click.argument("names", nargs=-1, metavar="[SAGA KEY | ID]"),
-    click.option(
-        "--expected-version",
-        type=click.IntRange(0, 2**31 - 1),
-        metavar="N",
-        help="Change nothing unless the saga is at this version, as `show` gives it.",
+    options.expected_version(
+        "Change nothing unless the saga is at this version, as `show` gives it."
     ),
     options.signed,
     options.filters(InstanceFilter),

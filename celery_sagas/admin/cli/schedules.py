@@ -21,12 +21,7 @@ from celery_sagas.schedules.prompts import prompts
 
 _change = options.together(
     click.argument("id", metavar="{KEY | ID}"),
-    click.option(
-        "--expected-version",
-        type=click.IntRange(0, 2**31 - 1),
-        metavar="N",
-        help="Change nothing unless the task is at this version.",
-    ),
+    options.expected_version("Change nothing unless the task is at this version."),
     options.signed,
     options.zone,
     options.confirmed,

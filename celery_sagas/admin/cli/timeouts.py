@@ -38,12 +38,7 @@ _filters = options.together(
 )
 _change = options.together(
     click.argument("id", required=False),
-    click.option(
-        "--expected-version",
-        type=click.IntRange(0, 2**31 - 1),
-        metavar="N",
-        help="Change nothing unless the timeout is at this version.",
-    ),
+    options.expected_version("Change nothing unless the timeout is at this version."),
     click.option("--reason", help="Why, for the history."),
     click.option("--actor", help="Who, for the history. Default: your login and host."),
     _filters,

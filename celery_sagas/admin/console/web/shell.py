@@ -91,7 +91,7 @@ def create_shell(
         if request.method == "GET" and g.zone and (address := _lasting_address()):
             return redirect(address)
         g.submission = _submission()
-        g.operations = operations(g.get("actor", "anonymous"))
+        g.operations = operations(g.actor)
         g.now = g.operations.now()
         return None
 
