@@ -87,7 +87,10 @@ class SagaCalls:
         return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
-        """After a failure. What may have succeeded keeps its id, and a live child is waited for."""
+        """Run a failed call again.
+
+        A task that may have succeeded keeps its id, and a child that is still live is waited for.
+        """
         if may_have_succeeded and call.child:
             self._set_deadline(call)
             return
@@ -148,7 +151,7 @@ class SagaCalls:
     # Giving calls up
 
     def cancel(self, call_id: str) -> bool:
-        """Returns True if it had not started. Otherwise its outcome is still to come."""
+        """Cancel a call. Returns True if it had not started; otherwise an outcome is to come."""
         call = self._draft.find_call(self._saga.id, call_id)
         if call is None or call.status != "running" or call.job_id is None:
             return False
@@ -168,7 +171,7 @@ class SagaCalls:
         return False
 
     def withdraw(self, calls: list[CallRow]) -> set[str]:
-        """Delete those that still wait for a place. Returns their ids."""
+        """Delete the calls that still wait for a place in their limit. Returns their ids."""
         limited = {call.job_id: call for call in calls if call.job_id and call.meta.limit}
         jobs = self._draft.lock_jobs(limited, UNPLACED)
         waiting = [limited[job.id] for job in jobs if not (job.is_in_doubt or job.path)]
@@ -179,7 +182,7 @@ class SagaCalls:
         return {call.id for call in waiting}
 
     def stop(self, calls: list[CallRow], ended: Container[str | None] = ()) -> None:
-        """No code waits for these any more. A child is aborted, and a task does not start.
+        """Stop calls that no code waits for: a child is aborted, and a task does not start.
 
         A call stays "running" while an outcome is bound to come, as it is for those that ``ended``.
         """
@@ -219,7 +222,10 @@ class SagaCalls:
         return [job for job in jobs if (to := job.meta.report_to) and to["saga_id"] == wanted]
 
     def _bar(self, call: CallRow, job: TaskRow) -> CallRow:
-        """One that is not running is given up. A worker that takes no lease may yet report it."""
+        """Cancel the call's job, and return the call, as given up unless its task is running.
+
+        A worker that takes no lease may yet report a call that was given up.
+        """
         is_running = self._draft.reader.is_running(job.id)
         self._draft.add(CancelJob(job.id))
         if is_running:
@@ -245,14 +251,14 @@ class SagaCalls:
         )
 
     def as_unknown(self, call: CallRow) -> CallRow:
-        """The call, marked as one that may have had its effect."""
+        """Return the call, marked as one that may have had its effect."""
         position = self.next_position(call) if call.meta.if_unknown != "ignore" else 0
         return but(call, meta=replace(call.meta, is_unknown=True), position=position)
 
     def time_out(self, call: CallRow) -> bool:
-        """Take back its place in its limit, or its next attempt.
+        """Take back a timed-out call's place in its limit, or its next attempt.
 
-        Returns whether it may have had its effect.
+        Returns whether the task may have had its effect.
         """
         if not (call.job_id and (call.meta.limit or call.meta.retry)):
             return True
@@ -270,7 +276,7 @@ class SagaCalls:
             self._draft.add(DropDeadline(deadline_id(call), failed))
 
     def abort_child(self, call: CallRow) -> bool:
-        """Returns whether it has a child, which is then bound to report."""
+        """Abort the call's child. Returns whether there is one, which is then bound to report."""
         abort_children(self._draft, self._address, [call])
         return call.child is not None
 
@@ -286,7 +292,7 @@ class SagaCalls:
         return call.headers
 
     def _count(self, task: str) -> None:
-        """``calls.undos`` asks whether a task was called again after a call was abandoned."""
+        """Count a call of the task, so that an abandoned call's undo can tell it was repeated."""
         meta = self._saga.meta
         if task in meta.calls_made:
             counts = {**meta.calls_made, task: meta.calls_made[task] + 1}
@@ -333,7 +339,7 @@ class SagaCalls:
         return holder_for(parent) if parent and is_here else meta.job or meta.holder
 
     def _set_deadline(self, call: CallRow) -> None:
-        """An undo has one too, or its loss would leave the abort waiting for ever."""
+        """Post the call's deadline. An undo has one too, or losing it would stall the abort."""
         if (seconds := call.meta.timeout) is None:
             return
         error = f"The task gave no outcome within {seconds:g} s."
@@ -344,7 +350,7 @@ class SagaCalls:
 
 
 def captured_of(call: CallRow) -> bytes:
-    """What it is running now: its task or its undo."""
+    """Return the signature that the call is running now: its task or its undo."""
     return call.undo if call.undo and call.status.startswith("undo") else call.signature
 
 

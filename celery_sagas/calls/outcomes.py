@@ -1,4 +1,4 @@
-"""What a call's success, failure or silence does to it; and what its child's start does."""
+"""Applying a success, a failure, a deadline or the start of a child to the call it is for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ def settle(attempt: Attempt, outcome: Outcome, call: CallRow, tell: Tell) -> str
 
 
 def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, Any]) -> None:
-    """A child has started. If its parent has aborted meanwhile, so must the child."""
+    """Record on its call that a child has started, and abort it if it is no longer wanted."""
     call, saga = draft.find_call(saga_id, notice["call"]), draft.sagas[address]
     awaited = call and (call.status in ("running", "undoing") or call.meta.is_unknown)
     if not (call and awaited and call.attempt == notice["attempt"]):
@@ -99,7 +99,10 @@ class _ArrivedOutcome:
         return None
 
     def _is_too_large(self) -> bool:
-        """A workflow could not record it. A class saga's goes to the failed list, to be edited."""
+        """Whether a workflow could not record the result. If so, the body becomes a lost result.
+
+        A class saga's oversized result goes to the failed list instead, to be edited.
+        """
         most, is_told = self._draft.setup.settings.max_bytes, self._is_awaited
         if not (is_told and self._outcome.succeeded and self._call.meta.wait):
             return False
@@ -124,7 +127,7 @@ class _ArrivedOutcome:
             self._tell_saga("on_success")
 
     def _lost_result(self) -> str | None:
-        """The code is told of a failure, but there is a success to undo."""
+        """Handle a success whose result is gone: the code sees a failure, but the undo is kept."""
         call = self._call
         if call.status == "succeeded" or call.meta.has_succeeded:
             return None

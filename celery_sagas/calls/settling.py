@@ -113,7 +113,7 @@ class Settler:
         self._note("call retried")
 
     def _retry_child(self, call: CallRow) -> None:
-        """Not as a new attempt: the first may yet start a child, whose outcome must count."""
+        """Resend a child's start as the same attempt, since the first copy may yet start it."""
         if call.child:
             raise self._refusal("has a live child saga. Look at what that waits for")
         endpoint = codec.parse("The call", captured_of(call))["endpoint"]
@@ -182,7 +182,7 @@ class Settler:
             self._draft.add(CancelJob(job.id))
 
     def _refuse_if_settled(self) -> None:
-        """Only a call's first outcome counts, so a second must not seem to."""
+        """Raise if the call has an outcome already, since only its first one counts."""
         call, job = self._call, self._job
         if call is None:
             if job is None or job.has_ended or job.is_cancelled:

@@ -43,7 +43,7 @@ class CallRows(Part):
         return rows_as(CallRow, self.get(ids))
 
     def find(self, call_id: str) -> list[CallRow]:
-        """By their own id, or their task's."""
+        """Find the calls that have this id, or whose task has it."""
         own = self.get([call_id] if call_id.isascii() and call_id.isprintable() else [])
         by_task = self._sql.ask(_BY_TASK, task_of=call_id)
         return rows_as(CallRow, [*own, *by_task])

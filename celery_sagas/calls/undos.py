@@ -43,7 +43,7 @@ class SagaUndos(SagaCalls):
             self.undo(call)
 
     def leave_behind(self) -> None:
-        """The saga completes. Keep the calls whose outcomes may still matter."""
+        """Delete a completing saga's calls, except those whose outcomes may still matter."""
         for call in self.having("succeeded", "given_up", "running"):
             if call.status == "succeeded" or (call.status == "given_up" and call.undo is None):
                 self.delete(call)
@@ -95,7 +95,7 @@ class SagaUndos(SagaCalls):
         return call is not None
 
     def drop_parked_undo(self, call: CallRow) -> None:
-        """Its outcome is known now, so no operator need decide whether to undo it."""
+        """Take the call's undo out of the failed list, now that the call's outcome is known."""
         twin_id = call.meta.undone_by
         twin = twin_id and self._draft.find_call(call.saga_id, twin_id)
         if twin and twin.meta.parked_as == twin.attempt:
@@ -110,7 +110,10 @@ class SagaUndos(SagaCalls):
         return [call for call in given_up if call.meta.is_unknown]
 
     def _undo_unknown_outcome(self, call: CallRow) -> None:
-        """The undo is a call of its own, so that a late success is still undone after it."""
+        """Run or park the undo of a call whose outcome is unknown.
+
+        The undo is a call of its own, so that a late success is still undone after it.
+        """
         if call.job_id:
             running = self._draft.reader.is_running(call.job_id)
             self._draft.add(CancelJob(call.job_id))
@@ -154,5 +157,5 @@ def is_awaited_clean_up(call: CallRow) -> bool:
 
 
 def matters_once_given_up(call: CallRow) -> bool:
-    """A child that has timed out lives on, and is still to be aborted with its parent."""
+    """Whether to keep a given-up call: it has an undo, or a child that may still need aborting."""
     return call.undo is not None or (call.meta.is_unknown and is_child(call.signature))

@@ -198,7 +198,7 @@ def _as_body(given: object, max_bytes: int) -> bytes:
 
 
 def _matches(failure: Failure, where: FailedFilter) -> bool:
-    """Only what an operator is shown can match, or a search would give a password away."""
+    """Test the filter's error and kind on masked text, so that no search reveals a password."""
     if where.error is not None:
         cause = causes.cause_of(failure.error)
         texts = (cause, failure.error) if where.in_traceback else (cause,)

@@ -53,7 +53,11 @@ class FailedOperations(ForOperator, FailedList):
         force: bool = False,
         reason: str | None = None,
     ) -> None:
-        """`body` is edited JSON, which is validated first. `failed_at` is of the failure seen."""
+        """Retry or discard a message.
+
+        `body` is edited JSON, which is validated first. With `failed_at`, the change is refused if
+        the message has failed again since that time.
+        """
 
         def work(draft: Draft, store: Store) -> None:
             found = _found(store, id, entry)
@@ -158,5 +162,5 @@ def _found(store: Store, id: str, entry: int | None) -> list[rows.StoredMessage]
 
 
 def _alike(id: str) -> bytes:
-    """An address cannot hold half a surrogate pair, so it spells one out."""
+    """Return an id for comparing with one from a URL, which spells out a lone surrogate."""
     return id.strip().lower().encode(errors="backslashreplace")

@@ -79,7 +79,7 @@ _APPLIES: dict[str, tuple[str, ...]] = {
 # In bulk, these also apply to sagas that changed after the preview: they can be taken back, and
 # busy sagas need them most.
 _REVERSIBLE = ("pause", "resume")
-# Why one is left alone. The refusal itself may quote its state, which an erase could not find.
+# Stored in place of the real refusal, which may quote state where an erase could not find it.
 _UNFIT = {
     "edit": "The new values do not fit the rest of its state.",
     "rewind": "It cannot be rewound to that step. Try it alone to see why.",
@@ -125,7 +125,7 @@ class SagaChanges(SagaOperations):
         expected_version: int | None = None,
         reason: str | None = None,
     ) -> Instance:
-        """It is refused if the key has since passed to another instance."""
+        """Change one saga. It is refused if the key has since passed to another instance."""
         if saga.lookup:
             detail = (
                 f"No live {saga.saga_type} has the {saga.lookup} {saga.key!r}. Give a saga's key."
@@ -172,7 +172,7 @@ class SagaChanges(SagaOperations):
         return masked_state(as_text(_upgraded(self._runtime, rows[0]))) if rows else "{}"
 
     def fields(self, saga: object, typed: Sequence[str]) -> dict[str, Any]:
-        """From texts such as amount=5. A value is JSON, unless its field takes it as text."""
+        """Parse assignments such as amount=5. A value is JSON, unless its field takes text."""
         definition = self._runtime.registry.saga((self._names.sagas(saga) or [""])[0])
         if definition is None:
             raise InvalidArgument("Setting fields needs the type of a saga that this code has.")
@@ -317,7 +317,7 @@ class LockedSaga(InstanceControl):
         return self._row
 
     def _unmasked_state(self, row: SagaRow, typed: str) -> bytes:
-        """A field that is as it was shown keeps the passwords that were masked in it."""
+        """Return the typed state, with the masked passwords restored in each unchanged field."""
         stored = _upgraded(self._runtime, row)
         given = typed_object(typed, self._runtime.settings.max_bytes)
         real, shown = codec.parse("The state", stored), parse_json(masked_state(as_text(stored)))
@@ -332,7 +332,7 @@ def _class_of(runtime: Runtime, name: str) -> Any:
 
 
 def _revision(row: SagaRow) -> str:
-    """Unlike its version, this stays the same when the journal notes a failed attempt."""
+    """Return a mark that changes with the saga but, unlike its version, not on a failed attempt."""
     return f"{row.status} {row.updated_at and row.updated_at.isoformat()}"
 
 

@@ -59,7 +59,7 @@ class SagaOperations(ForOperator, InstanceControl):
                     yield condition
 
     def find(self, saga: str, key: str | None = None, lookup: str | None = None) -> Instance:
-        """By type and key; or, with no key, by id."""
+        """Find a saga by its type and key or, with no key, by its id. Raises ``NotFound``."""
         if key is None:
             with self._runtime.connect() as store:
                 rows = with_ids(store.sql, names.ids(saga) or ())

@@ -112,7 +112,7 @@ class Steps:
         journal.note(draft, address, "rewound", cause, effects=effects)
 
     def _clear_failure(self, draft: Draft, address: Address, cause: Cause) -> None:
-        """An entry that is a message or an outcome goes back in line, so that it is not lost."""
+        """Take the workflow's entries out of the failed list. Messages and outcomes are retried."""
         entries = draft.reader.lock_failed(address) if self._row.failed_at else ()
         for entry in (each for each in entries if failures.caused_by(self._row, each)):
             if entry.type in reports.REWINDING:
@@ -157,7 +157,7 @@ class Steps:
     def _add_unhandled_outcomes(
         self, running: dict[str, tuple[int, CallRow]], runs: dict[str, Runs]
     ) -> None:
-        """A result that has failed the workflow, or that waits for it, is not in the record."""
+        """Add the outcomes that the record lacks: those that wait, or that failed the workflow."""
         address = Address(self._row.saga_type, self._row.key)
         for row in of_saga(self._store.sql, address, _MOST_MESSAGES):
             if (outcome := row.meta.outcome) and outcome.call in running:

@@ -140,12 +140,12 @@ def has_key(keys: Sequence[str]) -> Condition:
 
 
 def holding(entries: Sequence[str]) -> Condition:
-    """The lookups' index has one of these entries for it."""
+    """Match the sagas for which the lookups' index has one of these entries."""
     return sa.exists().where(_l.entry.in_(entries), _l.key == _s.key, _l.saga_type == _s.saga_type)
 
 
 def known_at(moment: datetime) -> Condition:
-    """It had started by then and, if it is paused, had been paused."""
+    """Match the sagas that had started by then and, if paused, had been paused by then."""
     return sa.func.coalesce(_s.paused_at, _s.started_at) <= moment
 
 

@@ -114,7 +114,7 @@ def reindex(
 
 
 def forget_undeclared(runtime: Runtime, store: Store) -> None:
-    """A lookup that was dropped is no longer kept up, so it needs reindexing if it returns."""
+    """Mark the lookups that the code has dropped as unindexed, in case one is declared again."""
     for name in store.registers.names("lookup"):
         saga = runtime.registry.saga(lookups.saga_name_in(name))
         if (

@@ -67,7 +67,7 @@ class LookupRows(Part):
         return _grouped(addresses, self._sql.ask(_OF_KEYS, keys=keys) if keys else ())
 
     def replace(self, wanted: Mapping[Address, Values]) -> list[tuple[Address, str, str]]:
-        """Returns the entries that are new."""
+        """Make these the sagas' entries in the index. Returns the entries that are new."""
         added = []
         for address, old in dict(self.values_of(wanted)).items():
             if gone := [self.entry(address.saga_type, *each) for each in old - wanted[address]]:
@@ -107,7 +107,7 @@ class LookupRows(Part):
             self._sql.do(_FORGET, name=name, keys=keys)
 
     def has_unindexed(self, names: Collection[str], field: str) -> bool:
-        """It reads the type's sagas until it finds one."""
+        """Whether a live saga lacks the field in the index. It may read all sagas of the type."""
         marked = sa.type_coerce(_s.meta, sa.Text).contains(f'"{LOOKUP}{field}"', autoescape=True)
         return (
             self._sql.execute(_LIVE.where(~marked).limit(1), types=list(names)).first() is not None

@@ -283,7 +283,7 @@ class Bulk(Generic[Transaction]):
         return row
 
     def _retire_earlier_tries(self, done: BulkRow) -> None:
-        """A command that was killed and run again has nothing left of its first run to resume."""
+        """Stop the unfinished earlier runs of the same change, as of a command that was killed."""
         same = ("kind", "action", "details", "filters", "actor")
         for row in self.unfinished():
             earlier = row.started_at <= done.started_at
@@ -292,7 +292,7 @@ class Bulk(Generic[Transaction]):
 
 
 def _without_lookup_values(filters: Mapping[str, Any]) -> dict[str, Any]:
-    """A lookup's value may be personal, and erasing a saga that has ended could not find it."""
+    """Keep only the names of lookups: a value may be personal, and an erase could miss it."""
     kept = dict(filters)
     if where := kept.pop("where", None):
         conditions = [where] if isinstance(where, str) else where

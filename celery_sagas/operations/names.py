@@ -24,7 +24,7 @@ def saga_names(registry: Registry, saga: object) -> tuple[str, ...]:
 
 
 def definition_of(registry: Registry, cls: type[Saga]) -> SagaDefinition:
-    """A process that only reads need not have registered the class."""
+    """Return the class's definition, even in a process that has not registered the class."""
     found = registry.saga(cls.__stored_names__[0])
     return found if found and found.cls is cls else SagaDefinition(cls)
 

@@ -27,7 +27,7 @@ def masked(text: str) -> str:
 
 
 def masked_state(state: str) -> str:
-    """A saga may keep the TaskFailed that it was given. The rest of its JSON stays as it is."""
+    """Mask the passwords in any TaskFailed that a saga has kept. The rest stays as it is."""
 
     def mask(found: re.Match[str]) -> str:
         text = json.loads(found[0])
@@ -37,7 +37,7 @@ def masked_state(state: str) -> str:
 
 
 def masked_body(type_name: str, body: bytes) -> bytes:
-    """A TaskFailed's body holds its task's error. Any other is its sender's data, and stays."""
+    """Mask the passwords in a TaskFailed's body. Any other body is its sender's data, and stays."""
     if type_name == "TaskFailed":
         with suppress(ValueError, RecursionError):
             values = codec.parse("The body", body)

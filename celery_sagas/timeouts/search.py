@@ -99,12 +99,12 @@ def due_before(moment: datetime) -> paging.Condition:
 
 
 def is_overdue(now: datetime) -> paging.Condition:
-    """A paused saga's timeouts never are."""
+    """Match the overdue timeouts. A paused saga's are never overdue."""
     return due_before(now - OVERDUE_AFTER + timedelta.resolution) & ~IS_PAUSED
 
 
 def unchanged_since(moment: datetime) -> paging.Condition:
-    """It has not been requested, rescheduled or failed after that time."""
+    """Match the timeouts that were not requested, rescheduled or failed after that time."""
     entry = messages.c.message_id == _t.trigger_id
     failures = sa.select(sa.func.count()).where(entry, messages.c.failed_at > moment)
     has_not_failed = (_t.status != "failed") | (failures.scalar_subquery() == 0)

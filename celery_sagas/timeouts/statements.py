@@ -104,7 +104,7 @@ class Outline(NamedTuple):
 
 class TimeoutRows(Part):
     def get(self, ids: Collection[str], *, lock: bool = False) -> Iterator[TimeoutRow]:
-        """A lock also sees past the snapshot of a caller's MySQL transaction."""
+        """Read these timeouts. ``lock`` also sees past a caller's MySQL snapshot."""
         found = [self._sql.ask(_LOCK if lock else _GET, ids=list(ids))] if ids else []
         return (row for each in found for row in rows_as(TimeoutRow, each))
 
@@ -144,5 +144,5 @@ class TimeoutRows(Part):
         self._sql.do(_SET_STATUS, ids=[row.id], trigger=row.trigger_id, cron=None, zone=None)
 
     def set_status(self, timeout_id: str, trigger_id: str, status: str) -> None:
-        """Unless the timeout has since been moved, cancelled or fired."""
+        """Set the status, unless the timeout has since been moved, cancelled or fired."""
         self._sql.do(_SET_STATUS, ids=[timeout_id], trigger=trigger_id, status=status)

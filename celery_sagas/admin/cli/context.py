@@ -47,7 +47,7 @@ def typed_filter(operations: Operations, model: type[_F], given: Mapping[str, An
 
 
 def note_unknown_saga(name: str | None) -> None:
-    """It is no error, as rows outlive their class, but it is more often a typing mistake."""
+    """Remark on a saga type that is not registered. It is no error, as rows outlive a class."""
     registry = current_sagas()._parts.registry
     if (names := Names(registry).sagas(name)) and registry.saga(names[0]) is None:
         remark(Names(registry).no_such_saga(name))

@@ -33,7 +33,7 @@ def explained() -> Iterator[None]:
 
 
 def database_trouble(error: Exception) -> str | None:
-    """None if the error is of another kind."""
+    """Explain a database's error in one line. Returns None for any other error."""
     fault = fault_of(error)
     # A refused login or a missing database is no outage, but it is as little a bug.
     if fault is None and type(error).__name__ != "OperationalError":

@@ -83,7 +83,7 @@ def warn(warning: str, *, yes: bool) -> None:
 
 
 def id_or_filter(id: str | None, *, filtered: bool, everything: bool, dry_run: bool) -> None:
-    """A shell variable that came up empty must not turn one change into a change to all."""
+    """Require an id, a filter or --all, so that an empty shell variable cannot mean "all"."""
     if id is None and not (filtered or everything):
         raise click.UsageError("Give an ID, a filter, or --all.")
     if id is not None and (filtered or everything or dry_run):
