@@ -19,8 +19,6 @@ Ending = Literal["complete", "abort"]
 
 
 class ScopeSender(Protocol):
-    def headers(self, given: Headers) -> dict[str, str]: ...
-
     def send(
         self,
         message: Message,

@@ -15,6 +15,7 @@ from typing import (
     ParamSpec,
     Protocol,
     TypeVar,
+    cast,
     get_args,
     overload,
 )
@@ -359,6 +360,11 @@ def state_class(versions: Sequence[Workflow[..., Any]]) -> type[WorkflowState]:
             keywords | {"journal": options.journal, "retention": options.retention},
             lambda namespace: namespace.update(members),
         )
+
+
+def latest_version(cls: type[Saga]) -> Workflow[..., Any]:
+    """Return the highest version of the workflow whose state this class holds."""
+    return cast(type[WorkflowState], cls).__workflow__
 
 
 def continuation_name(stored_name: str) -> str:

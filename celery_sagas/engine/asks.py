@@ -165,5 +165,5 @@ def _start_of(draft: Draft, ask: Ask) -> AnswerRow | None:
 
 def _ages_from(draft: Draft, address: Address) -> datetime:
     """Return the time from which ``sagas_retention`` ends when the saga's own retention does."""
-    saga, usual = draft.setup.registry.saga(address.saga_type), draft.setup.settings.retention
-    return draft.now + timedelta(seconds=((saga and saga.retention) or usual) - usual)
+    extra = draft.setup.retention_of(address.saga_type) - draft.setup.settings.retention
+    return draft.now + timedelta(seconds=extra)

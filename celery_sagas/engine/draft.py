@@ -107,6 +107,10 @@ class Draft:
         calls, runs = self.loaded.calls, self.loaded.runs
         return {calls[id].saga_id: [calls[id]] for id in runs if runs[id].is_only_call}
 
+    def due_at(self, type_name: str, due: When | None) -> datetime:
+        """Return when a message or task of that type is due, which is never before now."""
+        return max(self.setup.settings.due(type_name, due, self.now), self.now) if due else self.now
+
     def add(self, effect: fx.Effect) -> None:
         if apply := _APPLIERS.get(type(effect)):
             apply(self, effect)

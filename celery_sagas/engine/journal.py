@@ -47,9 +47,7 @@ def note(
         entry.body = body
     log = fx.Log(entry)
     if not (saga and saga.status in ("live", "aborting") and entry.saga_id == own):
-        definition = draft.setup.registry.saga(address.saga_type)
-        retention = (definition and definition.retention) or draft.setup.settings.retention
-        log.expires_at = draft.now + timedelta(0, retention)
+        log.expires_at = draft.now + timedelta(seconds=draft.setup.retention_of(address.saga_type))
     draft.add(log)
     return log
 

@@ -262,3 +262,8 @@ class Setup:
     runs_inline: bool = field(default=False, kw_only=True)
     # What handlers are timed by. A harness stops it, so that its batches are the same each run.
     stopwatch: Callable[[], float] = field(default=time.monotonic, kw_only=True)
+
+    def retention_of(self, saga_type: str) -> float:
+        """Return the saga's own ``retention`` in seconds, or else ``sagas_retention``."""
+        saga = self.registry.saga(saga_type)
+        return (saga and saga.retention) or self.settings.retention

@@ -205,16 +205,10 @@ def _for_saga(
     if address and by and address.saga_type in saga.names:
         return Received([address], message, saga, handler, None)
     if by is None:
-        return correlate(saga, handler, message, row.headers)
+        key, blank = saga.correlate(handler, message, row.headers)
+        return Received([Address(name, key) for name in saga.names], message, saga, handler, blank)
     lock = Address(lookups.lock_name(saga.name, by), saga.value_in(handler, message, row.headers))
     return ReceivedByLookup(lock, by, message, saga, handler)
-
-
-def correlate(
-    saga: SagaDefinition, handler: Handler, message: Message, headers: Mapping[str, str]
-) -> Received:
-    key, blank = saga.correlate(handler, message, headers)
-    return Received([Address(name, key) for name in saga.names], message, saga, handler, blank)
 
 
 def receiver_name(place: int, input: Input) -> str:
@@ -230,7 +224,13 @@ def decode(cls: type[Message], body: bytes) -> Message:
         raise Unrecoverable(str(error)) from None
 
 
+def registered_saga(registry: Registry, name: str) -> SagaDefinition:
+    """Return the saga that is stored under the name, or raise ``UnknownType``."""
+    return known(registry.saga(name), name)
+
+
 def known(saga: SagaDefinition | None, name: str | None) -> SagaDefinition:
+    """Return the saga that was looked up by the name, or raise ``UnknownType`` if it is None."""
     if saga is None:
         raise UnknownType(
             f'No saga named "{name}" is registered in this worker. If the class was renamed, give '

@@ -26,9 +26,9 @@ def enqueue(row: TaskRow, due: When | None, unique: Unique, draft: Draft) -> str
         return _debounce(draft, row, unique)
     ahead = unfinished(draft, unique.key)
     if wanted := [each for each in ahead if not each.is_cancelled]:
-        _keep_spare(draft, but(row, due_at=_time(draft, row, due)), wanted[-1])
+        _keep_spare(draft, but(row, due_at=draft.due_at(row.type, due)), wanted[-1])
         return wanted[-1].message_id
-    return add_behind(draft, row, ahead, _time(draft, row, due))
+    return add_behind(draft, row, ahead, draft.due_at(row.type, due))
 
 
 def unfinished(draft: Draft, key: str, *, may_be_stale: bool = False) -> list[TaskRow]:
@@ -96,7 +96,7 @@ def _as_spare(call: TaskRow, job: TaskRow) -> TaskRow:
 def _debounce(draft: Draft, row: TaskRow, unique: Unique) -> str:
     ahead = unfinished(draft, unique.key, may_be_stale=True)
     waiting = _lock_waiting(draft, ahead, unique)
-    since, at = waiting.since if waiting else draft.now, _time(draft, row, unique.debounce)
+    since, at = waiting.since if waiting else draft.now, draft.due_at(row.type, unique.debounce)
     if unique.max_wait is not None:
         at = min(at, since + unique.max_wait)
     if waiting:
@@ -136,7 +136,3 @@ def _in_place_of(draft: Draft, old: TaskRow, new: TaskRow) -> TaskRow:
         row.body = codec.prepare(codec.template(new.body), new.headers, old.message_id).body
         row.message_id = old.message_id
     return row
-
-
-def _time(draft: Draft, row: TaskRow, due: When | None) -> datetime:
-    return max(draft.setup.settings.due(row.type, due, draft.now), draft.now) if due else draft.now

@@ -290,7 +290,7 @@ class _Fold:
         row = post.row
         if post.once and row.message_id in self.writes.once:
             return
-        at = row.available_at or self._time(row.type, post.due)
+        at = row.available_at or self._draft.due_at(row.type, post.due)
         times = {"available_at": at, "ordered_at": row.ordered_at or at}
         row = but(row, has_wake_up=self._expect(at), lane=in_lane(row), **times)
         self.writes.messages.append(self._expiring(row, post.expires))
@@ -304,7 +304,11 @@ class _Fold:
     def _publish(self, publish: fx.Publish) -> None:
         row, now = publish.row, self._draft.now
         is_unique = row.unique_key is not None
-        at = row.due_at if row.kind == "cron" or is_unique else self._time(row.type, publish.due)
+        at = (
+            row.due_at
+            if row.kind == "cron" or is_unique
+            else self._draft.due_at(row.type, publish.due)
+        )
         row = but(row, since=row.since if is_unique else now, **row.timing(at, now))
         row = self._expiring(row, publish.expires)
         self.writes.filled_outbox |= at <= now and row.state != "ready"
@@ -344,7 +348,3 @@ class _Fold:
         elif at <= now + self._horizon:
             self.writes.wake_ups.add(at)
         return at <= now + self._horizon
-
-    def _time(self, type_name: str, due: When | None) -> datetime:
-        now = self._draft.now
-        return max(self._settings.due(type_name, due, now), now) if due else now

@@ -17,7 +17,7 @@ from celery_sagas.api.saga import Saga
 from celery_sagas.engine import journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Save
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address, Cause
 from celery_sagas.instances.models import (
     status_of,
@@ -51,7 +51,7 @@ class LockedChange:
 
 def edit_state(change: LockedChange, given: Saga | Mapping[str, Any] | bytes) -> None:
     draft, address, row = change.draft, change.address, change.before
-    definition = known(draft.setup.registry.saga(address.saga_type), address.saga_type)
+    definition = registered_saga(draft.setup.registry, address.saga_type)
     cls, most = definition.cls, draft.setup.settings.max_bytes
     if cls.__unjournaled__:
         raise InvalidArgument(f"{change.name} is a workflow, whose record cannot be edited.")

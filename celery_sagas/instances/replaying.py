@@ -10,7 +10,7 @@ from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import WorkflowState
 from celery_sagas.engine import reports
 from celery_sagas.engine.recovery import summary
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address, SagaRow
 from celery_sagas.instances.models import InstanceFilter
 from celery_sagas.instances.search import InstanceSearch
@@ -111,7 +111,7 @@ def awaited_results(registry: Registry, store: Store, row: SagaRow) -> dict[int,
     It is empty if this code cannot replay the record.
     """
     try:
-        saga = known(registry.saga(row.saga_type), row.saga_type)
+        saga = registered_saga(registry, row.saga_type)
         state = saga.load(row.state or b"", row.state_version)
         assert isinstance(state, WorkflowState)
         suspended = Suspended(registry, row.id, state)

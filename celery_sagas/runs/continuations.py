@@ -17,7 +17,7 @@ from celery_sagas.api.outcomes import Conclusion
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Defer, Effect
 from celery_sagas.engine.meta import TaskMeta
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address, AnswerRow, TaskRow
 from celery_sagas.engine.sender import Sender
 from celery_sagas.operations import callers
@@ -54,7 +54,7 @@ def start(
     runtime: Runtime, name: str, message: Message, options: SendOptions, then: Continuation
 ) -> RunRef:
     """Store a start and its continuation in the caller's transaction, unless the id is known."""
-    saga = known(runtime.registry.saga(name), name)
+    saga = registered_saga(runtime.registry, name)
     new = operations.NewStart(saga, message, options, is_awaited=True, made_id=then.task_id)
     row = then.row(runtime, new.address)
 
@@ -79,7 +79,7 @@ def join(
     ``begin`` gives the start, and is None if that is known to be stored. ``run`` is the task's
     lease, which is given up here unless there is a conclusion.
     """
-    saga = known(runtime.registry.saga(name), name)
+    saga = registered_saga(runtime.registry, name)
     id = check_name("task_id", then.task_id)
 
     def work(draft: Draft, store: Store) -> Conclusion | None:
@@ -111,7 +111,7 @@ def join(
 
 def follow_to_the_end(runtime: Runtime, name: str, then: Continuation) -> None:
     """Keep a continuation for a run that has failed, since it may yet be retried or aborted."""
-    saga, id = known(runtime.registry.saga(name), name), then.task_id
+    saga, id = registered_saga(runtime.registry, name), then.task_id
 
     def work(draft: Draft, store: Store) -> None:
         for stored in store.answers.get([id]):

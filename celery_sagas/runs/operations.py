@@ -17,7 +17,7 @@ from celery_sagas.engine import asks, journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import EndJob, Post
 from celery_sagas.engine.meta import Ask
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import START, Address, AnswerRow, Cause
 from celery_sagas.engine.sender import Sender, as_message
 from celery_sagas.instances.changes import LockedSaga, SagaChange
@@ -105,9 +105,7 @@ def start(
     runtime: Runtime, name: str, message: Message, options: SendOptions, *, is_awaited: bool = False
 ) -> RunRef:
     """Store a start, with the row that its handle reads. A known id stores neither again."""
-    new = NewStart(
-        known(runtime.registry.saga(name), name), message, options, is_awaited=is_awaited
-    )
+    new = NewStart(registered_saga(runtime.registry, name), message, options, is_awaited=is_awaited)
     if options.id is None:
         callers.post(runtime, options.session, new.send)
     else:
@@ -153,7 +151,7 @@ def found(wanted: RunRef, seen: Sighting | None) -> Sighting:
 
 def send(runtime: Runtime, wanted: RunRef, message: Message, options: SendOptions) -> str:
     check_message(message)
-    saga, name = known(runtime.registry.saga(wanted.names[0]), wanted.names[0]), type(message)
+    saga, name = registered_saga(runtime.registry, wanted.names[0]), type(message)
     if saga.handler_for(name) is None:
         raise InvalidArgument(f"{saga.name} takes no {name.__name__}. Add it to its receives=.")
     key, saga_id = wanted.key, None

@@ -11,7 +11,7 @@ from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import AskToEnd
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address
 from celery_sagas.sagas import endings
 from celery_sagas.timeouts.changes import SagaTimeouts
@@ -45,7 +45,7 @@ class RunningSaga:
     ) -> str:
         given = {"on_success": on_success, "on_failure": on_failure}
         names = {k: getattr(v, "__name__", v) for k, v in given.items() if v is not None}
-        saga = known(self._attempt.draft.setup.registry.saga(self.saga_type), self.saga_type)
+        saga = registered_saga(self._attempt.draft.setup.registry, self.saga_type)
         for option, name in names.items():
             saga.outcome_handler(option, name)
         return self.calls.start(self._attempt.sender(), target, options, **names)

@@ -3,14 +3,13 @@
 from contextlib import suppress
 
 from celery_sagas.api import keys
-from celery_sagas.api.definition import SagaDefinition
 from celery_sagas.api.errors import InvalidArgument, Unrecoverable
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.scopes import Ending
 from celery_sagas.engine import journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Save
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address
 from celery_sagas.lookups import indexing
 
@@ -18,7 +17,8 @@ from celery_sagas.lookups import indexing
 def load(draft: Draft, address: Address) -> Saga:
     """Make a new object from the stored state, so that no handler sees another's."""
     row = draft.sagas[address]
-    return _definition(draft, address).load(row.state or b"", row.state_version)
+    definition = registered_saga(draft.setup.registry, address.saga_type)
+    return definition.load(row.state or b"", row.state_version)
 
 
 def save(
@@ -35,17 +35,13 @@ def save(
 
 
 def _store(draft: Draft, address: Address, saga: Saga, label: str) -> None:
-    definition = _definition(draft, address)
+    definition = registered_saga(draft.setup.registry, address.saga_type)
     try:
         state = definition.dump(saga, draft.setup.settings.max_bytes)
         indexing.index(draft, address, saga)
     except InvalidArgument as error:
         raise Unrecoverable(f"{label} left state that cannot be stored. {error}") from None
     draft.add(Save(address, state, definition.version))
-
-
-def _definition(draft: Draft, address: Address) -> SagaDefinition:
-    return known(draft.setup.registry.saga(address.saga_type), address.saga_type)
 
 
 def _check_key(saga: Saga, address: Address, label: str) -> None:

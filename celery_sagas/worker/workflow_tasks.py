@@ -27,7 +27,7 @@ from celery_sagas.broker import workflow_signatures as signatures
 from celery_sagas.broker.signatures import SUCCEEDED_TASK
 from celery_sagas.broker.workflow_signatures import CONCLUSION
 from celery_sagas.engine.recovery import logger, summary
-from celery_sagas.engine.route import known
+from celery_sagas.engine.route import registered_saga
 from celery_sagas.runs import continuations, operations
 from celery_sagas.runs.waiting import wait_for
 from celery_sagas.runtime import Runtime
@@ -181,7 +181,7 @@ def _run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _start(task: Any, runtime: Runtime, args: Any, kwargs: Any) -> tuple[Message, SendOptions]:
     name = task.sagas_workflow.name
-    saga: Any = known(runtime.registry.saga(name), name).cls
+    saga: Any = registered_saga(runtime.registry, name).cls
     headers = signatures.passed_headers(runtime.settings, task.request.headers)
     return saga.start_from_task(args, kwargs), SendOptions(id=task.request.id, headers=headers)
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from datetime import datetime
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 from celery_sagas.api.definition import SagaDefinition
-from celery_sagas.api.workflow import Workflow, WorkflowState
+from celery_sagas.api.workflow import latest_version
 from celery_sagas.engine import asks, expiry, journal
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Post, SetMail
@@ -21,6 +21,7 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
     current, summary = draft.sagas[box], word["mail"]
     if current.status != "new" and current.id != word["after"]:
         return
+    restarts = latest_version(saga.cls).options.if_completed == "restart"
     first = datetime.fromisoformat(summary["before"])
     # Under a former name, the next run would not find the rest, so each is sent to it.
     is_renamed, has_started = box.saga_type != saga.name, False
@@ -31,7 +32,7 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
         can_start = starts(draft, saga, row.type)
         if expiry.has_expired(row, draft.now):
             expiry.record(draft, share, [box])
-        elif has_started or (can_start and word["may_start"] and _may(saga)):
+        elif has_started or (can_start and word["may_start"] and restarts):
             share.ordered_at, has_started = first, True
             share.meta = replace(share.meta, mail=None if is_renamed else summary, for_start=None)
             draft.add(Post(share))
@@ -46,7 +47,7 @@ def hand_on(draft: Draft, box: Address, saga: SagaDefinition, word: dict[str, An
 def turn_away(draft: Draft, saga: SagaDefinition, share: MessageRow, *, can_start: bool) -> None:
     assert share.address is not None
     why = f"was never taken: {saga.name} {share.key!r} ended first."
-    if _code(saga).options.if_untaken == "ignore" and not can_start:
+    if latest_version(saga.cls).options.if_untaken == "ignore" and not can_start:
         cause = Cause(share.type, share.message_id)
         journal.note(draft, share.address, "untaken", cause, body=share.body)
         asks.fail(draft, share.meta.ask, why)
@@ -59,11 +60,3 @@ def starts(draft: Draft, saga: SagaDefinition, type_name: str) -> bool:
     cls = draft.setup.registry.message_class(type_name)
     handler = saga.handler_for(cls) if cls else None
     return bool(handler and handler.mark.role == "starts")
-
-
-def _may(saga: SagaDefinition) -> bool:
-    return _code(saga).options.if_completed == "restart"
-
-
-def _code(saga: SagaDefinition) -> Workflow[..., Any]:
-    return cast(type[WorkflowState], saga.cls).__workflow__

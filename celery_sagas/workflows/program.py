@@ -9,7 +9,7 @@ from celery_sagas.api import codec
 from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
-from celery_sagas.api.workflow import Sleep, Workflow, WorkflowState, record_in
+from celery_sagas.api.workflow import Sleep, WorkflowState, latest_version, record_in
 from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
@@ -80,7 +80,7 @@ class Workflows(ClassSagas):
         was_accepted = row.meta.set_aside_for == saga.id
         has_ended = saga.status in ("aborting", "completed")
         has_waited = row.meta.set_aside_for or was_held_up(row, saga)
-        may_wait = _latest(input).options.if_running in ("queue", "replace")
+        may_wait = latest_version(input.receiver.cls).options.if_running in ("queue", "replace")
         is_for_next_run = is_start or (saga.meta.is_replaced and input.blank is not None)
         if saga.status == "live" and is_start and row.meta.parent and may_wait:
             self._run(attempt, address, input.handler, input.message)
@@ -311,7 +311,3 @@ def _wait_for_the_end(attempt: Attempt, address: Address) -> None:
     meta = attempt.draft.sagas[address].meta
     attempt.draft.set_meta(address, replace(meta, is_replaced=True))
     set_aside(attempt, address, accepted_by=None)
-
-
-def _latest(input: Received) -> Workflow[..., Any]:
-    return cast(type[WorkflowState], input.receiver.cls).__workflow__
