@@ -15,6 +15,7 @@ from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Finish, HandBack, Park, Publish, RenewClaim
 from celery_sagas.engine.meta import TaskMeta
+from celery_sagas.engine.quoted_errors import errors_behind, without_quotes
 from celery_sagas.engine.route import Received, ReceivedByLookup, Routed, intended
 from celery_sagas.engine.rows import Address, Cause, MessageRow, StoredMessage, TaskRow, but
 
@@ -171,7 +172,7 @@ def reason_for(rejection: Exception) -> str:
 
 
 def reason_without_quotes(rejection: Exception) -> str:
-    return journal.without_quotes(reason_for(rejection), journal.causes(rejection))
+    return without_quotes(reason_for(rejection), errors_behind(rejection))
 
 
 def step_back(draft: Draft, routed: Routed, why: str, level: int = 0, **counts: int) -> None:

@@ -11,6 +11,7 @@ from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import AskToEnd
+from celery_sagas.engine.quoted_errors import without_quotes
 from celery_sagas.engine.route import registered_saga
 from celery_sagas.engine.rows import Address
 from celery_sagas.sagas import endings
@@ -72,7 +73,7 @@ class RunningSaga:
             check_message(given)
             stored = endings.abort_message(self._attempt.sender(), draft, given)
         is_full = journal.is_full(draft, self.saga_type)
-        shown = why if is_full else journal.without_quotes(why, errors)
+        shown = why if is_full else without_quotes(why, errors)
         draft.add(AskToEnd(ending, stored, shown or None, why or None))
 
     def ending(self) -> AskToEnd | None:

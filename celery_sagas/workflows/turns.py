@@ -11,9 +11,10 @@ from celery_sagas.api import keys, outcomes
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Rejected, Unrecoverable
 from celery_sagas.api.flow import Abort, Cancelled, Restart
 from celery_sagas.api.ids import new_id
-from celery_sagas.engine import journal, recovery, reports
+from celery_sagas.engine import recovery, reports
 from celery_sagas.engine.effects import Remember
 from celery_sagas.engine.meta import MessageMeta, WorkflowFailure
+from celery_sagas.engine.quoted_errors import errors_behind
 from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import MailRow, MessageRow
 from celery_sagas.messages import failures
@@ -284,7 +285,7 @@ class Turns:
         try:
             if isinstance(raised, Abort):
                 met = (e for e in machine.origins.errors() if not isinstance(e, Abort))
-                saga.end("abort", raised.then, str(raised)[:4096], (*journal.causes(raised), *met))
+                saga.end("abort", raised.then, str(raised)[:4096], (*errors_behind(raised), *met))
             elif isinstance(raised, Cancelled) or self._is_cleaning_up:
                 saga.end("abort", None)
             else:
