@@ -145,7 +145,16 @@ def parse(what: str, body: bytes) -> Any:
 
 def plain_json(value: Any) -> bytes:
     """JSON that ``parse`` reads back exactly, whatever its strings hold."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return as_bytes(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def as_text(body: bytes) -> str:
+    """Decode a stored body, keeping any lone surrogates."""
+    return body.decode("utf-8", "surrogatepass")
+
+
+def as_bytes(text: str) -> bytes:
+    """Encode text as a stored body, keeping any lone surrogates."""
     return text.encode("utf-8", "surrogatepass")
 
 

@@ -82,7 +82,7 @@ def result_of(value: object, max_bytes: int) -> dict[str, Any]:
 
 def given_result(address: ReportTo, data: Any, shapes: Any) -> Post:
     """The success of a child, or one that an operator declares."""
-    return success(address, data, codec.plain_json(data).decode("utf-8", "surrogatepass"), shapes)
+    return success(address, data, codec.as_text(codec.plain_json(data)), shapes)
 
 
 def failure(

@@ -254,7 +254,7 @@ def _for_own_saga(saga: SagaDefinition | None, row: StoredMessage) -> Routed:
     elif outcome := meta.outcome:
         is_timed = outcome.is_deadline
         how = row.type == "TaskSucceeded", is_timed, outcome.is_unknown, outcome.has_lost_result
-        rest = outcome.result.encode("utf-8", "surrogatepass"), outcome.decision
+        rest = codec.as_bytes(outcome.result), outcome.decision
         found = Outcome(address, saga, outcome.call, outcome.attempt, *how, *rest)
     else:
         found = Control(address, saga, row.type, codec.parse(row.type, row.body))

@@ -279,7 +279,7 @@ class Sender:
         endpoint = self.destination(names)
         if endpoint == self._here and (problem := self._setup.registry.why_no_child(type(target))):
             raise InvalidArgument(problem)
-        text = body.decode("utf-8", "surrogatepass")
+        text = codec.as_text(body)
         return codec.plain_json({"child": names[0], "endpoint": endpoint, "body": text})
 
     def undo_headers(self, called: bytes, headers: dict[str, str]) -> dict[str, str]:
@@ -350,7 +350,7 @@ class Sender:
     def _child(self, captured: bytes, headers: dict[str, str], parent: ReportTo) -> TaskRow:
         stored = codec.parse("The call", captured)
         name, endpoint = stored["child"], stored["endpoint"]
-        body = stored["body"].encode("utf-8", "surrogatepass")
+        body = codec.as_bytes(stored["body"])
         self._add(Sent(parent["task_id"], name, body, headers, (endpoint,)))
         if endpoint == self._here:
             meta = TaskMeta(reply_to=self._origin, parent=parent)

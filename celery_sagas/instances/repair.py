@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from celery_sagas.api import codec
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, Unrecoverable, suggestion
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import WorkflowState, record_in
@@ -23,7 +24,6 @@ from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.steps.reading import Reading, arguments_of, how_it_ran
 from celery_sagas.steps.record import Turn, lines_of, turn_in
 from celery_sagas.store.store import Store
-from celery_sagas.workflows import recorded_values
 from celery_sagas.workflows.records import PageRows
 from celery_sagas.workflows.rewinding import Split, awaited_calls
 
@@ -163,7 +163,7 @@ class Steps:
             if (outcome := row.meta.outcome) and outcome.call in running:
                 number, call = running[outcome.call]
                 if call.attempt == outcome.attempt:
-                    body, at = recorded_values.text(row.body), row.ordered_at
+                    body, at = codec.as_text(row.body), row.ordered_at
                     ran = how_it_ran(call, runs.get(call.id, Runs()), at, values=False)
                     given = ["outcome", number, row.type == "TaskSucceeded", body]
                     self._reading.take({"at": at.isoformat(), "in": given, "did": [], "ran": ran})

@@ -4,6 +4,7 @@ A replay moves them to the mailbox. This finds them without the code, for a work
 before it has had one.
 """
 
+from celery_sagas.api import codec
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.workflow import record_in
 from celery_sagas.engine.draft import Draft
@@ -23,6 +24,6 @@ def move_to_mailbox(draft: Draft, address: Address) -> None:
     untaken = Reading(draft.setup.registry, turns_of(draft, address)).early
     mailbox = Mailbox(draft, address)
     for position, (name, text, back) in enumerate(untaken, 1):
-        body = text.encode("utf-8", "surrogatepass")
+        body = codec.as_bytes(text)
         meta = MessageMeta.load(back)
         mailbox.put(MailRow(*address, position, new_id(), name, body, {}, meta, draft.now))

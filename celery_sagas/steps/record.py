@@ -34,7 +34,7 @@ def lines_of(pages: Pages, saga_id: str, state: WorkflowState, first: int = 0) -
     start, lines = state.flow_turns - len(tail), tail
     if first < start:
         found = pages(saga_id, first)
-        older = b"".join(page.body for page in found).decode("utf-8", "surrogatepass")
+        older = codec.as_text(b"".join(page.body for page in found))
         start, lines = found[0].first, older.split("\n")[:-1] + tail
     return lines[max(first - start, 0) : state.flow_turns - start]
 
@@ -45,7 +45,7 @@ def turn_in(line: str) -> Turn:
 
 
 def parsed(text: str) -> Any:
-    return codec.parse("The workflow's record", text.encode("utf-8", "surrogatepass"))
+    return codec.parse("The workflow's record", codec.as_bytes(text))
 
 
 def turns_of(draft: Draft, address: Address) -> list[Turn]:

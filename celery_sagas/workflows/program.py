@@ -183,7 +183,7 @@ class _Input:
             self._obey(codec.parse(row.type, row.body))
         elif isinstance(message, TaskSucceeded) and self._attempt.call_meta.is_disowned:
             ids = dict.fromkeys((row.call_id, message.task_id))
-            self._turns.run(*(["late", recorded_values.text(row.body), id] for id in ids))
+            self._turns.run(*(["late", codec.as_text(row.body), id] for id in ids))
         elif row.kind == "outcome":
             self._settle(message)
         elif self._is_second_start(message):
@@ -196,7 +196,7 @@ class _Input:
         state.flow_version = state.version_for(type(newest)) or state.__workflow__.version
         letter = recorded_values.letter_of(self._row)
         if newest is not message:
-            letter[:2] = newest.__stored_names__[0], recorded_values.text(codec.write(newest))
+            letter[:2] = newest.__stored_names__[0], codec.as_text(codec.write(newest))
         if ask and ask["reply"]:
             self._attempt.is_open = True
             self._world.askers.add(ask)
@@ -241,7 +241,7 @@ class _Input:
         succeeded = isinstance(outcome, TaskSucceeded)
         body = row.body if succeeded == (row.type == "TaskSucceeded") else codec.write(outcome)
         doubt = ["unknown"] if self._attempt.call_meta.is_unknown else []
-        given = ["outcome", number, succeeded, recorded_values.text(body), *doubt]
+        given = ["outcome", number, succeeded, codec.as_text(body), *doubt]
         draft = self._world.draft
         if loaded := draft.loaded.calls.get(str(row.call_id)):
             runs = draft.loaded.runs.get(loaded.id, Runs())

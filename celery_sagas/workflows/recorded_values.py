@@ -40,18 +40,10 @@ class _Step(Stored, Generic[_T], name="Step"):
     result: _T
 
 
-def text(body: bytes) -> str:
-    return body.decode("utf-8", "surrogatepass")
-
-
-def body(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
-
-
 def letter_of(row: MessageRow | MailRow) -> Letter:
     back = MessageMeta(reply_to=row.meta.reply_to, ask=row.meta.ask).dump()
     place = [row.position, row.message_id] if isinstance(row, MailRow) else []
-    return [row.type, text(row.body), back, *place]
+    return [row.type, codec.as_text(row.body), back, *place]
 
 
 def position_of(letter: Letter) -> int | None:
@@ -75,9 +67,9 @@ def no_record(name: str, key: str) -> Unrecoverable:
 def outcome(wait: Wait[Any], succeeded: bool, stored: str) -> tuple[Any, Exception | None]:
     try:
         if not succeeded:
-            return None, _failure(wait, body(stored))
+            return None, _failure(wait, codec.as_bytes(stored))
         cls: Any = TaskSucceeded.__class_getitem__(wait.given["returns"])
-        return steadied(codec.load(cls, body(stored)).result), None
+        return steadied(codec.load(cls, codec.as_bytes(stored)).result), None
     except (InvalidArgument, PydanticUserError) as error:
         raise Unrecoverable(
             f"What {wait.label} gave does not fit the returns= at {wait.where}. {error}"
@@ -111,7 +103,7 @@ def _expected(wait: Wait[Any], data: dict[str, Any], listed: dict[str, str]) -> 
 def step_success(wait: Wait[Any], result: Any, max_bytes: int) -> Any:
     try:
         cls = _result_class(wait.given["function"])
-        return text(codec.dump(cls.model_construct(result=result), max_bytes))
+        return codec.as_text(codec.dump(cls.model_construct(result=result), max_bytes))
     except (InvalidArgument, PydanticUserError) as error:
         raise Unrecoverable(
             f"The result of the step {wait.label} at {wait.where} cannot be stored. Return an id, "
@@ -124,7 +116,7 @@ def step_result(wait: Wait[Any], data: Any) -> tuple[Any, Exception | None]:
     if isinstance(data, str):
         try:
             cls = _result_class(wait.given["function"])
-            return steadied(codec.load(cls, body(data)).result), None
+            return steadied(codec.load(cls, codec.as_bytes(data)).result), None
         except (InvalidArgument, PydanticUserError) as error:
             raise Unrecoverable(
                 f"The recorded result of the step {wait.label} at {wait.where} no longer fits its "

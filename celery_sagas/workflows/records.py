@@ -122,7 +122,7 @@ class Record:
 
     def append(self, turn: Turn, *, is_last: bool = False) -> str:
         """Add a turn. The last one may pass the limit, since a full record must be able to end."""
-        state, line = self._state, recorded_values.text(codec.plain_json(turn))
+        state, line = self._state, codec.as_text(codec.plain_json(turn))
         if not is_last:
             self.check_room(len(line))
         if len(state.flow_tail) + len(line) > _LONGEST_TAIL:
@@ -156,9 +156,7 @@ class Record:
         state, meta = self._state, self._draft.sagas[self._address].meta
         if state.flow_tail:
             first = state.flow_turns - state.flow_tail.count("\n")
-            self._draft.add(
-                AddPage(PageRow(self._id, first, recorded_values.body(state.flow_tail)))
-            )
+            self._draft.add(AddPage(PageRow(self._id, first, codec.as_bytes(state.flow_tail))))
             state.flow_tail = ""
             if not meta.has_pages:
                 self._draft.set_meta(self._address, replace(meta, has_pages=True))
@@ -180,7 +178,7 @@ def read_message(registry: Registry, name: str, body: str) -> Message:
             f'A workflow\'s record holds a "{name}", which this worker does not know. Keep it in '
             f'receives=; if the class was renamed, give it aliases=["{name}"].'
         )
-    return decode(cls, recorded_values.body(body))
+    return decode(cls, codec.as_bytes(body))
 
 
 _p = pages.c

@@ -6,6 +6,7 @@ Retrying a failed workflow goes back to its error, and an operator's rewind to a
 from collections.abc import Iterator
 from typing import Any
 
+from celery_sagas.api import codec
 from celery_sagas.api.errors import Unrecoverable
 from celery_sagas.api.ids import new_id
 from celery_sagas.calls.calling import SagaCalls
@@ -15,7 +16,7 @@ from celery_sagas.engine.rows import CallRow, MailRow, but
 from celery_sagas.messages.mailbox import stored_rows
 from celery_sagas.steps.reading import Reading
 from celery_sagas.steps.record import AWAITS, Cut, Turn, turn_in
-from celery_sagas.workflows import chance, entries, recorded_values
+from celery_sagas.workflows import chance, entries
 from celery_sagas.workflows.chance import Point
 from celery_sagas.workflows.machine import Machine
 from celery_sagas.workflows.recorded_values import Letter, position_of
@@ -226,4 +227,4 @@ class Rewind:
         name, body, back, *place = letter
         id, meta = place[1] if place else new_id(), MessageMeta.load(back)
         box, now = self._world.address, self._world.now
-        return MailRow(*box, position, id, name, recorded_values.body(body), {}, meta, now)
+        return MailRow(*box, position, id, name, codec.as_bytes(body), {}, meta, now)

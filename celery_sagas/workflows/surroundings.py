@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_sagas.api import codec
 from celery_sagas.api.errors import InvalidArgument, Rejected, Unrecoverable
 from celery_sagas.api.flow import Wait
 from celery_sagas.api.message import Message
@@ -120,7 +121,7 @@ class Surroundings:
         reason = recovery.reason_for(error)
         shown = reason if is_full else recovery.reason_without_quotes(error)
         cause = Cause(name, place[1] if place else None, reason=shown)
-        journal.note(self.draft, self.address, "rejected", cause, body=recorded_values.body(body))
+        journal.note(self.draft, self.address, "rejected", cause, body=codec.as_bytes(body))
         self.askers.reject(MessageMeta.load(back).ask, error, is_to_start=taken.order == 0)
 
     def hand_over(self, gain: Gain) -> None:
@@ -144,7 +145,7 @@ class Surroundings:
     def _is_readable(self, row: MailRow) -> bool:
         """One that no longer fits its class is listed, and holds back no other."""
         try:
-            read_message(self.draft.setup.registry, row.type, recorded_values.text(row.body))
+            read_message(self.draft.setup.registry, row.type, codec.as_text(row.body))
         except Unrecoverable as error:
             self.mailbox.remove(row.position, row.type)
             list_accepted(self.draft, as_share(row), str(error))

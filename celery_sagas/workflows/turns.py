@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from celery_sagas.api import keys, outcomes
+from celery_sagas.api import codec, keys, outcomes
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Rejected, Unrecoverable
 from celery_sagas.api.flow import Abort, Cancelled, Restart
 from celery_sagas.api.ids import new_id
@@ -118,7 +118,7 @@ class Turns:
     def _move_to_mailbox(self, letters: list[recorded_values.Letter]) -> None:
         for name, body, back in letters:
             row = MessageRow(
-                new_id(), "share", name, recorded_values.body(body), {}, MessageMeta.load(back)
+                new_id(), "share", name, codec.as_bytes(body), {}, MessageMeta.load(back)
             )
             row.ordered_at = self._attempt.row.ordered_at - timedelta.resolution
             self._world.accept(row)
@@ -321,7 +321,7 @@ class Turns:
         state.flow_delayed, state.flow_renewals, state.flow_kept = {}, [], state.flow_fields
         state.flow_run, state.flow_version = state.flow_run + 1, version
         names, body = self._attempt.sender().encode(message)
-        self._inputs.append(["start", [names[0], recorded_values.text(body), {}]])
+        self._inputs.append(["start", [names[0], codec.as_text(body), {}]])
 
     def _rehearse(self, machine: Machine, *, may_end: bool) -> None:
         again, problem = self._record.blank(), None
