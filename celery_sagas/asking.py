@@ -28,7 +28,7 @@ _LONGEST_PAUSE = 0.05
 
 
 class Question:
-    """Checked when it is made. Its methods block, apart from ``awaited``."""
+    """One call of ``ask``, checked when it is made. Its methods block, apart from ``awaited``."""
 
     def __init__(
         self,

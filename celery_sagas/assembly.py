@@ -33,6 +33,8 @@ from celery_sagas.worker.workflow_tasks import tasks_of
 
 
 class Assembly:
+    """Holds an endpoint's settings, registry, runtime and loop, and builds each on first use."""
+
     def __init__(self, owner: object, engine: Any) -> None:
         """``owner`` is the ``Sagas`` object, which signals and integrations are given."""
         self.owner = owner

@@ -1,4 +1,4 @@
-"""The two steps that touch every noun's rows, load and commit, and what a draft may read."""
+"""The store's load and commit steps, which touch every table, and what a draft may read."""
 
 import time
 from collections.abc import Collection, Sequence

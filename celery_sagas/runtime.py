@@ -47,6 +47,8 @@ def write(draft: Draft, store: Store, lessee: Lessee | None = None) -> Written:
 
 @dataclass
 class Runtime(Setup):
+    """An endpoint's setup with its database and publisher. It opens and commits transactions."""
+
     database: Database
     publisher: Publisher
     # None means the database's clock.

@@ -35,7 +35,10 @@ def sagas_in(module_name: str) -> Iterator[type[Saga]]:
 
 
 def _is_near(name: str, module: ModuleType) -> bool:
-    """One from another package may be another endpoint's, which is imported only to be named."""
+    """Return whether the module ``name`` is in the package or the directory of ``module``.
+
+    A saga from another package may be another endpoint's, which is imported only to be named.
+    """
     package = module.__name__.rpartition(".")[0] or module.__name__
     files = (getattr(each, "__file__", None) or "" for each in (module, sys.modules.get(name)))
     return f"{name}.".startswith(f"{package}.") or len(set(map(os.path.dirname, files))) == 1

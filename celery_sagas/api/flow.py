@@ -149,7 +149,7 @@ class Wait(Generic[_T]):
 
 
 def discard(awaitable: object) -> None:
-    """It will never begin, which is not a mistake to be warned of."""
+    """Drop an awaitable that will never begin, with no warning that it was not awaited."""
     if isinstance(awaitable, Wait):
         awaitable.is_awaited = True
         for part in awaitable.given.get("parts", ()):
@@ -440,7 +440,7 @@ class Flow:
 
 @lru_cache(maxsize=1024)
 def _file(path: str, module: str | None) -> str:
-    """From its top package on, which is the same wherever the code is deployed."""
+    """Return the path from its top package on, which is the same wherever it is deployed."""
     depth = (module or "").count(".") + 1 + path.endswith("__init__.py")
     return "/".join(PurePath(path).parts[-depth:])
 

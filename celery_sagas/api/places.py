@@ -123,7 +123,7 @@ class SchemaPlace:
 
 
 def place_of(cls: type[BaseModel]) -> SchemaPlace:
-    """Kept on the class, which a cache here would keep alive."""
+    """Return the model's root place. It is kept on the class, which a cache would keep alive."""
     if "__stored_place__" not in vars(cls):
         cls.model_rebuild()
         schema: Any = cls.__pydantic_core_schema__

@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 def split(result: Any) -> Result:
-    """Raises ``ValueError`` if a part of the result would be lost."""
+    """Split a result into JSON data and shapes. Raises ``ValueError`` if a part would be lost."""
     try:
         data = to_jsonable_python(result, bytes_mode="base64", fallback=repr)
         shapes = _shapes(result, data)
@@ -35,7 +35,7 @@ def split(result: Any) -> Result:
 
 
 def restore(data: Any, shapes: Any) -> Any:
-    """A note that no longer fits, as after an operator's edit, is passed over."""
+    """Rebuild a result. Shapes that no longer fit, as after an operator's edit, are ignored."""
     if shapes == "bytes" and isinstance(data, str):
         return urlsafe_b64decode(data)
     if not (isinstance(shapes, dict) and isinstance(data, list | dict)):

@@ -51,7 +51,7 @@ class ReceiveTimeout(Message, name="flow.receive"):
 
 
 class WorkflowState(Saga):
-    """A turn is an input and what the code then awaited. Each is one line of the record."""
+    """Holds a workflow's record, with a line for each turn: an input, and what was then awaited."""
 
     # The code of each version, and of the highest.
     __workflows__: ClassVar[dict[int, "Workflow[..., Any]"]]
@@ -373,7 +373,7 @@ def continuation_name(stored_name: str) -> str:
 
 
 def record_in(state: bytes | None) -> WorkflowState | None:
-    """None if that is not a workflow's state. It needs none of the workflow's code."""
+    """Read a workflow's state without its code. Return None for any other saga's state."""
     values = codec.parse("The state", state) if state and b'"flow_tail"' in state else {}
     is_record = values.keys() >= {"flow_turns", "flow_tail", "flow_waits"}
     return WorkflowState.model_construct(**values) if is_record else None

@@ -38,7 +38,7 @@ def reply(draft: Draft, ask: Ask, message: Message, saga: Address | None) -> boo
 
 
 def conclude(draft: Draft, ask: Ask, what: str) -> None:
-    """Nothing more will handle the message."""
+    """Answer or fail an ask that is still open, since nothing more will handle its message."""
     if is_answered(draft, ask) or _start_of(draft, ask):
         return
     if "starts" in ask:
@@ -60,7 +60,7 @@ def fail(draft: Draft, ask: Ask | None, why: str, saga: Address | None = None) -
 
 
 def fail_for_now(draft: Draft, ask: Ask | None, why: str, saga: Address | None = None) -> None:
-    """The message is in the failed list. A handle's row is kept for as long as that lasts."""
+    """Fail the ask of a message in the failed list. A handle's row is kept while it is there."""
     fail(draft, ask, why, saga)
     if ask and (start := _start_of(draft, ask)):
         draft.add(SetStart(but(start, at=NEVER)))
@@ -153,7 +153,7 @@ def run_in_place(draft: Draft, ask: Ask) -> SagaRow | None:
 
 
 def _free_place(draft: Draft, ask: Ask) -> None:
-    """A limited start that has not begun a run of its own needs no place."""
+    """Give up a limited start's place, unless the start has begun a run of its own."""
     if "job" in ask and run_in_place(draft, ask) is None:
         draft.add(EndJob(ask["job"]))
 

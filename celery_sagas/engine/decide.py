@@ -48,7 +48,7 @@ class Program(Protocol):
 
 
 def decide(attempt: "Attempt", program_for: Callable[[Input], Program]) -> None:
-    """The last effect that it adds says what becomes of the row."""
+    """Run one row's inputs. The last effect that is added says what becomes of the row."""
     draft, routed = attempt.draft, attempt.routed
     row, steps = routed.row, [(program_for(each), each) for each in routed.inputs]
     problem = None
@@ -225,7 +225,7 @@ class Attempt:
             on_direct_effect.reset(token)
 
     def passed_headers(self) -> dict[str, str]:
-        """Those that go on to whatever this message causes."""
+        """Return the headers that are copied to whatever this message causes."""
         return passed_on(self.draft.setup, self._inherited())
 
     def _inherited(self) -> Mapping[str, str]:
@@ -247,7 +247,7 @@ class Attempt:
         self._session = session
 
     def require_first_in_batch(self) -> None:
-        """What the handler is about to read would lack the work of the batch's earlier rows."""
+        """Raise ``RunAlone`` if a read now would miss the work of the batch's earlier rows."""
         if self._first_effect:
             raise RunAlone
 

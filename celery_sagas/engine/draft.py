@@ -59,7 +59,10 @@ class Snapshots:
 
 
 class Draft:
-    """Rows are never changed in place, so that ``undo`` only has to put the old ones back."""
+    """Collects a transaction's effects, and shows the rows as those effects will leave them.
+
+    Rows are never changed in place, so that ``undo`` only has to put the old ones back.
+    """
 
     def __init__(self, setup: Setup, reader: Reader, loaded: Snapshots | None = None) -> None:
         self.setup = setup
@@ -124,7 +127,7 @@ class Draft:
             self.add(effect)
 
     def undo(self, length: int) -> None:
-        """Go back to when the list had that length."""
+        """Drop the effects after the first ``length``, and restore the rows that they changed."""
         while self._replaced and self._replaced[-1][0] >= length:
             _, table, key, old = self._replaced.pop()
             if old is _ABSENT:
@@ -195,7 +198,7 @@ class Draft:
         return self.calls[saga_id].get(call_id, self.loaded.calls.get(call_id))
 
     def find_call(self, saga_id: str, call_id: str) -> CallRow | None:
-        """By its own id or by its task's, whether or not it has been loaded."""
+        """Find a call by its own id or by its task's, whether or not it has been loaded."""
         changed = self.calls[saga_id]
         if call_id in changed:
             return changed[call_id]
@@ -210,7 +213,7 @@ class Draft:
         return [row for row in rows if row and row.state in states]
 
     def calls_of(self, saga_id: str, *statuses: str, most: int | None = None) -> list[CallRow]:
-        """The last to have succeeded come first."""
+        """Return the saga's calls that have these statuses, the last to have succeeded first."""
         changed = self.calls[saga_id]
         stored = self._only_calls.get(saga_id) or self.reader.calls_of(
             saga_id, statuses, most and most + len(changed)

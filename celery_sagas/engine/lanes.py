@@ -21,7 +21,7 @@ SEVERAL_KEYS = -1
 
 
 def hash_of(text: str) -> int:
-    """63 bits. Two keys that share them can only make a timeout wait a little longer."""
+    """Return a 63-bit hash. Two keys that share one can only make a timeout wait a little."""
     digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
@@ -74,7 +74,10 @@ def needs_decoding(lane: int, ours: Mapping[int, int]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _fingerprint(cls: type[Message], receivers: Receivers) -> int:
-    """UNROUTED if users' code has a say in a key, since we cannot tell when that code changes."""
+    """Return a hash of how the class's keys are found.
+
+    It is UNROUTED if users' code has a say in a key, since we cannot tell when that code changes.
+    """
     facts: list[object] = []
     for saga, handler in receivers.sagas:
         mark, fields = handler.mark, saga.cls.__key_fields__

@@ -168,7 +168,7 @@ class Reader(Protocol):
         """For each input's address, the sagas that the index has under its value."""
 
     def pages(self, saga_id: str, first: int) -> list[PageRow]:
-        """Those that hold a workflow's turns from that one on."""
+        """Read the pages that hold a workflow's turns, from the turn ``first`` on."""
 
     def oldest_mail(
         self, box: Address, type_name: str | None, after: int, most: int
@@ -187,12 +187,12 @@ class Reader(Protocol):
     ) -> list[TimeoutRow]: ...
 
     def calls_of(self, saga_id: str, statuses: Sequence[str], most: int | None) -> list[CallRow]:
-        """The last to have succeeded come first."""
+        """Read the saga's calls that have these statuses, the last to have succeeded first."""
 
     def read_calls(self, ids: list[str]) -> list[CallRow]: ...
 
     def find_calls(self, call_id: str) -> list[CallRow]:
-        """By their own id or their task's."""
+        """Find calls by their own id or by their task's."""
 
     def lock_failed(self, address: Address) -> list[StoredMessage]:
         """A locked saga's entries in the failed list."""
@@ -200,7 +200,7 @@ class Reader(Protocol):
     def lock_jobs(self, ids: Collection[str]) -> list[TaskRow]: ...
 
     def read_jobs(self, ids: Collection[str], *, may_be_stale: bool) -> list[TaskRow]:
-        """As they are now. With ``may_be_stale``, a published one may have gone on since."""
+        """Read the jobs. With ``may_be_stale``, a published one may have gone on since."""
 
     def lock_unique(self, key: str) -> list[str]:
         """Lock a unique key, and return the ids of its latest jobs."""

@@ -27,7 +27,6 @@ _LONGEST_ERROR, _LONGEST_REASON = 32_768, 4096
 # Far more than a run of real outages or collisions would bring one message.
 MOST_DISCONNECTS, MOST_CONFLICTS = 10, 100
 MOST_DEATHS = 3
-# Why an erased saga is not given a message that was left for its other receivers.
 
 
 class Trouble(Enum):
@@ -223,7 +222,7 @@ def park(
 
 
 def _tell_askers(draft: Draft, row: StoredMessage, error: str) -> None:
-    """A saga's own input may be what those who still wait for its reply depend on."""
+    """Fail the row's own ask and, for a saga's own input, the asks that wait for that saga."""
     first = next(iter(row.sagas), None)
     asks.fail_for_now(draft, row.meta.ask, f"is in the failed list. {error}", first)
     if row.address and row.kind in ("timeout", "outcome", "control"):

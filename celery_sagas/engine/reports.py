@@ -59,7 +59,7 @@ class Failure:
 
 
 def success(address: ReportTo, result: Any, exact: str, shapes: Any = None) -> Post:
-    """``result`` is plain JSON data. ``exact`` is the text that an undo is given back."""
+    """Return a call's success. ``result`` is JSON data, and ``exact`` the text for its undo."""
     body = {"result": result, results.SHAPES: shapes} if shapes else {"result": result}
     kept = exact if address.get("keep_result") else "null"
     return _outcome(address, "TaskSucceeded", body, result=kept)
@@ -88,7 +88,7 @@ def given_result(address: ReportTo, data: Any, shapes: Any) -> Post:
 def failure(
     address: ReportTo, error: str, *, unknown: bool = False, details: dict[str, Any] | None = None
 ) -> Post:
-    """It is ``unknown`` if the task may have had its effect all the same."""
+    """Return a call's failure, which is ``unknown`` if the task may have had its effect."""
     body = (details or {}) | {"error": error}
     return _outcome(address, "TaskFailed", body, is_unknown=unknown)
 

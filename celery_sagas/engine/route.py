@@ -94,7 +94,7 @@ class Requested:
 
 @dataclass(slots=True)
 class Control:
-    """The engine's own word to one saga. ``engine.reports`` lists the types."""
+    """A notice from the engine to one saga. ``engine.reports`` lists the types."""
 
     address: Address
     receiver: SagaDefinition | None

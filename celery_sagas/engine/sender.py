@@ -74,6 +74,8 @@ def passed_on(setup: Setup, cause: Mapping[str, str]) -> dict[str, str]:
 
 
 class Sender:
+    """Checks the messages, tasks and calls that are sent, and passes their effects to ``add``."""
+
     def __init__(
         self,
         setup: Setup,
@@ -152,7 +154,7 @@ class Sender:
         ids: Sequence[str | None],
         expires: When | None = None,
     ) -> list[str]:
-        """They are all checked before any is added."""
+        """Send the messages and return their ids. All are checked before any is added."""
         checked = []
         for message, given in zip(messages, ids, strict=True):
             names, body = self.encode(message)

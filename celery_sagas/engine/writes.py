@@ -66,7 +66,7 @@ class Writes:
     new_timeouts: list[TimeoutRow] = field(default_factory=list)
     # The ids of sagas that ended while they had timeouts.
     ended: list[str] = field(default_factory=list)
-    # The ids of rows that are moot, if they are in the failed list.
+    # The ids of the entries to delete from the failed list, if it has them.
     old_failures: set[str] = field(default_factory=set)
     calls: list[CallRow] = field(default_factory=list)
     old_calls: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ class Writes:
     # The inline calls that are stored under the lessee's lease.
     leased: list[TaskRow] = field(default_factory=list)
     wake_ups: set[datetime] = field(default_factory=set)
-    # What keeps objects in this process.
+    # Called after the commit, as when a suspended workflow is put in this process's cache.
     after_commit: list[Callable[[], None]] = field(default_factory=list)
     # Set by the store: the waiting rows that it made ready, at their original times.
     freed: Sequence[Iterable[object]] = ()
@@ -120,7 +120,10 @@ class Writes:
 
 
 def writes_of(draft: Draft, lessee: Lessee | None = None) -> Writes:
-    """It changes no effect, since a transaction that is run again must read the clock again."""
+    """Return the rows that the draft's effects must write.
+
+    The effects are left unchanged, since a transaction that is run again must read the clock again.
+    """
     fold = _Fold(draft)
     fold.take(draft.effects)
     fold.finish()

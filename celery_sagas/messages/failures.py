@@ -56,7 +56,7 @@ def forget(draft: Draft, address: Address, entries: Container[str]) -> None:
 
 
 def end(draft: Draft, address: Address) -> None:
-    """A failed workflow is ending, so an entry that only served to retry it goes."""
+    """Clear an ending workflow's failure, and delete an entry that only served to retry it."""
     meta = draft.sagas[address].meta
     if failure := meta.failure:
         draft.set_meta(address, replace(meta, failure=None))

@@ -23,7 +23,7 @@ _Row = TypeVar("_Row", bound=MessageRow)
 
 
 class Mailbox:
-    """That of a locked, live workflow. Make a new one after rolling back a savepoint."""
+    """The mailbox of a locked, live workflow. Make a new one after rolling back a savepoint."""
 
     def __init__(self, draft: Draft, box: Address) -> None:
         self._draft, self._box = draft, box
@@ -63,7 +63,7 @@ class Mailbox:
             self._save(counted(summary, type_name, -1))
 
     def oldest(self, is_wanted: Callable[[str], bool], reserved: dict[int, str]) -> MailRow | None:
-        """Of the types that are wanted, and not at a reserved position."""
+        """Return the oldest message of a wanted type that is not at a reserved position."""
         counts = {k: v for k, v in self.counts.items() if is_wanted(k)}
         if not counts:
             return None
@@ -75,7 +75,7 @@ class Mailbox:
         return min(found, key=lambda row: row.position, default=None)
 
     def look_again(self) -> None:
-        """A position is no longer reserved."""
+        """Search from the beginning next time, since a position is no longer reserved."""
         self._passed.clear()
 
     def _first(self, type_name: str, reserved: dict[int, str]) -> MailRow | None:
@@ -106,7 +106,7 @@ def counted(summary: MailSummary, type_name: str, step: int) -> MailSummary | No
 def hand_on(
     draft: Draft, box: Address, saga_id: str, summary: MailSummary, *, may_start: bool
 ) -> None:
-    """Have a worker see to what that run has left, before any later message for the key."""
+    """Have a worker deal with an ended run's untaken mail, before later messages for the key."""
     body = {"after": saga_id, "mail": summary, "may_start": may_start}
     post = reports.control({"saga_type": box.saga_type, "key": box.key}, reports.HAND_ON, body)
     post.row.ordered_at = datetime.fromisoformat(summary["before"])

@@ -47,9 +47,10 @@ class Verdict:
 
 
 def check(runtime: Runtime, batch: Sequence[Routed], *, in_turn: bool) -> Verdict:
-    """It takes no lock, or waiting timeouts would keep a saga from the rows that they wait for.
+    """Find the batch's rows that must wait for older work of their sagas.
 
-    The batch's own rows are handled in order of time, so they cannot be overtaken.
+    This takes no lock, or waiting timeouts would keep a saga from the rows that they wait for. The
+    batch's own rows are handled in order of time, so they cannot be overtaken.
     """
     verdict = Verdict()
     subjects = [each for each in batch if each.waits_for_older or (each.addresses and not in_turn)]

@@ -100,7 +100,7 @@ def join(
             if seen.update.ready:
                 return _conclusion(seen)
             if row.id in others and others[row.id].state != "deferred":
-                # It has failed and been retried, and the word of its failure was lost.
+                # The run failed and was retried, and the task that reported the failure was lost.
                 return Conclusion("failed", seen.key)
         if run is None or _defer(draft, store, run):
             draft.extend([*effects, Defer(row)])

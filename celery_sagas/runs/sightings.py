@@ -17,7 +17,7 @@ from celery_sagas.tasks.progress import ProgressRows
 
 
 def sight(store: Store, wanted: Collection[RunRef]) -> dict[RunRef, Sighting | None]:
-    """Return None for a handle whose start is not stored, or has outlived its retention."""
+    """Read how each run stands. It is None if its start is not stored, or is past retention."""
     by_id = [each for each in wanted if each.start_id]
     by_key = [each for each in wanted if not each.start_id]
     reader = _Reader(store)
@@ -41,7 +41,7 @@ def _with_progress(store: Store, found: dict[RunRef, Sighting | None]) -> dict[R
 
 
 class _Reader:
-    """A start's row is read before its saga's, since a start moves from the one to the other."""
+    """Reads a start's row before its saga's, since a start moves from the one to the other."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -47,7 +47,7 @@ SagaInput = Received | Fired | Outcome | Control
 
 class ClassSagas:
     def refusal(self, attempt: Attempt, input: Received | ReceivedByLookup) -> str | None:
-        """A held message is refused if it has waited in vain."""
+        """Return why a held message goes to the failed list, if its saga never started."""
         saga, draft = input.receiver, attempt.draft
         if input.handler.mark.role == "starts" or saga.not_found_handler_for(type(input.message)):
             return None

@@ -32,9 +32,10 @@ from celery_sagas.timeouts.changes import SagaTimeouts
 
 
 class SagaEnding:
-    """``since`` is where the handler that asked for it began, in the draft's effects.
+    """Ends one locked saga.
 
-    The ending's event takes the place of what that handler logged.
+    ``since`` is where the handler that asked for the ending began, in the draft's effects. The
+    ending's event takes the place of what that handler logged.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class SagaEnding:
         *,
         from_outside: bool = False,
     ) -> None:
-        """When a workflow's own clean-up asks for it, that clean-up has ended."""
+        """Begin an abort. If the saga is aborting already, its workflow's clean-up has ended."""
         before = self._saga
         if before.status == "aborting":
             self._set_meta(clean_up=None, abort_message=then)
@@ -146,7 +147,7 @@ class SagaEnding:
         self._finish("terminated", RunOutcome(reason=self._cause.reason)).is_stored = is_stored
 
     def _release_outcomes_of_clean_up(self) -> None:
-        """They were set aside if they came while other tasks were still stopping."""
+        """Release the clean-up's outcomes that were set aside while other tasks were stopping."""
         if any(map(is_awaited_clean_up, self._calls.having("running"))):
             self._draft.add(Open(self._address))
 

@@ -43,7 +43,7 @@ def start(draft: Draft, address: Address, row: MessageRow) -> None:
 
 
 def stored_at(draft: Draft, addresses: Sequence[Address]) -> Address:
-    """Under whichever of a saga's names the key's instance was stored."""
+    """Return the address, among those of a saga's names, at which the key's instance is stored."""
     if len(addresses) == 1:
         return addresses[0]
     return min(addresses, key=lambda each: _PRECEDENCE.index(draft.sagas[each].status))

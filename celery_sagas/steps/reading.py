@@ -18,7 +18,10 @@ _LONGEST_ERROR, _LONGEST_ARGUMENTS = 500, 4096
 
 
 class Reading:
-    """Without ``values``, steps have no results or arguments, and only their errors' classes."""
+    """Reads a workflow's turns into steps.
+
+    Without ``values``, steps have no results or arguments, and only their errors' classes.
+    """
 
     def __init__(self, registry: Registry, turns: Iterable[Turn], *, values: bool = False) -> None:
         self._registry, self._values = registry, values
@@ -111,7 +114,7 @@ class Reading:
         return name == wanted or any(wanted in getattr(e, "__stored_names__", ()) for e in classes)
 
     def _withdraw(self, label: str | None, number: int | None) -> None:
-        """Format 2 recorded only the label."""
+        """Withdraw a step, found by its number or, in a record of format 2, by its label."""
         named = (each for each in self.unfinished.values() if each.name == (label or "sleep"))
         if step := self.unfinished.get(number) if number else next(named, None):
             self._end(step, "withdrawn")

@@ -19,7 +19,7 @@ class Askers:
         self._draft, self._address = draft, address
 
     def add(self, ask: Ask | None, *, joined: bool = False) -> None:
-        """One that wants no reply has its answer now."""
+        """Note who waits for a reply. An asker that wants no reply is answered now."""
         if ask is None or asks.follow(self._draft, ask, self._address):
             return
         if ask["reply"] is None:

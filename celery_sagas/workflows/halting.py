@@ -1,4 +1,4 @@
-"""What it does to a workflow when one of its inputs has had its last attempt."""
+"""Failing a workflow when one of its inputs has had its last attempt."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def park(
 def _go_on_without_code(
     draft: Draft, address: Address, row: StoredMessage, text: str, error: Exception | None
 ) -> None:
-    """An abort does not wait for clean-up that cannot run."""
+    """Give up a clean-up that cannot run, so that the abort goes on to the undos."""
     ending = SagaEnding(draft, address, Cause(row.type, row.message_id))
     ending.give_up_clean_up(text, is_listed=not isinstance(error, RecordMismatch))
     is_needed = row.kind == "outcome" or row.type in reports.CONTROLS

@@ -65,6 +65,8 @@ class World(Protocol):
 
 
 class Machine:
+    """Runs one instance's coroutine. A live turn acts on a ``World``, and a replay on nothing."""
+
     def __init__(
         self, workflow: Workflow[..., Any], key: Any, chance: Chance, read: recorded_values.Read
     ) -> None:

@@ -40,7 +40,7 @@ _FOR_THE_CODE = (
 
 
 class Workflows(ClassSagas):
-    """It finds, starts and ends an instance as for a class saga. Only the handling differs."""
+    """Runs workflows. They are found, started and ended as class sagas are."""
 
     def refusal(self, attempt: Attempt, input: Received | ReceivedByLookup) -> str | None:
         """A message for a pending start waits for as long as that start does."""
@@ -215,7 +215,10 @@ class _Input:
             self._turns.run(["cancelled", body["id"]])
 
     def _tell_of_abort(self) -> None:
-        """Do so before any other input. The abort has ended the timeouts of spared sleeps too."""
+        """Tell the code of the abort, before any other input.
+
+        The abort has ended the timeouts of spared sleeps too, so those sleeps begin again.
+        """
         if not (machine := self._turns.machine()).is_aborted:
             spared = self._world.spared(machine.pending)
             sleeps = (["again", each.number] for each in spared if each.wait.kind == "sleep")

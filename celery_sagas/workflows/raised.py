@@ -29,7 +29,10 @@ class ClassIsGone(LookupError):
 
 
 def stored(error: Exception, ambient: BaseException | None) -> dict[str, Any] | None:
-    """None if a replay could not raise it again. ``ambient`` was being handled before the step."""
+    """Return the error's stored form, or None if a replay could not raise it again.
+
+    ``ambient`` is the exception that was being handled before the step.
+    """
     data = _Writer(ambient).error(error)
     with suppress(ClassIsGone):
         restored(data)
@@ -156,7 +159,7 @@ def _class(base: Any, named: dict[str, Any]) -> Any:
 
 
 def _blank(cls: type[Exception]) -> Exception:
-    """Its own constructor is passed over, since what that was given is not known."""
+    """Make an instance without its constructor, since that one's arguments are not known."""
     for base in cls.__mro__:
         if issubclass(base, Exception):
             with suppress(TypeError):

@@ -112,7 +112,7 @@ def step_success(wait: Wait[Any], result: Any, max_bytes: int) -> Any:
 
 
 def step_result(wait: Wait[Any], data: Any) -> tuple[Any, Exception | None]:
-    """A first run gets its result from here too, so that a replay gets just the same."""
+    """Return a step's recorded result or error. A first run reads it here too, as a replay does."""
     if isinstance(data, str):
         try:
             cls = _result_class(wait.given["function"])

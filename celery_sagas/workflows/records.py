@@ -33,7 +33,7 @@ _LONGEST_RECORD = 64 * 1024 * 1024
 
 
 class Suspended:
-    """Whoever holds this holds the machine, which is closed when nobody does."""
+    """Owns one workflow's machine, and closes the machine when this object is dropped."""
 
     def __init__(self, registry: Registry, saga_id: str, state: WorkflowState) -> None:
         values = tuple(getattr(state, field) for field in state.__key_fields__)
@@ -73,7 +73,7 @@ class _Cache:
             return self._items.pop(saga_id, None)
 
     def put(self, saga_id: str, suspended: Suspended, turns: int) -> None:
-        """Unless it has run on since, in work that was then rolled back."""
+        """Cache the machine, unless it has taken more turns in work that was rolled back."""
         if suspended.machine.turns == turns and suspended.last is not None:
             with self._lock:
                 self._items[saga_id] = suspended

@@ -67,9 +67,10 @@ def awaited_calls(calls: list[CallRow], run: int) -> list[tuple[int, CallRow]]:
 
 
 class Rewind:
-    """Making one forgets all that follows the cut. ``failed`` is an await that is to run again.
+    """Forgets all that follows the cut, as soon as it is made.
 
-    Without ``undo``, the undos of the forgotten calls are dropped.
+    ``failed`` is an await that is to run again. Without ``undo``, the undos of the forgotten calls
+    are dropped.
     """
 
     def __init__(self, world: Surroundings, cut: Cut, failed: int | None, *, undo: bool) -> None:

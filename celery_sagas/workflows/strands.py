@@ -18,6 +18,8 @@ _T = TypeVar("_T")
 
 
 class Variables:
+    """The context variables of one strand, which are kept apart from the worker's."""
+
     __slots__ = ("_lent", "_own")
 
     def __init__(self, own: Context | None = None) -> None:
@@ -269,6 +271,8 @@ def _discard(strand: Strand) -> None:
 
 
 class Pendings:
+    """The awaits that have begun and not ended, by number, by id and by the message awaited."""
+
     def __init__(self) -> None:
         self.by_number: dict[int, Pending] = {}
         self.by_id: dict[str, Pending] = {}

@@ -40,6 +40,8 @@ def is_attempts_trouble(error: Exception) -> bool:
 
 
 class Surroundings:
+    """Turns a live machine's awaits and sends into the draft's calls, timeouts and messages."""
+
     def __init__(self, attempt: Attempt, state: WorkflowState, skipped: dict[int, MailRow]) -> None:
         """The code is not given the ``skipped`` messages, nor those that wait behind them."""
         self.attempt, self.draft, self.state = attempt, attempt.draft, state
@@ -143,7 +145,7 @@ class Surroundings:
             self.abandon(call.id)
 
     def _is_readable(self, row: MailRow) -> bool:
-        """One that no longer fits its class is listed, and holds back no other."""
+        """Return whether the message still fits its class. If not, move it to the failed list."""
         try:
             read_message(self.draft.setup.registry, row.type, codec.as_text(row.body))
         except Unrecoverable as error:
@@ -205,7 +207,7 @@ class Surroundings:
         return self.draft.find_call(self.saga.id, id)
 
     def _call_of(self, pending: Pending, status: str) -> CallRow | None:
-        """A call that an operator has run again may no longer have the id that was recorded."""
+        """Find an await's call, which has a new id if an operator has run it again."""
         if call := self.call(str(pending.id)):
             return call
         wait = [self.state.flow_run, pending.number]
@@ -213,7 +215,7 @@ class Surroundings:
         return next((each for each in calls if list(each.meta.wait or ()) == wait), None)
 
     def abandon(self, id: str) -> None:
-        """The code will never be given this success. An abort may yet undo it in its turn."""
+        """Mark a success that the code will never be given. An abort may yet undo it."""
         if (call := self.call(id)) and call.status == "succeeded":
             self.saga.calls.save(self.saga.calls.abandon(call))
             self._abandoned.append(call.id)

@@ -41,6 +41,8 @@ class _Refusal(Exception):
 
 
 class Turns:
+    """Plays one attempt's inputs on the machine, records the turns, and acts on the code's end."""
+
     def __init__(self, world: Surroundings) -> None:
         self._world, self._attempt, self._draft = world, world.attempt, world.draft
         self._state, self._record = world.state, world.record
@@ -256,7 +258,7 @@ class Turns:
     # Ends
 
     def _fail(self, origin: Origin, has_cleaned_up: bool) -> None:
-        """The entry is a row of its own, whose retry rewinds the workflow to the error."""
+        """Fail the workflow, with an entry in the failed list whose retry rewinds to the error."""
         world, row, error = self._world, self._attempt.row, origin.original or origin.error
         self._is_over, self._state.flow_waits, pending = True, [], origin.pending
         is_unknown = bool(pending and pending.is_unknown)
