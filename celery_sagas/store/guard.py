@@ -9,7 +9,7 @@ from celery_sagas.engine.decide import RunAlone, on_direct_effect
 from celery_sagas.engine.draft import Draft
 from celery_sagas.store.database import Database
 from celery_sagas.store.dialects.base import Sql
-from celery_sagas.store.dialects.statements import may_write
+from celery_sagas.store.dialects.syntax import may_write
 from celery_sagas.store.faults import causes, fault_of
 from celery_sagas.store.sessions.handlers import ADVICE, HandlerSession
 from celery_sagas.store.sessions.savepoints import Savepoints

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_sagas import Message
 from celery_sagas.store.dialects.sqlite_keys import broken_keys
-from celery_sagas.store.dialects.statements import may_write
+from celery_sagas.store.dialects.syntax import may_write
 from tests.support.servers import unique_name
 
 with_deferring = pytest.mark.parametrize(

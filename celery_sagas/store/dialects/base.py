@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from celery_sagas.store import liveness
 from celery_sagas.store.columns import UtcTime
-from celery_sagas.store.dialects.statements import SAVEPOINT, STANDARD
+from celery_sagas.store.dialects.syntax import SAVEPOINT, STANDARD
 from celery_sagas.store.sql import NOW, Sweep, on_tables, one_plan
 from celery_sagas.store.tables import messages
 

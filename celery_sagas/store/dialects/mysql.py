@@ -17,7 +17,7 @@ from celery_sagas.store import liveness
 from celery_sagas.store.columns import MYSQL, Bytes
 from celery_sagas.store.dialects.base import SERVER_OPTIONS, OnConflict, Rows, Sql, fields_of
 from celery_sagas.store.dialects.mysql_screen import NOT_IN_THIS_STATE, Screen
-from celery_sagas.store.dialects.statements import REFUSAL, Syntax, mysql_syntax
+from celery_sagas.store.dialects.syntax import REFUSAL, Syntax, mysql_syntax
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import ENDPOINT, Sweep, among, using
 from celery_sagas.store.tables import messages

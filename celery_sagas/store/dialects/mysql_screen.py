@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from celery_sagas.store.dialects.drivers import replacing
-from celery_sagas.store.dialects.statements import REFUSAL, Syntax
+from celery_sagas.store.dialects.syntax import REFUSAL, Syntax
 
 _SENDERS = "query", "cmd_query"
 _ENDERS = "commit", "rollback", "begin", "autocommit"

@@ -16,7 +16,7 @@ from celery_sagas.store.dialects import base
 from celery_sagas.store.dialects.base import Clock, OnConflict, Rows, Sql, first_in_lanes
 from celery_sagas.store.dialects.drivers import replacing
 from celery_sagas.store.dialects.script import Script
-from celery_sagas.store.dialects.statements import REFUSAL
+from celery_sagas.store.dialects.syntax import REFUSAL
 from celery_sagas.store.dialects.templates import Line, template
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.sql import Array, Sweep, on_tables, one_plan
