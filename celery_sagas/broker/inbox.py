@@ -30,7 +30,7 @@ def accept_message(runtime: Runtime, row: MessageRow) -> None:
     _store(runtime, Post(row, once=True))
 
 
-def accept_success(
+def accept_result(
     runtime: Runtime, address: ReportTo, result: Any, exact_result: str, shapes: Any = None
 ) -> None:
     """``result`` is plain JSON data. ``exact_result`` is the text that an undo is given back."""

@@ -199,7 +199,7 @@ class Stubs:
         self._recorder.note(f"{task.name} returned {result!r:.160}")
         if run.is_last:
             del self._recorder.unfinished[run.job_id]
-            inbox.accept_success(self._runtime, address, data, for_undo, shapes)
+            inbox.accept_result(self._runtime, address, data, for_undo, shapes)
             return
         runs.succeed(self._runtime, run, for_undo.encode())
         members, *_ = self._recorder.unfinished[run.job_id]

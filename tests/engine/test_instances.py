@@ -147,7 +147,7 @@ def calling(saga, message, ctx):
 @pytest.mark.parametrize(("act", "tasks"), [("abort", 2), ("terminate", 1)])
 def test_ending_a_paused_saga_with_its_undos_or_without(endpoint, act, tasks):
     def answer():
-        inbox.accept_success(e.runtime, e.publisher.published[-1].meta.report_to, 1, "1")
+        inbox.accept_result(e.runtime, e.publisher.published[-1].meta.report_to, 1, "1")
         e.run()
 
     e = endpoint(cls := diary(on_open=calling))

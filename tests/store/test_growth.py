@@ -119,7 +119,7 @@ def test_an_outcome_does_not_read_its_sagas_other_deadlines(endpoint, kind):
                 | {"task": "work", "task_id": new_id(), "keep_result": False}
             )
             analyse(driven)
-            inbox.accept_success(driven.runtime, address, None, "null")
+            inbox.accept_result(driven.runtime, address, None, "null")
             found = cost_of(driven.runtime, loop.step)
             assert driven.state(Grown, 1).handled == 1
             assert len(driven.rows("messages")) == outstanding - 1
