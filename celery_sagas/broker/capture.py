@@ -57,7 +57,7 @@ def capture(app: Any, signature: Any, find: Finder, of_saga: Mapping[str, Any] |
         # Copies, which a hook may change in place.
         options = head.options | {"headers": dict(given)}
         options |= {name: list(maybe_list(options[name])) for name in _LINKS if options.get(name)}
-        sent: list[hooks.Message] = []
+        sent: list[hooks.RecordedTask] = []
         hooks.run(own_app, task, head.signature.task, head.args, head.kwargs, options, sent)
         if not sent:
             dropped.append(head.signature)
@@ -89,7 +89,7 @@ def _heads(
 
 
 def _keep_context(
-    app: Any, message: hooks.Message, given: Mapping[str, Any], of_saga: Mapping[str, Any]
+    app: Any, message: hooks.RecordedTask, given: Mapping[str, Any], of_saga: Mapping[str, Any]
 ) -> None:
     """Take back what the hooks say of the worker, and leave what they say of the task."""
     added = message.custom_headers.keys() - given.keys()
@@ -100,7 +100,7 @@ def _keep_context(
             del headers[name]
 
 
-def _rewrite(head: _Head, task: Any, sent: list[hooks.Message]) -> dict[str, Any]:
+def _rewrite(head: _Head, task: Any, sent: list[hooks.RecordedTask]) -> dict[str, Any]:
     """Make the signature stand for what was sent. Returns the headers that the hooks set."""
     signature, given = head.signature, head.options.get("headers") or {}
     main = max(
@@ -132,7 +132,7 @@ def _only(values: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in names}
 
 
-def _as_signature(message: hooks.Message) -> Any:
+def _as_signature(message: hooks.RecordedTask) -> Any:
     options = {name: value for name, value in message.options.items() if value is not None}
     return canvas.Signature(message.name, message.args, message.kwargs, options | {MARK: {}})
 

@@ -20,7 +20,7 @@ _NO_CONTEXT = (
 
 def probe(app: Any) -> dict[str, Any] | None:
     """Return the headers that a task of the app's base class would get here, if it has hooks."""
-    sent: list[hooks.Message] = []
+    sent: list[hooks.RecordedTask] = []
     try:
         if PROBE_TASK not in app.tasks:
             app.task(name=PROBE_TASK, shared=False, lazy=False, ignore_result=True)(_never_run)

@@ -35,7 +35,7 @@ _POSITIONS |= {"time_limit": 14, "soft_time_limit": 15, "shadow": 19}
 scopes: set[Callable[[Callable[[], bool]], AbstractContextManager[None]]] = set()
 
 
-class Message(NamedTuple):
+class RecordedTask(NamedTuple):
     """What would have been published, as the arguments of a ``send_task`` that has no hooks."""
 
     name: str
@@ -75,7 +75,7 @@ def run(
     args: Any,
     kwargs: Mapping[str, Any],
     options: Mapping[str, Any],
-    messages: list[Message],
+    messages: list[RecordedTask],
 ) -> None:
     """Send a task as far as the broker's door, and add to ``messages`` what arrives there."""
 
@@ -131,7 +131,7 @@ class _Recording:
         self._headers, self._properties = dict(message.headers), message.properties | routed
         return message
 
-    def messages(self) -> Iterator[Message]:
+    def messages(self) -> Iterator[RecordedTask]:
         """The message as the signals' receivers left it, if one was made."""
         if self._message is None:
             return
@@ -140,12 +140,12 @@ class _Recording:
         options = self._options | changes(self._properties, properties)
         options["headers"] = changes(self._headers, headers)
         custom = {name: headers[name] for name in headers.keys() - self._headers.keys()}
-        yield Message(self._name, tuple(args), dict(kwargs), storable(options), custom)
+        yield RecordedTask(self._name, tuple(args), dict(kwargs), storable(options), custom)
 
 
 def _record(
     app: Any,
-    messages: list[Message],
+    messages: list[RecordedTask],
     send_task: Callable[..., Any],
     /,
     name: str,
