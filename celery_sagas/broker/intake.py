@@ -49,7 +49,7 @@ def is_deeper(value: object, levels: int) -> bool:
     return True
 
 
-def guard(
+def screen_queue(
     channel: Any,
     queue: str,
     max_bytes: int,

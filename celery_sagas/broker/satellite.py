@@ -70,7 +70,7 @@ class Satellite:
         if self._link.driver == sqs.DRIVER:
             self._page_bytes = snapshots.SMALL_PAGE_BYTES
         compression.limit_channel(channel, self._runtime.settings.max_bytes)
-        intake.guard(channel, queue.name, self._runtime.settings.max_bytes)
+        intake.screen_queue(channel, queue.name, self._runtime.settings.max_bytes)
         self._consumer = kombu.Consumer(
             channel,
             [queue],

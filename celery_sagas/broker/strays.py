@@ -42,7 +42,7 @@ class TooDeep(ValueError):
     """A task's body is nested too deeply to be handed to a pool."""
 
 
-def guard(
+def screen_consumer(
     consumer: Any,
     runtime: Runtime,
     wake: Callable[[], None],
@@ -78,7 +78,7 @@ class _Strays:
         self._unkept = _Unparked(self._consumer)
         endpoint, max_bytes = self._runtime.settings.endpoint, self._runtime.settings.max_bytes
         compression.limit_channel(channel, largest_kept(max_bytes), self._is_limited)
-        intake.guard(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
+        intake.screen_queue(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
 
     def received(self, message: Any, proceed: Proceed) -> None:
         is_at_risk = returns.is_near_limit(message) and self._waits_for_database(message)

@@ -76,11 +76,11 @@ class WorkerSetup:
             with suppress(Exception):
                 self._host.renewer.check_in(runtime)
 
-    def guard(self, consumer: Any) -> None:
+    def prepare_consumer(self, consumer: Any) -> None:
         if self._serving:
             runtime = self._host.runtime
             wake = partial(runtime.publisher.wake, outbox=True)
-            strays.guard(consumer, runtime, wake, partial(refuse_result, runtime))
+            strays.screen_consumer(consumer, runtime, wake, partial(refuse_result, runtime))
         if self._leases:
             patches.survive_second_close(consumer)
 
@@ -209,6 +209,6 @@ def _worker_step(setup: WorkerSetup) -> type:
 def _consumer_step(setup: WorkerSetup) -> type:
     class SagaConsumer(bootsteps.Step):  # type: ignore[misc]
         def __init__(self, consumer: Any, **options: Any) -> None:
-            setup.guard(consumer)
+            setup.prepare_consumer(consumer)
 
     return SagaConsumer

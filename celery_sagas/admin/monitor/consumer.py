@@ -113,7 +113,7 @@ class ReportConsumer:
             self._batch.append((_delivery(message), message))
 
         queue = self._link.to_consume(self._queue)
-        intake.guard(channel, queue.name, MAX_REPORT_BYTES)
+        intake.screen_queue(channel, queue.name, MAX_REPORT_BYTES)
         kombu.Consumer(
             channel,
             [queue],

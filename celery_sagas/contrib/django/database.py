@@ -27,7 +27,7 @@ class DjangoDatabase(Database):
     def __init__(self, alias: str) -> None:
         self.alias = alias
         super().__init__(BorrowingEngine(alias, _checked_driver(alias)))
-        forks.guard()
+        forks.protect_connections()
         self._spares = Spares(alias)
 
     @property

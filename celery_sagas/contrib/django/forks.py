@@ -16,7 +16,7 @@ _inherited: list[Any] = []
 
 
 @cache
-def guard() -> None:
+def protect_connections() -> None:
     connection_created.connect(_note)
     _opened.update(db.connections.all(initialized_only=True))
     if hasattr(os, "register_at_fork"):
