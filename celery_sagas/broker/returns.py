@@ -23,7 +23,7 @@ def is_near_limit(message: Any) -> bool:
     return isinstance(returns, int) and returns >= _MOST_RETURNS
 
 
-def replace(consumer: Any, message: Any) -> bool:
+def republish(consumer: Any, message: Any) -> bool:
     """Put a copy on the message's queue, and acknowledge the message once the copy is confirmed.
 
     Returns False if there is no copy, so that the message is still to be handled.

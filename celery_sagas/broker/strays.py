@@ -71,18 +71,18 @@ class _Strays:
         self._runtime = runtime
         self._wake = wake
         self._refuse_result = refuse_result
-        self._unkept = _Unparked(consumer)
+        self._unparked = _Unparked(consumer)
 
     def connected(self, channel: Any) -> None:
-        self._unkept.forget()
-        self._unkept = _Unparked(self._consumer)
+        self._unparked.forget()
+        self._unparked = _Unparked(self._consumer)
         endpoint, max_bytes = self._runtime.settings.endpoint, self._runtime.settings.max_bytes
         compression.limit_channel(channel, largest_kept(max_bytes), self._is_limited)
         intake.screen_queue(channel, endpoint, max_bytes, self._is_ours, self._is_the_apps)
 
     def received(self, message: Any, proceed: Proceed) -> None:
         is_at_risk = returns.is_near_limit(message) and self._waits_for_database(message)
-        if is_at_risk and returns.replace(self._consumer, message):
+        if is_at_risk and returns.republish(self._consumer, message):
             return
         if not self._is_ours(message.delivery_info):
             proceed()
@@ -170,7 +170,7 @@ class _Strays:
                 self._runtime, "Envelope", problem, body, headers, message_id, message.content_type
             )
 
-        self._unkept.add(message, park, then or message.ack)
+        self._unparked.add(message, park, then or message.ack)
 
 
 class _Unparked:

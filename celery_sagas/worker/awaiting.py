@@ -37,7 +37,7 @@ class _Executor(ThreadPoolExecutor):
         return future
 
 
-class _Runner:
+class _EventLoop:
     """An event loop that runs one task at a time."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ def complete(task: Any, coroutine: _Coroutine, context: Context | None = None) -
     # A thread runs one event loop at a time, and all greenlets share a thread.
     is_shared = green.is_green() or has_event_loop()
     if not (is_shared or async_to_sync):
-        return context.run(_runner_of_thread().run, _watch(coroutine, watched, asks=True))
+        return context.run(_loop_of_thread().run, _watch(coroutine, watched, asks=True))
     current = patches.as_current_task(task, task.request) if task else nullcontext()
     stop = Cancellation(watched.ask if watched else lambda: False, 0)
     stop.ask()
@@ -88,8 +88,8 @@ def complete(task: Any, coroutine: _Coroutine, context: Context | None = None) -
             return await _watch(coroutine, stop, asks=not is_shared)
 
     def run() -> Any:
-        with closing(_Runner()) as runner:
-            return context.run(runner.run, elsewhere())
+        with closing(_EventLoop()) as loop:
+            return context.run(loop.run, elsewhere())
 
     try:
         if async_to_sync and not is_shared:
@@ -100,12 +100,12 @@ def complete(task: Any, coroutine: _Coroutine, context: Context | None = None) -
         stop.is_set = True
 
 
-def _runner_of_thread() -> _Runner:
+def _loop_of_thread() -> _EventLoop:
     """It outlives the task, so that a client which a module keeps can be used by the next one."""
     if getattr(_threads, "pid", None) != os.getpid():
-        _threads.pid, _threads.runner = os.getpid(), _Runner()
-    runner: _Runner = _threads.runner
-    return runner
+        _threads.pid, _threads.loop = os.getpid(), _EventLoop()
+    loop: _EventLoop = _threads.loop
+    return loop
 
 
 async def _watch(coroutine: _Coroutine, watched: Cancellation | None, *, asks: bool) -> Any:

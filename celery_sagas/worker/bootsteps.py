@@ -40,7 +40,7 @@ class WorkerSetup:
         self._has_satellite = False
         self._threads: list[Any] = []
         self._leases: Leases | None = None
-        self._keepers = 0
+        self._renewer_threads = 0
         self._is_prepared = False
         self._dropped = DroppedTasks(app, host)
         app.steps["worker"].add(_worker_step(self))
@@ -89,7 +89,7 @@ class WorkerSetup:
             return
         if renewer := self._host.renewer:
             self._threads = renewer.threads()
-            self._keepers = len(self._threads)
+            self._renewer_threads = len(self._threads)
         if self._serving:
             self._start_serving()
         for thread in self._threads:
@@ -112,7 +112,7 @@ class WorkerSetup:
 
     def stop_serving(self) -> None:
         """The renewer goes on, since the pool has yet to finish its tasks."""
-        self.stop(but=self._keepers)
+        self.stop(but=self._renewer_threads)
 
     def _follow_tasks(self, app: Any) -> None:
         self._is_prepared, self._leases = True, None

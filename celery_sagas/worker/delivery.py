@@ -304,7 +304,10 @@ class Delivery:
         if self._lease is None:
             return int(self._address.get("generation", 0))
         leases, run = self._lease
-        steps, stored = self._codec.steps(replacement), self._kept(self._codec.dumps, replacement)
+        steps, stored = (
+            self._codec.steps(replacement),
+            self._stored_form(self._codec.dumps, replacement),
+        )
         leases.store(run, lambda runtime: runs.replace_task(runtime, run, steps, stored))
         return run.generation + bool(stored)
 
@@ -376,7 +379,9 @@ class Delivery:
         else:
             serializer = signatures.result_serializer(self._app, {"task": self.task.name})
             dumps = partial(exact.dumps, self._app, serializer=serializer)
-            runs.succeed(runtime, run, self._kept(dumps, value) if self._has_successor() else None)
+            runs.succeed(
+                runtime, run, self._stored_form(dumps, value) if self._has_successor() else None
+            )
 
     def _next_run(self, state: str, value: Any = None) -> NextRun | None:
         """Return what the task has arranged for itself, if that is to run again."""
@@ -388,7 +393,7 @@ class Delivery:
             wait = max(eta - utc_now(), timedelta()) if eta else timedelta()
             serializer = signatures.serializer_of(self._app, {"task": self.task.name})
             dumps = partial(exact.dumps, self._app, serializer=serializer)
-            arguments = self._kept(dumps, [fields["args"], fields["kwargs"]])
+            arguments = self._stored_form(dumps, [fields["args"], fields["kwargs"]])
             priority = (self._request.get("delivery_info") or {}).get("priority")
             priority = self._retry_options.get("priority", priority)
             line = fields["queue"] and self._codec.line(fields["queue"], priority)
@@ -408,7 +413,7 @@ class Delivery:
         # The task itself succeeded, and what Celery does after that went wrong.
         return replace(failure, is_unknown=True, is_final=True) if self._has_returned else failure
 
-    def _kept(self, dumps: Callable[[Any], bytes], value: Any) -> bytes | None:
+    def _stored_form(self, dumps: Callable[[Any], bytes], value: Any) -> bytes | None:
         """Return the value's stored form, or None if it has none that fits."""
         with suppress(InvalidArgument, *exact.ERRORS):
             if (

@@ -54,21 +54,23 @@ class Dispatcher:
         if survey.inline_call:
             runtime.publisher.wake(outbox=True)
         if survey.waiting_timeout and survey.waiting_timeout <= soon:
-            more |= self._apart("stage timeouts", self.stage)
+            more |= self._isolated("stage timeouts", self.stage)
         if survey.delayed_message and survey.delayed_message <= soon:
-            more |= self._apart("announce delayed messages", self._announce)
+            more |= self._isolated("announce delayed messages", self._announce)
         is_due = survey.scheduled is not None and survey.scheduled <= survey.now
         if is_due:
-            more |= self._apart("release scheduled tasks", partial(scheduling.release_due, runtime))
+            more |= self._isolated(
+                "release scheduled tasks", partial(scheduling.release_due, runtime)
+            )
         if self._admit(survey) or is_due or (survey.outbox and survey.outbox <= survey.now):
-            more |= self._apart("publish", partial(publish_due, runtime))
+            more |= self._isolated("publish", partial(publish_due, runtime))
         if time.monotonic() >= self._next_prune:
-            more |= self._apart("prune", self.prune)
+            more |= self._isolated("prune", self.prune)
         if survey.oldest < survey.now - _BEHIND:
             runtime.transact_in_worker(lambda store: store.sql.refresh_statistics())
         return more
 
-    def _apart(self, what: str, job: Callable[[], bool]) -> bool:
+    def _isolated(self, what: str, job: Callable[[], bool]) -> bool:
         """Do one job, so that its failure does not keep the others from being done."""
         with reporting(self._runtime, f"The dispatcher cannot {what}."):
             return job()

@@ -15,14 +15,14 @@ from kombu.utils.compat import detect_environment
 _SIGNAL = getattr(signal, "SIGURG", None)
 _MOST_FRAMES = 20
 # The main thread's runner, while an interruption is on its way to it.
-_signalled: set["Runner"] = set()
+_signalled: set["HandlerThread"] = set()
 
 
 class Interrupted(BaseException):
     """Raised where a handler is at its deadline. ``except Exception`` does not stop it."""
 
 
-class Runner:
+class HandlerThread:
     """Whatever is running the caller."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ _PATIENCE = 10.0
 # How long a task that is early for its limit's rate may keep a process, before it is sent back.
 _LONGEST_EARLY = 1.0
 # How long a database that was never reached is left alone.
-_REST = 60.0
+_RETRY_UNREACHED_AFTER = 60.0
 # However many threads or greenlets a pool has, they share this many connections.
 _CONNECTIONS = 3
 
@@ -55,7 +55,7 @@ class Leases:
         """
         for tries in itertools.count(1):
             waits = has_database or self._has_reached or "limit" in run.address
-            if not waits and time.monotonic() < self._tried + _REST:
+            if not waits and time.monotonic() < self._tried + _RETRY_UNREACHED_AFTER:
                 break
             try:
                 permit = self._take(run)
@@ -140,10 +140,10 @@ def for_endpoint(runtime: Runtime, endpoint: str) -> Runtime:
     if endpoint == runtime.settings.endpoint:
         return runtime
     settings = runtime.settings.model_copy(update={"endpoint": endpoint, "limits": {}})
-    return replace(runtime, settings=settings, publisher=_Asleep())  # type: ignore[arg-type]
+    return replace(runtime, settings=settings, publisher=_SilentPublisher())  # type: ignore[arg-type]
 
 
-class _Asleep:
+class _SilentPublisher:
     def wake(self, outbox: bool = False) -> None:
         """Our wake-ups would go to the wrong queue."""
 

@@ -33,7 +33,7 @@ _PULLS = 2
 _BACKLOG_BATCH = 250
 # A lane may be a backlog itself, whose rows each follow one in the backlog ahead. Claiming those
 # out of turn only reorders the two, so if they fill most of a claim, it sits out some turns.
-_FEW, _REST = 10, 8
+_TOLERATED_FOLLOWERS, _SKIPPED_ROUNDS = 10, 8
 # More objects than a full batch of small messages keeps.
 _YOUNG_OBJECTS = 50_000
 
@@ -72,8 +72,8 @@ class Loop:
         self._floor = Floor(runtime.stopwatch)
         # Each lane's pace, for when it is claimed out of turn. The longest unserved comes first.
         self._lanes: OrderedDict[int, Pace] = OrderedDict()
-        self._rests: dict[int, int] = {}
-        self._behind = self._spent = self._looks_for_inline_calls = False
+        self._skipped: dict[int, int] = {}
+        self._has_backlog = self._spent = self._looks_for_inline_calls = False
         # Whether any are thought to be waiting. Whoever runs them clears this.
         self.has_inline_calls = False
 
@@ -94,17 +94,17 @@ class Loop:
         """Handle the oldest rows, then other lanes' share. Returns whether more is likely."""
         runtime, floor, token = self.runtime, self._floor, new_id()
         self._shared.take_back_deaths()
-        size, self._spent = self.pace.claim_size(self._most()), False
+        size, self._spent = self.pace.claim_size(self._largest_claim()), False
         with runtime.connect_for_queue() as store:
             answer = floor.look(store.sql)
-            lanes = Upkeep(store.sql).waiting_lanes(_PATIENCE) if self._behind else ()
+            lanes = Upkeep(store.sql).waiting_lanes(_PATIENCE) if self._has_backlog else ()
             looks, self._looks_for_inline_calls = self._looks_for_inline_calls, False
             inline_calls = InlineRows(store.sql).any_ready() if looks else ()
             rows = store.messages.claim(token, self._lease(self.pace), size, floor.at)
         self.has_inline_calls |= any(inline_calls)
         oldest = min((row.available_at for row in rows if row.available_at), default=None)
         floor.found(oldest, answer)
-        self._behind = full = len(rows) == size
+        self._has_backlog = full = len(rows) == size
         if not rows:
             return False
         if full:
@@ -159,26 +159,26 @@ class Loop:
 
     def _serve_waiting_lanes(self, waiting: dict[int, datetime]) -> None:
         runtime, deadline = self.runtime, self.runtime.stopwatch() + _FAIR_SECONDS
-        rests = self._rests.copy().items()
-        self._rests = {lane: turns - 1 for lane, turns in rests if turns and lane in waiting}
-        wanted = waiting.keys() - self._rests.keys()
+        skipped = self._skipped.copy().items()
+        self._skipped = {lane: turns - 1 for lane, turns in skipped if turns and lane in waiting}
+        wanted = waiting.keys() - self._skipped.keys()
         known = [lane for lane in list(self._lanes) if lane in wanted]
         for lane in [*wanted.difference(known), *known]:
             if self._spent or runtime.stopwatch() > deadline:
                 return
             pace, token = self._lanes.pop(lane, None) or Pace(), new_id()
-            self._lanes[lane], size = pace, pace.claim_size(self._most())
+            self._lanes[lane], size = pace, pace.claim_size(self._largest_claim())
             with runtime.connect_for_queue() as store:
                 rows = store.messages.claim(token, self._lease(pace), size, waiting[lane], lane)
             if rows:
                 claim = Claim(self._shared, pace, token, pulls=_PULLS, in_turn=False)
                 self.handle(claim, rows)
-                if len(rows) == size and claim.followers > max(_FEW, size / 2):
-                    self._rests[lane] = _REST
+                if len(rows) == size and claim.followers > max(_TOLERATED_FOLLOWERS, size / 2):
+                    self._skipped[lane] = _SKIPPED_ROUNDS
 
-    def _most(self) -> int:
+    def _largest_claim(self) -> int:
         settings = self.runtime.settings
-        adapts = self._behind and "batch_size" not in settings.model_fields_set
+        adapts = self._has_backlog and "batch_size" not in settings.model_fields_set
         return _BACKLOG_BATCH if adapts else settings.batch_size
 
     def _lease(self, pace: Pace) -> timedelta:

@@ -21,7 +21,7 @@ from celery_sagas.engine.rows import Address, SlowRow, StoredMessage
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import causes
 from celery_sagas.store.store import Store
-from celery_sagas.worker.interrupts import Runner
+from celery_sagas.worker.interrupts import HandlerThread
 
 logger = logging.getLogger("celery_sagas")
 
@@ -74,7 +74,7 @@ class Watch:
         self._runtime = runtime
         self._token = token
         self._give_up = give_up
-        self._runner = Runner()
+        self._thread = HandlerThread()
         # Held while a run is stopped, so that the blow cannot land on the next one.
         self._lock = threading.Lock()
         self._run: _Run | None = None
@@ -106,7 +106,7 @@ class Watch:
             if store and is_late(error) and store.sql.is_server:
                 # The server would go on with an interrupted statement, and keep its locks.
                 helper = threading.Thread(
-                    target=self._sever_aside, args=(run,), name="sagas-sever", daemon=True
+                    target=self._sever_from_new_thread, args=(run,), name="sagas-sever", daemon=True
                 )
                 helper.start()
                 helper.join(PATIENCE)
@@ -115,7 +115,7 @@ class Watch:
             raise OutOfTime(limit)
         return result
 
-    def _sever_aside(self, run: _Run) -> None:
+    def _sever_from_new_thread(self, run: _Run) -> None:
         """In a thread, since a framework would give this one the connection that is stuck."""
         with suppress(Exception):
             self._sever(run)
@@ -134,13 +134,13 @@ class Watch:
                 stuck.sql.hang_up()
 
     def _end(self) -> None:
-        runner = self._runner
-        if runner.armed:
-            runner.disarm()
+        thread = self._thread
+        if thread.armed:
+            thread.disarm()
         with self._lock:
             self._run = None
-            if runner.armed:
-                runner.disarm()
+            if thread.armed:
+                thread.disarm()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -165,7 +165,7 @@ class Watch:
         ):
             return
         run.next_beat = min(age + _BEAT, run.limit if age < run.limit else math.inf)
-        stack = self._runner.stack()
+        stack = self._thread.stack()
         if not run.logged:
             run.logged, names = True, (run.row.type, run.row.message_id, age, run.limit, stack)
             text = "%s %s has been running for %.1f s. Its time limit is %g s. It is at:\n%s"
@@ -190,7 +190,7 @@ class Watch:
                 # A handler that waited for SQL now ends by itself, more cleanly than if stopped.
                 run.next_beat = 0
             elif run.expired:
-                self._runner.interrupt()
+                self._thread.interrupt()
 
     def _tell_database(self, run: _Run, age: float, stack: str) -> None:
         row, stack = run.row, stack.encode("ascii", "backslashreplace").decode()
