@@ -9,18 +9,18 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.events import Event, get_exchange
 from celery.utils.time import utcoffset
+from kombu.entity import TRANSIENT_DELIVERY_MODE
 
 from celery_sagas.api.events import Change
 from celery_sagas.api.settings import Settings
 from celery_sagas.broker.link import Link
+from celery_sagas.broker.signatures import is_our_task
 from celery_sagas.engine.effects import Effect, Finish, HandBack, Log, Park, RenewClaim
 from celery_sagas.engine.recovery import log_fields, logger, summary
 from celery_sagas.engine.rows import Address, StoredMessage
 
 # In a task's request: the worker's name while its task events are on.
 SENDING_AS = "celery_sagas_events"
-_OUR_TASKS = "celery_sagas."
-_TRANSIENT = 1
 
 
 def sending_as(consumer: Any) -> str | None:
@@ -71,11 +71,11 @@ class TaskEvents:
         return sending_as(consumer)
 
     def _tell_pool(self, sender: Any, request: Any, **_: Any) -> None:
-        if sender.app is self._app and request.name.startswith(_OUR_TASKS):
+        if sender.app is self._app and is_our_task(request.name):
             request.request_dict[SENDING_AS] = self._hostname()
 
     def _hear(self, task: Any, **_: Any) -> None:
-        if task.app is self._app and task.name.startswith(_OUR_TASKS):
+        if task.app is self._app and is_our_task(task.name):
             self._told = task.request.get(SENDING_AS)
 
     def _publish(self, events: list[dict[str, Any]]) -> None:
@@ -90,7 +90,7 @@ class TaskEvents:
                 declare=[exchange],
                 serializer=conf.event_serializer,
                 headers={"hostname": events[0]["hostname"]},
-                delivery_mode=_TRANSIENT,
+                delivery_mode=TRANSIENT_DELIVERY_MODE,
             )
 
         with self._locks.setdefault(os.getpid(), threading.Lock()):

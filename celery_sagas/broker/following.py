@@ -44,7 +44,7 @@ class FollowedTasks(CeleryTasks):
         earlier = order.before(paths, paths)
         for task, path in found:
             self.link(task, address, is_last=path not in earlier)
-        return self._dumps(signature), self._steps(found, routes)
+        return self.dumps(signature), self._steps(found, routes)
 
     def link(self, task: Any, address: ReportTo, *, is_last: bool = True) -> None:
         """Give one task the callbacks by which it reports to the address."""
@@ -85,7 +85,7 @@ class FollowedTasks(CeleryTasks):
     def conclude(self, body: bytes, conclusion: str, queue: str) -> tuple[bytes, Line]:
         signature = signatures.load(self._app, body).set(queue=queue)
         signature.kwargs[CONCLUSION] = conclusion
-        return self._dumps(signature), self.line(queue, signature.options.get("priority"))
+        return self.dumps(signature), self.line(queue, signature.options.get("priority"))
 
     def erasing(self, continuation: str, task_id: str) -> bytes | None:
         if isinstance(self._app.backend, DisabledBackend | RPCBackend):
@@ -95,9 +95,6 @@ class FollowedTasks(CeleryTasks):
     def steps(self, signature: Any) -> list[CanvasTask]:
         found = list(_with_paths(signature))
         return self._steps(found, [self.route(task) for task, _ in found])
-
-    def dumps(self, signature: Any) -> bytes:
-        return self._dumps(signature)
 
     def line(self, queue: str, priority: object) -> Line:
         priority = self._app.conf.task_default_priority if priority is None else priority

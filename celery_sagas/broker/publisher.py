@@ -6,13 +6,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from kombu.entity import PERSISTENT_DELIVERY_MODE
+
 from celery_sagas.broker import envelope, patches, signatures
 from celery_sagas.broker.bell import BellListener, Hear
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.waker import Waker
 from celery_sagas.engine.rows import OutboxRow
-
-_PERSISTENT = 2
 
 
 class BrokerPublisher:
@@ -53,7 +53,7 @@ class BrokerPublisher:
                     (envelope.wrap(row),),
                     traceparent=row.headers.get("traceparent"),
                     serializer="json",
-                    delivery_mode=_PERSISTENT,
+                    delivery_mode=PERSISTENT_DELIVERY_MODE,
                 )
             else:
                 link.send(
@@ -64,7 +64,7 @@ class BrokerPublisher:
                     message_id=row.message_id,
                     content_type=row.meta.content_type or "application/octet-stream",
                     content_encoding=row.meta.content_encoding,
-                    delivery_mode=_PERSISTENT,
+                    delivery_mode=PERSISTENT_DELIVERY_MODE,
                 )
 
     def publish_now(self, row: OutboxRow) -> None:

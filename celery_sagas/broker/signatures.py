@@ -8,6 +8,7 @@ from typing import Any
 from celery import canvas, current_app
 from celery.exceptions import QueueNotFound
 from kombu import serialization
+from kombu.entity import PERSISTENT_DELIVERY_MODE
 
 from celery_sagas.api.context import Signature
 from celery_sagas.api.errors import InvalidArgument
@@ -31,6 +32,11 @@ _CELERY_HEADERS = {
     *("id", "task", "group", "group_index", "root_id", "parent_id", "eta", "expires", "retries"),
     *("timelimit", "shadow", "ignore_result", "stamps", "stamped_headers", "compression"),
 }
+
+
+def is_our_task(name: str) -> bool:
+    """Return whether a task is one of this package's, such as the wake-up, and not the app's."""
+    return name.startswith("celery_sagas.")
 
 
 def load(app: Any, body: bytes) -> Any:
@@ -86,7 +92,7 @@ def callback_options(endpoint: str, serializer: str = "json") -> dict[str, Any]:
         "declare": [],
         # For a direct exchange, Celery would put its own default queue in place of the key.
         "exchange_type": "topic",
-        "delivery_mode": 2,
+        "delivery_mode": PERSISTENT_DELIVERY_MODE,
         "serializer": serializer,
         "ignore_result": True,
         "argsrepr": "(...)",
@@ -108,7 +114,7 @@ class CeleryTasks:
                 "Make one with task.s(...) or app.signature(name)."
             )
         signature = canvases.storable(signature)
-        captured = self._dumps(signature)
+        captured = self.dumps(signature)
         with _refusing(signature):
             copy = load(self._app, captured)
         canvases.check_restored(signature, copy)
@@ -160,7 +166,7 @@ class CeleryTasks:
         self._add_context(signature, headers, checks_arguments=argument is None)
         due = canvases.take_due(signature)
         task_id = str(canvases.last(signature).options["task_id"])
-        return PreparedTask(task_id, _name(signature), self._dumps(signature), due)
+        return PreparedTask(task_id, _name(signature), self.dumps(signature), due)
 
     def with_options(self, body: bytes, task_id: str, options: Mapping[str, Any]) -> bytes | None:
         signature = load(self._app, body)
@@ -168,13 +174,13 @@ class CeleryTasks:
         for task in found:
             capture.overrule(task, options)
         try:
-            return self._dumps(signature) if found else body
+            return self.dumps(signature) if found else body
         except InvalidArgument:
             return None
 
     def template(self, body: bytes) -> bytes:
         capture.forget_ids(signature := load(self._app, body))
-        return self._dumps(signature)
+        return self.dumps(signature)
 
     def run_hooks(self, signature: Any) -> None:
         """Write into the signature what the publishing hooks do to it here, unless that is done."""
@@ -210,7 +216,7 @@ class CeleryTasks:
         app = self._makers.get(name, self._app)
         return app, app.tasks.get(name)
 
-    def _dumps(self, signature: Any) -> bytes:
+    def dumps(self, signature: Any) -> bytes:
         with _refusing(signature):
             return exact.dumps(self._app, signature, "json", self._choose)
 
@@ -267,7 +273,7 @@ class CeleryTasks:
 
     def _note_parent(self, signature: Any) -> None:
         parent = self._app.current_worker_task
-        if parent and parent.request.id and not parent.name.startswith("celery_sagas."):
+        if parent and parent.request.id and not is_our_task(parent.name):
             inherits = self._app.conf.task_inherit_parent_priority
             canvases.set_parent(signature, parent.request, with_priority=inherits)
 

@@ -8,8 +8,9 @@ from celery_sagas.api import codec
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.limits import MAX_NAME, escape, largest_kept
 from celery_sagas.broker import inbox
+from celery_sagas.broker.returns import COUNT_HEADER
 from celery_sagas.engine.meta import MessageMeta
-from celery_sagas.engine.recovery import summary
+from celery_sagas.engine.recovery import in_ascii, summary
 from celery_sagas.engine.rows import MessageRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
@@ -63,7 +64,7 @@ def park(
             raise
         # If the database refuses even this, the message is not the cause, and the caller waits.
         problem += f" The database refused its id, headers or body. {summary(error):.500}"
-        plain = problem.encode("ascii", "backslashreplace").decode()
+        plain = in_ascii(problem)
         _park(runtime, type_name, new_id(), plain, body[:_SAFE_BODY], {}, None)
 
 
@@ -79,7 +80,7 @@ def _park(
     meta = MessageMeta(problem=problem, content_type=content_type and str(content_type)[:MAX_NAME])
     row = MessageRow(row_id, "unreadable", type_name, body, headers, meta, routed=True)
     # Not its id: a corrected request may be sent under the same one.
-    lasting = sorted(each for each in headers.items() if each[0] != "x-delivery-count")
+    lasting = sorted(each for each in headers.items() if each[0] != COUNT_HEADER)
     digest = hashlib.sha256(codec.plain_json([row_id, lasting]) + body)
     inbox.accept_unreadable(runtime, row, f"unreadable:{digest.hexdigest()}")
 

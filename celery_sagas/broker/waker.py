@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from celery.utils.quorum_queues import detect_quorum_queues
+from kombu.entity import TRANSIENT_DELIVERY_MODE
 from kombu.serialization import registry
 
 from celery_sagas.api.ids import new_id
@@ -30,7 +31,6 @@ _LONGEST_SILENCE = 1.0
 # Looking at the queue costs as much as a wake-up, so after it was empty, this many go unchecked.
 _UNCHECKED = 3
 _IDLE_EXIT = 300.0
-_TRANSIENT = 1
 
 
 class _Work(NamedTuple):
@@ -181,7 +181,7 @@ class Waker:
             new_id(),
             (outbox,),
             serializer=_accepted_serializer(self._app.conf),
-            delivery_mode=_TRANSIENT,
+            delivery_mode=TRANSIENT_DELIVERY_MODE,
             **options,
         )
 

@@ -268,6 +268,11 @@ def summary(error: BaseException) -> str:
     return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
 
 
+def in_ascii(text: str) -> str:
+    """Escape all but ASCII, so that a connection with any character set can store the text."""
+    return text.encode("ascii", "backslashreplace").decode()
+
+
 def log_fields(row: MessageRow, addresses: Sequence[Address] | None = None) -> dict[str, object]:
     saga, key = addresses[0] if addresses else (row.saga_type, row.key)
     return {"saga": saga, "key": key, "message_id": row.message_id}

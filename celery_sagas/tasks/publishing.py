@@ -162,8 +162,7 @@ class _Turn:
             return any(not job.has_ended for job in TaskRows(store.sql).get([earlier]))
 
     def _charge(self, draft: Draft, store: Store, row: TaskRow, error: Exception) -> None:
-        # In ASCII, which every connection can store.
-        text = recovery.describe(error).encode("ascii", "backslashreplace").decode()
+        text = recovery.in_ascii(recovery.describe(error))
         delays = (0, *self._runtime.settings.retry_delays)
         refusals = row.refusals + 1
         if row.refusals < len(delays):

@@ -105,7 +105,7 @@ class Holding:
 
         text = recovery.describe(error)
         # The connection may be unable to store the text or the key, or the error queue's copy.
-        plain = text.encode("ascii", "backslashreplace").decode()
+        plain = recovery.in_ascii(text)
         ways = (
             partial(charge, routed, text),
             partial(charge, routed and replace(routed, addresses=[]), plain),

@@ -20,6 +20,7 @@ from celery_sagas.api.settings import Settings
 from celery_sagas.broker import callbacks, envelope, inbox, patches, unreadable
 from celery_sagas.broker.events import SENDING_AS
 from celery_sagas.broker.link import unsampled_trace
+from celery_sagas.broker.returns import COUNT_HEADER
 from celery_sagas.broker.signatures import FAILED_TASK, SENT_AS, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.recovery import logger, summary
@@ -220,7 +221,7 @@ def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], No
 
 def _tries() -> int:
     """A quorum queue counts returns, so each is held for longer. See ``broker/returns.py``."""
-    returns = current_task.request.get("x-delivery-count") if current_task else 0
+    returns = current_task.request.get(COUNT_HEADER) if current_task else 0
     return (
         min(1 << min(returns, 20), _MOST_TRIES) if isinstance(returns, int) and returns > 0 else 1
     )

@@ -11,6 +11,7 @@ from celery import signals
 
 from celery_sagas.api.calls import BackOff
 from celery_sagas.broker import callbacks, patches
+from celery_sagas.broker.signatures import is_our_task
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.worker import awaiting
 from celery_sagas.worker.delivery import (
@@ -32,7 +33,7 @@ def follow_tasks(app: Any, pool: PoolProcess | None) -> None:
     """Do this before the app's tracers are built. With no ``pool``, reports go by the broker."""
     hooks = _Hooks(pool)
     for name, task in app.tasks.items():
-        if name == WAKE_TASK or not name.startswith("celery_sagas."):
+        if name == WAKE_TASK or not is_our_task(name):
             patches.intercept_task(task, hooks)
     signals.after_task_publish.connect(note_published)
 

@@ -16,7 +16,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.broker.threads import PATIENCE, fork_gate
-from celery_sagas.engine.recovery import log_fields, summary
+from celery_sagas.engine.recovery import in_ascii, log_fields, summary
 from celery_sagas.engine.rows import Address, SlowRow, StoredMessage
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import causes
@@ -193,7 +193,7 @@ class Watch:
                 self._thread.interrupt()
 
     def _tell_database(self, run: _Run, age: float, stack: str) -> None:
-        row, stack = run.row, stack.encode("ascii", "backslashreplace").decode()
+        row, stack = run.row, in_ascii(stack)
         try:
             with self._runtime.connect() as store:
                 now, worker = store.now(), f"{socket.gethostname()}:{os.getpid()}"

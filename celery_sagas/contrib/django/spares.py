@@ -12,11 +12,11 @@ from typing import Any
 from celery import signals
 from django import db
 
+from celery_sagas.broker.signatures import is_our_task
 from celery_sagas.contrib.django.pools import is_pooled
 
 # As many as an engine of our own keeps.
 _MOST = 10
-_OUR_TASKS = "celery_sagas."
 
 
 class Spares:
@@ -51,6 +51,6 @@ class Spares:
 
     def _before_task(self, sender: Any, **_: Any) -> None:
         """The app's own tasks get new connections, as ever, and do not hold a second one open."""
-        if not (sender.name.startswith(_OUR_TASKS) or sender.request.is_eager):
+        if not (is_our_task(sender.name) or sender.request.is_eager):
             with suppress(Exception):
                 self._kept[os.getpid()].pop().close()
