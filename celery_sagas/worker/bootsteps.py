@@ -20,9 +20,10 @@ from celery_sagas.worker import startup
 from celery_sagas.worker.dispatcher import Dispatcher
 from celery_sagas.worker.dropped import DroppedTasks
 from celery_sagas.worker.leases import Leases
+from celery_sagas.worker.logs import quieten_wake_ups
 from celery_sagas.worker.pool import PoolProcess
 from celery_sagas.worker.renewer import LeaseRenewer
-from celery_sagas.worker.tasks import Host, quieten_wake_ups, refuse_result
+from celery_sagas.worker.tasks import Host, refuse_result
 from celery_sagas.worker.tracing import follow_tasks
 from celery_sagas.worker.watchdog import stop_watching
 

@@ -1,9 +1,10 @@
-"""Giving each log record that is made inside a handler its saga, key and message id."""
+"""Adjusting a worker's log: handlers' records name their saga, and wake-ups are left out."""
 
 import logging
 from functools import cache
 from typing import Any
 
+from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.decide import current_attempt
 
 _FIELDS = ("saga", "key", "message_id")
@@ -26,7 +27,10 @@ def _tag(record: logging.LogRecord) -> logging.LogRecord:
 
 @cache
 def tag_records() -> None:
-    """Where the factory is a class it stays one, since some libraries subclass it."""
+    """Give each log record that is made inside a handler its saga, key and message id.
+
+    Where the record factory is a class it stays one, since some libraries subclass it.
+    """
     make: Any = logging.getLogRecordFactory()
     if not isinstance(make, type):
         logging.setLogRecordFactory(lambda *args, **kwargs: _tag(make(*args, **kwargs)))
@@ -42,3 +46,16 @@ def tag_records() -> None:
             return logging.makeLogRecord, (dict(vars(self)),)
 
     logging.setLogRecordFactory(LogRecord)
+
+
+def quieten_wake_ups() -> None:
+    """Leave Celery's two INFO lines for each wake-up out of the log, unless it is at DEBUG."""
+    for name in ("celery.worker.strategy", "celery.app.trace"):
+        logging.getLogger(name).addFilter(_is_worth_logging)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    routine = (
+        record.levelno == logging.INFO and getattr(record, "data", {}).get("name") == WAKE_TASK
+    )
+    return not routine or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)

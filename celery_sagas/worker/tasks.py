@@ -1,6 +1,5 @@
 """The Celery tasks on ``<endpoint>``: the wake-up, and those that store what arrives."""
 
-import logging
 import reprlib
 import time
 from collections.abc import Callable
@@ -83,19 +82,6 @@ class Host(Protocol):
         """Give the app a task for each workflow, once all its own tasks have been imported."""
 
     def close(self) -> None: ...
-
-
-def quieten_wake_ups() -> None:
-    """Leave Celery's two INFO lines for each wake-up out of the log, unless it is at DEBUG."""
-    for name in ("celery.worker.strategy", "celery.app.trace"):
-        logging.getLogger(name).addFilter(_is_worth_logging)
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    routine = (
-        record.levelno == logging.INFO and getattr(record, "data", {}).get("name") == WAKE_TASK
-    )
-    return not routine or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
 
 
 class _StoringTask(Task):  # type: ignore[misc]
