@@ -28,7 +28,7 @@ def address_in(errbacks: Any) -> ReportTo | None:
 
 
 def send_failure(app: Any, address: ReportTo, task_id: str, failure: Failure) -> None:
-    """In the form of a callback that does not take the exception, so Celery queues it."""
+    """Report a task's failure to its endpoint, through the broker."""
     how = {name: value for name, value in vars(failure).items() if value and name != "error"}
     signature = app.signature(
         FAILED_TASK, (task_id, failure.error), {"address": address, "how": how}

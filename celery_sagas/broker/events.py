@@ -36,7 +36,7 @@ def event(hostname: str, kind: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class TaskEvents:
-    """Held by the endpoint, since Celery's signals keep only weak references."""
+    """Sends task events. The endpoint holds it, as Celery's signals keep only weak references."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -50,7 +50,7 @@ class TaskEvents:
         signals.task_prerun.connect(self._hear)
 
     def report(self, settings: Settings, effects: Sequence[Effect]) -> None:
-        """Follow a commit."""
+        """Send the events for the messages that a commit has finished or put in the failed list."""
         hostname = settings.task_events != "none" and self._hostname()
         if not hostname:
             return
@@ -65,7 +65,10 @@ class TaskEvents:
             logger.debug("Task events were not sent. %s", summary(error))
 
     def _hostname(self) -> str | None:
-        """Flower turns task events on by a remote command, which only the main process hears."""
+        """Return the worker's name if its task events are on.
+
+        Flower turns them on by a remote command, which only the main process hears.
+        """
         if (consumer := self._consumers.get(os.getpid())) is None:
             return self._told
         return sending_as(consumer)

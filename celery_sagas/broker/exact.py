@@ -32,7 +32,7 @@ Chooser = Callable[[Any], str | None]
 
 
 def is_json(serializer: str) -> bool:
-    """An unknown serializer counts too: publishing reports it, and another process may have it."""
+    """Return whether a serializer is Kombu's JSON, or is unknown here and left to publishing."""
     return patches.encoder_of(serializer) in (None, json.dumps)
 
 
@@ -50,7 +50,7 @@ def delivered(value: Any, serializer: str) -> Any:
 
 
 def dumps(app: Any, value: Any, serializer: str, choose: Chooser | None = None) -> bytes:
-    """Raises one of ``ERRORS`` for what cannot be stored."""
+    """Return the value's stored form, or raise one of ``ERRORS`` if it has none."""
     packer = _Packer(app, choose)
     text = str(json.dumps(packer.pack(value, serializer)))
     # A JSON task's arguments are not entered, and must not be able to pose as a pickled object.

@@ -1,4 +1,4 @@
-"""Making of a stored signature what a worker would have been given by the broker."""
+"""Turning a stored signature into the request that the broker would have delivered."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class InlineTask(NamedTuple):
 def received(
     codec: FollowedTasks, body: bytes, address: ReportTo, worker: str, queues: Container[str]
 ) -> InlineTask:
-    """``queues`` are those that the worker consumes. Raises ``NotInline``."""
+    """Build the task's request, or raise ``NotInline``. The worker consumes the ``queues``."""
     app = codec.app
     signature = signatures.load(app, body)
     if signature.subtask_type or capture.sent_with(signature):

@@ -70,7 +70,7 @@ class _Producer(kombu.Producer):  # type: ignore[misc]
 
 
 class Link:
-    """Not thread-safe. It reconnects after an error, and in the child after a fork."""
+    """A broker connection that reopens after an error or a fork. It is not thread-safe."""
 
     def __init__(self, app: Any, *, confirmed: bool = False, reading: bool = False) -> None:
         self._app = app
@@ -141,7 +141,7 @@ class Link:
             return work()
 
     def declare(self, name: str, *, consumed: bool = False, bound: bool = True) -> None:
-        """A ``bound`` queue also gets its exchange."""
+        """Declare a queue, once for each connection. A ``bound`` queue also gets its exchange."""
         if name in self._declared:
             return
         if self.driver == sqs.DRIVER:

@@ -68,7 +68,7 @@ class BrokerPublisher:
                 )
 
     def publish_now(self, row: OutboxRow) -> None:
-        """For a caller with no outbox to try again from.
+        """Publish, with one retry on a new connection, for a caller that has no outbox.
 
         Since its last message the connection may have died, or the queue been deleted.
         """

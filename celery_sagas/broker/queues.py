@@ -17,7 +17,10 @@ _OF_SENDERS: tuple[dict[str, str], ...] = (
 
 
 def accept_as_found(consumer: Any, name: str) -> None:
-    """RabbitMQ refuses a declaration that differs from the queue, and Celery then exits."""
+    """Have the worker declare the queue with the arguments that it already has on RabbitMQ.
+
+    RabbitMQ refuses a declaration that differs from the queue, and Celery then exits.
+    """
     queue = consumer.app.amqp.queues.consume_from.get(name)
     if queue is None or queue.no_declare:
         return

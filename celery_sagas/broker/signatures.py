@@ -203,7 +203,7 @@ class CeleryTasks:
             raise
 
     def _note_makers(self, signature: Any) -> None:
-        """Not by ``canvases.walk``, which would change the caller's signature."""
+        """Note which app made each task. ``canvases.walk`` would change the caller's signature."""
         if signature.get("subtask_type") not in exact.CANVASES:
             maker = getattr(signature, "app", current_app)
             self._makers[signature["task"]] = self._app if maker is current_app else maker
@@ -221,7 +221,7 @@ class CeleryTasks:
             return exact.dumps(self._app, signature, "json", self._choose)
 
     def _choose(self, value: dict[Any, Any]) -> str | None:
-        """A canvas that came through JSON holds its signatures as plain dicts."""
+        """Return the serializer of a signature's arguments, or None if the dict is no signature."""
         if not all(isinstance(value.get(key), kind) for key, kind in _SIGNATURE_PARTS.items()):
             return None
         if value.get("subtask_type") not in exact.CANVASES:

@@ -48,7 +48,10 @@ def screen_consumer(
     wake: Callable[[], None],
     refuse_result: Callable[[object, str], None],
 ) -> None:
-    """``refuse_result(address, problem)`` fails the call whose result is too much to read."""
+    """Put in the failed list the endpoint's messages that the consumer cannot run.
+
+    ``refuse_result(address, problem)`` fails a call whose result is too large or deep to read.
+    """
     patches.screen_tasks(consumer, _Strays(consumer, runtime, wake, refuse_result))
     queues.accept_as_found(consumer, runtime.settings.endpoint)
     satellite = runtime.settings.satellite_queue

@@ -191,7 +191,7 @@ class LimitRows(Part):
     # Jobs
 
     def take_notices(self, name: str, most: int) -> list[Notice]:
-        """Return them oldest first. A job that has ended then loses the name of its share."""
+        """Clear a limit's notices and return them, oldest first. Ended jobs lose their share."""
         found = self._sql.ask(_LOCK_NOTICES, of_limit=name, most=most)
         notices = sorted(Notice(*row) for row in found)
         for statement, has_ended in ((_CLEAR, False), (_CLEAR_ENDED, True)):

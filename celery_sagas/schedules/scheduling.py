@@ -111,7 +111,7 @@ def release_due(runtime: Runtime) -> bool:
 
 
 def _release(draft: Draft, store: Store, row: TaskRow) -> None:
-    """A rule has one occurrence, however many were missed."""
+    """Start a due rule's run, once however many were missed, or release a due task."""
     if row.state != "scheduled" or row.check_at is None or row.check_at > draft.now:
         return
     now, tasks = draft.now, TaskRows(store.sql)

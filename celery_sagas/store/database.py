@@ -240,7 +240,7 @@ class Database:
         )
 
     def _autocommits(self, session: object) -> bool:
-        """Then it has no transaction to share, and one of our own keeps a change whole."""
+        """Whether the session commits each statement, and so has no transaction to share."""
         with self.join(session) as connection:
             return self.sql(connection, "", None, False).autocommits()
 

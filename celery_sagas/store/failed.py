@@ -50,7 +50,7 @@ class Failed(Part):
         )
 
     def of_saga(self, address: Address) -> list[StoredMessage]:
-        """Those that were for it, as far as was known when they failed."""
+        """Find a saga's failed messages, going by the sagas that each had when it failed."""
         found = [
             self._sql.ask(_NAMING, of_key=address.key),
             self._sql.ask(_HASHED, hashes=[lanes.hash_of(address.key), lanes.SEVERAL_KEYS]),

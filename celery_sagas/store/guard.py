@@ -36,7 +36,7 @@ def check_sql_is_allowed() -> None:
 
 
 class Guard:
-    """It seals the transaction when a handler takes a session, if that is soon enough."""
+    """Stops handlers from ending their shared transaction, and finds out if one has."""
 
     def __init__(self, database: Database, sql: Sql, *, nested: bool) -> None:
         self._database = database
@@ -62,7 +62,7 @@ class Guard:
 
     @contextmanager
     def sealing(self) -> Iterator[None]:
-        """Around all of the transaction's statements."""
+        """Wrap the whole transaction. It is sealed now, unless that can wait for ``protect``."""
         with self._seal:
             if not (self._sql.seals_midway and self._database.hides_connection()):
                 self._seal_now()
@@ -70,7 +70,7 @@ class Guard:
 
     @contextmanager
     def following(self, draft: Draft) -> Iterator[None]:
-        """Around its handlers."""
+        """Wrap the transaction's handlers, and watch their statements once they can run any."""
         with ExitStack() as stack:
             self._follow = lambda: stack.enter_context(self._watching(draft))
             if not self._database.hides_connection():
@@ -81,7 +81,7 @@ class Guard:
                 self._follow = None
 
     def protect(self) -> None:
-        """A handler is about to be given the connection."""
+        """Seal the transaction and start watching it, before a handler is given the connection."""
         if follow := self._follow:
             self._follow = None
             if not self._is_sealed:
@@ -197,7 +197,7 @@ class Guard:
         return False
 
     def _was_left(self) -> bool:
-        """As far as can be told without asking the driver."""
+        """Whether a handler has ended the transaction, as far as SQLAlchemy or Django shows."""
         current = self._connection.get_transaction()
         if self._overreached or current is not self._transaction or self._database.was_closed():
             return True

@@ -196,7 +196,7 @@ class Messages(Part):
         )
 
     def drop_deadlines(self, ids: list[str], now: datetime) -> None:
-        """Delete them, unless they are due and so may be in a worker's hands."""
+        """Delete calls' deadlines, except those that are due, which a worker may be handling."""
         if ids:
             hashes = list(map(lanes.hash_of, ids))
             self._sql.sweep(_DROP_DEADLINES, ids=ids, hashes=hashes, moment=now)

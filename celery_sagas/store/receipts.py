@@ -108,7 +108,7 @@ class Answers(Part):
         return [id for (id,) in self._sql.ask(_OF_RUN, of_key=key, of_run=saga_id)]
 
     def set_starts(self, rows: Sequence[AnswerRow]) -> None:
-        """A start whose id is taken changes no row, and so is dropped when it is handled."""
+        """Store how starts stand. One whose id is taken changes no row, and is dropped later."""
         new = {row.message_id: row for row in reversed(rows) if row.status == "waiting"}
         stored = [_StoredAnswer(**vars(row)) for _, row in sorted(new.items())]
         self._sql.insert(receipts, stored, "lock", PRIMARY_KEY)
@@ -127,7 +127,7 @@ class Answers(Part):
             self._sql.do(_END_STARTS, of_key=row.saga_key, of_run=row.saga_id, **end)
 
     def give(self, rows: Sequence[AnswerRow]) -> None:
-        """None of them replaces a reply, a rejection or a withdrawal."""
+        """Store answers for their askers. None replaces a reply, a rejection or a withdrawal."""
         for row in rows:
             asking = {"ids": [row.message_id], "asking": row.token}
             if row.status == "withdrawn":
@@ -137,7 +137,7 @@ class Answers(Part):
                 self._sql.do(_GIVE, **asking, **{name: getattr(row, name) for name in names})
 
     def withdraw(self, message_id: str) -> None:
-        """Unless a handler has it in hand, or has committed. Its id can then be used again."""
+        """Withdraw an ask and free its id, unless its handler is running or has committed."""
         for row in rows_as(AnswerRow, self._sql.ask(_LOCK_FREE, ids=[message_id])):
             if row.status == "waiting":
                 self._sql.do(_GIVE, ids=[message_id], asking=row.token, status="withdrawn")

@@ -61,7 +61,7 @@ class SagaRows(Part):
         return [row for each in self._ask(_READ, addresses) for row in rows_as(SagaRow, each)]
 
     def locked_by_others(self, addresses: Collection[Address]) -> set[Address]:
-        """It cannot see a key whose first transaction is still open."""
+        """Return the sagas that others have locked, apart from those not yet committed at all."""
         stored, free = (
             {Address(*row[:2]) for each in self._ask(statement, addresses) for row in each}
             for statement in (_READ, _READ_FREE)

@@ -28,7 +28,7 @@ def checks_starts(runtime: Runtime, limit: str | None) -> bool:
 
 
 class Gate:
-    """It locks the limit, so it is made before the job is locked."""
+    """Decides whether a limit's task may start. Make it before locking the job: it locks too."""
 
     def __init__(self, draft: Draft, store: Store, limit: str) -> None:
         store.sql.prefer_indexes()

@@ -64,7 +64,7 @@ class _EventLoop:
         self._loop.close()
 
     def _wait_for_threads(self) -> None:
-        """A cancel does not stop ``asyncio.to_thread``, and an undo must come after its effect."""
+        """Wait for ``asyncio.to_thread`` calls. They outlast a cancel, and an undo must follow."""
         for future in self._executor.unfinished.copy():
             while not future.done():
                 # The loop goes on, since the thread may be waiting for it.
@@ -101,7 +101,7 @@ def complete(task: Any, coroutine: _Coroutine, context: Context | None = None) -
 
 
 def _loop_of_thread() -> _EventLoop:
-    """It outlives the task, so that a client which a module keeps can be used by the next one."""
+    """Return this thread's event loop. Tasks share it, so they can share a module's client."""
     if getattr(_threads, "pid", None) != os.getpid():
         _threads.pid, _threads.loop = os.getpid(), _EventLoop()
     loop: _EventLoop = _threads.loop

@@ -41,7 +41,11 @@ def _parks_unstored(effect: Effect) -> bool:
 
 
 class Batch:
-    """Its rows are all stored or all unstored. The latter have had no check of their order."""
+    """Handles some rows in one transaction.
+
+    The rows are either all stored, or all outcomes of inline calls that have no rows yet. The
+    caller has checked the order of the first kind, and the batch checks that of the second.
+    """
 
     def __init__(
         self,

@@ -29,7 +29,10 @@ from celery_sagas.worker.watchdog import stop_watching
 
 
 class WorkerSetup:
-    """Held by the endpoint, since Celery's signals keep only weak references."""
+    """Chooses a worker's queues, hooks its tasks, and starts and stops our threads.
+
+    The endpoint holds this object, since Celery's signals keep only weak references.
+    """
 
     def __init__(self, app: Any, host: Host, events: TaskEvents) -> None:
         self._app = app
@@ -112,7 +115,7 @@ class WorkerSetup:
             self._threads.pop().stop()
 
     def stop_serving(self) -> None:
-        """The renewer goes on, since the pool has yet to finish its tasks."""
+        """Stop the dispatcher and the satellite. Leases are renewed until the pool has finished."""
         self.stop(but=self._renewer_threads)
 
     def _follow_tasks(self, app: Any) -> None:

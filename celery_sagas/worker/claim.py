@@ -41,7 +41,7 @@ class Shared:
     survived: list[int] = field(default_factory=list)
 
     def take_back_deaths(self) -> None:
-        """If the database is down, they are kept for the next call."""
+        """Undo the deaths that were counted in advance. In an outage, the next call does it."""
         with suppress(IndexError):
             while self._take_back(self.survived.pop()):
                 pass
@@ -74,7 +74,7 @@ class Claim:
         self.followers = 0
 
     def run(self, rows: Group) -> None:
-        """Raises only if the database is unavailable; the rows' leases then run out."""
+        """Handle the rows. Raises only in an outage, and the rows' leases then run out."""
         self._most_pulled = max(self._most_pulled, len(rows))
         with self._watch.watched():
             self._run_groups(_groups(self.held.without_running(rows)))
@@ -291,7 +291,7 @@ def _without(rows: list[Routed], seqs: set[int]) -> list[Routed]:
 
 
 def _groups(rows: Group) -> list[Group]:
-    """In order of time. One lost claim may only have been slow; after two, a row runs alone."""
+    """Split rows into transactions, oldest first. After two lost claims, a row runs alone."""
     groups: list[Group] = []
     for row in sorted(rows, key=lambda row: (row.ordered_at, row.seq)):
         if groups and max(row.claims, groups[-1][0].claims) <= 2:

@@ -50,7 +50,7 @@ class Group:
         self._last_start = self._stopwatch()
 
     def run(self, jobs: Sequence[InlineJob]) -> list[Success]:
-        """Returns the successes that are still to be stored. Other ends have been."""
+        """Run the jobs, and return the successes for the caller to store. Other ends are stored."""
         self._admit(jobs)
         deadline = self._stopwatch() + _LATEST_START
         try:

@@ -11,10 +11,10 @@ from typing import Any
 
 from kombu.utils.compat import detect_environment
 
-# Nothing else in a worker uses it, and one that arrives unasked is ignored.
+# Nothing else in a worker uses SIGURG, and by default a process ignores it.
 _SIGNAL = getattr(signal, "SIGURG", None)
 _MOST_FRAMES = 20
-# The main thread's runner, while an interruption is on its way to it.
+# Holds the main thread while an interruption is on its way to it.
 _signalled: set["HandlerThread"] = set()
 
 
@@ -23,7 +23,7 @@ class Interrupted(BaseException):
 
 
 class HandlerThread:
-    """Whatever is running the caller."""
+    """The thread or greenlet that made this object, which another can inspect and interrupt."""
 
     def __init__(self) -> None:
         self._ident = threading.get_ident()
@@ -40,7 +40,11 @@ class HandlerThread:
         return "".join(traceback.format_stack(frame, _MOST_FRAMES)) if frame else ""
 
     def interrupt(self) -> None:
-        """A signal also ends a blocking call. Other threads are reached only in Python code."""
+        """Raise ``Interrupted`` in the thread or greenlet.
+
+        The main thread gets a signal, which also ends a blocking call. Any other thread is
+        interrupted only when it next runs Python code.
+        """
         self.armed = True
         if self._green:
             # In a greenlet of its own, which must look again whether the run is still on.
@@ -67,7 +71,7 @@ class HandlerThread:
 
 @cache
 def _listen() -> bool:
-    """Returns False if the application has its own use for the signal."""
+    """Install our signal handler. Returns False if the application has its own for the signal."""
     assert _SIGNAL
     if signal.getsignal(_SIGNAL) != signal.SIG_DFL:
         return False

@@ -118,7 +118,11 @@ class Leases:
     def store_successes(
         self, successes: Sequence[Success], token: str | None = None
     ) -> list[StoredMessage]:
-        """They must be for one endpoint. With a ``token``, return their outcomes, claimed."""
+        """End the jobs and store their outcomes, which must all be for one endpoint.
+
+        With a ``token``, the outcomes are claimed under it and returned. If the database cannot be
+        reached, the results go through the broker.
+        """
         ended, claimed = [(e.run.address, e.outcome) for e in successes], list[StoredMessage]()
 
         def write(runtime: Runtime) -> None:
@@ -136,7 +140,10 @@ class Leases:
 
 
 def for_endpoint(runtime: Runtime, endpoint: str) -> Runtime:
-    """For a task that another endpoint called, in the same database. Its dispatcher goes on."""
+    """Return a runtime for the rows of the endpoint that called a task, in the same database.
+
+    Another endpoint's runtime sends no wake-ups, so that endpoint's dispatcher finds the work.
+    """
     if endpoint == runtime.settings.endpoint:
         return runtime
     settings = runtime.settings.model_copy(update={"endpoint": endpoint, "limits": {}})
@@ -145,10 +152,10 @@ def for_endpoint(runtime: Runtime, endpoint: str) -> Runtime:
 
 class _SilentPublisher:
     def wake(self, outbox: bool = False) -> None:
-        """Our wake-ups would go to the wrong queue."""
+        """Do nothing, since the wake-up would go to our queue and not to the other endpoint's."""
 
     def wake_at(self, deadline: float) -> None:
-        """The same."""
+        """Do nothing, as in ``wake``."""
 
     def ring(self, hashes: object) -> None:
-        """The same."""
+        """Do nothing, as in ``wake``."""

@@ -23,16 +23,17 @@ from celery_sagas.worker.upkeep import Upkeep
 
 logger = logging.getLogger("celery_sagas")
 
-# Then the pool slot goes back to the app's own tasks.
+# How long a wake-up works before it gives its pool slot back to the app's own tasks.
 _TURN_SECONDS = 0.5
-# Behind a backlog, the other lanes get this long between two batches, once they have waited so.
+# During a backlog, lanes that have waited for _PATIENCE get this long between two of its batches.
 _FAIR_SECONDS = 0.16
 _PATIENCE = timedelta(seconds=0.05)
+# How many times a claim may also take the older rows that its own rows must follow.
 _PULLS = 2
-# Unless a size was set. Beyond this, a transaction's own cost is too small a part to matter.
+# The batch size during a backlog, unless sagas_batch_size is set. A larger one would gain little.
 _BACKLOG_BATCH = 250
-# A lane may be a backlog itself, whose rows each follow one in the backlog ahead. Claiming those
-# out of turn only reorders the two, so if they fill most of a claim, it sits out some turns.
+# A lane that is served out of turn gains nothing if its rows must wait for older rows of another
+# lane. If most of a claim must, and more than this many rows, the lane is skipped for some rounds.
 _TOLERATED_FOLLOWERS, _SKIPPED_ROUNDS = 10, 8
 # More objects than a full batch of small messages keeps.
 _YOUNG_OBJECTS = 50_000
@@ -74,7 +75,7 @@ class Loop:
         self._lanes: OrderedDict[int, Pace] = OrderedDict()
         self._skipped: dict[int, int] = {}
         self._has_backlog = self._spent = self._looks_for_inline_calls = False
-        # Whether any are thought to be waiting. Whoever runs them clears this.
+        # Whether inline calls may be waiting. ``PoolProcess`` clears this when it leases them.
         self.has_inline_calls = False
 
     def work(self, outbox: bool = False) -> None:
@@ -140,7 +141,7 @@ class Loop:
         return claim.held.leased
 
     def handle(self, claim: Claim, rows: list[StoredMessage]) -> bool:
-        """Returns whether that left more to do."""
+        """Run a claim's rows through their handlers. Returns whether that left more to do."""
         crash.reach("claimed", rows)
         with _collecting_seldom():
             claim.run(rows)

@@ -35,7 +35,7 @@ class Pace:
         return max(1, int(min(most, self._ceiling, self._target / max(self.seconds_each, 1e-6))))
 
     def lease(self) -> timedelta:
-        """It grows with slow transactions, or starved workers keep taking each other's rows."""
+        """Return a claim's lease. It grows with slow transactions, so that it outlasts them."""
         return max(LEASE, timedelta(seconds=_TRANSACTIONS_PER_LEASE * self._target))
 
     def collided(self, size: int) -> None:
@@ -43,7 +43,7 @@ class Pace:
         self._ceiling = min(self._ceiling, size / 3)
 
     def learn(self, handled: int, seconds: float) -> None:
-        """Believe slow handlers at once, and fast ones by degrees."""
+        """Update the time for each message: up at once, and down by half of the difference."""
         if handled:
             self._ceiling += _REGROWTH
             each = seconds / handled

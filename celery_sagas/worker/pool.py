@@ -21,7 +21,7 @@ from celery_sagas.worker.pace import Pace
 from celery_sagas.worker.tasks import Host, as_wake_up
 from celery_sagas.worker.tickets import Ticket
 
-# Then the pool slot goes back to the app's own tasks.
+# How long a wake-up runs inline calls before it gives its pool slot back to the app's own tasks.
 _TURN_SECONDS = 0.1
 # Calls are leased in groups only while their tasks take less than this.
 _LARGEST_GROUP, _QUICK_SECONDS = 16, 0.005
@@ -85,7 +85,7 @@ class PoolProcess:
     def _handle_successes(
         self, successes: Sequence[Success], ticket: Ticket, lessee: Lessee | None
     ) -> list[InlineJob]:
-        """Returns the calls that those lead to, and that the lessee now holds."""
+        """Give the outcomes to their sagas. Returns the next calls, which the lessee holds."""
         leased: list[TaskRow] = []
         is_safe = False
 

@@ -144,7 +144,7 @@ class ProgressWriter:
         self._runtime.database.release()
 
     def _write(self, report: _Report) -> None:
-        """One that is not written now is tried again in the next round."""
+        """Store a task's latest update, if it is new. A failed write is tried in the next round."""
         if (stored := report.latest) is None or stored == report.written:
             return
         try:

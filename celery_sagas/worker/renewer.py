@@ -135,7 +135,7 @@ class LeaseRenewer:
         return self._tick
 
     def sign_off(self, runtime: Runtime) -> None:
-        """The broker gives what this worker has not started to another."""
+        """Mark this worker as gone, and release the tasks that it had reserved but not started."""
         with suppress(Exception):
             if self._has_database:
                 with runtime.at_once() as store:
@@ -210,7 +210,7 @@ class LeaseRenewer:
         return running, held
 
     def _running_wake_ups(self) -> list[str]:
-        """Return their tokens."""
+        """Return the tokens of the wake-ups that are running, and forget those that have ended."""
         tokens = []
         for task_id, (reference, token) in list(self._wake_ups.items()):
             if (request := reference()) is None:

@@ -21,7 +21,7 @@ def outcome_of(
     *,
     is_delivered: bool,
 ) -> MessageRow | None:
-    """Return None if no saga called the task.
+    """Return the message that gives a saga its task's result, or None if no saga called the task.
 
     A result that cannot be stored is a failure, as it is for a result backend. One that has not
     come through the broker is first given the form in which it would have.

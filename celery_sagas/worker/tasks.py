@@ -191,7 +191,10 @@ def refuse_result(runtime: Runtime, address: object, problem: str) -> None:
 
 
 def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], None]) -> None:
-    """Any other exception would make Celery acknowledge, and so lose, the message."""
+    """Store a broker message with ``accept``, or raise ``Reject`` to give it back to the broker.
+
+    Any other exception would make Celery acknowledge, and so lose, the message.
+    """
     try:
         for _ in range(_tries()):
             try:
@@ -206,7 +209,10 @@ def _store(host: Host, type_name: str, data: Any, accept: Callable[[Runtime], No
 
 
 def _tries() -> int:
-    """A quorum queue counts returns, so each is held for longer. See ``broker/returns.py``."""
+    """Return how often to try storing the current message before giving it back to the broker.
+
+    A quorum queue drops a message that returns too often, so each return doubles the tries.
+    """
     returns = current_task.request.get(COUNT_HEADER) if current_task else 0
     return (
         min(1 << min(returns, 20), _MOST_TRIES) if isinstance(returns, int) and returns > 0 else 1

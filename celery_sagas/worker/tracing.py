@@ -30,7 +30,10 @@ _eager_variables: ContextVar[Variables | None] = ContextVar("eager_variables", d
 
 
 def follow_tasks(app: Any, pool: PoolProcess | None) -> None:
-    """Do this before the app's tracers are built. With no ``pool``, reports go by the broker."""
+    """Put our hooks around the app's tasks, before Celery builds their tracers.
+
+    With no ``pool``, tasks take no leases and report their ends through the broker.
+    """
     hooks = _Hooks(pool)
     for name, task in app.tasks.items():
         if name == WAKE_TASK or not is_our_task(name):

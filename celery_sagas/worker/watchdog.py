@@ -75,7 +75,7 @@ class Watch:
         self._token = token
         self._give_up = give_up
         self._thread = HandlerThread()
-        # Held while a run is stopped, so that the blow cannot land on the next one.
+        # Held while a run is stopped, so that the interruption cannot reach the next run.
         self._lock = threading.Lock()
         self._run: _Run | None = None
         self._reported: set[int] = set()
@@ -89,7 +89,7 @@ class Watch:
         store: Store | None = None,
         since: datetime | None = None,
     ) -> T:
-        """Raises ``OutOfTime`` if the work was stopped, whatever its code made of that."""
+        """Do the work under a time limit. Raises ``OutOfTime`` even if the work hid its stop."""
         limit = seconds or self._runtime.settings.handler_time_limit or math.inf
         run = _Run(row, addresses, limit, self._runtime.stopwatch(), store, since)
         try:
@@ -116,7 +116,7 @@ class Watch:
         return result
 
     def _sever_from_new_thread(self, run: _Run) -> None:
-        """In a thread, since a framework would give this one the connection that is stuck."""
+        """Call ``_sever``. In the handler's thread, Django would give it the stuck connection."""
         with suppress(Exception):
             self._sever(run)
         self._runtime.database.release()

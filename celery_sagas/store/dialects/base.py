@@ -124,7 +124,7 @@ class Sql(ABC):
         return rows
 
     def do(self, statement: sa.Executable, /, **parameters: Any) -> None:
-        """The same, for a statement with no result."""
+        """Like ``ask``, for a statement with no result."""
         self.execute(statement, **parameters)
 
     @staticmethod
@@ -199,10 +199,10 @@ class Sql(ABC):
         """The statements from here on recur, and each finds its rows through one index."""
 
     def prefer_indexes(self) -> None:
-        """For the rest of a transaction of our own that runs no handler."""
+        """Have the planner use indexes, for the rest of a transaction that runs no handler."""
 
     def wait_for_locks(self, seconds: float) -> None:
-        """Change the bound, where it matters because deadlocks are not noticed at once."""
+        """Change how long a statement waits for a lock, where deadlocks are noticed only late."""
 
     @abstractmethod
     def sealed(self, *, nested: bool) -> AbstractContextManager[None]:
@@ -300,7 +300,7 @@ class Sql(ABC):
 
     @staticmethod
     def undo_skip_begin(connection: sa.Connection) -> None:
-        """For a connection that has not been back to its pool since."""
+        """Turn transactions on again for a kept connection, which the pool has not reset."""
 
     @staticmethod
     def migrating(connection: sa.Connection) -> AbstractContextManager[None]:
