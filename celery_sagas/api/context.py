@@ -232,6 +232,9 @@ class Context:
         - ``limit`` names an entry of ``sagas_limits``, and the call waits until that limit has
           room. ``share`` names the call's tenant, and tenants take turns.
         - ``retry`` runs a task that fails again. Only the last attempt has an outcome.
+        - ``inline=True`` runs a short task in a worker of this saga, with no trip through the
+          broker. Celery's ``revoke`` and ``inspect`` do not see such a task, and a crash can run it
+          again after it has finished. A child saga cannot be inline.
 
         A result that does not fit the annotation of ``on_success`` goes to the failed list, and the
         task is not run again. Correct the annotation or the entry's body, and then run ``celery -A

@@ -261,8 +261,9 @@ class Flow:
 
         If the task raises an exception of a class in ``raises``, the task is not retried, and that
         exception is raised here. Any other failure raises ``CallFailed``. A replay stops if the
-        call's arguments differ from the recorded ones, unless you give ``strict=False``. The other
-        options are those of ``ctx.call``.
+        call's arguments differ from the recorded ones, unless you give ``strict=False``. With
+        ``inline=True``, a short task runs in the workflow's own worker, with no trip through the
+        broker. The other options are those of ``ctx.call``.
         """
         options = CallOptions.checked(
             undo, timeout, if_unknown, limit, share, retry, inline, raises

@@ -197,6 +197,7 @@ def _of_call(
     is_unwanted = status == "given_up" or (call.status == "running" and call.meta.is_disowned)
     undo = call.undo if is_unwanted else None
     rest = _how_it_ended(call, outcome) | _runs(rows)
+    is_inline = call.meta.is_inline and not call.status.startswith("undo")
     return Call(
         *names,
         status,
@@ -206,8 +207,14 @@ def _of_call(
         child=cast(dict[str, str] | None, call.child),
         deadline=call.since + timedelta(seconds=seconds) if seconds else None,
         undo_if_resolved=Sender(setup, lambda _: None).name_of(undo) if undo else None,
+        is_inline=is_inline,
+        skips_broker=is_inline and bool(rows) and _skips_broker(rows[0]),
         **rest,
     )
+
+
+def _skips_broker(job: TaskRow) -> bool:
+    return job.state == "ready" or (job.state == "running" and not job.was_published)
 
 
 def _how_it_ended(call: CallRow, row: StoredMessage | None) -> dict[str, Any]:

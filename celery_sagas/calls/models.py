@@ -14,7 +14,7 @@ from celery_sagas.operations.filters import TEXT, OfSagas
 CallStatus = Literal[
     "scheduled",  # until its time, or that of its next attempt
     "waiting",  # until its limit has room
-    "queued",  # published, and not known to have started
+    "queued",  # published and not known to have started, or inline and waiting for a worker
     "lost",  # gone from a queue on which it is not published again
     "running",
     "failed",  # its failure is in the failed list
@@ -90,6 +90,19 @@ class Call:
     """Its "args" and "kwargs". None in a list, for a canvas, and if they are not stored as JSON."""
     progress: list[Progress] = field(default_factory=list, hash=False)
     """The latest ``update_state`` of each of its tasks that is running."""
+    is_inline: bool = False
+    """It was called with ``inline=True``. This is False while its undo is shown."""
+    skips_broker: bool = False
+    """It is inline, and is running in a saga's worker or waiting for one. This is False once its
+    task has gone to the broker, and always in a harness."""
+
+
+def inline_note(call: Call) -> str | None:
+    """Say whether the call is inline, if it was made with that option."""
+    if not call.is_inline:
+        return None
+    is_diverted = call.status in UNDER_WAY and not (call.skips_broker or call.outcome)
+    return "yes, but this run goes through the broker" if is_diverted else "yes"
 
 
 def awaited_by_abort(call: Call) -> str | None:

@@ -75,6 +75,8 @@ class Order(Saga, key="id", lookups=("invoice",)):
             ctx.call(signature("charge"), undo=undo, timeout=600, on_success=self.charged)
         elif message.what == "sync":
             ctx.call(signature("sync"), limit="crm")
+        elif message.what == "price":
+            ctx.call(signature("price"), inline=True)
         elif message.what == "ship":
             ctx.call(Ship(depot=self.id, parcel=7))
         elif message.what == "remind":

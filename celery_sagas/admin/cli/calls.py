@@ -15,7 +15,7 @@ from celery_sagas.admin.cli.files import inline_or_file
 from celery_sagas.admin.cli.many import echo_list, run_bulk
 from celery_sagas.admin.cli.output import echo, echo_body, echo_fields, echo_json, echo_section
 from celery_sagas.admin.cli.views import Views, call_status
-from celery_sagas.calls.models import CallFilter
+from celery_sagas.calls.models import CallFilter, inline_note
 from celery_sagas.calls.operations import MEANINGS, CallChange
 from celery_sagas.operations.bulk import describe
 from celery_sagas.operations.passwords import masked
@@ -68,6 +68,7 @@ def show(id: str, zone: tzinfo | None, as_json: bool) -> None:
             "Child": views.relative(call.child),
             "Limit": call.limit,
             "Share": call.share,
+            "Inline": inline_note(call),
             "Queue": call.queue,
             "Worker": call.worker,
             "Failed attempts": call.failures or None,

@@ -18,7 +18,7 @@ from celery_sagas.admin.console.web.inputs import (
 )
 from celery_sagas.admin.console.web.shell import page
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument, NotFound
-from celery_sagas.calls.models import CallFilter
+from celery_sagas.calls.models import CallFilter, inline_note
 from celery_sagas.calls.operations import CallChange
 from celery_sagas.operations.base import AlreadyMade
 from celery_sagas.operations.paging import Page
@@ -52,7 +52,12 @@ def list_calls() -> Response:
 
 @calls.get("/<id>", endpoint="show")
 def show_call(id: str) -> Response:
-    return page("call.html", call=operations().calls.detail(id), error=None)
+    return _call_page(id)
+
+
+def _call_page(id: str, status: int = 200, error: str | None = None) -> Response:
+    call = operations().calls.detail(id)
+    return page("call.html", status, call=call, inline=inline_note(call), error=error)
 
 
 @calls.post("/<id>", endpoint="change")
@@ -66,7 +71,7 @@ def change_call(id: str) -> Response:
     except AlreadyMade:
         pass
     except InvalidArgument as error:
-        return page("call.html", 422, call=operations().calls.detail(id), error=str(error))
+        return _call_page(id, 422, str(error))
     return redirect(back_to(".index", done=form.action), 303)
 
 

@@ -35,6 +35,7 @@ class Totals(NamedTuple):
     overdue_timeouts: Tally
     failed_timeouts: Tally
     unsent: Tally
+    inline_calls: Tally
     kept: Tally
     paused_sagas: Tally
     due_schedules: Tally
@@ -61,6 +62,7 @@ class Census(Part):
             ),
             failed_timeouts=self._tally(_t.due_at, _t.status.in_(FAILED)),
             unsent=self._tally(_o.due_at, _o.due_at <= now, _o.available_at.is_not(None)),
+            inline_calls=self._tally(_o.check_at, _o.state == "ready"),
             kept=self._tally(_m.ordered_at, _m.available_at == NEVER, _m.held == sa.true()),
             paused_sagas=self._tally(_s.paused_at, _s.paused_at.is_not(None)),
             due_schedules=self._schedules_due(now),

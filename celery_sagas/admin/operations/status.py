@@ -109,6 +109,7 @@ def read_status(
         (totals.ready.oldest, "The oldest unhandled message has waited since", workers),
         (totals.due_timeouts.oldest, "The oldest unfired timeout has been due since", workers),
         (totals.due_schedules.oldest, "The oldest scheduled task has been due since", workers),
+        (totals.inline_calls.oldest, "The oldest unstarted inline call has waited since", workers),
         (
             totals.unsent.oldest,
             "The oldest unsent task or message has waited since",
