@@ -1,7 +1,4 @@
-import pytest
-
 from benchmarks import __main__ as command
-from benchmarks import released
 from benchmarks.__main__ import choose, may_publish, measure, parse
 from benchmarks.plan import RATES, SUITES, narrowed
 from benchmarks.runner import Case, TrialFailed
@@ -61,8 +58,3 @@ def test_a_case_that_fails_once_has_no_figures(monkeypatch):
     monkeypatch.setattr(command, "run_case", run_case)
 
     assert measure(PAIR, parse([])) == {"b": [{"rate": 1}] * 3}
-
-
-def test_a_clone_without_the_released_commit_is_told_how_to_get_it(tmp_path):
-    with pytest.raises(released.MissingHistory, match="git fetch --unshallow"):
-        released.unpack(tmp_path, commit="1" * 40)

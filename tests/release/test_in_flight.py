@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 
 import pytest
 
-from benchmarks import released
 from celery_sagas import workflow
 from celery_sagas.testing import Harness
 from tests.release import in_flight
+from tests.support import released
 
 
 def run(tree, url, *phases):

@@ -6,8 +6,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks import released
 from chaos.servers import Redis
+from tests.support import released
 from tests.support.brokers import fresh_endpoint
 from tests.support.driven import migrated_database
 from tests.support.servers import (

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 COMMIT = "4a6f3418a8008c5b383eb7da88a1ef1373eb396a"
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 class MissingHistory(Exception):
