@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from celery_sagas.store.schema import REVISION
 from celery_sagas.store.tables import metadata
-from tests.release import stored_features
+from tests.release import restoring, stored_handles
 from tests.support.driven import migrated_database
 
 
@@ -21,14 +21,17 @@ def plain(value):
     return {"time": value.isoformat()}
 
 
+def rows_of(connection, name):
+    """As they are stored, and not as this version's classes."""
+    found = connection.execute(sa.select(restoring.table_for(connection, name)))
+    return [dict(row) for row in found.mappings()]
+
+
 def main(folder):
-    with migrated_database("sqlite", Path(folder)) as url, stored_features.harness(url) as harness:
-        stored_features.begin(harness)
+    with migrated_database("sqlite", Path(folder)) as url, stored_handles.harness(url) as harness:
+        stored_handles.begin(harness)
         with harness.engine.connect() as connection:
-            rows = {
-                name: [dict(row) for row in connection.execute(sa.select(table)).mappings()]
-                for name, table in metadata.tables.items()
-            }
+            rows = {name: rows_of(connection, name) for name in metadata.tables}
         stored = {"now": harness.now, "rows": {name: each for name, each in rows.items() if each}}
     target = Path(__file__).parent / "stored" / f"{REVISION}.json"
     target.write_text(json.dumps(stored, default=plain) + "\n")

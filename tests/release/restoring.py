@@ -51,11 +51,15 @@ def table_for(connection, name):
 
 
 def restore_format_2(url, rows):
+    restore(url, "0003", rows)
+
+
+def restore(url, revision, rows):
     config = Config()
     config.set_main_option("script_location", str(FIRST_MIGRATION.parents[1]))
     with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
         config.attributes.update(connection=connection, version_table=VERSION_TABLE)
-        command.upgrade(config, "0003")
+        command.upgrade(config, revision)
         for name, values in rows.items():
             connection.execute(sa.insert(table_for(connection, name)), values)
             if connection.dialect.name == "postgresql" and "seq" in values[0]:

@@ -59,9 +59,11 @@ async def counting(flow, count: Count) -> str:
     return f"counted {total}"
 
 
-def harness(url, now=datetime(2026, 1, 1, tzinfo=timezone.utc)):
+def harness(url, *more, now=datetime(2026, 1, 1, tzinfo=timezone.utc)):
     settings = {"sagas_limits": {"one": {"concurrency": 1}}, "sagas_journal": "full"}
-    return Harness(Account, counting, database=url, now=now, sagas_endpoint="stored", **settings)
+    return Harness(
+        Account, counting, *more, database=url, now=now, sagas_endpoint="stored", **settings
+    )
 
 
 def begin(h):

@@ -120,7 +120,7 @@ def test_a_migration_that_is_killed_again_and_again_ends_as_one_that_was_not(
 
     assert contents(database_url) == uninterrupted
     if revision == "0003":
-        with stored_features.harness(database_url, stored["now"]) as harness:
+        with stored_features.harness(database_url, now=stored["now"]) as harness:
             stored_features.finish(harness)
 
 

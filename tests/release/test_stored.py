@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.release import restoring, stored_features
+from tests.release import restoring, stored_features, stored_handles
 from tests.release.stored_app import YEAR, Begin, Case
 
 LOGS = {
@@ -84,5 +84,13 @@ def test_what_the_first_release_stored_runs_to_its_end(deploy, database_url, any
 def test_format_2_opens_and_runs_to_its_end(database_url):
     stored = restoring.read("0003")
     restoring.restore_format_2(database_url, stored["rows"])
-    with stored_features.harness(database_url, stored["now"]) as harness:
+    with stored_features.harness(database_url, now=stored["now"]) as harness:
         stored_features.finish(harness)
+
+
+def test_format_3_opens_and_runs_to_its_end(database_url):
+    stored = restoring.read("0004")
+    assert [row["state"] for row in stored["rows"]["celery_sagas_tasks"]].count("ready") == 1
+    restoring.restore(database_url, "0004", stored["rows"])
+    with stored_handles.harness(database_url, now=stored["now"]) as harness:
+        stored_handles.finish(harness)
