@@ -15,8 +15,9 @@ nav:
       - Write a workflow: workflows.md
       - Start, watch and get the result: handles.md
       - Call tasks: calls.md
+      - Run short tasks inline: inline.md
       - Undo: undo.md
-      - How a workflow ends: workflow-endings.md
+      - When a workflow fails or is aborted: workflow-endings.md
       - Use one in a chain, a chord or beat: workflow-signatures.md
       - Test: testing.md
       - Change a workflow: changing-workflows.md
@@ -49,7 +50,7 @@ nav:
   - Operate:
       - Deploying: deploying.md
       - Upgrading: upgrading.md
-      - Quorum queues and SQS: brokers.md
+      - Brokers, quorum queues and SQS: brokers.md
       - Journal and repairs: operating.md
       - Runbook: runbook.md
       - Console: console.md
