@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,15 +48,20 @@ class Group:
         self._successes: list[Success] = []
         self._events: list[dict[str, Any]] = []
         self._last_start = self._stopwatch()
+        # Held while that thread stores what it took: the leases, and perhaps the process, end with
+        # the wake-up.
+        self._letting_go = threading.Lock()
 
     def run(self, jobs: Sequence[InlineJob]) -> list[Success]:
         """Run the jobs, and return the successes for the caller to store. Other ends are stored."""
         self._admit(jobs)
-        deadline = self._stopwatch() + _LATEST_START
+        # The first always starts, or a group that is slow to admit would be given back for ever.
+        member, deadline = self._next(), self._stopwatch() + _LATEST_START
         try:
-            with self._watched():
-                while self._stopwatch() <= deadline and (member := self._next()):
+            with self._watched() if member else nullcontext():
+                while member:
                     self._run(*member)
+                    member = self._next() if self._stopwatch() <= deadline else None
         except BaseException:
             self._let_go()
             raise
@@ -120,7 +125,7 @@ class Group:
     def _watched(self) -> Iterator[None]:
         """Have another thread let go of the rest of the group if a task is slow."""
         is_over = threading.Event()
-        if len(self._unstarted) > 1 or self._ticket["events_as"]:
+        if self._unstarted or self._ticket["events_as"]:
             watch = partial(self._watch, is_over)
             # Out of threads, the others wait for a slow task, under leases that are renewed.
             with suppress(RuntimeError):
@@ -128,13 +133,16 @@ class Group:
         try:
             yield
         finally:
-            is_over.set()
+            with self._letting_go:
+                is_over.set()
 
     def _watch(self, is_over: threading.Event) -> None:
         while (patience := self._last_start + _SLOW_SECONDS - self._stopwatch()) > 0:
             if is_over.wait(patience):
                 return
-        with fork_gate.working():
+        with fork_gate.working(), self._letting_go:
+            if is_over.is_set():
+                return
             try:
                 self._let_go()
             finally:
