@@ -75,9 +75,9 @@ class LeaseRenewer:
         self._tick = min(self._beat / 2, _LONGEST_TICK)
         # Each followed task that this worker has received.
         self._requests: dict[weakref.ref[Any], _Receipt] = {}
-        # By their ids: the wake-ups, each with the token of its inline calls; and the tokens of
+        # By their ids: the wake-ups, each with the ticket for its inline calls; and the tokens of
         # those whose processes have died.
-        self._wake_ups: dict[str, tuple[weakref.ref[Any], str]] = {}
+        self._wake_ups: dict[str, tuple[weakref.ref[Any], Ticket]] = {}
         self._dead: deque[str] = deque()
         self._marked: set[str] = set()
         self._stops: deque[_Stop] = deque()
@@ -155,7 +155,7 @@ class LeaseRenewer:
         request.request_dict[TICKET] = ticket = ticket_for(sender, request, self._name)
         ticket["has_database"], ticket["serves"] = self._has_database, self._serves
         if is_wake_up:
-            self._wake_ups[request.id] = weakref.ref(request), ticket["token"]
+            self._wake_ups[request.id] = weakref.ref(request), ticket
         elif address:
             run = run_of(ticket, address, request.id)
             receipt = _Receipt(run, ticket, time.monotonic(), sender, sender.restart_count)
@@ -163,7 +163,7 @@ class LeaseRenewer:
 
     def _failed(self, task_id: str, exception: BaseException, **_: Any) -> None:
         if isinstance(exception, WorkerLostError) and (wake_up := self._wake_ups.get(task_id)):
-            self._dead.append(wake_up[1])
+            self._dead.append(wake_up[1]["token"])
 
     def _renew(self, runtime: Runtime) -> None:
         now, (running, held) = time.monotonic(), self._in_hand()
@@ -212,11 +212,11 @@ class LeaseRenewer:
     def _running_wake_ups(self) -> list[str]:
         """Return the tokens of the wake-ups that are running, and forget those that have ended."""
         tokens = []
-        for task_id, (reference, token) in list(self._wake_ups.items()):
-            if (request := reference()) is None:
+        for task_id, (reference, ticket) in list(self._wake_ups.items()):
+            if (request := reference()) is None or ticket.get("is_over"):
                 self._wake_ups.pop(task_id, None)
             elif request in state.active_requests:
-                tokens.append(token)
+                tokens.append(ticket["token"])
         return tokens
 
     # Recovering
