@@ -210,3 +210,34 @@ async def noting(flow: Flow, text: str, counts: bool = False) -> int:
     if counts:
         await flow.call(count.s(text))
     return await flow.step(note, f"noted {text}")
+
+
+@shared_task(name="depot.enter", bind=True)
+def enter(self, text: str, until: str = "") -> str:
+    way = "by broker" if "delivery_mode" in self.request.properties else "inline"
+    with transaction.atomic():
+        Entry.objects.create(text=f"{text} {way}")
+    while until and not Entry.objects.filter(text=until).exists():
+        time.sleep(0.02)
+    return text
+
+
+def fail_after_noting(ctx: Context, text: str) -> None:
+    note(ctx, text)
+    fail()
+
+
+@workflow
+async def entering(flow: Flow) -> None:
+    async def enter_and_note(text: str, until: str = "", inline: bool = True) -> None:
+        entered = await flow.call(enter.s(text, until), inline=inline)
+        await flow.step(note, f"noted {entered}")
+
+    await enter_and_note("a", inline=False)
+    await enter_and_note("b")
+    # The slow one ends only when the others' outcomes have been handled.
+    slow = enter_and_note("slow", until="noted d")
+    await flow.gather(enter_and_note("c"), slow, enter_and_note("d"))
+    await flow.call(enter.s("e"), inline=True)
+    with suppress(RuntimeError):
+        await flow.step(fail_after_noting, "rolled back")
