@@ -208,7 +208,8 @@ class Database:
         self.engine.dispose()
 
     def _lend_kept(self) -> Iterator[sa.Connection]:
-        connection, pool = self._open(""), self.engine.pool
+        pool = self.engine.pool
+        connection = self._open("")
         try:
             self.dialect.skip_begin(connection)
             yield connection

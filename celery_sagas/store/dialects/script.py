@@ -87,10 +87,10 @@ class Script:
         waiting, self._waiting = self._waiting, []
         connection, errors = self._connection, self._connection.dialect.loaded_dbapi.Error
         driver: Any = connection.connection.dbapi_connection
+        # SQLAlchemy's "commit" event precedes the commit: its listeners may write or refuse.
+        commits = and_commit and self._keeps_all and not connection.dispatch.commit
         try:
-            self._run(
-                getattr(driver, "own_driver", driver), waiting, and_commit and self._keeps_all
-            )
+            self._run(getattr(driver, "own_driver", driver), waiting, commits)
         except errors as error:
             if lost := bool(driver.closed):
                 connection.invalidate(error)
