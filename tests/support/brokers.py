@@ -7,7 +7,7 @@ from kombu import Connection
 
 from tests.support.servers import unique_name
 
-QUEUE_SUFFIXES = ("", ".SagaTimeouts", ".tasks", ".reports", ".errors")
+QUEUE_SUFFIXES = ("", ".SagaTimeouts", ".tasks", ".reports", ".errors", ".answers")
 
 
 @contextmanager
