@@ -20,7 +20,8 @@ CONFIGURATIONS = {
     "postgresql-rabbitmq": (PostgreSQL, RabbitMQ),
     "mariadb-redis": (MariaDB, Redis),
 }
-_COLUMNS = "Messages", "Timeouts", "Tasks", "Orders", "Workflows", "Cancels", "Faults", "Findings"
+_WORK = "Messages", "Timeouts", "Tasks", "Orders", "Workflows", "Cancels", "Inline"
+_COLUMNS = *_WORK, "Faults", "Findings"
 
 
 def main() -> int:
@@ -47,7 +48,8 @@ def table(verdicts: dict[str, Verdict], faults: int) -> Iterator[str]:
     for name, each in verdicts.items():
         title = ", ".join(server.__name__ for server in CONFIGURATIONS[name])
         work = each.messages, each.timeouts, each.tasks, each.orders, each.workflows
-        rows[title] = [*work, each.cancels, faults, sum(map(len, each.findings.values()))]
+        findings = sum(map(len, each.findings.values()))
+        rows[title] = [*work, each.cancels, each.inline, faults, findings]
     rows["Total"] = [sum(column) for column in zip(*rows.values(), strict=True)]
     yield f"| Configuration | {' | '.join(_COLUMNS)} |"
     yield "|---|" + "--:|" * len(_COLUMNS)

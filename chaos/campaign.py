@@ -15,7 +15,7 @@ from celery_sagas.engine.rows import ENDED
 from celery_sagas.store import tables
 from celery_sagas.testing.waiting import WaitTimeout, wait_until
 from chaos import faults
-from chaos.checker import UNFINISHED, Verdict, check, wrongly_parked
+from chaos.checker import UNFINISHED, Verdict, check, never_inline, wrongly_parked
 from chaos.faults import ALL, WORKERS, Fault, Site
 from chaos.ledger import Ledger
 from chaos.load import Mix
@@ -170,6 +170,7 @@ def _settle(plan: Plan, ledger: Ledger, sagas: Sagas) -> Verdict:
         verdict = check(ledger.read())
         parked = [(each.body, each.error) for each in failed]
         verdict.findings["parked"] = [*wrongly_parked(doomed, parked)]
+        verdict.findings["never inline"] = [*never_inline(verdict)]
         missing = any(verdict.findings[kind] for kind in UNFINISHED)
         found = all(verdict.shows(*each) for each in plan.seeks)
         patience = plan.patience if found else _LONGEST_SEARCH

@@ -26,6 +26,8 @@ edited     a handler enqueued a debounced task, under the key in `saga`
 indexed    a run for that key began by seeing so many edits, and so many published tasks of the key
 metered    a task of the share in `saga` started, some time after `due`
 held       that share was backed off or paused, from the time in `note` at the latest until `due`
+inlined    the task named in `saga` ran with no message, under the id in the item
+           (`note` is new for each run)
 """
 
 from __future__ import annotations
@@ -42,6 +44,8 @@ Events = dict[str, list[Entry]]
 
 PLACES, PLACES_PER_SHARE = 3, 1
 EVERYONE = "everyone"
+# How the names of the tasks that are ever called with inline=True begin.
+_CALLED_INLINE = ("chaos.label", "chaos.charge", "chaos.square", "chaos.errands.")
 
 #: The findings that more time may yet clear.
 UNFINISHED = ("lost", "waiting", "stranded", "parked")
@@ -55,6 +59,7 @@ class Verdict:
     orders: int
     workflows: int
     cancels: int
+    inline: int
     findings: dict[str, list[str]]
 
     @property
@@ -77,6 +82,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
         orders=len(_items(events["ended"]) - _items(events["stepped"])),
         workflows=len(_items(events["ended"]) & _items(events["stepped"])),
         cancels=len(_items(events["stopped"])),
+        inline=len(_items(events["inlined"])),
         findings={
             "lost": [*_lost(events, due)],
             "doubled": [*_doubled(events)],
@@ -93,6 +99,7 @@ def check(entries: Iterable[Entry]) -> Verdict:
             "wrong result": [*_wrong_results(events)],
             "out of order": [*_out_of_order(events)],
             "stranded": [*_stranded(events)],
+            "wrongly inline": [*_wrongly_inline(events)],
         },
     )
 
@@ -106,6 +113,12 @@ def wrongly_parked(doomed: list[Entry], parked: list[tuple[bytes, str]]) -> Iter
             yield f"{body!r} was parked: {error[:300]}"
     for item in causes:
         yield f"{item} is not in the failed list"
+
+
+def never_inline(verdict: Verdict) -> Iterator[str]:
+    """A call that falls back to the broker ends in the same way, so nothing else would show it."""
+    if not verdict.inline:
+        yield "no call ran inline"
 
 
 def _items(entries: list[Entry]) -> set[str]:
@@ -264,6 +277,17 @@ def _out_of_order(events: Events) -> Iterator[str]:
             if (older := previous.get(entry.saga)) and steps[older] > steps[entry.item]:
                 yield f"{entry.item} was handled before {older}"
             previous[entry.saga] = entry.item
+
+
+def _wrongly_inline(events: Events) -> Iterator[str]:
+    runs = Counter((task, item) for _, item, task, *_ in {e[:6] for e in events["inlined"]})
+    for task, item in runs:
+        if not task.startswith(_CALLED_INLINE):
+            yield f"{task} {item} ran inline, though no call asked for that"
+    # Retries, replacements and reruns keep the id, and go through the broker.
+    for item, times in Counter(item for _, item in runs.elements()).items():
+        if times > 1:
+            yield f"task {item} ran inline {times} times"
 
 
 def _stranded(events: Events) -> Iterator[str]:

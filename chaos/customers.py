@@ -12,7 +12,7 @@ from chaos.documents import KEYS, Edited
 from chaos.errands import Assigned, Kind, Use
 from chaos.ledger import Entry
 from chaos.quotas import Requested
-from chaos.shop import Approved, Checkout, Dispatched, Line, Placed, Scanned
+from chaos.shop import SQUARES, Approved, Checkout, Dispatched, Line, Placed, Scanned
 
 # Purchases come in rushes that exceed the limit, with one group in this many.
 RUSH_EVERY = 4
@@ -63,7 +63,13 @@ class Customers:
         kind, use = next(self._errands)
         name, patience = self._name(f"{kind}-{use}"), self._dice.random()
         return Assigned(
-            item=name, saga=name, kind=kind, use=use, retries=RETRIES[use], patience=patience
+            item=name,
+            saga=name,
+            kind=kind,
+            use=use,
+            retries=RETRIES[use],
+            patience=patience,
+            inline=self._dice.random() < 0.5,
         )
 
     def _request(self) -> Requested:
@@ -75,7 +81,7 @@ class Customers:
             regret = self._term() if place % 2 else None
             yield Placed(**self._purchase("order", is_declined=place == 0), regret=regret)
         for place in range(CHECKOUTS):
-            number = self._dice.randrange(1000)
+            number = self._dice.randrange(90)
             yield (start := Checkout(**self._purchase("checkout", place == 0), number=number))
             yield Approved(saga=start.saga, by=f"clerk-{number}")
 
@@ -101,4 +107,5 @@ def _result(start: Placed | Checkout) -> str:
         return "aborted"
     if isinstance(start, Placed):
         return f"paid label-{start.saga}"
-    return f"{{ticket}} label-{start.saga} {start.number**2} clerk-{start.number}"
+    squares = [(start.number + more) ** 2 for more in range(SQUARES + 1)]
+    return f"{{ticket}} label-{start.saga} {squares} clerk-{start.number}"

@@ -6,7 +6,7 @@ None asks Celery for late acknowledgement, so only our following can bring a los
 import time
 from typing import Literal
 
-from celery import Signature, Task, shared_task, signals
+from celery import Signature, Task, current_task, shared_task, signals
 
 from celery_sagas import (
     Context,
@@ -20,6 +20,7 @@ from celery_sagas import (
     starts,
 )
 from chaos import app as bank
+from chaos import inline
 from chaos.app import Due, Item
 from chaos.ledger import Entry, until_done
 
@@ -35,6 +36,8 @@ class Assigned(Item):
     retries: int
     # Seconds until it is cancelled or aborted, if that is its use.
     patience: float
+    # If it is called: whether its first run is inline.
+    inline: bool
 
 
 class Stopped(Message):
@@ -66,8 +69,15 @@ class Errand(Saga, key="saga"):
         _write(ctx, Entry("handled", item), Entry("called", item))
         if self.use != "called":
             ctx.request_timeout(Due(item=item), delay=message.patience)
-            task.set(countdown=PAUSE)
-        self.call = ctx.call(task, retry=retry, on_success=self.succeeded, on_failure=self.failed)
+            if not message.inline:
+                task.set(countdown=PAUSE)
+        self.call = ctx.call(
+            task,
+            retry=retry,
+            on_success=self.succeeded,
+            on_failure=self.failed,
+            inline=message.inline,
+        )
 
     def succeeded(self, outcome: TaskSucceeded[str], ctx: Context) -> None:
         self._end(ctx, outcome.result)
@@ -161,8 +171,10 @@ def _start(item: str) -> None:
     """Record a run, with a time at which it had not yet asked to start.
 
     Its first line is too late for that, as a cancel may commit between the lease and that line.
+    An inline call is leased with its group, before the task ahead of it has run.
     """
-    _commit(Entry("started", item, due=_free_since))
+    unasked_at = inline.woken_at() if inline.is_inline(current_task) else _free_since
+    _commit(Entry("started", item, due=unasked_at))
 
 
 def _finish(task: Task, item: str) -> str:

@@ -61,6 +61,12 @@ def kill_child_in_task(site: Site) -> None:
     site.rig.traps.wait("kill-task")
 
 
+def kill_child_after_inline_task(site: Site) -> None:
+    """The task has ended, and nothing has been stored of that."""
+    site.rig.traps.set("kill-inline")
+    site.rig.traps.wait("kill-inline")
+
+
 def kill_child_in_enqueued_task(site: Site) -> None:
     _kill_errands(site, ["plain-enqueued"])
 
@@ -164,6 +170,7 @@ ALL: tuple[Fault, ...] = (
     kill_child,
     kill_child_in_handler,
     kill_child_in_task,
+    kill_child_after_inline_task,
     kill_child_in_enqueued_task,
     kill_child_in_later_runs,
     kill_worker,

@@ -26,7 +26,7 @@ from celery_sagas import (
 )
 from celery_sagas.store.tables import tasks
 from chaos import app as bank
-from chaos import documents, errands, quotas
+from chaos import documents, errands, inline, quotas
 from chaos.app import Counting, Due, Item
 from chaos.checker import PLACES, PLACES_PER_SHARE
 from chaos.ledger import Entry, until_done
@@ -39,6 +39,9 @@ SETTINGS = {
         "api": quotas.LIMIT,
     },
 }
+
+# How many a workflow asks for at once, so that a worker can lease a group of inline calls.
+SQUARES = 4
 
 _RUNNING = (
     sa.select(tasks.c.share, sa.func.count())
@@ -128,6 +131,7 @@ class Order(Saga, key="saga"):
             undo=undo.si(self.saga, "charge"),
             on_success=self.charged,
             on_failure=self.declined,
+            inline=True,
         )
 
     def charged(self, outcome: TaskSucceeded[str], ctx: Context) -> None:
@@ -148,7 +152,12 @@ class Parcel(Saga, key="saga"):
 
     @starts
     def pack(self, message: Pack, ctx: Context) -> None:
-        ctx.call(label.s(self.saga), undo=undo.si(self.saga, "label"), on_success=self.labelled)
+        ctx.call(
+            label.s(self.saga),
+            undo=undo.si(self.saga, "label"),
+            on_success=self.labelled,
+            inline=int(self.saga[-1]) < 5,
+        )
 
     def labelled(self, outcome: TaskSucceeded[str], ctx: Context) -> None:
         ctx.complete(result=outcome.result)
@@ -160,14 +169,16 @@ async def checkout(flow: Flow, start: Checkout) -> None:
     ticket = await flow.step(draw_ticket, saga)
     release = undo.si(saga, "reserve")
     await flow.call(reserve.s(saga), undo=release, limit="stock", share=start.tenant)
-    parcel, squared = await flow.gather(
-        flow.call(Pack(saga=saga), undo=undo.si(saga, "label")), flow.call(square.s(start.number))
+    parcel, *squares = await flow.gather(
+        flow.call(Pack(saga=saga), undo=undo.si(saga, "label")),
+        *(flow.call(square.s(start.number + more), inline=more > 0) for more in range(SQUARES)),
     )
+    squares.append(await flow.call(square.s(start.number + SQUARES), inline=True))
     approval = await flow.receive(Approved)
     await flow.sleep(0.1)
     if start.is_declined:
         raise Abort("declined", then=Aborted(saga=saga))
-    await flow.step(finish, saga, f"{ticket} {parcel} {squared} {approval.by}")
+    await flow.step(finish, saga, f"{ticket} {parcel} {squares} {approval.by}")
 
 
 def draw_ticket(ctx: Context, saga: str) -> str:
@@ -263,4 +274,5 @@ def build(rig: Rig) -> Sagas:
     sagas.handler(aborted)
     sagas.handler(documents.edited)
     errands.register(sagas)
+    inline.watch()
     return sagas

@@ -156,7 +156,7 @@ def check_payment(message: Paid, ctx: Context) -> None:
 
 
 class Book(Item):
-    pass
+    inline: bool = False
 
 
 class CallOff(Item):
@@ -174,7 +174,9 @@ class Trip(Counting, Saga, key="saga"):
     @starts
     def book(self, message: Book, ctx: Context) -> None:
         self.record(ctx, "handled", message.item)
-        ctx.call(reserve.s(self.saga), on_success="reserved", undo=release.s())
+        ctx.call(
+            reserve.s(self.saga), on_success="reserved", undo=release.s(), inline=message.inline
+        )
         bank.RIG.ledger.write(ctx.session, Entry("enqueued", f"{self.saga}-reserve"))
         bank.RIG.ledger.write(ctx.session, Entry("sent", f"{self.saga}-reserved"))
 

@@ -20,6 +20,7 @@ def faults_for(database, broker):
     if isinstance(database, MariaDB):
         on_database = [fault for fault in faults.ALL if "database" in fault.__name__]
         in_tasks = faults.kill_child_in_task, faults.kill_child_in_later_runs
+        in_tasks += (faults.kill_child_after_inline_task,)
         return (*in_tasks, faults.freeze_worker_in_transaction, *on_database)
     return faults.ALL
 

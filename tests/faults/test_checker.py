@@ -3,7 +3,7 @@
 import pytest
 
 from chaos.__main__ import table
-from chaos.checker import check, wrongly_parked
+from chaos.checker import check, never_inline, wrongly_parked
 from chaos.ledger import Entry
 
 # An invoice is issued and extended; its timeout fires; it is paid late; a reminder is mailed.
@@ -57,6 +57,8 @@ SOUND |= {
     "held": Entry("held", "back-off", "a", due=20, note="10"),
     "metered": Entry("metered", "request", "a", due=11, at=21),
 }
+# The first run of the call that succeeds is inline.
+SOUND |= {"inline": Entry("inlined", "id-3", "chaos.errands.plain", note="run-1")}
 
 
 def changed(name, **fields):
@@ -72,6 +74,7 @@ def found(changes):
     "changes",
     [
         pytest.param({}, id="as it is"),
+        pytest.param({"again": SOUND["inline"]._replace(at=1)}, id="one run is recorded twice"),
         pytest.param({"again": SOUND["ran"]}, id="a task runs twice under one id"),
         pytest.param({"again": SOUND["did"]._replace(at=3)}, id="a stray copy follows the undo"),
         pytest.param(
@@ -130,10 +133,19 @@ def test_a_sound_ledger_is_clean(changes):
         ("wrong result", {"stray": Entry("undid", "reserve", "flow")}),
         ("out of order", changed("issue", step=2) | changed("extend", step=1)),
         ("stranded", changed("scan", saga="A")),
+        ("wrongly inline", {"again": SOUND["inline"]._replace(note="run-2")}),
+        ("wrongly inline", changed("inline", saga="chaos.undo")),
     ],
 )
 def test_one_broken_promise_is_one_finding(kind, changes):
     assert found(changes) == {kind: 1}
+
+
+def test_a_campaign_in_which_no_call_ran_inline_fails():
+    without = [entry for entry in SOUND.values() if entry.event != "inlined"]
+
+    assert [*never_inline(check(SOUND.values()))] == []
+    assert [*never_inline(check(without))] == ["no call ran inline"]
 
 
 HUNG = (b'{"item": "hang-1"}', "It passed its time limit.")
@@ -162,7 +174,7 @@ def test_the_figures_are_a_markdown_table_with_totals():
     }
 
     assert [*table(verdicts, faults=600)][2:] == [
-        "| PostgreSQL, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 600 | 0 |",
-        "| MariaDB, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 600 | 1 |",
-        "| Total | 6 | 2 | 8 | 2 | 2 | 2 | 1,200 | 1 |",
+        "| PostgreSQL, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 1 | 600 | 0 |",
+        "| MariaDB, Redis | 3 | 1 | 4 | 1 | 1 | 1 | 1 | 600 | 1 |",
+        "| Total | 6 | 2 | 8 | 2 | 2 | 2 | 2 | 1,200 | 1 |",
     ]

@@ -150,6 +150,20 @@ def test_a_called_task_runs_under_one_id_and_its_outcome_commits_once(new_lab):
     assert lab.items("handled") == ["book", "trip-reserved"]
 
 
+def test_an_inline_task_whose_outcome_was_not_committed_runs_again_under_its_id(new_lab):
+    lab = new_lab(sagas_call_lease=1)
+    gauntlet = Gauntlet(lab)
+    gauntlet.set(["before_commit"], "TaskSucceeded")
+
+    lab.send(Book(item="book", saga="trip", inline=True))
+    gauntlet.run()
+
+    lab.settle()
+    assert lab.items("handled") == ["book", "trip-reserved"]
+    # An ordinary call's outcome is stored before it is handled, so its task would run once.
+    assert len(lab.items("ran")) >= 2
+
+
 def test_an_undo_runs_under_one_id_and_the_abort_ends_once(new_lab):
     lab = new_lab(sagas_call_lease=1)
     gauntlet = Gauntlet(lab)
