@@ -156,7 +156,7 @@ class Parcel(Saga, key="saga"):
             label.s(self.saga),
             undo=undo.si(self.saga, "label"),
             on_success=self.labelled,
-            inline=int(self.saga[-1]) < 5,
+            inline=self.saga[-1] in "01234",
         )
 
     def labelled(self, outcome: TaskSucceeded[str], ctx: Context) -> None:
