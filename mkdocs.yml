@@ -52,6 +52,7 @@ nav:
       - Upgrading: upgrading.md
       - Brokers, quorum queues and SQS: brokers.md
       - Journal and repairs: operating.md
+      - Erase personal data: erasing.md
       - Runbook: runbook.md
       - Console: console.md
       - Monitor: monitor.md

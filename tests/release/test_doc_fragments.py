@@ -48,17 +48,17 @@ DJANGO = {
         <django 1>""",
     "shop/urls.py": """
         from django.urls import path
-        from orders.views import place
+        from orders.views import hold_status, place
         <console 1>
-        urlpatterns.append(path("orders/", place))""",
+        urlpatterns += [path("orders/", place), path("orders/<int:number>", hold_status)]""",
     "orders/__init__.py": "",
     "orders/models.py": """
         from django.db import models
         class Order(models.Model):
             product, email = models.TextField(), models.TextField()
             status = models.TextField(default="placed")""",
-    "orders/sagas.py": "<django 2>\n<django 6>",
-    "orders/views.py": "<django 3>",
+    "orders/sagas.py": "<django 2>\n<django 7>",
+    "orders/views.py": "<django 3>\n<django 4>",
     "test_it.py": """
         from datetime import timedelta
         import pytest
@@ -66,11 +66,15 @@ DJANGO = {
         from django.test import TestCase
         from orders.models import Order
         from orders.sagas import OrderPlaced
-        <django 8>
         <django 9>
+        <django 10>
+        def test_the_handle_of_a_key(client, django_saga_harness):
+            django_saga_harness()
+            placed = client.post("/orders/", {"product": "teapot", "email": "a@example.com"})
+            assert client.get(f"/orders/{placed.json()['order']}").json() == {"status": "live"}
         def test_the_saga_class(django_saga_harness):
             harness = django_saga_harness()
-            <django 7>
+            <django 8>
             harness.advance(timedelta(minutes=15))
             assert Order.objects.get().status == "expired"
         def test_the_console(client, admin_user):
