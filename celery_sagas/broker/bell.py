@@ -10,7 +10,9 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
+import amqp
 import kombu
+from kombu.entity import TRANSIENT_DELIVERY_MODE
 
 from celery_sagas.api.ids import new_id
 from celery_sagas.broker.link import Link
@@ -21,7 +23,6 @@ Hear = Callable[[Collection[int]], None]
 
 # Other brokers have no cheap broadcast.
 _DRIVERS = ("amqp", "redis")
-_TRANSIENT = 1
 # A listener stays for this long after the last wait began, and stays away as long after an error.
 _IDLE_EXIT = 30.0
 _STEP = 0.25
@@ -34,8 +35,17 @@ def _exchange(endpoint: str) -> Any:
 def ring(link: Link, endpoint: str, hashes: Collection[int]) -> None:
     if link.driver in _DRIVERS:
         exchange = _exchange(endpoint)
-        options = {"declare": [exchange], "serializer": "json", "delivery_mode": _TRANSIENT}
+        options = {
+            "declare": [exchange],
+            "serializer": "json",
+            "delivery_mode": TRANSIENT_DELIVERY_MODE,
+        }
         link.producer.publish(list(hashes), exchange=exchange.name, routing_key="", **options)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Return whether the broker's account lacks the permission to ring."""
+    return isinstance(error, amqp.AccessRefused) or type(error).__name__ == "NoPermissionError"
 
 
 class BellListener:

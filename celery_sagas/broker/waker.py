@@ -86,6 +86,7 @@ class Waker:
         self._rings: set[int] = set()
         # Deadlines that we wait for ourselves, where ETA messages would starve other tasks.
         self._timers: list[float] = []
+        self._can_ring = True
         self._last_sent, self._unchecked = 0.0, 0
         self._pid = os.getpid()
 
@@ -148,8 +149,18 @@ class Waker:
         if wanted and self._is_needed():
             self._send(outbox)
             self._last_sent = time.monotonic()
-        if rings:
-            bell.ring(self._link, self._queue, rings)
+        if rings and self._can_ring:
+            self._ring(rings)
+
+    def _ring(self, hashes: set[int]) -> None:
+        try:
+            bell.ring(self._link, self._queue, hashes)
+        except Exception as error:
+            # Each refusal would cost the wake-ups their connection.
+            if bell.is_refusal(error):
+                self._can_ring = False
+                logger.warning("Answers are polled for, since they cannot be pushed: %s", error)
+            raise
 
     def _is_needed(self) -> bool:
         if time.monotonic() - self._last_sent > _LONGEST_SILENCE:

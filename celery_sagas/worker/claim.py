@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from celery_sagas.api.errors import SagasError
 from celery_sagas.engine import recovery
@@ -91,17 +91,26 @@ class Claim:
         rows = [route(runtime.registry, row) for row in unstored]
         if self._shared.busy.among(rows):
             return self.run(store())
+
+        @cache
+        def stored() -> dict[str | None, StoredMessage]:
+            found = {row.call_id: row for row in store()}
+            for each in rows if found else ():
+                each.row = found[each.row.call_id]
+                self.held.routed[each.row.seq] = each
+            return found
+
+        def give_up(row: StoredMessage, problem: str) -> None:
+            self.held.give_up(stored().get(row.call_id, row), problem)
+
+        self._watch = Watch(runtime, self.held.token, give_up)
         batch = Batch(runtime, self.held.token, self._watch, rows, lessee)
         with self._watch.watched():
             if (failure := self._try(batch)) is None:
                 return None
-            stored = {row.call_id: row for row in store()}
-            if not (failure.culprit and stored):
-                return self._run_groups(_groups(list(stored.values())))
-            for each in rows:
-                each.row = stored[each.row.call_id]
-                self.held.routed[each.row.seq] = each
-            return self._run_groups(self._recover(rows, failure, batch.last_seconds))
+            if stored() and failure.culprit:
+                return self._run_groups(self._recover(rows, failure, batch.last_seconds))
+            return self._run_groups(_groups(list(stored().values())))
 
     def _run_groups(self, first: list[Group]) -> None:
         groups = deque(filter(None, first))

@@ -85,6 +85,11 @@ class _Report:
     written: bytes | None = None
     is_over: bool = False
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """The inline calls of one wake-up share a token."""
+        return self.run.token, self.run.task_id
+
 
 class ProgressWriter:
     """Writes from a thread of its own, so a task never waits, nor shares its transaction."""
@@ -92,7 +97,7 @@ class ProgressWriter:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._lock = threading.Lock()
-        self._reports: dict[str, _Report] = {}
+        self._reports: dict[tuple[str, str], _Report] = {}
         self._is_running = False
         self._warned = -math.inf
 
@@ -103,7 +108,7 @@ class ProgressWriter:
 
         def take(stored: bytes) -> None:
             report.latest = stored
-            if run.token not in self._reports:
+            if report.key not in self._reports:
                 self._add(report)
 
         intercept(task)
@@ -115,12 +120,12 @@ class ProgressWriter:
                 yield
         finally:
             report.is_over = True
-            self._reports.pop(run.token, None)
+            self._reports.pop(report.key, None)
 
     def _add(self, report: _Report) -> None:
         # If no thread can be started, the next task tries again.
         with self._lock, suppress(RuntimeError):
-            self._reports[report.run.token] = report
+            self._reports[report.key] = report
             if not self._is_running:
                 threading.Thread(target=self._run, name="sagas-progress", daemon=True).start()
                 self._is_running = True
@@ -137,7 +142,7 @@ class ProgressWriter:
             for report in reports:
                 if report.is_over:
                     # A thread of the task has added it just as the task ended.
-                    self._reports.pop(report.run.token, None)
+                    self._reports.pop(report.key, None)
                 else:
                     self._write(report)
             time.sleep(_PAUSE)

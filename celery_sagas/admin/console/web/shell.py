@@ -149,9 +149,7 @@ def _explain(error: Exception) -> Response:
     if status >= 500:
         g.pop("now", None)  # The page must not ask the database again.
     if "actor" not in g and not isinstance(error, HTTPException):
-        text = (
-            "The metrics cannot be read. Sign in to see why."  # A cause names hosts and accounts.
-        )
+        text = "Something went wrong. Sign in to see what."  # A cause names hosts and accounts.
     if wants_json():
         problem = Problem(error=text, reason=getattr(error, "reason", None))
         response = Response(problem.model_dump_json(), status, mimetype="application/json")
