@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 
 import pytest
+import redis
 from celery import Celery
 
 from celery_sagas import Context, Flow, Message, Sagas, WorkflowFailed, asking
@@ -192,3 +193,19 @@ def test_a_poll_ends_waits_while_the_broker_is_away(private_redis, new_pair):
     wait_until(lambda: not pair.runtime.publisher.listen(list), "the listener to notice")
     for wait in WAITS:
         assert pair.answer(wait) == "SECRET"
+
+
+def test_a_worker_that_may_not_ring_says_so_once_and_polls_answer(private_redis, new_pair, caplog):
+    def warnings():
+        return [each for each in caplog.messages if "cannot be pushed" in each]
+
+    pair = new_pair(private_redis.url(), "pushed")
+    with redis.Redis.from_url(private_redis.url()) as server:
+        server.execute_command("ACL", "SETUSER", "default", "resetchannels")
+
+    assert pair.answer(ask) == "SECRET"
+    wait_until(warnings, "the warning")
+    assert pair.answer(get) == "SECRET"
+    pair.worker.close()
+
+    assert len(warnings()) == 1
