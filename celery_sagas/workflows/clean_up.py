@@ -1,4 +1,4 @@
-"""Telling whether a workflow's code is in clean-up, which an abort lets finish.
+"""Telling whether a workflow's code is in clean-up, which an abort or a lost race lets finish.
 
 Clean-up is a ``finally`` block, an ``except`` block that always ends by raising, or the exit of an
 ``async with``. A frame does not say which block it is in, so the source is read. A function whose

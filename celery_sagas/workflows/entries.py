@@ -1,7 +1,9 @@
 """One turn's entries: written as the code runs live, and compared with the code in a replay.
 
 An entry is ``[kind, label, data]``, and then what ``digests.of_wait`` gave, if anything. There is
-one for each await and each withdrawal. The other kinds are notes, which the code need not repeat.
+one for each await and each withdrawal. A part that loses and is left to finish its clean-up has
+``["spared", None, its place among the turn's losers]``, which counts as a withdrawal does. The
+other kinds are notes, which the code need not repeat.
 """
 
 from collections import deque
@@ -58,6 +60,8 @@ def described(entry: Entry) -> str:
     kind, label = entry[:2]
     if kind == "withdrawn":
         return f"the withdrawal of {label or 'a sleep'}"
+    if kind == "spared":
+        return "a losing part that finishes its clean-up"
     return f'{kind} "{label}"' if label else str(kind)
 
 

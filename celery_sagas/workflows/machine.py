@@ -83,6 +83,8 @@ class Machine:
         self._chance, self.is_aborted = chance, False
         # If an abort has let clean-up finish: how many turns came before it.
         self._before_abort = 0
+        # How many parts that had begun have lost in this turn.
+        self._losers = 0
         self._strands, self._unwindings = Strands(self), 0
         self._strand: Strand | None = None
         self._entries = Entries([])
@@ -174,8 +176,9 @@ class Machine:
         if not self.is_active or self._strand is None:
             return
         strand = self._strand
-        if strand.is_doomed and not (self._is_in_step or is_clean_up(_running_frames(strand))):
-            strand.is_doomed, self.interruptions = False, self.interruptions + 1
+        if not self._is_in_step and strand.is_overdue(_running_frames):
+            strand.note_cancelled()
+            self.interruptions += 1
             raise Cancelled
         if self.trace is not None:
             self.trace.append([f"flow.{method}", sandbox.plain([arguments, options])])
@@ -228,6 +231,25 @@ class Machine:
             self._note_unwanted(pending)
             self._entry(pending.wait, "withdrawn", partial(_withdraw, pending))
 
+    def spare(self, strand: Strand) -> bool:
+        """A replay follows the record, in which earlier releases spared nothing."""
+        self._losers += 1
+        entry = ["spared", None, self._losers]
+        if self._entries.upcoming() == entry:
+            self._entries.read()
+        elif (
+            (self._world or self._after_cut)
+            and is_clean_up(sandbox.frames(strand.coroutine))
+            and self._live(at_entry=False)
+        ):
+            self._entries.write(*entry)
+        elif not (self._is_tried_out and is_clean_up(sandbox.frames(strand.coroutine))):
+            return False
+        self._pass_entry()
+        # It counts as an act, since an error that it holds up cannot be rolled back any more.
+        strand.lost_at, self.acts = self.acts, self.acts + 1
+        return True
+
     def hand_over(self, gain: Gain) -> None:
         if isinstance(gain, Taken):
             self.letters.release(gain)
@@ -260,7 +282,7 @@ class Machine:
         self.now, self._world = datetime.fromisoformat(turn["at"]), world
         self._entries, self.origins.fresh, self._facts = Entries(turn["did"]), [], {}
         self.is_active, self._is_late, self.letters.last = True, False, None
-        self._taken_before = self.letters.count
+        self._taken_before, self._losers = self.letters.count, 0
         self._renew_chance()
         try:
             if not self._deliver(*turn["in"]):
@@ -348,7 +370,8 @@ class Machine:
         given = (value, error) if sandbox.has_begun(strand.coroutine) else None
         self._strand, wait = strand, None
         strand.part = strand.handling = None
-        strand.is_doomed &= not isinstance(error, Cancelled)
+        if isinstance(error, Cancelled):
+            strand.note_cancelled()
         self.interruptions += error is not None
         try:
             with sandbox.entered(self.workflow.__name__, self._fail, is_replay=self._world is None):
@@ -375,13 +398,11 @@ class Machine:
             return
         self._note(error)
         is_failure = isinstance(error, Exception) and not isinstance(error, Abort)
-        if (
-            error is not None
-            and is_failure
-            and self.origins.of(error).cut.turn < self._before_abort
-        ):
-            # It led to the clean-up that an abort has spared, and is no failure of that clean-up.
-            error = Cancelled()
+        if error is not None and is_failure:
+            origin = self.origins.of(error)
+            if origin.cut.turn < self._before_abort or origin.acts < (strand.lost_at or 0):
+                # It led to the clean-up that was spared, and is no failure of that clean-up.
+                error = Cancelled()
         self.interruptions += strand.join is not None
         self._strands.finish(strand, result, error)
         if strand.join is None:
@@ -428,7 +449,7 @@ class Machine:
     # Awaits
 
     def _begin(self, strand: Strand, wait: Wait[Any]) -> None:
-        if strand.is_doomed and not is_clean_up(strand.frames()):
+        if strand.is_overdue(sandbox.frames):
             discard(wait)
             self._strands.ready.appendleft((strand, None, Cancelled()))
             return
@@ -533,9 +554,12 @@ class Machine:
             for note in self._entries.read():
                 self.now = datetime.fromisoformat(note[2]) if note[0] == "retried" else self.now
             data = entry[2]
+        self._pass_entry()
+        return data
+
+    def _pass_entry(self) -> None:
         self._entries.count, self._entries.sent = self._entries.count + 1, 0
         self._renew_chance()
-        return data
 
     def _renew_chance(self) -> None:
         if self._chance.ahead:
@@ -569,10 +593,9 @@ def _withdraw(pending: Pending, world: World) -> int:
     return pending.number
 
 
-def _running_frames(strand: Strand) -> Iterator[FrameType]:
+def _running_frames(coroutine: object) -> Iterator[FrameType]:
     """A coroutine that is running does not show what it awaits, so the stack is read."""
-    yield from strand.join.owner.frames() if strand.join else ()
-    top = getattr(strand.coroutine, "cr_frame", None)
+    top = getattr(coroutine, "cr_frame", None)
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         yield frame

@@ -1,7 +1,7 @@
 """Taking turns between a workflow's coroutine and the parts of its ``gather`` and ``first``."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import dataclass, field
@@ -78,11 +78,27 @@ class Strand:
     handling: BaseException | None = None
     # An abort has let some clean-up finish, and this one is still to be given ``Cancelled``.
     is_doomed: bool = False
+    # It lost while in clean-up, after so many acts, and is still to be given ``Cancelled``.
+    lost_at: int | None = None
 
     def frames(self) -> list[FrameType]:
         """Those of its owners and its own, outermost first, while they are suspended."""
-        above = self.join.owner.frames() if self.join else []
-        return [*above, *sandbox.frames(self.coroutine)]
+        return [*self._owners_frames(), *sandbox.frames(self.coroutine)]
+
+    def is_overdue(self, own_frames: Callable[[Any], Iterable[FrameType]]) -> bool:
+        """Whether it has left the clean-up that was spared, and so must be given ``Cancelled``.
+
+        A race may be part of its owner's clean-up, so only a loser's own clean-up counts.
+        """
+        if (self.lost_at is None and not self.is_doomed) or is_clean_up(own_frames(self.coroutine)):
+            return False
+        return self.lost_at is not None or not is_clean_up(self._owners_frames())
+
+    def note_cancelled(self) -> None:
+        self.is_doomed, self.lost_at = False, None
+
+    def _owners_frames(self) -> list[FrameType]:
+        return self.join.owner.frames() if self.join else []
 
 
 @dataclass(eq=False, slots=True)
@@ -118,6 +134,9 @@ class _Join:
 class Driver(Protocol):
     def withdraw(self, pending: Pending) -> None:
         """The wait is no longer wanted."""
+
+    def spare(self, strand: Strand) -> bool:
+        """Let a part that has lost finish its clean-up, if it is in any. Returns whether it is."""
 
     def hand_over(self, gain: Gain) -> None:
         """The user's code is given it."""
@@ -233,6 +252,8 @@ class Strands:
         owner.taken = max(taken, key=lambda each: each.order, default=before)
 
     def _stop(self, strand: Strand, join: _Join) -> None:
+        if strand.part is None and self._driver.spare(strand):
+            return
         if isinstance(strand.on, _Join):
             if strand.on.outcome is None:
                 self._settle(strand.on, None, Cancelled())

@@ -1,4 +1,4 @@
-"""An abort lets clean-up that is under way finish, and stops everything else."""
+"""An abort or a lost race lets clean-up that is under way finish, and stops everything else."""
 
 import linecache
 from contextlib import asynccontextmanager, suppress
@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from celery_sagas import CallFailed, Cancelled, workflow
-from celery_sagas.workflows import records
+from celery_sagas.workflows import machine, records
 from tests.calls.parts import names, status, task
 from tests.workflows.test_flow import Approved, Placed, Said, flow_of, said
 
@@ -221,3 +221,136 @@ def test_code_whose_source_cannot_be_read_is_cancelled(run, monkeypatch, source)
     h = run(names_in_it["code"])
     abort(h)
     assert (names(h), status(h, "wf")) == (["stop"], "aborted")
+
+
+# A part that loses a race
+
+
+def cold(h, seconds):
+    records.cache.clear(), h.advance(seconds), records.cache.clear()
+
+
+@pytest.mark.parametrize("then", ["a call", "a message", "the end"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        after_an_error,
+        after_a_success,
+        before_wrapping,
+        before_a_catch,
+        in_a_context_manager,
+        in_a_part,
+        around_a_race,
+    ],
+)
+def test_a_loser_finishes_its_clean_up_and_does_nothing_after_it(run, work, then):
+    async def part(flow):
+        await work(flow)
+        if then == "a call":
+            await flow.call(task("ship"))
+        elif then == "a message":
+            flow.publish(Said(what="too late"))
+
+    async def code(flow, placed: Placed):
+        await flow.first(part(flow), flow.sleep(10, name="deadline"))
+        flow.publish(Said(what="over"))
+
+    h = run(code)
+    cold(h, 10)
+    assert said(h) == []
+
+    h.stub("stop", returns="stopped"), h.advance(0)
+
+    assert (said(h), names(h)[1:]) == (["stopped", "over"], ["stop", "release"])
+    assert (status(h, "wf"), h.failed.list()) == ("completed", [])
+
+
+async def race(flow):
+    await flow.first(after_a_success(flow), flow.sleep(10))
+
+
+async def only_a_race(flow, placed: Placed):
+    await race(flow)
+
+
+def test_a_race_inside_clean_up_still_stops_its_loser(run):
+    async def part(flow):
+        await after_a_success(flow)
+        await flow.call(task("ship"))
+
+    async def code(flow, placed: Placed):
+        try:
+            pass
+        finally:
+            await flow.first(part(flow), flow.sleep(10), flow.call(task("unstubbed")))
+
+    h = run(code)
+    cold(h, 10), h.stub("stop", returns="stopped"), h.advance(0)
+    assert (said(h), "ship" in names(h), status(h, "wf")) == (["stopped"], False, "completed")
+
+
+def test_a_failure_of_a_losers_clean_up_fails_the_workflow(run):
+    h = run(only_a_race)
+    cold(h, 10), h.stub("stop", raises=ValueError), h.advance(0)
+    [entry] = h.failed.list()
+    assert status(h, "wf") == "failed"
+
+    h.stub("stop", returns="stopped"), h.failed.retry(entry.id), h.advance(0)
+    assert (said(h), status(h, "wf")) == (["stopped"], "completed")
+
+
+def test_an_abort_spares_a_losers_clean_up_too(run):
+    h = run(only_a_race)
+    cold(h, 10), abort(h), h.stub("stop", returns="stopped"), h.advance(0)
+    assert (said(h), names(h)[-1], status(h, "wf")) == (["stopped"], "release", "aborted")
+
+
+@pytest.mark.parametrize("source", ["a call", "a step"])
+def test_a_gather_raises_after_that_clean_up_and_can_be_retried(run, source):
+    faults = [ValueError()]
+
+    def check(ctx):
+        if faults:
+            raise faults[0]
+
+    async def failing(flow):
+        await flow.sleep(10)
+        await (flow.call(task("bad")) if source == "a call" else flow.step(check))
+
+    async def code(flow, placed: Placed):
+        await flow.gather(after_a_success(flow), failing(flow))
+
+    h = run(code)
+    cold(h, 600)
+    assert status(h, "wf") == "live"
+    h.stub("stop", returns="stopped"), cold(h, 600)
+    [entry] = h.failed.list()
+    assert (said(h), status(h, "wf")) == (["stopped"], "failed")
+
+    faults.clear(), h.stub("bad"), h.failed.retry(entry.id, force=True), cold(h, 0)
+    assert (names(h).count("stop"), status(h, "wf")) == (1, "completed")
+
+
+def test_a_rewind_to_a_losers_clean_up_keeps_the_decision(run):
+    async def code(flow, placed: Placed):
+        await race(flow)
+        await flow.sleep(999)
+
+    h = run(code)
+    cold(h, 10), h.stub("stop", returns="stopped"), cold(h, 0)
+    h.instances.rewind("wf", "k", to=4), cold(h, 999)
+    assert (names(h), status(h, "wf")) == (["start", "stop", "release", "release"], "completed")
+
+
+def test_a_record_in_which_that_clean_up_was_cancelled_replays_as_it_ran(run, monkeypatch):
+    async def code(flow, placed: Placed):
+        await race(flow)
+        await flow.sleep(999)
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(machine, "is_clean_up", lambda frames: False)
+        h = run(code)
+        h.advance(10)
+
+    h.stub("stop", returns="stopped"), cold(h, 999)
+    assert (said(h), status(h, "wf"), h.failed.list()) == ([], "completed", [])
