@@ -127,8 +127,8 @@ class FullStore(Store):
 
     def _write_indexes(self, writes: Writes) -> None:
         """A new value's lock waits for whoever is holding a message for it, which is then seen."""
-        if writes.lookup_locks:
-            self.lookups.remember(writes.last_values, writes.lookup_locks)
+        if writes.last_values:
+            self.lookups.remember(writes.last_values)
         added = self.lookups.replace(writes.indexes) if writes.indexes else []
         names = ((writes.lookup_locks.get((a.saga_type, by), ()), text) for a, by, text in added)
         if locks := {Address(name, text) for some, text in names for name in some}:

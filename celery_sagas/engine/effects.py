@@ -176,8 +176,8 @@ class Index(Effect):
     address: Address
     values: Values
     hashes: dict[str, int]
-    # Whether it gives up its values because it is ending.
-    is_end: bool = False
+    # The saga's id, if it gives up its values because it is ending.
+    ending_id: str | None = None
 
 
 @dataclass(slots=True)

@@ -49,8 +49,8 @@ class Writes:
     # Sagas whose journals may have grown too long.
     trimmed: list[SagaRow] = field(default_factory=list)
     indexes: dict[Address, Values] = field(default_factory=dict)
-    # The sagas that have ended, and their last values if this transaction had changed those.
-    last_values: dict[Address, Values | None] = field(default_factory=dict)
+    # By address and id, the sagas that have ended, and their last values if those have changed.
+    last_values: dict[tuple[Address, str], Values | None] = field(default_factory=dict)
     # For each saga type and lookup that messages are sent by, the names that they are held under.
     lookup_locks: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     pages: list[PageRow] = field(default_factory=list)
@@ -211,8 +211,8 @@ class _Fold:
             case fx.WakeOutbox():
                 writes.filled_outbox = True
             case fx.Index(address, values):
-                if effect.is_end:
-                    writes.last_values[address] = writes.indexes.get(address)
+                if effect.ending_id:
+                    writes.last_values[address, effect.ending_id] = writes.indexes.get(address)
                 writes.indexes[address] = values
                 if saga_class := self._draft.setup.registry.saga(address.saga_type):
                     for by in saga_class.sent_by:

@@ -211,7 +211,11 @@ class InstanceList(Listing):
 
     def _search(self, store: Store, where: InstanceFilter, *more: Condition) -> InstanceSearch:
         values = (self._values(store, where.saga, each) for each in _conditions(where))
-        held = [holding([LookupRows(store.sql).entry(*e) for e in each]) for each in values]
+        index = LookupRows(store.sql)
+        held = [
+            holding([index.entry(*e) for e in each], [index.ended_entry(*e) for e in each])
+            for each in values
+        ]
         return InstanceSearch(self._names, where, *held, *more)
 
     def _values(

@@ -32,7 +32,7 @@ class InstanceFilter(OfSagas):
     status: WantedStatus | None = None
     """Unfinished is live, failed, paused or aborting. Ended is completed, aborted or terminated."""
     where: Annotated[tuple[str, ...] | str | None, TEXT] = None
-    """Only live sagas whose lookup holds a value, as in invoice=A-1."""
+    """Only sagas whose lookup holds a value, or held it as they ended, as in invoice=A-1."""
 
 
 @dataclass(frozen=True)

@@ -139,9 +139,15 @@ def has_key(keys: Sequence[str]) -> Condition:
     return _s.key.in_(keys)
 
 
-def holding(entries: Sequence[str]) -> Condition:
-    """Match the sagas for which the lookups' index has one of these entries."""
-    return sa.exists().where(_l.entry.in_(entries), _l.key == _s.key, _l.saga_type == _s.saga_type)
+def holding(entries: Sequence[str], ended: Sequence[str]) -> Condition:
+    """Match the sagas for which the lookups' index has one of these entries.
+
+    An ``ended`` entry of a key's earlier run never selects an unfinished run, which may be another
+    user's.
+    """
+    counts = _l.entry.in_(entries) | (_s.status == "completed") | (_l.value == _s.id)
+    its = _l.key == _s.key, _l.saga_type == _s.saga_type
+    return sa.exists().where(_l.entry.in_([*entries, *ended]), *its, counts)
 
 
 def known_at(moment: datetime) -> Condition:

@@ -37,7 +37,8 @@ def index(draft: Draft, address: Address, saga: Saga | None, *, force: bool = Fa
     hashes = {field: lanes.hash_of(repr(sorted(texts))) for field, texts in held.items()}
     if force or hashes != stored:
         values = frozenset((field, text) for field, texts in held.items() for text in texts)
-        draft.add(Index(address, values, hashes, is_end=saga is None))
+        ending_id = draft.sagas[address].id if saga is None else None
+        draft.add(Index(address, values, hashes, ending_id))
 
 
 def resolve(runtime: Runtime, batch: Sequence[Routed]) -> None:

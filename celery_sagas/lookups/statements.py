@@ -1,6 +1,6 @@
 """The index of the values that live sagas can be found by."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -14,7 +14,8 @@ from celery_sagas.store.sql import ENDPOINT, MOST, among, belongs_here, delete_u
 from celery_sagas.store.tables import lookups, sagas
 
 _l, _s = lookups.c, sagas.c
-# The field of an entry whose saga has ended. It keeps only its hash, which is for ``erase``.
+# The field of an entry whose saga has ended or is aborting. Such an entry keeps only its hash, for
+# ``erase`` and the operators' lists, and has the saga's id in place of the value.
 _ENDED = ""
 _AFTER = sa.bindparam("after", type_=_l.key.type)
 _HOLDERS = using(
@@ -77,19 +78,16 @@ class LookupRows(Part):
         self._sql.insert(lookups, rows)
         return added
 
-    def remember(self, last: Mapping[Address, Values | None], sent_by: Container[object]) -> None:
-        """Keep hashes of ending sagas' last values. None stands for those in the index.
-
-        ``sent_by`` has the saga types and fields that messages go by, and that are worth keeping.
-        """
-        stored = dict(self.values_of([address for address in last if last[address] is None]))
-        rows = [
-            _Entry(*address, self._ended_entry(address.saga_type, field, value), _ENDED, "")
-            for address, values in last.items()
-            for field, value in sorted(stored.get(address, values) or ())
-            if (address.saga_type, field) in sent_by
-        ]
-        self._sql.insert(lookups, rows, "lock", ("entry", "key"))
+    def remember(self, last: Mapping[tuple[Address, str], Values | None]) -> None:
+        """Keep hashes of ending sagas' last values. None stands for those in the index."""
+        stored = dict(self.values_of([at for (at, _), values in last.items() if values is None]))
+        ids = {
+            (address, self.ended_entry(address.saga_type, *each)): saga_id
+            for (address, saga_id), values in last.items()
+            for each in sorted(stored[address] if values is None else values)
+        }
+        rows = [_Entry(*address, entry, _ENDED, id) for (address, entry), id in ids.items()]
+        self._sql.insert(lookups, rows, "replace", ("entry", "key"))
 
     def held_at_end(
         self, names: Collection[str], key: str, values: Iterable[tuple[str, str]]
@@ -98,7 +96,7 @@ class LookupRows(Part):
         own = sa.select(_l.entry).where(_l.key == key, _l.field == _ENDED, belongs_here(lookups))
         entries = set(self._sql.execute(own).scalars())
         return {
-            each for each in values for name in names if self._ended_entry(name, *each) in entries
+            each for each in values for name in names if self.ended_entry(name, *each) in entries
         }
 
     def forget(self, addresses: Collection[Address]) -> None:
@@ -121,7 +119,7 @@ class LookupRows(Part):
         text = codec.plain_json([self._sql.endpoint, saga_type, field, value])
         return blake2b(text, digest_size=16).hexdigest()
 
-    def _ended_entry(self, saga_type: str, field: str, value: str) -> str:
+    def ended_entry(self, saga_type: str, field: str, value: str) -> str:
         return self.entry(saga_type, f"{field} (ended)", value)
 
 

@@ -127,6 +127,8 @@ class SagaEnding:
             Sender(draft.setup, draft.add, {}, origin).publish_encoded(
                 tuple(then["names"]), b64decode(then["body"]), then["wanted"], then["headers"]
             )
+        # A workflow's clean-up has saved its state, and so put its values back in the index.
+        indexing.index(draft, self._address, None)
         self._fail_parent("was aborted", saga.meta.abort_reason)
         self._finish("aborted", RunOutcome(reason=saga.meta.journaled_reason))
 

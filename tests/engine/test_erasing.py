@@ -411,7 +411,8 @@ def test_a_message_by_lookup_is_erased_after_its_saga_has_ended(endpoint, in_one
     for invoice in "i1", "i2":
         e.run(Webhook(invoice_id=invoice)), e.advance(5)
         e.run(Webhook(invoice_id=invoice)), e.send(Webhook(invoice_id=invoice), delay=DAY)
-    assert [row.value for row in e.rows("lookups")] == ["", ""]
+    ids = {e.instances.get(cls, n).id for n in (1, 2)}
+    assert {(row.field, row.value) for row in e.rows("lookups")} == {("", id) for id in ids}
     e.instances.erase(cls, 1)
     assert [row.body for row in e.rows("messages")] == [b'{"invoice_id":"i2"}'] * 3
     assert [row.key for row in e.rows("lookups")] == ["2"]

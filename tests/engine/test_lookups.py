@@ -76,8 +76,8 @@ def test_find_follows_each_change_of_live_sagas(endpoint):
     [first] = e.find(cls, waiting_for="ann", limit=1)
     assert ids(e.find(cls, waiting_for="ann", after=first)) == [5]
     assert e.find(cls, waiting_for="Ann") == e.find(cls, waiting_for="ann ") == []
-    assert {row.key for row in e.rows("lookups") if row.value} == {"1", "2", "5"}
-    assert len([row for row in e.rows("lookups") if row.value]) == 7
+    assert {row.key for row in e.rows("lookups") if row.field} == {"1", "2", "5"}
+    assert len([row for row in e.rows("lookups") if row.field]) == 7
 
 
 @pytest.mark.every_database

@@ -187,3 +187,60 @@ def test_check_counts_the_instances_on_each_version_and_old_branch(shared_databa
                 "Live instances of loans on version 2: 1.",
                 'Live instances of loans on the old branch of "tax": 2.',
             ]
+
+
+@workflow(key="loan", lookups=["user"])
+async def borrowing(flow: Flow, loan: str, user: int, waits: bool = False) -> str:
+    flow.set(user=user)
+    if waits:
+        try:
+            await flow.sleep(3600)
+        finally:
+            await flow.sleep(3600 if loan == "slow" else 0)
+    return "1 High Street"
+
+
+@contextmanager
+def borrowers(shared_database):
+    with desk_with(shared_database, borrowing) as desk:
+
+        def start(*arguments):
+            borrowing.delay(*arguments), desk.work()
+
+        def found(user):
+            rows = desk.json("list", "--where", f"user={user}")
+            return {each["key"]: each["status"] for each in rows}
+
+        yield desk, start, found
+
+
+def test_erasing_by_a_lookup_reaches_runs_that_have_ended_or_are_aborting(shared_database):
+    with borrowers(shared_database) as (desk, start, found):
+        start("done", 42), start("other", 43)
+        for loan in ("live", "quick", "slow"):
+            start(loan, 42, True)
+        for loan in ("quick", "slow"):
+            desk.sagas.instances.abort(borrowing, loan), desk.work()
+
+        statuses = {"done": "completed", "live": "live", "quick": "aborted", "slow": "aborting"}
+        assert found(42) == statuses
+        assert [each.key for each in desk.sagas.find(borrowing, user=42)] == ["live"]
+        plain = "SELECT COUNT(*) FROM celery_sagas_lookups l WHERE endpoint = :e AND l.value = '42'"
+        assert desk.site.sql(f"{plain} AND l.key = 'quick'", e=desk.site.endpoint) == [(0,)]
+
+        assert "Erased 4 sagas." in desk.run("erase", "--where", "user=42", "--yes").stdout
+
+        assert (found(42), found(43)) == ({}, {"other": "completed"})
+        assert [borrowing.handle(loan).fields for loan in statuses] == [{}] * 4
+
+
+def test_an_ended_runs_value_does_not_select_an_unfinished_run_of_its_key(shared_database):
+    with borrowers(shared_database) as (desk, start, found):
+        start("slow", 42), start("slow", 43), start("slow", 43, True)
+        assert (found(42), found(43)) == ({}, {"slow": "live"})
+
+        desk.sagas.instances.abort(borrowing, "slow")
+        assert (found(42), found(43)) == ({}, {"slow": "aborting"})
+
+        desk.sagas.instances.terminate(borrowing, "slow")
+        assert found(42) == found(43) == {"slow": "terminated"}
