@@ -250,6 +250,13 @@ class SagaCalls:
             for job in draft.lock_jobs(ids, (*UNPLACED, *PLACED))
         )
 
+    def is_unstarted(self, call: CallRow) -> bool:
+        """Whether its child, or its task's next run, is still to start."""
+        if is_child(call.signature):
+            return call.child is None
+        jobs = self._draft.lock_jobs([call.job_id] if call.job_id else [], (*UNPLACED, *PLACED))
+        return any(not self._draft.reader.is_running(job.id) for job in jobs)
+
     def as_unknown(self, call: CallRow) -> CallRow:
         """Return the call, marked as one that may have had its effect."""
         position = self.next_position(call) if call.meta.if_unknown != "ignore" else 0
@@ -309,10 +316,8 @@ class SagaCalls:
         sender = self._sender(call)
         follows_unknown = call.status == "running" and call.meta.is_unknown
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
-        call.meta, call.child = (
-            replace(call.meta, is_unknown=False, has_succeeded=False, error=None),
-            None,
-        )
+        meta = replace(call.meta, is_unknown=False, has_succeeded=False, error=None)
+        call.meta, call.child = replace(meta, is_overruled=False, has_late_success=False), None
         call.saga_type, call.key = self._address
         call.task = sender.name_of(captured)
         call.task_id = task_id or (None if call.attempt == 1 else new_id())

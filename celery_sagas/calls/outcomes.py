@@ -13,6 +13,7 @@ from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.route import Outcome, decode
 from celery_sagas.engine.rows import Address, CallRow, but
+from celery_sagas.engine.sender import is_child
 
 # Gives a live saga the outcome: with "on_success" or "on_failure", the call, and the body.
 Tell = Callable[[str, CallRow, bytes], None]
@@ -39,6 +40,12 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
         calls.abort_child(call)
 
 
+def is_overruled(call: CallRow) -> bool:
+    """Whether the call's failure has yet to be dealt with, and no late success may replace it."""
+    is_open = call.status in ("running", "parked") and not call.meta.is_disowned
+    return is_open and call.meta.is_overruled
+
+
 class _ArrivedOutcome:
     """A success, failure or deadline that has reached its call, whose saga is locked."""
 
@@ -53,8 +60,11 @@ class _ArrivedOutcome:
         # Whether any code waits for this outcome.
         self._is_awaited = saga.runs_code(call.saga_id) and not call.meta.is_disowned
         self._tell = tell
+        # An abort undoes a late success in its turn, like any other.
+        self._is_overruled = is_overruled(call) and (self._is_awaited or not self._is_aborting)
         # A task that was only slow no longer needs an operator for its silence.
-        self._calls.drop_deadline(call, failed=outcome.succeeded and call.status != "running")
+        was_slow = outcome.succeeded and call.status != "running" and not self._is_overruled
+        self._calls.drop_deadline(call, failed=was_slow)
 
     def apply_to_undo(self) -> str | None:
         call, outcome = self._call, self._outcome
@@ -90,6 +100,10 @@ class _ArrivedOutcome:
                 self._calls.run(call)
             else:
                 self._give_up()
+        elif outcome.succeeded and call.meta.has_late_success:
+            return None
+        elif outcome.succeeded and self._is_overruled:
+            self._calls.undo_overruled(call, outcome.result)
         elif outcome.has_lost_result or self._is_too_large():
             return self._lost_result()
         elif outcome.succeeded:
@@ -144,7 +158,10 @@ class _ArrivedOutcome:
     def _failure(self) -> str | None:
         call, outcome = self._call, self._outcome
         if self._calls.time_out(call) if outcome.deadline else outcome.unknown:
-            self._call = self._calls.as_unknown(call)
+            call = self._calls.as_unknown(call)
+        if outcome.deadline and call.meta.limit and not is_child(call.signature):
+            call = but(call, meta=replace(call.meta, is_overruled=True))
+        self._call = call
         return self._fail()
 
     def _fail(self) -> str | None:

@@ -1,6 +1,7 @@
 """An operator's retrying, resolving or failing of calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from celery_sagas.api import codec
@@ -140,6 +141,9 @@ class Settler:
             except InvalidArgument as error:
                 raise self._refusal(f"needs another result. {str(error).rstrip('.')}") from None
         self._tell(lambda address: reports.given_result(address, **given))
+        if call and call.meta.is_overruled and call.status in ("running", "parked"):
+            meta = replace(call.meta, is_overruled=False, has_late_success=False)
+            self._calls.save(call, meta=meta)
         self._note("call resolved")
 
     def fail(self, error: str) -> None:
@@ -156,6 +160,8 @@ class Settler:
                 )
             abort_workflows_in(self._draft, job)
         self._tell(lambda address: reports.failure(address, error))
+        if (call := self._call) and call.status == "running":
+            self._calls.save(call, meta=replace(call.meta, is_overruled=True))
         self._note("call failed")
 
     def _has_failed(self) -> bool:

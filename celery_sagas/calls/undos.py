@@ -42,6 +42,14 @@ class SagaUndos(SagaCalls):
         else:
             self.undo(call)
 
+    def undo_overruled(self, call: CallRow, result: bytes) -> None:
+        """Undo a late success as a call of its own, since the failed call may yet be retried."""
+        meta = replace(call.meta, has_late_success=True)
+        if call.undo is not None:
+            twin = but(call, id=new_id(), attempt=0, result=result, task_id=None, child=None)
+            self.undo_abandoned(twin)
+        self.save(call, meta=meta)
+
     def leave_behind(self) -> None:
         """Delete a completing saga's calls, except those whose outcomes may still matter."""
         for call in self.having("succeeded", "given_up", "running"):

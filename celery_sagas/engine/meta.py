@@ -290,6 +290,8 @@ class PendingRewind(Meta):
     to: int
     cut: Sequence[Any]
     undo: bool
+    # It has cancelled a call that will be undone if it succeeds all the same.
+    may_undo: bool = False
 
 
 @dataclass(frozen=True)
@@ -372,6 +374,10 @@ class CallMeta(Meta):
     is_unknown: bool = stored_as("unknown", False)
     # The task succeeded, but its result could not be stored.
     has_succeeded: bool = False
+    # It was failed and its task cancelled, so a late success may be partial, and is not wanted.
+    is_overruled: bool = False
+    # Such a success has come, and has been undone if the call has an undo.
+    has_late_success: bool = False
     # The error with which its task last failed, as a journal would keep it.
     error: str | None = None
     # No code waits for its outcome.

@@ -8,12 +8,13 @@ from celery_sagas.api.errors import ChangeRejected, InvalidArgument, Unrecoverab
 from celery_sagas.api.registry import Registry
 from celery_sagas.api.workflow import WorkflowState, record_in
 from celery_sagas.calls.statements import CallRows
+from celery_sagas.calls.undos import SagaUndos
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Amend, DeleteFailedEntry, Revive
 from celery_sagas.engine.meta import PendingRewind
 from celery_sagas.engine.ports import Setup
-from celery_sagas.engine.rows import Address, CallRow, Cause, PageRow, Runs, SagaRow
+from celery_sagas.engine.rows import Address, CallRow, Cause, PageRow, Runs, SagaRow, but
 from celery_sagas.engine.sender import Sender
 from celery_sagas.failed.decisions import decide
 from celery_sagas.failed.search import of_saga
@@ -99,7 +100,9 @@ class Steps:
         self._clear_failure(draft, address, cause)
         control = reports.control(address.instance(row.id), reports.REWIND, {})
         cut = self._reading.cuts[step.number]
-        pending = PendingRewind(control.row.message_id, step.number, list(cut), undo is not False)
+        undo = undo is not False
+        may_undo = self._cancel_unstarted(SagaUndos(draft, address), step.number, undo=undo)
+        pending = PendingRewind(control.row.message_id, step.number, list(cut), undo, may_undo)
         meta = replace(draft.sagas[address].meta, rewind=pending, failure=None)
         draft.extend(
             [Amend(address, {"meta": meta, "paused_at": None, "failed_at": None}), control]
@@ -110,6 +113,18 @@ class Steps:
             for each in preview.undoable[: journal.MOST_EFFECTS]
         )
         journal.note(draft, address, "rewound", cause, effects=effects)
+
+    def _cancel_unstarted(self, calls: SagaUndos, first: int, *, undo: bool) -> bool:
+        """Cancel the forgotten calls that a worker might start before it takes the rewind up.
+
+        Returns whether any of them keeps an undo.
+        """
+        state = record_in(self._row.state)
+        awaited = awaited_calls(calls.having("running"), state.flow_run) if state else []
+        unstarted = [e for number, e in awaited if number >= first and calls.is_unstarted(e)]
+        for call in unstarted:
+            calls.disown(call if undo else but(call, undo=None))
+        return undo and any(call.undo is not None for call in unstarted)
 
     def _clear_failure(self, draft: Draft, address: Address, cause: Cause) -> None:
         """Take the workflow's entries out of the failed list. Messages and outcomes are retried."""

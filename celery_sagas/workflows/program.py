@@ -10,12 +10,13 @@ from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, WorkflowState, latest_version, record_in
+from celery_sagas.calls.outcomes import is_overruled
 from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt
 from celery_sagas.engine.effects import DeleteFailedEntry, Open
 from celery_sagas.engine.route import Control, Outcome, Received, ReceivedByLookup, known
-from celery_sagas.engine.rows import Address, MailRow, Runs
+from celery_sagas.engine.rows import Address, CallRow, MailRow, Runs
 from celery_sagas.messages import failures
 from celery_sagas.messages.mailbox import list_accepted
 from celery_sagas.sagas.class_saga import (
@@ -61,11 +62,18 @@ class Workflows(ClassSagas):
         return super()._step_at(attempt, address, input)
 
     def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
-        """A call that failed the workflow by timing out may yet succeed, which puts that right."""
+        """A call that failed the workflow by timing out may yet succeed, which puts that right.
+
+        If an operator failed the call, the success passes only to be undone.
+        """
         draft, saga = attempt.draft, attempt.draft.sagas[address]
         failure = saga.meta.failure
-        succeeded = input.call_id if isinstance(input, Outcome) and input.succeeded else None
-        if failure and succeeded and failure.call == succeeded and not saga.paused_at:
+        call = _succeeded_call(attempt, input) if failure and not saga.paused_at else None
+        if failure and call and failure.call == call.id:
+            if is_overruled(call):
+                failure = replace(failure, may_have_succeeded=call.undo is None)
+                draft.set_meta(address, replace(saga.meta, failure=failure))
+                return True
             if failure.entry != attempt.message_id:
                 draft.add(DeleteFailedEntry(failure.entry))
             failures.forget(draft, address, [failure.entry])
@@ -136,6 +144,14 @@ class Workflows(ClassSagas):
 
     def _handle(self, attempt: Attempt, handler: Handler, saga: Saga, message: Message) -> None:
         attempt.call(partial(_give, attempt, cast(WorkflowState, saga)), message)
+
+
+def _succeeded_call(attempt: Attempt, input: SagaInput) -> CallRow | None:
+    """Return the call, if the input is the success of its present run."""
+    if not (isinstance(input, Outcome) and input.succeeded):
+        return None
+    call = attempt.draft.call(str(attempt.row.saga_id), input.call_id)
+    return call if call and call.attempt == input.attempt else None
 
 
 def _give(attempt: Attempt, state: WorkflowState, message: Message, _: object) -> None:
@@ -236,7 +252,7 @@ class _Input:
         if (asked := meta.rewind) and asked.message_id == self._row.message_id:
             draft.set_meta(address, replace(meta, rewind=None))
             draft.add(Open(address))
-            self._turns.rewind(Cut(*asked.cut), None, undo=asked.undo)
+            self._turns.rewind(Cut(*asked.cut), None, undo=asked.undo, may_undo=asked.may_undo)
 
     def _settle(self, outcome: Message) -> None:
         call, row = self._world.call(str(self._row.call_id)), self._row

@@ -70,10 +70,12 @@ class Rewind:
     """Forgets all that follows the cut, as soon as it is made.
 
     ``failed`` is an await that is to run again. Without ``undo``, the undos of the forgotten calls
-    are dropped.
+    are dropped. With ``may_undo``, a forgotten call that has an undo has been cancelled already.
     """
 
-    def __init__(self, world: Surroundings, cut: Cut, failed: int | None, *, undo: bool) -> None:
+    def __init__(
+        self, world: Surroundings, cut: Cut, failed: int | None, *, undo: bool, may_undo: bool
+    ) -> None:
         self._world, self._failed, self.sent = world, failed, cut.sent
         turns = list(map(turn_in, world.record.lines(0)))
         self._split = split = Split(turns, cut)
@@ -88,6 +90,7 @@ class Rewind:
         self._forget_timeouts()
         # Whether a forgotten call has been undone, or will be if it succeeds.
         self._undoes = any(n > split.last_await for n in split.undone | split.noted("unwanted"))
+        self._undoes |= may_undo
         self._forget_calls(world.saga.calls, undo=undo)
         # Whether the values that were drawn just before the cut are new as well.
         self.redraws = self._undoes and world.attempt.row.type == reports.REWIND

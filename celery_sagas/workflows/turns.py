@@ -91,9 +91,11 @@ class Turns:
             return None
         return None if isinstance(error, Rejected) else world.offered.get(position)
 
-    def rewind(self, cut: Cut, failed: int | None, *, undo: bool = True) -> None:
+    def rewind(
+        self, cut: Cut, failed: int | None, *, undo: bool = True, may_undo: bool = False
+    ) -> None:
         """Forget all that follows the cut, and go on from there."""
-        self._rewind = rewind = Rewind(self._world, cut, failed, undo=undo)
+        self._rewind = rewind = Rewind(self._world, cut, failed, undo=undo, may_undo=may_undo)
         self.run(*[["resume"]] * (rewind.partial is not None), ["refill"])
 
     def _resumed(self) -> Suspended:

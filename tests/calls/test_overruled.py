@@ -1,0 +1,95 @@
+"""An operator's decision about a call stands, whatever its task does afterwards."""
+
+import pytest
+
+from celery_sagas import InvalidArgument, cancelled
+from tests.calls.parts import Begin, Do, calling, names, status, task
+from tests.workflows.test_flow import Placed, Said, flow_of, said
+
+LIMITS = {"crm": {"concurrency": 1}}
+
+
+def export():
+    return "part" if cancelled() else "whole"
+
+
+def undone(h):
+    return [each.args for each in h.tasks if each.name == "undo"]
+
+
+@pytest.fixture
+def run(harness):
+    def run(**options):
+        async def code(flow, placed):
+            flow.publish(Said(what=await flow.call(task("export"), **options)))
+
+        h = harness(flow_of(code), raise_errors=False, sagas_limits=LIMITS)
+        h.stub("export", returns=export, after=9), h.stub("undo"), h.send(Placed())
+        return h
+
+    return run
+
+
+@pytest.mark.every_database
+@pytest.mark.parametrize("inline", [False, True])
+@pytest.mark.parametrize("then", ["retry", "resolve", "abort"])
+def test_a_workflow_stays_failed_and_the_late_success_is_undone_once(run, inline, then):
+    h = run(undo=task("undo"), inline=inline)
+    h.calls.fail(id := h.calls[0].id, error="no"), h.advance(60)
+    assert (status(h, "wf"), said(h), undone(h), len(h.failed)) == ("failed", [], [("part",)], 1)
+
+    if then == "retry":
+        h.failed.retry(h.failed[0])
+    elif then == "resolve":
+        h.calls.resolve(id, result="given")
+    else:
+        h.instances.abort("wf", "k")
+    h.advance(60)
+    results = {"retry": ["whole"], "resolve": ["given"], "abort": []}[then]
+    assert status(h, "wf") == ("completed" if results else "aborted")
+    assert (said(h), undone(h), h.failed) == (results, [("part",)], [])
+    assert len({each.id for each in h.tasks}) == len(h.tasks)
+
+
+def test_with_no_undo_a_retry_after_the_late_success_needs_force(run):
+    h = run()
+    h.calls.fail(h.calls[0]), h.advance(60)
+    assert (status(h, "wf"), said(h)) == ("failed", [])
+    with pytest.raises(InvalidArgument, match="the task may have succeeded"):
+        h.failed.retry(h.failed[0])
+    h.failed.retry(h.failed[0], force=True), h.advance(60)
+    assert (said(h), h.failed) == (["whole"], [])
+
+
+def test_a_limited_task_whose_time_out_fails_its_workflow_is_not_cut_short(run):
+    h = run(undo=task("undo"), timeout=5, limit="crm")
+    h.advance(6)
+    assert status(h, "wf") == "failed"
+    h.advance(60)
+    assert (said(h), undone(h), h.failed) == (["whole"], [], [])
+
+
+def test_the_success_of_an_earlier_run_leaves_a_later_runs_failure_listed(run):
+    h = run(timeout=2)
+    h.advance(3), h.failed.retry(h.failed[0], force=True), h.advance(7)
+    assert (status(h, "wf"), len(h.failed)) == ("failed", 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"inline": True}, {"timeout": 5, "limit": "crm"}])
+@pytest.mark.parametrize("then", ["retry", "abort"])
+def test_a_class_saga_is_not_given_what_a_cancelled_task_returns_late(harness, options, then):
+    cls = calling(task("export"), undo=task("undo"), on_failure=None, **options)
+    h = harness(cls, raise_errors=False, sagas_limits=LIMITS)
+    h.stub("export", returns=export, after=9), h.stub("undo"), h.send(Begin())
+    if "limit" not in options:
+        h.calls.fail(h.calls[0])
+    h.advance(60)
+    assert (h.state(cls, "k").told, undone(h), len(h.failed)) == ([], [("part",)], 1)
+
+    if then == "retry":
+        h.stub("export", returns=export), h.failed.retry(h.failed[0])
+        assert h.state(cls, "k").told == ["whole"]
+    else:
+        h.failed.discard(h.failed[0]), h.send(Do(what="abort"))
+        assert status(h, cls) == "aborted"
+    assert (names(h).count("undo"), h.failed) == (1, [])
