@@ -35,7 +35,7 @@ def test_a_listed_message_that_is_retried_with_no_run_to_take_it_stays_listed(ha
     if status(h, code) != "completed":
         h.instances.abort(code, "k")
     for _ in range(2):
-        retry_all(h)
+        retry_all(h, force=True)
         assert listed(h) == [type(message).__name__]
 
 
