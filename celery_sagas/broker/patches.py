@@ -106,7 +106,9 @@ def intercept_task(task: Any, hooks: TaskHooks, *, replaces_hooks: bool = True) 
     members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members["__trace__"] = property(tracer, lambda _, built: own.update(__trace__=built))
     if has_own_call(task):
-        members["__call__"] = staticmethod(around("call", task.__call__))
+        # A plain method, since Sentry replaces the class's ``__call__`` with a wrapper of it.
+        call = around("call", task.__call__)
+        members["__call__"] = update_wrapper(lambda _, /, *args, **kw: call(*args, **kw), call)
     else:
         task.run = around("call", task.run)
     metaclass: Any = type(cls)

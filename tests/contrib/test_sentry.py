@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 from kombu import Connection
 
-from tests.contrib.watched_app import SENTRY_VARIABLE, Pay, Shrug
+from tests.contrib.watched_app import SENTRY_VARIABLE, Pay, Shrug, quadruple
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
 from tests.tasks.work import Journal
@@ -34,6 +34,7 @@ def site(tmp_path_factory):
             worker = site.worker(concurrency=1, env={SENTRY_VARIABLE: str(folder)})
             unfinished = "select 1 from celery_sagas_messages where failed_at is null"
             site.wait_until(lambda: len(site.sagas.failed.list()) == 4 and not site.sql(unfinished))
+            site.quadrupled = quadruple.delay(3).get(120)
             assert worker.process.stop() == 0
             site.events = [entry["event"] for entry in Journal(folder).entries("event")]
             site.log = worker.logs()
@@ -43,6 +44,10 @@ def site(tmp_path_factory):
 def event_for(site, type_name):
     [event] = [e for e in site.events if e["transaction"] == f"{site.endpoint}.{type_name}"]
     return event
+
+
+def test_a_task_that_sentry_has_wrapped_is_given_only_its_own_arguments(site):
+    assert site.quadrupled == 12
 
 
 def test_each_failed_message_is_one_event_and_a_retried_attempt_is_none(site):

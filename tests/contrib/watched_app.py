@@ -3,7 +3,9 @@
 import logging
 import os
 
-from celery_sagas import Message, Saga, Unrecoverable, on_timeout, starts
+from celery import signature
+
+from celery_sagas import Flow, Message, Saga, Unrecoverable, on_timeout, starts, workflow
 from tests.tasks.work import Journal
 
 SENTRY_VARIABLE = "SENTRY_JOURNAL"
@@ -56,8 +58,19 @@ def shrug(message: Shrug, ctx):
     sentry_sdk.capture_message("shrugged")
 
 
+def double(number):
+    return 2 * number
+
+
+@workflow
+async def quadruple(flow: Flow, number: int) -> int:
+    number = await flow.call(signature("double", [number]))
+    return await flow.call(signature("double", [number]), inline=True)
+
+
 def register(sagas):
-    sagas.register(Payment)
+    sagas.app.task(name="double", shared=False)(double)
+    sagas.register(Payment, quadruple)
     sagas.handler(shrug)
     if SENTRY_VARIABLE in os.environ:
         start_sentry(Journal(os.environ[SENTRY_VARIABLE]))

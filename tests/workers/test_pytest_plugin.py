@@ -20,6 +20,8 @@ def test_loading_the_plugin_imports_nothing_that_pytest_has_not():
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
         "celery_sagas",
+        "celery_sagas.contrib",
+        "celery_sagas.contrib._autogenerate",
         "celery_sagas.testing",
         "celery_sagas.testing.pytest_plugin",
     ]

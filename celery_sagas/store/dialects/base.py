@@ -74,7 +74,7 @@ class Sql(ABC):
     # Whether a sweep takes two statements, whose locks must last from one to the other.
     sweeps_in_steps: ClassVar[bool] = False
     # Whether a transaction can be sealed at any time, and not only as it begins.
-    seals_midway: ClassVar[bool] = False
+    seals_midway = False
     # A server has row locks, so that a second connection can write while a handler is running.
     is_server: ClassVar[bool] = True
     # The isolation levels for a transaction, and for a single statement.

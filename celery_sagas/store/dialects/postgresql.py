@@ -87,7 +87,6 @@ class PostgreSql(Sql):
     drivers = "psycopg", "psycopg2", "pg8000"
     levels = "READ COMMITTED", "AUTOCOMMIT"
     identity_query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())"
-    seals_midway = True
     lanes_query = one_plan(_LANES)
     protection = "The server refuses a handler's commit, and SQL that would roll back is not sent."
 
@@ -104,6 +103,8 @@ class PostgreSql(Sql):
         # A caller's connection may have any driver, and listeners that expect its statements.
         scripted = own and self.joins_statements(connection.dialect.driver)
         self._script = Script(connection) if scripted else None
+        # Only a script's error leaves out the seal's own text, which would read as a refusal.
+        self.seals_midway = scripted
         self._seal = ""
         # Whether the seal's mark was there at the last look, and whether the seal has gone since.
         self._marked = self._was_replaced = False
