@@ -56,7 +56,7 @@ class FullStore(Store):
         self.sql.reuse_plans()
         inputs = [each for routed in batch for each in routed.inputs]
         timeout_ids = [each.timeout_id for each in inputs if isinstance(each, Fired)]
-        mine = self.messages.lock_mine(token, [seq for seq in seqs if seq > 0])
+        mine = self.messages.lock_mine(token, seqs)
         locked = self.sagas.lock({address for routed in batch for address in routed.addresses})
         timeouts = self.timeouts.get(timeout_ids)
         called = self.calls.with_runs([e.call_id for e in inputs if isinstance(e, Outcome)])
@@ -67,7 +67,7 @@ class FullStore(Store):
         calls = list(called)
         return Snapshots(
             Moment(now, time.monotonic()),
-            {seq for (seq,) in mine} | {seq for seq in seqs if seq < 0},
+            {seq for (seq,) in mine} | {each.row.seq for each in batch if not each.row.is_stored},
             {Address(row.saga_type, row.key): row for row in locked},
             dict.fromkeys(timeout_ids) | {row.id: row for row in timeouts},
             {row.id: row for row, _ in calls},

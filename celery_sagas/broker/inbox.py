@@ -53,12 +53,15 @@ def accept_outcomes(
     """
     rows = [row for _, row in ended if row]
     jobs = [address["job"] for address, _ in ended if "job" in address]
+    claimed: list[StoredMessage] = []
     crash.reach("received", rows)
     with runtime.at_once() as store:
         TaskRows(store.sql).end(dict.fromkeys(jobs, "done"))
-        claimed = store.messages.add_claimed_now(rows, token) if token else []
-        for row in () if token else rows:
-            store.messages.add_now(row, in_lane(row))
+        if token:
+            claimed = store.messages.add_claimed_now(rows, token)
+        else:
+            for row in rows:
+                store.messages.add_now(row, in_lane(row))
     crash.reach("stored", rows)
     stream, (address, _) = _stream_of(runtime), ended[-1]
     if token is None and (rows or "limit" in address):

@@ -154,7 +154,7 @@ class _Fold:
             if kind is fx.Log:
                 if effect.is_stored:
                     writes.events.append(effect)
-            elif kind is fx.Finish and effect.row.seq > 0:
+            elif kind is fx.Finish and effect.row.is_stored:
                 writes.finished.append(effect.row)
             elif kind is fx.Publish:
                 self._publish(effect)

@@ -231,12 +231,13 @@ class Job:
         root, worker = self.root, lost[0].worker
         died = [row for row in lost if row.state == "running"]
         self.set(*lost, **NOT_HELD)
-        for row in died:
-            self.set(row, state="queued", deaths=row.deaths + root.was_published)
         if died and root.was_published:
+            for row in died:
+                self.set(row, state="queued", deaths=row.deaths + 1)
             self.set(root, is_in_doubt=True)
         elif died:
             # Any task of its inline group may have been the killer. Its next run is alone.
+            self.set(*died, state="queued")
             self._note_unknown_run(root)
         if not (root.is_cancelled or self.is_awaited):
             self.cancel_unawaited()

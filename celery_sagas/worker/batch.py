@@ -82,7 +82,8 @@ class Batch:
                 wait = _BATCH_LOCK_WAIT if len(rows) > 1 else _SINGLE_LOCK_WAIT
                 unstored = [each for each in self._rows if not each.row.is_stored]
                 overtakes = order.may_overtake(runtime, unstored, store)
-                loaded = store.load(self._token, [row.seq for row in rows], self._rows, wait)
+                seqs = [row.seq for row in rows if row.is_stored]
+                loaded = store.load(self._token, seqs, self._rows, wait)
                 if any(overtakes):
                     raise RunAlone
                 # Loading takes about half of a transaction's round trips.

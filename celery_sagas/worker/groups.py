@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class _Member(NamedTuple):
     received: InlineTask
 
 
-class Group:
+class InlineGroup:
     def __init__(
         self, codec: FollowedTasks, leases: Leases, events: TaskEvents, ticket: Ticket
     ) -> None:
@@ -99,27 +99,34 @@ class Group:
         task, args, kwargs, request, line = received
         delivery = Delivery(task, run.task_id, run.address, request)
         delivery.keep_lease(self._leases, run, line)
-        self._note(received, "task-received", _described(request))
-        self._note(received, "task-started", {})
+        note = self._noter(received)
+        if note:
+            note("task-received", _described(request))
+            note("task-started", {})
         crash.reach("leased", [run])
         try:
             traced = delivery.run(patches.bare_tracer(task), args, kwargs)
         except Exception as error:
             logger.exception("%s %s raised %s", task.name, run.task_id, summary(error))
         else:
-            if ending := self._ticket["events_as"] and _ending(traced):
-                self._note(received, *ending)
+            if note and (ending := _ending(traced)):
+                note(*ending)
         self.started += 1
         self.seconds += self._stopwatch() - self._last_start
         with self._lock:
             self._successes += filter(None, [delivery.success])
 
-    def _note(self, received: InlineTask, kind: str, fields: dict[str, Any]) -> None:
-        if (hostname := self._ticket["events_as"]) and received.task.send_events:
+    def _noter(self, received: InlineTask) -> Callable[[str, dict[str, Any]], None] | None:
+        """Return a function that keeps one of the task's events, or None if it sends none."""
+        if not ((hostname := self._ticket["events_as"]) and received.task.send_events):
+            return None
+
+        def note(kind: str, fields: dict[str, Any]) -> None:
+            made = event(hostname, kind, {"uuid": received.request["id"]} | fields)
             with self._lock:
-                self._events.append(
-                    event(hostname, kind, {"uuid": received.request["id"]} | fields)
-                )
+                self._events.append(made)
+
+        return note
 
     @contextmanager
     def _watched(self) -> Iterator[None]:

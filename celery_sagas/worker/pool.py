@@ -14,7 +14,7 @@ from celery_sagas.broker.events import TaskEvents
 from celery_sagas.broker.following import FollowedTasks
 from celery_sagas.engine.rows import Lessee, StoredMessage, TaskRow
 from celery_sagas.tasks.inline import InlineJob
-from celery_sagas.worker.groups import Group
+from celery_sagas.worker.groups import InlineGroup
 from celery_sagas.worker.leases import Leases, Success
 from celery_sagas.worker.loop import until_outage
 from celery_sagas.worker.pace import Pace
@@ -61,7 +61,7 @@ class PoolProcess:
                 if loop.has_inline_calls and not has_asked_for_help:
                     has_asked_for_help = True
                     runtime.publisher.wake(outbox=True)
-                group = Group(self._codec, self.leases, self._events, ticket)
+                group = InlineGroup(self._codec, self.leases, self._events, ticket)
                 successes = group.run(jobs)
                 self._pace.learn(group.started, group.seconds)
                 lessee = Lessee(ticket["token"], ticket["worker"], self._group_size())

@@ -7,6 +7,7 @@ source cannot be found is taken to have no clean-up.
 
 import ast
 import linecache
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import FrameType
@@ -19,6 +20,15 @@ def is_clean_up(frames: Iterable[FrameType]) -> bool:
         if code.co_name == "__aexit__" or frame.f_lineno in lines:
             return True
     return False
+
+
+def running_frames(coroutine: object) -> Iterator[FrameType]:
+    """A coroutine that is running does not show what it awaits, so the stack is read."""
+    top = getattr(coroutine, "cr_frame", None)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = None if frame is top else frame.f_back
 
 
 @lru_cache(maxsize=1024)

@@ -17,7 +17,6 @@ from contextvars import Context
 from datetime import datetime
 from functools import partial
 from random import Random
-from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Unrecoverable
@@ -28,7 +27,7 @@ from celery_sagas.steps.record import Cut, Turn
 from celery_sagas.workflows import copies, digests, entries, recorded_values, sandbox
 from celery_sagas.workflows.chance import Chance, Point
 from celery_sagas.workflows.changes import Changes, place_in
-from celery_sagas.workflows.clean_up import is_clean_up
+from celery_sagas.workflows.clean_up import is_clean_up, running_frames
 from celery_sagas.workflows.entries import Entries
 from celery_sagas.workflows.escapes import Origin, Origins, chain
 from celery_sagas.workflows.letters import Letters
@@ -176,7 +175,7 @@ class Machine:
         if not self.is_active or self._strand is None:
             return
         strand = self._strand
-        if not self._is_in_step and strand.is_overdue(_running_frames):
+        if not self._is_in_step and strand.is_overdue(running_frames):
             strand.note_cancelled()
             self.interruptions += 1
             raise Cancelled
@@ -591,15 +590,6 @@ class Machine:
 def _withdraw(pending: Pending, world: World) -> int:
     world.withdraw(pending)
     return pending.number
-
-
-def _running_frames(coroutine: object) -> Iterator[FrameType]:
-    """A coroutine that is running does not show what it awaits, so the stack is read."""
-    top = getattr(coroutine, "cr_frame", None)
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = None if frame is top else frame.f_back
 
 
 def _is_in_failed_join(strand: Strand) -> bool:

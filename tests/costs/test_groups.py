@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_sagas.worker.groups import Group
+from celery_sagas.worker.groups import InlineGroup
 from tests.costs import meter as metering
 
 
@@ -12,8 +12,8 @@ def test_only_quick_tasks_are_grouped(meter, monkeypatch, seconds, largest):
         sizes.append(len(jobs))
         return run(group, jobs)
 
-    sizes, run = [], Group.run
-    monkeypatch.setattr(Group, "run", note)
+    sizes, run = [], InlineGroup.run
+    monkeypatch.setattr(InlineGroup, "run", note)
     monkeypatch.setattr(metering, "TASK_SECONDS", seconds)
 
     meter.cost_of(20, 1, inline=True)
