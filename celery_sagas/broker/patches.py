@@ -254,21 +254,32 @@ class TaskScreen(Protocol):
     def unknown_task(self, message: Any, proceed: Callable[[], None], error: Exception) -> None: ...
 
 
+def _divert(consumer: Any, name: str, position: int, hook: Callable[..., None]) -> None:
+    original = getattr(consumer, name)
+
+    def diverted(*arguments: Any) -> None:
+        hook(arguments[position], lambda: original(*arguments), *arguments[position + 1 :])
+
+    setattr(consumer, name, diverted)
+
+
+def watch_unreadable_tasks(consumer: Any, seen: Callable[[Any, Exception], None]) -> None:
+    """Celery sends no signal as it drops a task that it cannot decode."""
+
+    def hook(message: Any, proceed: Callable[[], None], error: Exception) -> None:
+        proceed()
+        seen(message, error)
+
+    _divert(consumer, "on_decode_error", 0, hook)
+    _divert(consumer, "on_invalid_task", 1, hook)
+
+
 def screen_tasks(consumer: Any, screen: TaskScreen) -> None:
     """Celery has no hook before it drops a message that it cannot run, or dies of one."""
-
-    def divert(name: str, position: int, hook: Callable[..., None]) -> None:
-        original = getattr(consumer, name)
-
-        def diverted(*arguments: Any) -> None:
-            hook(arguments[position], lambda: original(*arguments), *arguments[position + 1 :])
-
-        setattr(consumer, name, diverted)
-
-    divert("on_decode_error", 0, screen.undecodable)
-    divert("on_unknown_message", 1, screen.not_a_task)
-    divert("on_invalid_task", 1, screen.invalid_task)
-    divert("on_unknown_task", 1, screen.unknown_task)
+    _divert(consumer, "on_decode_error", 0, screen.undecodable)
+    _divert(consumer, "on_unknown_message", 1, screen.not_a_task)
+    _divert(consumer, "on_invalid_task", 1, screen.invalid_task)
+    _divert(consumer, "on_unknown_task", 1, screen.unknown_task)
     create_task_handler = consumer.create_task_handler
 
     def create_screened_handler(*arguments: Any, **options: Any) -> Callable[[Any], None]:

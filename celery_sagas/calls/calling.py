@@ -354,6 +354,18 @@ class SagaCalls:
         self._draft.add(Post(row, timedelta(seconds=seconds)))
 
 
+def why_not_again(draft: Draft, call: CallRow) -> str | None:
+    """Return why a failed call may not run again yet. The text follows "since"."""
+    undo = call.meta.late_undo and draft.find_call(call.saga_id, call.meta.late_undo)
+    if not undo:
+        return None
+    is_listed = undo.status == "undo_parked"
+    return (
+        f"the task succeeded after it was failed, and its undo, {undo.task}, could reverse a new "
+        f"run. {'Retry or discard that undo' if is_listed else 'Let that undo finish'} first"
+    )
+
+
 def captured_of(call: CallRow) -> bytes:
     """Return the signature that the call is running now: its task or its undo."""
     return call.undo if call.undo and call.status.startswith("undo") else call.signature

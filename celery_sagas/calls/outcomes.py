@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from celery_sagas.api.message import TaskFailed
-from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.calls.calling import SagaCalls, why_not_again
 from celery_sagas.calls.undos import SagaUndos, matters_once_given_up
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.decide import Attempt
@@ -96,10 +96,12 @@ class _ArrivedOutcome:
             self._calls.save(self._call)
         call = self._call
         if call.status == "parked" and decision and not outcome.succeeded:
-            if decision == "retry" and not self._is_aborting:
-                self._calls.run(call)
-            else:
+            if decision != "retry" or self._is_aborting:
                 self._give_up()
+            elif why := why_not_again(self._draft, call):
+                return self._problem("The task", f"It was not retried, since {why}")
+            else:
+                self._calls.run(call)
         elif outcome.succeeded and call.meta.has_late_success:
             return None
         elif outcome.succeeded and self._is_overruled:

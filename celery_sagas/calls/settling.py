@@ -9,7 +9,7 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message, TaskSucceeded
-from celery_sagas.calls.calling import SagaCalls, captured_of
+from celery_sagas.calls.calling import SagaCalls, captured_of, why_not_again
 from celery_sagas.calls.descendants import abort_workflows_in
 from celery_sagas.calls.models import Call
 from celery_sagas.calls.search import outcomes_of
@@ -88,6 +88,8 @@ class Settler:
         self._refuse_if_settled()
         if call and call.status == "given_up":
             raise self._refusal("was given up by its saga")
+        if call and (why := why_not_again(self._draft, call)):
+            raise self._refusal(f"is not retried, since {why}")
         if job and job.state == "waiting":
             raise self._refusal("still waits until its limit has room")
         if job and job.state in UNPLACED and not (job.was_published or job.started_at):

@@ -48,6 +48,7 @@ class SagaUndos(SagaCalls):
         if call.undo is not None:
             twin = but(call, id=new_id(), attempt=0, result=result, task_id=None, child=None)
             self.undo_abandoned(twin)
+            meta = replace(meta, late_undo=twin.id)
         self.save(call, meta=meta)
 
     def leave_behind(self) -> None:

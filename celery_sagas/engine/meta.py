@@ -376,8 +376,9 @@ class CallMeta(Meta):
     has_succeeded: bool = False
     # It was failed and its task cancelled, so a late success may be partial, and is not wanted.
     is_overruled: bool = False
-    # Such a success has come, and has been undone if the call has an undo.
+    # Whether such a success has come; and the id of the call that undoes it, if it has an undo.
     has_late_success: bool = False
+    late_undo: str | None = None
     # The error with which its task last failed, as a journal would keep it.
     error: str | None = None
     # No code waits for its outcome.

@@ -9,7 +9,7 @@ from typing import Literal
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.calls.calling import SagaCalls, why_not_again
 from celery_sagas.engine import asks, journal, recovery, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Finish, Publish, Revive
@@ -117,6 +117,9 @@ def _refusal(
         return f"{name} was aborted, so its code cannot run again. Discard this entry."
     if row.type in reports.REWINDING and body not in (None, row.body):
         return f"Entry {row.message_id} is no message, so its body cannot be edited."
+    failed = row.call_id and draft.find_call(str(row.saga_id), row.call_id)
+    if failed and (why := why_not_again(draft, failed)):
+        return f"{name} is not retried, since {why}."
     risks = filter(None, map(failures.why_force, stopped.values()))
     if body in (None, row.body) and not force and (why := next(risks, None)):
         return f"{name} is not retried, since {why}. To retry it all the same, use force."

@@ -34,7 +34,7 @@ from celery_sagas.sagas import states
 from celery_sagas.sagas.endings import SagaEnding
 from celery_sagas.sagas.running import RunningSaga
 from celery_sagas.sagas.starts import is_unwanted, start, stored_at
-from celery_sagas.sagas.waiting_starts import has_waiting_start
+from celery_sagas.sagas.waiting_starts import has_limited_start, has_waiting_start
 from celery_sagas.timeouts import requests
 from celery_sagas.timeouts.changes import SagaTimeouts, view
 
@@ -278,7 +278,7 @@ def _awaits_start(attempt: Attempt, input: Received, saga: SagaRow) -> bool:
     if row.held and not row.meta.set_aside_for:
         return has_waiting_start(draft, input)
     # The key has had a run. But for its limit, the next would have begun, and taken the message.
-    return bool(draft.setup.settings.limits) and draft.reader.has_unplaced_start(input.addresses[0])
+    return has_limited_start(draft, input)
 
 
 def _hold(attempt: Attempt, input: Received | ReceivedByLookup, address: Address) -> None:

@@ -28,8 +28,11 @@ def save(
     _check_key(saga, address, label)
     if ending != "complete" or saga.__published__():
         _store(draft, address, saga, label)
-    elif journal.is_full(draft, address.saga_type):
-        # Only the journal will have this state, so it need not be one that could be stored.
+        return
+    # Only the journal and ``erase`` need this state, so it need not be one that could be stored.
+    with suppress(InvalidArgument):
+        indexing.index(draft, address, saga)
+    if journal.is_full(draft, address.saga_type):
         with suppress(Unrecoverable):
             _store(draft, address, saga, label)
 

@@ -33,8 +33,17 @@ def has_waiting_start(draft: Draft, input: Received) -> bool:
     for start in draft.reader.starts_without_runs(input.addresses[0].key):
         if start.status in ("waiting", "queued") and start.saga_type in input.receiver.names:
             return True
-    if not draft.setup.settings.limits:
-        return False
+    return bool(draft.setup.settings.limits) and _has_child_or_signature(draft, input)
+
+
+def has_limited_start(draft: Draft, input: Received) -> bool:
+    """Return whether a start for the message's key would have begun by now, but for its limit."""
+    return bool(draft.setup.settings.limits) and (
+        draft.reader.has_unplaced_start(input.addresses[0]) or _has_child_or_signature(draft, input)
+    )
+
+
+def _has_child_or_signature(draft: Draft, input: Received) -> bool:
     # The messages of one batch share a search.
     if (name := f"limited starts of {input.receiver.name}") not in draft.remembered:
         rows = draft.reader.limited_starts(draft.setup, input.receiver, _MOST_READ + 1)

@@ -20,6 +20,7 @@ from celery_sagas.store.store import Store
 from celery_sagas.tasks.statements import NOT_HELD, TaskRows
 
 _FREE: dict[str, Any] = {"state": "queued", **NOT_HELD}
+_REPEATS = " A retry also repeats those tasks of its chain, group or chord that finished."
 
 
 def address_of(job: TaskRow, endpoint: str) -> ReportTo:
@@ -217,6 +218,8 @@ class Job:
         elif not (row.has_ended or row.path is None or self._try_again(row, failure)):
             state: TaskState = "cancelled" if failure.is_cancelled else "failed"
             is_first = root.path is not None
+            if is_first and failure.is_unstarted and state == "failed" and not root.is_cancelled:
+                self.park_unless_called(failure.error, row.failures + 1)
             self._stop_after(row, state)
             if root.is_cancelled and self._is_running():
                 self.set(root, is_in_doubt=True)
@@ -287,6 +290,12 @@ class Job:
                 reports.failure(address, failure.error, unknown=unknown, details=details)
             )
 
+    def park_unless_called(self, problem: str, attempts: int) -> None:
+        """Put the whole job in the failed list, unless a saga is to be told of its failure."""
+        if self.root.call_id is None:
+            advice = _REPEATS * (self.root.path != "")
+            park(self._draft, self.root, problem + advice, attempts)
+
     def end(self, state: TaskState) -> None:
         self._draft.add(EndJob(self.root.id, state))
         self.root.state = state
@@ -333,8 +342,7 @@ class Job:
             f"The worker died {row.deaths} times while running {row.type}. Look for a crash or "
             "exhausted memory."
         )
-        if self.root.call_id is None:
-            park(self._draft, self.root, problem, row.deaths)
+        self.park_unless_called(problem, row.deaths)
         self.fail(row, Failure(problem, is_unknown=True, is_final=True))
 
     def _is_running(self) -> bool:

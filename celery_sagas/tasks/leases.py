@@ -85,6 +85,14 @@ _OF_CALLS = using(
     tasks,
     "tasks_saga",
 )
+# No index has a task's id, so this reads every task that is on its way to a worker.
+_STARTABLE = using(
+    sa.select(_t.id, _t.job_id, _t.message_id).where(
+        HERE, _IS_STARTABLE, is_in(("task", "member"), _t.kind), among(_t.message_id, "ids")
+    ),
+    tasks,
+    "tasks_state",
+)
 _EXPIRED = using(
     sa.select(_t.id, _t.job_id)
     .where(HERE, _t.held_until <= MOMENT)
@@ -164,6 +172,11 @@ class LeaseRows(Part):
     def of_calls(self, address: Address) -> list[TaskRow]:
         """Find the unfinished jobs of the calls that were made under a saga's key."""
         return as_tasks(self._sql.ask(_OF_CALLS, of_type=address.saga_type, of_key=address.key))
+
+    def startable(self, task_ids: list[str]) -> list[tuple[str, str]]:
+        """Return the job's id and the task's, for those of the tasks that may start."""
+        found = self._sql.ask(_STARTABLE, ids=task_ids)
+        return [(job_id or id, task_id) for id, job_id, task_id in found]
 
     def expired(self, now: datetime, most: int) -> list[str]:
         """Find the jobs in which a lease or a reservation has run out."""

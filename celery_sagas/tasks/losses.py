@@ -13,7 +13,7 @@ from celery_sagas.engine.rows import STARTABLE, TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
 from celery_sagas.tasks.isolation import process_each
-from celery_sagas.tasks.jobs import Job, park
+from celery_sagas.tasks.jobs import Job
 from celery_sagas.tasks.leases import LeaseRows
 from celery_sagas.tasks.publishing import concluded
 from celery_sagas.tasks.queues import Queues
@@ -55,10 +55,9 @@ def _list_lost_job(draft: Draft, store: Store, root: TaskRow) -> None:
         f"{root.type} is gone from its queue, and may have run: no worker has reported on it. "
         "Retry it to run it again, or discard it."
     )
-    if root.path != "":
-        problem += " A retry also repeats those tasks of its chain, group or chord that finished."
-    park(draft, root, problem, root.copies + 1)
-    Job(draft, store, root).end("failed")
+    job = Job(draft, store, root)
+    job.park_unless_called(problem, root.copies + 1)
+    job.end("failed")
 
 
 class QueueSearch:

@@ -252,6 +252,19 @@ def record_death(runtime: Runtime, run: Run) -> bool:
     return _change(runtime, run, change)
 
 
+def fail_unstarted(runtime: Runtime, failures: Mapping[str, Failure]) -> None:
+    """Fail the followed tasks that have these ids, and that wait to start."""
+
+    def work(job_id: str, task_id: str, draft: Draft, store: Store) -> None:
+        if (job := Job.lock(draft, store, job_id)) and not job.root.has_ended:
+            _fail_unleased(store, job, task_id, failures[task_id], is_eager=False)
+
+    with runtime.connect_for_queue() as store:
+        found = LeaseRows(store.sql).startable(list(failures))
+    for job_id, task_id in found:
+        runtime.commit(partial(work, job_id, task_id))
+
+
 def _change(runtime: Runtime, run: Run, change: Callable[[Job, TaskRow], None]) -> bool:
     def work(draft: Draft, store: Store) -> bool:
         job = Job.lock(draft, store, run.job_id)

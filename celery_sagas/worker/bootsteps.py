@@ -87,6 +87,7 @@ class WorkerSetup:
             strays.screen_consumer(consumer, runtime, wake, partial(refuse_result, runtime))
         if self._leases:
             patches.survive_second_close(consumer)
+            patches.watch_unreadable_tasks(consumer, partial(self._dropped.unreadable, consumer))
 
     def start(self) -> None:
         if self._threads:

@@ -7,6 +7,7 @@ from celery import signals
 from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from celery_sagas.broker import callbacks
+from celery_sagas.engine.recovery import summary
 from celery_sagas.engine.reports import Failure
 from celery_sagas.worker.delivery import is_reported_here
 from celery_sagas.worker.renewer import LeaseRenewer
@@ -54,7 +55,7 @@ def _is_requeued(app: Any, request: Any, address: dict[str, Any]) -> bool:
 class DroppedTasks:
     """Reports the tasks that Celery drops without running their error callbacks.
 
-    It needs no database. The worker's set-up holds it, as signals keep weak references.
+    The worker's set-up holds it, as signals keep weak references.
     """
 
     def __init__(self, app: Any, host: _Host) -> None:
@@ -80,12 +81,22 @@ class DroppedTasks:
             callbacks.send_failure(self._app, address, request.id, failure)
 
     def _unknown(self, sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
-        address = None
-        with suppress(Exception):
+        if sender.app is not self._app:
+            return
+        try:
             body = message.decode()
-            address = callbacks.address_in(
-                (body if isinstance(body, dict) else body[2])["errbacks"]
-            )
-        if address and sender.app is self._app:
+            embedded = body if isinstance(body, dict) else body[2]
+            address = callbacks.address_in(embedded["errbacks"])
+        except Exception as error:
+            self.unreadable(sender, message, error)
+            return
+        if address:
             text = f"The task {name} is not registered in the worker {sender.hostname}."
             callbacks.send_failure(self._app, address, id, Failure(text, is_unstarted=True))
+
+    def unreadable(self, consumer: Any, message: Any, error: Exception) -> None:
+        """Its address is in its body, so only the database can tell whether it is followed."""
+        task_id = (message.headers or {}).get("id")
+        if (renewer := self._host.renewer) and isinstance(task_id, str):
+            text = f"The worker {consumer.hostname} cannot read the task. {summary(error):.500}"
+            renewer.note_unreadable(task_id, Failure(text, is_unstarted=True))

@@ -35,6 +35,7 @@ from celery_sagas.worker.tickets import TICKET, Ticket, run_of, ticket_for
 _LONGEST_TICK, _LONGEST_BEAT = 0.25, 5.0
 # A worker that has missed this many beats is taken for dead.
 _MISSES = 4
+_MOST_UNREADABLE = 1000
 
 
 class _Receipt(NamedTuple):
@@ -81,6 +82,8 @@ class LeaseRenewer:
         self._dead: deque[str] = deque()
         self._marked: set[str] = set()
         self._stops: deque[_Stop] = deque()
+        # A task that is forgotten here is found to be lost, and then comes again.
+        self._unreadable: deque[tuple[str, Failure]] = deque(maxlen=_MOST_UNREADABLE)
         self._renewed = self._recovered = self._searched = -math.inf
         # Since when the database has answered every beat.
         self._steady_since = math.inf
@@ -110,6 +113,10 @@ class LeaseRenewer:
             ticket["is_reported"] = True
             self._stops.append(_Stop(run_of(ticket, address, request.id), failure, is_death))
         return True
+
+    def note_unreadable(self, task_id: str, failure: Failure) -> None:
+        if self._has_database:
+            self._unreadable.append((task_id, failure))
 
     # Renewing
 
@@ -257,6 +264,9 @@ class LeaseRenewer:
         return None
 
     def _record_stops(self) -> None:
+        if unreadable := dict(self._unreadable.popleft() for _ in range(len(self._unreadable))):
+            with reporting(self._runtime, "Unreadable tasks cannot be failed."):
+                runs.fail_unstarted(self._runtime, unreadable)
         while self._dead:
             with reporting(self._runtime, "A dead process's inline calls cannot be recovered."):
                 inline.recover(self._runtime, self._dead[0])

@@ -64,7 +64,8 @@ class Workflows(ClassSagas):
     def _passes(self, attempt: Attempt, address: Address, input: SagaInput) -> bool:
         """A call that failed the workflow by timing out may yet succeed, which puts that right.
 
-        If an operator failed the call, the success passes only to be undone.
+        If an operator failed the call, the success passes only to be undone. So does the outcome
+        of that undo, which a retry waits for.
         """
         draft, saga = attempt.draft, attempt.draft.sagas[address]
         failure = saga.meta.failure
@@ -77,6 +78,10 @@ class Workflows(ClassSagas):
             if failure.entry != attempt.message_id:
                 draft.add(DeleteFailedEntry(failure.entry))
             failures.forget(draft, address, [failure.entry])
+        elif failure and failure.call and not saga.paused_at and isinstance(input, Outcome):
+            failed = draft.find_call(saga.id, failure.call)
+            if failed and failed.meta.late_undo == input.call_id:
+                return True
         if attempt.row.type == reports.REWIND and not (saga.paused_at or saga.failed_at):
             return True
         return super()._passes(attempt, address, input)

@@ -50,6 +50,11 @@ RELIED_ON = {
         "celery.worker.consumer.connection:Connection.start",
     ],
     "withhold_queue": [f"{CONSUMER}.add_task_queue", "celery.worker.control:add_consumer"],
+    "watch_unreadable_tasks": [
+        f"{CONSUMER}.create_task_handler",
+        f"{CONSUMER}.on_decode_error",
+        f"{CONSUMER}.on_invalid_task",
+    ],
     "screen_tasks": [
         f"{CONSUMER}.create_task_handler",
         f"{CONSUMER}.on_decode_error",

@@ -75,13 +75,23 @@ def test_a_message_is_listed_once_its_start_has_been_withdrawn(paused):
     assert [each.type for each in h.failed] == ["Approved"]
 
 
-def test_a_message_is_not_late_if_the_keys_next_start_waits_for_a_place(paused):
+@pytest.mark.parametrize("way", STARTS)
+def test_a_message_is_not_late_if_the_keys_next_start_waits_for_a_place(paused, way):
     h = paused()
     review.delay("a"), h.send(Approved(name="a", note="first")), h.send(Approved(name="a"))
-    handle = review.apply_async(["a"], limit="crm")
+    STARTS[way](h, "a")
     h.send(Approved(name="a", note="second")), h.advance(3 * HOUR)
     h.limits.resume("crm")
-    assert (handle.get(1), h.failed) == ("second", [])
+    assert (review.handle("a").get(1), h.failed) == ("second", [])
+
+
+@pytest.mark.parametrize("way", STARTS)
+def test_a_message_is_late_though_another_keys_start_waits_for_a_place(paused, way):
+    h = paused()
+    review.delay("a"), h.send(Approved(name="a"))
+    STARTS[way](h, "b")
+    h.send(Approved(name="a"))
+    assert h.instances.journal(review, "a")[-1].event == "late"
 
 
 def test_a_message_waits_on_while_too_many_children_wait_to_be_read(paused, monkeypatch):

@@ -37,6 +37,8 @@ class Way(NamedTuple):
     is_terminated: bool = False
     # If it differs. `enqueue` has no `raises=`.
     runs_if_enqueued: int | None = None
+    # Whether it goes to the failed list when it is enqueued.
+    is_listed: bool = False
 
 
 def ends(how, name="ends", **options):
@@ -45,6 +47,10 @@ def ends(how, name="ends", **options):
 
 def plain(name):
     return lambda label: signature(name, kwargs={"label": label})
+
+
+def refused(name):
+    return ends("returns", name, serializer="pickle")
 
 
 def in_turn(*hows):
@@ -56,6 +62,7 @@ def joined(*hows):
 
 
 RAISED, LIMIT = "failed: ValueError: no", "failed: TimeLimitExceeded"
+UNREAD = "failed: None: The worker "
 WAYS = {
     "returns": Way(ends("returns"), OK),
     "is slow": Way(ends("is slow"), OK),
@@ -107,7 +114,13 @@ WAYS = {
     "dies once": Way(ends("dies once"), OK, 2, pools=PROCESSES),
     "exits once": Way(ends("exits once"), OK, 2, pools=(*PROCESSES, "threads")),
     "always dies": Way(
-        ends("dies"), "failed: None: The worker died 3", 3, "failed", True, PROCESSES
+        ends("dies"),
+        "failed: None: The worker died 3",
+        3,
+        "failed",
+        True,
+        PROCESSES,
+        is_listed=True,
     ),
     "meets its soft limit": Way(
         ends("sleeps", soft_time_limit=2), "failed: SoftTimeLimit", 1, "failed", pools=PROCESSES
@@ -130,7 +143,17 @@ WAYS = {
         ends("returns", expires=0.0001), "failed: None: The task expired", 0, "cancelled"
     ),
     "is not registered": Way(
-        plain("nothing"), "failed: None: The task nothing is not", 0, "failed"
+        plain("nothing"), "failed: None: The task nothing is not", 0, "failed", is_listed=True
+    ),
+    "is not accepted": Way(refused("ends"), UNREAD, 0, "failed", is_listed=True),
+    "is not registered or accepted": Way(refused("nothing"), UNREAD, 0, "failed", is_listed=True),
+    "is not accepted in a chain": Way(
+        lambda label: ends("returns")(label) | refused("ends")(label),
+        *(UNREAD, 1, "failed"),
+        is_listed=True,
+    ),
+    "cannot be decoded": Way(
+        ends("returns", serializer="garbled"), UNREAD, 0, "failed", is_listed=True
     ),
     "is awaited": Way(ends("returns", "awaits"), True),
     "is awaited, and raises": Way(ends("raises", "awaits"), RAISED, state="failed"),
@@ -229,7 +252,7 @@ def test_a_task_is_followed_to_its_end(site, name):
     assert (count(site, key), count(site, label)) == (way.runs, way.runs_if_enqueued or way.runs)
     doubts = site.sql("SELECT meta FROM celery_sagas_calls c WHERE c.key = :key", key=key)
     assert any('"unknown"' in meta for (meta,) in doubts) == way.is_unknown
-    assert bool(site.sagas.failed.get(task_id)) == (name == "always dies")
+    assert bool(site.sagas.failed.get(task_id)) == way.is_listed
 
 
 on_each_pool = pytest.mark.parametrize("site", POOLS, indirect=True)

@@ -51,6 +51,37 @@ def test_a_workflow_stays_failed_and_the_late_success_is_undone_once(run, inline
     assert len({each.id for each in h.tasks}) == len(h.tasks)
 
 
+@pytest.mark.every_database
+@pytest.mark.parametrize("is_workflow", [True, False])
+@pytest.mark.parametrize("undo_fails", [False, True])
+def test_a_call_does_not_run_again_before_its_late_success_is_undone(
+    harness, is_workflow, undo_fails
+):
+    async def code(flow, placed):
+        await flow.call(task("export"), undo=task("undo"))
+
+    cls = calling(task("export"), undo=task("undo"), on_failure=None)
+    h = harness(flow_of(code) if is_workflow else cls, raise_errors=False)
+    h.stub("export", returns=export, after=9)
+    h.stub("undo", after=100, raises=ValueError("down") if undo_fails else None)
+    h.send(Placed() if is_workflow else Begin())
+    h.calls.fail(id := h.calls[0].id), h.advance(1)
+    [entry] = h.failed
+    h.advance(200 if undo_fails else 20)
+
+    advice = "Retry or discard that undo first" if undo_fails else "Let that undo finish first"
+    for retry in (lambda: h.failed.retry(entry, force=True), lambda: h.calls.retry(id)):
+        with pytest.raises(InvalidArgument, match=advice):
+            retry()
+    assert names(h) == ["export", "undo"]
+
+    h.advance(200)
+    for other in [each for each in h.failed if each.id != entry.id]:
+        h.failed.discard(other)
+    h.failed.retry(entry), h.advance(60)
+    assert (names(h), h.failed) == (["export", "undo", "export"], [])
+
+
 def test_with_no_undo_a_retry_after_the_late_success_needs_force(run):
     h = run()
     h.calls.fail(h.calls[0]), h.advance(60)

@@ -11,6 +11,8 @@ from typing import Any
 
 from celery import Task, chain, group, signature
 from celery.exceptions import Ignore, Reject
+from kombu import serialization
+from kombu.utils import json as kombu_json
 
 from celery_sagas import CallFailed, Flow, Message, RetryPolicy, cancelled, workflow
 from tests.calls.app import runs
@@ -45,6 +47,9 @@ async def trying(flow: Flow, start: Try) -> None:
 
 def register(sagas, app):
     sagas.register(trying)
+    # Its decoder raises for any message.
+    serialization.register("garbled", kombu_json.dumps, int, "application/x-garbled")
+    app.conf.accept_content = ["json", "garbled"]
 
     def note(label, **facts):
         with Path(app.conf.folder, label).open("a") as file:

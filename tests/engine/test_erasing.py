@@ -15,6 +15,7 @@ from celery_sagas import (
     AskFailed,
     CallFailed,
     Flow,
+    InstanceFilter,
     Message,
     Rejected,
     Saga,
@@ -419,6 +420,16 @@ def test_a_message_by_lookup_is_erased_after_its_saga_has_ended(endpoint, in_one
     with e.runtime.transaction() as store:
         Upkeep(store.sql).prune(e.now, 100)
     assert e.rows("lookups") == []
+
+
+@pytest.mark.every_database
+@pytest.mark.parametrize("earlier", [[], [Set(id=1, invoice="old")]])
+def test_a_value_that_only_the_completing_handler_sets_finds_the_ended_saga(endpoint, earlier):
+    e = endpoint(cls := approval())
+    e.run(*earlier, Set(id=1, invoice="i", then="complete"), Set(id=2, then="complete"))
+    found = e.instances.page(InstanceFilter(saga=cls, where="invoice=i")).items
+    assert ([each.key for each in found], e.find(cls, invoice="i")) == (["1"], [])
+    assert {row.field for row in e.rows("lookups")} == {""}
 
 
 def test_a_message_for_a_value_that_another_saga_has_taken_over_is_left_to_it(endpoint):
