@@ -149,7 +149,7 @@ WAYS = {
     "is not registered or accepted": Way(refused("nothing"), UNREAD, 0, "failed", is_listed=True),
     "is not accepted in a chain": Way(
         lambda label: ends("returns")(label) | refused("ends")(label),
-        *(UNREAD, 1, "failed"),
+        *(UNREAD, 1, "failed", True),
         is_listed=True,
     ),
     "cannot be decoded": Way(
