@@ -12,6 +12,7 @@ from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Signature
 from celery_sagas.calls.descendants import abort_children, abort_workflows_in
+from celery_sagas.calls.overruled import has_unseen_success
 from celery_sagas.engine import lanes, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import CancelJob, DeleteCall, DropDeadline, EndJob, Post, SaveCall
@@ -79,11 +80,18 @@ class SagaCalls:
         return self.run(CallRow(new_id(), self._saga.id, "running", 0, *content), task_id)
 
     def run(self, call: CallRow, task_id: str | None = None) -> str:
-        """Publish the call's task. If an earlier run of it is under way, it keeps that run's id."""
+        """Publish the call's task.
+
+        An earlier run may be under way, or have a success that is still to be handled. That
+        success will be ignored, so the task keeps its id, and starts out in doubt.
+        """
         is_first = call.attempt == 0 and task_id is None
         call = self.bar_unless_started(call)
+        has_returned = not is_child(call.signature) and has_unseen_success(self._draft, call)
         earlier = None if is_first else self._cancel_earlier(call, task_id)
-        task_id = task_id or (earlier.message_id if earlier else None)
+        if earlier or has_returned:
+            task_id = task_id or (earlier.message_id if earlier else call.task_id or call.id)
+            call = but(call, meta=replace(call.meta, is_unknown=True))
         return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
@@ -317,7 +325,8 @@ class SagaCalls:
         follows_unknown = call.status == "running" and call.meta.is_unknown
         call.attempt, call.abandoned_at, call.since = call.attempt + 1, None, self._draft.now
         meta = replace(call.meta, is_unknown=False, has_succeeded=False, error=None)
-        call.meta, call.child = replace(meta, is_overruled=False, has_late_success=False), None
+        call.meta = replace(meta, is_overruled=False, has_late_success=False, late_undo=None)
+        call.child = None
         call.saga_type, call.key = self._address
         call.task = sender.name_of(captured)
         call.task_id = task_id or (None if call.attempt == 1 else new_id())
@@ -352,18 +361,6 @@ class SagaCalls:
         # By the hash, its outcome finds it among all the saga's other deadlines.
         row.message_id, row.key_hash = deadline_id(call), lanes.hash_of(deadline_id(call))
         self._draft.add(Post(row, timedelta(seconds=seconds)))
-
-
-def why_not_again(draft: Draft, call: CallRow) -> str | None:
-    """Return why a failed call may not run again yet. The text follows "since"."""
-    undo = call.meta.late_undo and draft.find_call(call.saga_id, call.meta.late_undo)
-    if not undo:
-        return None
-    is_listed = undo.status == "undo_parked"
-    return (
-        f"the task succeeded after it was failed, and its undo, {undo.task}, could reverse a new "
-        f"run. {'Retry or discard that undo' if is_listed else 'Let that undo finish'} first"
-    )
 
 
 def captured_of(call: CallRow) -> bytes:

@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from celery_sagas.api.message import TaskFailed
-from celery_sagas.calls.calling import SagaCalls, why_not_again
+from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.calls.overruled import is_overruled, why_not_again
 from celery_sagas.calls.undos import SagaUndos, matters_once_given_up
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.decide import Attempt
@@ -38,12 +39,6 @@ def note_child(draft: Draft, address: Address, saga_id: str, notice: dict[str, A
     is_left = call.abandoned_at and call.status == "given_up"
     if call.status != "undoing" and (call.meta.is_disowned or is_over or is_left):
         calls.abort_child(call)
-
-
-def is_overruled(call: CallRow) -> bool:
-    """Whether the call's failure has yet to be dealt with, and no late success may replace it."""
-    is_open = call.status in ("running", "parked") and not call.meta.is_disowned
-    return is_open and call.meta.is_overruled
 
 
 class _ArrivedOutcome:

@@ -9,9 +9,10 @@ from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message, TaskSucceeded
-from celery_sagas.calls.calling import SagaCalls, captured_of, why_not_again
+from celery_sagas.calls.calling import SagaCalls, captured_of
 from celery_sagas.calls.descendants import abort_workflows_in
 from celery_sagas.calls.models import Call
+from celery_sagas.calls.overruled import why_not_again, why_not_replaced
 from celery_sagas.calls.search import outcomes_of
 from celery_sagas.engine import journal, reports
 from celery_sagas.engine.draft import Draft
@@ -132,6 +133,8 @@ class Settler:
     def resolve(self, result: object) -> None:
         self._refuse_if_settled()
         call = self._call
+        if call and (why := why_not_replaced(self._draft, call)):
+            raise self._refusal(f"is not resolved, since {why}")
         cls = self._locked.success_class(call, self._address) if call else TaskSucceeded
         result = exactly(result, cls.model_fields["result"].annotation)
         given = reports.result_of(result, self._draft.setup.settings.max_bytes)

@@ -187,6 +187,8 @@ class TaskMeta(Meta):
     retry: StoredPolicy | None = None
     # One of its runs may have had its effect, so a later run's failure leaves its outcome unknown.
     has_unknown_run: bool = False
+    # The failed list has it, though others of its tasks may still run.
+    is_listed: bool = False
     # It is a workflow's task that waits for the run to end. No message stands for it meanwhile.
     is_deferred: bool = False
     # It takes such a task up again; and the job that follows that task, if one does.

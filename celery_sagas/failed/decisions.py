@@ -9,7 +9,8 @@ from typing import Literal
 from celery_sagas.api.errors import ChangeRejected, InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.timeouts import ChangeRequest
-from celery_sagas.calls.calling import SagaCalls, why_not_again
+from celery_sagas.calls.calling import SagaCalls
+from celery_sagas.calls.overruled import why_not_again
 from celery_sagas.engine import asks, journal, recovery, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import Finish, Publish, Revive

@@ -218,7 +218,7 @@ class Job:
         elif not (row.has_ended or row.path is None or self._try_again(row, failure)):
             state: TaskState = "cancelled" if failure.is_cancelled else "failed"
             is_first = root.path is not None
-            if is_first and failure.is_unstarted and state == "failed" and not root.is_cancelled:
+            if failure.is_unstarted and state == "failed" and not root.is_cancelled:
                 self.park_unless_called(failure.error, row.failures + 1)
             self._stop_after(row, state)
             if root.is_cancelled and self._is_running():
@@ -292,9 +292,10 @@ class Job:
 
     def park_unless_called(self, problem: str, attempts: int) -> None:
         """Put the whole job in the failed list, unless a saga is to be told of its failure."""
-        if self.root.call_id is None:
-            advice = _REPEATS * (self.root.path != "")
-            park(self._draft, self.root, problem + advice, attempts)
+        root = self.root
+        if not (root.call_id or root.meta.is_listed):
+            park(self._draft, root, problem + _REPEATS * (root.path != ""), attempts)
+            self.set(root, meta=replace(root.meta, is_listed=True))
 
     def end(self, state: TaskState) -> None:
         self._draft.add(EndJob(self.root.id, state))

@@ -96,7 +96,9 @@ class DroppedTasks:
 
     def unreadable(self, consumer: Any, message: Any, error: Exception) -> None:
         """Its address is in its body, so only the database can tell whether it is followed."""
-        task_id = (message.headers or {}).get("id")
+        task_id, name = map((message.headers or {}).get, ("id", "task"))
         if (renewer := self._host.renewer) and isinstance(task_id, str):
-            text = f"The worker {consumer.hostname} cannot read the task. {summary(error):.500}"
+            text = (
+                f"The worker {consumer.hostname} cannot read {name!s:.200}. {summary(error):.500}"
+            )
             renewer.note_unreadable(task_id, Failure(text, is_unstarted=True))

@@ -10,7 +10,7 @@ from celery_sagas.api.definition import Handler
 from celery_sagas.api.message import Message, TaskSucceeded
 from celery_sagas.api.saga import Saga
 from celery_sagas.api.workflow import Sleep, WorkflowState, latest_version, record_in
-from celery_sagas.calls.outcomes import is_overruled
+from celery_sagas.calls.overruled import is_overruled
 from celery_sagas.calls.undos import is_awaited_clean_up
 from celery_sagas.engine import asks, journal, reports
 from celery_sagas.engine.decide import Attempt

@@ -268,6 +268,16 @@ def test_a_member_of_an_enqueued_group_that_raises_does_not_stop_the_others(site
 
 
 @on_each_pool
+def test_an_enqueued_group_is_listed_once_if_some_of_its_members_could_not_run(site):
+    label = uuid.uuid4().hex
+    members = ends("returns"), refused("ends"), plain("nothing")
+    group_id = site.sagas.enqueue(group(each(label) for each in members))
+    assert site.wait_until(lambda: state_of(site, group_id)) == "failed"
+    [entry] = [each for each in site.sagas.failed.list() if each.id == group_id]
+    assert (count(site, label), "A retry also repeats" in entry.error) == (1, True)
+
+
+@on_each_pool
 def test_a_requeued_task_that_was_acknowledged_does_not_wait_to_be_found_lost(site):
     task_id = site.sagas.enqueue(ends("requeues")(uuid.uuid4().hex))
     assert site.wait_until(lambda: state_of(site, task_id)) == "done"

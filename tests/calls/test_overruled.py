@@ -51,28 +51,42 @@ def test_a_workflow_stays_failed_and_the_late_success_is_undone_once(run, inline
     assert len({each.id for each in h.tasks}) == len(h.tasks)
 
 
-@pytest.mark.every_database
-@pytest.mark.parametrize("is_workflow", [True, False])
-@pytest.mark.parametrize("undo_fails", [False, True])
-def test_a_call_does_not_run_again_before_its_late_success_is_undone(
-    harness, is_workflow, undo_fails
-):
-    async def code(flow, placed):
-        await flow.call(task("export"), undo=task("undo"))
+@pytest.fixture(params=["workflow", "class"])
+def slow(request, harness):
+    """Gives a harness whose saga has called a slow task, and the saga's name."""
 
-    cls = calling(task("export"), undo=task("undo"), on_failure=None)
-    h = harness(flow_of(code) if is_workflow else cls, raise_errors=False)
-    h.stub("export", returns=export, after=9)
+    def slow(**options):
+        async def code(flow, placed):
+            await flow.call(task("export"), undo=task("undo"), **options)
+
+        cls = calling(task("export"), undo=task("undo"), on_failure=None, **options)
+        is_workflow = request.param == "workflow"
+        h = harness(flow_of(code) if is_workflow else cls, raise_errors=False)
+        h.stub("export", returns=export, after=9), h.stub("undo", after=100)
+        h.send(Placed() if is_workflow else Begin())
+        return h, "wf" if is_workflow else "Caller"
+
+    return slow
+
+
+@pytest.mark.every_database
+@pytest.mark.parametrize("undo_fails", [False, True])
+def test_a_call_has_no_other_success_before_its_late_success_is_undone(slow, undo_fails):
+    h, _ = slow()
     h.stub("undo", after=100, raises=ValueError("down") if undo_fails else None)
-    h.send(Placed() if is_workflow else Begin())
     h.calls.fail(id := h.calls[0].id), h.advance(1)
     [entry] = h.failed
+    with pytest.raises(InvalidArgument, match="Let that task stop first"):
+        h.failed.retry(entry, force=True)
     h.advance(200 if undo_fails else 20)
 
-    advice = "Retry or discard that undo first" if undo_fails else "Let that undo finish first"
-    for retry in (lambda: h.failed.retry(entry, force=True), lambda: h.calls.retry(id)):
-        with pytest.raises(InvalidArgument, match=advice):
-            retry()
+    advice = "Retry or discard that undo first" if undo_fails else "Let that undo end first"
+    with pytest.raises(InvalidArgument, match=advice):
+        h.failed.retry(entry, force=True)
+    with pytest.raises(InvalidArgument, match=advice):
+        h.calls.retry(id)
+    with pytest.raises(InvalidArgument, match=advice):
+        h.calls.resolve(id, result="given")
     assert names(h) == ["export", "undo"]
 
     h.advance(200)
@@ -80,6 +94,31 @@ def test_a_call_does_not_run_again_before_its_late_success_is_undone(
         h.failed.discard(other)
     h.failed.retry(entry), h.advance(60)
     assert (names(h), h.failed) == (["export", "undo", "export"], [])
+
+
+@pytest.mark.every_database
+def test_a_success_that_came_during_a_pause_is_undone_before_a_retry(slow):
+    h, saga = slow()
+    h.calls.fail(h.calls[0].id), h.advance(1), h.instances.pause(saga, "k"), h.advance(20)
+    with pytest.raises(InvalidArgument, match="Resume the saga first"):
+        h.failed.retry(h.failed[0])
+    h.instances.resume(saga, "k"), h.advance(200), h.failed.retry(h.failed[0]), h.advance(60)
+    assert (names(h), h.failed) == (["export", "undo", "export"], [])
+
+
+def test_a_retry_keeps_the_id_of_a_timed_out_task_that_succeeded_during_a_pause(slow):
+    h, saga = slow(timeout=5)
+    h.advance(6), h.instances.pause(saga, "k"), h.advance(20)
+    h.stub("export", returns=export)
+    h.failed.retry(h.failed[0], force=True), h.instances.resume(saga, "k"), h.advance(200)
+    assert (len({each.id for each in h.tasks}), undone(h), h.failed) == (1, [], [])
+
+
+def test_an_abort_does_not_forget_a_run_that_a_retry_was_waiting_for(slow):
+    h, saga = slow(timeout=5)
+    h.advance(6), h.failed.retry(h.failed[0], force=True), h.instances.abort(saga, "k")
+    h.advance(200)
+    assert ["it is not known whether export" in each.error for each in h.failed] == [True]
 
 
 def test_with_no_undo_a_retry_after_the_late_success_needs_force(run):
