@@ -109,6 +109,8 @@ def test_a_handler_that_takes_a_session_cannot_end_the_transaction(
 
 
 def test_begin_and_commit_travel_with_a_transactions_statements(url, endpoint):
+    if sa.make_url(url).get_driver_name() != "psycopg":
+        pytest.skip("Other drivers send BEGIN and COMMIT themselves.")
     proxy = CountingProxy(url)
     runtime = endpoint(proxy.url).runtime
     runtime.transact(claim)
