@@ -11,13 +11,23 @@ from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.ids import new_id
 from celery_sagas.api.message import Message
 from celery_sagas.api.scopes import Signature
+from celery_sagas.api.times import NEVER
 from celery_sagas.calls.descendants import abort_children, abort_workflows_in
 from celery_sagas.calls.overruled import has_unseen_success
 from celery_sagas.engine import lanes, reports
 from celery_sagas.engine.draft import Draft
 from celery_sagas.engine.effects import CancelJob, DeleteCall, DropDeadline, EndJob, Post, SaveCall
 from celery_sagas.engine.meta import CallMeta
-from celery_sagas.engine.rows import PLACED, UNPLACED, Address, CallRow, SagaRow, TaskRow, but
+from celery_sagas.engine.rows import (
+    ENDED,
+    PLACED,
+    UNPLACED,
+    Address,
+    CallRow,
+    SagaRow,
+    TaskRow,
+    but,
+)
 from celery_sagas.engine.sender import Sender, is_child
 from celery_sagas.tasks.queues import may_have_had_effect
 
@@ -82,32 +92,31 @@ class SagaCalls:
     def run(self, call: CallRow, task_id: str | None = None) -> str:
         """Publish the call's task.
 
-        An earlier run may be under way, or have a success that is still to be handled. That
-        success will be ignored, so the task keeps its id, and starts out in doubt.
+        If an earlier run may have succeeded, or may yet, that success will be ignored. So the task
+        starts out in doubt, and keeps its id unless workers would drop it for having that id.
         """
         is_first = call.attempt == 0 and task_id is None
         call = self.bar_unless_started(call)
-        has_returned = not is_child(call.signature) and has_unseen_success(self._draft, call)
+        ended = self._draft.lock_jobs([call.job_id], ENDED) if call.job_id else []
+        has_returned = has_unseen_success(self._draft, call)
         earlier = None if is_first else self._cancel_earlier(call, task_id)
-        if earlier or has_returned:
-            task_id = task_id or (earlier.message_id if earlier else call.task_id or call.id)
+        if (earlier or has_returned or call.meta.is_unknown) and not is_child(call.signature):
             call = but(call, meta=replace(call.meta, is_unknown=True))
+            if not any(job.not_before == NEVER for job in ended):
+                task_id = task_id or (earlier.message_id if earlier else call.task_id or call.id)
         return self._post(but(call, status="running"), call.signature, None, task_id, earlier)
 
     def run_again(self, call: CallRow, *, may_have_succeeded: bool) -> None:
-        """Run a failed call again.
-
-        A task that may have succeeded keeps its id, and a child that is still live is waited for.
-        """
+        """Run a workflow's failed call again. A child that is still live is waited for instead."""
         if may_have_succeeded and call.child:
             self._set_deadline(call)
             return
+        is_unknown = may_have_succeeded and not is_child(call.signature)
         call = self.bar_unless_started(call)
         if call.job_id:
             self._draft.add(CancelJob(call.job_id))
         self.drop_deadline(call)
-        keeps_id = may_have_succeeded and not is_child(call.signature)
-        self.run(call, (call.task_id or call.id) if keeps_id else None)
+        self.run(but(call, meta=replace(call.meta, is_unknown=True)) if is_unknown else call)
 
     def takes_result(self, undo: bytes) -> bool:
         return not (is_child(undo) or self._draft.setup.tasks.is_immutable(undo))
@@ -232,6 +241,7 @@ class SagaCalls:
     def _bar(self, call: CallRow, job: TaskRow) -> CallRow:
         """Cancel the call's job, and return the call, as given up unless its task is running.
 
+        If the job still waits for an earlier run to stop, the call goes back to that run.
         A worker that takes no lease may yet report a call that was given up.
         """
         is_running = self._draft.reader.is_running(job.id)
@@ -239,6 +249,11 @@ class SagaCalls:
         if is_running:
             return call
         self.drop_deadline(call)
+        after = job.meta.report_to and job.meta.report_to.get("after")
+        for earlier in self._draft.reader.lock_jobs([after]) if after else ():
+            to = earlier.meta.report_to
+            if to and to["call"] == call.id and self._draft.reader.is_running(earlier.id):
+                return but(call, attempt=to["attempt"], job_id=earlier.id)
         call = but(call, status="given_up")
         return self.as_unknown(call) if may_have_had_effect(self._draft, job) else call
 

@@ -54,6 +54,8 @@ class Failure:
     is_unstarted: bool = False
     # Someone stopped it, or it expired.
     is_cancelled: bool = False
+    # Celery's ``revoke`` stopped it, so workers will drop any other task with its id.
+    is_revoked: bool = False
     # More fields for the ``TaskFailed``.
     details: dict[str, Any] = field(default_factory=dict)
 

@@ -319,6 +319,7 @@ class TaskRow(OutboxRow):
     # The task's own retries, the newest one's arguments, and until when no older copy may start.
     retries: int = 0
     arguments: bytes | None = None
+    # Until when no copy of it may start. It is ``NEVER`` once Celery has revoked its id.
     not_before: datetime | None = None
     # How often the task has replaced itself, and with what it last did.
     generation: int = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery_sagas.api.addresses import ReportTo
 from celery_sagas.api.calls import wait_after
+from celery_sagas.api.times import NEVER
 from celery_sagas.engine import canvas, reports
 from celery_sagas.engine.canvas import CanvasTask, Line
 from celery_sagas.engine.draft import Draft
@@ -211,6 +212,8 @@ class Job:
         root = self.root
         if failure.is_unknown and row and not row.has_ended:
             self._note_unknown_run(row)
+        if failure.is_revoked and row is root:
+            self.set(root, not_before=NEVER)
         if row is None:
             if root.call_id or root.path == "":
                 self.report(failure)

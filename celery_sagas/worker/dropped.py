@@ -74,7 +74,12 @@ class DroppedTasks:
         else:
             text = f"The task {'expired' if expired else 'was revoked'} before it started."
         failure = Failure(
-            text, terminated, is_final=True, is_unstarted=not terminated, is_cancelled=True
+            text,
+            terminated,
+            is_final=True,
+            is_unstarted=not terminated,
+            is_cancelled=True,
+            is_revoked=not expired,
         )
         renewer = self._host.renewer
         if not (terminated and renewer and renewer.note_stop(request, address, failure)):

@@ -28,7 +28,10 @@ class Runner(Saga, key="key"):
     @starts
     def run(self, message: Run, ctx):
         for each in message.tasks:
-            ctx.call(signature(each), on_success=self.ok, on_failure=self.bad, **message.options)
+            ctx.call(
+                signature(each),
+                **{"on_success": self.ok, "on_failure": self.bad, **message.options},
+            )
 
     def ok(self, outcome: TaskSucceeded[Any], ctx):
         self.told.append(outcome.result)

@@ -118,7 +118,15 @@ def test_an_abort_does_not_forget_a_run_that_a_retry_was_waiting_for(slow):
     h, saga = slow(timeout=5)
     h.advance(6), h.failed.retry(h.failed[0], force=True), h.instances.abort(saga, "k")
     h.advance(200)
-    assert ["it is not known whether export" in each.error for each in h.failed] == [True]
+    assert (status(h, saga), undone(h), h.failed) == ("aborted", [("part",)], [])
+
+
+def test_every_retry_keeps_the_id_of_a_task_that_may_have_succeeded(slow):
+    h, _ = slow(timeout=5)
+    h.advance(6), h.stub("export", raises=ValueError("no"), after=9)
+    h.failed.retry(h.failed[0], force=True), h.advance(60), h.stub("export")
+    h.failed.retry(h.failed[0], force=True), h.advance(60)
+    assert (names(h), len({each.id for each in h.tasks}), h.failed) == (["export"] * 3, 1, [])
 
 
 def test_with_no_undo_a_retry_after_the_late_success_needs_force(run):

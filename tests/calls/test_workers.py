@@ -114,6 +114,16 @@ def test_a_revoked_expired_or_unregistered_task_fails_and_says_so(job):
     assert job.runs("a", "b") == [0, 0]
 
 
+def test_a_terminated_task_is_retried_under_an_id_that_workers_have_not_revoked(job):
+    job.start(job.work("hung", stuck=1), on_failure=None)
+    job.site.wait_until(lambda: job.runs("hung") == [1])
+    [call] = job.site.sagas.calls.list(key=job.key)
+    job.site.app.control.revoke(call.id, terminate=True)
+    job.site.wait_until(lambda: job.site.sagas.calls.list(key=job.key)[0].status == "failed")
+    job.site.sagas.failed.retry(call.id)
+    job.site.wait_until(lambda: job.runs("hung") == [2])
+
+
 def test_a_limit_holds_across_processes(job):
     spans = job.start(*[job.site.app.signature("timed", [0.1])] * 12, limit="two").told()
     assert max(sum(a <= began < b for a, b in spans) for began, _ in spans) == 2

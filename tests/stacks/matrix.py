@@ -35,8 +35,11 @@ DRIVER = under("tests", "store", "databases", "workers/test_pools.py", "calls") 
 ]
 DJANGO, ASYNC = "tests/contrib/test_django.py", "tests/aio"
 FAILOVER = "tests/stacks/failover_cases.py"
-# These are about psycopg's scripts and options.
-NOT_FOR_PG8000 = "script or backslashes or share_a_round_trip or connection_cannot_store"
+# These are about psycopg's scripts and options, and the kept connection, which pg8000 has not.
+NOT_FOR_PG8000 = (
+    "script or backslashes or share_a_round_trip or connection_cannot_store or sealed_once"
+    " or test_kept_connection"
+)
 # The release cannot migrate on MySQL 9.6, and the others need further servers or a browser.
 ELSEWHERE = "what_the_release or rabbitmq or in_browser"
 
