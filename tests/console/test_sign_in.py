@@ -209,8 +209,8 @@ def test_what_is_open_tells_a_stranger_nothing_when_it_fails():
             explained = client.get("/metrics").text
 
     assert [answer.status_code for answer in failed] == [401, 404]
-    for detail in (address.partition(":")[2], site.endpoint):
-        assert detail in explained
+    assert "Connection refused" in explained and site.endpoint in explained
+    for detail in ("Connection refused", address.partition(":")[2], site.endpoint):
         assert not any(detail in answer.text for answer in failed)
 
 

@@ -90,7 +90,7 @@ def test_values_compare_as_keys_do(endpoint):
         pair: tuple[str, str] = ("a", "b")
 
         @starts
-        def set(self, message: Set, ctx):
+        def begin(self, message: Set, ctx):
             pass
 
     e = endpoint(Typed)
