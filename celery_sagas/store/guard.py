@@ -73,7 +73,8 @@ class Guard:
         """Wrap the transaction's handlers, and watch their statements once they can run any."""
         with ExitStack() as stack:
             self._follow = lambda: stack.enter_context(self._watching(draft))
-            if not self._database.hides_connection():
+            # Only PostgreSQL, which seals late, shows by itself that a statement has failed.
+            if self._is_sealed:
                 self.protect()
             try:
                 yield

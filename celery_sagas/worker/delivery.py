@@ -137,6 +137,8 @@ class Delivery:
         # If it runs inline: where the broker would have had it.
         self._inline_for: Line | None = None
         self._has_returned = self._is_replaced = False
+        # It is read now, since Celery 5.5 takes the next task out of the chain as it sends that.
+        self._has_successor = bool(request.get("chain") or request.get("chord"))
         self._failure: Failure | None = None
         self._back_off: BackOff | None = None
         # The callback that would have carried the result through the broker.
@@ -157,7 +159,7 @@ class Delivery:
         if self._permit.verdict == "leased":
             self._lease = leases, run
             crash.reach("leased", [run])
-        elif self._permit.verdict == "busy" and self._has_successor():
+        elif self._permit.verdict == "busy" and self._has_successor:
             # This copy of the canvas may be the only one that can go on when that run has ended.
             with suppress(Exception):
                 postpone()
@@ -380,7 +382,7 @@ class Delivery:
             serializer = signatures.result_serializer(self._app, {"task": self.task.name})
             dumps = partial(exact.dumps, self._app, serializer=serializer)
             runs.succeed(
-                runtime, run, self._stored_form(dumps, value) if self._has_successor() else None
+                runtime, run, self._stored_form(dumps, value) if self._has_successor else None
             )
 
     def _next_run(self, state: str, value: Any = None) -> NextRun | None:
@@ -422,9 +424,6 @@ class Delivery:
             ):
                 return kept
         return None
-
-    def _has_successor(self) -> bool:
-        return bool(self._request.get("chain") or self._request.get("chord"))
 
     def _is_revived(self) -> bool:
         """Whether an enqueued task that failed has come back from a dead-letter queue."""

@@ -1,6 +1,9 @@
 """A saga that does whatever its messages say, for tests that are about the engine."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from celery_sagas import Message, Saga, handles, on_timeout, starts
+from celery_sagas.testing.waiting import wait_until
 
 
 class Open(Message):
@@ -80,3 +83,18 @@ def fails(times=float("inf"), error=RuntimeError):
 
     hook.calls = 0
     return hook
+
+
+def work_together(workers):
+    """Run each endpoint in a thread until no message is left, for as long as any get handled."""
+
+    def work(worker):
+        def count_after_a_step():
+            worker.sagas._parts.loop.step()
+            return len(worker.rows("messages"))
+
+        while left := count_after_a_step():
+            wait_until(lambda left=left: count_after_a_step() < left, "a message to be handled")
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(work, workers))

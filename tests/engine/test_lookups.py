@@ -1,6 +1,5 @@
 """Finding sagas, and sending to them, by something other than their key."""
 
-from concurrent.futures import ThreadPoolExecutor
 from uuid import UUID
 
 import pytest
@@ -16,8 +15,7 @@ from celery_sagas import (
     starts,
 )
 from celery_sagas.lookups import indexing
-from tests.engine.parts import Ring, fails
-from tests.support import wait_until
+from tests.engine.parts import Ring, fails, work_together
 
 
 class Set(Message):
@@ -160,13 +158,7 @@ def test_no_message_is_stranded_by_a_value_that_arrives_at_the_same_time(endpoin
         each.runtime.clock = None
     pairs = ((Webhook(invoice_id=str(n)), Set(id=n, invoice=str(n))) for n in range(40))
     first.send_many([message for pair in pairs for message in pair])
-    with ThreadPoolExecutor(3) as pool:
-        steps = [each.sagas._parts.loop.step for each in workers]
-        list(
-            pool.map(
-                lambda step: wait_until(lambda: step() is None or not first.rows("messages")), steps
-            )
-        )
+    work_together(workers)
     assert [first.state(cls, n).seen for n in range(40)] == [["paid"]] * 40
 
 

@@ -1,6 +1,5 @@
 """A saga takes its messages in the order they were stored, unless it has `ordered=False`."""
 
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -8,8 +7,7 @@ import sqlalchemy as sa
 
 from celery_sagas import Flow, workflow
 from celery_sagas.testing import Harness
-from tests.engine.parts import Close, Note, Open, diary, fails
-from tests.support import wait_until
+from tests.engine.parts import Close, Note, Open, diary, fails, work_together
 
 
 def notes(*texts, key="k"):
@@ -59,13 +57,7 @@ def test_order_holds_on_several_workers(endpoint, at_once):
         each.runtime.clock = None
     messages = [Open(), *notes(*map(str, range(250)))]
     first.send_many(messages) if at_once else first.send(*messages)
-    with ThreadPoolExecutor(3) as pool:
-        steps = [each.sagas._parts.loop.step for each in workers]
-        list(
-            pool.map(
-                lambda step: wait_until(lambda: step() is None or not first.rows("messages")), steps
-            )
-        )
+    work_together(workers)
     assert first.state(cls, "k").seen[1:] == list(map(str, range(250)))
 
 

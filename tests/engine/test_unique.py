@@ -147,6 +147,20 @@ def test_the_handlers_of_a_batch_see_each_others_tasks_but_not_a_rolled_back_one
     assert published(e) == [(ids[0], "two")] and ids[0] == ids[1]
 
 
+@pytest.mark.parametrize("url", ["postgresql", "mysql"], indirect=True)
+def test_waiting_for_a_key_that_a_caller_has_locked_spends_no_attempt(endpoint):
+    def edit(saga, message, ctx):
+        ctx.enqueue(index("handler"), unique="a")
+
+    e = endpoint(diary(on_note=edit), immediate_retries=0, retry_delays=[])
+    e.run(Open())
+    with Session(e.engine) as session:
+        e.enqueue(index("caller"), unique="a", session=session)
+        e.run(Note())
+    e.advance(5)
+    assert (e.failed.list(), [args for _, args in published(e)]) == ([], ["handler"])
+
+
 def test_a_workflow_enqueues_a_unique_task(e):
     @workflow(key="key")
     async def editing(flow: Flow, start: Open):
