@@ -11,9 +11,11 @@ def snapshot(site):
 
 
 def document(site):
-    """Without the package's version, which changes with each release."""
+    """Without the package's version, or the docstrings that only some pydantic versions copy."""
     found = sites()[site].test_client().get("/api/openapi.json").json
     del found["info"]["version"]
+    for schema in found["components"]["schemas"].values():
+        schema.pop("description", None)
     return found
 
 
