@@ -26,8 +26,8 @@ def connect(engine: sa.Engine, kept: sa.Connection | None = None) -> sa.Connecti
         if not error.connection_invalidated:
             raise
     except ConnectionError:  # pg8000 lets a reset through, which SQLAlchemy does not recognise.
-        return _tested(engine.connect())
-    # SQLAlchemy has now given up on all of the pool's older connections.
+        engine.dispose()
+    # All of the pool's older connections have now been given up.
     return engine.connect()
 
 

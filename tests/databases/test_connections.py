@@ -54,6 +54,18 @@ def test_the_first_call_after_a_restart_works_and_stores_once(url, endpoint, sou
     assert len(e.rows("messages")) == 1
 
 
+def test_a_reset_that_the_driver_lets_through_gives_up_the_whole_pool(url, endpoint):
+    def reset(*_):
+        raise ConnectionResetError
+
+    e = endpoint(url)
+    fill_pool(e.engine)
+    end_sessions(url)
+    sa.event.listen(e.engine, "before_cursor_execute", reset, once=True)
+    with liveness.connect(e.engine) as connection:
+        assert connection.scalar(sa.text("SELECT 2")) == 2
+
+
 def test_a_connection_that_died_in_silence_is_found_once_it_has_been_idle(
     url, endpoint, monkeypatch
 ):
