@@ -70,8 +70,11 @@ class Deferred(Ignore):  # type: ignore[misc]
     """A workflow's task has stored its continuation, and given up its lease."""
 
 
-class _Unsent(Reject):  # type: ignore[misc]
-    """The broker did not take what follows a workflow. The tracer lets only a ``Reject`` by."""
+class _Unsent(BaseException):
+    """The broker did not take what follows a workflow.
+
+    Celery's tracer would store an ``Exception`` as the task's failure.
+    """
 
 
 def is_reported_here(request: Any) -> bool:
@@ -190,7 +193,7 @@ class Delivery:
             ):
                 traced = tracer(self.task_id, args, kwargs, request)
         except _Unsent as error:
-            return self._run_later(error.reason)
+            return self._run_later(str(error))
         except Exception as error:
             self._end(states.REJECTED if isinstance(error, Reject) else states.FAILURE, error)
             raise
