@@ -21,7 +21,8 @@ class Traps:
         return self._path(name).exists()
 
     def wait(self, name: str) -> None:
-        wait_until(lambda: not self.is_set(name), f"a worker to reach the trap {name}")
+        # The work that springs it may be at the end of a backlog, on a busy machine.
+        wait_until(lambda: not self.is_set(name), f"a worker to reach the trap {name}", timeout=300)
 
     def springs(self, name: str) -> bool:
         try:
