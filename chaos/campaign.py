@@ -68,7 +68,12 @@ def run(
             random.Random(plan.mix.seed),
             plan.longest_fault,
         )
-        return _run(plan, site, say)
+        try:
+            return _run(plan, site, say)
+        except BaseException:
+            # The next campaign on this broker would run the tasks that are left, and report them.
+            broker.wipe()
+            raise
 
 
 def _run(plan: Plan, site: Site, say: Callable[[str], object]) -> Verdict:
