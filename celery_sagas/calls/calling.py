@@ -249,7 +249,7 @@ class SagaCalls:
         if is_running:
             return call
         self.drop_deadline(call)
-        after = job.meta.report_to and job.meta.report_to.get("after")
+        after = job.meta.report_to.get("after") if job.meta.report_to else None
         for earlier in self._draft.reader.lock_jobs([after]) if after else ():
             to = earlier.meta.report_to
             if to and to["call"] == call.id and self._draft.reader.is_running(earlier.id):
