@@ -85,7 +85,7 @@ def fresh_database(kind, folder=None, account=None):
 @contextmanager
 def ordinary_account(kind):
     """The server's URL with a new account, whose only rights are to make and use test databases."""
-    user, password = unique_name(), uuid.uuid4().hex
+    user, password, pid = unique_name(), uuid.uuid4().hex, os.getpid()
     with administrator(kind) as connection:
         if kind == "postgresql":
             account = user
@@ -98,16 +98,18 @@ def ordinary_account(kind):
     try:
         yield sa.make_url(server_url(kind)).set(username=user, password=password)
     finally:
-        # A test that was interrupted may have left a database of its own.
-        with suppress(sa.exc.DBAPIError), administrator(kind) as connection:
-            connection.exec_driver_sql(f"DROP USER {account}")
+        # A forked child gets here too, when it exits or when it frees this generator.
+        if os.getpid() == pid:
+            # A test that was interrupted may have left a database of its own.
+            with suppress(sa.exc.DBAPIError), administrator(kind) as connection:
+                connection.exec_driver_sql(f"DROP USER {account}")
 
 
 @cache
 def _lasting_account(kind):
     """One for each server, until this process ends."""
-    stack, pid = ExitStack(), os.getpid()
-    atexit.register(lambda: os.getpid() == pid and stack.close())
+    stack = ExitStack()
+    atexit.register(stack.close)
     url = stack.enter_context(ordinary_account(kind))
     if kind == "postgresql":
         with administrator(kind) as connection:
