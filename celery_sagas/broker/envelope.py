@@ -23,6 +23,8 @@ from celery_sagas.engine.reports import CONTROLS
 from celery_sagas.engine.rows import MessageRow, OutboxRow
 
 RECEIVE_TASK = "celery_sagas.receive"
+# Its callback, which tells the sender that the envelope is stored.
+RECEIVED_TASK = "celery_sagas.received"
 VERSION = 1
 
 Name = Annotated[str, AfterValidator(lambda value: check_name("It", value))]

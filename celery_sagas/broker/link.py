@@ -186,11 +186,19 @@ class Link:
         args: tuple[Any, ...],
         eta: datetime | None = None,
         traceparent: str | None = None,
+        callbacks: list[dict[str, Any]] | None = None,
         **options: Any,
     ) -> None:
         """Publish one of our own tasks, past the app's routes and result backend."""
         headers, properties, body, _ = self._app.amqp.as_task_v2(
-            task_id, name, args, {}, eta=eta, ignore_result=True, argsrepr="(...)"
+            task_id,
+            name,
+            args,
+            {},
+            eta=eta,
+            callbacks=callbacks,
+            ignore_result=True,
+            argsrepr="(...)",
         )
         # A tracer that follows Celery's tasks would otherwise begin a trace for each.
         headers["traceparent"] = traceparent or unsampled_trace()

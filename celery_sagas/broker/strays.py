@@ -13,7 +13,7 @@ from celery_sagas.api.codec import JSON
 from celery_sagas.api.errors import InvalidArgument
 from celery_sagas.api.limits import MAX_DEPTH, largest_kept
 from celery_sagas.broker import compression, intake, patches, queues, returns, unreadable
-from celery_sagas.broker.envelope import RECEIVE_TASK
+from celery_sagas.broker.envelope import RECEIVE_TASK, RECEIVED_TASK
 from celery_sagas.broker.patches import Fields
 from celery_sagas.broker.signatures import FAILED_TASK, SUCCEEDED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
@@ -21,7 +21,7 @@ from celery_sagas.broker.workflow_signatures import is_workflow
 from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.runtime import Runtime
 
-_STORING_TASKS = (RECEIVE_TASK, SUCCEEDED_TASK, FAILED_TASK)
+_STORING_TASKS = (RECEIVE_TASK, RECEIVED_TASK, SUCCEEDED_TASK, FAILED_TASK)
 _OUR_TASKS = (WAKE_TASK, *_STORING_TASKS)
 # What Celery raises for a task with a header missing or a body of the wrong shape. It would
 # end the worker, and the broker would give the message to the next one.

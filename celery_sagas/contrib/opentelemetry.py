@@ -14,7 +14,7 @@ from opentelemetry import context, propagate, trace
 
 from celery_sagas.api.context import Context
 from celery_sagas.api.message import Message
-from celery_sagas.broker.envelope import RECEIVE_TASK
+from celery_sagas.broker.envelope import RECEIVE_TASK, RECEIVED_TASK
 from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.endpoint import Sagas
 from celery_sagas.engine.decide import Attempt
@@ -119,7 +119,7 @@ def _saga_of(attempt: Attempt, earlier: int) -> dict[str, str]:
 
 
 def _task_began(task: Any, task_id: str, **_: Any) -> None:
-    if task.name in (WAKE_TASK, RECEIVE_TASK):
+    if task.name in (WAKE_TASK, RECEIVE_TASK, RECEIVED_TASK):
         return
     headers = task.request.headers or {}
     fields = propagate.get_global_textmap().fields

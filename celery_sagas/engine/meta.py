@@ -183,6 +183,7 @@ class TaskMeta(Meta):
     """What goes out with a row of ``tasks``."""
 
     # For a task: the call that waits for its end, and its ``RetryPolicy`` if it was enqueued.
+    # For an envelope, only while it is published: where its receiver says that it has stored it.
     report_to: ReportTo | None = None
     retry: StoredPolicy | None = None
     # One of its runs may have had its effect, so a later run's failure leaves its outcome unknown.

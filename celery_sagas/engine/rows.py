@@ -237,7 +237,7 @@ TaskState = Literal[
     "failed",
     "cancelled",
 ]
-# A job of these kinds holds its place for as long as its saga lives.
+# A limited job of these kinds holds its place for as long as its saga lives.
 SAGA_KINDS = ("message", "envelope")
 # In these states a row has no place in its limit, and no copy of it may start.
 UNPLACED = ("scheduled", "waiting")

@@ -1,4 +1,4 @@
-"""Finding the tasks that were lost: with a worker, or with the broker."""
+"""Finding the tasks and envelopes that were lost: with a worker, or with the broker."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -12,6 +12,7 @@ from celery_sagas.engine.recovery import logger
 from celery_sagas.engine.rows import STARTABLE, TaskRow
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.store import Store
+from celery_sagas.tasks import envelopes
 from celery_sagas.tasks.isolation import process_each
 from celery_sagas.tasks.jobs import Job
 from celery_sagas.tasks.leases import LeaseRows
@@ -136,8 +137,12 @@ class QueueSearch:
         elif lines <= self._gone_before.keys():
             if busy := [line for line in lines if self._gone_before[line] <= root.published_at]:
                 job.set(root, state="queued", **busy[0]._asdict())
-            else:
+            elif root.kind != "envelope":
                 self._handle_gone(job, lines, Queues(draft.setup.settings, store, draft.now))
+            elif envelopes.may_be_sent_again(draft, root):
+                self._publish_again(job)
+            else:
+                envelopes.give_up(draft, job)
 
     def _handle_gone(self, job: Job, lines: set[Line], queues: Queues) -> None:
         root = job.root
@@ -146,13 +151,17 @@ class QueueSearch:
         elif not job.is_awaited:
             job.cancel_unawaited()
         else:
-            names, fields = (root.type, root.message_id), {"message_id": root.message_id}
-            logger.warning(
-                "%s %s is gone from its queue, and is published again.", *names, extra=fields
-            )
-            pause = min(self._lease * 2 ** min(root.copies, 20), _LONGEST_PAUSE)
-            job.publish_again()
-            job.set(root, copies=root.copies + 1, check_at=job.now + pause)
+            self._publish_again(job)
+
+    def _publish_again(self, job: Job) -> None:
+        root = job.root
+        names, fields = (root.type, root.message_id), {"message_id": root.message_id}
+        logger.warning(
+            "%s %s is gone from its queue, and is published again.", *names, extra=fields
+        )
+        pause = min(self._lease * 2 ** min(root.copies, 20), _LONGEST_PAUSE)
+        job.publish_again()
+        job.set(root, copies=root.copies + 1, check_at=job.now + pause)
 
 
 def _next_to_start(job: Job) -> list[TaskRow]:

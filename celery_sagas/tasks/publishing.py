@@ -19,7 +19,7 @@ from celery_sagas.operations.passwords import masked
 from celery_sagas.runtime import Runtime
 from celery_sagas.store.faults import fault_of
 from celery_sagas.store.store import Store
-from celery_sagas.tasks import admission
+from celery_sagas.tasks import admission, envelopes
 from celery_sagas.tasks.jobs import Job, address_of, park
 from celery_sagas.tasks.statements import UNREADABLE, TaskRows
 
@@ -89,9 +89,8 @@ class _Turn:
         self.refused: list[tuple[TaskRow, Exception]] = []
         # New runs of calls whose earlier runs have yet to stop.
         self.too_early: list[TaskRow] = []
-        # What the broker has confirmed: tasks by their line, limited children, and all the rest.
+        # What the broker has confirmed: tasks and envelopes by their line, and all the rest.
         self._queued: defaultdict[Line, list[TaskRow]] = defaultdict(list)
-        self._children: list[TaskRow] = []
         self._unfollowed: list[TaskRow] = []
         # Continuations of tasks that another job follows.
         self._handed_back: list[str] = []
@@ -111,7 +110,6 @@ class _Turn:
     def record_confirmed(self, store: Store) -> None:
         for line, rows in self._queued.items():
             TaskRows(store.sql).confirm(rows, line)
-        TaskRows(store.sql).update_claimed(self._children, state="queued", available_at=None)
         TaskRows(store.sql).discard(self._unfollowed)
         TaskRows(store.sql).end(dict.fromkeys(self._handed_back, "done"))
 
@@ -142,16 +140,19 @@ class _Turn:
         is_new_canvas = row.path == "" and any(step.id != row.message_id for step in steps)
         if is_new_canvas and not runtime.commit(partial(_add_members, row.id, steps)):
             return
+        sent = but(row, body=body)
+        if row.kind == "envelope":
+            sent.meta = replace(row.meta, report_to=address_of(row, runtime.settings.endpoint))
         with ExitStack() as stack:
             for scope in runtime.registry.publish_scopes:
                 stack.enter_context(scope(row.headers))
-            runtime.publisher.publish(but(row, body=body))
+            runtime.publisher.publish(sent)
         if steps:
             self._queued[steps[0].line].append(row)
         elif row.meta.is_continuation:
             self._handed_back.append(row.id)
-        elif row.call_id:
-            self._children.append(row)
+        elif row.kind == "envelope":
+            self._queued[envelopes.line_of(row)].append(row)
         else:
             self._unfollowed.append(row)
 

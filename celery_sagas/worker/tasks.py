@@ -4,6 +4,7 @@ import reprlib
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol, cast
 
 from celery import Task, current_task
@@ -25,7 +26,7 @@ from celery_sagas.broker.waker import WAKE_TASK
 from celery_sagas.engine.recovery import logger, summary
 from celery_sagas.engine.reports import Failure
 from celery_sagas.runtime import Runtime
-from celery_sagas.tasks import runs
+from celery_sagas.tasks import envelopes, runs
 from celery_sagas.worker.dropped import pass_on
 from celery_sagas.worker.loop import Loop
 from celery_sagas.worker.renewer import LeaseRenewer
@@ -118,6 +119,12 @@ def register_tasks(app: Any, host: Host) -> None:
 
         _store(host, "Envelope", data, accept)
 
+    def received(*_: Any, address: Any = None, **__: Any) -> None:
+        def accept(runtime: Runtime) -> None:
+            runtime.commit(partial(envelopes.note_received, _checked(address).get("job") or ""))
+
+        _store(host, "Envelope", {"address": address}, accept)
+
     def succeeded(
         result: Any = None, *_: Any, address: Any = None, task_id: Any = None, **__: Any
     ) -> None:
@@ -164,6 +171,7 @@ def register_tasks(app: Any, host: Host) -> None:
     app.task(name=WAKE_TASK, shared=False, on_bound=on_bound, **_WAKE_OPTIONS)(wake)
     storing = {"base": _StoringTask, "shared": False, **_STORING_OPTIONS}
     app.task(name=envelope.RECEIVE_TASK, **storing)(receive)
+    app.task(name=envelope.RECEIVED_TASK, **storing)(received)
     app.task(name=SUCCEEDED_TASK, **storing)(succeeded)
     app.task(name=FAILED_TASK, **storing)(failed)
 

@@ -4,11 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.calls.conftest import harness, url
 from tests.services.apps import Note
 from tests.support.brokers import fresh_endpoint
 from tests.support.servers import fresh_database, server_url
 from tests.support.site import deployed
 from tests.tasks.work import Journal
+
+__all__ = ["harness", "url"]
 
 SETUPS = {
     "one database": ("redis", ["postgresql"]),
@@ -19,16 +22,16 @@ SETUPS = {
 @pytest.fixture(scope="package", params=SETUPS)
 def firm(request, tmp_path_factory):
     broker, kinds = SETUPS[request.param]
-    url, folder = server_url(broker), str(tmp_path_factory.mktemp("journal"))
+    broker_url, folder = server_url(broker), str(tmp_path_factory.mktemp("journal"))
     with ExitStack() as stack:
         databases = [stack.enter_context(fresh_database(kind)) for kind in kinds]
-        names = [stack.enter_context(fresh_endpoint(url)) for _ in range(2)]
+        names = [stack.enter_context(fresh_endpoint(broker_url)) for _ in range(2)]
 
         def start(role, index, routes):
             site = deployed(
                 "tests.services.apps",
                 databases[index],
-                url,
+                broker_url,
                 role=role,
                 journal=folder,
                 sagas_endpoint=names[index],
@@ -56,7 +59,9 @@ def firm(request, tmp_path_factory):
             shop.sagas.send(Note(text=marker), to=warehouse.endpoint)
             notes(marker)
 
-        yield SimpleNamespace(shop=shop, warehouse=warehouse, notes=notes, settle=settle, url=url)
+        yield SimpleNamespace(
+            shop=shop, warehouse=warehouse, notes=notes, settle=settle, url=broker_url
+        )
 
 
 @pytest.fixture
