@@ -97,6 +97,8 @@ class FlowEngine(Protocol):
     @property
     def random(self) -> Random: ...
 
+    def uuid(self) -> UUID: ...
+
     def emit(self, method: str, *arguments: Any, **options: Any) -> None: ...
 
     def changed(self, name: str) -> bool: ...
@@ -191,7 +193,7 @@ class Flow:
 
     def uuid(self) -> UUID:
         """Return a new UUID, which is the same in a replay."""
-        return UUID(int=self._run.random.getrandbits(128), version=4)
+        return self._run.uuid()
 
     def changed(self, name: str) -> bool:
         """Return whether this instance should take the new branch of code that you have changed.

@@ -98,6 +98,8 @@ class SagaChange:
     to: int | str | None = None
     """For a rewind: the step's number or name, and whether to run the forgotten steps' undos."""
     undo: bool | None = None
+    force: bool = False
+    """For a rewind of one workflow: whether an undone call may be given its old key again."""
 
     def __post_init__(self) -> None:
         if self.action == "rewind" and self.to is None:
@@ -224,6 +226,8 @@ class SagaChanges(SagaOperations):
     ) -> InstanceSearch:
         if change.state is not None:
             raise InvalidArgument("A whole state is for one saga. For many, give fields to set.")
+        if change.force:
+            raise InvalidArgument("A rewind is forced for one workflow at a time. Give its key.")
         if where.status == "pending":
             raise InvalidArgument("A saga that has not started can only be erased, one at a time.")
         if change.action == "rewind" and not (where.saga and isinstance(change.to, str)):
@@ -307,7 +311,7 @@ class LockedSaga(InstanceControl):
         if change.action == "edit":
             options["state"] = change.fields or self._unmasked_state(row, change.state or "")
         elif change.action == "rewind":
-            options |= {"to": change.to, "undo": change.undo}
+            options |= {"to": change.to, "undo": change.undo, "force": change.force}
         getattr(self, change.action)(row.saga_type, row.key, actor=actor, reason=reason, **options)
 
     def _transact(self, session: Any, work: Callable[[Draft, Store], _T]) -> _T:

@@ -50,6 +50,7 @@ class InstanceControl(InstanceList):
         *,
         to: int | str,
         undo: bool | None = None,
+        force: bool = False,
         expected_version: int | None = None,
         actor: str | None = None,
         reason: str | None = None,
@@ -61,12 +62,15 @@ class InstanceControl(InstanceList):
         that the forgotten steps received can be received again. If any forgotten step has an undo,
         ``undo`` must say whether to run those undos or to drop them. A failed or paused workflow
         becomes live. A workflow that is aborting or has ended is refused.
+
+        A rewind needs ``force=True`` if it would undo a call and then repeat it with the same
+        ``flow.uuid()``, which a service would skip if that is its idempotency key.
         """
 
         def rewind(change: LockedChange) -> None:
             change.needs_version(expected_version)
             steps = repair.Steps(self._runtime, change.store, change.before)
-            steps.rewind(change.draft, to, undo, change.cause)
+            steps.rewind(change.draft, to, undo, change.cause, force=force)
 
         return self._change(workflow, key, actor, reason, session, rewind)
 

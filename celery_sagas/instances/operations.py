@@ -132,7 +132,7 @@ class SagaOperations(ForOperator, InstanceControl):
     def rewind_preview(self, saga: Instance, to: int | str) -> RewindPreview:
         found = self.preview_rewind(*saga.address, to=to)
         forgotten, undoable = map(without_secrets, (found.forgotten, found.undoable))
-        return RewindPreview(forgotten, undoable, found.version)
+        return replace(found, forgotten=forgotten, undoable=undoable)
 
     def _untaken(self, row: MailRow) -> UnfinishedMessage:
         return UnfinishedMessage(

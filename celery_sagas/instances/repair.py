@@ -83,13 +83,16 @@ class Steps:
             raise ChangeRejected("ChangeUnderWay", detail)
         number = self._number_of(to)
         try:
-            Split(self._turns, self._reading.cuts[number])
+            needs_force = self._repeated_key(number, undo=True)
         except Unrecoverable as error:
             raise InvalidArgument(f"{self._name}: {error}") from None
         forgotten = self.all[number - 1 :]
-        return RewindPreview(forgotten, [each for each in forgotten if each.undo], row.version)
+        undoable = [each for each in forgotten if each.undo]
+        return RewindPreview(forgotten, undoable, row.version, needs_force)
 
-    def rewind(self, draft: Draft, to: int | str, undo: bool | None, cause: Cause) -> None:
+    def rewind(
+        self, draft: Draft, to: int | str, undo: bool | None, cause: Cause, *, force: bool
+    ) -> None:
         """Store the rewind of a locked workflow. A worker carries it out before any other input."""
         preview, row = self.preview(to), self._row
         if not isinstance(undo, bool | None):
@@ -97,10 +100,15 @@ class Steps:
         if preview.undoable and undo is None:
             raise InvalidArgument(undo_needed(row, preview.undoable[0]))
         address, step = Address(row.saga_type, row.key), preview.forgotten[0]
+        undo = undo is not False
+        if not force and (why := self._repeated_key(step.number, undo=undo)):
+            raise InvalidArgument(
+                f"{self._name} is not rewound. {why} If the value is no idempotency key, use "
+                "force=True in Python, or --force on the command line."
+            )
         self._clear_failure(draft, address, cause)
         control = reports.control(address.instance(row.id), reports.REWIND, {})
         cut = self._reading.cuts[step.number]
-        undo = undo is not False
         may_undo = self._cancel_unstarted(SagaUndos(draft, address), step.number, undo=undo)
         pending = PendingRewind(control.row.message_id, step.number, list(cut), undo, may_undo)
         meta = replace(draft.sagas[address].meta, rewind=pending, failure=None)
@@ -113,6 +121,20 @@ class Steps:
             for each in preview.undoable[: journal.MOST_EFFECTS]
         )
         journal.note(draft, address, "rewound", cause, effects=effects)
+
+    def _repeated_key(self, to: int, *, undo: bool) -> str | None:
+        """Say which call would be undone, and then be made again with the same ``flow.uuid()``."""
+        split, keys_from = Split(self._turns, self._reading.cuts[to]), self._reading.keys_from
+        undone = split.undone | split.noted("unwanted")
+        undone |= {each.number for each in self.all[to - 1 :] if undo and each.undo}
+        if not (repeats := [(keys_from[n], n) for n in undone if keys_from.get(n, to) < to]):
+            return None
+        first, number = min(repeats)
+        return (
+            f"After its undo, step {number}, {self.all[number - 1].name}, would be given the same "
+            "flow.uuid() again, and a service that has seen that key would skip the call. For a "
+            f"new key, rewind to step {first}."
+        )
 
     def _cancel_unstarted(self, calls: SagaUndos, first: int, *, undo: bool) -> bool:
         """Cancel the forgotten calls that a worker might start before it takes the rewind up.

@@ -71,3 +71,5 @@ class RewindPreview:
 
     Give it as ``expected_version``, to rewind just what was previewed.
     """
+    needs_force: str | None = None
+    """Why a rewind that runs the undos is refused unless it has ``force=True``."""

@@ -32,6 +32,8 @@ class Reading:
         self.ids: defaultdict[int, list[str]] = defaultdict(list)
         self.letters: dict[int, list[Any]] = {}
         self.unfinished: dict[int, Step] = {}
+        # For each call with an undo and a ``flow.uuid()``: the first step after the draw.
+        self.keys_from: dict[int, int] = {}
         # The untaken messages that format 2 kept in the record.
         self.early: list[list[Any]] = []
         self._by_id: dict[str, Step] = {}
@@ -55,6 +57,8 @@ class Reading:
                 step = Step(number, kind, label or kind, facts.get("where"), "waiting", self._now)
                 self.steps.append(step)
                 self.cuts[number] = Cut(place, count, facts.get("sent", 0))
+                if "key_from" in facts:
+                    self.keys_from[number] = facts["key_from"]
                 self._begin(step, data, facts.get("seconds", 0))
             count += kind not in NOTES
 

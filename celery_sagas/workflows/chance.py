@@ -1,13 +1,21 @@
 """The generators behind ``flow.random``, which give new values once a rewind has undone work.
 
 A provider that has refunded a charge would take the same idempotency key for a repeat, and skip
-the new charge.
+the new charge. A value from before a step that is kept cannot be new, so the record says which
+calls were given one, and the rewind is refused.
 """
 
+import re
 from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
+from uuid import UUID
 from weakref import WeakKeyDictionary
+
+from celery_sagas.workflows.digests import canonical
+
+# A lookahead, since a longer key may have hex digits on either side.
+_UUID = re.compile("(?=([0-9a-f]{12}4[0-9a-f]{19}))")
 
 
 class Point(NamedTuple):
@@ -33,6 +41,8 @@ class Chance:
         self._given: WeakKeyDictionary[Random, int] | None = None
         if renewals:
             self._given = WeakKeyDictionary()
+        # For each UUID, in hex: the number of the first await after it was drawn.
+        self._uuids: dict[str, int] = {}
 
     def generator(self, awaits: int) -> Random:
         if self._current is None:
@@ -40,6 +50,17 @@ class Chance:
             if self._given is not None:
                 self._given[self._current] = awaits
         return self._current
+
+    def uuid(self, awaits: int, *, is_replayed: bool) -> UUID:
+        drawn = UUID(int=self.generator(awaits).getrandbits(128), version=4)
+        if is_replayed:
+            self._uuids[drawn.hex] = awaits + 1
+        return drawn
+
+    def await_after_key_in(self, arguments: object) -> int | None:
+        """Return the first await after the newest UUID in the arguments, if they hold one."""
+        text = canonical(arguments).replace("-", "").lower() if self._uuids else ""
+        return max(filter(None, map(self._uuids.get, _UUID.findall(text))), default=None)
 
     def drop_generator(self) -> None:
         self._current = None

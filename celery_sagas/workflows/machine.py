@@ -7,8 +7,8 @@ A turn is ``{"at": time, "in": input, "did": entries}``. An input is one of ``["
 ``["late", body, call id]``, the success of a call that an error had withdrawn.
 ``recorded_values`` explains letters, and ``letters`` the inputs that only format 2 has.
 
-A replay ignores the two keys that are there for ``steps``. "of" has each new await's place in the
-code, and "ran" the times of the call whose outcome is the input.
+A replay ignores the two keys that are there for ``steps``. "of" has facts about each new await,
+such as its place in the code, and "ran" has the times of the call whose outcome is the input.
 """
 
 import sys
@@ -18,6 +18,7 @@ from datetime import datetime
 from functools import partial
 from random import Random
 from typing import Any, NoReturn, Protocol
+from uuid import UUID
 
 from celery_sagas.api.errors import InvalidArgument, RecordMismatch, Unrecoverable
 from celery_sagas.api.flow import Abort, Cancelled, Flow, Restart, SleepCancelled, Wait, discard
@@ -170,6 +171,9 @@ class Machine:
     @property
     def random(self) -> Random:
         return self._chance.generator(self.awaits)
+
+    def uuid(self) -> UUID:
+        return self._chance.uuid(self.awaits, is_replayed=not self._is_in_step)
 
     def emit(self, method: str, *arguments: Any, **options: Any) -> None:
         if not self.is_active or self._strand is None:
@@ -545,6 +549,8 @@ class Machine:
             if kind != "withdrawn":
                 seconds = world.step_seconds if kind == "step" else 0
                 facts = {"where": wait.where, "sent": sent, "seconds": seconds}
+                if kind == "call" and wait.given["options"].undo is not None:
+                    facts["key_from"] = self._chance.await_after_key_in(wait.given["target"])
                 self._facts[str(self.awaits)] = {k: v for k, v in facts.items() if v}
         else:
             entry = self._entries.upcoming()

@@ -92,6 +92,39 @@ def test_the_api_gives_steps_a_preview_a_rewind_and_an_export(desk):
     assert (preview["count"], done["changed"], calls(desk, "A")) == (1, 1, ["fetch"])
 
 
+@workflow(key="loan")
+async def payout(flow: Flow, applied: Applied):
+    key = str(flow.uuid())
+    await flow.step(lambda ctx: None)
+    await flow.call(signature("pay", [key]), undo=signature("unpay"))
+
+
+def test_a_rewind_that_would_repeat_a_key_must_be_forced_for_each_workflow(shared_database):
+    with desk_with(shared_database, payout) as desk:
+        desk.handle(*(Applied(loan=key) for key in "ABC"))
+        client = create_console(desk.sagas, auth=False).test_client()
+        ids = {key: desk.sagas.instances.get(payout, key).id for key in "ABC"}
+
+        def rewinds(key):
+            story = desk.sagas.instances.journal(payout, key)
+            return [each.event for each in story].count("rewound")
+
+        one = "rewind", "payout", "A", "--to", "2", "--undo"
+        many = "rewind", "--saga", "payout", "--to", "pay", "--undo", "--yes"
+        assert "It needs --force" in desk.run(*one, "--dry-run").stdout
+        assert "rewind to step 1" in desk.run(*one, code=2).output
+        assert "one workflow at a time" in desk.run(*many, "--force", code=2).output
+        assert "Left alone: 3" in desk.run(*many).stdout
+        change, path = {"to": 2, "undo": True}, f"/api/sagas/{ids['B']}/rewind"
+        assert client.post(path, json=change).status_code == 422
+        assert 'name="force"' in client.get(f"/sagas/{ids['C']}?rewind=2").text
+        assert list(map(rewinds, "ABC")) == [0, 0, 0]
+
+        desk.run(*one, "--force")
+        client.post(path, json=change | {"force": True})
+        assert list(map(rewinds, "ABC")) == [1, 1, 0]
+
+
 def test_each_workflow_has_counts_and_the_times_of_its_steps(desk, monkeypatch):
     desk.handle(Approved(loan="B"), Applied(loan="D"), Applied(loan="E"))
     desk.sagas.instances.pause(rating, "E")

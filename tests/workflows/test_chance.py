@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 
 import pytest
 
+from celery_sagas import InvalidArgument
 from celery_sagas.testing import Harness
 from celery_sagas.workflows import records
 from tests.calls.parts import status, task
@@ -30,8 +31,8 @@ def keys(h, name="charge"):
     return [each.args[0] for each in h.tasks if each.name == name]
 
 
-def rewind(h, to, undo):
-    h.instances.rewind("wf", "k", to=to, undo=undo)
+def rewind(h, to, undo, force=False):
+    h.instances.rewind("wf", "k", to=to, undo=undo, force=force)
 
 
 def finish(h):
@@ -59,6 +60,62 @@ def test_a_key_is_new_only_if_the_rewind_undoes(run, source, to, undo):
     first, second = keys(h)
     assert (first != second) == undo
     assert said(h) == [*["charging"] * (4 - to), [*keys(h, "reserve"), second]]
+
+
+def key_from_the_start(written=str):
+    async def code(flow, placed):
+        key = flow.uuid()
+        await flow.call(task("reserve"))
+        await flow.call(task("charge", written(key)), undo=task("refund"))
+        await flow.sleep(60)
+
+    return code
+
+
+@pytest.mark.parametrize(
+    "written", [str, lambda key: f"fee{key.hex}0", lambda key: str(key).upper(), lambda key: [key]]
+)
+def test_a_rewind_is_refused_if_an_undone_call_would_get_its_old_key(run, written):
+    h = run(key_from_the_start(written))
+    with pytest.raises(InvalidArgument, match=r"step 2, charge, .* rewind to step 1\."):
+        rewind(h, 2, True)
+    assert (keys(h, "charge")[1:], h.instances.steps("wf", "k")[-1].kind) == ([], "sleep")
+    rewind(h, 1, True), finish(h)
+    first, second = keys(h)
+    assert first != second
+
+
+@pytest.mark.parametrize(("undo", "force"), [(False, False), (True, True)])
+def test_an_old_key_is_used_again_if_nothing_is_undone_or_the_rewind_is_forced(run, undo, force):
+    h = run(key_from_the_start())
+    rewind(h, 2, undo, force), finish(h)
+    first, second = keys(h)
+    assert first == second
+
+
+def test_an_old_id_beside_a_new_key_needs_no_force(run):
+    async def code(flow, placed):
+        await flow.call(task("reserve", order := str(flow.uuid())))
+        await flow.call(task("charge", str(flow.uuid()), order), undo=task("refund"))
+        await flow.sleep(60)
+
+    h = run(code)
+    rewind(h, 2, True), finish(h)
+    assert len(set(keys(h))) == 2
+
+
+def test_a_rewind_is_refused_if_the_workflow_itself_undid_a_call_that_keeps_its_key(run):
+    async def code(flow, placed):
+        with pytest.raises(Exception, match="bad failed"):
+            await flow.gather(charge(flow, flow.uuid()), flow.call(task("bad")))
+        await flow.sleep(60)
+
+    h = run(code)
+    assert len(keys(h, "refund")) == 1
+    with pytest.raises(InvalidArgument, match=r"step 1, charge, .* rewind to step 1\."):
+        rewind(h, 2, None)
+    rewind(h, 1, None), finish(h)
+    assert len(set(keys(h))) == 2
 
 
 def test_no_later_rewind_brings_back_a_key_that_was_undone(run):

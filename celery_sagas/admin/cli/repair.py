@@ -35,6 +35,9 @@ def steps(saga: str, key: str | None, zone: tzinfo | None, as_json: bool) -> Non
 @click.option(
     "--undo/--no-undo", default=None, help="Run the forgotten steps' undos, or drop them."
 )
+@click.option(
+    "--force", is_flag=True, help="Let a call that is undone be given its old flow.uuid() again."
+)
 @change_options
 def rewind(to: str, **given: Any) -> None:
     """Run a workflow again from one of its steps, or all that match."""

@@ -99,6 +99,7 @@ def change_sagas(
     state: str | None = None,
     to: int | str | None = None,
     undo: bool | None = None,
+    force: bool = False,
     **filters: Any,
 ) -> None:
     operations = current_operations(actor)
@@ -121,7 +122,7 @@ def change_sagas(
         return
     saga_type = saga.saga_type if saga else where.saga
     fields = operations.sagas.fields(saga_type, assignments) if assignments else {}
-    change = SagaChange(action, shift_timeouts, fields, state, to, undo)
+    change = SagaChange(action, shift_timeouts, fields, state, to, undo, force)
     if saga is not None and to is not None:
         preview = operations.sagas.rewind_preview(saga, to)
         echo(f"Rewinding {saga.saga_type} {saga.key} forgets these steps:")
@@ -129,6 +130,8 @@ def change_sagas(
         if preview.undoable:
             how = {True: "are run", False: "are dropped", None: "need --undo or --no-undo"}[undo]
             echo(f"These undos {how}: {', '.join(str(each.undo) for each in preview.undoable)}.")
+        if dry_run and preview.needs_force and undo is not False:
+            echo(f"It needs --force. {preview.needs_force}")
         if dry_run:
             return
         if options.at_terminal() and not yes and (undo is not None or not preview.undoable):

@@ -202,7 +202,9 @@ def preview_rewind(id: str, query: ToStep) -> object:
 @api.route("POST", "/sagas/<id>/rewind", Instance, errors=_CHANGE)
 def rewind(id: str, body: Rewind) -> object:
     """Forget a workflow's step and all after it, and run it again from there."""
-    return _change_saga(id, SagaChange("rewind", to=body.to, undo=body.undo), body)
+    return _change_saga(
+        id, SagaChange("rewind", to=body.to, undo=body.undo, force=body.force), body
+    )
 
 
 @api.route("POST", "/sagas/<id>/export", dict[str, Any], errors=(404,))

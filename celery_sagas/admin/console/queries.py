@@ -59,6 +59,7 @@ class ToStep(Input):
 
 class Rewind(Change, ToStep):
     undo: bool | None = Field(None, description=_UNDO)
+    force: bool = Field(False, description="Rewind although the preview has `needs_force`.")
 
 
 class Erase(SagaKey, Reasoned):

@@ -24,6 +24,7 @@ class _Form(Resume):
     action: Action
     to: int | None = None
     undo: bool | None = None
+    force: bool = False
 
 
 @sagas.app_template_global()
@@ -90,7 +91,7 @@ def _change(saga: Instance) -> Response:
         # A busy saga must be easy to pause.
         version = None if form.action in ("pause", "resume") else form.expected_version
         shifts = form.shift_timeouts and form.action == "resume"
-        change = SagaChange(form.action, shifts, state=state, to=form.to, undo=form.undo)
+        change = SagaChange(form.action, shifts, {}, state, form.to, form.undo, form.force)
         operations().sagas.change(saga, change, expected_version=version, reason=form.reason)
     except AlreadyMade:
         pass
