@@ -281,6 +281,7 @@ class WorkflowFailure(Meta):
     # The reasons for which a retry must be forced.
     has_cleaned_up: bool = False
     may_have_succeeded: bool = stored_as("is_unknown", False)
+    repeats_key: bool = False
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,9 @@ class FailedList(Listing):
         give ``force=True``.
 
         A failed workflow goes on from the await that raised. That needs ``force=True`` if the
-        workflow's clean-up has run since, or if the task may have succeeded. A warning is logged if
-        the saga has handled later messages, because the retry may overwrite their work.
+        workflow's clean-up has run since, if the task may have succeeded, or if an aborted child
+        would be given the same ``flow.uuid()``. A warning is logged if the saga has handled later
+        messages, because the retry may overwrite their work.
         """
         edited = None if body is None else _as_body(body, self._runtime.settings.max_bytes)
         with self._runtime.connect() as store:

@@ -21,7 +21,7 @@ from celery_sagas.failed.search import of_saga
 from celery_sagas.instances.models import RUNNABLE, status_of
 from celery_sagas.messages import failures
 from celery_sagas.steps import ended
-from celery_sagas.steps.models import RewindPreview, Step
+from celery_sagas.steps.models import UNFINISHED, RewindPreview, Step
 from celery_sagas.steps.reading import Reading, arguments_of, how_it_ran
 from celery_sagas.steps.record import Turn, lines_of, turn_in
 from celery_sagas.store.store import Store
@@ -124,8 +124,15 @@ class Steps:
 
     def _repeated_key(self, to: int, *, undo: bool) -> str | None:
         """Say which call would be undone, and then be made again with the same ``flow.uuid()``."""
-        split, keys_from = Split(self._turns, self._reading.cuts[to]), self._reading.keys_from
+        reading = self._reading
+        split, keys_from = Split(self._turns, reading.cuts[to]), reading.keys_from
+        if not undo and (running := reading.children_with_keys(to, *UNFINISHED)):
+            return (
+                f"The child of step {min(running)} is aborted, so it runs its own undos, and would "
+                "then be given the same flow.uuid() again. For a new key, run all the undos."
+            )
         undone = split.undone | split.noted("unwanted")
+        undone |= reading.children_with_keys(to, *UNFINISHED, "failed", "withdrawn")
         undone |= {each.number for each in self.all[to - 1 :] if undo and each.undo}
         if not (repeats := [(keys_from[n], n) for n in undone if keys_from.get(n, to) < to]):
             return None

@@ -34,6 +34,9 @@ def why_force(failure: WorkflowFailure) -> str | None:
     reasons = {
         "clean-up has run since the error, and would not be undone": failure.has_cleaned_up,
         "the task may have succeeded": failure.may_have_succeeded,
+        "its aborted child would be given the same flow.uuid(), which a rewind would renew": (
+            failure.repeats_key
+        ),
     }
     return " and ".join(text for text, holds in reasons.items() if holds) or None
 

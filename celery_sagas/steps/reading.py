@@ -32,8 +32,9 @@ class Reading:
         self.ids: defaultdict[int, list[str]] = defaultdict(list)
         self.letters: dict[int, list[Any]] = {}
         self.unfinished: dict[int, Step] = {}
-        # For each call with an undo and a ``flow.uuid()``: the first step after the draw.
+        # For each call that was given a ``flow.uuid()``: the first step after the draw.
         self.keys_from: dict[int, int] = {}
+        self._children_with_keys: list[Step] = []
         # The untaken messages that format 2 kept in the record.
         self.early: list[list[Any]] = []
         self._by_id: dict[str, Step] = {}
@@ -59,8 +60,18 @@ class Reading:
                 self.cuts[number] = Cut(place, count, facts.get("sent", 0))
                 if "key_from" in facts:
                     self.keys_from[number] = facts["key_from"]
+                if "is_child" in facts:
+                    self._children_with_keys.append(step)
                 self._begin(step, data, facts.get("seconds", 0))
             count += kind not in NOTES
+
+    def children_with_keys(self, first: int, *statuses: StepStatus) -> set[int]:
+        """Return the steps, from that one on, whose child was given a ``flow.uuid()``.
+
+        A child that does not succeed is aborted, so its own undos may spend that key.
+        """
+        children = self._children_with_keys
+        return {e.number for e in children if e.number >= first and e.status in statuses}
 
     def _begin(self, step: Step, data: Any, seconds: float = 0) -> None:
         self.unfinished[step.number], step.called_at = step, self._now

@@ -57,10 +57,12 @@ class Chance:
             self._uuids[drawn.hex] = awaits + 1
         return drawn
 
-    def await_after_key_in(self, arguments: object) -> int | None:
-        """Return the first await after the newest UUID in the arguments, if they hold one."""
-        text = canonical(arguments).replace("-", "").lower() if self._uuids else ""
-        return max(filter(None, map(self._uuids.get, _UUID.findall(text))), default=None)
+    def await_after_key_in(self, target: object) -> int | None:
+        """Return the first await after the oldest UUID in a call's arguments or headers."""
+        if not self._uuids:
+            return None
+        text = canonical([target, getattr(target, "options", None)]).replace("-", "").lower()
+        return min(filter(None, map(self._uuids.get, _UUID.findall(text))), default=None)
 
     def drop_generator(self) -> None:
         self._current = None

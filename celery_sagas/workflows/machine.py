@@ -50,6 +50,8 @@ class World(Protocol):
     def begin(self, pending: Pending) -> str | None:
         """Make the call or request the timeout, and return its id."""
 
+    def is_child(self, target: Any) -> bool: ...
+
     def step(self, wait: Wait[Any], run: Callable[[Any], Any]) -> tuple[Any, Exception | None]: ...
 
     def withdraw(self, pending: Pending) -> None: ...
@@ -548,9 +550,10 @@ class Machine:
             self._entries.write(kind, wait.label, data := act(world), *filter(None, [digest]))
             if kind != "withdrawn":
                 seconds = world.step_seconds if kind == "step" else 0
-                facts = {"where": wait.where, "sent": sent, "seconds": seconds}
-                if kind == "call" and wait.given["options"].undo is not None:
+                facts: dict[str, Any] = {"where": wait.where, "sent": sent, "seconds": seconds}
+                if kind == "call":
                     facts["key_from"] = self._chance.await_after_key_in(wait.given["target"])
+                    facts["is_child"] = facts["key_from"] and world.is_child(wait.given["target"])
                 self._facts[str(self.awaits)] = {k: v for k, v in facts.items() if v}
         else:
             entry = self._entries.upcoming()

@@ -179,6 +179,12 @@ class Surroundings:
         payload = Sleep() if wait.kind == "sleep" else ReceiveTimeout()
         return self.saga.timeouts.request(payload, due, pending.name, attempt.passed_headers()).id
 
+    def is_child(self, target: Any) -> bool:
+        setup = self.draft.setup
+        if isinstance(target, Message):
+            return True
+        return setup.tasks.child_in(target, setup.registry, is_undo=False) is not None
+
     def withdraw(self, pending: Pending) -> None:
         if pending.wait.kind != "call":
             if self.saga.timeouts.get(pending.id):

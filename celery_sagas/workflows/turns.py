@@ -19,6 +19,7 @@ from celery_sagas.engine.recovery import park_new
 from celery_sagas.engine.rows import MailRow, MessageRow
 from celery_sagas.messages import failures
 from celery_sagas.steps import ended
+from celery_sagas.steps.reading import Reading
 from celery_sagas.steps.record import Cut, Turn, turn_in
 from celery_sagas.workflows import fields, recorded_values, sandbox
 from celery_sagas.workflows.escapes import Origin
@@ -244,10 +245,19 @@ class Turns:
         ):
             is_unknown = self._attempt.call_meta.is_unknown or row.type == "TaskSucceeded"
             self._attempt.routed.failure = WorkflowFailure(
-                call=row.call_id, may_have_succeeded=is_unknown
+                call=row.call_id,
+                may_have_succeeded=is_unknown,
+                repeats_key=self._repeats_key(origin),
             )
             return True
         return False
+
+    def _repeats_key(self, origin: Origin) -> bool:
+        """Whether the await that raised is a child that was given a ``flow.uuid()``."""
+        if origin.pending is None or origin.pending.wait.kind != "call":
+            return False
+        reading = Reading(self._draft.setup.registry, map(turn_in, self._record.lines(0)))
+        return origin.pending.number in reading.children_with_keys(0, "running", "failed")
 
     def _is_last(self, error: Exception) -> bool:
         attempt = self._attempt
@@ -273,7 +283,10 @@ class Turns:
         entry.ordered_at = row.ordered_at - timedelta.resolution
         park_new(self._draft, entry, recovery.describe(error), row.attempts + 1, error)
         failure = WorkflowFailure(
-            is_own=True, has_cleaned_up=has_cleaned_up, may_have_succeeded=is_unknown
+            is_own=True,
+            has_cleaned_up=has_cleaned_up,
+            may_have_succeeded=is_unknown,
+            repeats_key=self._repeats_key(origin),
         )
         failures.mark(self._draft, world.address, entry.message_id, failure)
         tell = partial(self._draft.setup.listener.attempt_failed, row, error)

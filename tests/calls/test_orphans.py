@@ -3,6 +3,7 @@
 import pytest
 
 from celery_sagas import InvalidArgument
+from celery_sagas.broker import envelope
 from tests.calls.parts import Begin, calling
 from tests.calls.test_children import Parcel, Ship, family
 from tests.support.driven import Driven
@@ -33,5 +34,5 @@ def test_retrying_one_at_another_endpoint_sends_the_same_message_again(url):
     shop = Driven(url, calling(Ship()), routes={"Ship": unique_name()})
     shop.run(Begin()), shop.calls.retry(shop.calls.list()[0]), shop.run()
     first, second = shop.publisher.published
-    assert (first.message_id, first.meta) == (second.message_id, second.meta)
+    assert envelope.wrap(first) == envelope.wrap(second)
     shop.close()

@@ -5,7 +5,7 @@ from base64 import b64decode, b64encode
 
 import pytest
 
-from celery_sagas import InvalidArgument
+from celery_sagas import Abort, Flow, InvalidArgument, SagasError, workflow
 from celery_sagas.testing import Harness
 from celery_sagas.workflows import records
 from tests.calls.parts import status, task
@@ -93,15 +93,50 @@ def test_an_old_key_is_used_again_if_nothing_is_undone_or_the_rewind_is_forced(r
     assert first == second
 
 
-def test_an_old_id_beside_a_new_key_needs_no_force(run):
+@pytest.mark.parametrize("place", ["beside a new value", "in a header"])
+def test_an_old_key_is_found_wherever_the_call_has_it(run, place):
     async def code(flow, placed):
-        await flow.call(task("reserve", order := str(flow.uuid())))
-        await flow.call(task("charge", str(flow.uuid()), order), undo=task("refund"))
+        await flow.call(task("reserve", key := str(flow.uuid())))
+        header = task("charge", headers={"key": key})
+        called = header if place == "in a header" else task("charge", str(flow.uuid()), key)
+        await flow.call(called, undo=task("refund"))
         await flow.sleep(60)
 
-    h = run(code)
-    rewind(h, 2, True), finish(h)
-    assert len(set(keys(h))) == 2
+    with pytest.raises(InvalidArgument, match="rewind to step 1"):
+        rewind(run(code), 2, True)
+
+
+@workflow
+async def payment(flow: Flow, key: str, fails: bool = False):
+    await charge(flow, key)
+    if fails:
+        raise Abort("declined")
+    await flow.sleep(30)
+
+
+@pytest.mark.parametrize("child", ["running", "withdrawn", "aborted", "aborted and reraised"])
+def test_a_child_that_undoes_its_own_calls_is_given_a_new_key(harness, child):
+    async def code(flow, placed):
+        call = flow.call(payment.s(str(flow.uuid()), fails=bool(broken)))
+        try:
+            await (flow.first(call, flow.sleep(1)) if child == "withdrawn" else call)
+        finally:
+            if child == "aborted and reraised":
+                await flow.sleep(1)
+        await flow.sleep(20)
+
+    broken = [True] * child.startswith("aborted")
+    h = harness(flow_of(code), payment, raise_errors=False)
+    h.stub("charge"), h.stub("refund"), h.send(Placed()), h.advance(600 if broken else 2)
+    if broken:
+        with pytest.raises(SagasError, match=r"the same flow\.uuid"):
+            h.failed.retry(h.failed[0])
+    elif child == "running":
+        with pytest.raises(InvalidArgument, match="runs its own undos"):
+            rewind(h, 1, False)
+    broken.clear(), rewind(h, 1, None), finish(h)
+    first, second = keys(h)
+    assert first != second
 
 
 def test_a_rewind_is_refused_if_the_workflow_itself_undid_a_call_that_keeps_its_key(run):

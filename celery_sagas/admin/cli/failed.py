@@ -117,7 +117,7 @@ def show(id: str, entry: int | None, zone: tzinfo | None, as_json: bool) -> None
     "--force",
     is_flag=True,
     help="Retry although the saga has ended and will drop the message, a workflow's clean-up has "
-    "run, or its task may have succeeded.",
+    "run, its task may have succeeded, or its child would get an old key.",
 )
 @_change
 def retry(id: str | None, body: str | None, force: bool, **given: Any) -> None:
