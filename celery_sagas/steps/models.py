@@ -14,7 +14,7 @@ StepStatus = Literal[
     "timed_out",  # a receive that got no message
     "withdrawn",  # it lost a race, or an error or an abort broke it off
 ]
-UNFINISHED = ("queued", "running", "waiting")
+UNFINISHED: tuple[StepStatus, ...] = ("queued", "running", "waiting")
 
 
 @dataclass
