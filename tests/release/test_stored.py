@@ -67,13 +67,11 @@ def test_what_the_first_release_stored_runs_to_its_end(deploy, database_url, any
     def finished():
         states = {name: sagas.state(Case, name) for name in LOGS}
         assert {name: state and sorted(state.log) for name, state in states.items()} == LOGS
-        for table in (
-            "messages",
-            "timeouts",
-            "tasks WHERE state NOT IN ('done', 'failed')",
-            "waits",
-        ):
+        for table in ("messages", "timeouts", "waits"):
             assert not site.sql(f"SELECT endpoint FROM celery_sagas_{table}"), table
+        # One message is for another endpoint, which has no worker to store it.
+        unended = "SELECT kind, state FROM celery_sagas_tasks WHERE state NOT IN ('done', 'failed')"
+        assert site.sql(unended) == [("envelope", "queued")]
         return True
 
     site.wait_until(finished, "every stored row and queued message to be handled")

@@ -9,7 +9,7 @@ from kombu import Connection
 
 from celery_sagas.store.tables import tasks
 from celery_sagas.tasks import envelopes
-from tests.calls.parts import calling, task
+from tests.calls.parts import Begin, calling, task
 from tests.calls.test_queues import LEASE, Broker
 from tests.services.apps import Note
 from tests.support.brokers import fresh_endpoint
@@ -61,6 +61,17 @@ def test_the_storing_of_a_later_message_shows_that_it_is_gone_from_a_long_queue(
     sender.send("a"), sender.harness.advance(1)
     sender.receive(sender.send("b"))
     assert sender.sent_after(2 * LEASE) == ["a", "b", "a"]
+
+
+@pytest.mark.every_database
+def test_a_limited_childs_start_is_sent_again_and_keeps_its_place_once_stored(harness, monkeypatch):
+    settings = {"sagas_routes": {"Note": "there"}, "sagas_limits": {"one": {"concurrency": 1}}}
+    h = harness(calling(Note(text="child"), limit="one"), **settings)
+    sender = Sender(h, monkeypatch)
+    h.send(Begin(key="a")), h.send(Begin(key="b"))
+    start, copy = sender.sent_after(2 * LEASE)
+    sender.receive(sender.published[0])
+    assert sender.sent_after(3600) == [start, copy] == [start, start]
 
 
 def test_a_message_that_is_never_answered_goes_to_the_failed_list_and_can_be_retried(sender):
