@@ -13,5 +13,5 @@ Kind = Literal[
     "control",  # this package's own notice to one saga, such as that its parent has aborted
     "request",  # an operator's change to a timeout, from the queue <endpoint>.SagaTimeouts
     "unreadable",  # broker input that could not be parsed, kept for the failed list
-    "outgoing",  # a task or message that the broker refused, kept for the failed list
+    "outgoing",  # a task or message that the broker refused or lost, kept for the failed list
 ]
