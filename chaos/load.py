@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from celery_sagas import Message
+from celery_sagas.store.tables import tasks
 from chaos import mischief
 from chaos.app import Audit, Deposit, Extended, Forgery, Issued, Item, Paid, Transfer
 from chaos.customers import Customers, expectations
@@ -27,6 +28,9 @@ ACCOUNTS = 5000
 HOT_ACCOUNTS = 2
 FORGERY_EVERY = 1000
 WITNESSES = 4  # On each side of a bad neighbour.
+# Tasks pile up even while deposits are handled on time, and a trap waits behind all of them.
+MOST_WAITING_TASKS = 1000
+_WAITING_TASKS = sa.select(sa.func.count()).where(tasks.c.state.in_(("waiting", "queued")))
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,10 @@ class Load:
 
     def workers_keep_up(self) -> bool:
         longest = self._mix.longest_backlog
-        if self.deposits - self._handled > longest:
-            with contextlib.suppress(sa.exc.DBAPIError):
+        with contextlib.suppress(sa.exc.DBAPIError):
+            if self._ledger.rows(_WAITING_TASKS)[0][0] > MOST_WAITING_TASKS:
+                return False
+            if self.deposits - self._handled > longest:
                 self._handled = self._ledger.deposits_handled()
         return self.deposits - self._handled <= longest
 
