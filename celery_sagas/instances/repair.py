@@ -21,7 +21,7 @@ from celery_sagas.failed.search import of_saga
 from celery_sagas.instances.models import RUNNABLE, status_of
 from celery_sagas.messages import failures
 from celery_sagas.steps import ended
-from celery_sagas.steps.models import UNFINISHED, RewindPreview, Step
+from celery_sagas.steps.models import RewindPreview, Step
 from celery_sagas.steps.reading import Reading, arguments_of, how_it_ran
 from celery_sagas.steps.record import Turn, lines_of, turn_in
 from celery_sagas.store.store import Store
@@ -101,7 +101,8 @@ class Steps:
             raise InvalidArgument(undo_needed(row, preview.undoable[0]))
         address, step = Address(row.saga_type, row.key), preview.forgotten[0]
         undo = undo is not False
-        if not force and (why := self._repeated_key(step.number, undo=undo)):
+        why = preview.needs_force if undo else self._repeated_key(step.number, undo=False)
+        if why and not force:
             raise InvalidArgument(
                 f"{self._name} is not rewound. {why} If the value is no idempotency key, use "
                 "force=True in Python, or --force on the command line."
@@ -123,16 +124,19 @@ class Steps:
         journal.note(draft, address, "rewound", cause, effects=effects)
 
     def _repeated_key(self, to: int, *, undo: bool) -> str | None:
-        """Say which call would be undone, and then be made again with the same ``flow.uuid()``."""
+        """Say which call would be undone, and then be made again with the same ``flow.uuid()``.
+
+        It raises ``Unrecoverable`` if the record cannot be cut at that step.
+        """
         reading = self._reading
         split, keys_from = Split(self._turns, reading.cuts[to]), reading.keys_from
-        if not undo and (running := reading.children_with_keys(to, *UNFINISHED)):
+        children = reading.children_with_keys(to)
+        if not undo and (running := children & reading.unfinished.keys()):
             return (
                 f"The child of step {min(running)} is aborted, so it runs its own undos, and would "
                 "then be given the same flow.uuid() again. For a new key, run all the undos."
             )
-        undone = split.undone | split.noted("unwanted")
-        undone |= reading.children_with_keys(to, *UNFINISHED, "failed", "withdrawn")
+        undone = split.undone | split.noted("unwanted") | children
         undone |= {each.number for each in self.all[to - 1 :] if undo and each.undo}
         if not (repeats := [(keys_from[n], n) for n in undone if keys_from.get(n, to) < to]):
             return None

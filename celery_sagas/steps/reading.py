@@ -65,13 +65,13 @@ class Reading:
                 self._begin(step, data, facts.get("seconds", 0))
             count += kind not in NOTES
 
-    def children_with_keys(self, first: int, *statuses: StepStatus) -> set[int]:
-        """Return the steps, from that one on, whose child was given a ``flow.uuid()``.
+    def children_with_keys(self, first: int = 1) -> set[int]:
+        """Return the steps, from that one on, of children that have a key and have not succeeded.
 
-        A child that does not succeed is aborted, so its own undos may spend that key.
+        Such a child has been aborted, or is if it is forgotten, and its undos may spend that key.
         """
         children = self._children_with_keys
-        return {e.number for e in children if e.number >= first and e.status in statuses}
+        return {e.number for e in children if e.number >= first and e.status != "succeeded"}
 
     def _begin(self, step: Step, data: Any, seconds: float = 0) -> None:
         self.unfinished[step.number], step.called_at = step, self._now

@@ -90,9 +90,9 @@ class Rewind:
         self._forget_timeouts()
         # Whether a forgotten call has been undone, or will be if it succeeds.
         self._undoes = any(n > split.last_await for n in split.undone | split.noted("unwanted"))
-        children = self._reading.children_with_keys(split.last_await + 1, "failed", "withdrawn")
-        if undo:
-            children |= self._reading.children_with_keys(split.last_await + 1, "running")
+        children = self._reading.children_with_keys(split.last_await + 1)
+        if not undo:
+            children -= self._reading.unfinished.keys()
         self._undoes |= may_undo or bool(children)
         self._forget_calls(world.saga.calls, undo=undo)
         # Whether the values that were drawn just before the cut are new as well.

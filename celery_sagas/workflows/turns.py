@@ -257,7 +257,7 @@ class Turns:
         if origin.pending is None or origin.pending.wait.kind != "call":
             return False
         reading = Reading(self._draft.setup.registry, map(turn_in, self._record.lines(0)))
-        return origin.pending.number in reading.children_with_keys(0, "running", "failed")
+        return origin.pending.number in reading.children_with_keys()
 
     def _is_last(self, error: Exception) -> bool:
         attempt = self._attempt

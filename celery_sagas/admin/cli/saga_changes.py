@@ -130,9 +130,9 @@ def change_sagas(
         if preview.undoable:
             how = {True: "are run", False: "are dropped", None: "need --undo or --no-undo"}[undo]
             echo(f"These undos {how}: {', '.join(str(each.undo) for each in preview.undoable)}.")
-        if dry_run and preview.needs_force and undo is not False:
-            echo(f"It needs --force. {preview.needs_force}")
         if dry_run:
+            if preview.needs_force and undo is not False:
+                echo(f"It needs --force. {preview.needs_force}")
             return
         if options.at_terminal() and not yes and (undo is not None or not preview.undoable):
             options.warn(MEANINGS[action], yes=yes)
