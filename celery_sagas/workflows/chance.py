@@ -61,7 +61,7 @@ class Chance:
         """Return the first await after the oldest UUID in a call's arguments or headers."""
         if not self._uuids:
             return None
-        text = canonical([target, getattr(target, "options", None)]).replace("-", "").lower()
+        text = canonical(target, with_options=True).replace("-", "").lower()
         return min(filter(None, map(self._uuids.get, _UUID.findall(text))), default=None)
 
     def drop_generator(self) -> None:

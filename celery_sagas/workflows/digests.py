@@ -39,7 +39,7 @@ def digest(value: object) -> str:
     return blake2b(canonical(value).encode("utf-8", "surrogatepass"), digest_size=9).hexdigest()
 
 
-def canonical(value: Any, within: tuple[int, ...] = ()) -> str:
+def canonical(value: Any, within: tuple[int, ...] = (), *, with_options: bool = False) -> str:
     """A text that depends on no hash seed, order or address. With no stored form, it is a type."""
     if isinstance(value, Enum):
         return canonical(value.value, within)
@@ -55,12 +55,12 @@ def canonical(value: Any, within: tuple[int, ...] = ()) -> str:
         return f"t{value.astimezone(UTC).isoformat()}"
     if id(value) in within:
         return "itself"
-    inner = partial(canonical, within=(*within, id(value)))
+    inner = partial(canonical, within=(*within, id(value)), with_options=with_options)
     if isinstance(value, list | tuple | deque):
         return f"[{','.join(map(inner, value))}]"
     if isinstance(value, Set):
         return f"({','.join(sorted(map(inner, value)))})"
-    if (fields := _fields(value)) is not None:
+    if (fields := _fields(value, with_options)) is not None:
         return f"{{{','.join(sorted(f'{inner(k)}={inner(v)}' for k, v in fields.items()))}}}"
     # Writing an iterator would use it up.
     for write in () if isinstance(value, Iterator) else (to_jsonable_python, JSONEncoder().default):
@@ -77,8 +77,9 @@ def _number(value: int | float | Decimal) -> str:
     return f"{top:x}/{bottom:x}"
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, dict) and value.keys() >= {"task", "args", "kwargs", "options"}:
+def _fields(value: Any, with_options: bool) -> Mapping[Any, Any] | None:
+    is_signature = isinstance(value, dict) and value.keys() >= {"task", "args", "kwargs", "options"}
+    if is_signature and not with_options:
         # A signature's options may be edited freely. A canvas's kwargs hold its tasks.
         names = ("tasks", "header", "body") if value.get("subtask_type") in _CANVASES else None
         kwargs = {k: v for k, v in value["kwargs"].items() if names is None or k in names}

@@ -93,13 +93,17 @@ def test_an_old_key_is_used_again_if_nothing_is_undone_or_the_rewind_is_forced(r
     assert first == second
 
 
-@pytest.mark.parametrize("place", ["beside a new value", "in a header"])
+@pytest.mark.parametrize("place", ["beside a new value", "in a header", "in a member's header"])
 def test_an_old_key_is_found_wherever_the_call_has_it(run, place):
     async def code(flow, placed):
         await flow.call(task("reserve", key := str(flow.uuid())))
         header = task("charge", headers={"key": key})
-        called = header if place == "in a header" else task("charge", str(flow.uuid()), key)
-        await flow.call(called, undo=task("refund"))
+        called = {
+            "beside a new value": task("charge", str(flow.uuid()), key),
+            "in a header": header,
+            "in a member's header": task("reserve") | header,
+        }
+        await flow.call(called[place], undo=task("refund"))
         await flow.sleep(60)
 
     with pytest.raises(InvalidArgument, match="rewind to step 1"):
