@@ -132,10 +132,10 @@ class FollowedTasks(CeleryTasks):
         if "call" not in address:
             # Nobody wants its result, which need not be one that can be sent.
             named["task_id"] = task.options["task_id"]
-            return _callback(task, SUCCEEDED_TASK, named).set(immutable=True)
+            return callback(task.app, SUCCEEDED_TASK, named).set(immutable=True)
         if (serializer := signatures.result_serializer(self._app, task)) != "json":
             named[SENT_AS] = serializer
-        return _callback(task, SUCCEEDED_TASK, named, serializer)
+        return callback(task.app, SUCCEEDED_TASK, named, serializer)
 
     def route(self, step: Any) -> dict[str, Any]:
         """Return the options that one task would be published with."""
@@ -176,12 +176,12 @@ def retry_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def report_errors(task: Any, address: ReportTo) -> None:
     """Give one task the error callback, which also tells its worker which job it belongs to."""
     _unlink(task, "link_error", FAILED_TASK)
-    task.link_error(_callback(task, FAILED_TASK, {"address": address}))
+    task.link_error(callback(task.app, FAILED_TASK, {"address": address}))
 
 
-def _callback(task: Any, name: str, named: dict[str, Any], serializer: str = "json") -> Any:
+def callback(app: Any, name: str, named: dict[str, Any], serializer: str = "json") -> Any:
     options = signatures.callback_options(named["address"]["endpoint"], serializer)
-    return canvas.Signature(name, kwargs=named, options=options, app=task.app)
+    return canvas.Signature(name, kwargs=named, options=options, app=app)
 
 
 def _unlink(task: Any, option: str, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from kombu.entity import PERSISTENT_DELIVERY_MODE
 
 from celery_sagas.api.addresses import ReportTo
-from celery_sagas.broker import envelope, patches, signatures
+from celery_sagas.broker import envelope, following, patches, signatures
 from celery_sagas.broker.bell import BellListener, Hear
 from celery_sagas.broker.link import Link
 from celery_sagas.broker.waker import Waker
@@ -53,7 +53,7 @@ class BrokerPublisher:
                     row.message_id,
                     (envelope.wrap(row),),
                     traceparent=row.headers.get("traceparent"),
-                    callbacks=[_receipt(row.meta.report_to)] if row.meta.report_to else None,
+                    callbacks=[self._receipt(row.meta.report_to)] if row.meta.report_to else None,
                     serializer="json",
                     delivery_mode=PERSISTENT_DELIVERY_MODE,
                 )
@@ -86,17 +86,11 @@ class BrokerPublisher:
         with self._lock():
             self._link.close()
 
+    def _receipt(self, sender: ReportTo) -> Any:
+        """Return what Celery publishes on the receiver's worker, once it has stored an envelope."""
+        receipt = following.callback(self._app, envelope.RECEIVED_TASK, {"address": sender})
+        return receipt.set(immutable=True)
+
     def _lock(self) -> threading.RLock:
         # One for each process, in case a thread held the parent's during a fork.
         return self._locks.setdefault(os.getpid(), threading.RLock())
-
-
-def _receipt(sender: ReportTo) -> dict[str, Any]:
-    """Return the signature that Celery publishes on the receiver's worker, once it has stored."""
-    return {
-        "task": envelope.RECEIVED_TASK,
-        "args": [],
-        "kwargs": {"address": sender},
-        "options": signatures.callback_options(sender["endpoint"]),
-        "immutable": True,
-    }
